@@ -183,6 +183,7 @@ void Service::admit(Session& session, MemberId id, const std::string& lifeline) 
   if (const auto former = members_.find(id); former != members_.end()) close(*former->second);
   session.member = id;
   session.expires.reset();
+  session.is_host = LifelineView::is_of_this_process(lifeline);
   members_[id] = &session;
   try {
     if (std::optional<LifelineView> view = LifelineView::open(lifeline)) {
@@ -230,6 +231,20 @@ void Service::probe(MemberId id, const std::string& door, Duration patience) {
   });
 }
 
+/// The host hears last. It may die of what it does next, and take this thread with it, and the
+/// others can take over only a job that they know of.
+void Service::send(const std::vector<std::pair<MemberId, Order>>& orders) {
+  for (const bool to_host : {false, true}) {
+    for (const auto& [id, order] : orders) {
+      const auto found = members_.find(id);
+      if (found == members_.end() || found->second->is_host != to_host) continue;
+      found->second->connection->send(wire::encode(order));
+      // Left open, as its hanging up shows that it has heard.
+      if (std::holds_alternative<End>(order)) found->second->expires = control_time() + idle_time;
+    }
+  }
+}
+
 void Service::record(std::vector<trace::Event> events) {
   if (!journal_ || silenced_) return;
   // The hung member may be this very process, which is about to be killed.
@@ -270,13 +285,7 @@ void Service::apply_effects() {
   for (const auto& [alarming, text] : effects.notes) {
     if (!silenced_) log::write(alarming ? log::Level::warning : log::Level::info, text);
   }
-  for (const auto& [id, order] : effects.orders) {
-    const auto found = members_.find(id);
-    if (found == members_.end()) continue;
-    found->second->connection->send(wire::encode(order));
-    // Left open, as its hanging up shows that it has heard.
-    if (std::holds_alternative<End>(order)) found->second->expires = control_time() + idle_time;
-  }
+  send(effects.orders);
   for (const auto& [id, door] : effects.probes) probe(id, door, policy.value().heartbeat_timeout);
   if (effects.proposal) arbiter_.propose(std::move(*effects.proposal));
   if (coordinator.outcome() && !coordinator.in_office()) {

@@ -80,6 +80,7 @@ class Service {
     /// Set while it is no member's: before its greeting, and after its End.
     std::optional<protocol::Time> expires;
     MemberId member = MemberId::none;
+    bool is_host = false;  ///< The member shares this process.
     std::unique_ptr<LifelineWatch> watch;
   };
 
@@ -97,6 +98,7 @@ class Service {
   Duration tick();
   void post(std::function<void(protocol::Coordinator&)> event);
   void apply_effects();
+  void send(const std::vector<std::pair<MemberId, protocol::Order>>& orders);
   void record(std::vector<trace::Event> events);
   void probe(MemberId id, const std::string& door, Duration patience);
 

@@ -56,6 +56,10 @@ bool LifelineView::is_on_this_machine(const std::string& address) {
   return address.starts_with(machine_id() + ' ');
 }
 
+bool LifelineView::is_of_this_process(const std::string& address) {
+  return address.starts_with(fmt::format("{} {} ", machine_id(), ::getpid()));
+}
+
 std::optional<LifelineView> LifelineView::open(const std::string& address) {
   std::istringstream fields(address);
   std::string machine;

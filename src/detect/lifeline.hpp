@@ -32,6 +32,7 @@ class Lifeline {
 class LifelineView {
  public:
   static bool is_on_this_machine(const std::string& address);
+  static bool is_of_this_process(const std::string& address);
 
   /// Empty if its owner is on another machine, or already gone.
   static std::optional<LifelineView> open(const std::string& address);

@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 #include <gtest/gtest.h>
+#include <sched.h>
 
+#include <array>
 #include <csignal>
 
 #include "chaos/scenario.hpp"
@@ -101,6 +103,34 @@ TEST_P(RankZeroDiesToo, InARecovery) {
 
 INSTANTIATE_TEST_SUITE_P(Takeover, RankZeroDiesToo,
                          testing::Values("report", "decided", "repaired"));
+
+/// Lets the first coordinator's thread run only while the other threads of its process sleep.
+void put_coordinator_last(const Process& host) {
+  cpu_set_t one_core{};
+  CPU_SET(::sched_getcpu(), &one_core);
+  await("the coordinator's thread", [&] {
+    std::map<std::string, pid_t> threads;
+    for (const auto& task :
+         std::filesystem::directory_iterator(fmt::format("/proc/{}/task", host.pid()))) {
+      const pid_t thread = std::stoi(task.path().filename());
+      ::sched_setaffinity(thread, sizeof one_core, &one_core);
+      threads.emplace(read_file(task.path() / "comm"), thread);  // The oldest of each name.
+    }
+    const sched_param none{};
+    return threads.contains("regroup-member\n") &&
+           ::sched_setscheduler(threads.at("regroup-coord\n"), SCHED_IDLE, &none) == 0;
+  });
+}
+
+TEST(Takeover, RankZeroDiesAsSoonAsItHasJoined) {
+  Scenario job({.workers = 3, .program = raw({"rank-0-dies"})});
+  Process& host = job.start_rank(0);
+  put_coordinator_last(host);
+  const std::array others{&job.start_rank(1), &job.start_rank(2)};
+  EXPECT_EQ(host.wait(), killed);
+  for (Process* other : others) EXPECT_EQ(other->wait(), 0);
+  EXPECT_EQ(occurrences(job.output(), "a world of 2"), 2);
+}
 
 TEST(Takeover, RankZeroDrains) {
   Scenario job({.inject = "leave@rank=0,step=5", .program = worker(0)});

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <iostream>
 #include <map>
 
@@ -110,6 +111,12 @@ void disagree(Job& job, const std::string& what) {
   }
 }
 
+void lose_rank_zero_at_once(Job& job) {
+  if (job.rank() == 0) std::raise(SIGKILL);
+  job.once([] {});
+  std::cout << "a world of " << job.world().size() << std::endl;
+}
+
 void set_mesh_late(Job& job) {
   job.once([] {});
   job.set_mesh({.tp = 2});
@@ -128,6 +135,7 @@ int main(int argc, char** argv) {
     if (mode == "operation" || mode == "undumpable") return survive_operation(job, argument);
     if (mode == "lists") return follow_lists(job, std::stoi(argument));
     if (mode == "mismatch") return disagree(job, argument);
+    if (mode == "rank-0-dies") return lose_rank_zero_at_once(job);
     if (mode == "late-mesh") return set_mesh_late(job);
     if (mode == "parting") return part(job, argument);
     throw regroup::UsageError("chaos_raw_worker does not know '" + mode + "'");

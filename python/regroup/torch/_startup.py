@@ -119,8 +119,6 @@ def rank_zero_first(build: Callable[[], T]) -> T:
         if session.job.rank == 0 and not built:
             built.append(build())
 
-    # Rank 0 may run the coordinator. After one vote, all know the job and can take that over.
-    session.once(lambda: None)
     session.once(lead)
     return built[0] if built else build()
 
