@@ -15,6 +15,7 @@
 #include "base/log.hpp"
 #include "base/units.hpp"
 #include "detect/fault_board.hpp"
+#include "mesh/group_rule.hpp"
 
 namespace regroup {
 namespace {
@@ -48,6 +49,11 @@ Enum look_up(std::string_view word, const Names& names, const char* what) {
   return static_cast<Enum>(found - names.begin());
 }
 
+/// In the spelling that the group reports. "state" is the library's own, for protected state.
+std::string parse_group(std::string_view word) {
+  return to_lower(word) == "state" ? "state" : GroupRule::parse(word).name();
+}
+
 Injection parse_one(std::string_view text) {
   constexpr std::int64_t most = std::numeric_limits<std::int32_t>::max();
   Injection injection{std::string(text)};
@@ -74,7 +80,7 @@ Injection parse_one(std::string_view text) {
     } else if (key == "op") {
       injection.operation = operation_names[look_up<int>(value, operation_names, "operation")];
     } else if (key == "group") {
-      injection.group = to_lower(value);
+      injection.group = parse_group(value);
     } else if (key == "state") {
       injection.state = value;
     } else if (key == "for") {

@@ -224,6 +224,7 @@ def test_the_stub_names_what_the_extension_has():
         ("kill@=2", "'' is not rank"),
         ("kill@op=allreduce", "'allreduce' is no operation"),
         ("kill@group=", "'group' has no value"),
+        ("kill@group=tensor", "there is no group 'tensor'"),
     ],
 )
 def test_an_injection_that_would_miss_its_target_is_refused(entry, reason):
