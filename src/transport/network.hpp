@@ -89,7 +89,8 @@ class Network {
   virtual std::string address() const = 0;
 
   /// Drops earlier generations' messages, now and from now on. Closes links that have failed, and
-  /// those to former members: `members` is sorted. No Link or Inbox may be in use.
+  /// those with sends under way to former members: `members` is sorted. No Link or Inbox may be in
+  /// use.
   virtual void begin(Generation generation, std::span<const MemberId> members) = 0;
 
   /// The link to `member`, valid until begin(). Never waits: what goes wrong shows in the link.

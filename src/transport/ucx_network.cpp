@@ -63,7 +63,9 @@ class UcxNetwork final : public Network {
     ucp_ep_h handle = nullptr;
     bool in_use = false;      // A channel of this generation holds it.
     bool was_member = false;  // Otherwise it was only warmed up, as for a spare.
+    bool has_left = false;
     bool has_sent = false;
+    std::string address;
     std::vector<Port> ports;
   };
 
@@ -161,13 +163,14 @@ void UcxNetwork::start() {
 }
 
 UcxNetwork::~UcxNetwork() {
+  // UCX says goodbye with a blocking send, which a peer that has gone silent would never let end.
+  shut_down_full_connections(own_ports_, peer_ports_);
   for (const auto& [member, endpoint] : endpoints_) close(*endpoint);
   // A forced close needs no answer from the peer, only a few turns of our own.
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   out_of_memory_ = false;
   while (!closing_.empty() && std::chrono::steady_clock::now() < deadline) UcxNetwork::progress();
-  // UCX says goodbye with a blocking send, which a peer that has gone silent would never let end.
-  shut_down_full_connections(own_ports_, peer_ports_);
+  shut_down_full_connections(own_ports_, peer_ports_);  // Those turns may have filled more.
   if (worker_ != nullptr) ucx_.ucp_worker_destroy(worker_);
   if (context_ != nullptr) ucx_.ucp_cleanup(context_);
 }
@@ -181,12 +184,14 @@ void UcxNetwork::begin(Generation generation, std::span<const MemberId> members)
   for (auto at = endpoints_.begin(); at != endpoints_.end();) {
     Endpoint& endpoint = *at->second;
     const bool is_member = std::binary_search(members.begin(), members.end(), at->first);
-    if (!endpoint.failure.empty() || (endpoint.was_member && !is_member)) {
+    endpoint.has_left = endpoint.was_member && !is_member;
+    // An idle link stays until it fails: its goodbye would block on a silent peer's full socket.
+    if (!endpoint.failure.empty() || (endpoint.has_left && endpoint.sends_under_way != 0)) {
       close(endpoint);
       at = endpoints_.erase(at);
     } else {
       endpoint.in_use = false;
-      endpoint.was_member = is_member;
+      endpoint.was_member = endpoint.was_member || is_member;
       ++at;
     }
   }
@@ -210,12 +215,19 @@ UcxNetwork::Endpoint& UcxNetwork::endpoint(MemberId member, std::string_view add
   if (known && (known->failure.empty() || known->in_use)) return *known;
   if (known) close(*known);
   known = std::make_shared<Endpoint>();
+  // A peer that comes back under a new name is not silent.
+  std::erase_if(endpoints_, [&](const auto& entry) {
+    const bool is_former = entry.second->has_left && entry.second->address == address;
+    if (is_former) close(*entry.second);
+    return is_former;
+  });
   open(*known, address);
   return *known;
 }
 
 void UcxNetwork::open(Endpoint& endpoint, std::string_view address) {
   endpoint.network = this;
+  endpoint.address = address;
   Listeners listeners;
   if (address.size() <= sizeof listeners) return fail(endpoint, UCS_ERR_INVALID_ADDR);
   std::memcpy(&listeners, address.data(), sizeof listeners);
@@ -258,6 +270,7 @@ Network::Link& UcxNetwork::connect(MemberId member, std::string_view address) {
   Endpoint& link = endpoint(member, address);
   link.in_use = true;
   link.was_member = true;
+  link.has_left = false;
   return link;
 }
 

@@ -1,0 +1,77 @@
+// UCX's blocking goodbye, towards a peer that has stopped reading. If it blocks, so does the test.
+
+#include "transport/network.hpp"
+
+#include <gtest/gtest.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <filesystem>
+
+#include "transport/descriptors.hpp"
+
+namespace regroup::transport {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+class SilentPeer : public testing::Test {
+ protected:
+  static constexpr std::uint64_t job = 7;
+  static constexpr MemberId peer_id{2};
+
+  void SetUp() override {
+    ours_->begin(0, std::array{peer_id});
+    ours_->send(ours_->connect(peer_id, peer_->address()), {.job = job, .sender = 0}, {}, nullptr);
+    const auto deadline = Clock::now() + std::chrono::minutes(1);
+    while (!peer_->inbox({}, 0)[0].present) {
+      ASSERT_LT(Clock::now(), deadline);
+      ours_->progress();
+      peer_->progress();
+    }
+    fill_socket();
+  }
+
+  /// As by a last message that has just fitted, so that UCX itself holds nothing back.
+  void fill_socket() {
+    Port port = 0;
+    std::memcpy(&port, peer_->address().data(), sizeof port);
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      const int fd = std::stoi(entry.path().filename());
+      sockaddr_in to{};
+      socklen_t size = sizeof to;
+      if (::getpeername(fd, reinterpret_cast<sockaddr*>(&to), &size) != 0 ||
+          ntohs(to.sin_port) != port) {
+        continue;
+      }
+      const std::vector<char> bytes(1 << 16);
+      while (::send(fd, bytes.data(), bytes.size(), MSG_DONTWAIT) > 0) continue;
+      const int least = 1;  // What the peer's kernel may still take frees no room.
+      ::setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &least, sizeof least);
+      while (::send(fd, bytes.data(), 1, MSG_DONTWAIT) > 0) continue;
+      ++filled_;
+    }
+  }
+
+  std::unique_ptr<Network> peer_ = Network::start_ucx(job, NetworkInterface::loopback());
+  std::unique_ptr<Network> ours_ = Network::start_ucx(job, NetworkInterface::loopback());
+  int filled_ = 0;
+};
+
+TEST_F(SilentPeer, DoesNotHoldUpTheGenerationWithoutIt) {
+  if (filled_ == 0) GTEST_SKIP() << "UCX does not use TCP here";
+  ours_->begin(1, {});
+  for (int turn = 0; turn < 100; ++turn) ours_->progress();
+  EXPECT_FALSE(ours_->progress());
+}
+
+TEST_F(SilentPeer, DoesNotHoldUpTheEnd) {
+  if (filled_ == 0) GTEST_SKIP() << "UCX does not use TCP here";
+  EXPECT_NO_THROW(ours_.reset());
+}
+
+}  // namespace
+}  // namespace regroup::transport
