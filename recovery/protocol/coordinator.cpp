@@ -182,7 +182,7 @@ void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
                  fmt::format("it has finished, but {} still waits for it", member.name())});
     }
   }
-  refuse_rivals(member);
+  if (!member.leaving && !heartbeat.leaving) refuse_rivals(member);
   const bool first_step = !memo_.has_stepped && heartbeat.step > 0;
   const bool wants_to_leave = heartbeat.leaving && !member.leaving;
   if (!first_step && !wants_to_leave) return;
@@ -193,7 +193,7 @@ void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
 }
 
 /// A process that comes for a founder's rank may be its replacement, though the founder's death is
-/// not known yet. A later heartbeat shows that it is not.
+/// not known yet. A later heartbeat shows that it is not, unless the founder is leaving.
 void Coordinator::refuse_rivals(Member& founder) {
   if (founder.rivals.empty()) return;
   for (const MemberId id : std::exchange(founder.rivals, {})) {

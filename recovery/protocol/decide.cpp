@@ -276,7 +276,9 @@ void Coordinator::carry_out(Plan plan) {
     return !entry.second.participant || (report && report->activity == Activity::raw);
   });
   if ((rolls_back(decision) || same_members) && !is_raw) ++tries_[decision.position];
-  if (tries_.size() > most_steps_remembered) tries_.erase(tries_.begin());
+  if (tries_.size() > most_steps_remembered) {
+    tries_.erase(std::next(tries_.begin(), tries_.begin()->first == decision.position ? 1 : 0));
+  }
 
   effects_.events.emplace_back(trace::Decided{decision.view.generation, decision.position.step,
                                               decision.view.world(), strategy_of(decision, view_),

@@ -67,9 +67,9 @@ class Conversation : public testing::Test {
   }
 
   void report(const std::vector<int>& members, const std::optional<Fault>& fault = {},
-              const std::vector<MemberId>& unreachable = {}) {
+              const std::vector<MemberId>& unreachable = {}, std::int64_t step = 10) {
     for (const int member : members) {
-      Report report = test::reports_of(view, 10)[view.index_of(MemberId(member)).value()];
+      Report report = test::reports_of(view, step)[view.index_of(MemberId(member)).value()];
       report.fault = fault;
       report.unreachable = unreachable;
       say(member, report);
@@ -157,6 +157,23 @@ TEST_F(Conversation, ASecondClaimantOfARankIsRefusedUnlessTheFirstIsNeverHeardAg
   pass(policy.heartbeat_timeout + 1s, {1, 2, 4, 5, 6});
   EXPECT_EQ(take<End>(5).value().reason, Reason::refused);
   EXPECT_FALSE(take<End>(6));
+}
+
+TEST_F(Conversation, TheReplacementOfALeavingRankIsNoRival) {
+  coordinator.join(hello(1), now);
+  say(2, Heartbeat{.step = 10, .leaving = true});
+  say(2, Heartbeat{.step = 10, .leaving = true});
+  EXPECT_FALSE(take<End>(5));
+}
+
+TEST_F(Conversation, AStepThatKeepsFailingStopsTheJobHoweverManyHaveFailedBefore) {
+  const auto fail_after = [&](std::int64_t step) {
+    report({1, 2, 3, 4}, Fault{Cause::application, view.generation, MemberId(1), 0}, {}, step);
+    return decided() && last.action == Decision::Action::resume;
+  };
+  for (std::int64_t step = 100; step < 300; ++step) ASSERT_TRUE(fail_after(step));
+  for (int time = 0; time < 3; ++time) ASSERT_TRUE(fail_after(10));  // As after a roll-back.
+  EXPECT_FALSE(fail_after(10));
 }
 
 TEST_F(Conversation, AFirstStepThatOnlyTheDeadHaveCommittedIsDoneAgain) {
