@@ -72,9 +72,9 @@ int endure(RunArguments job, const chaos::Rules& rules, chaos::Summary& summary)
     job.variables[FaultBoard::variable] = director.board();
     ++summary.launches;
     const int status = run(job, &director);
-    const bool was_struck = director.conclude();
+    const bool had_cause = director.conclude();
     if (status == 0 || !summary.findings.empty()) return status;
-    if (status == 75 && was_struck) continue;
+    if (status == 75 && had_cause) continue;
     summary.findings.push_back({"exit", fmt::format("the job exited with status {}", status)});
     return status;
   }
@@ -100,6 +100,11 @@ int run_calmly(const ChaosArguments& arguments, const fs::path& expected, chaos:
     summary.findings.push_back({finding.kind, "with no fault, " + finding.text});
   }
   if (!calm.findings.empty()) return status;
+  require(calm.checkpoint_dir.empty() ||
+              calm.checkpoint_dir == (job.run_dir / "checkpoints").lexically_normal(),
+          "the program has chosen the checkpoint folder {} itself, and would now resume from the "
+          "run with no fault; leave the choice to --checkpoint-dir, or give --expect",
+          quote(calm.checkpoint_dir.string()));
   require(is_regular_file(arguments.result), "the job has not written its --result {}",
           quote(arguments.result.string()));
   fs::copy_file(arguments.result, expected, fs::copy_options::overwrite_existing);
@@ -148,7 +153,7 @@ int try_job(const ChaosArguments& arguments, chaos::Summary& summary) {
   if (const chaos::Count total = summary.total(); total.fired == 0) {
     const char* why = total.withheld > 0
                           ? "the job could survive none; give it more ranks, copies or checkpoints"
-                          : "the job ended too soon, or does not use Regroup";
+                          : "the job ended too soon, or has no steps";
     summary.findings.push_back({"no fault", fmt::format("no fault has fired: {}", why)});
   }
   return status;

@@ -47,14 +47,14 @@ struct FaultBoard::Page {
   std::array<std::atomic<Notice>, slots> notices{};
 };
 
-FaultBoard FaultBoard::create(bool follows_operations) {
+FaultBoard FaultBoard::create(bool follows_operations, std::int64_t furthest) {
   FaultBoard board;
   board.file_ = Fd(::memfd_create("regroup-faults", MFD_CLOEXEC));
   if (!board.file_ || ::ftruncate(board.file_.get(), sizeof(Page)) != 0) {
     throw_errno("cannot make a board for faults");
   }
   board.mapping_ = map_board(board.file_, sizeof(Page));
-  new (board.mapping_.data()) Page{.follows_operations = follows_operations};
+  new (board.mapping_.data()) Page{.follows_operations = follows_operations, .furthest = furthest};
   return board;
 }
 

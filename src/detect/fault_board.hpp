@@ -27,8 +27,9 @@ class FaultBoard {
   };
 
   /// Unless it `follows_operations`, members do not stop at the points inside them, and run them as
-  /// they would with no board. Throws std::system_error.
-  static FaultBoard create(bool follows_operations);
+  /// they would with no board. An earlier launch has come to the step `furthest`. Throws
+  /// std::system_error.
+  static FaultBoard create(bool follows_operations, std::int64_t furthest = 0);
 
   /// The one that the environment names, if any. Throws UsageError if that is no board.
   static std::optional<FaultBoard> find();

@@ -10,6 +10,7 @@
 #include "base/log.hpp"
 #include "base/units.hpp"
 #include "control/handshake.hpp"
+#include "detect/fault_board.hpp"
 #include "job/job_impl.hpp"
 #include "protocol/exposure.hpp"
 
@@ -115,7 +116,8 @@ void Job::Impl::join() {
   Hello hello{.rank = options_.rank,
               .policy = Policy::of(options_),
               .peer = {.host = options_.host, .address = gate_.address()},
-              .device = options_.device,
+              // The faults of `regroup chaos` must not get a sound device kept out.
+              .device = FaultBoard::find() ? "" : options_.device,
               .pid = ::getpid(),
               .process_group = ::getpgrp(),
               .last_run = archive_ ? archive_->last_run() : 0};

@@ -85,7 +85,7 @@ std::string allowed(std::initializer_list<Kind> kinds, const Circumstances& job)
   const Allowance allowance = allow(blows, job);
   std::string text;
   for (const Blow& blow : allowance.blows) text += std::string(regroup::to_string(blow.kind)) + ' ';
-  return text + (allowance.overwhelms ? "!" : ".");
+  return text + (allowance.overwhelms ? "!" : allowance.may_stop ? "stop" : ".");
 }
 
 TEST(Allowance, LeavesACopyUnlessThereIsACheckpoint) {
@@ -110,7 +110,7 @@ TEST(Allowance, FollowsTheStrategies) {
   EXPECT_EQ(allowed({kill}, job), ".");
   job.policy.checkpoint_dir = "saved";
   job.has_checkpoint = true;
-  EXPECT_EQ(allowed({kill, leave, kill}, job), "kill leave .");
+  EXPECT_EQ(allowed({kill, leave, kill}, job), "kill leave stop");
 
   job = training(2);
   job.status.mesh = {{"tp", 3}};

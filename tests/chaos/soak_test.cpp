@@ -113,6 +113,27 @@ void expect_flat(const char* transport) {
 TEST(Flatness, RecoveriesLeaveNothingBehind) { expect_flat("auto"); }
 TEST(Flatness, NorDoTheyOverUcx) { expect_flat("ucx"); }
 
+TEST(Flatness, NorDoesAMemberThatStandsByAndReturns) {
+  constexpr int rounds = 10;
+  Scenario job({.workers = 4,
+                .restarts = rounds,
+                .environment = {{"REGROUP_TRANSPORT", "ucx"}},
+                .program = worker(0, {"--tp", "2"})});
+  job.launch();
+  int generation = job.await_world(4);
+  const pid_t survivor = job.signal_rank(0, 0);
+  std::vector<long> descriptors;
+  for (int round = 0; round < rounds; ++round) {
+    job.signal_rank(3, SIGKILL);
+    generation = job.await_world(4, generation + 1);
+    const std::filesystem::directory_iterator open("/proc/" + std::to_string(survivor) + "/fd");
+    descriptors.push_back(std::distance(open, {}));
+  }
+  job.expect_success();
+  EXPECT_LT(descriptors.back() - descriptors.front(), rounds / 2)
+      << testing::PrintToString(descriptors);
+}
+
 TEST(ChaosCommand, FindsADeathThatIsNotItsOwnDoing) {
   Scenario job({.workers = 3, .inject = "crash@rank=1,step=5", .program = worker(0)});
   Process& command = start_chaos(job, {"--kinds", "abort"});
@@ -122,6 +143,49 @@ TEST(ChaosCommand, FindsADeathThatIsNotItsOwnDoing) {
       testing::ContainsRegex("FAILED +process [0-9]+ \\(rank 1\\) .*, which no fault explains"));
   EXPECT_EQ(command.session(), std::vector<pid_t>{});
   EXPECT_EQ(kept_folders(job), 1);
+}
+
+TEST(ChaosCommand, FindsARankThatExitsEarly) {
+  Scenario job({.workers = 3, .program = worker(0), .quirks = {"--exit-at", "5"}});
+  Process& command = start_chaos(job, {"--kinds", "abort", "--faults", "1"});
+  EXPECT_EQ(command.wait(), 1);
+  EXPECT_THAT(command.output(), testing::HasSubstr("(rank 2) exited with 0 before the job's end"));
+}
+
+TEST(ChaosCommand, FindsAJobThatStopsThoughItCouldGoOn) {
+  // The program's own aborts use up the step's tries.
+  Scenario job({.workers = 2, .program = worker(0), .quirks = {"--abort-at", "5", "--times", "9"}});
+  Process& command = start_chaos(
+      job, saving + Words{"--seed", "1", "--kinds", "abort", "--at", "vote", "--every", "1"});
+  EXPECT_EQ(command.wait(), 1);
+  EXPECT_THAT(command.output(), testing::HasSubstr("the job exited with status 75"));
+  EXPECT_THAT(command.output(), testing::HasSubstr("started 1 time"));
+}
+
+TEST(ChaosCommand, KeepsItsCalmAfterEachResume) {
+  Scenario job({.workers = 2, .program = worker(200), .quirks = {"--step-ms", "1"}});
+  Process& command =
+      start_chaos(job, saving + Words{"--seed", "4", "--kinds", "kill", "--every", "50", "--json"},
+                  {{"HIGH_AVAILABILITY", "dump"}});
+  EXPECT_EQ(command.wait(), 0);
+  EXPECT_THAT(numbers(command.output(), "passed", "launches"),
+              testing::ElementsAre(testing::AllOf(testing::Gt(1), testing::Lt(12))));
+}
+
+TEST(ChaosCommand, GetsNoSoundDeviceKeptOut) {
+  const Words on_own_device{"sh", "-c", R"(REGROUP_DEVICE_ID=gpu$LOCAL_RANK exec "$@")", "sh"};
+  Scenario job({.workers = 2, .program = on_own_device + worker(0)});
+  Process& command = start_chaos(job, {"--kinds", "kill", "--every", "1", "--burst", "1"});
+  command.await_output("fault 9:");
+  job.finish();
+  EXPECT_EQ(command.wait(), 0);
+}
+
+TEST(ChaosCommand, RefusesToResumeFromTheRunWithNoFault) {
+  Scenario job({.workers = 2, .program = Words{"env", "REGROUP_CHECKPOINT_DIR=own"} + worker()});
+  Process& command = start_chaos(job, {"--result", "result"});
+  EXPECT_EQ(command.wait(), 2);
+  EXPECT_THAT(command.output(), testing::HasSubstr("has chosen the checkpoint folder"));
 }
 
 TEST(ChaosCommand, FindsAHang) {

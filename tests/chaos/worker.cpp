@@ -45,6 +45,7 @@ Settings parse(int argc, char** argv) {
       {"--times", 1},          // ...that many times.
       {"--abort-at", 0},       // The last rank aborts this step, `--times` times.
       {"--throw-at", 0},       // The last rank throws in this step, in generation 0.
+      {"--exit-at", 0},        // The last rank exits with 0 in this step, in a job that is whole.
       {"--extra-state", 0},    // Declares state that others lack.
       {"--extra-group", 0},    // Likewise a group.
       {"--disk-full", 0},      // No file can be synced.
@@ -250,6 +251,7 @@ class Trainer {
     if (job_.rank() != job_.world_size() - 1) return;
     if (step == get("--throw-at") && job_.generation() == 0)
       throw std::runtime_error("a bad batch");
+    if (step == get("--exit-at") && job_.world_size() == job_.options().world_size) std::_Exit(0);
     if (step == get("--abort-at") && settings_["--times"]-- > 0) job_.abort("a bad batch");
     if (step == get("--precision-at") && settings_["--times"]-- > 0) {
       job_.roll_back(get("--back-to"), "the loss has spiked");

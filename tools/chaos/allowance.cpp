@@ -44,8 +44,8 @@ bool is_noticed(const Blow& blow, const Circumstances& job) {
   return 2 * job.policy.op_timeout + 4 * job.policy.heartbeat_timeout < job.patience;
 }
 
-/// Empty if the job may not survive them, and otherwise whether they overwhelm it.
-std::optional<bool> judge(const std::vector<Blow>& blows, const Circumstances& job) {
+/// Empty if the job may not survive them.
+std::optional<Allowance> judge(const std::vector<Blow>& blows, const Circumstances& job) {
   const auto count = [&](auto matches) {
     return static_cast<int>(std::ranges::count_if(blows, matches, &Blow::kind));
   };
@@ -68,11 +68,11 @@ std::optional<bool> judge(const std::vector<Blow>& blows, const Circumstances& j
   const bool goes_on = (losses == 0 || can_replace || losses <= room_to_shrink(job)) &&
                        (damages + aborts == 0 || allowed.retry);
   if (excess > 0) {
-    return goes_on && job.policy.can_roll_back() && job.has_checkpoint ? std::optional(true)
-                                                                       : std::nullopt;
+    if (!goes_on || !job.policy.can_roll_back() || !job.has_checkpoint) return std::nullopt;
+    return Allowance{.blows = blows, .overwhelms = true};
   }
-  const bool can_stop = job.policy.can_save() && has_trained(job);
-  return goes_on || can_stop ? std::optional(false) : std::nullopt;
+  if (!goes_on && !(job.policy.can_save() && has_trained(job))) return std::nullopt;
+  return Allowance{.blows = blows, .may_stop = !goes_on};
 }
 
 }  // namespace
@@ -80,13 +80,9 @@ std::optional<bool> judge(const std::vector<Blow>& blows, const Circumstances& j
 Allowance allow(const std::vector<Blow>& blows, const Circumstances& job) {
   Allowance allowance;
   for (const Blow& blow : blows) {
-    allowance.blows.push_back(blow);
-    const auto overwhelms = is_noticed(blow, job) ? judge(allowance.blows, job) : std::nullopt;
-    if (overwhelms) {
-      allowance.overwhelms = *overwhelms;
-    } else {
-      allowance.blows.pop_back();
-    }
+    std::vector<Blow> more = allowance.blows;
+    more.push_back(blow);
+    if (is_noticed(blow, job)) allowance = judge(more, job).value_or(allowance);
     if (allowance.blows.empty()) break;
   }
   return allowance;

@@ -54,7 +54,7 @@ Director::Director(const Rules& rules, int restarts, std::filesystem::path run_d
     : rules_(rules),
       run_dir_(std::move(run_dir)),
       summary_(summary),
-      board_(FaultBoard::create(follows_operations(rules.menu))),
+      board_(FaultBoard::create(follows_operations(rules.menu), summary.step)),
       restarts_left_(restarts) {
   rest();
 }
@@ -65,7 +65,9 @@ Duration Director::oversee(Workers workers, Service& coordinator) {
   }
   watch();
   collect();
-  if (!objection_.empty() || coordinator.status().outcome) return Duration::max();
+  const Service::Status status = coordinator.status();
+  if (status.policy) summary_.checkpoint_dir = status.policy->checkpoint_dir;
+  if (!objection_.empty() || status.outcome) return Duration::max();
   if (striking_) settle(workers, coordinator);
   if (!striking_ && faults_left() > 0 && has_advanced(burst_.calm_steps)) strike(coordinator);
   send_signals(workers, coordinator);
@@ -91,11 +93,23 @@ void Director::watch() {
   const bool advanced = progress_.commits != last.commits ||
                         (progress_.commits == 0 && progress_.operations != last.operations);
   if (advanced && !is_short_) advanced_at_ = now_;
-  if (now_ - advanced_at_ < rules_.patience || !objection_.empty()) return;
-  objection_ = fmt::format("the job has {} for {}, after step {}",
-                           is_short_ ? "not become whole again" : "made no progress",
-                           format_duration(rules_.patience), progress_.furthest);
-  summary_.findings.push_back({"hang", objection_});
+  if (deserter_ && progress_.furthest >= deserter_->step + steps_to_lose) {
+    object({"death",
+            fmt::format("process {} (rank {}) exited with 0 before the job's end", deserter_->pid,
+                        deserter_->rank),
+            deserter_->pid});
+  }
+  if (now_ - advanced_at_ < rules_.patience) return;
+  object({"hang", fmt::format("the job has {} for {}, after step {}",
+                              is_short_ ? "not become whole again" : "made no progress",
+                              format_duration(rules_.patience), progress_.furthest)});
+}
+
+/// The first one ends the job.
+void Director::object(Finding finding) {
+  if (!objection_.empty()) return;
+  objection_ = finding.text;
+  summary_.findings.push_back(std::move(finding));
 }
 
 /// A program that has no steps is followed by its operations.
@@ -121,7 +135,7 @@ void Director::strike(Service& coordinator) {
   std::error_code unreadable;
   const bool has_checkpoint = policy->can_save() && exists(tracker, unreadable);
   const Allowance allowance =
-      rules_.reckless ? Allowance{burst_.blows}
+      rules_.reckless ? Allowance{.blows = burst_.blows, .may_stop = true}
                       : allow(burst_.blows, {*policy, *status, progress_, has_checkpoint,
                                              restarts_left_, rules_.patience});
   for (const Blow& blow : burst_.blows) {
@@ -134,6 +148,7 @@ void Director::strike(Service& coordinator) {
   const std::int64_t steps = mark_.commits == 0 ? 0 : progress_.furthest - mark_.furthest;
   if (steps > 0) step_time_ = (now_ - marked_at_) / steps;
   damages_before_ = damages_in(*status);
+  may_stop_ = allowance.may_stop;
   has_damaged_ = false;
   striking_ = true;
   fired_ = 0;
@@ -238,7 +253,11 @@ bool Director::on_exit(const Process& worker, const Exit& exit, bool job_is_over
   const WorkerNews& news = worker.line.news();
   const bool has_left = news.end == Terminated::Reason::drained;
   restarts_left_ = std::max(restarts_left_ - 1, 0);
-  if (doomed_.erase(worker.pid()) != 0 || exit.status == 0 || exit.status == 75) return has_left;
+  if (doomed_.erase(worker.pid()) != 0) return has_left;
+  if (exit.status == 0 && !news.end && news.rank >= 0 && !deserter_) {
+    deserter_ = {worker.pid(), news.rank, board_.progress().furthest};
+  }
+  if (exit.status == 0 || exit.status == 75) return has_left;
   // The job's own status tells of these: it has ended badly, or has no use for a late spare.
   const bool is_leftover = exit.signal == SIGKILL && (!news.joined || news.rank < 0);
   const bool shares_the_end = exit.status && news.end && news.end != Terminated::Reason::finished &&
@@ -263,7 +282,7 @@ bool Director::conclude() {
   withdraw();
   collect();
   summary_.step = std::max(summary_.step, board_.progress().furthest);
-  return striking_ && fired_ > 0;
+  return striking_ && fired_ > 0 && may_stop_;
 }
 
 }  // namespace regroup::tools::chaos

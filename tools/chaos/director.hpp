@@ -35,7 +35,7 @@ class Director : public Overseer {
   void on_interruption() override;
   std::string objection() const override { return objection_; }
 
-  /// Call when the launcher has returned. Says whether the job ended in the midst of a burst.
+  /// Call when the launcher has returned. Says whether a burst gave the job cause to stop.
   bool conclude();
 
  private:
@@ -49,6 +49,13 @@ class Director : public Overseer {
     std::optional<Clock::time_point> due = {};  ///< Of a signal.
   };
 
+  /// A rank that has exited with 0, but has not finished.
+  struct Deserter {
+    int pid = 0;
+    Rank rank = 0;
+    std::int64_t step = 0;  ///< The furthest, then.
+  };
+
   void rest();
   void strike(Service& coordinator);
   void collect();
@@ -57,6 +64,7 @@ class Director : public Overseer {
   void settle(Workers workers, Service& coordinator);
   bool withdraw();
   void watch();
+  void object(Finding finding);
   Duration pause() const;
   bool has_advanced(int steps) const;
   std::int64_t faults_left() const { return rules_.faults - summary_.total().fired; }
@@ -68,6 +76,7 @@ class Director : public Overseer {
   int restarts_left_;
   int survivor_ = 0;
   std::set<int> doomed_;  ///< Workers that a fault is to end.
+  std::optional<Deserter> deserter_;
   std::string objection_;
 
   Burst burst_;
@@ -75,11 +84,12 @@ class Director : public Overseer {
   std::list<Pending> pending_;
   int fired_ = 0;  ///< In this burst.
   int steps_to_settle_ = 0;
+  bool may_stop_ = false;
   bool has_damaged_ = false;
   std::int64_t damages_before_ = 0;  ///< As the coordinator had counted them.
   bool is_short_ = false;            ///< The job trains, but lacks ranks that it could have.
 
-  FaultBoard::Progress progress_;
+  FaultBoard::Progress progress_ = board_.progress();
   FaultBoard::Progress mark_;  ///< At the last fault, or at the start of the calm.
   Clock::time_point now_ = Clock::now();
   Clock::time_point marked_at_ = now_;

@@ -38,6 +38,7 @@ struct Summary {
   Duration duration{};
   std::map<std::string, std::int64_t> causes;      ///< As the coordinator has seen them.
   std::map<std::string, std::int64_t> strategies;  ///< That it has chosen.
+  std::filesystem::path checkpoint_dir;            ///< As the job has it.
   bool compared = false;
   std::vector<Finding> findings;
   std::string replay;
