@@ -88,8 +88,8 @@ typedef void* regroup_stream;
 
 typedef struct regroup_job regroup_job;
 
-/* Reads the options from the environment, then from `settings`: null, or a null-terminated list of
- * "VARIABLE=value". Blocks until this process has a rank. */
+/* Reads the options from the environment, as if `settings` were set in it: null, or a
+ * null-terminated list of "VARIABLE=value". Blocks until this process has a rank. */
 REGROUP_API regroup_status regroup_join(const char* const* settings, regroup_job** job);
 
 /* Frees the job. With REGROUP_OK it first waits for the other ranks to finish. With any other
@@ -225,8 +225,10 @@ typedef regroup_status (*regroup_step_body)(regroup_step* step, void* user);
 REGROUP_API regroup_status regroup_run(regroup_job* job, int64_t last_step, regroup_step_body body,
                                        void* user);
 
-/* For work that is not a step. A member that joins later skips it. */
-REGROUP_API regroup_status regroup_once(regroup_job* job, regroup_callback body, void* user);
+/* For work that is not a step. A member that joins later skips it. `ran` may be null, or learns
+ * whether this member's call of `body` has committed. */
+REGROUP_API regroup_status regroup_once(regroup_job* job, regroup_callback body, void* user,
+                                        int* ran);
 
 /* Between these two, but for `seconds` at most, no operation in the job times out and this member
  * is not taken for hung. They nest. */
@@ -266,7 +268,8 @@ REGROUP_API regroup_status regroup_on_recovery(regroup_job* job,
                                                void (*after)(const regroup_recovery*, void* user),
                                                void* user);
 
-/* Only for operations outside regroup_run() and regroup_once(), after REGROUP_ABORTED. */
+/* Only for operations outside regroup_run() and regroup_once(), after REGROUP_ABORTED. The hooks of
+ * regroup_on_recovery() learn what it has done. */
 REGROUP_API regroup_status regroup_recover(regroup_job* job);
 
 /* From any thread. */

@@ -70,12 +70,14 @@ void warn_of_unknown_variables() {
   }
 }
 
-Options Options::from_environment() {
+Options Options::from_environment() { return read_options({}); }
+
+Options read_options(std::map<std::string_view, std::string> overrides) {
   warn_of_unknown_variables();
-  const auto translated = translate_launcher_variables();
+  if (!overrides.contains("WORLD_SIZE")) overrides.merge(translate_launcher_variables());
   const auto read = [&](std::string_view name) {
-    const auto found = translated.find(name);
-    return found == translated.end() ? read_variable(name) : std::string_view(found->second);
+    const auto found = overrides.find(name);
+    return found == overrides.end() ? read_variable(name) : trim(found->second);
   };
   Options options;
   for (const OptionSpec& spec : option_specs()) {

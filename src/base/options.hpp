@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -22,6 +23,9 @@ struct OptionSpec {
 
 /// Every option, in the order in which they must be set.
 std::span<const OptionSpec> option_specs();
+
+/// Options::from_environment(), as if these variables were set too.
+Options read_options(std::map<std::string_view, std::string> overrides);
 
 /// Throws UsageError for a field outside its limits, or fields that contradict each other.
 /// Options::from_environment() does not call it, since its caller may still change some.

@@ -11,17 +11,18 @@ using namespace regroup::c_api;
 
 namespace {
 
-void apply(Options& options, std::string_view setting) {
-  const std::size_t equals = setting.find('=');
-  const std::string_view variable = setting.substr(0, equals);
-  const auto spec = std::ranges::find(option_specs(), variable, &OptionSpec::variable);
-  require(equals != std::string_view::npos && spec != option_specs().end(),
-          "the setting {} is not VARIABLE=value with a known variable", quote(variable));
-  try {
-    spec->set(options, setting.substr(equals + 1));
-  } catch (const UsageError& error) {
-    throw UsageError(fmt::format("{}: {}", variable, error.what()));
+Options options_with(const char* const* settings) {
+  std::map<std::string_view, std::string> variables;
+  for (; settings != nullptr && *settings != nullptr; ++settings) {
+    const std::string_view setting = *settings;
+    const std::size_t equals = setting.find('=');
+    const std::string_view variable = setting.substr(0, equals);
+    const auto spec = std::ranges::find(option_specs(), variable, &OptionSpec::variable);
+    require(equals != std::string_view::npos && spec != option_specs().end(),
+            "the setting {} is not VARIABLE=value with a known variable", quote(variable));
+    variables[variable] = setting.substr(equals + 1);
   }
+  return read_options(std::move(variables));
 }
 
 Job& job_of(regroup_job* handle) { return given(handle, "the job")->job; }
@@ -43,9 +44,7 @@ void regroup_set_log_sink(regroup_log_sink sink, void* user) {
 regroup_status regroup_join(const char* const* settings, regroup_job** job) {
   return guard([&] {
     *given(job, "the place for the job") = nullptr;
-    Options options = Options::from_environment();
-    for (; settings != nullptr && *settings != nullptr; ++settings) apply(options, *settings);
-    *job = new regroup_job{Job::join(options)};
+    *job = new regroup_job{Job::join(options_with(settings))};
   });
 }
 
@@ -176,8 +175,11 @@ regroup_status regroup_run(regroup_job* job, int64_t last_step, regroup_step_bod
   });
 }
 
-regroup_status regroup_once(regroup_job* job, regroup_callback body, void* user) {
-  return guard([&] { job_of(job).once(wrap(body, user)); });
+regroup_status regroup_once(regroup_job* job, regroup_callback body, void* user, int* ran) {
+  return guard([&] {
+    const bool has_run = job_of(job).once(wrap(body, user));
+    if (ran != nullptr) *ran = has_run ? 1 : 0;
+  });
 }
 
 regroup_status regroup_long_phase_begin(regroup_job* job, const char* name, double seconds) {

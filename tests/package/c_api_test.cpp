@@ -195,6 +195,22 @@ TEST(CApi, AnAbortedStepIsRedoneAndUpdatesShardsOnce) {
   });
 }
 
+TEST(CApi, ASectionSaysThatItRan) {
+  run_pair([](regroup_job* job, regroup_group*, int) {
+    int ran = 0;
+    EXPECT_OK(regroup_once(
+        job, [](void*) { return REGROUP_OK; }, nullptr, &ran));
+    EXPECT_EQ(ran, 1);
+  });
+}
+
+TEST(CApi, SettingsCountInAnyOrder) {
+  regroup_job* job = nullptr;
+  const std::array<const char*, 4> settings{"MASTER_PORT=none", "RANK=0", "WORLD_SIZE=1"};
+  EXPECT_EQ(regroup_join(settings.data(), &job), REGROUP_USAGE_ERROR);
+  EXPECT_THAT(regroup_last_error(), HasSubstr("MASTER_PORT"));
+}
+
 TEST(CApi, MistakesAreNamed) {
   regroup_job* job = nullptr;
   const std::array<const char*, 2> mistyped{"REGROUP_REPLICA=3"};
@@ -207,7 +223,7 @@ TEST(CApi, MistakesAreNamed) {
   ASSERT_EQ(regroup_join(nullptr, &job), REGROUP_OK);
   EXPECT_EQ(regroup_set_mesh(job, 2, 1, 1, 1, nullptr), REGROUP_USAGE_ERROR);
   EXPECT_EQ(regroup_once(
-                job, [](void*) { return REGROUP_FAILED; }, nullptr),
+                job, [](void*) { return REGROUP_FAILED; }, nullptr, nullptr),
             REGROUP_FAILED);
   regroup_leave(job, REGROUP_FAILED);
 }

@@ -149,7 +149,7 @@ static regroup_status train(Trainer* trainer) {
   TRY(regroup_require_same(job, "program", "compat"));
   TRY(regroup_mesh_group(job, "dp", &trainer->dp));
   TRY(regroup_long_phase_begin(job, "start-up", 60));
-  TRY(regroup_once(job, check_operations, trainer->dp));
+  TRY(regroup_once(job, check_operations, trainer->dp, NULL));
   TRY(regroup_long_phase_end(job));
 
   TRY(protect(trainer, "seeds", &trainer->seeds, REGROUP_REPLICATED));
