@@ -78,9 +78,14 @@ __all__ = [
 
 
 def guarded_main(program: Callable[[], object]) -> None:
-    """Runs `program`, and exits with 2 on a UsageError, so that no launcher starts it again."""
+    """Runs `program`, and exits with 2 on a UsageError, so that no launcher starts it again.
+
+    If `program` returns an integer other than 0, that is the exit status.
+    """
     try:
-        program()
+        status = program()
     except UsageError as error:
         logging.getLogger("regroup").exception("wrong usage")
         raise SystemExit(2) from error
+    if type(status) is int and status != 0:
+        raise SystemExit(status)

@@ -374,7 +374,10 @@ void bind_job(nb::module_& module) {
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
       .def(
           "__exit__",
-          [](PyJob& self, nb::handle type, nb::handle, nb::handle) { self.end(type.is_none()); },
+          [](PyJob& self, nb::handle type, nb::handle value, nb::handle) {
+            self.end(type.is_none() ||
+                     (type.is(PyExc_SystemExit) && !nb::bool_(value.attr("code"))));
+          },
           "type"_a.none(), "value"_a.none(), "traceback"_a.none())
       .def_prop_ro("options", [](const PyJob& self) { return Options(self.get()->options()); })
       .def_prop_ro(

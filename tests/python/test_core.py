@@ -3,6 +3,7 @@
 import ast
 import os
 import socket
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -180,6 +181,24 @@ def test_a_forked_child_neither_uses_nor_ends_the_job(job):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert job.once(job.world().barrier)
+
+
+@pytest.mark.parametrize(("status", "has_died"), [(0, False), (None, False), (3, True)])
+def test_only_an_exit_with_a_failure_is_a_death(capfd, status, has_died):
+    def program(job):
+        job.once(lambda: None)
+        if job.rank == 1:
+            sys.exit(status)
+
+    with pytest.raises(SystemExit):
+        on_ranks(2, program)
+    assert ("rank 1" in capfd.readouterr().err) == has_died
+
+
+def test_guarded_main_exits_with_the_programs_status():
+    regroup.guarded_main(lambda: 0)
+    with pytest.raises(SystemExit, match="3"):
+        regroup.guarded_main(lambda: 3)
 
 
 def test_a_spare_that_is_never_needed_exits_quietly(tmp_path):
