@@ -31,12 +31,17 @@ void train(const regroup::SyncOptions& options) {
   // It runs after each step, and again after each recovery.
   const regroup::Registration publishing = job.on_publish([&] { sender.publish(job.step()); });
 
+  // On-policy training needs rollouts from the last weights. Otherwise, leave this out.
+  const auto await_receivers = [&] {
+    if (sender.await_receivers(inference_ranks, 30s) < inference_ranks) {
+      std::fputs("a receiver has not switched within 30 s; going on without it\n", stderr);
+    }
+  };
   job.run(steps, [&](regroup::Step& step) {
-    // On-policy training needs rollouts from the last weights. Otherwise, leave this out.
-    sender.await_receivers(inference_ranks, 30s);
+    await_receivers();
     step.on_update([&model, number = step.number()] { model.become(number); });
   });
-  job.once([&] { sender.await_receivers(inference_ranks, 30s); });
+  job.once(await_receivers);
 }
 
 void infer(const regroup::SyncOptions& options) {

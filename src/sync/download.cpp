@@ -141,7 +141,7 @@ bool Download::open(Rank rank, Line& line, const Source::News& news) {
     if (news.notice.stamp < notice_.stamp) {
       // Another rank's notice may have come first. Or a fault has cut this one's publish() short.
       const auto latest = sources_.latest();
-      if (news.notice.stamp == 0 || !latest || latest->notice.stamp <= notice_.stamp) return false;
+      if (!news.has_notice || !latest || latest->notice.stamp <= notice_.stamp) return false;
       throw Lost("it has not offered this version, and the job has gone on");
     }
     line.ticket = sources_.next_ticket();

@@ -106,6 +106,7 @@ class WeightReceiver::Impl {
       if (offer && offer->notice.identity != reachable() && is_due(failed_, offer->notice)) {
         if (has_plan_for(*offer)) {
           if (download(offer->notice)) return;
+          if (Clock::now() < end) continue;  // It may have slept through news of a later version.
         } else {
           if (!grace) grace = Clock::now() + options_.timeout;
           end = std::max(end, *grace);

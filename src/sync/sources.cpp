@@ -184,6 +184,7 @@ void Sources::hear(Source& source, std::string_view text) {
       source.news_.hello = std::make_shared<const Hello>(std::move(*hello));
     } else if (const auto* notice = std::get_if<Notice>(&message); notice && source.news_.hello) {
       source.news_.notice = *notice;
+      source.news_.has_notice = true;
       if (source.is_scout_) judge_scout(source);
     } else if (const auto* grant = std::get_if<Grant>(&message)) {
       source.news_.grant = *grant;

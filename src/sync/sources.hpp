@@ -24,7 +24,8 @@ class Source {
     std::string failure;  ///< Empty while the connection lasts.
     std::shared_ptr<const Hello> hello;
     Notice notice;
-    Grant grant;  ///< The last.
+    bool has_notice = false;  ///< One that has never published gives an empty one.
+    Grant grant;              ///< The last.
   };
 
   Source(std::string where, int number) : address(std::move(where)), lane(number) {}

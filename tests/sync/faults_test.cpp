@@ -293,6 +293,7 @@ TEST_F(Stage, TheExampleSyncsThroughAKilledSender) {
     GTEST_SKIP() << "the examples are not built";
   }
   environment_["REGROUP_BIN"] = std::filesystem::path(program("regroup")).parent_path();
+  environment_["REGROUP_HEARTBEAT_TIMEOUT"] = "50s";  // As launch() gives.
   Process& example = start({EXAMPLE, address_});
   EXPECT_EQ(example.wait(), 0);
   EXPECT_THAT(example.output(), HasSubstr("injecting kill"));

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "control/connection.hpp"
+#include "sync/download.hpp"
 #include "sync/fixture.hpp"
 #include "sync/server.hpp"
 #include "sync/sources.hpp"
@@ -58,6 +59,22 @@ class Serving : public Layouts {
   EventLoop loop_{"test"};  // It must outlive its connections.
   std::list<Caller> callers_;
 };
+
+TEST_F(Serving, ASenderThatNeverOfferedAVersionIsGivenUpOnceTheJobHasGoneOn) {
+  options_.timeout = 20s;
+  serve(3);  // It takes the address.
+  for (const std::int64_t last_offered : {1, 0}) {
+    sync::Plan plan;
+    plan.catalog.tensors = {{"w", DataType::int8, {4}, 0, {{{0, 4}}}}};
+    plan.catalog.senders = {{to_string(serve(last_offered).door()), ""}};
+    plan.needs = {{.bucket = {.holders = {0}}, .bytes = 4}};
+    sync::Sources sources{sync::Settings(options_)};
+    Mapping staging;
+    sync::Download download(sources, plan, {.stamp = 2, .run = 1}, staging);
+    EXPECT_THAT([&] { download.run({}); },
+                testing::ThrowsMessage<sync::Unavailable>(testing::HasSubstr("has gone on")));
+  }
+}
 
 TEST_F(Serving, AReceiverLooksPastMembersThatHaveLostTheirRanks) {
   options_.timeout = 400ms;
