@@ -107,7 +107,7 @@ void DeviceEngine::run(const std::shared_ptr<Ticket>& ticket, const std::functio
 
 void DeviceEngine::enter(const std::shared_ptr<Ticket>& ticket) {
   std::unique_lock lock(mutex_);
-  if (phase_ != Phase::running) {
+  if (phase_ != Phase::running || ticket->generation != generation_) {
     lock.unlock();
     if (phase_ == Phase::hung) end(Reason::failed, "NCCL's abort has hung, so the device is lost");
     throw_failure(ticket->group, ticket->operation);

@@ -20,6 +20,7 @@ namespace regroup::collective {
 struct Ticket {
   enum class State : std::uint8_t { launching, launched, finished };
 
+  Generation generation = 0;  ///< That its group was built in.
   std::string group;
   std::string_view operation;
   CudaStream stream;
@@ -41,6 +42,7 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
 
   const Gate::Settings& settings() const noexcept { return settings_; }
   Auditor& auditor() noexcept { return auditor_; }
+  Generation generation() const noexcept { return generation_; }
   bool used() const noexcept { return used_; }
   bool hung() const noexcept { return phase_ == Phase::hung; }
   bool idle() const;

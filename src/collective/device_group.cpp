@@ -57,6 +57,7 @@ DeviceGroup::DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
 std::shared_ptr<Ticket> DeviceGroup::launch(std::span<const Operation> operations,
                                             CudaStream stream) {
   auto ticket = std::make_shared<Ticket>();
+  ticket->generation = generation_;
   ticket->group = name_;
   ticket->operation = to_string(operations.front().kind);
   ticket->stream = stream;

@@ -43,6 +43,7 @@ class DeviceGroup {
                                                 Rank rank) const;
 
   const std::shared_ptr<DeviceEngine> engine_;
+  const Generation generation_ = engine_->generation();
   const std::string name_;
   const std::shared_ptr<detail::GroupState> shadow_;
   const Rank self_;
