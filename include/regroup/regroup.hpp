@@ -1,7 +1,7 @@
 #pragma once
 
 // All of Regroup's C++ API. docs/api.md says what later releases keep of it; what is in `detail`,
-// or takes an argument from there, is no part of it.
+// takes an argument from there or is marked as the library's alone is no part of it.
 
 #include "regroup/cuda.hpp"
 #include "regroup/job.hpp"

@@ -39,6 +39,7 @@ enum class Protection : std::uint8_t {
 class [[nodiscard]] Registration {
  public:
   Registration() = default;
+  /// For the library alone.
   explicit Registration(std::shared_ptr<void> entry) noexcept : entry_(std::move(entry)) {}
 
  private:

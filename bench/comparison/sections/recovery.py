@@ -149,7 +149,7 @@ def report(samples: Samples) -> Report:
 
     first, step = milliseconds(ALL_REDUCE), milliseconds(STEP)
     ulfm = speed_up(first, "ULFM, shared memory", "Regroup")
-    targets = [at_least(f"{ALL_REDUCE}, against ULFM", ulfm, 3, "×")]
+    targets = [at_least(f"{ALL_REDUCE}, against ULFM on shared memory", ulfm, 3, "×")]
     for ours, label in [("PyTorch", "PyTorch"), ("C++", "C++ at up to 8 ranks")]:
         for peer, bound in [("torchrun", 100), ("torchft", 5)]:
             ratio = speed_up(step, peer, f"Regroup, {ours}")

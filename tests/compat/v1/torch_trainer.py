@@ -52,6 +52,9 @@ class Counter:
         self.count = state["count"]
 
 
+# A job that resumes must meet the samples in the order that it left.
+assert ElasticSampler(range(10), 4).indices(2) == [6, 2, 5, 6]
+
 dist.init_process_group("regroup")
 mpu.initialize_model_parallel(1, 1)
 training = Training(microbatches=MICROBATCHES, seed=7)
