@@ -20,6 +20,17 @@ FLATNESS_FAULTS = 1320
 KINDS = "kill:20,crash:4,freeze:2,hang:1,abort:6,leave:4,bitflip:6,poison:4"
 TORCH_KINDS = "kill:4,crash,freeze,hang,abort:5,leave,bitflip:4,poison:3"
 
+TORCH_NAMES = {
+    "ddp": "DDP",
+    "fsdp": "FSDP2",
+    "replica": "ReplicaOptimizer",
+    "tp": "ReplicaOptimizer",
+}
+# The kind of trainer.py, its ranks and its faults.
+TORCH_JOBS = [("ddp", 2, 22), ("replica", 2, 22), ("ddp", 3, 60), ("replica", 3, 60)]
+TORCH_JOBS += [("fsdp", 4, 50), ("tp", 4, 50), ("tp", 6, 50), ("replica", 5, 50)]
+TORCH_JOBS += [("ddp", 4, 50), ("fsdp", 6, 50), ("tp", 8, 30)]
+
 MESHES = [""] * 7 + ["tp", "pp", "cp", "ep"] * 2
 MESHES += ["tp pp", "tp cp", "tp ep", "pp cp", "pp ep", "cp ep"]
 EVERY_STRATEGY = "dump,retry,recover,elastic-training"
@@ -66,27 +77,26 @@ def flatness_job(seed: int) -> Job:
 
 
 def torch_job(seed: int, number: int) -> Job:
-    """DDP keeps its bits only at one size, and an exact ReplicaOptimizer at any."""
-    is_ddp = number % 2 == 0
-    ranks = 2 + number // 2 % 2
-    faults = 22 if ranks == 2 else 60
+    """DDP and FSDP2 keep their bits only at one size, and an exact ReplicaOptimizer at any."""
+    kind, ranks, faults = TORCH_JOBS[number]
+    is_exact = kind in ("replica", "tp")
+    model = 2 if kind in ("fsdp", "tp") else 1
     trainer = Path(__file__).parent / "trainer.py"
-    command = words(ROOT / ".deps/torch/bin/python", trainer, "ddp" if is_ddp else "replica")
-    command += words(6 * faults)
-    flags = words("--faults", faults, "--every", 2, "--kinds", TORCH_KINDS, "--replicas", ranks)
+    command = words(ROOT / ".deps/torch/bin/python", trainer, kind, 6 * faults)
+    flags = words("--faults", faults, "--every", 2, "--kinds", TORCH_KINDS, "--replicas", 3)
     flags += words("--heartbeat-timeout", "2s", "--op-timeout", "10s")
     if number % 4 == 1:
         flags += words("--checkpoint-dir", "saved", "--checkpoint-every", 4)
     return Job(
         seed,
-        "PyTorch, DDP" if is_ddp else "PyTorch, ReplicaOptimizer",
+        f"PyTorch, {TORCH_NAMES[kind]}",
         ranks,
-        [],
+        ["tp"] if model == 2 else [],
         "ucx" if number % 3 == 0 else "auto",
-        "retry,recover" if is_ddp else EVERY_STRATEGY,
+        EVERY_STRATEGY if is_exact else "retry,recover",
         command,
         flags,
-        ranks if is_ddp else 1,
+        model if is_exact else ranks,
         [],
     )
 
@@ -94,8 +104,8 @@ def torch_job(seed: int, number: int) -> Job:
 def draw(seed: int) -> Job:
     if seed in FLATNESS:
         return flatness_job(seed)
-    if seed % 43 == 3 and seed < FIRST_BRIEF:
-        return torch_job(seed, seed // 43)
+    if seed % 20 == 3 and seed // 20 < len(TORCH_JOBS):
+        return torch_job(seed, seed // 20)
 
     dice = random.Random(seed)
     mesh = dice.choice(MESHES).split()
