@@ -7,6 +7,8 @@ target_include_directories(device_doubles PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(device_doubles PRIVATE regroup_base regroup_kernels regroup_cuda_headers)
 # The kernels' wide loads alias their elements, as CUDA's do.
 target_compile_options(device_doubles PRIVATE -O1 -fno-strict-aliasing)
+# TSan takes the loader's freeing of a detached thread's dynamic storage for a race.
+target_compile_options(device_doubles PRIVATE -ftls-model=initial-exec)
 regroup_configure(device_doubles)
 set_target_properties(device_doubles PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${folder} CXX_VISIBILITY_PRESET default UNITY_BUILD OFF)

@@ -33,7 +33,7 @@ struct ncclComm {
   std::atomic<bool> in_use = false;
   std::atomic<ncclResult_t> state = ncclInProgress;
   Wires wires;
-  std::thread connecting;
+  std::atomic<bool> is_connecting = true;
   std::function<void()> launch;  // Held back for some polls.
   Stream* launch_stream = nullptr;
   int polls = 0;
@@ -232,7 +232,7 @@ void clean_up(ncclComm& comm) {
     say("the abort hangs");
     hang();
   }
-  if (comm.connecting.joinable()) comm.connecting.join();
+  comm.is_connecting.wait(true);
   comm.wires.give_up();
   for (Stream* stream : comm.streams) stream->synchronize();
   comm.wires.close();
@@ -288,11 +288,13 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
 
   ncclComm& comm = *(*handle = entry->second.get());
   comm.blocking = config == nullptr || config->blocking != 0;
-  comm.connecting = regroup::start_thread("double-init", [&comm, name = entry->first.first] {
+  regroup::start_thread("double-init", [&comm, name = entry->first.first] {
     comm.state = comm.wires.connect(name) ? ncclSuccess : ncclSystemError;
-  });
+    comm.is_connecting = false;
+    comm.is_connecting.notify_all();
+  }).detach();
   if (!comm.blocking) return ncclInProgress;
-  comm.connecting.join();
+  comm.is_connecting.wait(true);
   return comm.state;
 }
 

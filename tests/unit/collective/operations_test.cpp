@@ -186,6 +186,9 @@ void fold(const Mapping& memory, std::size_t bytes) {
 }
 
 TEST(LargeOperations, AllReducePastTwoGibibytes) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "TSan takes too long over so many bytes";
+#endif
   constexpr std::size_t count = (std::size_t{1} << 31) + 1'234'567;
   constexpr std::size_t first_checked = (std::size_t{1} << 31) - (std::size_t{4} << 20);
   constexpr std::size_t stride = 100'003;
