@@ -9,10 +9,10 @@ RECOVERIES = 1000
 # Allocators and caches fill during the first recoveries.
 WARM_UP = 100
 WINDOW = 100
-# What one recovery may leave behind, on average. UCX keeps about 100 bytes for each peer that it
-# has known, and pools of buffers grow in steps.
+# What one recovery may leave behind, on average. UCX keeps two small records of each peer that it
+# has known, and the heap grows in steps.
 LIMITS = {
-    "private_kib": 0.5,
+    "private_kib": 0.25,
     "shared_kib": 0.25,
     "descriptors": 0.005,
     "threads": 0.002,

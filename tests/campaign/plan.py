@@ -13,8 +13,8 @@ SEEDS = range(1, 451)
 # From this seed on, jobs have only a few steps, so that faults meet their start and their end.
 FIRST_BRIEF = 251
 # The first seeds are long jobs, in which one worker survives every fault.
-FLATNESS = {1: "auto", 2: "ucx"}
-FLATNESS_FAULTS = 1320
+# That over UCX is longer, as its memory takes a thousand recoveries to level off.
+FLATNESS = {1: ("auto", 1320), 2: ("ucx", 4000)}
 
 # A freeze or a hang must be waited out, and a new PyTorch process takes seconds.
 KINDS = "kill:20,crash:4,freeze:2,hang:1,abort:6,leave:4,bitflip:6,poison:4"
@@ -67,11 +67,11 @@ def model_size(mesh: list[str]) -> int:
 
 
 def flatness_job(seed: int) -> Job:
-    command = words(BUILD / "tests/bin/chaos_worker", "--steps", 8000, "--elements", 4000)
-    flags = words("--survivor", "--faults", FLATNESS_FAULTS, "--every", 1, "--burst", 1)
+    transport, faults = FLATNESS[seed]
+    command = words(BUILD / "tests/bin/chaos_worker", "--steps", 6 * faults, "--elements", 4000)
+    flags = words("--survivor", "--faults", faults, "--every", 1, "--burst", 1)
     flags += words("--kinds", "kill:12,crash,abort:2,leave,bitflip:2,poison:2", "--spares", 1)
     flags += words("--checkpoint-dir", "saved", "--checkpoint-every", 50)
-    transport = FLATNESS[seed]
     quirks = words("--step-ms", 1, "--short-step-ms", 20)
     return Job(seed, "chaos_worker", 3, [], transport, EVERY_STRATEGY, command, flags, 1, quirks)
 
