@@ -376,7 +376,7 @@ void bind_job(nb::module_& module) {
           "__exit__",
           [](PyJob& self, nb::handle type, nb::handle value, nb::handle) {
             self.end(type.is_none() ||
-                     (type.is(PyExc_SystemExit) && !nb::bool_(value.attr("code"))));
+                     (type.is(PyExc_SystemExit) && PyObject_Not(value.attr("code").ptr()) == 1));
           },
           "type"_a.none(), "value"_a.none(), "traceback"_a.none())
       .def_prop_ro("options", [](const PyJob& self) { return Options(self.get()->options()); })

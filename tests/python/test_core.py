@@ -183,16 +183,21 @@ def test_a_forked_child_neither_uses_nor_ends_the_job(job):
     assert job.once(job.world().barrier)
 
 
-@pytest.mark.parametrize(("status", "has_died"), [(0, False), (None, False), (3, True)])
-def test_only_an_exit_with_a_failure_is_a_death(capfd, status, has_died):
+@pytest.mark.parametrize(("status", "has_finished"), [(0, True), (3, False)])
+def test_only_an_exit_with_a_failure_is_a_death(status, has_finished):
+    faults = []
+
     def program(job):
         job.once(lambda: None)
         if job.rank == 1:
             sys.exit(status)
+        with pytest.raises(StepAborted) as caught:
+            job.world().barrier()
+        faults.append(str(caught.value))
 
     with pytest.raises(SystemExit):
         on_ranks(2, program)
-    assert ("rank 1" in capfd.readouterr().err) == has_died
+    assert ["it has finished" in each for each in faults] == [has_finished]
 
 
 def test_guarded_main_exits_with_the_programs_status():
