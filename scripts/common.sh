@@ -7,7 +7,7 @@ CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/.."
 # Other versions format and diagnose differently. Before 22, clang-tidy takes four times as long,
 # as it checks the system's headers too.
 declare -rA clang_versions=([clang-format]=14 [clang-tidy]=22)
-readonly venv=.deps/venv
+readonly venv=.deps/venv test_ucx=$PWD/.deps/test-ucx/libucx/lib
 
 say() { printf '==> %s\n' "$*"; }
 warn() { printf 'warning: %s\n' "$*" >&2; }
@@ -45,6 +45,11 @@ clang_tool() {
     fi
   done
   return 1
+}
+
+# Puts the UCX that `scripts/setup test` may have fetched before the system's.
+use_test_ucx() {
+  if [[ -d $test_ucx ]]; then export LD_LIBRARY_PATH=$test_ucx${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}; fi
 }
 
 # How many compilers to run at once: one a core, and no more than have 1.5 GiB each.

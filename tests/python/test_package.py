@@ -35,7 +35,10 @@ def install_and_survive(folder, *source):
 
 
 def test_a_wheel_of_this_build(tmp_path):
-    settings = ["-Ccmake.source-dir=tests/python/prebuilt", f"-Ccmake.define.BUILD_TREE={BUILD}"]
+    settings = [
+        "--config-settings=cmake.source-dir=tests/python/prebuilt",
+        f"--config-settings=cmake.define.BUILD_TREE={BUILD}",
+    ]
     pip("wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, *settings, ROOT)
     install_and_survive(tmp_path, "--no-index", *tmp_path.glob("*.whl"))
 
