@@ -102,7 +102,9 @@ Policy Policy::of(const Options& options) {
 
 Duration Policy::heartbeat_interval() const noexcept {
   // Silence counts from the last heartbeat, so the interval is how late a freeze can be noticed.
-  return std::min<Duration>(heartbeat_timeout / 10, std::chrono::milliseconds(40));
+  // But one thread hears them all, and a large job must not bury its reports under them.
+  const Duration by_size = std::chrono::microseconds(2500) * std::max(world_size, 16);
+  return std::min(heartbeat_timeout / 10, by_size);
 }
 
 Duration Policy::lease_time() const noexcept {

@@ -117,6 +117,15 @@ class Conversation : public testing::Test {
   std::optional<Charter> proposal;
 };
 
+TEST(Heartbeats, AreRarerInALargeJobButNeverTooRareForTheTimeout) {
+  const auto interval = [](int world) {
+    return Policy{.world_size = world, .heartbeat_timeout = 5s}.heartbeat_interval();
+  };
+  EXPECT_EQ(interval(2), 40ms);
+  EXPECT_EQ(interval(64), 160ms);
+  EXPECT_EQ(interval(max_ranks), 500ms);
+}
+
 TEST_F(Conversation, ADeathStopsAllAndTheDecisionWaitsForEveryReport) {
   coordinator.lose(MemberId{4}, "gone", now);
   EXPECT_EQ(take<Stop>(2).value().fault.rank, 3);
