@@ -74,14 +74,13 @@ Options Options::from_environment() { return read_options({}); }
 
 Options read_options(std::map<std::string_view, std::string> overrides) {
   warn_of_unknown_variables();
-  if (!overrides.contains("WORLD_SIZE")) overrides.merge(translate_launcher_variables());
-  const auto read = [&](std::string_view name) {
-    const auto found = overrides.find(name);
-    return found == overrides.end() ? read_variable(name) : trim(found->second);
-  };
+  Surroundings variables{std::move(overrides)};
+  for (auto& [name, value] : translate_launcher_variables(variables)) {
+    variables.overrides[name] = std::move(value);
+  }
   Options options;
   for (const OptionSpec& spec : option_specs()) {
-    const std::string_view text = read(spec.variable);
+    const std::string_view text = variables.read(spec.variable);
     if (text.empty()) continue;
     try {
       spec.set(options, text);
@@ -89,7 +88,7 @@ Options read_options(std::map<std::string_view, std::string> overrides) {
       throw UsageError(fmt::format("{}: {}", spec.variable, error.what()));
     }
   }
-  if (read("RANK").empty()) {
+  if (!variables.has("RANK")) {
     const bool can_wait = !options.coordinator.empty() || !options.rendezvous.empty();
     require(options.world_size == 1 || can_wait, "WORLD_SIZE is {}, but RANK is not set",
             options.world_size);

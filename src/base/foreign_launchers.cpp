@@ -13,11 +13,10 @@ using Translation = std::map<std::string_view, std::string>;
 
 constexpr std::string_view loopback = "127.0.0.1";
 
-bool is_set(std::string_view name) { return !read_variable(name).empty(); }
-
-std::int64_t read_integer(std::string_view name, std::int64_t min, std::int64_t max) {
+std::int64_t read_integer(const Surroundings& variables, std::string_view name, std::int64_t min,
+                          std::int64_t max) {
   try {
-    return parse_integer(read_variable(name), min, max);
+    return parse_integer(variables.read(name), min, max);
   } catch (const UsageError& error) {
     throw UsageError(fmt::format("{}: {}", name, error.what()));
   }
@@ -39,27 +38,30 @@ std::string first_host(std::string_view list) {
   }
 }
 
-Translation ranks_from(std::string_view rank, std::string_view size) {
-  const std::int64_t world = read_integer(size, 1, max_ranks);
-  return {{"RANK", std::to_string(read_integer(rank, 0, world - 1))},
+Translation ranks_from(const Surroundings& variables, std::string_view rank,
+                       std::string_view size) {
+  const std::int64_t world = read_integer(variables, size, 1, max_ranks);
+  return {{"RANK", std::to_string(read_integer(variables, rank, 0, world - 1))},
           {"WORLD_SIZE", std::to_string(world)}};
 }
 
 /// Neither Slurm nor Open MPI says where ranks should meet.
-Translation with_meeting_point(Translation translation, bool on_one_machine) {
-  const bool knows_better = is_set("REGROUP_COORDINATOR") || is_set("REGROUP_RENDEZVOUS");
-  if (!is_set("MASTER_ADDR") && !on_one_machine && !knows_better) {
+Translation with_meeting_point(const Surroundings& variables, Translation translation,
+                               bool on_one_machine) {
+  const bool knows_better =
+      variables.has("REGROUP_COORDINATOR") || variables.has("REGROUP_RENDEZVOUS");
+  if (!variables.has("MASTER_ADDR") && !on_one_machine && !knows_better) {
     std::string_view nodes;
     for (const char* name : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}) {
-      if (nodes.empty()) nodes = read_variable(name);
+      if (nodes.empty()) nodes = variables.read(name);
     }
     require(!nodes.empty(), "the job spans machines, so MASTER_ADDR must name that of rank 0");
     translation["MASTER_ADDR"] = first_host(nodes);
   }
-  if (!is_set("MASTER_PORT") && is_set("SLURM_JOB_ID")) {
+  if (!variables.has("MASTER_PORT") && variables.has("SLURM_JOB_ID")) {
     // Jobs that share a node need different ports, below those that the kernel hands out.
     const std::string step =
-        fmt::format("{}.{}", read_variable("SLURM_JOB_ID"), read_variable("SLURM_STEP_ID"));
+        fmt::format("{}.{}", variables.read("SLURM_JOB_ID"), variables.read("SLURM_STEP_ID"));
     translation["MASTER_PORT"] =
         std::to_string(20'000 + checksum(step.data(), step.size()) % 9'000);
   }
@@ -67,32 +69,34 @@ Translation with_meeting_point(Translation translation, bool on_one_machine) {
 }
 
 /// Without a count, a machine is taken to have them all.
-bool has_all(std::string_view local_size, std::string_view size) {
-  return !is_set(local_size) || read_variable(local_size) == read_variable(size);
+bool has_all(const Surroundings& variables, std::string_view local_size, std::string_view size) {
+  return !variables.has(local_size) || variables.read(local_size) == variables.read(size);
 }
 
-Translation from_open_mpi() {
-  return with_meeting_point(ranks_from("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-                            has_all("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"));
+Translation from_open_mpi(const Surroundings& variables) {
+  return with_meeting_point(
+      variables, ranks_from(variables, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+      has_all(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"));
 }
 
-Translation from_slurm() {
-  const auto of_step_or_job = [](const char* step, const char* job) {
-    return is_set(step) ? step : job;
+Translation from_slurm(const Surroundings& variables) {
+  const auto of_step_or_job = [&](const char* step, const char* job) {
+    return variables.has(step) ? step : job;
   };
   Translation ranks =
-      ranks_from("SLURM_PROCID", of_step_or_job("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"));
+      ranks_from(variables, "SLURM_PROCID", of_step_or_job("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"));
   const bool on_one_machine =
       ranks["WORLD_SIZE"] == "1" ||
-      read_variable(of_step_or_job("SLURM_STEP_NUM_NODES", "SLURM_NNODES")) == "1";
-  return with_meeting_point(std::move(ranks), on_one_machine);
+      variables.read(of_step_or_job("SLURM_STEP_NUM_NODES", "SLURM_NNODES")) == "1";
+  return with_meeting_point(variables, std::move(ranks), on_one_machine);
 }
 
 /// torchrun's own store listens on MASTER_PORT.
-Translation from_torchrun() {
-  const std::int64_t port = is_set("MASTER_PORT") ? read_integer("MASTER_PORT", 1, 65'534) : 29'500;
+Translation from_torchrun(const Surroundings& variables) {
+  const std::int64_t port =
+      variables.has("MASTER_PORT") ? read_integer(variables, "MASTER_PORT", 1, 65'534) : 29'500;
   Translation translation{{"MASTER_PORT", std::to_string(port + 1)}};
-  if (read_variable("LOCAL_WORLD_SIZE") == read_variable("WORLD_SIZE")) {
+  if (variables.read("LOCAL_WORLD_SIZE") == variables.read("WORLD_SIZE")) {
     translation["MASTER_ADDR"] = loopback;
   }
   return translation;
@@ -105,15 +109,21 @@ std::string_view read_variable(std::string_view name) {
   return value == nullptr ? std::string_view() : trim(value);
 }
 
+std::string_view Surroundings::read(std::string_view name) const {
+  const auto found = overrides.find(name);
+  return found == overrides.end() ? read_variable(name) : trim(found->second);
+}
+
 /// The innermost launcher counts: Slurm may have started mpirun, and either of them torchrun.
-Translation translate_launcher_variables() {
-  if (is_set("WORLD_SIZE")) {
-    const bool has_store = to_lower(read_variable("TORCHELASTIC_USE_AGENT_STORE")) == "true";
-    return has_store ? from_torchrun() : Translation{};
+Translation translate_launcher_variables(const Surroundings& variables) {
+  if (variables.has("WORLD_SIZE")) {
+    const bool has_store = to_lower(variables.read("TORCHELASTIC_USE_AGENT_STORE")) == "true";
+    return has_store ? from_torchrun(variables) : Translation{};
   }
-  if (is_set("OMPI_COMM_WORLD_RANK")) return from_open_mpi();
-  if (is_set("SLURM_PROCID") && (is_set("SLURM_NTASKS") || is_set("SLURM_STEP_NUM_TASKS"))) {
-    return from_slurm();
+  if (variables.has("OMPI_COMM_WORLD_RANK")) return from_open_mpi(variables);
+  if (variables.has("SLURM_PROCID") &&
+      (variables.has("SLURM_NTASKS") || variables.has("SLURM_STEP_NUM_TASKS"))) {
+    return from_slurm(variables);
   }
   return {};
 }
