@@ -101,9 +101,9 @@ int run_calmly(const ChaosArguments& arguments, const fs::path& expected, chaos:
   }
   if (!calm.findings.empty()) return status;
   require(calm.checkpoint_dir.empty() ||
-              calm.checkpoint_dir == (job.run_dir / "checkpoints").lexically_normal(),
+              calm.checkpoint_dir.string().starts_with(job.run_dir.lexically_normal().string()),
           "the program has chosen the checkpoint folder {} itself, and would now resume from the "
-          "run with no fault; leave the choice to --checkpoint-dir, or give --expect",
+          "run with no fault; empty it, and leave the choice to --checkpoint-dir or give --expect",
           quote(calm.checkpoint_dir.string()));
   require(is_regular_file(arguments.result), "the job has not written its --result {}",
           quote(arguments.result.string()));

@@ -69,7 +69,8 @@ std::optional<Allowance> judge(const std::vector<Blow>& blows, const Circumstanc
                        (damages + aborts == 0 || allowed.retry);
   if (excess > 0) {
     if (!goes_on || !job.policy.can_roll_back() || !job.has_checkpoint) return std::nullopt;
-    return Allowance{.blows = blows, .overwhelms = true};
+    // The tries of the step after one checkpoint add up over all bursts.
+    return Allowance{.blows = blows, .overwhelms = true, .may_stop = aborts + damages > 0};
   }
   if (!goes_on && !(job.policy.can_save() && has_trained(job))) return std::nullopt;
   return Allowance{.blows = blows, .may_stop = !goes_on};
