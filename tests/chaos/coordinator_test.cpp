@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <array>
 #include <csignal>
@@ -104,7 +105,7 @@ TEST_P(RankZeroDiesToo, InARecovery) {
 INSTANTIATE_TEST_SUITE_P(Takeover, RankZeroDiesToo,
                          testing::Values("report", "decided", "repaired"));
 
-/// Lets the first coordinator's thread run only while the other threads of its process sleep.
+/// Makes the first coordinator's thread give way to the other threads of its process.
 void put_coordinator_last(const Process& host) {
   cpu_set_t one_core{};
   CPU_SET(::sched_getcpu(), &one_core);
@@ -116,9 +117,8 @@ void put_coordinator_last(const Process& host) {
       ::sched_setaffinity(thread, sizeof one_core, &one_core);
       threads.emplace(read_file(task.path() / "comm"), thread);  // The oldest of each name.
     }
-    const sched_param none{};
-    return threads.contains("regroup-member\n") &&
-           ::sched_setscheduler(threads.at("regroup-coord\n"), SCHED_IDLE, &none) == 0;
+    return threads.contains("regroup-member\n") && threads.contains("regroup-coord\n") &&
+           ::setpriority(PRIO_PROCESS, threads.at("regroup-coord\n"), 19) == 0;
   });
 }
 

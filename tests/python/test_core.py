@@ -4,6 +4,7 @@ import ast
 import os
 import socket
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -185,10 +186,11 @@ def test_a_forked_child_neither_uses_nor_ends_the_job(job):
 
 @pytest.mark.parametrize(("status", "has_finished"), [(0, True), (3, False)])
 def test_only_an_exit_with_a_failure_is_a_death(status, has_finished):
-    faults = []
+    faults, both_have_voted = [], threading.Barrier(2, timeout=60)
 
     def program(job):
         job.once(lambda: None)
+        both_have_voted.wait()
         if job.rank == 1:
             sys.exit(status)
         with pytest.raises(StepAborted) as caught:
