@@ -8,6 +8,7 @@
 #include <map>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "transport/descriptors.hpp"
 #include "transport/network.hpp"
