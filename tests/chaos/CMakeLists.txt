@@ -35,6 +35,7 @@ regroup_test(cluster_test LABEL chaos
 target_compile_definitions(cluster_test PRIVATE
   UNPACKED_ETCD="${PROJECT_SOURCE_DIR}/.deps/etcd/usr/bin/etcd")
 add_dependencies(cluster_test chaos_worker regroup_cli)
+set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_SOURCE_DIR}/serial.cmake)
 
 regroup_test(takeover_test LABEL chaos
   SOURCES coordinator_test.cpp etcd_test.cpp
