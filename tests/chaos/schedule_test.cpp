@@ -97,6 +97,8 @@ TEST(Allowance, LeavesACopyUnlessThereIsACheckpoint) {
   EXPECT_EQ(allowed({kill, abort}, job), ".");
   job.has_checkpoint = true;
   EXPECT_EQ(allowed({kill, kill, kill}, job), "kill kill !");
+  EXPECT_TRUE(allow({{kill}}, job).may_stop);  // If it is past its steps.
+  EXPECT_FALSE(allow({{kill}}, training(1)).may_stop);
 }
 
 TEST(Allowance, FollowsTheStrategies) {

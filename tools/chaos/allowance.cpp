@@ -69,8 +69,9 @@ std::optional<Allowance> judge(const std::vector<Blow>& blows, const Circumstanc
                        (damages + aborts == 0 || allowed.retry);
   if (excess > 0) {
     if (!goes_on || !job.policy.can_roll_back() || !job.has_checkpoint) return std::nullopt;
-    // The tries of the step after one checkpoint add up over all bursts.
-    return Allowance{.blows = blows, .overwhelms = true, .may_stop = aborts + damages > 0};
+    // A program that is past its steps cannot roll back, and the tries of the step after one
+    // checkpoint add up over all bursts.
+    return Allowance{.blows = blows, .overwhelms = true, .may_stop = true};
   }
   if (!goes_on && !(job.policy.can_save() && has_trained(job))) return std::nullopt;
   return Allowance{.blows = blows, .may_stop = !goes_on};

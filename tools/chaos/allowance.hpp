@@ -21,7 +21,7 @@ struct Circumstances {
 struct Allowance {
   std::vector<Blow> blows;
   bool overwhelms = false;  ///< They may take the last copy of some state, and cost a roll-back.
-  bool may_stop = false;    ///< The job may answer them with a last gasp.
+  bool may_stop = false;    ///< The job may answer them by stopping with a checkpoint.
 };
 
 /// Those of a burst's blows that the job is bound to survive, whomever they hit: by itself, or by

@@ -134,6 +134,7 @@ void Director::strike(Service& coordinator) {
   const auto tracker = std::filesystem::path(policy->checkpoint_dir) / checkpoint::tracker_name;
   std::error_code unreadable;
   const bool has_checkpoint = policy->can_save() && exists(tracker, unreadable);
+  watch();  // Asking for the status has taken a while.
   const Allowance allowance =
       rules_.reckless ? Allowance{.blows = burst_.blows, .may_stop = true}
                       : allow(burst_.blows, {*policy, *status, progress_, has_checkpoint,
@@ -149,6 +150,7 @@ void Director::strike(Service& coordinator) {
   if (steps > 0) step_time_ = (now_ - marked_at_) / steps;
   damages_before_ = damages_in(*status);
   may_stop_ = allowance.may_stop;
+  needs_no_state_ = !rules_.reckless && !progress_.transacts;
   has_damaged_ = false;
   striking_ = true;
   fired_ = 0;
@@ -192,10 +194,24 @@ void Director::send_signals(Workers workers, Service& coordinator) {
     }
     const Process& victim = *living[pending.blow.victim % living.size()];
     const auto status = fired_ > 0 ? coordinator.inspect() : std::nullopt;
+    if (comes_too_late(victim)) {
+      ++summary_.kinds[pending.blow.kind].withheld;
+      return true;
+    }
     victim.signal(pending.blow.kind == Kind::kill ? SIGKILL : SIGSTOP);
     count(pending.blow, victim.pid(), status && status->state != "training");
     return true;
   });
+}
+
+/// Whether a start-up section has begun since the burst was allowed, and may have left the victim
+/// with the only copy of something. It is held still, so that the answer lasts until the signal.
+bool Director::comes_too_late(const Process& victim) const {
+  if (!needs_no_state_) return false;
+  victim.signal(SIGSTOP);
+  if (!board_.progress().transacts) return false;
+  victim.signal(SIGCONT);
+  return true;
 }
 
 void Director::count(const Blow& blow, int victim, bool in_recovery) {

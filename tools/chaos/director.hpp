@@ -60,6 +60,7 @@ class Director : public Overseer {
   void strike(Service& coordinator);
   void collect();
   void send_signals(Workers workers, Service& coordinator);
+  bool comes_too_late(const Process& victim) const;
   void count(const Blow& blow, int victim, bool in_recovery);
   void settle(Workers workers, Service& coordinator);
   bool withdraw();
@@ -85,6 +86,7 @@ class Director : public Overseer {
   int fired_ = 0;  ///< In this burst.
   int steps_to_settle_ = 0;
   bool may_stop_ = false;
+  bool needs_no_state_ = false;  ///< The burst was allowed as no member had begun to compute.
   bool has_damaged_ = false;
   std::int64_t damages_before_ = 0;  ///< As the coordinator had counted them.
   bool is_short_ = false;            ///< The job trains, but lacks ranks that it could have.
