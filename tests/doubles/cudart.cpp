@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 #include <string_view>
+#include <utility>
 
 #include "device/kernel_bodies.hpp"
 #include "doubles/machine.hpp"
@@ -31,6 +32,7 @@ thread_local int current_device = 0;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 std::atomic<cudaStream_t> captured = nullptr;  // In the global mode. Nothing is recorded.
 std::atomic<bool> capture_is_spoilt = false;
+thread_local const std::function<void()>* interruption = nullptr;
 
 /// A null pointer fails as it does on a device. Any other wild one is taken for a bug of ours.
 template <class T>
@@ -173,7 +175,11 @@ cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
   return unless_lost([&] { Stream::of(stream).push([address] { doubles::release(address); }); });
 }
 
+/// For tests: runs `work` when this thread next asks about a pointer, as it does before a launch.
+extern "C" void doubles_interrupt(const std::function<void()>& work) { interruption = &work; }
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
+  if (const auto* work = std::exchange(interruption, nullptr)) (*work)();
   const bool known = doubles::backing(address, 1) != nullptr;
   attributes->type = known ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
   attributes->device = current_device;

@@ -184,6 +184,20 @@ TEST_F(DeviceGate, AnAbortFreesALaunchThatIsBlockedBehindAnotherGroupsKernel) {
   expect_working(cluster);
 }
 
+TEST_F(DeviceGate, ALaunchThatSleepsThroughARecoveryStaysOutOfTheNextGeneration) {
+  Cluster cluster(Wiring::shared_memory, 2);
+  expect_working(cluster);
+  const Buffer values = upload({1});
+  const std::function<void()> recover = [&] {
+    cluster.raise(Cause::died, "a test");
+    cluster.recover();
+  };
+  entry_point<void(const std::function<void()>&)>("doubles_interrupt")(recover);
+  EXPECT_EQ(fault_of([&] { cluster[0].world.all_reduce(values); }).evidence,
+            "the group was rebuilt");
+  expect_working(cluster);
+}
+
 TEST_F(DeviceGate, WatchingSpoilsNoCaptureOfTheApplicationsOwnWork) {
   Cluster cluster(Wiring::shared_memory, 2);
   expect_working(cluster);

@@ -4,10 +4,13 @@
 
 #include <atomic>
 
+#include "base/checksum.hpp"
 #include "control/connection.hpp"
+#include "regroup/logging.hpp"
 #include "sync/download.hpp"
 #include "sync/fixture.hpp"
 #include "sync/server.hpp"
+#include "sync/snapshot.hpp"
 #include "sync/sources.hpp"
 #include "sync/wire.hpp"
 
@@ -74,6 +77,36 @@ TEST_F(Serving, ASenderThatNeverOfferedAVersionIsGivenUpOnceTheJobHasGoneOn) {
     EXPECT_THAT([&] { download.run({}); },
                 testing::ThrowsMessage<sync::Unavailable>(testing::HasSubstr("has gone on")));
   }
+}
+
+TEST_F(Serving, AReceiverThatGivesUpAVersionTurnsToTheNextWithoutBeingWoken) {
+  options_.timeout = 1h;
+  sync::Server& ahead = serve(1);
+  const sync::Server& behind = serve(1);
+  const std::string machine = ahead.settings().machine;
+  const auto offer = [&](std::int64_t stamp, const std::string& name) {
+    const std::string text = encode(sync::Catalog{
+        .tensors = {{name, DataType::float32, {}, 0, {{{0, 1}}}}},
+        .crews = {{0, 1}},
+        .senders = {{to_string(ahead.door()), machine}, {to_string(behind.door()), machine}},
+        .copies = 2});
+    ahead.offer({stamp, 1, stamp, stamp, checksum(text.data(), text.size())},
+                std::make_shared<const std::string>(encode(sync::CatalogText{text})),
+                sync::allocate_snapshot(4096));
+  };
+
+  // The snapshot is blank, which leaves the receiver to wait for the sender that is behind.
+  offer(2, "w");
+  std::atomic<bool> has_given_up = false;
+  set_log_sink([&](LogLevel /*level*/, std::string_view line) {
+    if (line.ends_with("is damaged")) offer(3, "renamed");
+    if (line.starts_with("cannot get version 2")) has_given_up = true;
+  });
+  WeightReceiver receiver({scalar("w")}, options_);
+  EXPECT_THAT([&] { receiver.update(1h); },
+              testing::ThrowsMessage<UsageError>(testing::HasSubstr("missing: w")));
+  set_log_sink({});
+  EXPECT_TRUE(has_given_up);
 }
 
 TEST_F(Serving, AReceiverLooksPastMembersThatHaveLostTheirRanks) {
