@@ -68,6 +68,12 @@ std::string soak(int workers, const Words& mesh, const Words& flags, const Envir
 TEST(Soaking, BurstsChangeNoBit) {
   const std::string output = soak(6, {"--tp", "2"}, {"--seed", "1", "--replicas", "3"}, {});
   EXPECT_EQ(occurrences(output, "rolled back"), 0);
+  for (const std::string field :
+       {"passed", "findings", "fired", "in_bursts", "points", "kinds", "in_recovery", "missed",
+        "withheld", "overwhelming", "causes", "strategies", "launches", "step", "seconds",
+        "compared", "seed", "replay", "run_dir"}) {
+    EXPECT_THAT(output, testing::HasSubstr('"' + field + "\":"));
+  }
 }
 
 TEST(Soaking, NorDoTheyOverUcx) {

@@ -165,7 +165,11 @@ class Live(Running):
         self.assert_has(status, world=3, member_losses=1, host_losses=0, generation=0)
         self.assertEqual(status["mesh"]["dp"], 3)
         victim = next(each for each in status["members"] if each["rank"] == 1)
-        self.assert_has(victim, host=HOSTILE)
+        self.assert_has(victim, host=HOSTILE, state="training")
+        fields = {"member", "device", "step", "silence", "phase", "late", "late_in"}
+        self.assertLessEqual(fields, victim.keys())
+        self.assert_has(status, format="regroup-status", version=1, wanted_world=3)
+        self.assertLessEqual({"faults", "last_fault", "recovery_time"}, status.keys())
         text = self.regroup("status", "run")
         self.assertRegex(text, "can lose +any 1 member")
         self.assertEqual(len(text.partition("RANK")[2].splitlines()), 5)
