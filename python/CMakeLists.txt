@@ -4,8 +4,11 @@
 if(NOT SKBUILD)
   set(tested ${PROJECT_SOURCE_DIR}/.deps/torch)
   set(Python_EXECUTABLE ${tested}/bin/python)
-  # A sanitizer's runtime has to be in the program, which here is the interpreter.
-  if(NOT REGROUP_BUILD_TESTS OR REGROUP_SANITIZE OR NOT EXISTS ${tested}/.installed)
+  if(NOT REGROUP_BUILD_TESTS OR NOT EXISTS ${tested}/.installed)
+    return()
+  endif()
+  # The tests load GCC's ASan into the interpreter. TSan would need PyTorch to be built with it.
+  if(REGROUP_SANITIZE AND NOT (REGROUP_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU))
     return()
   endif()
 endif()

@@ -1,5 +1,6 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
+include(python/interpreter.cmake)
 
 add_test(NAME Layers.IncludesPointOneWay COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/layers)
 set_tests_properties(Layers.IncludesPointOneWay PROPERTIES LABELS unit)

@@ -6,7 +6,7 @@ regroup_test(blame_test LABEL chaos SOURCES blame_test.cpp LINKS chaos_harness r
 add_dependencies(blame_test blame_worker chaos_worker regroup_cli)
 if(TARGET regroup_python)
   target_compile_definitions(blame_test PRIVATE
-    PYTHON="${PROJECT_SOURCE_DIR}/.deps/torch/bin/python"
+    PYTHON="${test_python}"
     PYTHON_PACKAGES="${PROJECT_BINARY_DIR}/python"
     PYTHON_WORKER="${CMAKE_CURRENT_SOURCE_DIR}/worker.py")
   add_dependencies(blame_test regroup_python)

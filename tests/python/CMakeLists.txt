@@ -4,10 +4,15 @@ if(NOT TARGET regroup_python)
   return()
 endif()
 
+set(names backend compare core examples megatron parts training weight_sync)
+if(NOT REGROUP_SANITIZE)
+  list(APPEND names package) # It builds a wheel, which would have no sanitizer.
+endif()
+
 # A file at a time, since each process that imports PyTorch costs seconds.
-foreach(name backend compare core examples megatron package parts training)
+foreach(name ${names})
   add_test(NAME Python.${name}
-    COMMAND ${PROJECT_SOURCE_DIR}/.deps/torch/bin/python -m pytest -q test_${name}.py
+    COMMAND ${test_python} -m pytest -q test_${name}.py
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   set_tests_properties(Python.${name} PROPERTIES
     LABELS python TIMEOUT 600 PROCESSORS 2 ENVIRONMENT BUILD_TREE=${PROJECT_BINARY_DIR})

@@ -16,11 +16,3 @@ endif()
 foreach(target sync_worker sync_layout_test sync_test)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 endforeach()
-
-if(TARGET regroup_python)
-  add_test(NAME Python.weight_sync
-    COMMAND ${PROJECT_SOURCE_DIR}/.deps/torch/bin/python -m pytest -q test_weight_sync.py
-    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests/python)
-  set_tests_properties(Python.weight_sync PROPERTIES
-    LABELS python TIMEOUT 600 PROCESSORS 2 ENVIRONMENT BUILD_TREE=${PROJECT_BINARY_DIR})
-endif()

@@ -5,6 +5,7 @@ It runs the given number of steps or, with none, until the job has shrunk and gr
 
 import copy
 import itertools
+import os
 import sys
 
 import torch
@@ -18,6 +19,8 @@ import regroup.torch
 from regroup.torch import ElasticSampler, ReplicaOptimizer
 
 MICROBATCHES, SIZE = 7, 2
+# Under GCC's ASan a forked loader can inherit the allocator's lock from another thread, and hang.
+LOADERS = 0 if "libasan" in os.environ.get("LD_PRELOAD", "") else 1
 RULES = [
     (optim.AdamW, {"lr": 0.01}, True),
     (optim.Adagrad, {"initial_accumulator_value": 0.5}, True),
@@ -55,7 +58,7 @@ dist.init_process_group("regroup")
 training = regroup.torch.Training(MICROBATCHES)
 data = torch.randn(50, 5, generator=torch.Generator().manual_seed(1))
 dataset = TensorDataset(data)
-whole = DataLoader(dataset, batch_sampler=ElasticSampler(dataset, SIZE), num_workers=1)
+whole = DataLoader(dataset, batch_sampler=ElasticSampler(dataset, SIZE), num_workers=LOADERS)
 split = DataLoader(dataset, batch_sampler=ElasticSampler(dataset, SIZE))
 ddp = DistributedDataParallel(make_model(16), process_group=regroup.torch.group("dp"))
 sgd = optim.SGD(ddp.parameters(), lr=0.1)
