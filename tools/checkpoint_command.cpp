@@ -104,9 +104,10 @@ std::string to_json(const Listing& listing) {
       listing.problem.empty() ? fmt::format(R"("mesh":{},"parts":{},"bytes":{})",
                                             json_string(listing.mesh), listing.parts, listing.bytes)
                               : fmt::format(R"("problem":{})", json_string(listing.problem));
-  return fmt::format(R"({{"step":{},"run":{},"generation":{},"status":"{}","folder":{},{}}})",
-                     id.step, id.run, id.generation, listing.status,
-                     json_string(listing.found.folder.native()), details);
+  return fmt::format(
+      R"({{"step":{},"run":{},"generation":{},"stage":{},"status":"{}","folder":{},{}}})", id.step,
+      id.run, id.generation, id.stage, listing.status, json_string(listing.found.folder.native()),
+      details);
 }
 
 Row to_row(const Listing& listing) {

@@ -48,6 +48,7 @@ void set_torchrun_variables(const RunArguments& arguments, int master_port) {
 /// Reads the options as a worker will, so that a mistake is reported once and before any starts.
 Options options_of(const RunArguments& arguments) {
   ::unsetenv("REGROUP_COORDINATOR");
+  ::unsetenv("REGROUP_SPARE");
   set("RANK", 0);
   export_variables(arguments.variables);
   Options options = Options::from_environment();

@@ -4,6 +4,7 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -64,6 +65,11 @@ class REGROUP_API Job {
   std::int64_t step() const noexcept;
   std::int64_t consumed_microbatches() const noexcept;
 
+  /// Whether the job is past this member's latest call of run() or once(), as when it has joined
+  /// late or resumed. Its program then repeats what the others did long ago, and the job undoes its
+  /// writes to protected state once it has caught up. Nothing undoes a file that it writes.
+  bool catching_up() const noexcept;
+
   // Groups. Declaring one sends nothing.
 
   /// A member keeps its tp, pp and ep place for life. Set the mesh before declaring state.
@@ -86,6 +92,12 @@ class REGROUP_API Job {
   Registration protect(std::string name, Buffer memory, Protection protection, const Group& group);
   ShardedState shard(std::string name, ShardedSpec spec, const Group& group);
 
+  /// For state whose size changes. It is `memory` at first. If that is empty, the job also resumes
+  /// from a checkpoint that lacks the state. It cannot be Protection::derived.
+  ResizableState protect_resizable(std::string name, Buffer memory, ResizableState::Resize resize,
+                                   Protection protection, const Group& group);
+
+  /// Before the first step, or from an after_restore() hook of every member.
   void set_batching(Batching batching);
 
   /// Declares a setting that every member in the same tp, pp and ep place must share. A newcomer
@@ -102,6 +114,15 @@ class REGROUP_API Job {
   /// step, after each step and after each recovery. It may communicate, and must be idempotent.
   Registration on_publish(std::function<void()> hook);
 
+  /// For a program that keeps state in objects of its own, and copies them to and from protected
+  /// memory. Neither hook may communicate.
+  ///
+  /// after_update() runs as the last part of a step's or a section's update, and when a call of
+  /// run() or once() adopts what the program has written since the last one. after_restore() runs
+  /// when the job has rewritten protected memory: from a peer, a checkpoint, or its saved copy.
+  Registration after_update(std::function<void()> hook);
+  Registration after_restore(std::function<void()> hook);
+
   /// Run on entering and on leaving a recovery. They may not communicate.
   Registration before_recovery(std::function<void(const Fault&)> hook);
   Registration after_recovery(std::function<void(const Recovery&)> hook);
@@ -110,10 +131,28 @@ class REGROUP_API Job {
   /// returns within half a second is saved with the stack of the training thread.
   Registration on_hang(std::function<std::string()> hook);
 
-  // Steps.
+  // Start-up work outside once(), for a library that replays it to members that join later.
+
+  /// Keeps a result of start-up work for the whole job. The first value for a key stays. Both are
+  /// UTF-8 text, and a member's entries take 48 MiB at most.
+  void remember(std::string key, std::string value);
+
+  /// What any member has remembered, as of this member's join or its last recovery.
+  std::optional<std::string> recall(const std::string& key) const;
+
+  /// Like recover(), but before the first step it waits for replacements and never shrinks.
+  Recovery recover_at_full_size();
+
+  /// Says that this member's state lacks the result of some start-up work. A job with no checkpoint
+  /// then takes its first state from another member, and ends if there is none.
+  void missed_start_up() noexcept;
+
+  // Steps. Between two calls the program may write protected state, on every rank alike. A member
+  // that joins later skips calls, and gets the state in the call that the job is in.
 
   /// Calls `body` until step `last_step` has committed. After a fault it recovers and calls again.
-  /// Any other exception from `body` aborts the step on every rank, and passes to the caller.
+  /// Any other exception from `body` passes to the caller. Before the commit point it aborts the
+  /// step on every rank. After it, this member's state is torn, and the member has left the job.
   void run(std::int64_t last_step, const std::function<void(Step&)>& body);
 
   /// Runs work that is not a step, such as start-up, evaluation or saving, until it has succeeded
@@ -136,6 +175,10 @@ class REGROUP_API Job {
 
   /// Aborts the current step on every rank; waiting operations throw StepAborted. Any thread.
   void abort(std::string_view reason);
+
+  /// Stops the job between two calls, for a mistake that every replacement would repeat. The ranks
+  /// save what they have committed, and all get Terminated.
+  [[noreturn]] void stop(std::string_view reason);
 
   /// Reports a precision error: every rank goes back to the newest checkpoint of `step` or earlier,
   /// and later ones are revoked. Throws StepAborted, for run() to handle.

@@ -88,6 +88,9 @@ struct REGROUP_API Options {
 
   /// Faults to inject, as in "kill@rank=2,step=80,point=vote".
   std::string inject;
+
+  /// For a member with no `rank`: the one that it gets if that is vacant when the job needs it.
+  std::optional<Rank> preferred_rank;
 };
 
 }  // namespace regroup

@@ -179,7 +179,8 @@ typedef enum {
   REGROUP_REPLICATED = 0,
   REGROUP_REWOUND = 1,
   REGROUP_PER_RANK = 2,
-  REGROUP_DERIVED = 3
+  REGROUP_DERIVED = 3,
+  REGROUP_INHERITED = 4
 } regroup_protection;
 
 REGROUP_API regroup_status regroup_protect(regroup_job* job, const char* name, void* memory,
@@ -242,6 +243,9 @@ REGROUP_API regroup_status regroup_log_scalar(regroup_job* job, const char* name
 REGROUP_API int64_t regroup_step_number(const regroup_step* step);
 REGROUP_API size_t regroup_step_microbatches(const regroup_step* step, const int64_t** ids);
 REGROUP_API uint64_t regroup_step_seed(const regroup_step* step, int64_t id);
+/* The commit point. After REGROUP_OK every survivor commits the step, and the rest of the body is
+ * its update, which may not communicate. The body must return any other status at once. */
+REGROUP_API regroup_status regroup_step_commit(regroup_step* step);
 REGROUP_API regroup_status regroup_on_update(regroup_step* step, regroup_callback update,
                                              void* user);
 REGROUP_API regroup_status regroup_on_commit(regroup_step* step, regroup_callback committed,

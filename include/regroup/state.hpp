@@ -21,8 +21,8 @@ class StateEntry;
 
 /// How state in the caller's memory behaves.
 enum class Protection : std::uint8_t {
-  /// The same on every rank of its group, and written only in Step::on_update(): weights, a plain
-  /// optimizer's moments. It is never copied in a healthy step.
+  /// The same on every rank of its group, and written only in a step's update, or between calls of
+  /// run() and once(): weights, a plain optimizer's moments. It is never copied in a healthy step.
   replicated,
   /// The same on every rank of its group, and free to change while a step computes: a data cursor,
   /// a loss scale. It is saved at each step and restored on an abort, so keep it small.
@@ -33,6 +33,8 @@ enum class Protection : std::uint8_t {
   /// Written only by Job::on_publish() hooks, as gathered parameters are. It is never copied or
   /// saved, only checked before each vote: if it is damaged, the step is published and run again.
   derived,
+  /// Like `per_rank`, but a rank that growth adds starts from a copy of another rank's.
+  inherited,
 };
 
 /// Keeps state or a hook registered with a job. Destroy it before what it refers to.
@@ -44,6 +46,23 @@ class [[nodiscard]] Registration {
 
  private:
   std::shared_ptr<void> entry_;
+};
+
+/// Keeps state registered whose size changes as the job goes on, such as a log.
+class [[nodiscard]] REGROUP_API ResizableState {
+ public:
+  /// Returns memory for `count` elements, with any contents, that is to hold the state from then
+  /// on. The job calls it when it restores a state of another size than the present one.
+  using Resize = std::function<Buffer(std::size_t count)>;
+
+  explicit ResizableState(std::shared_ptr<detail::StateEntry> entry) noexcept;
+
+  /// Says that `memory` is the state now. Call it wherever the state's Protection allows a write.
+  /// The job no longer uses the memory that the state had before.
+  void assign(Buffer memory) const;
+
+ private:
+  std::shared_ptr<detail::StateEntry> entry_;
 };
 
 /// A named part of a flat array, as `regroup checkpoint export` should write it.
@@ -103,8 +122,8 @@ class [[nodiscard]] REGROUP_API ShardedState {
   /// Receives the same elements, from `offset` in the whole array on, of each state being updated.
   using Kernel = std::function<void(std::size_t offset, std::span<const Buffer> values)>;
 
-  /// Rewrites the copy with that index of `states`, which share a layout. Call it in
-  /// Step::on_update().
+  /// Rewrites the copy with that index of `states`, which share a layout. Call it in a step's
+  /// update, or in a Job::after_update() hook.
   ///
   /// `kernel` gets the copy in runs of blocks. Each is verified before it and checksummed after it,
   /// on the host while it is in the cache. A damaged block is left out, and is fetched from another

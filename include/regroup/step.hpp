@@ -31,9 +31,10 @@ struct Batching {
 
 /// One attempt at an optimizer step, valid while the body that receives it runs, on its thread.
 ///
-/// The body computes, and only reads protected state. When it returns, the ranks vote. Then every
-/// survivor runs what the body handed to on_update() and on_commit(), or none does. Those functions
-/// run after the body has returned, so they must own what they capture from it.
+/// The body computes, and only reads protected state, up to its commit point: its call of commit(),
+/// or else its end. There the ranks vote. Then every survivor runs the update, or none does. The
+/// update is the rest of the body, and what the body has handed to on_update() and on_commit().
+/// Those functions may run after the body has returned, so they must own what they capture from it.
 class REGROUP_API Step {
  public:
   explicit Step(detail::StepState& state) noexcept : state_(state) {}
@@ -52,6 +53,17 @@ class REGROUP_API Step {
 
   /// A seed that depends on Batching::seed and `id` alone.
   std::uint64_t seed(MicrobatchId id) const noexcept;
+
+  /// The commit point. The ranks vote now, and it returns only if every survivor commits the step.
+  /// If a fault cuts the vote short, it waits until the job has decided. Otherwise it throws
+  /// StepAborted, which the body must let pass. A second call does nothing.
+  ///
+  /// Before it returns, it runs what on_update() has been given so far. The rest of the body is
+  /// part of the update too, and on_update()'s rules hold there.
+  void commit();
+
+  /// Whether the body is past its commit point.
+  bool committed() const noexcept;
 
   /// Adds a change to protected state. It must be purely local, so that a survivor can always
   /// finish it: operations throw UsageError inside it, and an exception from it ends this member.

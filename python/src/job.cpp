@@ -143,6 +143,12 @@ struct PyRegistration {
   }
 };
 
+/// The job uses the latest array, which the program may have let go of.
+struct PyResizableState {
+  std::shared_ptr<Array> memory;
+  ResizableState state;
+};
+
 struct PyShardedState {
   ShardedState state;
   int device = 0;
@@ -161,6 +167,13 @@ void bind_step(nb::module_& module) {
       .def_ro("global_microbatches", &PyStep::global_microbatches)
       .def(
           "seed", [](const PyStep& self, MicrobatchId id) { return self.live().seed(id); }, "id"_a)
+      .def("commit",
+           [](const PyStep& self) {
+             Step& step = self.live();
+             const nb::gil_scoped_release unlocked;
+             step.commit();
+           })
+      .def_prop_ro("committed", [](const PyStep& self) { return self.live().committed(); })
       .def(
           "on_update",
           [](const PyStep& self, const nb::callable& update) {
@@ -200,6 +213,15 @@ void bind_state(nb::module_& module) {
           "__exit__",
           [](PyRegistration& self, nb::handle, nb::handle, nb::handle) { self.release(); },
           "type"_a.none(), "value"_a.none(), "traceback"_a.none());
+  nb::class_<PyResizableState>(module, "ResizableState")
+      .def(
+          "assign",
+          [](const PyResizableState& self, nb::handle memory) {
+            Array array = Array::of(memory);
+            self.state.assign(array.writable());
+            *self.memory = std::move(array);
+          },
+          "memory"_a);
   nb::class_<PyCopy>(module, "Copy")
       .def_ro("owner", &PyCopy::owner)
       .def_ro("offset", &PyCopy::offset)
@@ -239,6 +261,19 @@ PyShardedState shard(const PyJob& self, std::string name, const Group& group, Da
     };
   }
   return {self.get()->shard(std::move(name), std::move(spec), group), device.value_or(0)};
+}
+
+PyResizableState protect_resizable(const PyJob& self, std::string name, nb::handle memory,
+                                   const nb::callable& resize, Protection protection,
+                                   const Group& group) {
+  const auto array = std::make_shared<Array>(Array::of(memory));
+  const auto replace = [array, function = Callback(resize)](std::size_t count) {
+    const nb::gil_scoped_acquire locked;
+    *array = Array::of(call(function.get(), nb::make_tuple(count)));
+    return array->writable();
+  };
+  return {array, self.get()->protect_resizable(std::move(name), array->writable(), replace,
+                                               protection, group)};
 }
 
 void set_batching(const PyJob& self, int microbatches, std::uint64_t seed,
@@ -281,6 +316,8 @@ void bind_declarations(nb::class_<PyJob>& job) {
             array, self.get()->protect(std::move(name), array.writable(), protection, group)};
       },
       "name"_a, "memory"_a, "protection"_a, "group"_a);
+  job.def("protect_resizable", &protect_resizable, "name"_a, "memory"_a, "resize"_a, "protection"_a,
+          "group"_a);
   job.def("shard", &shard, "name"_a, "group"_a, nb::kw_only(), "type"_a = DataType::float32,
           "count"_a, "granule"_a = 1, "initialize"_a = nb::none(), "contents"_a = nb::tuple(),
           "device"_a = nb::none(), "stream"_a = 0);
@@ -303,8 +340,26 @@ void bind_declarations(nb::class_<PyJob>& job) {
   };
   bind_hook("on_start", &Job::on_start);
   bind_hook("on_publish", &Job::on_publish);
+  bind_hook("after_update", &Job::after_update);
+  bind_hook("after_restore", &Job::after_restore);
   bind_hook("before_recovery", &Job::before_recovery);
   bind_hook("after_recovery", &Job::after_recovery);
+}
+
+void bind_start_up(nb::class_<PyJob>& job) {
+  job.def(
+      "remember",
+      [](const PyJob& self, std::string key, std::string value) {
+        self.get()->remember(std::move(key), std::move(value));
+      },
+      "key"_a, "value"_a);
+  job.def(
+      "recall", [](const PyJob& self, const std::string& key) { return self.get()->recall(key); },
+      "key"_a);
+  job.def("recover_at_full_size", [](const PyJob& self) {
+    return self.unlocked([](Job& j) { return j.recover_at_full_size(); });
+  });
+  job.def("missed_start_up", [](const PyJob& self) { self.get()->missed_start_up(); });
 }
 
 void bind_steps(nb::class_<PyJob>& job) {
@@ -338,6 +393,12 @@ void bind_steps(nb::class_<PyJob>& job) {
           [](const PyJob& self) { return self.unlocked([](Job& j) { return j.recover(); }); });
   job.def(
       "abort", [](const PyJob& self, std::string_view reason) { self.get()->abort(reason); },
+      "reason"_a);
+  job.def(
+      "stop",
+      [](const PyJob& self, const std::string& reason) {
+        self.unlocked([&](Job& j) { j.stop(reason); });
+      },
       "reason"_a);
   job.def(
       "roll_back",
@@ -388,9 +449,11 @@ void bind_job(nb::module_& module) {
       .def_prop_ro("world_size", [](const PyJob& self) { return self.get()->world_size(); })
       .def_prop_ro("mesh", [](const PyJob& self) { return self.get()->mesh(); })
       .def_prop_ro("step", [](const PyJob& self) { return self.get()->step(); })
+      .def_prop_ro("catching_up", [](const PyJob& self) { return self.get()->catching_up(); })
       .def_prop_ro("consumed_microbatches",
                    [](const PyJob& self) { return self.get()->consumed_microbatches(); });
   bind_declarations(job);
+  bind_start_up(job);
   bind_steps(job);
 }
 

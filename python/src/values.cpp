@@ -36,7 +36,8 @@ void bind_enumerations(nb::module_& module) {
       .value("replicated", Protection::replicated)
       .value("rewound", Protection::rewound)
       .value("per_rank", Protection::per_rank)
-      .value("derived", Protection::derived);
+      .value("derived", Protection::derived)
+      .value("inherited", Protection::inherited);
   using Reason = Terminated::Reason;
   nb::enum_<Reason>(module, "Reason")
       .value("finished", Reason::finished)
@@ -75,6 +76,7 @@ void bind_options(nb::module_& module) {
       .def_rw("job_key", &Options::job_key)
       .def_rw("world_size", &Options::world_size)
       .def_rw("rank", &Options::rank, nb::arg().none())
+      .def_rw("preferred_rank", &Options::preferred_rank, nb::arg().none())
       .def_rw("host", &Options::host)
       .def_rw("device", &Options::device)
       .def_rw("strategies", &Options::strategies)

@@ -53,8 +53,15 @@ void Coordinator::tend_spares() {
 void Coordinator::send_offers(const Invitations& invitations) {
   for (const auto& [id, invitation] : invitations.offers) {
     Member& member = *members_.find(id);
+    if (invitation.rank == Offer::same_rank) {
+      members_.withdraw_report(member);
+      send(id, invitation);
+      continue;
+    }
     const Mesh mesh(invitation.world, invitation.shape.value_or(MeshShape{}));
     member.place = place_of(mesh, invitation.rank);
+    member.home = invitation.rank;
+    send_start_up_log(id);
     offer(member, invitation);
   }
 }
@@ -62,6 +69,10 @@ void Coordinator::send_offers(const Invitations& invitations) {
 void Coordinator::offer(Member& member, Offer offer) {
   member.offered_at = now_;
   send(member.id(), std::move(offer));
+}
+
+void Coordinator::send_start_up_log(MemberId id) {
+  if (!start_up_log_.entries.empty()) send(id, start_up_log_);
 }
 
 Introduction Coordinator::introduction() const {

@@ -175,7 +175,11 @@ void Coordinator::replace_stragglers() {
       return advance();
     }
     if (heir->offered_at) continue;
-    const Offer rank{view_.generation, members_.shape(), view_.world(), late->rank, Position{1, 0}};
+    Offer rank{view_.generation, members_.shape(), view_.world(), late->rank, Position{1, 0}};
+    if (view_.world() < policy().world_size && late->home < policy().world_size) {
+      rank.world = policy().world_size;
+      rank.rank = late->home.value_or(late->rank);
+    }
     send_offers({{{heir->id(), rank}}});
   }
 }

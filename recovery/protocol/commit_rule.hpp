@@ -6,13 +6,20 @@
 
 namespace regroup::protocol {
 
-/// How far a job has come: its committed steps, and the Job::once() sections since the last one.
+/// How far a job has come: its committed steps, and the sections since the last one. Every call of
+/// Job::run() or Job::once() ends with a section.
 struct Position {
   std::int64_t step = 0;
   std::int64_t section = 0;
+  /// The next call has begun, so the state includes what the program wrote between the two calls.
+  bool opened = false;
 
   Position after_step() const noexcept { return {step + 1, 0}; }
   Position after_section() const noexcept { return {step, section + 1}; }
+  Position opening() const noexcept { return {step, section, true}; }
+  Position before_opening() const noexcept { return {step, section}; }
+  /// Orders the positions within one step.
+  std::int64_t stage() const noexcept { return 2 * section + (opened ? 1 : 0); }
   auto operator<=>(const Position&) const = default;
 };
 

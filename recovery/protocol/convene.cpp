@@ -57,8 +57,7 @@ std::optional<End> Coordinator::readmit_spare(const Rejoin& rejoin) {
   if (rejoin.finished) return End{Reason::finished, "this member has finished"};
   if (rejoin.admitted) return eviction();
   if (phase_ >= Phase::saving) return End::of_spare();
-  Member& member = members_.restore(rejoin.hello, now_);
-  member.place = rejoin.declaration.place;
+  Member& member = members_.restore(rejoin, now_);
   spares_due_ = std::max(spares_due_ - 1, 0);
   if (rejoin.offered) member.offered_at = now_;
   may_grow_ = true;
@@ -134,7 +133,7 @@ void Coordinator::seat_members(const Takeover& takeover) {
       if (auto end = readmit_spare(rejoin)) send(id, std::move(*end));
       continue;
     }
-    members_.restore(rejoin.hello, now_).place = rejoin.declaration.place;
+    members_.restore(rejoin, now_);
     members_.compare(rejoin.declaration, true);
     if (rejoin.view == view_.stamp()) continue;
     any_behind = true;

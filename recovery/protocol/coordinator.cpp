@@ -296,6 +296,10 @@ void Coordinator::handle(Member& member, const BadDevice& /*bad*/) { members_.ba
 
 void Coordinator::handle(Member& /*member*/, const End& end) { finish(end); }
 
+void Coordinator::handle(Member& /*member*/, StartUpLog& log) {
+  start_up_log_.entries.merge(log.entries);
+}
+
 void Coordinator::share_memo() {
   memo_.last_id = members_.last_id();
   memo_.spares =

@@ -123,6 +123,7 @@ class Coordinator {
   void handle(Member& member, const Obituary& obituary);
   void handle(Member& member, const BadDevice& bad);
   void handle(Member& member, const End& end);
+  void handle(Member& member, StartUpLog& log);
   void refuse_rivals(Member& founder);
   void hear_complaints(const Member& member, const Report& report);
   void share_memo();
@@ -150,6 +151,7 @@ class Coordinator {
   void tend_spares();
   void send_offers(const Invitations& invitations);
   void offer(Member& member, Offer offer);
+  void send_start_up_log(MemberId id);
   Introduction introduction() const;
   void exclude(MemberId member, Cause cause, std::string evidence);
   void expel(const Peer& peer);
@@ -208,6 +210,7 @@ class Coordinator {
   Generation next_generation_ = 1;
   Memo memo_;
   Memo shared_memo_;
+  StartUpLog start_up_log_;
   std::set<Rank> absent_founders_;
   bool expects_newcomers_ = true;
   bool may_grow_ = false;  ///< Something has changed since growth was last considered.

@@ -234,6 +234,10 @@ std::string Coordinator::why_stop(Position position) const {
   const bool all_leave = members_.leaver() != nullptr &&
                          std::none_of(members_.begin(), members_.end(), stays) &&
                          (view_.world() > 1 || members_.spares().empty());
+  for (const auto& [id, member] : members_) {
+    if (!member.participant || !member.report || member.report->stop.empty()) continue;
+    return fmt::format("{} has stopped the job: {}", member.name(), member.report->stop);
+  }
   if (memo_.stopping || all_leave) return "the job was asked to stop";
   if (ending_.proposed && now_ >= *ending_.proposed + policy().join_timeout) {
     return fmt::format("etcd has not answered for {}", format_duration(now_ - *ending_.proposed));
@@ -326,6 +330,8 @@ void Coordinator::announce(Decision decision) {
   for (int index = 0; index < view_.participants(); ++index) {
     const Member* member = members_.find(view_.peer(index).member);
     if (member == nullptr || member->has_finished()) continue;
+    // A fault may have met one member in a start-up collective that another has completed.
+    if (!memo_.has_stepped) send_start_up_log(member->id());
     Decision own = decision;
     own.transfers = std::move(shares[index]);
     if (std::binary_search(newcomers.begin(), newcomers.end(), member->id())) own.delta = whole;

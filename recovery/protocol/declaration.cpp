@@ -39,10 +39,10 @@ Description describe(const Declaration& declaration) {
   constexpr const char* kinds[] = {"replicated", "rewound", "per rank", "sharded"};
   Description description = declaration.settings;
   for (const StateDeclaration& state : declaration.states) {
-    description[fmt::format("state '{}'", state.name)] =
-        fmt::format("{} x {}, {} over {}{}", state.count, to_string(state.type),
-                    kinds[static_cast<int>(state.kind)], state.group,
-                    state.granule == 1 ? "" : fmt::format(" in units of {}", state.granule));
+    description[fmt::format("state '{}'", state.name)] = fmt::format(
+        "{} x {}, {} over {}{}", state.resizable ? "any number" : std::to_string(state.count),
+        to_string(state.type), state.inherited ? "inherited" : kinds[static_cast<int>(state.kind)],
+        state.group, state.granule == 1 ? "" : fmt::format(" in units of {}", state.granule));
   }
   return description;
 }

@@ -24,6 +24,9 @@ struct StateDeclaration {
   DataType type = DataType::uint8;
   std::uint64_t count = 0;
   std::uint64_t granule = 1;
+  /// Its size changes, and travels with it. `count` is 1: a member holds all of it or nothing.
+  bool resizable = false;
+  bool inherited = false;  ///< See Protection::inherited.
 
   bool operator==(const StateDeclaration&) const = default;
 };
@@ -43,6 +46,8 @@ struct Declaration {
   std::vector<StateDeclaration> states;
   std::map<std::string, std::string> settings;
   bool complete = false;  ///< It has reached its first step, and can declare no more.
+  /// The rank that its program started with. It gets that back whenever the job is whole.
+  std::optional<Rank> home;
 
   bool operator==(const Declaration&) const = default;
 };

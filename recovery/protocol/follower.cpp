@@ -20,6 +20,8 @@ void Follower::send(Request request) {
     declaration_ = *declaration;
   } else if (const auto* claim = std::get_if<Claim>(&request)) {
     claim_ = *claim;
+  } else if (const auto* log = std::get_if<StartUpLog>(&request)) {
+    start_up_log_.entries.insert(log->entries.begin(), log->entries.end());
   } else if (std::holds_alternative<Saved>(request) || std::holds_alternative<End>(request)) {
     last_words_.push_back(request);
   }
@@ -87,6 +89,9 @@ void Follower::receive(Order order, Time now) {
     if (const auto* offer = std::get_if<Offer>(&order)) accept(*offer);
     if (const auto* stop = std::get_if<Stop>(&order)) stopped_by_ = stop->fault;
     if (const auto* known = std::get_if<Introduction>(&order)) acquaintances_ = known->peers;
+    if (const auto* log = std::get_if<StartUpLog>(&order)) {
+      start_up_log_.entries.insert(log->entries.begin(), log->entries.end());
+    }
     if (std::holds_alternative<Answer>(order)) claim_.reset();
     effects_.emplace_back(std::move(order));
   }
@@ -104,6 +109,7 @@ void Follower::welcome(const Welcome& welcome) {
   if (std::exchange(hello_.peer.member, welcome.member) == MemberId::none) {
     effects_.emplace_back(Order(welcome));
   }
+  if (!start_up_log_.entries.empty()) effects_.emplace_back(Request(start_up_log_));
   if (report_) effects_.emplace_back(Request(*report_));
   if (claim_) effects_.emplace_back(Request(*claim_));
   effects_.insert(effects_.end(), last_words_.begin(), last_words_.end());
@@ -135,6 +141,7 @@ void Follower::accept(const Offer& offer) {
   offered_ = true;
   if (offer.rank == Offer::same_rank) return;
   declaration_.place = place_of(Mesh(offer.world, offer.shape.value_or(MeshShape{})), offer.rank);
+  declaration_.home = offer.rank;
 }
 
 void Follower::end(End end) {

@@ -127,6 +127,7 @@ class Follower {
   // What a successor must hear again.
   std::optional<Report> report_;
   std::optional<Claim> claim_;
+  StartUpLog start_up_log_;
   std::vector<Request> last_words_;
 };
 

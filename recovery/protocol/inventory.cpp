@@ -162,10 +162,24 @@ std::vector<Transfer> Inventory::transfers() {
       } else if (const int seat = view_.ranks[rank].seat.number;
                  array_of(*reports_[rank], state, seat).required) {
         fetch(rank, state, seat, whole);
+      } else if (states[state].inherited) {
+        inherit(rank, state);
       }
     }
   }
   return std::move(transfers_);
+}
+
+/// A new seat starts from the state of the first older seat in its place.
+void Inventory::inherit(Rank rank, std::uint32_t state) {
+  const Report& report = *reports_[rank];
+  const auto is_of_state = [&](const Holding& holding) { return holding.state == state; };
+  if (is_good(&report, position_) && std::ranges::any_of(report.holdings, is_of_state)) return;
+  for (Rank other = 0; other < view_.world(); ++other) {
+    const Seat& seat = view_.ranks[other].seat;
+    if (seat.since >= position_ || place_of(mesh_, other) != place_of(mesh_, rank)) continue;
+    return fetch_missing(rank, state, seat.number, {0, report.declaration.states[state].count});
+  }
 }
 
 void Inventory::find_shards(Rank rank, const StateDeclaration& state, std::vector<Range>& shards) {

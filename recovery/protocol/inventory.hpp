@@ -62,6 +62,7 @@ class Inventory {
   void find_shards(Rank rank, const StateDeclaration& state, std::vector<Range>& shards);
   const Share& share_of(Rank rank, const std::string& group_name);
   void fetch(Rank rank, std::uint32_t state, int seat, Range wanted);
+  void inherit(Rank rank, std::uint32_t state);
   void fetch_missing(Rank rank, std::uint32_t state, int seat, Range missing);
 
   const View& view_;

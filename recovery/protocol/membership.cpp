@@ -17,15 +17,21 @@ Member& Membership::add(Hello hello, std::optional<Rank> founder, Time now) {
   const MemberId id = founder ? founder_id(*founder) : static_cast<MemberId>(++last_id_);
   hello.peer.member = id;
   Member& member = members_[id] = Member{std::move(hello), now, founder.value_or(-1)};
+  member.home = member.hello.rank ? member.hello.rank : member.hello.preferred_rank;
   count(member, +1);
   return member;
 }
 
-Member& Membership::restore(Hello hello, Time now) {
-  const MemberId id = hello.peer.member;
+Member& Membership::restore(const Rejoin& rejoin, Time now) {
+  const MemberId id = rejoin.hello.peer.member;
   skip_ids(static_cast<std::uint32_t>(id));
   spares_.insert(id);
-  return members_[id] = Member{std::move(hello), now};
+  Member& member = members_[id] = Member{rejoin.hello, now};
+  member.place = rejoin.declaration.place;
+  member.home = rejoin.declaration.home;
+  if (!member.home)
+    member.home = rejoin.hello.rank ? rejoin.hello.rank : rejoin.hello.preferred_rank;
+  return member;
 }
 
 void Membership::remove(MemberId id) {
@@ -89,6 +95,12 @@ void Membership::file(Member& member, Report report) {
   count(member, +1);
 }
 
+void Membership::withdraw_report(Member& member) {
+  count(member, -1);
+  member.report.reset();
+  count(member, +1);
+}
+
 const Member* Membership::leaver() const {
   for (const MemberId id : leaving_) {
     if (const Member& member = members_.at(id); member.rank >= 0) return &member;
@@ -106,7 +118,8 @@ std::vector<Survivor> Membership::survivors() const {
   all.reserve(members_.size());
   for (const auto& [id, member] : members_) {
     all.push_back({&member.hello.peer, member.rank, member.report ? &*member.report : nullptr,
-                   member.place, member.offered_at || member.participant, member.leaving});
+                   member.place, member.offered_at || member.participant, member.leaving,
+                   member.home});
   }
   return all;
 }

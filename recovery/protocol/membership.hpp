@@ -20,6 +20,7 @@ struct Member {
   bool participant = false;  ///< It has a rank, or is still donating.
   std::optional<Report> report = {};
   std::optional<Place> place = {};
+  std::optional<Rank> home = {};        ///< See Survivor::home.
   std::optional<Time> offered_at = {};  ///< From an Offer until its report.
   bool leaving = false;
   bool saved = false;
@@ -49,7 +50,7 @@ class Membership {
   /// Ids rise from the founders' on, so a lower id is an older member.
   Member& add(Hello hello, std::optional<Rank> founder, Time now);
   /// Adds a member that has its id from an earlier coordinator.
-  Member& restore(Hello hello, Time now);
+  Member& restore(const Rejoin& rejoin, Time now);
   std::uint32_t last_id() const noexcept { return last_id_; }
   void skip_ids(std::uint32_t last) { last_id_ = std::max(last_id_, last); }
   void remove(MemberId id);
@@ -68,6 +69,9 @@ class Membership {
 
   /// Files a report. A donor that reports no state has become a spare.
   void file(Member& member, Report report);
+
+  /// The member is going to report again in this generation.
+  void withdraw_report(Member& member);
 
   int participants() const noexcept { return participants_; }
   bool all_reported() const noexcept { return reported_ == participants_; }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -51,7 +52,8 @@ struct Hello {
   std::string device;
   int pid = 0;
   int process_group = 0;
-  std::uint32_t last_run = 0;  ///< In the checkpoint folder.
+  std::uint32_t last_run = 0;          ///< In the checkpoint folder.
+  std::optional<Rank> preferred_rank;  ///< See Options::preferred_rank.
 };
 
 /// In place of a Hello, from a member whose line has closed.
@@ -122,6 +124,16 @@ struct Report {
   std::optional<std::int64_t> roll_back_to;
   std::vector<MemberId> unreachable;  ///< Whom it has lost its link to, or waited for in vain.
   Stall stall;                        ///< If the fault is a timeout.
+  bool needs_full_size = false;       ///< Its start-up work was written for the job's first size.
+  std::string stop;                   ///< If not empty, why the job must save and stop.
+};
+
+/// What members have learnt from each other before their first step, for those that come later.
+/// Members send their entries, and the coordinator sends all that it has.
+struct StartUpLog {
+  static constexpr std::size_t max_bytes = std::size_t{48} << 20;
+
+  std::map<std::string, std::string> entries;
 };
 
 /// Answers a Summons.
@@ -211,6 +223,8 @@ struct Introduction {
 };
 
 /// A provisional rank, for which a spare builds its model. It reports when it has caught up.
+///
+/// To a participant it means: go on to the call that holds `position`, and report again from there.
 struct Offer {
   static constexpr Rank same_rank = -1;  ///< For a member that has had one before.
 
@@ -257,7 +271,6 @@ struct Transfer {
 struct Reload {
   bool may_start_afresh = false;  ///< No step has been committed, so no checkpoint is needed.
   bool deferred = false;          ///< Some member has yet to declare its state.
-  bool pinned = false;            ///< Some member is past its steps, and cannot redo any.
   std::int64_t newest_step = std::numeric_limits<std::int64_t>::max();
   std::string why;
 };
@@ -313,9 +326,9 @@ struct Answer {
 /// A rank sends its Declaration on reaching its first step, so that spares can be held to it.
 using Request =
     std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End, Command, Rejoin,
-                 Recollection, Findings, Obituary, BadDevice, Backtrace>;
+                 Recollection, Findings, Obituary, BadDevice, Backtrace, StartUpLog>;
 
 using Order = std::variant<Welcome, Deferral, Introduction, Offer, Stop, Yield, Decision, Alive,
-                           Answer, End, Memo, Recall, Survey, Expel, Summons>;
+                           Answer, End, Memo, Recall, Survey, Expel, Summons, StartUpLog>;
 
 }  // namespace regroup::protocol

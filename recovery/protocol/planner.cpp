@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <set>
 
 #include "base/options.hpp"
 #include "mesh/group_rule.hpp"
@@ -50,21 +51,58 @@ Lineup line_up(const Situation& situation, bool (*eligible)(const Survivor&), in
     std::optional<Place> place = survivor.place;
     if (!place && survivor.rank >= 0 && mesh) place = place_of(*mesh, survivor.rank);
     pool.push_back(&survivor);
-    candidates.push_back({place, survivor.rank});
+    candidates.push_back({place, survivor.rank, survivor.home});
   }
   Lineup lineup;
-  for (const int index : seat(shape, world, candidates, least, most)) lineup.push_back(pool[index]);
+  for (const int index : seat(shape, world, candidates, least, most, situation.policy.world_size)) {
+    lineup.push_back(pool[index]);
+  }
   return lineup;
 }
 
+/// A newcomer builds its model as the rank that it will have once the job is whole, in a world of
+/// the job's first size at least. What its program keeps from its start is then true, and the
+/// results of start-up collectives fit.
 Invitations invite(const Situation& situation, const Lineup& lineup, Position position) {
+  const auto needs_offer = [](const Survivor* s) { return !is_ready(*s) && !s->invited; };
   Invitations invitations;
-  const auto world = static_cast<int>(lineup.size());
-  for (Rank rank = 0; rank < world; ++rank) {
-    if (is_ready(*lineup[rank]) || lineup[rank]->invited) continue;
-    invitations.offers.emplace_back(
-        lineup[rank]->peer->member,
-        Offer{situation.view.generation, situation.shape, world, rank, position});
+  if (std::ranges::none_of(lineup, needs_offer)) return invitations;
+
+  const Mesh next(static_cast<int>(lineup.size()), shape_of(situation));
+  const Mesh whole(std::max(next.world(), situation.policy.world_size), next.shape());
+  std::set<Rank> taken;
+  for (const Survivor& survivor : situation.survivors) {
+    if (!survivor.leaving && survivor.home && !needs_offer(&survivor)) taken.insert(*survivor.home);
+  }
+  for (Rank rank = 0; rank < next.world(); ++rank) {
+    if (!needs_offer(lineup[rank])) continue;
+    const auto suits = [&](Rank home) {
+      return home < whole.world() && !taken.contains(home) &&
+             place_of(whole, home) == place_of(next, rank);
+    };
+    Rank home = next.world() == whole.world() ? rank : lineup[rank]->home.value_or(rank);
+    if (!suits(home)) home = 0;
+    while (home < whole.world() && !suits(home)) ++home;
+    Offer offer{situation.view.generation, situation.shape, next.world(), rank, position};
+    if (home < whole.world()) std::tie(offer.world, offer.rank) = std::pair(whole.world(), home);
+    taken.insert(offer.rank);
+    invitations.offers.emplace_back(lineup[rank]->peer->member, offer);
+  }
+  return invitations;
+}
+
+/// Participants that have yet to leave the call which ended just before `position`.
+Invitations send_on_laggards(const Situation& situation, Position position) {
+  Invitations invitations;
+  for (const Survivor& survivor : situation.survivors) {
+    if (!position.opened || !takes_part(survivor)) continue;
+    const Report& report = *survivor.report;
+    const bool is_in_call = report.activity <= Activity::section && !report.reloading;
+    if (is_in_call && standing(report.progress, position.before_opening()) != Standing::stale) {
+      invitations.offers.emplace_back(
+          survivor.peer->member,
+          Offer{situation.view.generation, situation.shape, 0, Offer::same_rank, position});
+    }
   }
   return invitations;
 }
@@ -96,8 +134,12 @@ std::vector<Seat> assign_seats(const Situation& situation, const Lineup& lineup,
       seats.push_back(free.front());
       free.pop_front();
     } else {
+      // A job that resumes seats rank r at seat r, so the numbers are kept alike where possible.
+      const Rank home = lineup[rank]->home.value_or(rank);
       while (used[unused]) ++unused;
-      seats.push_back({unused++, now});
+      const int number = home < std::ssize(used) && !used[home] ? home : unused;
+      used[number] = true;
+      seats.push_back({number, now});
     }
   }
   return seats;
@@ -215,8 +257,6 @@ Outcome restore(const Situation& situation, const Lineup& lineup, Position posit
       .may_start_afresh = position.step == 0 && !situation.has_stepped,
       .deferred = std::any_of(lineup.begin(), lineup.end(),
                               [](const Survivor* s) { return !s->report->declaration.complete; }),
-      .pinned = any_participant(situation,
-                                [](const Report& r) { return r.activity != Activity::stepping; }),
   };
   if (const auto target = roll_back_target(situation)) {
     reload.newest_step = *target;
@@ -270,6 +310,9 @@ Outcome plan(const Situation& situation) {
   };
   const std::string forbidden = fmt::format("HIGH_AVAILABILITY is '{}'", to_string(allowed));
 
+  if (Invitations laggards = send_on_laggards(situation, position); !laggards.offers.empty()) {
+    return laggards;
+  }
   if (any_participant(situation, [](const Report& report) {
         return report.retired || report.activity == Activity::finished;
       })) {
@@ -286,16 +329,26 @@ Outcome plan(const Situation& situation) {
     return give_up(forbidden);
   }
 
-  const int least = allowed.elastic ? policy.min_world_size : world;
+  const bool needs_full_size =
+      !situation.has_stepped && std::ranges::any_of(survivors, [](const Survivor& s) {
+        return s.report != nullptr && s.report->needs_full_size;
+      });
+  const int least = needs_full_size   ? policy.world_size
+                    : allowed.elastic ? policy.min_world_size
+                                      : world;
   const Lineup ready =
       line_up(situation, is_ready, least, allowed.elastic ? policy.max_world_size : world);
   if (std::ssize(ready) < world && (allowed.recover || ready.empty())) {
-    const Lineup hoped = line_up(situation, is_staying, least, world);
+    const Lineup hoped = line_up(situation, is_staying, least, std::max(least, world));
     const bool could_wait =
         hoped.size() > ready.size() || (ready.empty() && situation.expects_newcomers);
     if (could_wait && can_be_restored(situation, position)) {
       return invite(situation, hoped, position);
     }
+  }
+  if (ready.empty() && needs_full_size) {
+    return give_up(
+        "the program's start-up collectives need every rank, and no replacement has come");
   }
   if (ready.empty()) {
     return give_up(allowed.elastic

@@ -18,6 +18,8 @@ struct Survivor {
   std::optional<Place> place;      ///< Which it has built, or is building, its model for.
   bool invited = false;  ///< It will report without an Offer: it has had one, or is a donor.
   bool leaving = false;
+  /// The rank that it has built its model for, or else the one that its launcher has told it.
+  std::optional<Rank> home;
 };
 
 struct Situation {
@@ -33,7 +35,8 @@ struct Situation {
   std::string stop;  ///< If not empty, why the job must stop whatever else it could do.
 };
 
-/// Provisional ranks for spares that would make the job larger, or whole.
+/// Provisional ranks for spares that would make the job larger, or whole. Or, before any of those,
+/// word to the participants that have to reach the others' call of run() or once() first.
 struct Invitations {
   std::vector<std::pair<MemberId, Offer>> offers;
 };

@@ -33,18 +33,38 @@ std::vector<int> by_preference(const MeshShape& shape, int last_world,
   return order;
 }
 
-std::vector<int> fill(const Mesh& mesh, bool keep_ranks, std::span<const Candidate> candidates,
-                      std::span<const int> order) {
+std::vector<int> fill(const Mesh& mesh, bool is_whole, bool keep_ranks,
+                      std::span<const Candidate> candidates, std::span<const int> order) {
   std::vector<int> seated(mesh.world(), nobody);
+  std::vector<int> waiting(order.begin(), order.end());
+  const auto seat_each_at = [&](auto wanted_rank) {
+    std::erase_if(waiting, [&](int index) {
+      const Candidate& candidate = candidates[index];
+      const Rank rank = wanted_rank(candidate);
+      if (rank < 0 || rank >= mesh.world() || seated[rank] != nobody) return false;
+      if (candidate.place && *candidate.place != place_of(mesh, rank)) return false;
+      seated[rank] = index;
+      return true;
+    });
+  };
+  // Members that hold state go first, so that no spare takes the rank of one.
+  const auto home_of_survivor = [](const Candidate& c) {
+    return c.rank >= 0 ? c.home.value_or(-1) : -1;
+  };
+  if (is_whole) seat_each_at(home_of_survivor);
+  if (keep_ranks) seat_each_at([](const Candidate& c) { return c.rank; });
+  const auto is_survivor = [&](int index) { return candidates[index].rank >= 0; };
+  if (is_whole && std::ranges::none_of(waiting, is_survivor)) {
+    // A spare that has built its model goes before one that only prefers the same rank.
+    seat_each_at([](const Candidate& c) { return c.place ? c.home.value_or(-1) : -1; });
+    seat_each_at([](const Candidate& c) { return c.home.value_or(-1); });
+  }
+
   std::map<Place, std::deque<int>> by_place;
   std::deque<int> flexible;
-  for (const int index : order) {
-    const auto& [place, rank] = candidates[index];
-    if (keep_ranks && rank >= 0 && (!place || *place == place_of(mesh, rank))) {
-      seated[rank] = index;
-    } else {
-      (place ? by_place[*place] : flexible).push_back(index);
-    }
+  for (const int index : waiting) {
+    const std::optional<Place>& place = candidates[index].place;
+    (place ? by_place[*place] : flexible).push_back(index);
   }
   for (Rank rank = 0; rank < mesh.world(); ++rank) {
     if (seated[rank] != nobody) continue;
@@ -61,7 +81,7 @@ std::vector<int> fill(const Mesh& mesh, bool keep_ranks, std::span<const Candida
 int upper_bound(const MeshShape& shape, std::span<const Candidate> candidates) {
   std::vector<int> available(static_cast<std::size_t>(shape.tp) * shape.pp);
   std::int64_t flexible = 0;
-  for (const auto& [place, rank] : candidates) {
+  for (const auto& [place, rank, home] : candidates) {
     if (!place) {
       ++flexible;
     } else if (place->tp < shape.tp && place->pp < shape.pp) {
@@ -75,11 +95,15 @@ int upper_bound(const MeshShape& shape, std::span<const Candidate> candidates) {
 }  // namespace
 
 std::vector<int> seat(const MeshShape& shape, int last_world, std::span<const Candidate> candidates,
-                      int least, int most) {
+                      int least, int most, int full_size) {
   const std::vector<int> order = by_preference(shape, last_world, candidates);
   for (int world = std::min(most, upper_bound(shape, candidates)); world >= least; --world) {
     if (!fits(shape, world)) continue;
-    std::vector<int> seated = fill(Mesh(world, shape), world == last_world, candidates, order);
+    const Mesh mesh(world, shape);
+    std::vector<int> seated =
+        fill(mesh, world >= full_size, world == last_world, candidates, order);
+    // A spare that could take any place may have taken one that another is bound to.
+    if (seated.empty()) seated = fill(mesh, false, world == last_world, candidates, order);
     if (!seated.empty()) return seated;
   }
   return {};

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "base/check.hpp"
 #include "base/log.hpp"
@@ -21,38 +22,91 @@ std::string split_of(const MeshShape& shape) {
   return fmt::format("tp={} pp={} ep={}", shape.tp, shape.pp, shape.ep);
 }
 
-checkpoint::Id id_of(const View& view, std::int64_t step) {
-  return {view.run, view.generation, step};
+checkpoint::Id id_of(const View& view, Position position) {
+  return {view.run, view.generation, position.step, position.stage()};
 }
 
-checkpoint::Array array_of(const Archive::Holder& holder, const StateEntry& entry, int seat) {
-  const StateDeclaration& state = entry.declaration;
-  return {array_key(state, holder.view.shape, holder.place, seat), state.type, state.count,
-          entry.contents};
+/// Goes between a seat's key and the member that has written a mirror of it.
+constexpr std::string_view mirror_mark = ".mirror";
+
+/// A mirror can lack its owner's last update, and then differ in size. Parts must agree on the size
+/// of an array, so each mirror of a resizable state is an array of its own.
+std::string key_of(const Archive::Holder& holder, const StateEntry& entry, int seat) {
+  std::string key = array_key(entry.declaration, holder.view.shape, holder.place, seat);
+  const bool is_own = !entry.wanted.empty() && entry.wanted.front().seat == seat;
+  if (!entry.declaration.resizable || seat == no_seat || is_own) return key;
+  return fmt::format("{}{}{}", key, mirror_mark, static_cast<std::uint32_t>(holder.member));
 }
 
-/// A part that lists this member's arrays, and has no pieces yet.
-checkpoint::Part begin_part(const Archive::Holder& holder, std::int64_t step) {
-  const Mesh mesh = holder.view.mesh();
-  const std::vector<Place> places = places_of(mesh);
-  const auto place = std::find(places.begin(), places.end(), holder.place) - places.begin();
-  checkpoint::Part part{id_of(holder.view, step), holder.member, split_of(holder.view.shape),
-                        static_cast<int>(place), static_cast<int>(places.size())};
-  for (const auto& entry : holder.table.entries()) {
-    if (!entry->is(StateKind::per_rank)) {
-      part.arrays.push_back(array_of(holder, *entry, no_seat));
-      continue;
-    }
-    for (Rank rank = 0; rank < mesh.world(); ++rank) {
-      const Seat& seat = holder.view.ranks[rank].seat;
-      const auto holds = [&](const Piece& piece) { return piece.extent().seat == seat.number; };
-      const bool is_due = place_of(mesh, rank) == holder.place && seat.since.step < step;
-      if (is_due || std::any_of(entry->pieces.begin(), entry->pieces.end(), holds)) {
-        part.arrays.push_back(array_of(holder, *entry, seat.number));
+/// A part that is being put together.
+class PartBuilder {
+ public:
+  /// Lists the arrays of the member's place. Of resizable ones only a holder knows the size, so
+  /// those of single seats are listed as their pieces are added.
+  PartBuilder(const Archive::Holder& holder, Position position) : holder_(holder) {
+    const Mesh mesh = holder.view.mesh();
+    const std::vector<Place> places = places_of(mesh);
+    const auto place = std::find(places.begin(), places.end(), holder.place) - places.begin();
+    part = {id_of(holder.view, position), holder.member, split_of(holder.view.shape),
+            static_cast<int>(place), static_cast<int>(places.size())};
+    for (const View::Slot& slot : holder.view.ranks) seats_.insert(slot.seat.number);
+    for (const auto& entry : holder.table.entries()) {
+      const StateDeclaration& state = entry->declaration;
+      if (!entry->is(StateKind::per_rank)) {
+        if (!state.resizable) list(*entry, no_seat, state.count);
+        if (state.resizable && !entry->pieces.empty()) {
+          list(*entry, no_seat, entry->pieces.front().range().size());
+        }
+        continue;
+      }
+      for (Rank rank = 0; rank < mesh.world() && !state.resizable; ++rank) {
+        const Seat& seat = holder.view.ranks[rank].seat;
+        const bool is_due = place_of(mesh, rank) == holder.place && seat.since.step < position.step;
+        if (is_due) list(*entry, seat.number, state.count);
       }
     }
   }
-  return part;
+
+  /// Lists the piece's array. Returns false if the piece is of a seat that is gone.
+  bool admit(const StateEntry& entry, const Piece& piece) {
+    const int seat = piece.extent().seat;
+    if (seat == no_seat) return true;
+    if (seats_.contains(seat)) list(entry, seat, piece.range().size());
+    return seats_.contains(seat);
+  }
+
+  /// Adds a range of an admitted piece, without its values.
+  void add_outline(const StateEntry& entry, const Piece& piece, Range range) {
+    part.pieces.push_back(
+        {key_of(holder_, entry, piece.extent().seat), range.begin, piece.outline(range)});
+  }
+
+  checkpoint::Part part;
+
+ private:
+  void list(const StateEntry& entry, int seat, std::uint64_t count) {
+    std::string key = key_of(holder_, entry, seat);
+    if (!listed_.insert(key).second) return;
+    part.arrays.push_back({std::move(key), entry.declaration.type, count, entry.contents});
+  }
+
+  const Archive::Holder& holder_;
+  std::set<int> seats_;
+  std::set<std::string> listed_;
+};
+
+/// The stored array with that key, else a mirror of it, else another seat's if `state` inherits.
+const checkpoint::Array* find_stored(const checkpoint::Reader& reader,
+                                     const StateDeclaration& state, const std::string& key) {
+  const auto first_from = [&](const std::string& prefix) -> const checkpoint::Array* {
+    const auto at = std::ranges::lower_bound(reader.arrays(), prefix, {}, &checkpoint::Array::key);
+    return at != reader.arrays().end() && at->key.starts_with(prefix) ? &*at : nullptr;
+  };
+  if (const auto* same = first_from(key); same != nullptr && same->key == key) return same;
+  if (state.kind != StateKind::per_rank) return nullptr;
+  if (const auto* mirror = first_from(key + std::string(mirror_mark))) return mirror;
+  if (!state.inherited) return nullptr;
+  return first_from(key.substr(0, key.find_last_not_of("0123456789") + 1));
 }
 
 /// Host copies of pieces that are not plain, for as long as a part refers to them.
@@ -66,22 +120,10 @@ Buffer on_host(const Piece& piece, Range range, Staging& staging) {
 }
 
 /// What this rank writes of a periodic checkpoint, so that each range is written once.
-Range share_of(const StateEntry& entry) {
-  const Range own = entry.wanted.front().range;
+Range share_of(StateEntry& entry) {
+  const Range own = entry.held(0)->range();
   if (entry.is(StateKind::sharded) || entry.is(StateKind::per_rank)) return own;
   return shard_range(own.size(), 1, static_cast<int>(entry.group.size()), entry.rank);
-}
-
-/// Adds a range of `piece` without its values. Returns false if the piece is of a seat that is
-/// gone.
-bool add_outline(checkpoint::Part& part, const Archive::Holder& holder, const StateEntry& entry,
-                 const Piece& piece, Range range) {
-  std::string key =
-      array_key(entry.declaration, holder.view.shape, holder.place, piece.extent().seat);
-  const auto is_it = [&](const checkpoint::Array& array) { return array.key == key; };
-  if (std::none_of(part.arrays.begin(), part.arrays.end(), is_it)) return false;
-  part.pieces.push_back({std::move(key), range.begin, piece.outline(range)});
-  return true;
 }
 
 [[noreturn]] void refuse(const checkpoint::Id& id, const std::string& difference) {
@@ -108,20 +150,21 @@ Archive::Archive(const Options& options, Hooks hooks)
 
 Archive::~Archive() { writer_.drain(options_.grace_period); }
 
-void Archive::save(const Holder& holder, std::int64_t step) {
-  checkpoint::Part part = begin_part(holder, step);
+void Archive::save(const Holder& holder, Position position) {
+  PartBuilder builder(holder, position);
   std::vector<StateEntry*> sources;
   for (const auto& entry : holder.table.entries()) {
-    if (add_outline(part, holder, *entry, *entry->held(0), share_of(*entry))) {
-      sources.push_back(entry.get());
-    }
+    if (!builder.admit(*entry, *entry->held(0))) continue;
+    builder.add_outline(*entry, *entry->held(0), share_of(*entry));
+    sources.push_back(entry.get());
   }
-  writer_.submit(std::move(part), options_.op_timeout / 2, [&](std::size_t piece, Buffer to) {
-    StateEntry& entry = *sources[piece];
-    const bool is_good = entry.held(0)->read_verified(share_of(entry), to);
-    if (!is_good) entry.raise_damage();
-    return is_good;
-  });
+  writer_.submit(std::move(builder.part), options_.op_timeout / 2,
+                 [&](std::size_t piece, Buffer to) {
+                   StateEntry& entry = *sources[piece];
+                   const bool is_good = entry.held(0)->read_verified(share_of(entry), to);
+                   if (!is_good) entry.raise_damage();
+                   return is_good;
+                 });
 }
 
 void Archive::reserve(const Holder& holder) {
@@ -133,14 +176,18 @@ void Archive::reserve(const Holder& holder) {
   writer_.reserve(sizes);
 }
 
-void Archive::gasp(const Holder& holder, std::int64_t step) {
-  checkpoint::Part part = begin_part(holder, step);
+void Archive::gasp(const Holder& holder, Position position) {
+  PartBuilder builder(holder, position);
+  checkpoint::Part& part = builder.part;
   Staging staging;
   for (const auto& entry : holder.table.entries()) {
     for (Piece& piece : entry->pieces) {
-      piece.verify();
+      // Such a piece is an array of its own, so no other part could fill its holes.
+      const bool stands_alone = entry->declaration.resizable && entry->is(StateKind::per_rank);
+      if ((!piece.verify() && stands_alone) || !builder.admit(*entry, piece)) continue;
       for (const Range range : piece.good(piece.range())) {
-        if (!add_outline(part, holder, *entry, piece, range) || piece.is_plain()) continue;
+        builder.add_outline(*entry, piece, range);
+        if (piece.is_plain()) continue;
         const Buffer values = on_host(piece, range, staging);
         piece.read(range, values);
         part.pieces.back().values = values;
@@ -150,12 +197,16 @@ void Archive::gasp(const Holder& holder, std::int64_t step) {
   try {
     store_.write(part, hooks_.gasping);
   } catch (const std::system_error& error) {
-    log::error("cannot save step {}: {}", step, error.what());
+    log::error("cannot save step {}: {}", position.step, error.what());
   }
 }
 
-bool Archive::begun(const View& view, std::int64_t step) const {
-  return store_.begun(id_of(view, step));
+bool Archive::begun(const View& view, Position position) const {
+  return store_.begun(id_of(view, position));
+}
+
+bool Archive::publish(const View& view, Position position) const {
+  return publish(id_of(view, position));
 }
 
 bool Archive::publish(const checkpoint::Id& id) const {
@@ -180,9 +231,10 @@ std::optional<std::string> Archive::describe_best() const {
   return std::nullopt;
 }
 
-std::int64_t Archive::load(const Holder& holder, const Reload& reload, const Group& world) {
+std::optional<checkpoint::Id> Archive::load(const Holder& holder, const Reload& reload,
+                                            const Group& world) {
   const std::vector<checkpoint::Id> ids = candidates(reload, world);
-  if (ids.empty() && reload.may_start_afresh) return 0;
+  if (ids.empty() && reload.may_start_afresh) return std::nullopt;
 
   std::string damage;
   for (const checkpoint::Id& id : ids) {
@@ -209,7 +261,7 @@ std::int64_t Archive::load(const Holder& holder, const Reload& reload, const Gro
       log::info("loaded {}", store_.folder(id).string());
     }
     world.barrier();
-    return id.step;
+    return id;
   }
 
   const std::string folder = quote(options_.checkpoint_dir.string());
@@ -246,28 +298,37 @@ void Archive::read(const Holder& holder, const checkpoint::Id& id) const {
   hooks_.loading();
   for (const auto& entry : holder.table.entries()) {
     entry->pieces.clear();
+    const StateDeclaration& state = entry->declaration;
     for (const Extent& extent : entry->wanted) {
-      const checkpoint::Array own = array_of(holder, *entry, extent.seat);
-      const auto stored = std::find_if(reader.arrays().begin(), reader.arrays().end(),
-                                       [&](const auto& array) { return array.key == own.key; });
-      Piece piece = entry->make_piece(extent);
-      if (stored == reader.arrays().end()) {
-        if (extent.seat == no_seat) refuse(id, fmt::format("it lacks {}", quote(own.key)));
-        copy(entry->memory, piece.values());  // The job was smaller then.
-      } else if (stored->type != own.type || stored->count != own.count) {
-        refuse(id,
-               fmt::format("{} is {} x {} there, and {} x {} here", quote(own.key), stored->count,
-                           to_string(stored->type), own.count, to_string(own.type)));
-      } else if (stored->contents != own.contents) {
-        refuse(id, fmt::format("{} holds other tensors there", quote(own.key)));
-      } else {
+      const std::string key = key_of(holder, *entry, extent.seat);
+      const checkpoint::Array* stored = find_stored(reader, state, key);
+      // A seat is missing if the job was smaller then.
+      if (stored == nullptr && extent.seat == no_seat && !entry->is_optional) {
+        refuse(id, fmt::format("it lacks {}", quote(key)));
+      }
+      if (stored != nullptr &&
+          (stored->type != state.type || (stored->count != state.count && !state.resizable))) {
+        refuse(id, fmt::format("{} is {} x {} there, and {} x {} here", quote(key), stored->count,
+                               to_string(stored->type), state.count, to_string(state.type)));
+      }
+      if (stored != nullptr && stored->contents != entry->contents) {
+        refuse(id, fmt::format("{} holds other tensors there", quote(key)));
+      }
+
+      const std::uint64_t count = stored != nullptr    ? stored->count
+                                  : entry->is_optional ? 0
+                                                       : entry->memory.count();
+      Piece& piece = state.resizable ? entry->renew(count)
+                                     : entry->pieces.emplace_back(entry->make_piece(extent));
+      if (stored != nullptr) {
         Staging staging;
-        const Buffer values = on_host(piece, extent.range, staging);
-        reader.read(own.key, extent.range.begin, values);
-        if (!piece.is_plain()) piece.write(extent.range, values);
+        const Buffer values = on_host(piece, piece.range(), staging);
+        reader.read(stored->key, piece.range().begin, values);
+        if (!piece.is_plain()) piece.write(piece.range(), values);
+      } else if (count != 0) {
+        copy(entry->memory, piece.values());
       }
       piece.seal();
-      entry->pieces.push_back(std::move(piece));
     }
   }
 }

@@ -42,26 +42,31 @@ class Archive {
 
   /// Copies this rank's share of the state, and writes it in the background. Throws StepAborted if
   /// it is damaged.
-  void save(const Holder& holder, std::int64_t step);
+  void save(const Holder& holder, protocol::Position position);
 
   /// Writes every good block that the member holds, now. A failure is logged.
-  void gasp(const Holder& holder, std::int64_t step);
+  void gasp(const Holder& holder, protocol::Position position);
 
   /// Whether any member has written its part of a last gasp, and whether the parts add up.
-  bool begun(const protocol::View& view, std::int64_t step) const;
-  bool publish(const checkpoint::Id& id) const;
+  bool begun(const protocol::View& view, protocol::Position position) const;
+  bool publish(const protocol::View& view, protocol::Position position) const;
 
   /// Says where the best complete checkpoint is, if there is one.
   std::optional<std::string> describe_best() const;
 
   /// A collective of the world. Fills the table's layout from the best checkpoint that every rank
-  /// can read, and revokes those that a roll-back abandons. Returns its step; 0 if there are
+  /// can read, and revokes those that a roll-back abandons. Returns it; nothing if there are
   /// no checkpoints and the job may start afresh. Throws Terminated if no whole one will do.
-  std::int64_t load(const Holder& holder, const protocol::Reload& reload, const Group& world);
+  std::optional<checkpoint::Id> load(const Holder& holder, const protocol::Reload& reload,
+                                     const Group& world);
+
+  /// Fills the table's layout from one checkpoint, by itself. Throws checkpoint::Damaged and
+  /// std::system_error, and Terminated if it is of another model.
+  void read(const Holder& holder, const checkpoint::Id& id) const;
 
  private:
+  bool publish(const checkpoint::Id& id) const;
   std::vector<checkpoint::Id> candidates(const protocol::Reload& reload, const Group& world);
-  void read(const Holder& holder, const checkpoint::Id& id) const;
 
   const Options& options_;
   Hooks hooks_;

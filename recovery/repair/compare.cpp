@@ -1,11 +1,11 @@
 #include "repair/compare.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
+#include <array>
+#include <map>
 #include <numeric>
 
-#include "base/units.hpp"
+#include "base/checksum.hpp"
 
 namespace regroup {
 namespace {
@@ -13,17 +13,24 @@ namespace {
 using protocol::StateKind;
 using Digests = std::vector<std::int64_t>;
 
-/// For each copy that this member holds, the digests of all its holders.
-std::vector<Digests> gather_digests(StateEntry& entry, const Group& group) {
+/// State that every rank of its group holds whole, by that group's name. A model can have tens of
+/// thousands of tensors, so each group takes one operation and not one for each.
+std::map<std::string, std::vector<StateEntry*>> whole_states_by_group(StateTable& table) {
+  std::map<std::string, std::vector<StateEntry*>> groups;
+  for (const auto& entry : table.entries()) {
+    const bool is_whole = entry->is(StateKind::replicated) || entry->is(StateKind::rewound);
+    if (is_whole && entry->group.size() > 1)
+      groups[entry->declaration.group].push_back(entry.get());
+  }
+  return groups;
+}
+
+/// For each shard that this member holds, the digests of all its holders.
+std::vector<Digests> gather_shard_digests(StateEntry& entry, const Group& group) {
   std::vector<Digests> all(entry.wanted.size());
   Digests own;
   for (std::size_t index = 0; index < all.size(); ++index) {
     own.push_back(static_cast<std::int64_t>(entry.held(index)->digest()));
-  }
-  if (!entry.is(StateKind::sharded)) {
-    all.front().resize(group.size());
-    group.all_gather(own, all.front());
-    return all;
   }
 
   // Two ranks may share several shards, so both must go through them in the same order.
@@ -43,33 +50,53 @@ std::vector<Digests> gather_digests(StateEntry& entry, const Group& group) {
   return all;
 }
 
-std::optional<std::int64_t> majority_of(Digests digests) {
+/// `digests` are those of all copies, the piece's own included.
+void judge(StateEntry& entry, Piece& piece, Digests digests, std::vector<Difference>& found) {
+  using enum Difference::Verdict;
+  const auto own = static_cast<std::int64_t>(piece.digest());
+  if (std::ranges::count(digests, own) == std::ssize(digests)) return;
   const auto middle = digests.begin() + std::ssize(digests) / 2;
   std::ranges::nth_element(digests, middle);
-  const bool wins = 2 * std::ranges::count(digests, *middle) > std::ssize(digests);
-  return wins ? std::optional(*middle) : std::nullopt;
+  const bool has_majority = 2 * std::ranges::count(digests, *middle) > std::ssize(digests);
+  found.push_back({&entry, &piece, !has_majority ? disputed : *middle == own ? upheld : outvoted});
+}
+
+void compare_whole_states(std::span<StateEntry* const> entries, const Group& group,
+                          std::vector<Difference>& found) {
+  Digests own;
+  for (StateEntry* entry : entries)
+    own.push_back(static_cast<std::int64_t>(entry->held(0)->digest()));
+
+  // The greatest of a value and of its complement show whether all ranks gave the same.
+  const auto summary = static_cast<std::int64_t>(checksum(own.data(), own.size() * sizeof own[0]));
+  std::array extremes{summary, ~summary};
+  group.all_reduce(extremes, ReduceOp::max);
+  if (extremes[0] == ~extremes[1]) return;
+
+  Digests all(own.size() * group.size());
+  group.all_gather(own, all);
+  for (std::size_t index = 0; index < entries.size(); ++index) {
+    Digests copies;
+    for (std::size_t at = index; at < all.size(); at += own.size()) copies.push_back(all[at]);
+    judge(*entries[index], *entries[index]->held(0), std::move(copies), found);
+  }
 }
 
 }  // namespace
 
-std::string compare_copies(StateTable& table,
-                           const std::function<Group(const StateEntry&)>& group_of) {
-  std::string disputed;
+std::vector<Difference> compare_copies(StateTable& table, const GroupOf& group_of) {
+  std::vector<Difference> found;
+  for (const auto& [name, entries] : whole_states_by_group(table)) {
+    compare_whole_states(entries, group_of(name), found);
+  }
   for (const auto& entry : table.entries()) {
-    if (entry->is(StateKind::per_rank)) continue;
-    const std::vector<Digests> digests = gather_digests(*entry, group_of(*entry));
+    if (!entry->is(StateKind::sharded)) continue;
+    std::vector<Digests> digests = gather_shard_digests(*entry, group_of(entry->declaration.group));
     for (std::size_t index = 0; index < digests.size(); ++index) {
-      Piece& piece = *entry->held(index);
-      const std::optional<std::int64_t> majority = majority_of(digests[index]);
-      if (!majority && disputed.empty()) {
-        disputed = fmt::format("{} [{}, {})", quote(entry->declaration.name), piece.range().begin,
-                               piece.range().end);
-      } else if (majority && *majority != static_cast<std::int64_t>(piece.digest())) {
-        piece.condemn(piece.range());
-      }
+      judge(*entry, *entry->held(index), std::move(digests[index]), found);
     }
   }
-  return disputed;
+  return found;
 }
 
 }  // namespace regroup

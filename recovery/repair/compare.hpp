@@ -1,18 +1,28 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "regroup/group.hpp"
 #include "repair/state_table.hpp"
 
 namespace regroup {
 
-/// Compares every copy that this member holds with its twins, by checksum. That finds what no copy
-/// can tell of itself: an update that was computed wrongly.
-///
-/// A copy that a majority contradicts is condemned. Returns what is in dispute where there is no
-/// majority, and else nothing. A collective of the world; `group_of` gives a state's group.
-std::string compare_copies(StateTable& table,
-                           const std::function<Group(const StateEntry&)>& group_of);
+/// Gives the group with the name that a state was declared on.
+using GroupOf = std::function<Group(const std::string& name)>;
+
+/// A copy of this member's that some twin contradicts.
+struct Difference {
+  enum class Verdict : std::uint8_t { upheld, outvoted, disputed };
+
+  StateEntry* entry = nullptr;
+  Piece* piece = nullptr;
+  Verdict verdict = Verdict::disputed;  ///< Of the majority of the copies, if there is one.
+};
+
+/// Compares every copy that this member holds with its twins, by the checksums of their last
+/// update. That finds what no copy can tell of itself: an update that was computed differently.
+/// A collective of the world.
+std::vector<Difference> compare_copies(StateTable& table, const GroupOf& group_of);
 
 }  // namespace regroup

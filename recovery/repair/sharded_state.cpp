@@ -35,7 +35,7 @@ void ShardedState::update(std::span<const ShardedState> states, std::size_t copy
   require(!states.empty() && kernel, "update() needs a state and a kernel");
   std::vector<Piece*> pieces;
   for (const ShardedState& state : states) {
-    require(state.entry_->updating, "state '{}' can only be updated in Step::on_update()",
+    require(state.entry_->updating, "state '{}' can only be changed in a step's update",
             state.entry_->declaration.name);
     pieces.push_back(&piece_of(*state.entry_, copy));
     require(pieces.back()->range() == pieces.front()->range(),

@@ -24,7 +24,7 @@ void StateEntry::lay_out(const View& view, int self, int replicas) {
   } else if (is(StateKind::per_rank)) {
     lay_out_mirrors(Placement(view, group, replicas), view);
   } else {
-    wanted.push_back({no_seat, {0, declaration.count}});
+    wanted.push_back({no_seat, {0, memory.count()}});
   }
 }
 
@@ -45,7 +45,7 @@ void StateEntry::lay_out_shards(const Placement& placement) {
 
 void StateEntry::lay_out_mirrors(const Placement& placement, const View& view) {
   const auto extent_of = [&](Rank owner) {
-    return Extent{view.ranks[group[owner]].seat.number, {0, declaration.count}};
+    return Extent{view.ranks[group[owner]].seat.number, {0, memory.count()}};
   };
   wanted.push_back(extent_of(rank));
   for (const Rank holder : placement.holders(rank).subspan(1)) {
@@ -58,9 +58,9 @@ void StateEntry::lay_out_mirrors(const Placement& placement, const View& view) {
 
 void StateEntry::settle() {
   pieces.remove_if([&](const Piece& piece) {
-    const auto keeps = [&](const Mirror& mirror) { return mirror.next.extent() == piece.extent(); };
-    return std::count(wanted.begin(), wanted.end(), piece.extent()) == 0 &&
-           std::none_of(mirrors.begin(), mirrors.end(), keeps);
+    const auto is_it = [&](const Extent& extent) { return is_same(extent, piece.extent()); };
+    const auto keeps = [&](const Mirror& mirror) { return is_it(mirror.next.extent()); };
+    return std::ranges::none_of(wanted, is_it) && std::ranges::none_of(mirrors, keeps);
   });
   for (std::size_t index = 0; index < copies.size(); ++index) {
     const Piece* piece = held(index);
@@ -70,8 +70,9 @@ void StateEntry::settle() {
 }
 
 Piece* StateEntry::find(const Extent& extent) {
-  const auto found = std::find_if(pieces.begin(), pieces.end(),
-                                  [&](const Piece& piece) { return piece.extent() == extent; });
+  const auto found = std::find_if(pieces.begin(), pieces.end(), [&](const Piece& piece) {
+    return is_same(piece.extent(), extent);
+  });
   return found == pieces.end() ? nullptr : &*found;
 }
 
@@ -82,6 +83,46 @@ Piece StateEntry::make_piece(const Extent& extent) const {
   const bool on_device = is(StateKind::sharded) && memory.on_device();
   return {extent, declaration.type, on_device ? std::optional(memory.stream()) : std::nullopt,
           checksums};
+}
+
+void StateEntry::fit(Piece& piece, std::uint64_t count) const {
+  if (piece.range().size() != count) piece = make_piece({piece.extent().seat, {0, count}});
+}
+
+void StateEntry::fit_memory(std::uint64_t count) {
+  if (memory.count() == count) return;
+  const Buffer given = resize(count);
+  require(given.count() == count && given.type() == declaration.type,
+          "state '{}' was to be resized to {} x {}, but got {} x {}", declaration.name, count,
+          to_string(declaration.type), given.count(), to_string(given.type()));
+  memory = given;
+}
+
+Piece& StateEntry::renew(std::uint64_t count) {
+  Extent& own = wanted.front();
+  pieces.remove_if([&](const Piece& piece) { return is_same(piece.extent(), own); });
+  if (is(StateKind::replicated)) fit_memory(count);
+  own.range = {0, count};
+  return pieces.emplace_back(make_piece(own));
+}
+
+ResizableState::ResizableState(std::shared_ptr<StateEntry> entry) noexcept
+    : entry_(std::move(entry)) {}
+
+void ResizableState::assign(Buffer memory) const {
+  StateEntry& entry = *entry_;
+  const std::string& name = entry.declaration.name;
+  require(memory.type() == entry.declaration.type && memory.count() <= max_state_count &&
+              (memory.data() != nullptr || memory.count() == 0),
+          "state '{}' needs memory for at most 2^48 x {}", name, to_string(entry.declaration.type));
+  Piece* in_place = entry.is(StateKind::replicated) ? entry.held(0) : nullptr;
+  require(in_place == nullptr || entry.updating, "state '{}' can only be resized in an update",
+          name);
+  const bool was_whole = in_place != nullptr && in_place->whole();
+  entry.memory = memory;
+  if (in_place == nullptr) return;
+  Piece& piece = entry.renew(memory.count());
+  if (was_whole) piece.seal();
 }
 
 }  // namespace regroup

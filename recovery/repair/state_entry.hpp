@@ -18,6 +18,10 @@ class detail::StateEntry {
   struct Mirror {
     Rank source = 0;  ///< In the world.
     Piece next;       ///< Its state at the vote that is under way.
+    std::uint64_t next_sum = 0;
+    std::uint64_t sum = 0;     ///< The checksum of what the source has last sent, once committed.
+    bool is_arriving = false;  ///< In `next`.
+    bool is_extrapolated = false;  ///< See extrapolate_mirrors(). `next` then has what was sent.
   };
 
   protocol::StateDeclaration declaration;
@@ -25,6 +29,8 @@ class detail::StateEntry {
   std::vector<Buffer> lodgings;  ///< ShardedSpec::memory.
   std::function<void(std::size_t, Buffer)> initialize;
   std::vector<TensorInfo> contents;
+  ResizableState::Resize resize;
+  bool is_optional = false;  ///< A checkpoint may lack it, since it was declared empty.
 
   // Set by the table.
   std::weak_ptr<void> registration;
@@ -43,6 +49,7 @@ class detail::StateEntry {
   std::vector<Extent> wanted;  ///< This member's own first. Mirrors are not among them.
   std::vector<Rank> mirror_holders;
   std::vector<Mirror> mirrors;
+  std::uint64_t mirrored_sum = 0;  ///< The checksum of what it has last sent to `mirror_holders`.
   std::vector<Shard> shards;
   std::vector<Copy> copies;
 
@@ -57,6 +64,7 @@ class detail::StateEntry {
   /// Drops every piece outside the layout, which must be whole.
   void settle();
 
+  /// Of a resizable state a member has one piece a seat, so there the range does not count.
   Piece* find(const Extent& extent);
 
   /// The piece for `wanted[index]`, or null if there is none yet.
@@ -65,7 +73,20 @@ class detail::StateEntry {
   /// Room for an extent, not yet among the pieces.
   Piece make_piece(const Extent& extent) const;
 
+  /// Makes a piece that is a copy, and not the caller's memory, `count` elements long. If it was
+  /// not, it loses its contents.
+  void fit(Piece& piece, std::uint64_t count) const;
+
+  /// Asks the caller for memory of that size, unless the state has it.
+  void fit_memory(std::uint64_t count);
+
+  /// Replaces this member's own piece by one of `count` elements, with no contents yet.
+  Piece& renew(std::uint64_t count);
+
  private:
+  bool is_same(const Extent& a, const Extent& b) const noexcept {
+    return declaration.resizable ? a.seat == b.seat : a == b;
+  }
   void lay_out_shards(const protocol::Placement& placement);
   void lay_out_mirrors(const protocol::Placement& placement, const protocol::View& view);
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.hpp"
+#include "base/checksum.hpp"
 #include "base/units.hpp"
 #include "checkpoint/part.hpp"
 #include "device/memory.hpp"
@@ -83,7 +84,7 @@ void StateTable::for_each_piece(Function function) const {
 }
 
 std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
-  std::erase_if(entries_, is_dropped);
+  if (entries_.size() == max_states) std::erase_if(entries_, is_dropped);
   const StateDeclaration& state = entry.declaration;
   const std::string name = quote(state.name);
   require(!state.name.empty() && state.name.size() <= max_name_bytes &&
@@ -93,15 +94,14 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
           max_states);
   require(std::max(state.count, state.granule) <= max_state_count && state.granule > 0,
           "state {} needs a granule of 1 or more, and at most 2^48 elements", name);
-  for (const auto& other : entries_) {
-    require(other->declaration.name != state.name, "state {} is already declared", name);
-  }
+  std::weak_ptr<void>& namesake = names_[state.name];
+  require(namesake.expired(), "state {} is already declared", name);
   checkpoint::validate({state.name, state.type, state.count, entry.contents});
   if (!entry.lodgings.empty()) check_lodgings(entry, name);
 
   entry.checksums = checksums_;
   entry.raise_damage = raise_damage_;
-  if (entry.is_saved_each_step() && !entry.memory.on_device()) {
+  if (entry.is_saved_each_step() && !entry.memory.on_device() && !state.resizable) {
     entry.live_guard =
         PoisonGuard({static_cast<std::byte*>(entry.memory.data()), entry.memory.bytes()});
   }
@@ -112,7 +112,7 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
     owner->pieces.clear();
     owner.reset();
   });
-  added->registration = registration;
+  added->registration = namesake = registration;
   return registration;
 }
 
@@ -123,7 +123,13 @@ std::shared_ptr<void> StateTable::add_derived(std::string name, Buffer memory) {
   return derived;
 }
 
-void StateTable::close() { std::erase_if(entries_, is_dropped); }
+void StateTable::close() {
+  std::erase_if(entries_, is_dropped);
+  names_.clear();
+  for (const auto& entry : entries_) {
+    if (entry->is(StateKind::per_rank)) per_rank_.push_back(entry.get());
+  }
+}
 
 bool StateTable::retired() const {
   return std::any_of(entries_.begin(), entries_.end(), is_dropped);
@@ -140,8 +146,12 @@ std::vector<Holding> StateTable::holdings() const {
   std::vector<Holding> all;
   for (std::uint32_t state = 0; state < entries_.size(); ++state) {
     for (const Piece& piece : entries_[state]->pieces) {
-      for (const Range range : piece.good(piece.range()))
-        all.push_back({state, piece.extent().seat, range});
+      const int seat = piece.extent().seat;
+      if (!entries_[state]->declaration.resizable) {
+        for (const Range range : piece.good(piece.range())) all.push_back({state, seat, range});
+      } else if (piece.bad(piece.range()).empty()) {
+        all.push_back({state, seat, {0, 1}});
+      }
     }
   }
   return all;
@@ -178,33 +188,44 @@ void StateTable::save() {
   for (const auto& entry : entries_) {
     Piece* saved = saved_copy(entry);
     if (saved == nullptr) continue;
+    entry->fit(*saved, entry->memory.count());
     copy(entry->memory, saved->values());
     saved->seal();
     if (!entry->live_guard.take_lost().empty()) saved->condemn(saved->range());
   }
 }
 
-void StateTable::restore() {
+bool StateTable::restore() {
+  bool all_good = true;
   for (const auto& entry : entries_) {
     // A bad copy is put back all the same: no step can commit before it has been repaired.
     Piece* saved = saved_copy(entry);
     if (saved == nullptr) continue;
-    saved->verify();
+    all_good = saved->verify() && all_good;
+    entry->fit_memory(saved->range().size());
     copy(saved->values(), entry->memory);
     static_cast<void>(entry->live_guard.take_lost());
   }
+  return all_good;
 }
 
-void StateTable::verify_in_place() {
+std::string StateTable::verify_in_place() {
+  std::string changed;
+  const auto verify = [&](const std::string& name, Piece& piece) {
+    if (!piece.verify() && changed.empty()) changed = name;
+  };
   for (const auto& entry : entries_) {
-    if (Piece* piece = in_place(entry)) piece->verify();
+    if (Piece* piece = in_place(entry)) verify(entry->declaration.name, *piece);
   }
-  for_each_derived([](const std::string&, Piece& piece) { piece.verify(); });
+  for_each_derived(verify);
+  return changed;
 }
 
-void StateTable::update(bool is_step, const std::function<void()>& updates) {
+void StateTable::begin_update() {
   for (const auto& entry : entries_) entry->updating = true;
-  updates();
+}
+
+void StateTable::end_update(bool is_step) {
   drain();
   for (const auto& entry : entries_) {
     entry->updating = false;
@@ -214,16 +235,31 @@ void StateTable::update(bool is_step, const std::function<void()>& updates) {
     piece->whole() ? piece->seal() : piece->condemn(piece->range());
   }
   if (is_step) withdraw_derived();  // Updates may write it ahead of the publish.
+  save();
 }
 
-void StateTable::commit_mirrors() {
+std::optional<std::uint64_t> StateTable::digest() {
+  if (!checksums_) return std::nullopt;
+  std::vector<std::uint64_t> digests;
   for (const auto& entry : entries_) {
-    for (StateEntry::Mirror& mirror : entry->mirrors) {
-      const Extent extent = mirror.next.extent();
-      if (entry->find(extent) == nullptr) entry->pieces.push_back(entry->make_piece(extent));
-      std::swap(*entry->find(extent), mirror.next);
-    }
+    if (const Piece* piece = entry->held(0)) digests.push_back(piece->digest());
   }
+  return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));
+}
+
+std::optional<std::uint64_t> StateTable::adopt_derived() {
+  const std::uint64_t before = derived_digest();
+  for_each_derived([](const std::string&, Piece& piece) {
+    if (piece.whole()) piece.seal();
+  });
+  const std::uint64_t now = derived_digest();
+  return now != before ? std::optional(now) : std::nullopt;
+}
+
+std::uint64_t StateTable::derived_digest() const {
+  std::vector<std::uint64_t> digests;
+  for_each_derived([&](const std::string&, Piece& piece) { digests.push_back(piece.digest()); });
+  return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));
 }
 
 void StateTable::withdraw_derived() {

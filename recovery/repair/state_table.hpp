@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "protocol/messages.hpp"
@@ -14,7 +15,7 @@ namespace regroup {
 /// All of a member's protected state. Use it from the job's thread, except for report().
 class StateTable {
  public:
-  static constexpr std::size_t max_states = 4096;
+  static constexpr std::size_t max_states = std::size_t{1} << 17;
   static constexpr std::size_t max_name_bytes = 200;
 
   /// `raise_damage` must throw StepAborted if take_damage() has anything to say.
@@ -32,6 +33,8 @@ class StateTable {
   bool retired() const;
 
   const std::vector<std::shared_ptr<StateEntry>>& entries() const noexcept { return entries_; }
+  /// Of a closed table.
+  const std::vector<StateEntry*>& per_rank_entries() const noexcept { return per_rank_; }
   std::vector<protocol::StateDeclaration> declarations() const;
 
   /// The ranges that are not known to be bad.
@@ -48,20 +51,27 @@ class StateTable {
 
   // A step.
 
-  /// Saves, or puts back, the state that changes while a step computes.
+  /// Saves, or puts back, the state that changes while a step computes. restore() returns whether
+  /// all of its saved copies were good.
   void save();
-  void restore();
+  bool restore();
 
-  /// Before a vote: verifies what is in the caller's memory. Shards are verified as they are
-  /// updated.
-  void verify_in_place();
+  /// Before a vote: verifies what is in the caller's memory, and names the first state that is not
+  /// as its last update left it. Empty if all are. Shards are verified as they are updated.
+  std::string verify_in_place();
 
-  /// Runs a step's or a section's updates, and takes what they leave as right, but for what was bad
-  /// before.
-  void update(bool is_step, const std::function<void()>& updates);
+  /// Between these two, state may be written. What is left then is taken as right, but for what was
+  /// bad before.
+  void begin_update();
+  void end_update(bool is_step);
 
-  /// Makes the mirrors of the vote that has just passed the current ones.
-  void commit_mirrors();
+  /// Changes whenever this member's own state does. Empty without checksums.
+  std::optional<std::uint64_t> digest();
+
+  /// Takes derived memory as it is, and returns its digest if that has changed since the last
+  /// publish.
+  std::optional<std::uint64_t> adopt_derived();
+  std::uint64_t derived_digest() const;
 
   /// Runs the hooks that write derived memory, and takes what they leave as right.
   void publish(const std::function<void()>& hooks);
@@ -78,6 +88,7 @@ class StateTable {
 
   /// Names what has turned bad since the last call. Empty if nothing has.
   std::string take_damage();
+  void raise_damage() const { raise_damage_(); }
 
   /// The state with that name, derived ones included; by default the largest. Null if there is
   /// none.
@@ -98,6 +109,8 @@ class StateTable {
   const bool checksums_;
   const std::function<void()> raise_damage_;
   std::vector<std::shared_ptr<StateEntry>> entries_;
+  std::vector<StateEntry*> per_rank_;
+  std::unordered_map<std::string, std::weak_ptr<void>> names_;
   std::vector<std::weak_ptr<Derived>> derived_;
 
   std::mutex mutex_;

@@ -73,11 +73,12 @@ std::vector<Flow> open_holes(StateEntry& entry) {
   for (const Extent& extent : entry.wanted) {
     Piece* piece = entry.find(extent);
     if (piece == nullptr) {
-      piece = &entry.pieces.emplace_back(entry.make_piece(extent));
+      piece = entry.declaration.resizable ? &entry.renew(entry.memory.count())
+                                          : &entry.pieces.emplace_back(entry.make_piece(extent));
       // A new seat starts from its member's own values. For any other, a transfer overwrites them.
       if (entry.is(StateKind::per_rank)) copy(entry.memory, piece->values());
     }
-    for (const Range hole : piece->bad(extent.range)) holes.push_back({&entry, piece, hole});
+    for (const Range hole : piece->bad(piece->range())) holes.push_back({&entry, piece, hole});
   }
   return holes;
 }
@@ -117,6 +118,11 @@ void close_hole(const Flow& hole) {
 }
 
 Flow source_of(StateEntry& entry, const Transfer& transfer) {
+  if (entry.declaration.resizable) {
+    Piece* whole = entry.find({transfer.seat});
+    REGROUP_CHECK(whole != nullptr);
+    return {&entry, whole, whole->range()};
+  }
   const auto piece = std::ranges::find_if(entry.pieces, [&](const Piece& candidate) {
     return candidate.extent().seat == transfer.seat &&
            candidate.good(transfer.range) == std::vector{transfer.range};
@@ -126,11 +132,32 @@ Flow source_of(StateEntry& entry, const Transfer& transfer) {
 }
 
 Flow target_of(StateEntry& entry, const Transfer& transfer) {
+  if (entry.declaration.resizable) return {&entry, entry.held(0), entry.held(0)->range()};
   const auto extent = std::ranges::find_if(entry.wanted, [&](const Extent& candidate) {
     return overlap(candidate.range, transfer.range) == transfer.range;
   });
   REGROUP_CHECK(extent != entry.wanted.end());
   return {&entry, entry.find(*extent), transfer.range};
+}
+
+/// The plan knows nothing of a resizable state's size, so its donor says that first. The receiver
+/// makes room.
+void exchange_sizes(StateTable& table, std::span<const Transfer> transfers, const Group& lane) {
+  std::list<std::int64_t> sent;
+  std::list<std::pair<StateEntry*, std::int64_t>> received;
+  Batch batch = lane.batch();
+  for (const Transfer& transfer : transfers) {
+    const bool sends = transfer.from == lane.rank();
+    StateEntry& entry = *table.entries().at(sends ? transfer.from_state : transfer.to_state);
+    if (!entry.declaration.resizable) continue;
+    if (sends) {
+      batch.send({&sent.emplace_back(source_of(entry, transfer).range.size()), 1}, transfer.to);
+    } else {
+      batch.recv({&received.emplace_back(&entry, 0).second, 1}, transfer.from);
+    }
+  }
+  if (!sent.empty() || !received.empty()) batch.run();
+  for (const auto& [entry, size] : received) entry->renew(size);
 }
 
 /// Moves one chunk of every stream. Returns false once all have run dry.
@@ -165,6 +192,7 @@ bool run_round(std::map<Rank, Stream>& outgoing, std::map<Rank, Stream>& incomin
 
 std::uint64_t transfer_state(StateTable& table, std::span<const Transfer> transfers,
                              const View& view, const Group& lane, FaultLatch& latch) {
+  exchange_sizes(table, transfers, lane);
   const auto& entries = table.entries();
   std::vector<Flow> holes;
   for (const auto& entry : entries)
@@ -173,11 +201,11 @@ std::uint64_t transfer_state(StateTable& table, std::span<const Transfer> transf
   std::map<Rank, Stream> outgoing;
   std::map<Rank, Stream> incoming;
   for (const Transfer& transfer : transfers) {
-    if (transfer.from == lane.rank()) {
-      outgoing[transfer.to].flows.push_back(source_of(*entries.at(transfer.from_state), transfer));
-    } else {
-      incoming[transfer.from].flows.push_back(target_of(*entries.at(transfer.to_state), transfer));
-    }
+    const bool sends = transfer.from == lane.rank();
+    const Flow flow = sends ? source_of(*entries.at(transfer.from_state), transfer)
+                            : target_of(*entries.at(transfer.to_state), transfer);
+    if (flow.range.empty()) continue;
+    (sends ? outgoing[transfer.to] : incoming[transfer.from]).flows.push_back(flow);
   }
 
   std::uint64_t received = 0;
@@ -200,27 +228,6 @@ std::uint64_t transfer_state(StateTable& table, std::span<const Transfer> transf
   }
   for (const Flow& hole : holes) close_hole(hole);  // Last, as sends read the old pieces.
   return received;
-}
-
-void exchange_mirrors(StateTable& table, const Group& lane) {
-  std::optional<Batch> batch;
-  std::list<std::vector<std::byte>> staging;
-  for (const auto& entry : table.entries()) {
-    if (entry->mirror_holders.empty() && entry->mirrors.empty()) continue;
-    if (!batch) batch = lane.batch();
-    Buffer own = entry->memory;
-    if (own.on_device()) {
-      own = {staging.emplace_back(own.bytes()).data(), own.count(), own.type()};
-      copy(entry->memory, own);
-    }
-    for (const Rank holder : entry->mirror_holders) batch->send(own, holder);
-    for (const auto& [source, next] : entry->mirrors) batch->recv(next.values(), source);
-  }
-  if (!batch) return;
-  batch->run();
-  for (const auto& entry : table.entries()) {
-    for (StateEntry::Mirror& mirror : entry->mirrors) mirror.next.seal();
-  }
 }
 
 }  // namespace regroup

@@ -17,8 +17,4 @@ namespace regroup {
 std::uint64_t transfer_state(StateTable& table, std::span<const protocol::Transfer> transfers,
                              const protocol::View& view, const Group& lane, FaultLatch& latch);
 
-/// Sends per-rank state to its mirrors, ready for StateTable::commit_mirrors(). `lane` is the
-/// world.
-void exchange_mirrors(StateTable& table, const Group& lane);
-
 }  // namespace regroup

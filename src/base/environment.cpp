@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/check.hpp"
@@ -19,10 +20,10 @@ namespace {
 
 std::vector<std::string_view> known_variables() {
   // These are read where they are used.
-  std::vector<std::string_view> names{"REGROUP_LOG_LEVEL",      "REGROUP_UCX_LIBRARY",
-                                      "REGROUP_CUDART_LIBRARY", "REGROUP_NCCL_LIBRARY",
-                                      "REGROUP_NVML_LIBRARY",   "REGROUP_LAUNCHER",
-                                      "REGROUP_CHAOS",          "REGROUP_BIN"};
+  std::vector<std::string_view> names{
+      "REGROUP_LOG_LEVEL",    "REGROUP_UCX_LIBRARY",  "REGROUP_CUDART_LIBRARY",
+      "REGROUP_NCCL_LIBRARY", "REGROUP_NVML_LIBRARY", "REGROUP_LAUNCHER",
+      "REGROUP_CHAOS",        "REGROUP_BIN",          "REGROUP_SPARE"};
   for (const OptionSpec& spec : option_specs()) names.push_back(spec.variable);
   return names;
 }
@@ -93,6 +94,8 @@ Options read_options(std::map<std::string_view, std::string> overrides) {
     require(options.world_size == 1 || can_wait, "WORLD_SIZE is {}, but RANK is not set",
             options.world_size);
     if (can_wait) options.rank.reset();
+  } else if (variables.read("REGROUP_SPARE") == "1") {
+    options.preferred_rank = std::exchange(options.rank, std::nullopt);
   }
   return options;
 }

@@ -13,7 +13,7 @@
 namespace regroup {
 namespace {
 
-constexpr std::string_view format = "regroup-news-1";
+constexpr std::string_view format = "regroup-news-2";
 constexpr std::string_view leave = "leave";
 constexpr std::size_t max_message_bytes = 512;
 
@@ -43,7 +43,7 @@ std::optional<std::string> receive(const Fd& socket) {
 }
 
 std::string encode(const WorkerNews& news) {
-  return fmt::format("{} {:d} {} {} {} {} {} {:d} {}", format, news.joined, news.rank,
+  return fmt::format("{} {:d} {} {} {} {} {} {} {:d} {}", format, news.joined, news.rank, news.home,
                      news.end ? static_cast<int>(*news.end) : -1, fmt::join(news.reached, " "),
                      news.heartbeat_timeout.count(), news.grace_period.count(), news.restartable,
                      news.coordinator);
@@ -56,7 +56,7 @@ std::optional<WorkerNews> decode(const std::string& message) {
   int end = 0;
   Duration::rep heartbeat = 0;
   Duration::rep grace = 0;
-  words >> found >> news.joined >> news.rank >> end;
+  words >> found >> news.joined >> news.rank >> news.home >> end;
   for (std::int64_t& count : news.reached) words >> count;
   words >> heartbeat >> grace >> news.restartable;
   if (!words || found != format) return std::nullopt;

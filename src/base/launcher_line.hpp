@@ -21,6 +21,7 @@ inline constexpr const char* launcher_variable = "REGROUP_LAUNCHER";
 struct WorkerNews {
   bool joined = false;
   Rank rank = -1;  ///< -1 for a spare.
+  Rank home = -1;  ///< The rank that its program started with, once it has one.
   std::optional<Terminated::Reason> end;
   /// How far its program has come: the step and section past its last call of run() or once(), and
   /// the generation that its last call of recover() began.

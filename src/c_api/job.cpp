@@ -100,8 +100,8 @@ regroup_status regroup_protect(regroup_job* job, const char* name, void* memory,
                                regroup_type type, regroup_protection protection,
                                regroup_group* group, regroup_stream stream) {
   return guard([&] {
-    static_assert(REGROUP_DERIVED == static_cast<int>(Protection::derived));
-    require(static_cast<unsigned>(protection) <= REGROUP_DERIVED, "{} is no regroup_protection",
+    static_assert(REGROUP_INHERITED == static_cast<int>(Protection::inherited));
+    require(static_cast<unsigned>(protection) <= REGROUP_INHERITED, "{} is no regroup_protection",
             static_cast<int>(protection));
     Registration kept =
         job_of(job).protect(given(name, "the name"), buffer(memory, count, type, stream),
@@ -210,6 +210,10 @@ size_t regroup_step_microbatches(const regroup_step* step, const int64_t** ids) 
 }
 
 uint64_t regroup_step_seed(const regroup_step* step, int64_t id) { return step->step.seed(id); }
+
+regroup_status regroup_step_commit(regroup_step* step) {
+  return guard([&] { given(step, "the step")->step.commit(); });
+}
 
 regroup_status regroup_on_update(regroup_step* step, regroup_callback update, void* user) {
   return guard([&] { given(step, "the step")->step.on_update(wrap(update, user)); });

@@ -35,6 +35,7 @@ std::string seal(Json json, std::string_view format, const Id& id) {
   json["run"] = id.run;
   json["generation"] = id.generation;
   json["step"] = id.step;
+  if (id.stage != 0) json["stage"] = id.stage;
   const std::string rest = json.dump().substr(1) + '\n';
   std::string text = seal_for(rest) + rest;
   require(text.size() <= max_manifest_bytes, "a manifest would take {}, and the limit is {}",
@@ -116,7 +117,8 @@ DataType parse_type(std::string_view name) {
 
 Id parse_id(const Json& json) {
   return {number<std::uint32_t>(json, "run"), number<Generation>(json, "generation"),
-          number<std::int64_t>(json, "step")};
+          number<std::int64_t>(json, "step"),
+          json.contains("stage") ? number<std::int64_t>(json, "stage") : 0};
 }
 
 Array parse_array(const Json& json) {

@@ -34,12 +34,13 @@ std::string temporary_name(std::int64_t number) {
 }  // namespace
 
 std::string folder_name(const Id& id) {
-  return fmt::format("step-{:08}.run-{}.gen-{}", id.step, id.run, id.generation);
+  return fmt::format("step-{:08}.run-{}.gen-{}{}", id.step, id.run, id.generation,
+                     id.stage == 0 ? "" : fmt::format(".stage-{}", id.stage));
 }
 
 std::optional<Id> parse_folder_name(std::string_view name) {
-  const auto [step, run, generation] = numbers_in<3>(name);
-  const Id id{narrow(run), narrow(generation), step};
+  const auto [step, run, generation, stage] = numbers_in<4>(name);
+  const Id id{narrow(run), narrow(generation), step, stage};
   if (run > max_run || folder_name(id) != name) return std::nullopt;
   return id;
 }
@@ -66,9 +67,10 @@ std::string revocation_name(const Revocation& revocation) {
 }
 
 std::optional<Revocation> parse_revocation_name(std::string_view name) {
-  const auto [run, generation, step, target_run, target_generation] = numbers_in<5>(name);
-  const Revocation revocation{
-      {narrow(target_run), narrow(target_generation), step}, narrow(run), narrow(generation)};
+  const auto [run, generation, step, target_run, target_generation, stage] = numbers_in<6>(name);
+  const Revocation revocation{{narrow(target_run), narrow(target_generation), step, stage},
+                              narrow(run),
+                              narrow(generation)};
   if (std::max(run, target_run) > max_run || revocation_name(revocation) != name) {
     return std::nullopt;
   }

@@ -18,7 +18,7 @@ inline constexpr std::string_view summary_name = "manifest.json";
 inline constexpr std::string_view shard_suffix = ".safetensors";
 inline constexpr std::string_view manifest_suffix = ".json";
 
-/// "step-00000040.run-1.gen-0"
+/// "step-00000040.run-1.gen-0", and then as in ".stage-3" unless the stage is 0.
 std::string folder_name(const Id& id);
 std::optional<Id> parse_folder_name(std::string_view name);
 

@@ -10,7 +10,8 @@
 namespace regroup::checkpoint {
 
 std::string to_string(const Id& id) {
-  return fmt::format("step {} (run {}, generation {})", id.step, id.run, id.generation);
+  return fmt::format("step {} (run {}, generation {}{})", id.step, id.run, id.generation,
+                     id.stage == 0 ? "" : fmt::format(", stage {}", id.stage));
 }
 
 void check_name(std::string_view what, std::string_view name) {

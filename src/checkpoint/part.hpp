@@ -15,6 +15,9 @@ struct Id {
   std::uint32_t run = 0;  ///< Counts the launches that have used the folder, from 1.
   Generation generation = 0;
   std::int64_t step = 0;
+  /// State can change within a step number, in sections and between calls. This is 0 right after
+  /// the step, and then twice the sections since, plus 1 once the next call has begun.
+  std::int64_t stage = 0;
 
   auto operator<=>(const Id&) const = default;
 };

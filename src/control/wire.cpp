@@ -15,7 +15,7 @@ namespace {
 using namespace protocol;
 using Json = nlohmann::json;
 
-constexpr int version = 3;
+constexpr int version = 4;
 
 void expect(bool condition, const char* what) {
   if (!condition) throw Malformed(what);
@@ -28,7 +28,7 @@ void expect(bool condition, const char* what) {
     return std::tie(__VA_ARGS__);               \
   }
 
-REGROUP_FIELDS(Position, step, section)
+REGROUP_FIELDS(Position, step, section, opened)
 REGROUP_FIELDS(Progress, committed, voted)
 REGROUP_FIELDS(Range, begin, end)
 REGROUP_FIELDS(Place, tp, pp, ep, expert_tp)
@@ -48,9 +48,9 @@ REGROUP_FIELDS(Fault, cause, generation, member, rank, evidence, group, operatio
 REGROUP_FIELDS(Strategies, retry, recover, elastic)
 REGROUP_FIELDS(Policy, strategies, transport, world, least, most, replicas, heartbeat, op, join,
                grace, folder, every, replace_stragglers)
-REGROUP_FIELDS(StateDeclaration, name, kind, group, type, count, granule)
-REGROUP_FIELDS(Declaration, shape, place, states, settings, complete)
-REGROUP_FIELDS(Hello, rank, policy, peer, device, pid, process_group, last_run)
+REGROUP_FIELDS(StateDeclaration, name, kind, group, type, count, granule, resizable, inherited)
+REGROUP_FIELDS(Declaration, shape, place, states, settings, complete, home)
+REGROUP_FIELDS(Hello, rank, policy, peer, device, pid, process_group, last_run, preferred_rank)
 REGROUP_FIELDS(Stall::Channel, group, from, to)
 REGROUP_FIELDS(Stall::Wait, channel, sequence, group, call, awaited, waited, blocks)
 REGROUP_FIELDS(Stall::Count, channel, begun)
@@ -62,7 +62,8 @@ REGROUP_FIELDS(Rejoin, hello, term, view, admitted, offered, finished, vouches, 
                declaration, memo)
 REGROUP_FIELDS(Holding, state, seat, range)
 REGROUP_FIELDS(Report, generation, fault, progress, activity, declaration, holdings, leaving,
-               retired, reloading, roll_back_to, unreachable, stall)
+               retired, reloading, roll_back_to, unreachable, stall, needs_full_size, stop)
+REGROUP_FIELDS(StartUpLog, entries)
 REGROUP_FIELDS(Backtrace, text)
 REGROUP_FIELDS(Findings, unreachable)
 REGROUP_FIELDS(Obituary, member)
@@ -78,7 +79,7 @@ REGROUP_FIELDS(Introduction, peers)
 REGROUP_FIELDS(Offer, generation, shape, world, rank, position)
 REGROUP_FIELDS(Stop, fault)
 REGROUP_FIELDS(Transfer, from, to, from_state, to_state, seat, range)
-REGROUP_FIELDS(Reload, afresh, deferred, pinned, newest_step, why)
+REGROUP_FIELDS(Reload, afresh, deferred, newest_step, why)
 REGROUP_FIELDS(Recollection, decision, view)
 REGROUP_FIELDS(Answer, granted, text)
 
@@ -123,8 +124,13 @@ void check(const StateDeclaration& state) {
   static_cast<void>(GroupRule::parse(state.group));
 }
 
+void check(const Declaration& declaration) {
+  expect(declaration.home.value_or(0) >= 0 && declaration.home.value_or(0) < max_ranks,
+         "no such rank");
+}
+
 void check(const Position& position) {
-  constexpr std::int64_t most = std::int64_t{1} << 62;
+  constexpr std::int64_t most = std::int64_t{1} << 61;
   expect(std::min(position.step, position.section) >= 0 &&
              std::max(position.step, position.section) < most,
          "a position is out of range");
@@ -146,6 +152,7 @@ void check(const Hello& hello) {
              longest <= std::chrono::hours(365 * 24),
          "an option is out of range");
   expect(!hello.rank || (*hello.rank >= 0 && *hello.rank < policy.world_size), "no such rank");
+  expect(hello.preferred_rank.value_or(0) >= 0, "no such rank");
   check_door(hello.peer.door);
 }
 

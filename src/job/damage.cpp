@@ -4,7 +4,6 @@
 #include "base/units.hpp"
 #include "detect/resources.hpp"
 #include "job/job_impl.hpp"
-#include "repair/compare.hpp"
 
 namespace regroup {
 
@@ -43,17 +42,26 @@ void Job::Impl::survey_descriptors(const Fault& fault) {
   }
 }
 
+/// No rank has passed the vote, as one has found that state in the program's memory has changed.
+void Job::Impl::refuse_or_repair(const std::string& changed, protocol::Position target) {
+  checker_.check_early_write(changed, target);
+  if (changed.empty()) {
+    state_lane_.barrier();  // That rank does not enter it, and its fault ends the wait.
+  } else {
+    const std::string damage = table_.take_damage();
+    const bool has_no_twin = group("dp-cp").size() == 1;
+    abort(Cause::memory,
+          (damage.empty() ? quote(changed) : damage) +
+              (has_no_twin ? ", unless the program has written it before the commit point" : ""));
+  }
+  latch_.check();
+  std::abort();  // A tripped latch throws.
+}
+
 void Job::Impl::compare_if_due() {
-  const std::int64_t every = options_.verify_state ? options_.compare_every : 0;
-  if (every == 0 || position_.step == 0 || position_.step % every != 0) return;
-  // A copy that fails its own checksums is to blame, whatever its twins say.
-  table_.verify_all();
-  raise_damage();
-  const std::string disputed = compare_copies(
-      table_, [this](const StateEntry& entry) { return group(entry.declaration.group); });
-  raise_damage();
+  const std::string disputed = checker_.check_before_step(step());
   if (disputed.empty()) return;
-  roll_back_to_ = position_.step - every;  // They last agreed then.
+  machine_.request_roll_back(step() - options_.compare_every);  // They last agreed then.
   latch_.raise({Cause::memory, generation_, MemberId::none, -1,
                 fmt::format("the copies of {} disagree, and none can be blamed", disputed)});
   latch_.check();
@@ -78,20 +86,8 @@ void Job::Impl::act_on(const device::Finding& finding) {
   }
 }
 
-/// Turns an error of the device into StepAborted or Terminated. Even a mild one has cut `work`
-/// short.
-void Job::Impl::use_device(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const device::Error& error) {
-    act_on(error.finding());
-    abort(Cause::device, error.what());
-    latch_.check();
-  }
-}
-
 bool Job::Impl::can_damage(Injection::Kind kind) {
-  const Piece* piece = reload_ || closed_ || retired() ? nullptr : table_.target({});
+  const Piece* piece = machine_.holds_state() && !retired() ? table_.target({}) : nullptr;
   return piece != nullptr && !piece->range().empty() &&
          (options_.verify_state || kind == Injection::Kind::poison);
 }

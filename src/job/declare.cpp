@@ -2,7 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/units.hpp"
+#include "checkpoint/manifest.hpp"
 #include "device/memory.hpp"
 #include "job/job_impl.hpp"
 
@@ -24,7 +27,7 @@ void Job::Impl::require_unsealed(const char* what) const {
 
 void Job::Impl::set_mesh(const MeshShape& shape) {
   // The job may have shrunk before it knew its mesh, to a size that does not fit it.
-  const bool fitting = (generation_ == 0 && admitted_) ||
+  const bool fitting = (generation_ == 0 && machine_.is_admitted()) ||
                        fits(Mesh(options_.world_size, shape).shape(), mesh_.world());
   const Mesh mesh(fitting ? mesh_.world() : options_.world_size, shape);
   if (declaration_.shape == mesh.shape()) return;
@@ -45,13 +48,11 @@ void Job::Impl::set_mesh(const MeshShape& shape) {
   } else {
     halt("the ranks that are left do not fill the mesh");
     at_boundary_ = false;
-    try {
-      static_cast<void>(recover(Activity::section));
-    } catch (const Terminated& ending) {
-      end(ending);
-    }
-    if (!admitted_)
+    machine_.begin_recovery(Activity::section);
+    drive({});
+    if (!machine_.is_admitted()) {
       end(Terminated(Terminated::Reason::finished, "the job has no rank for this member"));
+    }
   }
   declaration_.place = place_of(mesh_, rank_);
 }
@@ -99,7 +100,7 @@ Registration Job::Impl::declare_derived(std::string name, Buffer memory) {
 }
 
 void Job::Impl::set_batching(Batching batching) {
-  require_unsealed("the batching");
+  if (!is_restoring_) require_unsealed("the batching");
   require(batching.microbatches >= 1 && batching.microbatches <= max_microbatches,
           "a step needs 1 to {} microbatches, not {}", max_microbatches, batching.microbatches);
   batching_ = std::move(batching);
@@ -114,11 +115,39 @@ void Job::Impl::require_same(std::string_view name, std::string value) {
   declaration_.settings["setting " + quote(name)] = std::move(value);
 }
 
+void Job::Impl::remember(std::string key, std::string value) {
+  require_unsealed("a result of start-up work");
+  if (start_up_log_.entries.contains(key)) return;
+  require(checkpoint::is_utf8(key) && checkpoint::is_utf8(value),
+          "a result of start-up work, and its key, must be UTF-8 text");
+  require(key.size() + value.size() <= StartUpLog::max_bytes - remembered_bytes_,
+          "the results of start-up work are past the limit of {}",
+          format_size(StartUpLog::max_bytes));
+  remembered_bytes_ += key.size() + value.size();
+  start_up_log_.entries.emplace(key, value);
+  client_->send(StartUpLog{{{std::move(key), std::move(value)}}});
+}
+
+std::optional<std::string> Job::Impl::recall(const std::string& key) const {
+  const auto found = start_up_log_.entries.find(key);
+  return found == start_up_log_.entries.end() ? std::nullopt : std::optional(found->second);
+}
+
 void Job::Impl::seal() {
   if (declaration_.complete) return;
   counters_entry_ = table_.add({{std::string(reserved_prefix) + "counters", StateKind::replicated,
                                  "world", DataType::int64, 2},
                                 Buffer(&counters_, 2, DataType::int64)});
+  // A checkpoint lists the fixed states of every seat, and so cannot lack one unnoticed. Of
+  // resizable ones it lists only those that it has.
+  const auto resizable = std::ranges::find_if(table_.entries(), [](const auto& entry) {
+    return entry->is(StateKind::per_rank) && entry->declaration.resizable;
+  });
+  if (resizable != table_.entries().end()) {
+    seat_entry_ = table_.add({{std::string(reserved_prefix) + "seat", StateKind::per_rank,
+                               (*resizable)->declaration.group, DataType::uint8, 1},
+                              Buffer(&seat_marker_, 1, DataType::uint8)});
+  }
   table_.close();
   on_publish.forget_dropped();
   if (!declaration_.shape) {
@@ -137,7 +166,7 @@ void Job::Impl::seal() {
     device::set_patience(options_.op_timeout);
     device_watch_.emplace([this](const device::Finding& finding) { act_on(finding); });
   }
-  if (admitted_) client_->send(declaration_);
+  if (machine_.is_admitted()) client_->send(declaration_);
   warn_of_exposure();
 }
 

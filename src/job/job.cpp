@@ -4,6 +4,19 @@
 #include "job/job_impl.hpp"
 
 namespace regroup {
+namespace {
+
+StateEntry entry_for(std::string name, Buffer memory, Protection protection) {
+  using protocol::StateKind;
+  const StateKind kind = protection == Protection::replicated ? StateKind::replicated
+                         : protection == Protection::rewound  ? StateKind::rewound
+                                                              : StateKind::per_rank;
+  StateEntry entry{{std::move(name), kind, {}, memory.type(), memory.count()}, memory};
+  entry.declaration.inherited = protection == Protection::inherited;
+  return entry;
+}
+
+}  // namespace
 
 Job Job::join(const Options& options) {
   validate(options);
@@ -36,6 +49,7 @@ int Job::world_size() const noexcept { return impl_->mesh().world(); }
 Mesh Job::mesh() const { return impl_->mesh(); }
 std::int64_t Job::step() const noexcept { return impl_->step(); }
 std::int64_t Job::consumed_microbatches() const noexcept { return impl_->consumed(); }
+bool Job::catching_up() const noexcept { return impl_->catching_up(); }
 
 void Job::set_mesh(const MeshShape& shape) { impl_->set_mesh(shape); }
 Group Job::world() { return impl_->group("world"); }
@@ -44,14 +58,23 @@ Group Job::group(std::vector<Rank> ranks) { return impl_->group(std::move(ranks)
 
 Registration Job::protect(std::string name, Buffer memory, Protection protection,
                           const Group& group) {
-  using protocol::StateKind;
-  const StateKind kind = protection == Protection::replicated ? StateKind::replicated
-                         : protection == Protection::rewound  ? StateKind::rewound
-                                                              : StateKind::per_rank;
   require(memory.data() != nullptr || memory.count() == 0, "state '{}' has no memory", name);
   if (protection == Protection::derived) return impl_->declare_derived(std::move(name), memory);
-  return Registration(
-      impl_->declare({{std::move(name), kind, {}, memory.type(), memory.count()}, memory}, group));
+  return Registration(impl_->declare(entry_for(std::move(name), memory, protection), group));
+}
+
+ResizableState Job::protect_resizable(std::string name, Buffer memory,
+                                      ResizableState::Resize resize, Protection protection,
+                                      const Group& group) {
+  require(protection != Protection::derived && resize,
+          "resizable state '{}' needs a resize function, and cannot be derived", name);
+  require(memory.data() != nullptr || memory.count() == 0, "state '{}' has no memory", name);
+  StateEntry entry = entry_for(std::move(name), memory, protection);
+  entry.declaration.count = 1;
+  entry.declaration.resizable = true;
+  entry.resize = std::move(resize);
+  entry.is_optional = memory.count() == 0;
+  return ResizableState(impl_->declare(std::move(entry), group));
 }
 
 void Job::set_batching(Batching batching) { impl_->set_batching(std::move(batching)); }
@@ -70,6 +93,14 @@ Registration Job::on_publish(std::function<void()> hook) {
   return impl_->on_publish.add(std::move(hook));
 }
 
+Registration Job::after_update(std::function<void()> hook) {
+  return impl_->after_update.add(std::move(hook));
+}
+
+Registration Job::after_restore(std::function<void()> hook) {
+  return impl_->after_restore.add(std::move(hook));
+}
+
 Registration Job::before_recovery(std::function<void(const Fault&)> hook) {
   return impl_->before_recovery.add(std::move(hook));
 }
@@ -82,6 +113,14 @@ Registration Job::on_hang(std::function<std::string()> hook) {
   return impl_->examiner().add(std::move(hook));
 }
 
+void Job::remember(std::string key, std::string value) {
+  impl_->remember(std::move(key), std::move(value));
+}
+
+std::optional<std::string> Job::recall(const std::string& key) const { return impl_->recall(key); }
+Recovery Job::recover_at_full_size() { return impl_->recover(true); }
+void Job::missed_start_up() noexcept { impl_->missed_start_up(); }
+
 void Job::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
   impl_->run(last_step, body);
 }
@@ -93,7 +132,8 @@ Registration Job::long_phase(std::string name, Duration limit) {
 }
 
 void Job::log_scalar(std::string_view name, double value) { impl_->journal().scalar(name, value); }
-Recovery Job::recover() { return impl_->recover(); }
+Recovery Job::recover() { return impl_->recover(false); }
+void Job::stop(std::string_view reason) { impl_->stop(reason); }
 void Job::abort(std::string_view reason) { impl_->abort(Cause::application, reason); }
 void Job::roll_back(std::int64_t step, std::string_view reason) { impl_->roll_back(step, reason); }
 void Job::report_damage(ConstBuffer memory, std::string_view reason) {
@@ -114,6 +154,9 @@ std::uint64_t Step::seed(MicrobatchId id) const noexcept {
   };
   return mix(mix(state_.seed) + 0x9e3779b97f4a7c15 * (static_cast<std::uint64_t>(id) + 1));
 }
+
+void Step::commit() { state_.commit(); }
+bool Step::committed() const noexcept { return state_.committed; }
 
 void Step::on_update(std::function<void()> update) {
   require(update != nullptr, "an update cannot be empty");

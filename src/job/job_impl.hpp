@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -13,11 +13,13 @@
 #include "control/service.hpp"
 #include "detect/injection.hpp"
 #include "device/health.hpp"
+#include "job/copy_checker.hpp"
 #include "job/examiner.hpp"
 #include "job/hook_list.hpp"
 #include "job/leave_signals.hpp"
 #include "job/long_phases.hpp"
 #include "job/pacer.hpp"
+#include "protocol/member.hpp"
 #include "regroup/job.hpp"
 #include "repair/archive.hpp"
 #include "repair/state_table.hpp"
@@ -30,11 +32,14 @@ struct detail::StepState {
   int global_microbatches = 0;
   std::uint64_t seed = 0;
   std::vector<MicrobatchId> microbatches;
+  std::function<void()> commit;
   std::vector<std::function<void()>> updates;
   std::vector<std::function<void()>> commits;
+  bool committed = false;
 };
 
-/// A member. Its functions are spread over one file for each stage of its life.
+/// A member: the driver of a protocol::MemberMachine, which decides what it does next. Its
+/// functions are spread over one file for each stage of its life.
 class Job::Impl {
  public:
   // join.cpp
@@ -52,11 +57,15 @@ class Job::Impl {
   void set_batching(Batching batching);
   void require_same(std::string_view name, std::string value);
   void require_unsealed(const char* what) const;
+  void remember(std::string key, std::string value);
+  std::optional<std::string> recall(const std::string& key) const;
+  void missed_start_up() noexcept { missed_start_up_ = true; }
 
-  // transact.cpp
+  // drive.cpp
   void run(std::int64_t last_step, const std::function<void(Step&)>& body);
   bool once(const std::function<void()>& body);
-  Recovery recover();
+  Recovery recover(bool at_full_size);
+  [[noreturn]] void stop(std::string_view reason);
   void abort(Cause cause, std::string_view reason);
   [[noreturn]] void roll_back(std::int64_t step, std::string_view reason);
 
@@ -68,7 +77,8 @@ class Job::Impl {
   Generation generation() const noexcept { return generation_; }
   Rank rank() const noexcept { return rank_; }
   const Mesh& mesh() const noexcept { return mesh_; }
-  std::int64_t step() const noexcept { return position_.step; }
+  std::int64_t step() const noexcept { return machine_.position().step; }
+  bool catching_up() const noexcept { return machine_.is_behind(); }
   std::int64_t consumed() const noexcept { return counters_.consumed; }
   void request_leave() noexcept { leaving_ = true; }
   trace::Journal& journal() noexcept { return journal_; }
@@ -80,22 +90,55 @@ class Job::Impl {
 
   HookList<> on_start;
   HookList<> on_publish;
+  HookList<> after_update;
+  HookList<> after_restore;
   HookList<const Fault&> before_recovery;
   HookList<const Recovery&> after_recovery;
 
  private:
-  using Activity = protocol::Activity;
   using Position = protocol::Position;
+  using Task = protocol::MemberMachine::Task;
+  using Lifecycle = protocol::MemberMachine::Lifecycle;
+  using Kind = protocol::MemberMachine::Transaction::Kind;
+  using Body = std::function<void(Step&)>;
 
-  /// A step or a section, from the start of its body until it is committed or discarded.
-  struct Transaction {
-    Position target;
+  /// One attempt at a transaction, from the start of its body until it is published or discarded.
+  struct Attempt {
+    std::optional<Kind> kind;
+    bool has_state = false;  ///< Its vote covers protected state.
     detail::StepState step = {};
-    bool mirrored = false;
-    bool voted = false;
+    std::size_t next_update = 0;
+    std::exception_ptr commit_failure = nullptr;  ///< What Step::commit() has thrown.
+    // From the vote.
+    bool compare_next = false;
+    bool follows_writes = false;
   };
 
-  /// Marks the time inside run(), once() or recover().
+  /// From a member's first report until it trains again, however many generations that takes.
+  struct RecoveryUnderWay {
+    Recovery result;
+    std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
+    bool is_explained = false;  ///< `result` has the fault as the coordinator sees it.
+  };
+
+  struct Loaded {
+    checkpoint::Id id;
+    Position position;
+  };
+
+  /// While it lives, this thread's operations throw UsageError.
+  class NoOperations {
+   public:
+    NoOperations(Gate& gate, const char* where) noexcept : gate_(gate) { gate_.forbid(where); }
+    NoOperations(const NoOperations&) = delete;
+    NoOperations& operator=(const NoOperations&) = delete;
+    ~NoOperations() { gate_.forbid(nullptr); }
+
+   private:
+    Gate& gate_;
+  };
+
+  /// Sets a flag while it lives.
   class Busy {
    public:
     explicit Busy(bool& flag) noexcept : flag_(flag) { flag_ = true; }
@@ -110,6 +153,7 @@ class Job::Impl {
   /// The job's own protected state.
   struct Counters {
     std::int64_t consumed = 0;
+    /// Only in a checkpoint whose name has no stage: the sections since its step.
     std::int64_t section = 0;
   };
 
@@ -118,10 +162,11 @@ class Job::Impl {
   protocol::Heartbeat pulse();
   bool has_timed_out() const;
   void await_rank();
+  std::optional<protocol::Order> await_order();
   void await_others();
   void tell_launcher();
   void warn_of_exposure();
-  void install(const protocol::View& view, int self);
+  void install(const protocol::View& view);
   void introduce(const protocol::Introduction& introduction);
   void accept(const protocol::Offer& offer);
   void reach(Point point, std::string_view group = {}, std::string_view operation = {});
@@ -134,58 +179,76 @@ class Job::Impl {
     return declaration_.complete && (table_.retired() || on_publish.any_dropped());
   }
 
+  // drive.cpp
+  void begin_call(const char* name) const;
+  void drive(const Body& body);
+  void attempt_task(const Body& body);
+  void perform_task(const Body& body);
+  void interrupt(const StepAborted& aborted);
+  void note_position();
+  void halt(std::string why);
+  void run_locally(const char* where, const std::function<void()>& work);
+  static std::string describe_current_exception();
+
+  // between_calls.cpp
+  void adopt_writes();
+  void note_writes(std::optional<std::uint64_t> digest_before, Position position);
+  void check_adopted_writes();
+  void catch_up();
+  void restore();
+  void run_restore_hooks();
+
   // transact.cpp
-  void drive(Activity activity, const std::function<bool()>& unfinished,
-             const std::function<void()>& attempt);
-  bool lies_ahead(Position call) const { return position_ <= call && call.step >= skip_to_; }
-  void attempt_step(const std::function<void(Step&)>& body);
-  void attempt_section(const std::function<void()>& body);
-  bool vote();
-  void commit();
-  void discard();
+  void compute(const Body& body);
+  void begin_step();
+  void run_body(const Body& body);
+  void commit_in_body();
+  void vote();
+  void begin_update();
+  void run_updates();
+  void update();
+  [[noreturn]] void end_torn();
+  bool undo_transaction();
+  void after_commit();
   void publish();
   void drain_device();
   bool checkpoint_is_due() const;
-  void run_locally(const char* where, const std::function<void()>& work);
-  void move_to(Position position);
-  void finish_call(Position call);
-  void halt(std::string why);
+  bool opening_needs_checkpoint(bool follows_writes) const;
+  void save_checkpoint() { archive_->save(holder(view_), machine_.position()); }
 
   // recover.cpp
-  std::optional<Recovery> recover(Activity activity);
-  void stop();
-  std::optional<protocol::Decision> agree(Activity activity);
-  std::optional<protocol::Progress> progress() const;
-  protocol::Report make_report(Activity activity) const;
-  void follow_commit_rule(Position agreed);
-  int rebuild(const protocol::Decision& decision);
-  void repair(const protocol::Decision& decision, int self, Recovery& recovery);
-  std::uint64_t transfer(const protocol::Decision& decision, int self);
-  void close(const protocol::Decision& decision);
-  bool resume(const protocol::Decision& decision, int self);
-  void align_calls();
+  void stop_operations();
+  void report();
+  protocol::Report make_report() const;
+  void discard();
+  void rebuild();
+  void repair();
+  void resume();
   void stand_by();
   void enter(trace::Phase phase) { journal_.record(trace::Entered{phase}); }
 
   // start.cpp
-  void start();
+  void load();
+  Position position_of(const checkpoint::Id& id);
   void start_afresh();
 
   // damage.cpp
   void raise_damage();
   void survey_damage();
   static void survey_descriptors(const Fault& fault);
+  [[noreturn]] void refuse_or_repair(const std::string& changed, Position target);
   void compare_if_due();
   void act_on(const device::Finding& finding);
-  void use_device(const std::function<void()>& work);
   bool can_damage(Injection::Kind kind);
   void inject_damage(const Injection& injection);
 
-  // last_gasp.cpp
-  [[noreturn]] void gasp(const protocol::View& view);
-  [[noreturn]] void gasp_alone();
-  void await_cover(const protocol::View& view);
+  // emergency_save.cpp
+  void lose_coordinator();
+  void save_emergency_checkpoint();
+  void watch_for_peer();
+  [[noreturn]] void give_up();
   [[noreturn]] void end(const Terminated& end);
+  void note_end(const Terminated& end);
   void record_end(const Terminated& end);
   Archive::Holder holder(const protocol::View& view) {
     return {table_, view, member_, declaration_.place.value_or(protocol::Place{})};
@@ -225,29 +288,46 @@ class Job::Impl {
   std::vector<Roster::Entry> acquaintances_;  ///< Whom it stays connected to while it is a spare.
   std::optional<std::string> exposure_;       ///< As last warned of.
   std::optional<MeshShape> offered_shape_;
-  bool admitted_ = false;  ///< It is a participant of `view_`, and not standing by.
 
   protocol::Declaration declaration_;
   Batching batching_;
   Counters counters_;
   StateTable table_{options_.verify_state, [this] { raise_damage(); }};
   std::shared_ptr<StateEntry> counters_entry_;
+  std::uint8_t seat_marker_ = 0;
+  std::shared_ptr<StateEntry> seat_entry_;
+  CopyChecker checker_{table_, options_, state_lane_,
+                       [this](const std::string& name) { return group(name); }};
 
-  Position position_;  ///< The job's.
-  Position program_;   ///< How far this process's calls have come. A newcomer's lags behind.
-  std::int64_t last_step_ = 0;  ///< Of its latest call of run().
-  std::int64_t skip_to_ = 0;    ///< Likewise of its peers, if they are in a later call.
-  std::optional<Transaction> transaction_;
-  /// Until the state has contents, where they are to come from.
-  std::optional<protocol::Reload> reload_ = protocol::Reload{.may_start_afresh = true};
-  std::optional<std::int64_t> roll_back_to_;
-  std::optional<Terminated> ending_;
-  bool checkpoint_wanted_ = false;  ///< By an operator.
+  protocol::StartUpLog start_up_log_;
+  std::size_t remembered_bytes_ = 0;
+  bool missed_start_up_ = false;
+
+  protocol::MemberMachine machine_;
+
+  // The program's call.
   bool busy_ = false;
-  bool skipped_a_section_ = false;
-  bool at_boundary_ = false;  ///< It has halted because all agreed to, and not for a fault.
-  bool closed_ = false;       ///< Other ranks are past their steps.
-  bool stranded_ = false;     ///< Closed, and the rest do not fill the mesh.
+  bool is_restoring_ = false;
+  bool was_abandoned_ = false;  ///< The last call has ended with an exception.
+  std::int64_t last_step_ = 0;  ///< Of run().
+  bool needs_full_size_ = false;
+  std::string stop_reason_;
+
+  Attempt attempt_;
+  std::optional<Pacer::Attempt> timing_;
+
+  // What this member has seen of writes outside steps, since `has_state_since_`.
+  Position has_state_since_;
+  Position last_write_;
+  std::optional<std::uint64_t> written_derived_;  ///< Its digest, until the opening has checked it.
+  std::optional<Loaded> loaded_;
+
+  std::optional<RecoveryUnderWay> recovery_;
+  Recovery last_recovery_;
+  bool checkpoint_wanted_ = false;  ///< By an operator.
+  bool at_boundary_ = false;        ///< It has halted because all agreed to, and not for a fault.
+  std::optional<protocol::View> saved_in_;  ///< The view of its emergency checkpoint.
+  std::optional<Terminated> ending_;
 };
 
 }  // namespace regroup

@@ -120,7 +120,8 @@ void Job::Impl::join() {
               .device = FaultBoard::find() ? "" : options_.device,
               .pid = ::getpid(),
               .process_group = ::getpgrp(),
-              .last_run = archive_ ? archive_->last_run() : 0};
+              .last_run = archive_ ? archive_->last_run() : 0,
+              .preferred_rank = options_.preferred_rank};
   const std::optional<NetworkInterface> route = interface_towards(coordinator_.host);
   const bool uses_etcd = !options_.rendezvous.empty();
   // A launcher listens before its own workers start. Another node's may be a while yet.
@@ -149,7 +150,7 @@ void Job::Impl::join() {
 void Job::Impl::await_rank() {
   const bool uses_etcd = !options_.rendezvous.empty();
   while (rank_ < 0) {
-    const std::optional<Order> order = client_->await();
+    const std::optional<Order> order = await_order();
     if (!order) {
       throw Terminated(Terminated::Reason::failed,
                        member_ != MemberId::none ? "the coordinator is gone or silent"
@@ -164,13 +165,26 @@ void Job::Impl::await_rank() {
       launcher_.update([](WorkerNews& news) { news.joined = true; });
       injector_.reach({Point::join, member_, options_.rank.value_or(-1), 0, 1});
     } else if (const auto* start = std::get_if<Decision>(&*order)) {
-      install(start->view, start->view.index_of(member_).value());
+      install(start->view);
+      machine_.start();
     } else if (const auto* introduction = std::get_if<Introduction>(&*order)) {
       introduce(*introduction);
     } else {
       accept(std::get<Offer>(*order));
     }
   }
+  declaration_.home = rank_;
+  launcher_.update([&](WorkerNews& news) { news.home = rank_; });
+}
+
+/// Takes in the start-up log, which may come before any other order.
+std::optional<Order> Job::Impl::await_order() {
+  while (std::optional<Order> order = client_->await()) {
+    auto* log = std::get_if<StartUpLog>(&*order);
+    if (log == nullptr) return order;
+    start_up_log_.entries.merge(log->entries);
+  }
+  return std::nullopt;
 }
 
 void Job::Impl::tell_launcher() {
@@ -198,10 +212,10 @@ bool Job::Impl::has_timed_out() const {
   return fault && fault->cause == Cause::timeout;
 }
 
-void Job::Impl::install(const View& view, int self) {
+void Job::Impl::install(const View& view) {
+  const int self = view.index_of(member_).value();
   view_ = view;
   generation_ = view.generation;
-  admitted_ = true;
   Roster roster{view.generation, view.mesh(), {}, self};
   for (int index = 0; index < view.participants(); ++index) {
     roster.entries.push_back({view.peer(index).member, view.peer(index).address});
@@ -235,13 +249,14 @@ void Job::Impl::introduce(const Introduction& introduction) {
 /// The program now sees a rank and builds its model, while the latch keeps it from communicating.
 /// Its first operation or step leads it into the recovery that admits it.
 void Job::Impl::accept(const Offer& offer) {
+  machine_.accept(offer);
+  if (machine_.is_admitted()) return;
   if (offer.rank != Offer::same_rank) {
     rank_ = offer.rank;
     mesh_ = Mesh(offer.world, offer.shape.value_or(MeshShape{}));
   }
   offered_shape_ = offer.shape;
   generation_ = offer.generation;
-  position_ = offer.position;
   halt("this member has yet to be admitted");
 
   Roster roster{offer.generation, mesh_, std::vector<Roster::Entry>(mesh_.world()), rank_};
@@ -255,7 +270,7 @@ void Job::Impl::accept(const Offer& offer) {
 /// Stays until all have finished: a peer may still be reading its last message, or need it as a
 /// witness of the last vote.
 void Job::Impl::finish() noexcept {
-  if (!admitted_ || latch_.ending()) return;
+  if (!machine_.is_admitted() || latch_.ending()) return;
   try {
     reach(Point::finish);
     try {
@@ -264,7 +279,9 @@ void Job::Impl::finish() noexcept {
       gate_.quiesce();  // The report carries the fault.
     }
     archive_.reset();
-    client_->send(make_report(Activity::finished));
+    Report report = make_report();
+    report.activity = Activity::finished;
+    client_->send(std::move(report));
     await_others();
   } catch (const Terminated& ending) {
     record_end(ending);  // The job's End, which is what it was waiting for.

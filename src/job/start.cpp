@@ -1,59 +1,89 @@
 // Where state comes from when no peer has it: a checkpoint, or the program.
 
 #include <algorithm>
+#include <array>
+#include <map>
 
 #include "job/job_impl.hpp"
-#include "repair/transfer.hpp"
+#include "repair/mirrors.hpp"
 
 namespace regroup {
 
 using namespace protocol;
 using Reason = Terminated::Reason;
 
-void Job::Impl::start() {
-  const Reload reload = reload_.value();
+void Job::Impl::load() {
+  latch_.check();
   reach(Point::start);
+  attempt_ = {};
   table_.drop_pieces();
   table_.lay_out(view_, rank_, options_.replicas);
-  const std::int64_t step = archive_ ? archive_->load(holder(view_), reload, state_lane_) : 0;
-  if (step == 0) start_afresh();
+  const std::optional<checkpoint::Id> id =
+      archive_ ? archive_->load(holder(view_), machine_.reload(), state_lane_) : std::nullopt;
+  if (!id) start_afresh();
   table_.restore();
   exchange_mirrors(table_, state_lane_);
-  table_.commit_mirrors();
+  commit_mirrors(table_);
   table_.settle();
 
-  if (step != position_.step) {
-    if (reload.pinned && position_.step > 0) {
-      throw Terminated(Reason::stopped, reload.why + ", and the program is past its steps");
-    }
-    move_to({step, counters_.section});
+  loaded_.reset();
+  if (id) {
+    loaded_ = {*id, position_of(*id)};
+    has_state_since_ = std::min(has_state_since_, loaded_->position);
   }
-  reload_.reset();
-  roll_back_to_.reset();
   if (archive_) archive_->reserve(holder(view_));
+  machine_.loaded(id ? std::optional(loaded_->position) : std::nullopt);
+  if (machine_.holds_state()) run_restore_hooks();  // Last, as they may ask for the position.
+}
+
+/// A collective of the world. Gives the furthest position that has the checkpoint's state: if
+/// nothing was written from there until the call that the ranks are in, it is that call's opening.
+Position Job::Impl::position_of(const checkpoint::Id& id) {
+  const Position stored = id.stage == 0 ? Position{id.step, counters_.section}
+                                        : Position{id.step, id.stage / 2, id.stage % 2 == 1};
+  const Position opening = machine_.program().opening();
+  const bool has_seen_all = opening.step == id.step && has_state_since_ <= stored;
+  std::array<std::int64_t, 2> said{has_seen_all ? opening.section : 0, last_write_ > stored};
+  state_lane_.all_reduce(said, ReduceOp::max);
+  const bool is_same_state = said[0] != 0 && said[1] == 0;
+  return is_same_state ? std::max(stored, Position{id.step, said[0], true}) : stored;
 }
 
 void Job::Impl::start_afresh() {
-  // The oldest member of a group has run all the start-up work that a newcomer has skipped.
-  const auto is_older = [&](Rank a, Rank b) {
-    return view_.ranks[a].peer.member < view_.ranks[b].peer.member;
+  // The oldest member of a group is the likeliest to have done all the start-up work.
+  std::vector<std::uint8_t> has_missed(view_.world());
+  state_lane_.all_gather(std::array<std::uint8_t, 1>{missed_start_up_}, has_missed);
+  const auto preference = [&](Rank rank) {
+    return std::pair(has_missed[rank], view_.ranks[rank].peer.member);
   };
+  std::map<std::string, Batch> broadcasts;
   for (const auto& entry : table_.entries()) {
     if (entry->is(StateKind::per_rank)) continue;
-    const auto oldest = std::min_element(entry->group.begin(), entry->group.end(), is_older);
-    if (skipped_a_section_ && *oldest == rank_ && entry != counters_entry_) {
+    const auto source = std::ranges::min_element(entry->group, {}, preference);
+    if (has_missed[*source] != 0 && entry != counters_entry_) {
       throw Terminated(Reason::state_lost,
-                       fmt::format("no member that ran the start-up sections is left to give '{}' "
+                       fmt::format("no member that did all the start-up work is left to give '{}' "
                                    "its first contents; start the job again",
                                    entry->declaration.name));
     }
     if (entry->is(StateKind::sharded)) continue;
-    group(entry->declaration.group).broadcast(entry->memory, oldest - entry->group.begin());
+    const auto root = static_cast<Rank>(source - entry->group.begin());
+    const std::string& name = entry->declaration.group;
+    if (entry->declaration.resizable) {
+      auto count = static_cast<std::int64_t>(entry->memory.count());
+      group(name).broadcast({&count, 1}, root);
+      entry->fit_memory(count);
+    }
+    if (!broadcasts.contains(name)) broadcasts.emplace(name, group(name).batch());
+    if (entry->memory.count() != 0) broadcasts.at(name).broadcast(entry->memory, root);
   }
+  for (auto& [name, batch] : broadcasts) batch.run();
+  table_.lay_out(view_, rank_, options_.replicas);  // Sizes may have changed.
   on_start.run();
   drain_device();
   state_lane_.barrier();  // A peer that has aborted on its device may have left garbage here.
   table_.initialize();
+  missed_start_up_ = false;
 }
 
 }  // namespace regroup

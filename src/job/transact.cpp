@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
-#include "base/log.hpp"
 #include "job/job_impl.hpp"
-#include "repair/transfer.hpp"
+#include "repair/mirrors.hpp"
 
 namespace regroup {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 using namespace protocol;
 using Reason = Terminated::Reason;
 
-constexpr std::size_t max_reason_bytes = 1000;
+constexpr const char* in_an_update = "in an update";
 
 /// Of M microbatches each of d ranks gets M / d, and the first M % d one more.
 std::vector<MicrobatchId> share_of(MicrobatchId first, int microbatches, const Mesh& mesh,
@@ -25,214 +25,234 @@ std::vector<MicrobatchId> share_of(MicrobatchId first, int microbatches, const M
   return ids;
 }
 
-std::string describe_current_exception() {
-  try {
-    throw;
-  } catch (const std::exception& error) {
-    return error.what();
-  } catch (...) {
-    return "an unknown exception";
-  }
-}
+/// What a rank says in a vote. All get the greatest value of each field.
+struct Ballot {
+  /// The greatest of a value and of its complement show whether all ranks gave the same.
+  std::int32_t step;
+  std::int32_t not_step;
+  std::int32_t stage;
+  std::int32_t not_stage;
+  std::int32_t yields;
+  std::int32_t rests;
+  std::int32_t wants_comparison;
+  std::int32_t has_changed_early;
+  std::int32_t has_written_since_step;
+};
 
 }  // namespace
 
-void Job::Impl::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
-  require(!busy_, "run() cannot be called from a step, a section or a hook");
-  require(last_step >= 0 && body, "run() needs a body, and a last step of 0 or more");
-  require(!retired(), "state or a publish hook has been destroyed, so the job's steps are over");
-  seal();
+// 1. Compute.
 
-  // An empty section closes the run. Whoever passes it knows that all have published the last step,
-  // and may go on to destroy its model.
-  const Position goal = std::max(program_, Position{last_step, 0});
-  last_step_ = goal.step;
-  const auto unfinished = [&] { return !admitted_ || reload_ || lies_ahead(goal); };
-  drive(Activity::stepping, unfinished, [&] {
-    if (closed_)
-      end(Terminated(Reason::failed,
-                     "other ranks have finished, but this one has more steps to run"));
-    if (reload_) {
-      start();
-      publish();
-    } else if (position_.step < goal.step) {
-      attempt_step(body);
-    } else {
-      attempt_section([] {});
-    }
-  });
-  finish_call(goal);
+void Job::Impl::compute(const Body& body) {
+  latch_.check();
+  const Kind kind = machine_.transaction().value().kind;
+  const bool has_state = machine_.holds_state() && !retired();
+  attempt_ = {.kind = kind, .has_state = has_state};
+  current_step_ = step() + 1;
+  if (kind == Kind::opening && has_state) check_adopted_writes();
+  if (kind == Kind::closing && has_state) checker_.check_closing(step());
+  if (kind == Kind::step) begin_step();
+  if (kind == Kind::step || kind == Kind::section) run_body(body);
+  if (machine_.task() == Task::compute) vote();
 }
 
-bool Job::Impl::once(const std::function<void()>& body) {
-  require(!busy_, "once() cannot be called from a step, a section or a hook");
-  require(body != nullptr, "once() needs a body");
-  bool ran = false;
-  drive(
-      Activity::section, [&] { return lies_ahead(program_); },
-      [&] {
-        attempt_section([&] {
-          reach(Point::section);
-          body();
-          transaction_->step.commits.emplace_back([&] { ran = true; });
-        });
-      });
-  finish_call(program_);
-  skipped_a_section_ = skipped_a_section_ || !ran;
-  return ran;
-}
-
-Recovery Job::Impl::recover() {
-  require(!busy_, "recover() cannot be called from a step, a section or a hook");
-  require(latch_.tripped() || stranded_, "there is no fault to recover from; abort() makes one");
-  const Busy busy(busy_);
-  if (!reload_) table_.save();
-  try {
-    Recovery recovery = recover(Activity::raw).value();
-    launcher_.update([&](WorkerNews& news) { news.reached[2] = recovery.generation; });
-    return recovery;
-  } catch (const Terminated& ending) {
-    end(ending);
-  }
-}
-
-void Job::Impl::finish_call(Position call) {
-  program_ = call.after_section();
-  launcher_.update([&](WorkerNews& news) {
-    news.reached = {program_.step, program_.section, news.reached[2]};
-  });
-}
-
-void Job::Impl::drive(Activity activity, const std::function<bool()>& unfinished,
-                      const std::function<void()>& attempt) {
-  const Busy busy(busy_);
-  examiner_.follow_this_thread();
-  if (!reload_) table_.save();
-  try {
-    while (unfinished()) {
-      try {
-        latch_.check();
-        use_device(attempt);
-      } catch (const StepAborted& aborted) {
-        // If the program threw this itself, the latch is not tripped yet.
-        abort(Cause::application, aborted.fault().evidence);
-        static_cast<void>(recover(activity));
-      }
-    }
-  } catch (const Terminated& ending) {
-    end(ending);
-  } catch (...) {
-    abort(Cause::application, "it threw: " + describe_current_exception());
-    discard();
-    throw;
-  }
-}
-
-void Job::Impl::attempt_step(const std::function<void(Step&)>& body) {
+void Job::Impl::begin_step() {
   const std::int64_t consumed = counters_.consumed;
   const int microbatches = batching_.ramp ? batching_.ramp(consumed) : batching_.microbatches;
   require(microbatches >= 1 && microbatches <= batching_.microbatches,
           "the batch-size ramp gives {} microbatches, not 1 to {}", microbatches,
           batching_.microbatches);
-  transaction_ = {position_.after_step(),
-                  {position_.step + 1, microbatches, batching_.seed,
-                   share_of(consumed, microbatches, mesh_, rank_)}};
-  current_step_ = position_.step + 1;
+  attempt_.step = {current_step_, microbatches, batching_.seed,
+                   share_of(consumed, microbatches, mesh_, rank_), [this] { commit_in_body(); }};
   journal_.begin_step(current_step_);
   const auto share = static_cast<int>(std::ranges::count_if(
-      transaction_->step.microbatches, [](MicrobatchId id) { return id != no_microbatch; }));
-  Pacer::Attempt timing(pacer_, {generation_, current_step_, share});
+      attempt_.step.microbatches, [](MicrobatchId id) { return id != no_microbatch; }));
+  timing_.emplace(pacer_, Lap{generation_, current_step_, share});
 
   reach(Point::compute);
   compare_if_due();
-  Step step(transaction_->step);
-  body(step);
-  require(!retired(), "state or a publish hook was destroyed during step {}", step.number());
-  timing.end_phase();
-  const bool yield = vote();
-  timing.end_phase();
-  commit();
-  timing.end_phase();
-  if (yield) {
-    halt("the job regroups at a step boundary");
-  } else {
-    publish();
-    timing.end_phase();
-    if (checkpoint_is_due()) archive_->save(holder(view_), position_.step);
+}
+
+/// It leaves the machine where the body's call of commit() has, if there was one.
+void Job::Impl::run_body(const Body& body) {
+  try {
+    Step step(attempt_.step);
+    body(step);
+  } catch (...) {
+    if (attempt_.step.committed) end_torn();
+    if (!attempt_.commit_failure) throw;
+  }
+  if (!attempt_.commit_failure) return;
+
+  // What the body has made of that exception does not count.
+  try {
+    std::rethrow_exception(attempt_.commit_failure);
+  } catch (const StepAborted&) {
+    const bool is_decided = machine_.task() != Task::compute;
+    if (!is_decided) throw;
   }
 }
 
-void Job::Impl::attempt_section(const std::function<void()>& body) {
-  transaction_ = {position_.after_section()};
-  current_step_ = position_.step + 1;
-  body();
-  vote();
-  commit();
+// 2. Vote.
+
+/// Step::commit(). A member that has voted may have to apply its update after all, and that is the
+/// rest of the body. So it cannot unwind the body until the job has decided.
+void Job::Impl::commit_in_body() {
+  if (attempt_.commit_failure) std::rethrow_exception(attempt_.commit_failure);
+  if (attempt_.step.committed) return;
+  try {
+    try {
+      vote();
+    } catch (const StepAborted& aborted) {
+      if (!machine_.is_in_doubt()) throw;
+      interrupt(aborted);
+      while (machine_.is_in_doubt()) attempt_task({});
+      if (machine_.task() != Task::update) throw;
+    }
+    begin_update();
+  } catch (...) {
+    attempt_.commit_failure = std::current_exception();
+    throw;
+  }
+  gate_.forbid(in_an_update);  // Until update() or end_torn().
 }
 
-/// Returns whether any rank has been asked for a step boundary.
-bool Job::Impl::vote() {
-  Transaction& transaction = transaction_.value();
+void Job::Impl::vote() {
+  const Position target = machine_.transaction().value().target;
+  require(attempt_.kind != Kind::step || !retired(),
+          "state or a publish hook was destroyed during step {}", target.step);
+  if (timing_) timing_->end_phase();
   reach(Point::vote);
   drain_device();
-  transaction.mirrored = !reload_ && !closed_ && !retired();
-  if (transaction.mirrored) {
+  attempt_.has_state = attempt_.has_state && !retired();
+  std::string changed;
+  if (attempt_.has_state) {
     exchange_mirrors(table_, state_lane_);
-    table_.verify_in_place();
     raise_damage();
+    if (attempt_.kind != Kind::opening) changed = table_.verify_in_place();
   }
   latch_.check();
 
-  // The greatest of a value and of its negative show whether all ranks gave the same.
-  const auto [step, section] = transaction.target;
-  std::array<std::int64_t, 6> ballot{step,
-                                     -step,
-                                     section,
-                                     -section,
-                                     client_->yield_requested() || leaving() ? 1 : 0,
-                                     pacer_.is_resting() ? 1 : 0};
-  transaction.voted = true;
-  vote_lane_.all_reduce(ballot, ReduceOp::max);
-  if (ballot[0] != -ballot[1] || ballot[2] != -ballot[3]) {
+  const auto step = static_cast<std::int32_t>(target.step);
+  const auto stage = static_cast<std::int32_t>(target.stage());
+  Ballot ballot{step,
+                ~step,
+                stage,
+                ~stage,
+                client_->yield_requested() || leaving(),
+                pacer_.is_resting(),
+                checker_.wants_comparison(),
+                !changed.empty(),
+                last_write_ > Position{target.step}};
+  machine_.enter_vote();
+  vote_lane_.all_reduce(Buffer(&ballot, sizeof ballot / sizeof step, DataType::int32),
+                        ReduceOp::max);
+  if (ballot.step != ~ballot.not_step || ballot.stage != ~ballot.not_stage) {
     throw Terminated(Reason::mismatch,
                      fmt::format("after step {}, ranks disagree on what comes next: their calls of "
                                  "run() and once() differ",
-                                 position_.step));
+                                 this->step()));
   }
-  pacer_.time_next_step(ballot[5] == 0);
-  return ballot[4] != 0;
+  if (ballot.has_changed_early != 0) refuse_or_repair(changed, target);
+  pacer_.time_next_step(ballot.rests == 0);
+  attempt_.compare_next = ballot.wants_comparison != 0;
+  attempt_.follows_writes = ballot.has_written_since_step != 0;
+  machine_.pass_vote(ballot.yields != 0);
+  if (timing_) timing_->end_phase();
 }
 
-void Job::Impl::commit() {
-  const Transaction transaction = std::exchange(transaction_, std::nullopt).value();
-  const bool is_step = transaction.target.section == 0;
-  if (is_step) reach(Point::update);
-  run_locally("in an update", [&] {
-    table_.update(is_step, [&] {
-      for (const auto& update : transaction.step.updates) update();
-      counters_.consumed += transaction.step.global_microbatches;
-      counters_.section = transaction.target.section;
-    });
-    table_.save();
+// 3. Update.
+
+void Job::Impl::begin_update() {
+  if (recovery_) table_.verify_in_place();  // The vote may have been a while ago.
+  if (attempt_.kind == Kind::step) reach(Point::update);
+  attempt_.step.committed = true;
+  table_.begin_update();
+  run_updates();
+}
+
+void Job::Impl::run_updates() {
+  run_locally(in_an_update, [&] {
+    // By index, as an update may add another.
+    for (std::size_t& next = attempt_.next_update; next < attempt_.step.updates.size();) {
+      std::exchange(attempt_.step.updates[next++], nullptr)();
+    }
   });
-  if (transaction.mirrored) table_.commit_mirrors();
-  move_to(transaction.target);
+}
+
+void Job::Impl::update() {
+  const bool is_step = attempt_.kind == Kind::step;
+  if (attempt_.has_state) commit_mirrors(table_);
+  if (is_step || attempt_.kind == Kind::section) {
+    const std::optional<std::uint64_t> before = is_step ? std::nullopt : table_.digest();
+    if (!attempt_.step.committed) begin_update();
+    run_updates();
+    run_locally(in_an_update, [&] {
+      after_update.run();
+      if (is_step) counters_ = {counters_.consumed + attempt_.step.global_microbatches};
+      table_.end_update(is_step);
+    });
+    if (attempt_.has_state) extrapolate_mirrors(table_);
+    if (!is_step) note_writes(before, machine_.transaction().value().target);
+  }
+  if (is_step) checker_.note_step(attempt_.compare_next);
+  machine_.done();
+  note_position();
+
   run_locally("in a commit hook", [&] {
-    for (const auto& committed : transaction.step.commits) committed();
+    const auto commits = std::exchange(attempt_.step.commits, {});
+    for (const auto& committed : commits) committed();
   });
   journal_.commit_step();
   if (is_step) reach(Point::commit);
+  if (timing_) timing_->end_phase();
 }
 
-void Job::Impl::discard() {
+/// The body has thrown after its commit point. The others have the step whole, and this member's
+/// copy is torn between two steps. It must never be retried, donated or saved.
+void Job::Impl::end_torn() {
+  gate_.forbid(nullptr);
+  const Terminated torn(Reason::failed,
+                        fmt::format("the program threw after the commit point of step {}: {}",
+                                    attempt_.step.number, describe_current_exception()));
+  try {
+    throw;
+  } catch (const StepAborted&) {
+    throw Terminated(torn);
+  } catch (const Terminated&) {
+    throw;
+  } catch (...) {
+    note_end(torn);
+    throw;
+  }
+}
+
+/// Returns whether the state is as it was at the last commit.
+bool Job::Impl::undo_transaction() {
   journal_.discard_step();
-  if (std::exchange(transaction_, std::nullopt)) table_.restore();
+  attempt_ = {};
+  return table_.restore();
 }
 
-void Job::Impl::move_to(Position position) {
-  position_ = position;
-  // The coordinator must not take a job that has trained for one that may start afresh.
-  if (committed_step_.exchange(position.step) == 0 && position.step > 0) client_->send(pulse());
+// 4. Publish.
+
+/// After a step, an opening, or the job's first load.
+void Job::Impl::after_commit() {
+  const Attempt attempt = std::exchange(attempt_, {});
+  if (attempt.kind == Kind::opening) {
+    if (attempt.has_state && opening_needs_checkpoint(attempt.follows_writes)) save_checkpoint();
+    return machine_.done();
+  }
+  if (attempt.kind == Kind::step) refresh_mirrors(table_, state_lane_);
+  if (machine_.yields()) {
+    halt("the job regroups at a step boundary");
+  } else {
+    publish();
+    if (timing_) timing_->end_phase();
+    if (attempt.kind == Kind::step && checkpoint_is_due()) save_checkpoint();
+  }
+  timing_.reset();
+  machine_.done();
 }
 
 void Job::Impl::publish() {
@@ -253,43 +273,15 @@ void Job::Impl::drain_device() {
 
 bool Job::Impl::checkpoint_is_due() const {
   const std::int64_t every = options_.checkpoint_every;
-  return archive_ && every > 0 && position_.step % every == 0;
+  return archive_ && every > 0 && step() % every == 0;
 }
 
-/// Work that peers count on this member to finish. If it cannot, the member must go.
-void Job::Impl::run_locally(const char* where, const std::function<void()>& work) {
-  gate_.forbid(where);
-  try {
-    work();
-  } catch (...) {
-    gate_.forbid(nullptr);
-    throw Terminated(Reason::failed,
-                     fmt::format("the program threw {}: {}", where, describe_current_exception()));
-  }
-  gate_.forbid(nullptr);
-}
-
-/// Ends the generation for this member alone, where the others need not be told.
-void Job::Impl::halt(std::string why) {
-  latch_.raise({Cause::membership, generation_, MemberId::none, -1, std::move(why)});
-  at_boundary_ = true;
-}
-
-void Job::Impl::abort(Cause cause, std::string_view reason) {
-  latch_.raise(
-      {cause, generation_, member_, rank_, std::string(reason.substr(0, max_reason_bytes))});
-}
-
-void Job::Impl::roll_back(std::int64_t step, std::string_view reason) {
-  require(transaction_ && !transaction_->voted && declaration_.complete,
-          "roll_back() must be called from the body of a step");
-  require(step >= 0 && step <= position_.step, "cannot roll back to step {} from step {}", step,
-          position_.step);
-  require(archive_.has_value(), "roll_back() needs a checkpoint folder");
-  roll_back_to_ = step;
-  abort(Cause::precision, reason);
-  latch_.check();
-  std::abort();  // A tripped latch throws.
+/// A roll-back cannot return into an earlier call, so a run begins with a checkpoint of its own.
+/// That at most doubles their number: a run that is shorter than the interval goes without.
+bool Job::Impl::opening_needs_checkpoint(bool follows_writes) const {
+  const std::int64_t every = options_.checkpoint_every;
+  return archive_ && every > 0 && machine_.activity() == Activity::stepping &&
+         last_step_ - step() >= every && (follows_writes || !checkpoint_is_due());
 }
 
 }  // namespace regroup

@@ -18,3 +18,10 @@ bug(resends_a_decision_as_new convene.cpp "Decision own = missed" "Decision own 
 bug(forgets_an_unanswered_report follower.cpp "if (report_) effects_" "if (false) effects_")
 bug(skips_the_arbiter decide.cpp "if (is_ratified(ready->decision))" "if (true)")
 bug(evicts_before_surveying links.cpp "if (due.empty()) {" "if (false) {")
+
+# In the member's half.
+bug(reports_no_vote member.cpp "if (transaction_ && transaction_->voted) report" "if (false) report")
+bug(adopts_writes_under_the_old_position member.cpp "position_ == program_ && position_.step > 0" "false")
+bug(keeps_what_it_wrote_while_catching_up member.cpp "&& position_ > call_end_)" "&& false)")
+bug(unwinds_the_body_while_it_saves member.cpp "task_ == Task::save ||" "")
+bug(follows_a_peer_into_the_next_call_unwritten member.cpp "saved && saved->opened" "false")

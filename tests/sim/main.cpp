@@ -43,13 +43,14 @@ int main(int argc, char** argv) try {
     all.takeovers += one.takeovers;
     all.decisions_resent += one.decisions_resent;
     all.roll_backs += one.roll_backs;
+    all.saves += one.saves;
     all.evictions += one.evictions;
   }
   fmt::print(
       "{} seeds are clean: {} jobs finished; {} faults, {} takeovers, {} decisions sent again, {} "
-      "evictions of the living, {} roll-backs\n",
+      "evictions of the living, {} roll-backs, {} emergency saves\n",
       count, all.finished, all.faults, all.takeovers, all.decisions_resent, all.evictions,
-      all.roll_backs);
+      all.roll_backs, all.saves);
 } catch (const std::exception& error) {
   std::fflush(stdout);
   std::fprintf(stderr, "%s; %s", error.what(), replay.data());

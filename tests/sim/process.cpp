@@ -36,7 +36,7 @@ void Process::crash() {
 }
 
 void Process::exit() {
-  follower_.value().hang_up();
+  hang_up();
   after(world.up_to(30ms), [this] { die(); });
 }
 

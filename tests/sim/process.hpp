@@ -29,6 +29,7 @@ class Process {
   void after(Duration delay, World::Event event);
   void send_to(Process& peer, World::Event arrival);
   void tell(protocol::Request request) { follower_.value().send(std::move(request)); }
+  void hang_up() { follower_.value().hang_up(); }
   void exit();
 
   bool alive() const noexcept { return alive_; }

@@ -8,9 +8,9 @@ namespace regroup::sim {
 
 using namespace protocol;
 
-void Referee::note_vote(const View& view, Position target, const Trainer& voter,
+void Referee::note_vote(const View& view, const Transaction& transaction, const Trainer& voter,
                         const std::vector<Range>& wanted) {
-  Ballot& ballot = ballots_[{view.stamp(), target}];
+  Ballot& ballot = ballots_[{view.stamp(), transaction.target}];
   for (const Range range : wanted) {
     for (std::uint64_t i = range.begin; i < range.end; ++i) {
       const std::uint64_t value = voter.state()[i];
@@ -19,31 +19,68 @@ void Referee::note_vote(const View& view, Position target, const Trainer& voter,
       ballot.base = value;
     }
   }
-  if (++ballot.votes == view.world()) complete(view, target, ballot.base);
+  if (++ballot.votes == view.world()) complete(view, transaction, voter.position(), ballot.base);
 }
 
-void Referee::complete(const View& view, Position target, std::uint64_t base) {
+std::uint64_t Referee::value_at(Position position) const {
+  const auto found = history_.find(position.before_opening());
+  if (found == history_.end()) return 0;
+  const bool is_written = position.opened && world_.program_writes;
+  return is_written ? changed(found->second, position, 0) : found->second;
+}
+
+void Referee::complete(const View& view, const Transaction& transaction, Position from,
+                       std::uint64_t base) {
   if (view.stamp() != latest_ && view.generation <= latest_.generation && history_.size() > 1) {
     // An evicted member may wake and cast the last vote of a ballot that the others have left.
     return require_that(late_.insert(view.stamp()).second, "two sides both go on");
   }
-  const std::int64_t before = target.section == 0 ? target.step - 1 : target.step;
-  require_that(before < std::ssize(history_) && history_[before] == base,
-               "a step is skipped or applied twice, or the history has forked");
-  // The last step may be done again, if all who had applied it are gone.
-  const bool rolls_back =
-      std::any_of(loads_.upper_bound(latest_), loads_.end(),
-                  [&](const auto& load) { return load.second.first == before; });
-  require_that(before + 2 >= std::ssize(history_) || rolls_back, "committed steps are lost");
-  if (before + 2 < std::ssize(history_)) ++tally.roll_backs;
+  require_that(value_at(from) == base,
+               "a step or a write is skipped or applied twice, or the history has forked");
+  // The last transaction may be done again, if all who had applied it are gone.
+  const bool goes_back = std::distance(history_.upper_bound(from), history_.end()) > 1;
+  const bool rolls_back = std::any_of(loads_.upper_bound(latest_), loads_.end(), [&](auto& load) {
+    return load.second.first.before_opening() == from.before_opening();
+  });
+  require_that(!goes_back || rolls_back, "committed steps are lost");
+  if (goes_back) ++tally.roll_backs;
   latest_ = view.stamp();
-  history_.resize(before + 1);
-  if (target.section == 0) history_.push_back(updated(base, target.step, view.generation));
-  if (world_.policy.can_save() && before % 4 == 0) checkpoint_ = before;
+  history_.erase(history_.upper_bound(from), history_.end());
+  const Position target = transaction.target;
+  if (target != from) {
+    history_[target] = is_write(transaction) ? changed(base, target, view.generation) : base;
+  }
+  const bool is_due = from.opened || (from.section == 0 && from.step % 4 == 0);
+  if (world_.policy.can_save() && is_due) checkpoint_ = {from, base};
 }
 
-std::pair<std::int64_t, std::uint64_t> Referee::load(const View& view) {
-  return loads_.try_emplace(view.stamp(), checkpoint_, history_[checkpoint_]).first->second;
+void Referee::note_save(const View& view, Position position, const State& state) {
+  ++tally.saves;
+  std::uint64_t& saved = saves_[{view.stamp(), position}];
+  for (const std::uint64_t value : state) {
+    if (value == 0) continue;
+    require_that(saved == 0 || saved == value, "two states share one checkpoint");
+    saved = value;
+  }
+}
+
+void Referee::note_rank(const View& view, MemberId member, Rank home) {
+  homes_[member] = home;
+  if (view.world() != world_.policy.world_size) return;
+  std::set<Rank> homes;
+  bool all_at_home = true;
+  for (Rank rank = 0; rank < view.world(); ++rank) {
+    const auto found = homes_.find(view.peer(rank).member);
+    if (found == homes_.end() || found->second >= view.world()) return;
+    homes.insert(found->second);
+    all_at_home = all_at_home && found->second == rank;
+  }
+  require_that(all_at_home || std::ssize(homes) < view.world(),
+               "the job is whole, but a member does not have its rank back");
+}
+
+Referee::Checkpoint Referee::load(const View& view) {
+  return loads_.try_emplace(view.stamp(), checkpoint_).first->second;
 }
 
 void Referee::note_order(MemberId to, const Order& order) {
@@ -56,7 +93,8 @@ void Referee::note_order(MemberId to, const Order& order) {
     }
   } else if (const auto* end = std::get_if<End>(&order)) {
     const Process* process = world_.find(to);
-    const bool lives = process != nullptr && process->alive() && !process->trainer.value().ending();
+    const bool lives =
+        process != nullptr && process->alive() && !process->trainer.value().has_ended();
     if (end->reason == Terminated::Reason::evicted && lives) ++tally.evictions;
   }
 }
@@ -66,10 +104,11 @@ void Referee::note_loss() {
   std::set<Place> staffed;
   for (const auto& process : world_.processes()) {
     const std::optional<Trainer>& trainer = process->trainer;
-    if (!process->alive() || !trainer || !trainer->admitted() || trainer->ending()) continue;
+    if (!process->alive() || !trainer || !trainer->is_active()) continue;
     if (!trainer->leaving()) staffed.insert(trainer->place().value());
     for (std::size_t i = 0; i < State().size(); ++i) {
-      if (trainer->state()[i] != 0) held.emplace(trainer->place().value(), i);
+      if (trainer->state()[i] != 0 && !trainer->is_overwritten())
+        held.emplace(trainer->place().value(), i);
     }
   }
   exposed_ = exposed_ || held.size() < world_.shape.tp * State().size() ||

@@ -24,6 +24,7 @@ struct Tally {
   std::int64_t takeovers = 0;
   std::int64_t decisions_resent = 0;
   std::int64_t roll_backs = 0;
+  std::int64_t saves = 0;      ///< Parts of emergency checkpoints.
   std::int64_t evictions = 0;  ///< Of the living.
 };
 
@@ -36,16 +37,26 @@ class Referee {
  public:
   explicit Referee(const World& world) : world_(world) {}
 
-  void note_vote(const protocol::View& view, protocol::Position target, const Trainer& voter,
+  using Transaction = protocol::MemberMachine::Transaction;
+  /// A position, and the value of every element then.
+  using Checkpoint = std::pair<protocol::Position, std::uint64_t>;
+
+  void note_vote(const protocol::View& view, const Transaction& transaction, const Trainer& voter,
                  const std::vector<protocol::Range>& wanted);
+  /// A member's part of an emergency checkpoint.
+  void note_save(const protocol::View& view, protocol::Position position, const State& state);
+  bool has_save(const protocol::View& view, protocol::Position position) const {
+    return saves_.contains({view.stamp(), position});
+  }
+  /// A member has taken its rank in a view. `home` is the one that its program started with.
+  void note_rank(const protocol::View& view, MemberId member, Rank home);
   void note_order(MemberId to, const protocol::Order& order);
   void note_loss();
   void note_last_gasp() noexcept { gasped_ = true; }
 
-  /// The checkpoint: a step, and the value of every element then.
-  std::pair<std::int64_t, std::uint64_t> load(const protocol::View& view);
+  Checkpoint load(const protocol::View& view);
 
-  bool has_stepped() const noexcept { return history_.size() > 2; }
+  bool has_stepped() const noexcept { return history_.rbegin()->first.step >= 2; }
   /// Whether at some time the living had no copy of some element, or nobody to stay in some place.
   bool was_exposed() const noexcept { return exposed_; }
 
@@ -57,15 +68,21 @@ class Referee {
     std::uint64_t base = 0;
   };
 
-  void complete(const protocol::View& view, protocol::Position target, std::uint64_t base);
+  void complete(const protocol::View& view, const Transaction& transaction, protocol::Position from,
+                std::uint64_t base);
+  /// 0 if the history does not lead there.
+  std::uint64_t value_at(protocol::Position position) const;
 
   const World& world_;
   std::map<std::pair<protocol::Stamp, protocol::Position>, Ballot> ballots_;
-  std::vector<std::uint64_t> history_{1};  ///< The state after each step, as last voted on.
+  /// The state after each step and section, as last voted on.
+  std::map<protocol::Position, std::uint64_t> history_{{{}, 1}};
+  std::map<std::pair<protocol::Stamp, protocol::Position>, std::uint64_t> saves_;
+  std::map<MemberId, Rank> homes_;
   protocol::Stamp latest_;
   std::set<protocol::Stamp> late_;
-  std::int64_t checkpoint_ = 0;
-  std::map<protocol::Stamp, std::pair<std::int64_t, std::uint64_t>> loads_;
+  Checkpoint checkpoint_{{}, 1};
+  std::map<protocol::Stamp, Checkpoint> loads_;
   bool exposed_ = false;
   bool gasped_ = false;
 };

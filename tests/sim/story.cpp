@@ -68,6 +68,7 @@ void Story::set_up() {
                    .checkpoint_dir = world_.one_in(2) ? "saved" : ""};
   world_.slowest_message = kind_ == Kind::anything && world_.one_in(3) ? 150ms : 15ms;
   world_.neighbours_can_kill = world_.one_in(2);
+  world_.program_writes = !world_.one_in(3);
   hosts_ = 1 + world_.below(4);
   if (kind_ == Kind::lost_host || (kind_ != Kind::broken_links && world_.one_in(3))) {
     world_.arbiter.emplace();

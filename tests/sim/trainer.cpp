@@ -11,8 +11,16 @@ namespace regroup::sim {
 
 using namespace protocol;
 
-std::uint64_t updated(std::uint64_t value, std::int64_t step, Generation computed_in) {
-  return ((value ^ (value >> 29)) * 0x9e3779b97f4a7c15 + 2 * (step << 20 | computed_in)) | 1;
+namespace {
+
+/// The last step of each call of run(). 0 stands for a call of once().
+constexpr std::array<std::int64_t, 4> calls{6, 0, 11, last_step};
+
+}  // namespace
+
+std::uint64_t changed(std::uint64_t value, Position target, Generation computed_in) {
+  const std::uint64_t change = target.step << 30 | target.stage() << 20 | computed_in;
+  return ((value ^ (value >> 29)) * 0x9e3779b97f4a7c15 + 2 * change) | 1;
 }
 
 Trainer::Trainer(Process& process) : process_(process), world_(process.world) {}
@@ -30,7 +38,7 @@ void Trainer::send(int index, const std::function<void(Inbox&)>& arrival) {
   Process& peer = world_.at(view_.peer(index).door);
   process_.send_to(peer, [&to = peer.trainer.value(), stamp = view_.stamp(), arrival] {
     arrival(to.inboxes_[stamp]);
-    to.proceed();
+    to.hear_peers();
   });
 }
 
@@ -40,18 +48,17 @@ void Trainer::broadcast(int count, const std::function<void(Inbox&)>& arrival) {
 
 std::vector<MemberId> Trainer::awaited() {
   std::vector<MemberId> members;
-  if (doing_ != Doing::voting && doing_ != Doing::repairing) return members;
-  Inbox& inbox = inboxes_[view_.stamp()];
-  if (doing_ == Doing::repairing && !in_barrier_) {
+  if (wait_ == Wait::pieces) {
     for (const int donor : donors_) members.push_back(view_.peer(donor).member);
-    return members;
   }
-  const bool votes = doing_ == Doing::voting;
+  if (wait_ != Wait::votes && wait_ != Wait::barrier) return members;
+  Inbox& inbox = inboxes_[view_.stamp()];
+  const bool votes = wait_ == Wait::votes;
   for (int index = 0; index < (votes ? view_.world() : view_.participants()); ++index) {
     const MemberId id = view_.peer(index).member;
-    if (!(votes ? inbox.votes[voted_.value()].contains(id) : inbox.repaired.contains(id))) {
-      members.push_back(id);
-    }
+    const bool has_come = votes ? inbox.votes[machine_.transaction().value().target].contains(id)
+                                : inbox.repaired.contains(id);
+    if (!has_come) members.push_back(id);
   }
   return members;
 }
@@ -70,12 +77,20 @@ std::vector<Range> Trainer::wanted() const {
 
 Declaration Trainer::declaration() const {
   const StateDeclaration weights{"w", StateKind::sharded, "dp", DataType::int64, state_.size()};
-  return {.shape = world_.shape, .place = place_, .states = {weights}, .complete = true};
+  return {
+      .shape = world_.shape, .place = place_, .states = {weights}, .complete = true, .home = home_};
 }
 
-/// Also keeps the deadlines that the gate and the lookout do.
+void Trainer::change_state(Position target, Generation computed_in) {
+  for (std::uint64_t& value : state_) {
+    if (value != 0) value = changed(value, target, computed_in);
+  }
+}
+
+/// Also keeps the deadlines of operations, and of waits for the coordinator.
 Heartbeat Trainer::pulse() {
-  Heartbeat heartbeat{position_.step, leaving_, view_.generation, awaited()};
+  Heartbeat heartbeat{machine_.is_admitted() ? position().step : 0, leaving_, view_.generation,
+                      awaited()};
   const Duration waited = world_.now() - since_;
   for (const MemberId id : heartbeat.awaited) {
     const Process* peer = world_.find(id);
@@ -86,179 +101,139 @@ Heartbeat Trainer::pulse() {
       raise({Cause::timeout, view_.generation, id, -1, "it is late"});
     }
   }
-  const bool needs_coordinator =
-      doing_ == Doing::idling || doing_ == Doing::waiting || doing_ >= Doing::saving;
-  if (needs_coordinator && process_.away()) {
-    world_.referee.note_last_gasp();
-    end({doing_ == Doing::finishing ? Terminated::Reason::finished : Terminated::Reason::stopped,
-         "no coordinator answers"});
-  }
+  if (wait_ == Wait::coordinator && process_.away()) lose_coordinator();
   return heartbeat;
 }
 
-// Steps.
+// The machine's tasks.
 
-void Trainer::go_on() {
+void Trainer::next_task() {
   ++epoch_;
-  if (position_ > Position{last_step, 0}) return report(Activity::finished);
-  doing_ = Doing::computing;
-  if (fault_) return report(Activity::stepping);
-  later(40ms, [this] { vote(); });
+  wait_ = Wait::nothing;
+  since_ = world_.now();
+  const Task task = machine_.task();
+  // Step::commit() returns, or throws, as soon as the doubt is over.
+  const bool stays_in_body = task == Task::update || machine_.is_in_doubt();
+  is_in_body_ = task == Task::compute || (is_in_body_ && stays_in_body);
+  const bool communicates =
+      task == Task::load || task == Task::compute || task == Task::publish || task == Task::repair;
+  if (communicates && fault_) {
+    machine_.interrupt();
+    return next_task();
+  }
+  perform(task);
+}
+
+void Trainer::perform(Task task) {
+  switch (task) {
+    case Task::none: return later(10ms, [this] { go_on_with_program(); });
+    case Task::catch_up: return catch_up();
+    case Task::compute: wait_ = Wait::compute; return later(40ms, [this] { vote(); });
+    case Task::update: return later(3ms, [this] { update(); });
+    case Task::report: return report(false);
+    case Task::rebuild: return rebuild();
+    case Task::load: return move_state({});
+    case Task::repair: return move_state(machine_.decision().value().transfers);
+    case Task::resume: return resume();
+    case Task::save: return later(30ms, [this] { save(); });
+    case Task::watch: return watch(8);
+    case Task::end:
+      if (machine_.ending().reason == Terminated::Reason::stopped) process_.tell(machine_.ending());
+      return end(machine_.ending());
+    case Task::discard:
+      if (machine_.is_stale()) state_ = {};
+      break;
+    case Task::adopt:
+    case Task::publish: break;
+    case Task::vote: require_that(false, "a vote has no body");
+  }
+  machine_.done();
+  next_task();
+}
+
+void Trainer::go_on_with_program() {
+  if (calls_begun_ == calls.size()) return report(true);
+  if (calls_begun_ > 0 && world_.program_writes) {
+    change_state(machine_.program().opening(), 0);
+    is_overwritten_ = is_overwritten_ || position() > machine_.program();
+    if (is_overwritten_) world_.referee.note_loss();
+  }
+  const std::int64_t last = calls[calls_begun_++];
+  last == 0 ? machine_.begin_section() : machine_.begin_run(last);
+  next_task();
+}
+
+void Trainer::catch_up() {
+  const bool has_written = std::exchange(is_overwritten_, false);
+  if (has_written) {
+    state_ = loaded_ && loaded_->first == position() ? loaded_->second : State{};
+    if (!fault_) fault_ = {Cause::membership, generation_, MemberId::none, -1, "it has caught up"};
+  }
+  machine_.caught_up(has_written);
+  next_task();
 }
 
 void Trainer::vote() {
   if (fault_) return;
-  const Position target =
-      position_.step < last_step ? position_.after_step() : position_.after_section();
-  voted_ = target;
-  doing_ = Doing::voting;
+  const MemberMachine::Transaction transaction = machine_.transaction().value();
+  machine_.enter_vote();
+  wait_ = Wait::votes;
   since_ = world_.now();
-  world_.referee.note_vote(view_, target, *this, wanted());
-  broadcast(view_.world(), [target, id = process_.member(), yields = yield_ || leaving_](
-                               Inbox& inbox) { inbox.votes[target][id] = yields; });
+  world_.referee.note_vote(view_, transaction, *this, wanted());
+  broadcast(view_.world(),
+            [target = transaction.target, id = process_.member(),
+             yields = yield_ || leaving_](Inbox& inbox) { inbox.votes[target][id] = yields; });
 }
 
-/// Goes on with whatever it is waiting for, if that has come.
-void Trainer::proceed() {
-  if (doing_ != Doing::voting && doing_ != Doing::repairing) return;
-  Inbox& inbox = inboxes_[view_.stamp()];
-  if (doing_ == Doing::voting) {
-    const auto& votes = inbox.votes[voted_.value()];
-    if (std::ssize(votes) < view_.world()) return;
-    const bool yields = voted_->section == 0 && std::any_of(votes.begin(), votes.end(),
-                                                            [](auto vote) { return vote.second; });
-    commit();
-    yields ? report(Activity::stepping) : go_on();
-    return world_.at_bad_moment(process_);
-  }
-  for (const State& piece : inbox.pieces) {
-    for (std::size_t i = 0; i < piece.size(); ++i) state_[i] = piece[i] != 0 ? piece[i] : state_[i];
-  }
-  if (inbox.pieces.size() == donors_.size() && !std::exchange(in_barrier_, true)) {
-    broadcast(view_.participants(),
-              [id = process_.member()](Inbox& to) { to.repaired.insert(id); });
-  }
-  if (std::ssize(inbox.repaired) == view_.participants()) resume();
+void Trainer::update() {
+  require_that(std::exchange(is_in_body_, false),
+               "an update is due, but its body has been unwound");
+  const MemberMachine::Transaction transaction = machine_.transaction().value();
+  if (is_write(transaction)) change_state(transaction.target, view_.generation);
+  machine_.done();
+  if (position() == Position{1, 0}) process_.tell(Heartbeat{1, leaving_, view_.generation});
+  next_task();
+  world_.at_bad_moment(process_);
 }
 
-void Trainer::commit() {
-  const Position target = std::exchange(voted_, std::nullopt).value();
-  for (std::uint64_t& value : state_) {
-    if (value != 0 && target.section == 0) value = updated(value, target.step, view_.generation);
-  }
-  position_ = target;
-  if (target == Position{1, 0}) process_.tell(Heartbeat{1, leaving_, view_.generation});
-}
-
-// Recovery.
-
-/// The training thread notices a little later, and may pass a vote meanwhile.
-void Trainer::raise(Fault fault) {
-  if (fault_ || fault.generation < view_.generation) return;
-  fault_ = std::move(fault);
-  if (doing_ == Doing::computing || doing_ == Doing::voting || doing_ == Doing::repairing) {
-    later(3ms, [this] { report(Activity::stepping); });
-  }
-}
-
-void Trainer::report(Activity activity) {
-  ++epoch_;
-  doing_ = activity == Activity::finished ? Doing::finishing : Doing::waiting;
-  Report report{.generation = view_.generation,
-                .activity = activity,
-                .declaration = declaration(),
-                .leaving = leaving_,
-                .retired = closed_};
-  if (admitted_) {
-    report.fault = fault_;
-    report.progress = Progress{position_, voted_};
-    report.reloading = reloading_;
-    for (std::uint64_t i = 0; i < state_.size(); ++i) {
-      if (state_[i] != 0) report.holdings.push_back({0, no_seat, {i, i + 1}});
-    }
+void Trainer::report(bool has_finished) {
+  wait_ = Wait::coordinator;
+  has_finished_ = has_finished;
+  Report report = machine_.report(view_.generation);
+  if (has_finished) report.activity = Activity::finished;
+  report.declaration = declaration();
+  report.leaving = leaving_;
+  if (machine_.is_admitted()) report.fault = fault_;
+  for (std::uint64_t i = 0; i < state_.size(); ++i) {
+    if (state_[i] != 0) report.holdings.push_back({0, no_seat, {i, i + 1}});
   }
   process_.tell(std::move(report));
 }
 
-void Trainer::obey(Order order) {
-  if (ending_) return;
-  if (auto* stop = std::get_if<Stop>(&order)) {
-    raise(std::move(stop->fault));
-  } else if (std::holds_alternative<Yield>(order)) {
-    yield_ = true;
-  } else if (std::holds_alternative<Summons>(order)) {
-    process_.tell(Backtrace{});
-  } else if (auto* ending = std::get_if<End>(&order)) {
-    end(std::move(*ending));
-  } else if (const auto* offer = std::get_if<Offer>(&order)) {
-    require_that(!admitted_ && !place_, "a member that has a place is offered one");
-    // Every founder has died before declaring the mesh. Job::set_mesh() is not modelled.
-    if (!offer->shape && !fits(world_.shape, offer->world)) return end({});
-    place_ = place_of(Mesh(offer->world, world_.shape), offer->rank);
-    later(60ms, [this] { report(Activity::stepping); });
-  } else if (const auto* decision = std::get_if<Decision>(&order)) {
-    follow(*decision);
-  }
-}
-
-void Trainer::follow(const Decision& decision) {
-  const View& view = decision.view;
-  if (world_.verbose()) {
-    world_.trace(
-        process_,
-        fmt::format("follows action {} into generation {} of term {}: {} ranks at step {}{}{}",
-                    static_cast<int>(decision.action), view.generation, view.term, view.world(),
-                    decision.position.step, decision.reload ? ", reloading" : "",
-                    decision.cut_short ? ", cut short" : ""));
-  }
-  const bool starts = decision.action == Decision::Action::start;
-  require_that(doing_ == (starts ? Doing::idling : Doing::waiting), "a decision comes unasked");
-  const auto progress = admitted_ ? std::optional(Progress{position_, voted_}) : std::nullopt;
-  require_that(!admitted_ || position_ <= decision.position, "a survivor's committed step is lost");
-  switch (standing(progress, decision.position)) {
-    case Standing::roll_forward: commit(); break;
-    case Standing::current: break;
-    case Standing::stale:
-      state_ = {};
-      position_ = decision.position;
-      break;
-  }
-  voted_.reset();
-  if (decision.action == Decision::Action::last_gasp) {
-    doing_ = Doing::saving;
-    return later(30ms, [this] { process_.tell(Saved{}); });
-  }
-
+void Trainer::install(const View& view) {
   view_ = view;
   self_ = view.index_of(process_.member()).value();
-  admitted_ = true;
-  yield_ = false;
-  hold_ = decision.hold;
-  if (fault_ && fault_->generation < view.generation) fault_.reset();
-  if (decision.cut_short) fault_ = lost_in_recovery(view.generation);
-  if (self_ < view.world()) {
-    const Place place = place_of(Mesh(view.world(), world_.shape), self_);
-    require_that(place_.value_or(place) == place, "a member is given another place");
-    place_ = place;
-  }
-  if (starts) {
-    view_.shape = world_.shape;
-    process_.tell(declaration());
-  }
-  closed_ = decision.action == Decision::Action::close;
-  loads_ = starts || decision.reload;
-  closed_ ? resume() : repair(decision);
+  if (self_ >= view.world()) return;
+  const Place place = place_of(Mesh(view.world(), world_.shape), self_);
+  require_that(place_.value_or(place) == place, "a member is given another place");
+  place_ = place;
+  home_ = home_.value_or(self_);
+  world_.referee.note_rank(view, process_.member(), *home_);
 }
 
-void Trainer::repair(const Decision& decision) {
-  reloading_ = loads_;
-  if (loads_) state_ = {};
-  if (fault_) return report(Activity::stepping);
-  doing_ = Doing::repairing;
-  since_ = world_.now();
-  in_barrier_ = false;
+void Trainer::rebuild() {
+  const Decision& decision = machine_.decision().value();
+  install(decision.view);
+  if (decision.reload) state_ = {};
+  machine_.done();
+  next_task();
+}
+
+/// A load ends with a barrier of the ranks, and a repair with one of the donors too.
+void Trainer::move_state(const std::vector<Transfer>& transfers) {
+  wait_ = Wait::pieces;
   donors_.clear();
-  for (const Transfer& transfer : decision.transfers) {
+  for (const Transfer& transfer : transfers) {
     if (transfer.to == self_) donors_.push_back(transfer.from);
     if (transfer.from != self_) continue;
     State piece{};
@@ -268,31 +243,173 @@ void Trainer::repair(const Decision& decision) {
     }
     send(transfer.to, [piece](Inbox& inbox) { inbox.pieces.push_back(piece); });
   }
-  proceed();
+  if (machine_.task() == Task::load) {
+    for (int donor = view_.world(); donor < view_.participants(); ++donor) {
+      inboxes_[view_.stamp()].repaired.insert(view_.peer(donor).member);
+    }
+  }
+  hear_peers();
+}
+
+/// Keeps only what the new layout wants.
+void Trainer::settle() {
+  const bool loads = machine_.task() == Task::load;
+  const auto [stored_at, stored] = loads ? world_.referee.load(view_) : Referee::Checkpoint{};
+  State kept{};
+  for (const Range range : wanted()) {
+    for (std::uint64_t i = range.begin; i < range.end; ++i) {
+      kept[i] = loads ? stored : state_[i];
+    }
+  }
+  state_ = kept;
+  if (loads) {
+    loaded_ = {stored_at, state_};
+    machine_.loaded(stored_at);
+  } else {
+    machine_.done();
+    world_.referee.note_loss();  // A member may have died since it entered the barrier.
+  }
+  next_task();
 }
 
 void Trainer::resume() {
-  if (self_ >= view_.world()) {
-    admitted_ = false;
-    state_ = {};
-    if (!loads_ && !closed_) world_.referee.note_loss();
-    return report(Activity::stepping);
+  if (self_ == 0) process_.tell(Resumed{view_.generation, position().step});
+  if (!machine_.has_rank()) state_ = {};
+  machine_.done();
+  next_task();
+}
+
+void Trainer::save() {
+  const View& view = machine_.is_alone() ? view_ : machine_.decision().value().view;
+  world_.referee.note_save(view, position(), state_);
+  if (machine_.is_alone()) {
+    machine_.done();
+    return next_task();
   }
-  if (loads_) {
-    const auto [step, value] = world_.referee.load(view_);
-    position_ = {step, 0};
-    state_.fill(value);
-    reloading_ = false;
+  wait_ = Wait::coordinator;
+  process_.tell(Saved{});
+}
+
+void Trainer::watch(int polls_left) {
+  const Position target = machine_.transaction().value().target;
+  std::optional<Position> found;
+  for (const Position position : {target, target.opening()}) {
+    if (world_.referee.has_save(view_, position)) found = position;
   }
-  State kept{};
-  for (const Range range : closed_ ? std::vector<Range>{} : wanted()) {
-    for (std::uint64_t i = range.begin; i < range.end; ++i) kept[i] = state_[i];
+  if (!found && polls_left > 0) return later(50ms, [this, polls_left] { watch(polls_left - 1); });
+  machine_.found_peer(found);
+  next_task();
+}
+
+// Events.
+
+/// Goes on with whatever it is waiting for, if that has come.
+void Trainer::hear_peers() {
+  if (wait_ != Wait::votes && wait_ != Wait::pieces && wait_ != Wait::barrier) return;
+  Inbox& inbox = inboxes_[view_.stamp()];
+  if (wait_ == Wait::votes) {
+    const auto& votes = inbox.votes[machine_.transaction().value().target];
+    if (std::ssize(votes) < view_.world()) return;
+    machine_.pass_vote(std::ranges::any_of(votes, [](auto vote) { return vote.second; }));
+    return next_task();
   }
-  state_ = kept;
-  // A member may have died since it entered the barrier.
-  if (!loads_ && !closed_) world_.referee.note_loss();
-  if (self_ == 0) process_.tell(Resumed{view_.generation, position_.step});
-  hold_ && !closed_ ? report(Activity::stepping) : go_on();
+  for (const State& piece : inbox.pieces) {
+    for (std::size_t i = 0; i < piece.size(); ++i) state_[i] = piece[i] != 0 ? piece[i] : state_[i];
+  }
+  if (wait_ == Wait::pieces && inbox.pieces.size() == donors_.size()) {
+    wait_ = Wait::barrier;
+    broadcast(view_.participants(),
+              [id = process_.member()](Inbox& to) { to.repaired.insert(id); });
+  }
+  if (std::ssize(inbox.repaired) == view_.participants()) settle();
+}
+
+/// The training thread notices a little later, and may pass a vote meanwhile.
+void Trainer::raise(Fault fault) {
+  if (fault_ || fault.generation < generation_) return;
+  fault_ = std::move(fault);
+  if (wait_ == Wait::nothing || wait_ == Wait::coordinator) return;
+  later(3ms, [this] {
+    machine_.interrupt();
+    next_task();
+  });
+}
+
+void Trainer::obey(Order order) {
+  if (has_ended()) return;
+  if (auto* stop = std::get_if<Stop>(&order)) {
+    raise(std::move(stop->fault));
+  } else if (std::holds_alternative<Yield>(order)) {
+    yield_ = true;
+  } else if (std::holds_alternative<Summons>(order)) {
+    process_.tell(Backtrace{});
+  } else if (auto* ending = std::get_if<End>(&order)) {
+    end(std::move(*ending));
+  } else if (const auto* offer = std::get_if<Offer>(&order)) {
+    accept(*offer);
+  } else if (auto* decision = std::get_if<Decision>(&order)) {
+    follow(std::move(*decision));
+  }
+}
+
+void Trainer::accept(const Offer& offer) {
+  require_that(wait_ == Wait::coordinator, "an offer comes unasked");
+  require_that(machine_.is_admitted() ? offer.rank == Offer::same_rank : !place_,
+               "a member that has a place is offered one");
+  if (!machine_.is_admitted()) {
+    // Every founder has died before declaring the mesh. Job::set_mesh() is not modelled.
+    if (!offer.shape && !fits(world_.shape, offer.world)) return end({});
+    place_ = place_of(Mesh(offer.world, world_.shape), offer.rank);
+    home_ = offer.rank;
+  }
+  machine_.accept(offer);
+  wait_ = Wait::nothing;
+  machine_.is_admitted() ? next_task() : later(50ms, [this] { next_task(); });
+}
+
+void Trainer::follow(Decision decision) {
+  const View& view = decision.view;
+  if (world_.verbose()) {
+    world_.trace(
+        process_,
+        fmt::format("follows action {} into generation {} of term {}: {} ranks at step {}, "
+                    "stage {}{}{}",
+                    static_cast<int>(decision.action), view.generation, view.term, view.world(),
+                    decision.position.step, decision.position.stage(),
+                    decision.reload ? ", reloading" : "", decision.cut_short ? ", cut short" : ""));
+  }
+  const bool starts = decision.action == Decision::Action::start;
+  require_that(
+      wait_ == Wait::coordinator && machine_.task() == (starts ? Task::none : Task::report),
+      "a decision comes unasked");
+  require_that(!machine_.is_admitted() || position() <= decision.position,
+               "a survivor's committed step is lost");
+  generation_ = view.generation;
+  yield_ = false;
+  if (fault_ && fault_->generation < generation_) fault_.reset();
+  if (decision.cut_short) fault_ = lost_in_recovery(generation_);
+  if (starts) {
+    install(view);
+    view_.shape = world_.shape;
+    process_.tell(declaration());
+    machine_.start();
+  } else {
+    machine_.decide(std::move(decision), process_.member());
+  }
+  next_task();
+}
+
+void Trainer::lose_coordinator() {
+  world_.referee.note_last_gasp();
+  if (machine_.task() == Task::none) {
+    return end({has_finished_ ? Terminated::Reason::finished : Terminated::Reason::failed,
+                "no coordinator answers"});
+  }
+  process_.hang_up();
+  machine_.task() == Task::save
+      ? machine_.done()
+      : machine_.lose_coordinator(world_.policy.can_save(), "no coordinator answers");
+  next_task();
 }
 
 void Trainer::end(End end) {
@@ -300,7 +417,7 @@ void Trainer::end(End end) {
   world_.trace(process_, "ends: " + end.message);
   ending_ = std::move(end);
   ++epoch_;
-  doing_ = Doing::idling;
+  wait_ = Wait::nothing;
   process_.exit();
 }
 

@@ -7,21 +7,34 @@
 #include <optional>
 #include <set>
 
-#include "protocol/messages.hpp"
+#include "protocol/member.hpp"
 
 namespace regroup::sim {
 
 class Process;
 class World;
 
-/// One sharded array. Each element is a hash of all the updates that it has had; 0 if not held.
+/// One sharded array. Each element is a hash of all the changes that it has had; 0 if not held.
 using State = std::array<std::uint64_t, 12>;
 
 inline constexpr std::int64_t last_step = 16;
 
-std::uint64_t updated(std::uint64_t value, std::int64_t step, Generation computed_in);
+/// What the transaction that leads to `target`, or the program's write before that opening, makes
+/// of an element.
+std::uint64_t changed(std::uint64_t value, protocol::Position target, Generation computed_in);
 
-/// Does what src/job does with the protocol, on a toy state: compute, vote, update, and recover.
+/// Whether its update changes the state.
+inline bool is_write(const protocol::MemberMachine::Transaction& transaction) {
+  using Kind = protocol::MemberMachine::Transaction::Kind;
+  return transaction.kind == Kind::step || transaction.kind == Kind::section;
+}
+
+/// Drives the production MemberMachine with timers and a toy state, as Job::Impl does with threads
+/// and tensors. It takes no decision of the protocol itself. Its program is
+///
+///     run(6); write; once(write); write; run(11); write; run(16);
+///
+/// and each body has its commit point in the middle.
 class Trainer {
  public:
   explicit Trainer(Process& process);
@@ -30,23 +43,23 @@ class Trainer {
   void obey(protocol::Order order);
   void request_leave() { leaving_ = true; }
 
-  bool admitted() const noexcept { return admitted_; }
+  /// It takes part in a view, and has not given up.
+  bool is_active() const noexcept {
+    return machine_.is_admitted() && !machine_.is_alone() && !ending_;
+  }
   bool leaving() const noexcept { return leaving_; }
-  protocol::Position position() const noexcept { return position_; }
+  protocol::Position position() const noexcept { return machine_.position(); }
   const std::optional<protocol::Place>& place() const noexcept { return place_; }
   const State& state() const noexcept { return state_; }
-  const std::optional<protocol::End>& ending() const noexcept { return ending_; }
+  /// Its program has written the state on its way to the job's call.
+  bool is_overwritten() const noexcept { return is_overwritten_; }
+  bool has_ended() const noexcept { return ending_ || machine_.is_alone(); }
 
  private:
-  enum class Doing : std::uint8_t {
-    idling,
-    computing,
-    voting,
-    waiting,
-    repairing,
-    saving,
-    finishing
-  };
+  using Task = protocol::MemberMachine::Task;
+
+  /// What it is blocked on.
+  enum class Wait : std::uint8_t { nothing, compute, votes, pieces, barrier, coordinator };
 
   /// What has come over the data path in one generation.
   struct Inbox {
@@ -61,43 +74,59 @@ class Trainer {
   std::vector<MemberId> awaited();
   std::vector<protocol::Range> wanted() const;
   protocol::Declaration declaration() const;
+  void change_state(protocol::Position target, Generation computed_in);
 
-  void go_on();
+  void next_task();
+  void perform(Task task);
+  void go_on_with_program();
+  void catch_up();
   void vote();
-  void proceed();
-  void commit();
-  void raise(Fault fault);
-  void report(protocol::Activity activity);
-  void follow(const protocol::Decision& decision);
-  void repair(const protocol::Decision& decision);
+  void update();
+  void report(bool has_finished);
+  void install(const protocol::View& view);
+  void rebuild();
+  void move_state(const std::vector<protocol::Transfer>& transfers);
+  void settle();
   void resume();
+  void save();
+  void watch(int polls_left);
+
+  void hear_peers();
+  void raise(Fault fault);
+  void accept(const protocol::Offer& offer);
+  void follow(protocol::Decision decision);
+  void lose_coordinator();
   void end(protocol::End end);
 
   Process& process_;
   World& world_;
-  Doing doing_ = Doing::idling;
+  protocol::MemberMachine machine_;
+  Wait wait_ = Wait::coordinator;
   protocol::Time since_{};
   int epoch_ = 0;  ///< Voids the timers of whatever it did before.
-  std::optional<Fault> fault_;
   std::optional<protocol::End> ending_;
-  std::map<protocol::Stamp, Inbox> inboxes_;
+
+  // What the fault latch and the client hold.
+  Generation generation_ = 0;
+  std::optional<Fault> fault_;
+  bool yield_ = false;
+  bool leaving_ = false;
+
+  // The program.
+  std::size_t calls_begun_ = 0;
+  bool is_in_body_ = false;  ///< Past the start of a body, which has not been unwound.
+  bool has_finished_ = false;
 
   protocol::View view_;
   int self_ = -1;
   std::optional<protocol::Place> place_;
-  bool admitted_ = false;
-  bool leaving_ = false;
-  bool yield_ = false;
-  bool hold_ = false;
-  bool closed_ = false;
+  std::optional<Rank> home_;
+  std::map<protocol::Stamp, Inbox> inboxes_;
+  std::vector<int> donors_;  ///< One for each transfer that it receives.
 
   State state_{};
-  protocol::Position position_;
-  std::optional<protocol::Position> voted_;
-  bool reloading_ = true;
-  bool loads_ = false;
-  std::vector<int> donors_;  ///< One for each transfer that it receives.
-  bool in_barrier_ = false;
+  bool is_overwritten_ = false;
+  std::optional<std::pair<protocol::Position, State>> loaded_;
 };
 
 }  // namespace regroup::sim

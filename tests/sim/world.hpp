@@ -67,6 +67,7 @@ class World {
   std::optional<Arbiter> arbiter;
   Duration slowest_message = 2ms;
   bool neighbours_can_kill = true;
+  bool program_writes = true;  ///< To its state, between its calls.
   /// Runs when a process has just done something that it would be awkward to die after.
   std::function<void(Process&)> at_bad_moment = [](Process&) {};
   Referee referee{*this};

@@ -104,8 +104,11 @@ Launcher::Launcher(const RunArguments& arguments, Options options,
   for (int index = 0; index < arguments.workers + arguments.spares; ++index) {
     Slot& slot = slots_.emplace_back();
     slot.local_rank = index;
+    // Scripts test RANK to learn whether they are distributed, so a spare needs one too. It is the
+    // node's last, since rank 0 often has extra work, such as writing files.
+    slot.rank = arguments.node() * arguments.workers + std::min(index, arguments.workers - 1);
     if (index < arguments.workers && arguments.node() < arguments.min_nodes) {
-      slot.founder = arguments.node() * arguments.workers + index;
+      slot.founder = slot.rank;
     }
     slot.start_at = Clock::now();
   }
@@ -133,8 +136,9 @@ Duration Launcher::oversee() {
 }
 
 void Launcher::start(Slot& slot) {
-  const auto rank = slot.founder ? std::optional(std::to_string(*slot.founder)) : std::nullopt;
+  const std::string rank = std::to_string(slot.rank);
   const Variables variables{{"REGROUP_COORDINATOR", liaison_.address()},
+                            {"REGROUP_SPARE", slot.founder ? std::nullopt : std::optional("1")},
                             {"RANK", rank},
                             {"ROLE_RANK", rank},
                             {"LOCAL_RANK", std::to_string(slot.local_rank)},
@@ -261,6 +265,7 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   if (exit.status == 2) abandon(2, fmt::format("process {} reports wrong usage", pid));
   if (forced_status_) return;
   if (news.joined) slot.founder.reset();
+  if (news.home >= 0) slot.rank = news.home;
   slot.early_deaths = news.joined ? 0 : slot.early_deaths + 1;
 
   const std::string death = fmt::format("process {} {}", pid, to_string(exit));

@@ -41,6 +41,8 @@ class Launcher {
   /// A place for a worker on this machine. A restarted worker gets the dead one's.
   struct Slot {
     int local_rank = 0;
+    /// The next worker's RANK: that of the last one that had a rank in this slot, if any has.
+    Rank rank = 0;
     std::optional<Rank> founder;  ///< Until a process in it has joined the job.
     int restarts = 0;
     int early_deaths = 0;

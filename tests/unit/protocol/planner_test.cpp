@@ -82,20 +82,20 @@ std::vector<Candidate> survivors_of(const Mesh& mesh, const std::set<Rank>& dead
 TEST(Seating, ASpareTakesTheVacantRankAndNobodyMoves) {
   std::vector<Candidate> candidates = survivors_of(Mesh(4, {.tp = 2}), {1});
   candidates.emplace_back();
-  EXPECT_EQ(seat({.tp = 2}, 4, candidates, 1, 4), (std::vector{0, 3, 1, 2}));
+  EXPECT_EQ(seat({.tp = 2}, 4, candidates, 1, 4, 4), (std::vector{0, 3, 1, 2}));
 }
 
 TEST(Seating, SurvivorsOfBrokenCopiesCombine) {
   const std::vector<Candidate> candidates = survivors_of(Mesh(6, {.tp = 2}), {0, 3});
   std::vector<Rank> former;
-  for (const int index : seat({.tp = 2}, 6, candidates, 1, 6))
+  for (const int index : seat({.tp = 2}, 6, candidates, 1, 6, 6))
     former.push_back(candidates[index].rank);
   EXPECT_EQ(former, (std::vector{4, 5, 2, 1}));
 }
 
 TEST(Seating, NoWorldWithoutEveryPlaceOrBelowTheLeast) {
-  EXPECT_TRUE(seat({.tp = 2}, 4, survivors_of(Mesh(4, {.tp = 2}), {0, 2}), 1, 4).empty());
-  EXPECT_TRUE(seat({}, 4, survivors_of(Mesh(4), {0}), 4, 4).empty());
+  EXPECT_TRUE(seat({.tp = 2}, 4, survivors_of(Mesh(4, {.tp = 2}), {0, 2}), 1, 4, 4).empty());
+  EXPECT_TRUE(seat({}, 4, survivors_of(Mesh(4), {0}), 4, 4, 4).empty());
 }
 
 /// A job after step 10.

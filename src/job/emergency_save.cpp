@@ -23,23 +23,11 @@ bool poll(Duration patience, const std::function<bool()>& condition) {
 
 }  // namespace
 
-/// The coordinator ends the job once every member has saved or died.
-void Job::Impl::gasp(const View& view) {
-  enter(trace::Phase::save);
-  if (archive_) archive_->gasp(holder(view), position_.step);
-  client_->send(Saved{});
-  while (client_->await()) continue;
-  await_cover(view);
-  throw Terminated(Reason::stopped, "the coordinator was lost while the job was stopping");
-}
-
-/// With no coordinator, the files stand in for the reports. Each member writes what it has
-/// committed. One that has voted, and sees a peer's part of the next step, knows that the peer has
-/// passed the vote, and follows.
-void Job::Impl::gasp_alone() {
-  if (!admitted_) throw Terminated(Reason::finished, "the coordinator is gone; this spare leaves");
+void Job::Impl::lose_coordinator() {
   const std::string why =
       to_string(latch_.fault().value_or(Fault{})) + "; the coordinator is gone or silent";
+  machine_.lose_coordinator(archive_ && !retired(), why);
+  if (!machine_.is_alone()) return;
   if (std::optional<Fault> fault = latch_.fault(); fault && fault->cause != Cause::membership) {
     if (fault->cause == Cause::timeout) {  // Whom it has waited for may have been waiting too.
       fault->member = MemberId::none;
@@ -49,32 +37,53 @@ void Job::Impl::gasp_alone() {
   }
   enter(trace::Phase::save);
   latch_.end(Terminated(Reason::failed, why));  // Hangs up, in case it is only silent.
-  if (!archive_ || reload_ || roll_back_to_ || retired() || closed_) {
-    throw Terminated(Reason::stopped, why);
-  }
-
-  if (position_.step > 0) archive_->gasp(holder(view_), position_.step);
-  const bool may_follow = transaction_ && transaction_->voted && transaction_->target.section == 0;
-  const Duration patience = std::min(options_.heartbeat_timeout, options_.grace_period / 2);
-  if (may_follow && poll(patience, [&] { return archive_->begun(view_, position_.step + 1); })) {
-    commit();
-    archive_->gasp(holder(view_), position_.step);
-  }
-  await_cover(view_);
-  throw Terminated(Reason::stopped, why);
 }
 
-void Job::Impl::await_cover(const View& view) {
-  if (!archive_ || position_.step == 0) return;
-  poll(options_.grace_period, [&] {
-    return archive_->publish({view.run, view.generation, position_.step});
+void Job::Impl::save_emergency_checkpoint() {
+  if (!machine_.is_alone()) {
+    reach(Point::decided);
+    enter(trace::Phase::save);
+  }
+  saved_in_ = machine_.is_alone() ? view_ : machine_.decision().value().view;
+  if (archive_ && step() > 0) archive_->gasp(holder(*saved_in_), machine_.position());
+  if (!machine_.is_alone()) {
+    // The coordinator ends the job once every member has saved or died.
+    client_->send(Saved{});
+    while (client_->await()) continue;
+  }
+  machine_.done();
+}
+
+void Job::Impl::watch_for_peer() {
+  const Position target = machine_.transaction().value().target;
+  std::optional<Position> found;
+  poll(std::min(options_.heartbeat_timeout, options_.grace_period / 2), [&] {
+    for (const Position position : {target, target.opening()}) {
+      if (archive_->begun(view_, position)) found = position;
+    }
+    return found.has_value();
   });
+  machine_.found_peer(found);
+}
+
+/// No coordinator says when the others have saved, so it waits until the parts add up.
+void Job::Impl::give_up() {
+  if (saved_in_ && archive_ && step() > 0) {
+    poll(options_.grace_period, [&] { return archive_->publish(*saved_in_, machine_.position()); });
+  }
+  throw Terminated(machine_.ending().reason, machine_.ending().message);
+}
+
+void Job::Impl::end(const Terminated& ending) {
+  note_end(ending);
+  throw Terminated(*ending_);
 }
 
 /// Only a whole checkpoint makes a stop one that can be resumed from.
-void Job::Impl::end(const Terminated& ending) {
+void Job::Impl::note_end(const Terminated& ending) {
   latch_.end(ending);
-  if (ending_) throw Terminated(*ending_);
+  if (ending_) return;
+  timing_.reset();
   ending_ = ending;
   if (ending.reason() == Reason::drained && gate_.device_is_stuck()) {
     ending_ = Terminated(Reason::failed, "NCCL's abort has hung, so this member has left the job");
@@ -87,7 +96,6 @@ void Job::Impl::end(const Terminated& ending) {
                     : Terminated(Reason::failed, fmt::format("{}; {}", ending.what(), problem));
   }
   record_end(*ending_);
-  throw Terminated(*ending_);
 }
 
 void Job::Impl::record_end(const Terminated& end) {

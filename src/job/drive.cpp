@@ -1,0 +1,200 @@
+// The program's calls, and the loop that carries out the tasks of the member's state machine.
+
+#include <utility>
+
+#include "job/job_impl.hpp"
+
+namespace regroup {
+namespace {
+
+constexpr std::size_t max_reason_bytes = 1000;
+
+}  // namespace
+
+using Reason = Terminated::Reason;
+
+void Job::Impl::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
+  begin_call("run()");
+  require(last_step >= 0 && body, "run() needs a body, and a last step of 0 or more");
+  require(!retired(), "state or a publish hook has been destroyed, so the job's steps are over");
+  seal();
+  last_step_ = last_step;
+  machine_.begin_run(last_step);
+  drive(body);
+}
+
+bool Job::Impl::once(const std::function<void()>& body) {
+  begin_call("once()");
+  require(body != nullptr, "once() needs a body");
+  bool ran = false;
+  machine_.begin_section();
+  drive([&](Step& section) {
+    reach(Point::section);
+    body();
+    section.on_commit([&] { ran = true; });
+  });
+  if (!ran) missed_start_up();
+  return ran;
+}
+
+Recovery Job::Impl::recover(bool at_full_size) {
+  begin_call("recover()");
+  require(latch_.tripped() || machine_.lifecycle() == Lifecycle::stranded,
+          "there is no fault to recover from; abort() makes one");
+  needs_full_size_ = at_full_size;
+  machine_.begin_recovery(protocol::Activity::raw);
+  drive({});
+  needs_full_size_ = false;
+  launcher_.update([&](WorkerNews& news) { news.reached[2] = last_recovery_.generation; });
+  return last_recovery_;
+}
+
+void Job::Impl::stop(std::string_view reason) {
+  begin_call("stop()");
+  require(!reason.empty(), "stop() needs a reason");
+  if (machine_.is_admitted()) {
+    stop_reason_ = reason.substr(0, max_reason_bytes);
+    abort(Cause::application, reason);
+    machine_.begin_recovery(protocol::Activity::raw);
+    drive({});  // It returns only if the other ranks have finished.
+  }
+  end(Terminated(Reason::failed, std::string(reason)));
+}
+
+void Job::Impl::begin_call(const char* name) const {
+  require(!busy_, "{} cannot be called from a step, a section or a hook", name);
+  if (ending_) throw Terminated(*ending_);
+}
+
+void Job::Impl::drive(const Body& body) {
+  const Busy busy(busy_);
+  examiner_.follow_this_thread();
+  try {
+    while (machine_.task() != Task::none) attempt_task(body);
+  } catch (const Terminated& ending) {
+    end(ending);
+  } catch (...) {
+    if (ending_) throw;
+    abort(Cause::application, "it threw: " + describe_current_exception());
+    timing_.reset();
+    recovery_.reset();
+    const bool is_undone = machine_.transaction() && undo_transaction();
+    machine_.abandon_call();
+    was_abandoned_ = true;
+    if (is_undone) run_restore_hooks();
+    throw;
+  }
+  was_abandoned_ = false;
+  launcher_.update([&](WorkerNews& news) {
+    news.reached = {machine_.program().step, machine_.program().section, news.reached[2]};
+  });
+}
+
+void Job::Impl::attempt_task(const Body& body) {
+  try {
+    perform_task(body);
+  } catch (const StepAborted& aborted) {
+    interrupt(aborted);
+  } catch (const device::Error& error) {
+    act_on(error.finding());
+    // Even a mild error may have cut a roll-forward short, which peers count on.
+    if (recovery_ || machine_.task() == Task::update) {
+      throw Terminated(Reason::failed,
+                       fmt::format("the device has failed in a recovery: {}", error.what()));
+    }
+    abort(Cause::device, error.what());
+    timing_.reset();
+    machine_.interrupt();
+  }
+  note_position();
+}
+
+void Job::Impl::perform_task(const Body& body) {
+  switch (machine_.task()) {
+    // Between calls.
+    case Task::catch_up: return catch_up();
+    case Task::adopt: return adopt_writes();
+    case Task::load: return load();
+
+    // A transaction.
+    case Task::compute: return compute(body);
+    case Task::update: return update();
+    case Task::publish: return after_commit();
+
+    // A recovery: all report, follow the commit rule, move to the new view, fetch what they lack,
+    // and go on. A new fault starts it again.
+    case Task::report: return report();
+    case Task::discard: return discard();
+    case Task::rebuild: return rebuild();
+    case Task::repair: return repair();
+    case Task::resume: return resume();
+
+    // The job cannot go on.
+    case Task::save: return save_emergency_checkpoint();
+    case Task::watch: return watch_for_peer();
+    case Task::end: return give_up();
+
+    case Task::vote:  // compute() goes through it.
+    case Task::none: REGROUP_CHECK(false);
+  }
+}
+
+void Job::Impl::interrupt(const StepAborted& aborted) {
+  // If the program threw this itself, the latch is not tripped yet.
+  abort(Cause::application, aborted.fault().evidence);
+  timing_.reset();
+  machine_.interrupt();
+}
+
+void Job::Impl::note_position() {
+  const std::int64_t step = machine_.position().step;
+  if (!machine_.is_admitted() || committed_step_ == step) return;
+  // The coordinator must not take a job that has trained for one that may start afresh.
+  if (committed_step_.exchange(step) == 0) client_->send(pulse());
+}
+
+/// Ends the generation for this member alone, where the others need not be told.
+void Job::Impl::halt(std::string why) {
+  latch_.raise({Cause::membership, generation_, MemberId::none, -1, std::move(why)});
+  at_boundary_ = true;
+}
+
+void Job::Impl::abort(Cause cause, std::string_view reason) {
+  latch_.raise(
+      {cause, generation_, member_, rank_, std::string(reason.substr(0, max_reason_bytes))});
+}
+
+void Job::Impl::roll_back(std::int64_t step, std::string_view reason) {
+  require(machine_.task() == Task::compute && declaration_.complete,
+          "roll_back() must be called from the body of a step, before its commit point");
+  require(step >= 0 && step <= this->step(), "cannot roll back to step {} from step {}", step,
+          this->step());
+  require(archive_.has_value(), "roll_back() needs a checkpoint folder");
+  machine_.request_roll_back(step);
+  abort(Cause::precision, reason);
+  latch_.check();
+  std::abort();  // A tripped latch throws.
+}
+
+/// Work that peers count on this member to finish. If it cannot, the member must go.
+void Job::Impl::run_locally(const char* where, const std::function<void()>& work) {
+  const NoOperations local(gate_, where);
+  try {
+    work();
+  } catch (...) {
+    throw Terminated(Reason::failed,
+                     fmt::format("the program threw {}: {}", where, describe_current_exception()));
+  }
+}
+
+std::string Job::Impl::describe_current_exception() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an unknown exception";
+  }
+}
+
+}  // namespace regroup
