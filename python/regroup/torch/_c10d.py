@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,9 +18,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 import regroup
-from regroup import Options, StepAborted, UsageError
+from regroup import Options, UsageError
 from regroup.torch import _session
 from regroup.torch._process_group import ProcessGroup
+from regroup.torch._replay import Entry
 
 NAME = "regroup"
 
@@ -35,10 +37,7 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
     c10d.rendezvous = functools.partial(_rendezvous, c10d.rendezvous)
     c10d._new_process_group_helper = functools.partial(_declare, c10d._new_process_group_helper)
-    for name in ("broadcast_object_list", "scatter_object_list", "recv_object_list"):
-        wrapper = _forgiving(getattr(c10d, name))
-        setattr(c10d, name, wrapper)
-        setattr(dist, name, wrapper)
+    c10d.broadcast_object_list = dist.broadcast_object_list = _replaying(c10d.broadcast_object_list)
     c10d.batch_isend_irecv = dist.batch_isend_irecv = _batching(c10d.batch_isend_irecv)
 
 
@@ -157,18 +156,20 @@ def _batching(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _forgiving(function: Callable[..., Any]) -> Callable[..., Any]:
-    """If its transfers did nothing, `function` would unpickle memory that nobody has written."""
+def _replaying(broadcast_object_list: Callable[..., Any]) -> Callable[..., Any]:
+    """The source keeps its own objects. One that has started late must take those that its rank
+    sent at first, so it goes through the recorded transfers as a receiver."""
+    signature = inspect.signature(broadcast_object_list)
 
-    @functools.wraps(function)
+    @functools.wraps(broadcast_object_list)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        if not _session.forgives():
-            return function(*arguments, **keywords)
-        session = _session.current()
-        try:
-            with session.strictly():
-                return function(*arguments, **keywords)
-        except StepAborted:
-            return None
+        call = signature.bind(*arguments, **keywords)
+        group = call.arguments.get("group") or dist.GroupMember.WORLD
+        if isinstance(group, ProcessGroup) and _session.current().stage is _session.Stage.start_up:
+            record, stream = _session.current().record, str(group.core.index)
+            # The sizes travel first, and then the objects.
+            if record.has(Entry(stream, record.next_number(stream) + 1, (), None)):
+                call.arguments.update(src=None, group_src=(group.rank() + 1) % group.size())
+        return broadcast_object_list(*call.args, **call.kwargs)
 
     return wrapper

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import struct
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from typing import Any
 
 import torch
@@ -53,9 +53,11 @@ def _describe(value: Any, contents: bytearray) -> Any:
     if kind in _PLAIN:
         return value
     if kind is list:
-        return [_describe(item, contents) for item in value]
+        return [item if type(item) in _PLAIN else _describe(item, contents) for item in value]
     if kind is tuple:
         return {"tuple": _describe(list(value), contents)}
+    if kind is deque:
+        return {"deque": [_describe(list(value), contents), value.maxlen]}
     if kind in _MAPPINGS.values():
         return {kind.__name__: _describe([list(item) for item in value.items()], contents)}
     if kind is bytes:
@@ -72,7 +74,7 @@ def _describe(value: Any, contents: bytearray) -> Any:
         return {"numpy": [value.dtype.str, shape, _append(value.tobytes(), contents)]}
     raise UsageError(
         f"it holds a {kind.__qualname__}, but only None, numbers, strings, bytes, tensors, NumPy "
-        "arrays, lists, tuples and dictionaries can be protected"
+        "arrays, lists, tuples, deques and dictionaries can be protected"
     )
 
 
@@ -84,6 +86,8 @@ def _rebuild(node: Any, contents: bytes) -> Any:
     ((kind, body),) = node.items()
     if kind == "tuple":
         return tuple(_rebuild(body, contents))
+    if kind == "deque":
+        return deque(_rebuild(body[0], contents), body[1])
     if kind == "bytes":
         return contents[slice(*body)]
     if kind == "tensor":

@@ -3,6 +3,7 @@
 A trial step on scratch parameters shows which tensors the optimizer will make, and each gets a slot
 of protected memory. The real optimizer still makes them itself, so that their first values are its
 own. After every update, a tensor that is new, or that it has rebound, is moved into its slot.
+What the trial cannot show, such as the state of a layer that is frozen now, goes to the heap.
 """
 
 from __future__ import annotations
@@ -14,23 +15,55 @@ import torch
 from torch.optim import Optimizer
 
 import regroup
-from regroup import Protection, Registration, UsageError
+from regroup import Protection, UsageError
+from regroup.torch._heap import Heap, Key
 from regroup.torch._state import Arena, Form, Part, Values, matches
-from regroup.torch._tensors import local
+from regroup.torch._tensors import is_distributed, local
 
-_BYTES_PER_PARAMETER = 128  # For state that is not tensors, such as SparseAdam's step.
+_MEMBERS = ("params", "param_names")
+
+
+class Parameters:
+    """Every protected parameter, numbered alike on all members, as they run the same script."""
+
+    def __init__(self) -> None:
+        self.all: list[torch.Tensor] = []
+        self.names: list[str] = []
+        self._numbers: dict[int, int] = {}
+
+    def add(self, name: str, parameter: torch.Tensor) -> bool:
+        """Returns whether it is new."""
+        if parameter in self:
+            return False
+        self._numbers[id(parameter)] = len(self.all)
+        self.all.append(parameter)
+        self.names.append(name)
+        return True
+
+    def number(self, parameter: torch.Tensor) -> int:
+        if parameter not in self:
+            raise UsageError(
+                "an optimizer has gained a parameter that was made inside a step or a section, "
+                "which a replacement would not have. Make it between two runs, or before the first"
+            )
+        return self._numbers[id(parameter)]
+
+    def __contains__(self, parameter: object) -> bool:
+        return id(parameter) in self._numbers
 
 
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Each group's hyperparameters, which schedulers change."""
     return [
-        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        {key: value for key, value in group.items() if key not in _MEMBERS}
         for group in optimizer.param_groups
     ]
 
 
 def put_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
     for group, values in zip(optimizer.param_groups, settings, strict=True):
+        for key in [key for key in group if key not in values and key not in _MEMBERS]:
+            del group[key]
         for key, value in values.items():
             if isinstance(group.get(key), torch.Tensor) and isinstance(value, torch.Tensor):
                 group[key].detach().copy_(value)  # A captured graph reads it where it is.
@@ -58,6 +91,7 @@ def _try_step(
     vars(shadow).pop("step", None)  # A scheduler's wrapper, which is bound to the real one.
     shadow.param_groups = [{**group, "params": [scratch]}]
     shadow.state = defaultdict(dict)
+    shadow._is_trial = True
     shadow._optimizer_step_pre_hooks = shadow._optimizer_step_post_hooks = OrderedDict()
     try:
         with torch.random.fork_rng([scratch.device] if scratch.is_cuda else []):
@@ -87,82 +121,133 @@ def _foresee(optimizer: Optimizer) -> list[dict[Any, Form]]:
     return foreseen
 
 
-def _dress(slot: torch.Tensor, form: Form) -> torch.Tensor:
-    if form.spec is None:
+def _as_distributed(slot: torch.Tensor, spec: Any) -> torch.Tensor:
+    if spec is None:
         return slot.detach()
     from torch.distributed.tensor import DTensor
 
-    spec = form.spec
     return DTensor.from_local(
         slot, spec.mesh, spec.placements, run_check=False, shape=spec.shape, stride=spec.stride
     )
 
 
 class OptimizerState(Part):
-    def __init__(self, name: str, optimizer: Optimizer, capacity: int) -> None:
-        self._name = name
-        self._optimizer = optimizer
-        self._parameters = parameters_of(optimizer)
-        foreseen = _foresee(optimizer)
+    """Its parameter groups, their settings, and each parameter's state.
+
+    An index counts the parameters that the optimizer had at first, and then all protected ones.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        parameters: Parameters,
+        heap: Heap,
+        *,
+        capacity: int = 0,
+        foresees: bool = True,
+    ) -> None:
+        self._name, self._optimizer, self._known, self.heap = name, optimizer, parameters, heap
+        self._first = parameters_of(optimizer)
+        self._indices = {id(each): index for index, each in enumerate(self._first)}
+        self._first_groups = self._groups()
+        self.is_late = not foresees
+        foreseen = _foresee(optimizer) if foresees else []
         places = [(i, key, form) for i, forms in enumerate(foreseen) for key, form in forms.items()]
         self._arena = Arena(form for _, _, form in places)
         self._slots = {
-            (index, key): (number, _dress(slot, form))
+            (index, key): (number, _as_distributed(slot, form.spec))
             for number, ((index, key, form), slot) in enumerate(zip(places, self._arena.slots))
         }
-        capacity += _BYTES_PER_PARAMETER * len(self._parameters)
-        self._rest = Values(name, self._collect, self._distribute, capacity)
+        self._in_heap: list[tuple[int, Any, bool]] = []  # With whether it is a DTensor.
+        self._filled, self._others = bytearray(), list[list[Any]]()
+        self.values = Values(name, self._collect, self._distribute, capacity=capacity)
 
-    def declare(self, job: regroup.Job, group: regroup.Group) -> list[Registration]:
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
+        self.gather()
         tensors = self._arena.declare(job, group, self._name, Protection.replicated)
-        return tensors + self._rest.declare(job, group)
+        return tensors + self.values.declare(job, group)
 
-    def store(self) -> None:
-        self._rest.store()
+    def memory(self) -> list[torch.Tensor]:
+        return list(self._arena.blocks.values())
 
-    def load(self) -> None:
-        self._rest.load()
-
-    def _collect(self) -> dict[str, Any]:
-        """Moves tensors into their slots, and returns which are filled and all other state."""
-        if len(parameters_of(self._optimizer)) != len(self._parameters):
-            raise UsageError("the optimizer has gained or lost parameters since the first step")
-        filled = bytearray(len(self._slots))
-        others = []
-        for index, parameter in enumerate(self._parameters):
-            state = self._optimizer.state.get(parameter, {})
+    def gather(self) -> dict[Key, torch.Tensor]:
+        """Moves tensors into their slots, and returns those that have none. The heap must take
+        those, and `bind_heap` follow, before `values` is stored."""
+        self._filled, self._others, self._in_heap = bytearray(len(self._slots)), [], []
+        homeless = {}
+        states = self._optimizer.state
+        by_index = {self._index(each): state for each, state in states.items() if state}
+        for index, state in sorted(by_index.items()):
             for key, value in state.items():
                 if not isinstance(value, torch.Tensor):
-                    others.append([index, key, value])
+                    self._others.append([index, key, value])
                     continue
                 number, slot = self._slots.get((index, key), (0, None))
-                if value is not slot or local(slot).data_ptr() != self._home(number).data_ptr():
-                    state[key] = self._adopt(index, key, value)
-                filled[number] = 1
-        return {"settings": settings_of(self._optimizer), "filled": bytes(filled), "others": others}
+                home = None if slot is None else self._arena.slots[number]
+                if home is not None and value is slot and local(slot).data_ptr() == home.data_ptr():
+                    self._filled[number] = 1
+                elif home is not None and matches(local(value), home):
+                    home.copy_(local(value).detach())
+                    local(slot).data = home  # The optimizer may have written `state[key].data = `.
+                    state[key], self._filled[number] = slot, 1
+                else:
+                    self._in_heap.append((index, key, is_distributed(value)))
+                    homeless[self._name, index, key] = value
+        self._in_heap.sort(key=repr)
+        return homeless
 
-    def _home(self, number: int) -> torch.Tensor:
-        return self._arena.slots[number]
+    def has_groups(self, collected: dict[str, Any]) -> bool:
+        """Whether the optimizer's parameter groups are those of that state."""
+        return bool((collected.get("groups") or self._first_groups) == self._groups())
 
-    def _adopt(self, index: int, key: Any, value: torch.Tensor) -> torch.Tensor:
-        number, slot = self._slots.get((index, key), (0, None))
-        if slot is None or not matches(local(value), self._home(number)):
-            raise UsageError(
-                f"the optimizer has made {key!r} for parameter {index}, of shape "
-                f"{tuple(value.shape)} and type {value.dtype}, which its first step did not"
-            )
-        self._home(number).copy_(local(value).detach())
-        local(slot).data = self._home(number)  # It may have written `state[key].data = ...`.
-        return slot
+    def _index(self, parameter: torch.Tensor) -> int:
+        index = self._indices.get(id(parameter))
+        return len(self._first) + self._known.number(parameter) if index is None else index
+
+    def _parameter(self, index: int) -> torch.Tensor:
+        first = len(self._first)
+        return self._first[index] if index < first else self._known.all[index - first]
+
+    def _groups(self) -> list[dict[str, list[Any]]]:
+        return [
+            {key: list(group[key]) for key in _MEMBERS if key in group}
+            | {"params": [self._index(each) for each in group["params"]]}
+            for group in self._optimizer.param_groups
+        ]
+
+    def bind_heap(self) -> None:
+        for index, key, is_dtensor in self._in_heap:
+            parameter, slot = self._parameter(index), self.heap.slots[self._name, index, key]
+            state = self._optimizer.state[parameter]
+            if key not in state or local(state[key]).data_ptr() != slot.data_ptr():
+                state[key] = _as_distributed(slot, parameter._spec if is_dtensor else None)
+
+    def _collect(self) -> dict[str, Any]:
+        groups = self._groups()
+        return {
+            "settings": settings_of(self._optimizer),
+            "filled": bytes(self._filled),
+            "others": self._others,
+            "groups": None if groups == self._first_groups else groups,
+            "heap": self._in_heap,
+        }
 
     def _distribute(self, collected: dict[str, Any]) -> None:
+        groups, saved = self._optimizer.param_groups, collected.get("groups") or self._first_groups
+        groups[:] = [*groups, *({} for _ in saved)][: len(saved)]
+        for group, members in zip(groups, saved):
+            group.update({key: list(values) for key, values in members.items()})
+            group["params"] = [self._parameter(index) for index in members["params"]]
         put_settings(self._optimizer, collected["settings"])
+
         state = self._optimizer.state
-        for parameter in self._parameters:
-            state.pop(parameter, None)
-            parameter.grad = None
+        state.clear()
         for (index, key), (number, slot) in self._slots.items():
             if collected["filled"][number]:
-                state[self._parameters[index]][key] = slot
+                local(slot).data = self._arena.slots[number]
+                state[self._first[index]][key] = slot
         for index, key, value in collected["others"]:
-            state[self._parameters[index]][key] = value
+            state[self._parameter(index)][key] = value
+        self._in_heap = collected.get("heap", [])
+        self.bind_heap()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 import regroup
 from regroup import UsageError
-from regroup.torch._session import Session
+from regroup.torch._session import Session, Stage
+from regroup.torch._start_up_transfer import TryAgain, begin_transfer
 from regroup.torch._transfer import Transfer, counts, joined, uneven
 from regroup.torch._work import Work
 
@@ -38,6 +40,20 @@ def _root(options: Any) -> int:
     return 0 if options is None else int(getattr(options, "rootRank", options))
 
 
+def _operation(method: Callable[..., Work]) -> Callable[..., Work]:
+    """Each try costs the job a fault, so the job's own limits end the loop."""
+
+    @functools.wraps(method)
+    def wrapper(*arguments: Any, **keywords: Any) -> Work:
+        while True:
+            try:
+                return method(*arguments, **keywords)
+            except TryAgain:
+                continue
+
+    return wrapper
+
+
 class ProcessGroup(dist.ProcessGroup):
     """It outlives every recovery, while its size and this member's rank in it may change.
 
@@ -52,10 +68,12 @@ class ProcessGroup(dist.ProcessGroup):
         self._coalesced: list[Work] | None = None
 
     def rank(self) -> int:
-        return self.core.rank
+        stand_in = self._session.stand_in
+        return stand_in[0] if stand_in and self is dist.GroupMember.WORLD else self.core.rank
 
     def size(self) -> int:
-        return self.core.size
+        stand_in = self._session.stand_in
+        return stand_in[1] if stand_in and self is dist.GroupMember.WORLD else self.core.size
 
     # PyTorch's C++ calls the camel-case names. Without getSize(), DDP would go on dividing by the
     # size that the group began with.
@@ -88,8 +106,9 @@ class ProcessGroup(dist.ProcessGroup):
             return self._allreduce_sparse(tensors[0], opts)
         return self.allreduce_coalesced(tensors, opts)
 
+    @_operation
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
-        transfer = self._transfer()
+        transfer = self._transfer(is_alike=True)
         for tensor in tensors:
             transfer.reduce(
                 tensor, tensor, _op(opts), lambda i, o, op: transfer.batch.all_reduce(i, o, op=op)
@@ -116,6 +135,7 @@ class ProcessGroup(dist.ProcessGroup):
             tensor.copy_(total.coalesce())
         return Work(self._session.works, [tensor], lambda: None)
 
+    @_operation
     def reduce(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work:
         tensor, root = _only(_listed(tensors)), opts.rootRank
         transfer = self._transfer()
@@ -127,6 +147,7 @@ class ProcessGroup(dist.ProcessGroup):
         )
         return self._start(transfer, [tensor], opts)
 
+    @_operation
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
@@ -147,6 +168,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
+    @_operation
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
@@ -160,20 +182,29 @@ class ProcessGroup(dist.ProcessGroup):
                 lambda i, o, op: transfer.batch.reduce_scatter(i, o, op=op),
                 offset,
             )
-            if self._session.forgives:
+            if transfer.stages:
                 transfer.instead(output, terms.reshape(-1)[offset : offset + output.numel()])
         return self._start(transfer, outputs, opts)
 
     # Movements.
 
+    @_operation
     def barrier(self, opts: Any = None) -> Work:
-        transfer = self._transfer()
+        session = self._session
+        is_between_calls = session.training is not None and session.stage is Stage.between_calls
+        if is_between_calls and self is dist.GroupMember.WORLD:
+            # As a section it outlives a fault, and a worker that is catching up skips it.
+            assert session.training is not None
+            session.training._once(lambda: None)
+            return Work(session.works, [], lambda: None)
+        transfer = self._transfer(is_alike=True)
         transfer.batch.barrier()
         return self._start(transfer, [], opts)
 
+    @_operation
     def broadcast(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work:
         tensor, root = _only(_listed(tensors)), _root(opts)
-        transfer = self._transfer()
+        transfer = self._transfer(is_alike=True)
         values = transfer.read(tensor) if self.rank() == root else transfer.write(tensor)
         transfer.batch.broadcast(values, root)
         return self._start(transfer, [tensor], opts)
@@ -183,13 +214,14 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         return self.allgather_coalesced([[part] for part in _only(outputs)], [_only(inputs)], opts)
 
+    @_operation
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
         """`outputs` has a list for each rank, with a tensor for each input."""
         if any(len(each) != len(inputs) for each in outputs):
             raise UsageError(f"all_gather: each rank's list needs {len(inputs)} tensors")
-        transfer = self._transfer()
+        transfer = self._transfer(is_alike=True)
         for index, tensor in enumerate(inputs):
             parts = self._one_each([each[index] for each in outputs])
             whole = transfer.write_each(parts)
@@ -201,15 +233,17 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
+    @_operation
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        transfer = self._transfer()
+        transfer = self._transfer(is_alike=True)
         for output, tensor in zip(outputs, inputs, strict=True):
             transfer.batch.all_gather(transfer.read(tensor), transfer.write(output))
             transfer.instead(output, tensor)
         return self._start(transfer, outputs, opts)
 
+    @_operation
     def gather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
@@ -224,6 +258,7 @@ class ProcessGroup(dist.ProcessGroup):
             transfer.instead(part, tensor)
         return self._start(transfer, parts, opts)
 
+    @_operation
     def scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
@@ -239,6 +274,7 @@ class ProcessGroup(dist.ProcessGroup):
         transfer.batch.scatter(whole, transfer.write(output), root)
         return self._start(transfer, [output], opts)
 
+    @_operation
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
@@ -253,6 +289,7 @@ class ProcessGroup(dist.ProcessGroup):
             transfer.instead(output, tensor)
         return self._start(transfer, outputs, opts)
 
+    @_operation
     def all_to_all_single(
         self,
         output: Tensor,
@@ -271,23 +308,26 @@ class ProcessGroup(dist.ProcessGroup):
         transfer.instead(output, input)
         return self._start(transfer, [output], opts)
 
+    @_operation
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work:
-        transfer = self._transfer(is_collective=False)
-        transfer.batch.send(transfer.read(_only(tensors)), peer)
+        transfer = self._transfer()
+        transfer.send(_only(tensors), peer)
         return self._start(transfer, tensors)
 
+    @_operation
     def recv(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work:
-        transfer = self._transfer(is_collective=False)
-        transfer.batch.recv(transfer.write(_only(tensors)), peer)
+        transfer = self._transfer()
+        transfer.recv(_only(tensors), peer)
         return self._start(transfer, tensors)
 
+    @_operation
     def exchange(self, messages: Sequence[dist.P2POp]) -> Work:
-        transfer = self._transfer(is_collective=False)
+        transfer = self._transfer()
         for each in messages:
             if each.op is dist.isend:
-                transfer.batch.send(transfer.read(each.tensor), each.group_peer)
+                transfer.send(each.tensor, each.group_peer)
             else:
-                transfer.batch.recv(transfer.write(each.tensor), each.group_peer)
+                transfer.recv(each.tensor, each.group_peer)
         return self._start(transfer, [each.tensor for each in messages])
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work:
@@ -312,8 +352,8 @@ class ProcessGroup(dist.ProcessGroup):
 
         return Work(self._session.works, [], wait_for_all)
 
-    def _transfer(self, is_collective: bool = True) -> Transfer:
-        return Transfer(self._session, self.core, is_collective)
+    def _transfer(self, is_alike: bool = False) -> Transfer:
+        return begin_transfer(self._session, self.core, is_alike)
 
     def _start(self, transfer: Transfer, results: Sequence[Tensor], opts: Any = None) -> Work:
         work = transfer.start(list(results), opts)

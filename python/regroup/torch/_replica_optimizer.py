@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import array
 import copy
-import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,13 +16,16 @@ from torch.optim import Optimizer
 
 import regroup
 from regroup import UsageError
+from regroup.torch import _session
+from regroup.torch._gradients import CARRIED_GRADIENTS
 from regroup.torch._layouts import TrainerBuffers
 from regroup.torch._optimizer_state import parameters_of, settings_of
 from regroup.torch._shards import GRANULE, Rule, Shards
 from regroup.torch._tensors import is_distributed, is_expert
+from regroup.torch._unsharded import Unsharded
 
 if TYPE_CHECKING:
-    from regroup.torch._training import Step
+    from regroup.torch._step import Step
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,27 @@ class StepResult:
     """Before clipping. Infinite if the step was skipped."""
     skipped: bool
     """A gradient was not finite or, in exact mode, too large. The step commits, and is a no-op."""
+
+
+@dataclass
+class _Attempt:
+    """What the optimizer has been given in one attempt at a step."""
+
+    step: Step | None = None
+    losses: list[float] = field(default_factory=list)
+    terms: int = 0
+    with_gradient: set[int] = field(default_factory=set)  # The ids of those parameters.
+    overflowed: bool = False
+    was_accumulated: bool = False  # By the script or `Step.backward`, one microbatch at a time.
+    # Of the last `Step.backward`, whose gradients still lie in the parameters.
+    last_loss: float | None = None
+    last_factor: float = 1.0
+    last_versions: list[int] | None = None
+    # Once the gradients are reduced.
+    result: StepResult | None = None
+    settings: object = None
+    updates: list[Callable[[], None]] = field(default_factory=list)
+    has_stepped: bool = False
 
 
 class ReplicaOptimizer(Optimizer):
@@ -78,66 +102,65 @@ class ReplicaOptimizer(Optimizer):
         self._exact = exact
         self._unit = 2.0**-fraction_bits if exact else 1.0
         self._shards: list[Shards] = []
-        self._attempt: tuple[int, int] | None = None
-        self._losses: list[float] = []
-        self._terms = 0
-        self._overflowed = self._stepped = False
+        self._unsharded: list[Unsharded] = []  # One, once it is protected.
+        self._attempt = _Attempt()
+        self._has_dropped_gradients = False
 
     def accumulate(self, step: Step, loss: torch.Tensor | float | None = None) -> None:
         """Takes the parameters' gradients, and clears them. `loss` is one microbatch's mean.
 
-        Exact mode needs a call after each microbatch's backward pass. Otherwise it is optional.
+        `Step.backward` calls it. A script that calls `backward` itself does, after each microbatch.
         """
-        self._begin(step)
+        attempt = self._begin(step)
+        attempt.was_accumulated = True
         if loss is not None:
-            self._losses.append(float(loss.detach() if isinstance(loss, torch.Tensor) else loss))
-        if not self._has_gradients():
-            return
-        self._terms += 1
-        if self._exact and self._terms > len(step.microbatches):
-            raise UsageError("exact mode takes one set of gradients for each microbatch")
-        # Which terms are too large must not depend on the number of ranks.
-        limit = 2.0**62 / step.global_microbatches
-        for shards in self._shards:
-            for parameter, sums in zip(shards.parameters, shards.sums):
-                term = self._take(parameter)
-                if term is None or parameter.numel() == 0:
-                    continue
-                if self._exact:
-                    term = (term.float() / self._unit).round_()
-                    self._overflowed = self._overflowed or not term.abs().max().item() < limit
-                    term = term.long()
-                sums.add_(term)
-        self.zero_grad()
-        for each in self._terms_in_buffers():
-            each.zero_()
+            attempt.last_loss = float(loss.detach() if isinstance(loss, torch.Tensor) else loss)
+        self._take_gradients(step)
 
-    def step(self, step: Step, *, loss_scale: float = 1.0) -> StepResult:
-        """Reduces the gradients, and hands the update to `step`. Every rank calls it, once.
+    def step(self, step: Step | None = None, *, loss_scale: float = 1.0) -> StepResult:
+        """Reduces the gradients, and updates. Every rank calls it, once in a step.
 
-        The gradient is the sum over the data-parallel ranks, divided by the step's global
-        microbatches and by `loss_scale`. The update uses the hyperparameters as they are now.
+        With no argument it is the step's commit point, like any optimizer's `step`. Given the step,
+        it hands the update to that, and uses the hyperparameters as they are now.
+
+        The gradient is the sum over all microbatches, divided by their number and by `loss_scale`.
         """
         if not 0 < loss_scale < math.inf:
             raise UsageError(f"loss_scale must be positive and finite, not {loss_scale}")
-        self._begin(step)
-        if self._exact and len(step.microbatches) > 1 and self._has_gradients():
-            raise UsageError("exact mode needs accumulate() after each backward pass")
-        self.accumulate(step)
-        self._stepped = True
-        for shards in self._shards:
-            shards.reduce()
-        squares, loss = self._totals()
-        scale = self._unit / step.global_microbatches / loss_scale
-        norm = math.sqrt(squares) * scale
-        skipped = not math.isfinite(norm)
-        if not skipped:
-            if self._max_norm is not None:
-                scale *= min(1.0, self._max_norm / (norm + 1e-6))
-            for shards in self._shards:
-                settings = copy.deepcopy(settings_of(self))
-                step.on_update(functools.partial(shards.update, scale, settings))
-        return StepResult(loss / step.global_microbatches, math.inf if skipped else norm, skipped)
+        if callable(step):
+            raise UsageError("ReplicaOptimizer takes no closure; call it first")
+        training = _session.training()
+        current = step or (training and training.current_step)
+        if not current or (step is None and self._buffers is not None):
+            raise UsageError(
+                "call step() in the body given to Training.run(), and with buffers= give it the step"
+            )
+        attempt = self._attempt if self._attempt.step is current else self._begin(current)
+        if attempt.has_stepped:
+            raise UsageError(f"the optimizer has already stepped in step {current.number}")
+        result = attempt.result or self._reduce(current, loss_scale)
+        if attempt.settings != repr((settings_of(self), loss_scale)):
+            raise UsageError(
+                "this optimizer's gradients were reduced at the commit point, and its settings have "
+                "changed since. Change them, and pass any loss_scale, before the first step()"
+            )
+        attempt.has_stepped = True
+        if step is None:
+            current.commit()
+        for update in attempt.updates:
+            update() if current.committed else current.on_update(update)
+        attempt.updates = []
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also drops what `accumulate` has taken, unless it has been reduced."""
+        super().zero_grad(set_to_none)
+        self._has_dropped_gradients = False
+        attempt = self._attempt
+        if attempt.result is None and (attempt.terms or attempt.last_versions is not None):
+            self._attempt = _Attempt(attempt.step)
+            for each in (*self._shards, *self._unsharded):
+                each.clear()
 
     def state_dict(self) -> dict[str, Any]:
         raise UsageError("no rank holds this optimizer's state; the job's checkpoints save it")
@@ -157,14 +180,17 @@ class ReplicaOptimizer(Optimizer):
     def _is_expert(self, parameter: torch.Tensor) -> bool:
         return is_expert(parameter) or bool(self._buffers and self._buffers.is_expert(parameter))
 
-    def _parts(self, name: str, capacity: int, group: str) -> Iterator[tuple[Shards, str]]:
+    def _parts(
+        self, job: regroup.Job, name: str, capacity: int, group: str
+    ) -> Iterator[tuple[Shards, str]]:
         """The dense parameters' state and the experts', each with the group of its copies."""
-        self._shards = []
+        self._shards, self._unsharded = [], []
+        adopted, exact = self._buffers is not None, self._exact
+        sharded = {id(each) for each in self._parameters}
         for expert, label, copies in ((False, name, group), (True, f"{name}/experts", "expert_dp")):
             parameters = [each for each in self._parameters if self._is_expert(each) == expert]
             if not parameters:
                 continue
-            adopted, exact = self._buffers is not None, self._exact
             shards = Shards(
                 label, self, parameters, self._rule, exact=exact, adopted=adopted, capacity=capacity
             )
@@ -173,6 +199,9 @@ class ReplicaOptimizer(Optimizer):
             )
             self._shards.append(shards)
             yield shards, copies
+        self._unsharded = [
+            Unsharded(job, job.group(group), self, sharded, self._rule, exact, adopted)
+        ]
 
     def _terms_in_buffers(self) -> list[torch.Tensor]:
         """The trainer's buffers hold the sums themselves, except in exact mode."""
@@ -180,8 +209,118 @@ class ReplicaOptimizer(Optimizer):
             return []
         return [each.main_grad for each in self._parameters]
 
+    def _gradient_versions(self) -> list[int]:
+        return [-1 if each.grad is None else each.grad._version for each in parameters_of(self)]
+
+    def _before_backward(self, step: Step) -> None:
+        if self._attempt.step is step and self._attempt.last_versions is not None:
+            self._take_gradients(step)
+
+    def _after_backward(self, step: Step, loss: torch.Tensor, factor: float) -> None:
+        """The gradients stay in the parameters for now, where `_reduce` can see if they change."""
+        if self._buffers is None and not self._has_gradients():
+            return  # The loss was another model's.
+        attempt = self._begin(step)
+        if self._exact and (factor != 1 or step._passes.is_one_batch):
+            raise UsageError(
+                "exact mode needs each microbatch's gradient by itself: use step.batches(), and "
+                "keep DDP and FSDP out of the loss"
+            )
+        attempt.was_accumulated, attempt.last_factor = True, factor
+        microbatches = len(step.microbatches) if step._passes.is_one_batch else 1
+        attempt.last_loss = float(loss.detach()) * microbatches
+        attempt.last_versions = self._gradient_versions()
+
+    def _before_vote(self, step: Step, *, in_body: bool) -> None:
+        """Nothing may communicate after the commit point, where this one may yet be stepped."""
+        attempt = self._attempt if self._attempt.step is step else _Attempt()
+        if attempt.result is not None or not (attempt.terms or self._has_gradients()):
+            return
+        if in_body and step._passes.has_made_gradients:
+            self._reduce(step, 1.0)
+
+    def _after_step(self) -> None:
+        attempt, self._attempt = self._attempt, _Attempt()
+        if not attempt.has_stepped and (attempt.terms or attempt.last_versions is not None):
+            self._has_dropped_gradients = True
+
+    def _take_gradients(self, step: Step) -> None:
+        attempt = self._attempt
+        loss, factor = attempt.last_loss, attempt.last_factor
+        attempt.last_loss, attempt.last_factor, attempt.last_versions = None, 1.0, None
+        if loss is not None and not step._passes.is_padding:
+            attempt.losses.append(loss)
+        if not self._has_gradients():
+            return
+        if self._has_dropped_gradients:
+            raise UsageError(CARRIED_GRADIENTS)
+        attempt.terms += 1
+        if self._exact and attempt.terms > len(step.microbatches):
+            raise UsageError("exact mode takes one set of gradients for each microbatch")
+        # Which terms are too large must not depend on the number of ranks. Each rank of cp gives
+        # a term of its own for each microbatch.
+        limit = 2.0**62 / (step._total * self._shards[0].job.mesh.shape.cp)
+        places = [pair for each in self._shards for pair in zip(each.parameters, each.sums)]
+        places += [pair for each in self._unsharded for pair in each.sums()]
+        for parameter, sums in () if step._passes.is_padding else places:
+            term = self._take(parameter)
+            if term is None or parameter.numel() == 0:
+                continue
+            attempt.with_gradient.add(id(parameter))
+            if self._exact:
+                term = (term.float() / self._unit).round_()
+                attempt.overflowed = attempt.overflowed or not term.abs().max().item() < limit
+                sums.add_(term.long())
+            else:
+                sums.add_(term, alpha=1 / factor)
+        super().zero_grad()
+        for each in self._terms_in_buffers():
+            each.zero_()
+
+    def _reduce(self, step: Step, loss_scale: float) -> StepResult:
+        attempt = self._begin(step)
+        if attempt.last_versions not in (None, self._gradient_versions()):
+            raise UsageError(
+                "the script has changed gradients that ReplicaOptimizer has yet to reduce, as "
+                "clip_grad_norm_ would. Give the optimizer max_norm= instead"
+            )
+        is_one_sum = attempt.last_versions is None and self._has_gradients()
+        if self._exact and len(step.microbatches) > 1 and is_one_sum:
+            raise UsageError("exact mode needs accumulate() after each backward pass")
+        if is_one_sum and not attempt.was_accumulated and self._buffers is None:
+            attempt.last_factor = step._passes.factor_of_plain_backward(self._exact)
+        self._take_gradients(step)
+
+        masks = [self._has_gradient(each.group, each.parameters) for each in self._shards]
+        for shards in self._shards:
+            shards.reduce()
+        for each in self._unsharded:
+            each.reduce(self._has_gradient(each.group, each.parameters()))
+        squares, loss = self._totals()
+        scale = self._unit / step._total / loss_scale
+        norm = math.sqrt(squares) * scale
+        skipped = not math.isfinite(norm)
+        if not skipped:
+            if self._max_norm is not None:
+                scale *= min(1.0, self._max_norm / (norm + 1e-6))
+            settings = copy.deepcopy(settings_of(self))
+            for shards, mask in zip(self._shards, masks):
+                attempt.updates.append(partial(shards.apply, shards.plan(mask, scale, settings)))
+            attempt.updates += [partial(each.apply, scale, settings) for each in self._unsharded]
+        attempt.settings = repr((settings_of(self), loss_scale))
+        attempt.result = StepResult(loss / step._total, math.inf if skipped else norm, skipped)
+        return attempt.result
+
+    def _has_gradient(self, group: regroup.Group, parameters: list[torch.Tensor]) -> list[bool]:
+        """On any rank. A trainer's own buffers hold a gradient for all that it trains."""
+        if self._buffers is not None or not parameters:
+            return [each.requires_grad for each in parameters]
+        mask = bytearray(id(each) in self._attempt.with_gradient for each in parameters)
+        group.all_reduce(mask, op=regroup.ReduceOp.max)
+        return [bool(each) for each in mask]
+
     def _has_gradients(self) -> bool:
-        if any(parameter.grad is not None for parameter in self._parameters):
+        if any(parameter.grad is not None for parameter in parameters_of(self)):
             return True
         return any(each.any() for each in self._terms_in_buffers())
 
@@ -191,26 +330,33 @@ class ReplicaOptimizer(Optimizer):
             return term
         return parameter.main_grad if term is None else parameter.main_grad + term
 
-    def _begin(self, step: Step) -> None:
-        """Another attempt at the same step is in another generation."""
+    def _begin(self, step: Step) -> _Attempt:
         if not self._shards:
-            raise UsageError("give the ReplicaOptimizer to Training.protect() before run()")
-        attempt = (self._shards[0].job.generation, step.number)
-        if attempt != self._attempt:
-            self._attempt, self._losses, self._terms = attempt, [], 0
-            self._overflowed = self._stepped = False
-        if self._stepped:
-            raise UsageError(f"the optimizer has already stepped in step {step.number}")
+            raise UsageError(
+                "give the ReplicaOptimizer to Training.protect() before the first run()"
+            )
+        if self._attempt.step is not step:
+            self._attempt = _Attempt(step)
+            for each in self._unsharded:
+                each.clear()
+        if self._attempt.result is not None:
+            raise UsageError(
+                f"the optimizer has already reduced its gradients in step {step.number}"
+            )
+        return self._attempt
 
     def _totals(self) -> tuple[float, float]:
         """The sums of all squares and all losses, with no rounding that depends on the sharding."""
         job = self._shards[0].job
-        squares = [math.inf] if self._overflowed else []
+        squares = [math.inf] if self._attempt.overflowed else []
         for shards in self._shards:
             for piece, _ in shards.owned():  # No shard cuts a granule.
                 squares += _row_sums(piece.square_().view(-1, GRANULE))
+        for each in self._unsharded:
+            for piece in each.owned():
+                squares += _row_sums(piece.square_().view(-1, GRANULE))
         # The tensor ranks of a stage all have the same loss.
-        losses = self._losses if job.mesh.coordinates(job.rank).tp == 0 else []
+        losses = self._attempt.losses if job.mesh.coordinates(job.rank).tp == 0 else []
         return _exact_sum(job.world(), squares), _exact_sum(job.world(), losses)
 
     def _count_zeros(self) -> int:

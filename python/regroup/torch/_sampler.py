@@ -1,13 +1,13 @@
-"""Data by microbatch, so that what a step trains on does not depend on the number of ranks."""
+"""Samplers by microbatch, so that what a step trains on does not depend on the number of ranks."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence, Sized
+import copy
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from regroup import UsageError
 
@@ -31,9 +31,6 @@ class ElasticSampler:
         self.microbatch_size = microbatch_size
         self._length, self._shuffle, self._seed = len(dataset), shuffle, seed
         self._order: tuple[int, torch.Tensor] | None = None
-        # The batches of the next step, as microbatches, and how far apart steps are.
-        self._plan: tuple[list[list[int]], int] | None = None
-        self._batches: Iterator[Any] | None = None
 
     def indices(self, microbatch: int) -> list[int]:
         """The samples of a microbatch."""
@@ -53,35 +50,78 @@ class ElasticSampler:
         return self._order[1]
 
     def __iter__(self) -> Iterator[list[int]]:
-        """Runs ahead of the steps, as if there will be no fault, so that workers can prefetch."""
-        if self._plan is None:
-            raise UsageError("read this loader through step.batch() or step.batches()")
-        batches, period = self._plan
-        return (
-            [index for microbatch in batch for index in self.indices(microbatch + offset)]
-            for offset in itertools.count(0, period)
-            for batch in batches
-        )
+        raise UsageError("read this loader through step.batch() or step.batches()")
+
+    def _settings(self) -> dict[str, Any]:
+        return {"batch_size": self.microbatch_size, "shuffle": self._shuffle, "seed": self._seed}
+
+    def _with(self, settings: dict[str, Any]) -> ElasticSampler:
+        other = copy.copy(self)
+        other.microbatch_size, other._order = settings["batch_size"], None
+        other._shuffle, other._seed = settings["shuffle"], settings["seed"]
+        return other
 
 
-def fetch(loader: DataLoader[Any], batches: Sequence[list[int]], period: int) -> list[Any]:
-    """Loads these lists of microbatches. If they are not what comes next, the loader starts anew."""
-    sampler = loader.batch_sampler
-    if not isinstance(sampler, ElasticSampler):
-        raise UsageError("the loader's batch_sampler must be a regroup.torch.ElasticSampler")
-    if not getattr(loader, "in_order", True):
-        raise UsageError("the loader must deliver its batches in order")
-    if not batches:
-        return []
-    try:
-        if sampler._batches is None or sampler._plan != (list(batches), period):
-            sampler._batches, sampler._plan = None, (list(batches), period)
-            # A loader draws its workers' seed here, which a run with no fault would not.
-            with torch.random.fork_rng([]):
-                sampler._batches = iter(loader)
-        loaded = [next(sampler._batches) for _ in batches]
-    except BaseException:
-        sampler._batches = None
-        raise
-    sampler._plan = [[microbatch + period for microbatch in batch] for batch in batches], period
-    return loaded
+def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    found = (
+        each for each in (sampler, loader.batch_sampler) if isinstance(each, DistributedSampler)
+    )
+    return next(found, None)
+
+
+class SlotSamplers:
+    """What a loader with a DistributedSampler gives each of the ranks that the job began with."""
+
+    def __init__(self, loader: DataLoader[Any], settings: dict[str, Any], slots: int) -> None:
+        self._batch_sampler, self._sampler = loader.batch_sampler, distributed_sampler_of(loader)
+        self._settings, self._slots = settings, slots
+        self._epochs: dict[int, dict[int, list[Any]]] = {}
+        self._lengths: dict[int, int] = {}
+
+    @staticmethod
+    def settings_of(loader: DataLoader[Any]) -> dict[str, Any]:
+        sampler: Any = distributed_sampler_of(loader)
+        settings = {"shuffle": sampler.shuffle, "seed": sampler.seed}
+        settings["sampler's drop_last"] = sampler.drop_last
+        for key in ("batch_size", "drop_last"):
+            if loader.batch_sampler is not sampler and hasattr(loader.batch_sampler, key):
+                settings[key] = getattr(loader.batch_sampler, key)
+        return settings
+
+    def length(self, epoch: int, slot: int) -> int:
+        """The batches of each slot in that epoch. `slot` is one that is needed anyway."""
+        if epoch not in self._lengths:
+            self._batches(epoch, slot)
+        return self._lengths[epoch]
+
+    def batch(self, epoch: int, slot: int, number: int) -> Any:
+        return self._batches(epoch, slot)[number]
+
+    def _batches(self, epoch: int, slot: int) -> list[Any]:
+        if slot not in self._epochs.get(epoch, {}):
+            self._epochs = {key: each for key, each in self._epochs.items() if key >= epoch - 1}
+            batches = self._epochs.setdefault(epoch, {})[slot] = list(self._for(epoch, slot))
+            if not batches or self._lengths.setdefault(epoch, len(batches)) != len(batches):
+                raise UsageError(
+                    "the loader must give every rank equally many batches, one or more"
+                )
+        return self._epochs[epoch][slot]
+
+    def _for(self, epoch: int, slot: int) -> Any:
+        sampler: Any = copy.copy(self._sampler)
+        drops = self._settings["sampler's drop_last"]
+        if (sampler.num_replicas, sampler.drop_last) != (self._slots, drops):
+            samples, rest = divmod(len(sampler.dataset), self._slots)
+            sampler.num_samples = samples + (rest > 0 and not drops)
+            sampler.total_size = sampler.num_samples * self._slots
+        sampler.rank, sampler.num_replicas, sampler.drop_last = slot, self._slots, drops
+        sampler.shuffle, sampler.seed = self._settings["shuffle"], self._settings["seed"]
+        sampler.set_epoch(epoch)
+        if self._batch_sampler is None or self._batch_sampler is self._sampler:
+            return sampler
+        batch_sampler = copy.copy(self._batch_sampler)
+        batch_sampler.sampler = sampler
+        for key in self._settings.keys() & {"batch_size", "drop_last"}:
+            setattr(batch_sampler, key, self._settings[key])
+        return batch_sampler

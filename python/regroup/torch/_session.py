@@ -4,52 +4,65 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
+import enum
 import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from regroup import Job, MeshShape, Options, Recovery, StepAborted, UsageError
+from regroup import Job, MeshShape, Options, Recovery, StepAborted, Terminated, UsageError
+from regroup.torch._replay import StartUpRecord
 from regroup.torch._work import Works
 
+if TYPE_CHECKING:
+    from regroup.torch._training import Training
+
 _current: Session | None = None
+
+
+class Stage(enum.Enum):
+    """Where the script is."""
+
+    start_up = enum.auto()  # Before its first run.
+    between_calls = enum.auto()
+    library = enum.auto()  # Inside run() or once(), but in none of its own bodies.
+    section = enum.auto()
+    compute = enum.auto()  # In a step, before the commit point.
+    update = enum.auto()
 
 
 class Session:
     def __init__(self, options: Options) -> None:
         self.job = Job.join(options)
+        if "RANK" in os.environ:
+            os.environ["RANK"] = str(self.job.rank)  # A spare's was only a guess.
         self.works = Works()
+        self.record = StartUpRecord(self.job)
+        self.stage = Stage.start_up
+        self.training: Training | None = None
         self.fault: StepAborted | None = None  # The first that an operation has met since recovery.
-        self.is_protected = False  # The program has made a Training.
-        self.is_starting = False  # And has yet to run it.
+        self.refusal: UsageError | None = None  # Likewise, in the body that is running.
         self.is_exiting_badly = False
-        self.once: Callable[[Callable[[], object]], bool] = self._once  # A Training puts its own.
         self.groups: dict[str, dist.ProcessGroup] = {}  # Of the mesh, by name.
-        # Only a member that joins late can see steps here. Its collectives have no partners until
-        # a recovery admits it.
-        self._is_late = self.job.step > 0
-        self._is_strict = False
+        self.is_wrapping = False  # In the constructor of DistributedDataParallel.
+        self.stand_in: tuple[int, int] | None = None
+        """A rank and a size that the default group claims, while a stream is read for another."""
         self._pid = os.getpid()
         self._hooks = [
             self.job.before_recovery(lambda _: self.works.settle()),
             self.job.after_recovery(self._follow),
         ]
 
-    @property
-    def forgives(self) -> bool:
-        """Whether a collective that meets a fault does nothing, where it would raise."""
-        return (self.is_starting or self._is_late) and not self._is_strict
-
     @contextlib.contextmanager
-    def strictly(self) -> Iterator[None]:
-        before, self._is_strict = self._is_strict, True
+    def at(self, stage: Stage) -> Iterator[None]:
+        before, self.stage = self.stage, stage
         try:
             yield
         finally:
-            self._is_strict = before
+            self.stage = before
 
     def set_mesh(self, shape: MeshShape) -> None:
         self.job.set_mesh(shape)
@@ -58,20 +71,24 @@ class Session:
     def after_recovery(self, hook: Callable[[], object]) -> None:
         self._hooks.append(self.job.after_recovery(lambda _: hook()))
 
-    def _once(self, body: Callable[[], object]) -> bool:
-        with self.strictly():
+    def once(self, body: Callable[[], object]) -> bool:
+        if self.training is not None:
+            return self.training.once(body)
+        with self.at(Stage.section):
             return self.job.once(body)
 
-    def meet(self, fault: StepAborted, forgiven: bool) -> None:
-        if forgiven and self.fault is None and not self._is_late:
-            logging.getLogger("regroup").warning("start-up collectives now do nothing: %s", fault)
+    def meet(self, fault: StepAborted) -> None:
         if self.fault is None:
             # A copy, since the traceback would keep a whole step's activations alive.
             self.fault = StepAborted(str(fault), fault.fault)
 
+    def refuse(self, message: str) -> UsageError:
+        """For an error that PyTorch's C++ may turn into one of its own on the way out."""
+        self.refusal = UsageError(message)
+        return self.refusal
+
     def _follow(self, _: Recovery) -> None:
         self.fault = None
-        self._is_late = False
         self._renumber()
 
     def _renumber(self) -> None:
@@ -87,12 +104,21 @@ class Session:
         failed = self.is_exiting_badly or (error is not None and not is_clean_exit(error))
         # A program that cannot recover ends the job. If it died too, the launcher would start
         # replacements that have nothing to join.
-        gave_up = self.fault is not None and not self.is_protected
+        gave_up = self.fault is not None and self.training is None
+        if isinstance(error, UsageError) and self.training is not None:
+            self._stop(error)
         if failed and not gave_up:
             self.job.abandon()
         else:
             self.job.finish()
         self.works.close()
+
+    def _stop(self, error: UsageError) -> None:
+        """Every replacement would repeat the script's mistake, and a job that went on without this
+        rank could finish with status 0. So the ranks save what they have committed, and stop."""
+        if not self.job.catching_up:
+            with contextlib.suppress(Terminated, UsageError), self.at(Stage.library):
+                self.job.stop(f"UsageError: {error}")
 
 
 def is_clean_exit(error: BaseException) -> bool:
@@ -121,8 +147,8 @@ def has_joined() -> bool:
     return _current is not None
 
 
-def forgives() -> bool:
-    return _current is not None and _current.forgives
+def training() -> Training | None:
+    return None if _current is None else _current.training
 
 
 def job() -> Job:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
+import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 import regroup
-from regroup import Protection, Registration, ShardedState, TensorInfo, UsageError
+from regroup import Protection, ShardedState, TensorInfo, UsageError
 from regroup.torch._optimizer_state import put_settings, settings_of
 from regroup.torch._scattered import Scattered
 from regroup.torch._state import Part, Values, Weights
@@ -25,6 +27,18 @@ GRANULE = 1024
 _EXACT_RUN = 32768
 _RUN = 1 << 18
 _DEVICE_RUN = 1 << 24  # Bounds the temporaries.
+
+
+def counted(job: regroup.Job, group: regroup.Group, parameters: list[torch.Tensor]) -> list[bool]:
+    """Which of them this place counts in the norm, by Megatron's marks. Without any, a parameter is
+    the same on every tensor rank."""
+    place = job.mesh.coordinates(job.rank)
+    tp = {"world": 0, "expert_dp": place.expert_tp}.get(group.name, place.tp)
+    return [
+        (tp == 0 or getattr(each, "tensor_model_parallel", False))
+        and not getattr(each, "shared", False)
+        for each in parameters
+    ]
 
 
 class Rule:
@@ -77,14 +91,28 @@ class Rule:
         return [key for key, shape in shapes.items() if shape]
 
 
-@dataclass
+@dataclasses.dataclass(frozen=True)
 class _Segment:
-    """The range of one parameter group."""
+    """A range of one parameter group whose parameters have had the same steps.
+
+    PyTorch leaves out a parameter that has no gradient, such as a frozen one, and its count of
+    steps with it. So a group falls into more segments when that happens to a part of it.
+    """
 
     begin: int
     end: int
-    vectors: list[str]
+    group: int
     scalars: dict[str, Any] | None = None  # Such as the step. None before the first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """All that one step's update needs, once the gradients are reduced."""
+
+    segments: list[tuple[_Segment, bool]]  # With whether it has a gradient.
+    gradients: Scattered
+    scale: float
+    settings: list[dict[str, Any]]
 
 
 class Shards(Part):
@@ -114,11 +142,15 @@ class Shards(Part):
         self._device = parameters[0].device
         self.parameters = parameters
         self._segments: list[_Segment] = []
+        self._vectors_of: list[list[str]] = []  # By parameter group.
         self._contents: list[TensorInfo] = []
         self._offsets: list[int] = []
         self._count = 0
         self._lay_out()
-        self._vectors = sorted({key for segment in self._segments for key in segment.vectors})
+        self._vectors = sorted({key for keys in self._vectors_of for key in keys})
+        self._first_bounds = [[each.begin, each.end, each.group] for each in self._segments]
+        self._is_published = False
+        self._versions: list[int] = []
 
         if adopted and not exact:
             self._memory = None
@@ -134,7 +166,7 @@ class Shards(Part):
             weights = self._memory.view(torch.float32)[: self._count]
             self._staging = Scattered([(0, weights)], self._device)
         self._states: list[ShardedState] = []
-        self._rest = Values(name, self._collect, self._distribute, capacity)
+        self.values = Values(name, self._collect, self._distribute, capacity=capacity)
         named = [(f"{name}/parameter{i}", each) for i, each in enumerate(parameters)]
         self._published = Weights(named, Protection.derived)
 
@@ -149,14 +181,14 @@ class Shards(Part):
                     self._offsets.append(self._count)
                     self._count += parameter.numel()
             self._count += -self._count % GRANULE
-            vectors = self._rule.vectors(settings, self._device)
-            self._segments.append(_Segment(begin, self._count, vectors))
+            self._segments.append(_Segment(begin, self._count, len(self._vectors_of)))
+            self._vectors_of.append(self._rule.vectors(settings, self._device))
 
     def _scatter(self, tensors: list[torch.Tensor]) -> Scattered:
         runs = (each.detach().view(-1) for each in tensors)
         return Scattered(zip(self._offsets, runs), self._device)
 
-    def declare(self, job: regroup.Job, group: regroup.Group) -> list[Registration]:
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         self.job, self.group = job, group
         job.require_same(self._name, self.settings)
         cuda = self._device if self._device.type == "cuda" else None
@@ -174,14 +206,25 @@ class Shards(Part):
             for key in ["master", *self._vectors]
         ]
         hooks = [job.on_start(self._broadcast), job.on_publish(self._publish)]
-        return hooks + self._rest.declare(job, group) + self._published.declare(job, group)
+        return [*hooks, *self.values.declare(job, group), *self._published.declare(job, group)]
+
+    def memory(self) -> list[torch.Tensor]:
+        return self._published.memory()
 
     def store(self) -> None:
-        self._rest.store()
+        self._published.store()
+        versions, self._versions = self._versions, []
+        if not versions:
+            self._take_in_writes()
+        elif versions != [each._version for each in self.parameters]:
+            raise UsageError(
+                "with buffers=, the parameters get their new values only after the update, so the "
+                "update cannot write them. Write them between two runs"
+            )
 
     def load(self) -> None:
-        self._rest.load()
         self._published.load()
+        self._is_published, self._versions = False, []
 
     def reduce(self) -> None:
         """Leaves the group's sums with every holder of each shard."""
@@ -195,7 +238,7 @@ class Shards(Part):
         """
         shard = self._states[0].shards()[self.group.rank]
         end = shard.offset + shard.count
-        pairs = zip(self._offsets, self.sums, self._counted())
+        pairs = zip(self._offsets, self.sums, counted(self.job, self.group, self.parameters))
         sums = Scattered(
             ((at, each.view(-1)) for at, each, counts in pairs if counts), self._device
         )
@@ -203,29 +246,61 @@ class Shards(Part):
             elements = sum(len(part) for _, part in sums.within(begin, until))
             yield sums.read(begin, until, torch.float64), elements
 
-    def _counted(self) -> Iterator[bool]:
-        """By Megatron's marks. Without any, a parameter is the same on every tensor rank."""
-        place = self.job.mesh.coordinates(self.job.rank)
-        tp = {"world": 0, "expert_dp": place.expert_tp}.get(self.group.name, place.tp)
-        for each in self.parameters:
-            is_split = getattr(each, "tensor_model_parallel", False)
-            yield (is_split or tp == 0) and not getattr(each, "shared", False)
-
     def _runs(self, begin: int, end: int) -> Iterator[tuple[int, int]]:
-        length = _DEVICE_RUN if self._device.type == "cuda" else _RUN
-        return ((at, min(at + length, end)) for at in range(begin, end, length))
+        """They are cut at the same elements for any number of ranks, but for whole granules."""
+        on_host = _EXACT_RUN if self._exact else _RUN
+        length = _DEVICE_RUN if self._device.type == "cuda" else on_host
+        cuts = {begin, min(begin + -begin % GRANULE, end), end}
+        cuts.update(range(begin + -begin % length, end, length))
+        return itertools.pairwise(sorted(cuts) if begin < end else ())
 
-    def update(self, scale: float, settings: list[dict[str, Any]]) -> None:
-        """Steps every copy that this member holds, with the sums times `scale` as the gradient."""
+    def plan(
+        self, has_gradient: list[bool], scale: float, settings: list[dict[str, Any]]
+    ) -> Update:
+        """Before the vote, after `reduce`. The gradient is the sums times `scale`.
+
+        Unless the buffers are a trainer's own, the new weights are gathered here already. The
+        script then finds them in its parameters when `optimizer.step()` returns, though nothing may
+        communicate after the commit point. That costs the arithmetic of one more shard.
+        """
+        segments = self._split(has_gradient)
+        if self._adopted:
+            self._versions = [each._version for each in self.parameters]
+            return Update(segments, self._sums, scale, settings)
+
+        held = sorted((each.offset, len(_values(each))) for each in self._states[0].copies())
+        sums = [(at, self._sums.read(at, at + count, torch.float32)) for at, count in held]
+        update = Update(segments, Scattered(sums, self._device), scale, settings)
+        for state in self._states:
+            state.verify(0)
+        shards = self._states[0].shards()
+        own = shards[self.group.rank]
+        for begin, end in self._runs(own.offset, own.offset + own.count):
+            part = slice(begin - own.offset, end - own.offset)
+            tensors = [_values(state.copies()[0])[part].clone() for state in self._states]
+            self._step(update, begin, tensors)
+            self._staging.write(begin, tensors[0])
+        self._staging.gather(self.group, shards)
+        return update
+
+    def _split(self, has_gradient: list[bool]) -> list[tuple[_Segment, bool]]:
+        segments = []
+        for segment in self._segments:
+            bounds = (segment.begin, segment.end)
+            indices = range(*(bisect.bisect_left(self._offsets, at) for at in bounds))
+            filled = [index for index in indices if self.parameters[index].numel() != 0]
+            runs = [list(run) for _, run in itertools.groupby(filled, has_gradient.__getitem__)]
+            cuts = [segment.begin, *(self._offsets[run[0]] for run in runs[1:]), segment.end]
+            for run, (begin, end) in zip(runs, itertools.pairwise(cuts)):
+                part = dataclasses.replace(segment, begin=begin, end=end)
+                segments.append((part, has_gradient[run[0]]))
+        return segments
+
+    def apply(self, update: Update) -> None:
+        """Steps every copy that this member holds."""
 
         def kernel(offset: int, arrays: list[Any]) -> None:
-            tensors = [torch.from_dlpack(each) for each in arrays]
-            for segment, own in zip(self._segments, settings):
-                held = max(segment.begin, offset), min(segment.end, offset + len(tensors[0]))
-                for begin, end in self._runs(*held):
-                    values, *vectors = (each[begin - offset : end - offset] for each in tensors)
-                    gradient = self._sums.read(begin, end, torch.float32).mul_(scale)
-                    self._apply(segment, own, values, gradient, dict(zip(self._vectors, vectors)))
+            self._step(update, offset, [torch.from_dlpack(each) for each in arrays])
 
         for index in range(len(self._states[0].copies())):
             run_length = _EXACT_RUN if self._exact else _RUN
@@ -235,9 +310,49 @@ class Shards(Part):
         def zero() -> torch.Tensor:
             return torch.zeros(1, dtype=torch.float32, device=self._device)
 
-        for segment, own in zip(self._segments, settings):
-            state = self._apply(segment, own, zero(), zero(), {k: zero() for k in self._vectors})
-            segment.scalars = {key: state[key] for key in state if key not in segment.vectors}
+        self._segments = []
+        for segment, has_gradient in update.segments:
+            if has_gradient:
+                settings, vectors = update.settings[segment.group], self._vectors_of[segment.group]
+                state = self._apply(segment, settings, zero(), zero(), {k: zero() for k in vectors})
+                scalars = {key: state[key] for key in state if key not in vectors}
+                segment = dataclasses.replace(segment, scalars=scalars)
+            self._segments.append(segment)
+        if not self._adopted:
+            self._fill_parameters()
+            self._is_published = True
+
+    def _step(self, update: Update, offset: int, tensors: list[torch.Tensor]) -> None:
+        """`tensors` are the master weights and their state, from `offset` on."""
+        for segment, has_gradient in update.segments:
+            held = max(segment.begin, offset), min(segment.end, offset + len(tensors[0]))
+            for begin, end in self._runs(*held) if has_gradient else ():
+                values, *vectors = (each[begin - offset : end - offset] for each in tensors)
+                gradient = update.gradients.read(begin, end, torch.float32).mul_(update.scale)
+                settings = update.settings[segment.group]
+                self._apply(segment, settings, values, gradient, dict(zip(self._vectors, vectors)))
+
+    def _take_in_writes(self) -> None:
+        """Carries what the script has written to its parameters over into the master weights."""
+
+        def pairs(offset: int, master: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+            first = max(bisect.bisect_right(self._offsets, offset) - 1, 0)
+            for at, parameter in zip(self._offsets[first:], self.parameters[first:]):
+                begin, end = max(at, offset), min(at + parameter.numel(), offset + len(master))
+                if at >= offset + len(master):
+                    break
+                if begin < end:
+                    written = parameter.detach().reshape(-1)[begin - at : end - at]
+                    yield master[begin - offset : end - offset], written
+
+        def kernel(offset: int, arrays: list[Any]) -> None:
+            for master, written in pairs(offset, torch.from_dlpack(arrays[0])):
+                take_in_writes(master, written)
+
+        for index, each in enumerate(self._states[0].copies()):
+            held = pairs(each.offset, _values(each))
+            if not all(torch.equal(master.to(own.dtype), own) for master, own in held):
+                ShardedState.update(self._states[:1], index, kernel, run_length=_RUN)
 
     def _apply(
         self,
@@ -247,15 +362,15 @@ class Shards(Part):
         gradient: torch.Tensor,
         vectors: dict[str, torch.Tensor],
     ) -> dict[str, Any]:
-        state = None
+        state, keys = None, self._vectors_of[segment.group]
         if segment.scalars is not None:
-            state = {key: vectors[key].detach() for key in segment.vectors}
+            state = {key: vectors[key].detach() for key in keys}
             for key, value in segment.scalars.items():
                 state[key] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
         home = values.detach()
         state = self._rule.apply(settings, values, gradient, state)
         # The first step makes its own state, and any step may rebind a tensor.
-        for now, slot in [(values, home), *((state[key], vectors[key]) for key in segment.vectors)]:
+        for now, slot in [(values, home), *((state[key], vectors[key]) for key in keys)]:
             if now.data_ptr() != slot.data_ptr():
                 slot.copy_(now)
         return state
@@ -264,7 +379,7 @@ class Shards(Part):
         # From rank 0, unless that was replaced by a member which skipped the start-up work.
         members = self.group.all_gather_bytes(self.job.member.to_bytes(4, "big"))
         # Not into the parameters: a fault would leave them undefined for the next try.
-        self._clear()
+        self.clear()
         for at, parameter in zip(self._offsets, self.parameters):
             self._staging.write(at, parameter.detach().reshape(-1))
         self._staging.broadcast(self.group, members.index(min(members)))
@@ -275,31 +390,49 @@ class Shards(Part):
             values[begin - offset : end - offset] = self._staging.read(begin, end, torch.float32)
 
     def _publish(self) -> None:
+        if not self._is_published:
+            self._gather()
+        self._is_published = False
+        self.clear()  # Every attempt at a step comes after a publication.
+
+    def _gather(self) -> None:
         master = self._states[0]
         master.verify(0)
-        self._published.store()
         weights = self._scatter(self.parameters) if self._adopted else self._staging
         shards = master.shards()
-        own = shards[self.group.rank]
-        if own.count != 0:
-            weights.write(own.offset, torch.from_dlpack(master.copies()[0].values))
+        weights.write(shards[self.group.rank].offset, _values(master.copies()[0]))
         weights.gather(self.group, shards)
         if not self._adopted:
-            for at, parameter in zip(self._offsets, self.parameters):
-                for _, values in weights.within(at, at + parameter.numel()):
-                    parameter.detach().copy_(values.view(parameter.shape))
-        self._clear()  # Every attempt at a step comes after a publication.
+            self._fill_parameters()
 
-    def _clear(self) -> None:
+    def _fill_parameters(self) -> None:
+        for at, parameter in zip(self._offsets, self.parameters):
+            for _, values in self._staging.within(at, at + parameter.numel()):
+                parameter.detach().copy_(values.view(parameter.shape))
+
+    def clear(self) -> None:
         if self._memory is not None:
             self._memory.zero_()
         if self._adopted:
             torch._foreach_zero_([each.main_grad for each in self.parameters])
 
     def _collect(self) -> list[Any]:
-        return [settings_of(self._optimizer), [segment.scalars for segment in self._segments]]
+        scalars = [segment.scalars for segment in self._segments]
+        bounds = [[segment.begin, segment.end, segment.group] for segment in self._segments]
+        return [settings_of(self._optimizer), scalars, bounds]
 
     def _distribute(self, collected: list[Any]) -> None:
-        put_settings(self._optimizer, collected[0])
-        for segment, scalars in zip(self._segments, collected[1]):
-            segment.scalars = scalars
+        """Without bounds, each parameter group is one segment."""
+        settings, scalars, *rest = collected
+        put_settings(self._optimizer, settings)
+        bounds = rest[0] if rest else self._first_bounds
+        self._segments = [_Segment(*each, own) for each, own in zip(bounds, scalars, strict=True)]
+
+
+def take_in_writes(master: torch.Tensor, parameter: torch.Tensor) -> None:
+    """A master weight keeps its extra bits where the parameter is still its rounded value."""
+    master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
+
+
+def _values(held: regroup.Copy) -> torch.Tensor:
+    return torch.from_dlpack(held.values)

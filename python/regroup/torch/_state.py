@@ -1,73 +1,110 @@
 """PyTorch's objects as protected state.
 
-The core protects fixed ranges of memory. A part ties some objects to such ranges: `store` brings
-the memory up to date, and `load` the objects, after a recovery has rewritten the memory.
+The core protects ranges of memory. A part ties some objects to such ranges: `store` brings the
+memory up to date, and `load` the objects, after a recovery has rewritten the memory.
 """
 
 from __future__ import annotations
 
-import array
-import random
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 import regroup
-from regroup import Protection, Registration, UsageError
+from regroup import Protection, UsageError
 from regroup.torch import _codec
 from regroup.torch._tensors import buffer, flat, is_dense, is_distributed, local
 
-DEFAULT_CAPACITY = 64 << 10
+MAX_DICTIONARY_BYTES = 1 << 30
 
 
 class Part:
-    per_rank = False  # Such parts are stored before the vote, and the others after the update.
-
-    def declare(self, job: regroup.Job, group: regroup.Group) -> list[Registration]:
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
+        """Returns what keeps it registered."""
         raise NotImplementedError
 
-    def store(self) -> None:
-        raise NotImplementedError
+    def memory(self) -> list[torch.Tensor]:
+        """The tensors that are protected where they lie, with no copy to undo a write from."""
+        return []
 
-    def load(self) -> None:
-        raise NotImplementedError
+
+class Blob:
+    """Protected bytes, as many as there are at the time."""
+
+    def __init__(self, name: str, protection: Protection) -> None:
+        self.name, self._protection = name, protection
+        self.data = bytearray()
+        self._state: regroup.ResizableState | None = None
+
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
+        self._state = job.protect_resizable(
+            self.name, self.data, self._resize, self._protection, group
+        )
+        return [self._state]
+
+    def assign(self, data: bytes) -> None:
+        if len(data) != len(self.data):
+            self._resize(len(data))
+            if self._state is not None:
+                self._state.assign(self.data)
+        self.data[:] = data
+
+    def _resize(self, count: int) -> bytearray:
+        self.data = bytearray(count)
+        return self.data
 
 
 class Values(Part):
-    """Whatever `get` returns and `put` takes, as long as it fits `capacity` bytes."""
+    """Whatever `get` returns and `put` takes."""
 
     def __init__(
         self,
         name: str,
         get: Callable[[], Any],
         put: Callable[[Any], object],
-        capacity: int = DEFAULT_CAPACITY,
-        per_rank: bool = False,
+        protection: Protection = Protection.rewound,
+        *,
+        capacity: int = 0,
+        is_optional: bool = False,
     ) -> None:
-        self.per_rank = per_rank
-        self._name, self._get, self._put = name, get, put
-        self._memory = bytearray(capacity)
+        """An optional one is empty until the first update, and a checkpoint may lack it. It then has
+        the value that it had when it was declared."""
+        self.name, self.get, self.put = name, get, put
+        self.blob = Blob(name, protection)
+        self._limit = max(capacity, MAX_DICTIONARY_BYTES)
+        self._is_optional = is_optional
+        self._first = b""
 
-    def declare(self, job: regroup.Job, group: regroup.Group) -> list[Registration]:
-        protection = Protection.per_rank if self.per_rank else Protection.rewound
-        return [job.protect(self._name, self._memory, protection, group)]
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
+        if self._is_optional:
+            self._first = self.encode()
+        else:
+            self.store()
+        return self.blob.declare(job, group)
+
+    def encode(self) -> bytes:
+        try:
+            return _codec.encode(self.get())
+        except UsageError as error:
+            raise UsageError(f"state '{self.name}': {error}") from None
+
+    def check_size(self) -> None:
+        """Call it before a vote. An error in an update would tear every copy."""
+        if len(self.blob.data) > self._limit:
+            raise UsageError(
+                f"state '{self.name}' takes {len(self.blob.data):,} bytes, and the limit is "
+                f"{self._limit:,}; give protect() a larger capacity"
+            )
 
     def store(self) -> None:
-        try:
-            data = _codec.encode(self._get())
-        except UsageError as error:
-            raise UsageError(f"state '{self._name}': {error}") from None
-        if len(data) > len(self._memory):
-            raise UsageError(
-                f"state '{self._name}' needs {len(data)} bytes, but has {len(self._memory)}; "
-                "give protect() a larger capacity"
-            )
-        self._memory[:] = data.ljust(len(self._memory), b"\0")
+        self.blob.assign(self.encode())
 
     def load(self) -> None:
-        self._put(_codec.decode(bytes(self._memory)))
+        self.put(self.decode())
+
+    def decode(self) -> Any:
+        return _codec.decode(bytes(self.blob.data) or self._first)
 
 
 class Weights(Part):
@@ -84,89 +121,62 @@ class Weights(Part):
             if home.layout is not torch.strided or not is_dense(home):
                 raise UsageError(f"'{name}' cannot be protected: its memory has gaps or repeats")
 
-    def declare(self, job: regroup.Job, group: regroup.Group) -> list[Registration]:
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         return [
             job.protect(name, buffer(flat(home)), self._protection, group)
             for name, _, home in self._homes
             if home.numel() != 0
         ]
 
-    def store(self) -> None:
-        """An optimizer may write `parameter.data = ...`. Such a tensor is brought home."""
-        for name, tensor, home in self._homes:
-            now = local(tensor)
-            if now.data_ptr() == home.data_ptr():
-                continue
-            if is_distributed(tensor) or not matches(now, home):
-                raise UsageError(f"'{name}' has changed its memory, shape, type or device")
-            tensor.data = home.copy_(now.detach())
-
-    def load(self) -> None:
-        for _, tensor, _ in self._homes:
-            tensor.grad = None  # Half a backward pass must not count in the next attempt.
-
-
-class Buffers(Part):
-    """A model's buffers, which change in the forward pass and may differ by rank.
-
-    Modules may assign to them, so they are copied by name.
-    """
-
-    per_rank = True
-
-    def __init__(self, name: str, model: torch.nn.Module) -> None:
-        self._name = name
-        self._places = [
-            (module, key)
-            for module in model.modules()
-            for key, value in module._buffers.items()
-            if value is not None and key not in module._non_persistent_buffers_set
-        ]
-        self._arena = Arena(self._tensors())
-
-    def _tensors(self) -> list[torch.Tensor]:
-        return [local(module._buffers[key]).detach() for module, key in self._places]
-
-    def declare(self, job: regroup.Job, group: regroup.Group) -> list[Registration]:
-        return self._arena.declare(job, group, self._name, Protection.per_rank)
+    def memory(self) -> list[torch.Tensor]:
+        return [home for _, _, home in self._homes]
 
     def store(self) -> None:
-        for (_, key), tensor, slot in zip(self._places, self._tensors(), self._arena.slots):
-            if not matches(tensor, slot):
-                raise UsageError(f"the buffer '{key}' has changed its shape, type or device")
-            slot.copy_(tensor)
+        """A script may write `parameter.data = ...`. Such a tensor is brought home."""
+        for name, tensor, home in self._strays():
+            if is_distributed(tensor) or not matches(local(tensor), home):
+                raise UsageError(
+                    f"'{name}' has changed its memory, shape, type or device since the first "
+                    "run(); move or convert the model before that"
+                )
+            tensor.data = home.copy_(tensor.detach())
 
     def load(self) -> None:
-        for tensor, slot in zip(self._tensors(), self._arena.slots):
-            tensor.copy_(slot)
+        for _, tensor, home in self._strays():
+            if not is_distributed(tensor):
+                tensor.data = home
+
+    def _strays(self) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+        return [each for each in self._homes if local(each[1]).data_ptr() != each[2].data_ptr()]
+
+
+ALIGNMENT = 64  # Bytes, as PyTorch's own allocator gives.
 
 
 class Arena:
     """Room for many tensors in few states: one for each device and type."""
-
-    _ALIGNMENT = 64  # Bytes, as PyTorch's own allocator gives.
 
     def __init__(self, templates: Iterable[torch.Tensor | Form]) -> None:
         forms = [each if isinstance(each, Form) else Form(each) for each in templates]
         sizes: dict[tuple[torch.device, torch.dtype], int] = {}
         offsets = []
         for form in forms:
-            unit = self._ALIGNMENT // form.dtype.itemsize
+            unit = ALIGNMENT // form.dtype.itemsize
             offsets.append(sizes.get(form.kind, 0))
             sizes[form.kind] = offsets[-1] + -(-form.shape.numel() // unit) * unit
-        self._memory = {
+        self.blocks = {
             kind: torch.zeros(size, device=kind[0], dtype=kind[1]) for kind, size in sizes.items()
         }
         self.slots = [
             # Each has its own version counter, so that autograd does not take a write to one for a
             # write to all.
-            self._memory[form.kind].as_strided(form.shape, form.strides, offset).data
+            self.blocks[form.kind].as_strided(form.shape, form.strides, offset).data
             for form, offset in zip(forms, offsets)
         ]
 
     def declare(
         self, job: regroup.Job, group: regroup.Group, name: str, protection: Protection
-    ) -> list[Registration]:
+    ) -> list[object]:
         return [
             job.protect(
                 f"{name}/{device.type}/{str(dtype).removeprefix('torch.')}",
@@ -174,7 +184,7 @@ class Arena:
                 protection,
                 group,
             )
-            for (device, dtype), memory in self._memory.items()
+            for (device, dtype), memory in self.blocks.items()
             if memory.numel() != 0
         ]
 
@@ -187,7 +197,8 @@ class Form:
         if own.layout is not torch.strided:
             raise UsageError("sparse tensors cannot be protected")
         self.shape, self.dtype, self.kind = own.shape, own.dtype, (own.device, own.dtype)
-        self.strides = torch.empty_like(own, device="meta").stride()
+        is_plain = own.is_contiguous() and own.dim() < 2
+        self.strides = own.stride() if is_plain else torch.empty_like(own, device="meta").stride()
         self.spec = tensor._spec if is_distributed(tensor) else None
 
 
@@ -195,46 +206,8 @@ def matches(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return (tensor.shape, tensor.dtype, tensor.device) == (other.shape, other.dtype, other.device)
 
 
-def global_generators() -> Values:
-    """PyTorch's, Python's and NumPy's."""
-
-    def get() -> dict[str, Any]:
-        version, words, gaussian = random.getstate()
-        state = {
-            "torch": torch.get_rng_state(),
-            "python": [version, array.array("I", words).tobytes(), gaussian],
-        }
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
-        if "numpy.random" in sys.modules:
-            state["numpy"] = sys.modules["numpy.random"].get_state(legacy=False)
-        return state
-
-    def put(state: dict[str, Any]) -> None:
-        torch.set_rng_state(state["torch"])
-        version, words, gaussian = state["python"]
-        random.setstate((version, tuple(array.array("I", words)), gaussian))
-        if "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"])
-        if "numpy" in state:
-            import numpy.random
-
-            numpy.random.set_state(state["numpy"])
-
-    return Values("generators", get, put, 16 << 10, per_rank=True)
-
-
-def values_of(name: str, target: Any, capacity: int, per_rank: bool) -> Values:
-    """A generator, or anything with `state_dict` and `load_state_dict`."""
-    if isinstance(target, torch.Generator):
-        return Values(name, target.get_state, target.set_state, capacity, per_rank=True)
-    if isinstance(target, random.Random):
-        return Values(name, target.getstate, target.setstate, capacity, per_rank=True)
-    if hasattr(target, "bit_generator"):
-        bits = target.bit_generator
-        return Values(
-            name, lambda: bits.state, lambda state: setattr(bits, "state", state), capacity, True
-        )
+def accessors(target: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """For anything with `state_dict` and `load_state_dict`."""
     if not (hasattr(target, "state_dict") and hasattr(target, "load_state_dict")):
         raise UsageError(
             f"cannot protect a {type(target).__qualname__}: it is no module, optimizer or "
@@ -248,4 +221,4 @@ def values_of(name: str, target: Any, capacity: int, per_rank: bool) -> Values:
         if isinstance(target, torch.amp.GradScaler) and target.is_enabled():
             target._per_optimizer_states.clear()  # An aborted step may have called unscale_().
 
-    return Values(name, target.state_dict, put, capacity, per_rank)
+    return target.state_dict, put

@@ -1,5 +1,8 @@
 """Tensors as the core sees them: flat, and of the types that it knows."""
 
+import dataclasses
+from collections.abc import Iterator, Mapping
+
 import torch
 from torch.utils.dlpack import to_dlpack
 
@@ -51,3 +54,14 @@ def is_expert(parameter: torch.Tensor) -> bool:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor. Any other tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """Those of a module's output, at any depth."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(each)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, each.name) for each in dataclasses.fields(value)])

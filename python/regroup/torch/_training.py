@@ -3,278 +3,306 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.optim.lr_scheduler import LRScheduler
 
 import regroup
-from regroup import Registration, UsageError
-from regroup.torch import _sampler, _session, _state, _wrappers
-from regroup.torch._optimizer_state import OptimizerState, parameters_of
-from regroup.torch._replica_optimizer import ReplicaOptimizer
-from regroup.torch._tensors import is_expert
-
-Function = TypeVar("Function", bound=Callable[[], object])
-
-
-class Step:
-    """One attempt at an optimizer step.
-
-    The function that receives it computes, and leaves parameters and optimizer state alone. When
-    it returns, the ranks vote. Then every survivor runs what it gave `on_update` and `on_commit`,
-    or none does.
-    """
-
-    def __init__(self, core: regroup.Step, dp: int) -> None:
-        self._core = core
-        self.number = core.number
-        """From 1."""
-        self.microbatches = [id for id in core.microbatches if id != regroup.no_microbatch]
-        """This rank's share of the global batch, as numbers that count through the whole run."""
-        self.passes = len(core.microbatches)
-        """The forward passes to make: with ep above 1, a shorter share ends with an empty one."""
-        self.global_microbatches = core.global_microbatches
-        self.weight = len(self.microbatches) * dp / self.global_microbatches
-        """Times this, the ranks' mean losses average to the global batch's. 1 for even shares."""
-
-    def seed(self, id: int) -> int:
-        """A seed that depends on the training's seed and the microbatch alone."""
-        return self._core.seed(id)
-
-    def on_update(self, update: Function) -> Function:
-        """Adds a change to protected state, such as `optimizer.step`. It may not communicate."""
-        self._core.on_update(update)
-        return update
-
-    def on_commit(self, committed: Function) -> Function:
-        """Adds a function that runs once after the updates. Logging belongs here."""
-        self._core.on_commit(committed)
-        return committed
-
-    def batch(self, loader: DataLoader[Any]) -> Any:
-        """This rank's whole share as one batch, from a loader with an ElasticSampler."""
-        if not self.microbatches:
-            raise UsageError(
-                f"this rank has no share of the step's {self.global_microbatches} microbatches; "
-                "give Training at least one for each data-parallel rank"
-            )
-        return _sampler.fetch(loader, [self.microbatches], self.global_microbatches)[0]
-
-    def batches(self, loader: DataLoader[Any]) -> list[Any]:
-        """This rank's share as one batch for each of `microbatches`."""
-        return _sampler.fetch(loader, [[id] for id in self.microbatches], self.global_microbatches)
-
-
-@dataclass
-class _Target:
-    name: str
-    object: Any
-    per_rank: bool
-    capacity: int
-    group: str
+from regroup import UsageError
+from regroup.torch import _patches, _protected, _session, _wrappers
+from regroup.torch._copy_on_write import SectionWrites
+from regroup.torch._data import Data
+from regroup.torch._guards import Guards
+from regroup.torch._protected import ProtectedState, Target
+from regroup.torch._replay import MAX_OPERATIONS
+from regroup.torch._session import Stage
+from regroup.torch._settings import Settings
+from regroup.torch._step import Step
 
 
 class Training:
     """Runs steps, and recovers from faults in them. A process has one.
 
     A step has `microbatches` over all ranks, whatever their number: by default one for each
-    data-parallel rank of the job at its largest. From here until `run`, collectives are start-up
-    work. They do nothing on a replacement, or once there has been a fault.
+    data-parallel rank of the job at its largest. A job that resumes keeps those of its checkpoint.
     """
 
     def __init__(self, microbatches: int | None = None, *, seed: int = 0) -> None:
         self._session = _session.current()
-        if self._session.is_protected:
+        if self._session.training is not None:
             raise UsageError("this process already has a Training; its run() can be called again")
+        if self._session.record.is_full:
+            raise UsageError(
+                f"the script has made {MAX_OPERATIONS:,} collectives, which is more than can be "
+                "replayed to a replacement. Make the Training first, and put them in once()"
+            )
         self.job = self._session.job
-        if microbatches is not None:
-            self.job.set_batching(microbatches, seed=seed)
-        self._microbatches, self._seed = microbatches, seed
-        self._session.is_protected = self._session.is_starting = True
-        self._session.once = self.once
         self.current_step: Step | None = None
         """The attempt whose body is running."""
-        self._targets: list[_Target] = []
-        self._kinds: Counter[str] = Counter()
-        self._parts: list[_state.Part] = []
-        self._registrations: list[Registration] = []
-        self._loaded_in: int | None = None  # The generation.
-        self._is_computing = False
+        self._state = ProtectedState(self.job)
+        self._settings = Settings(self.job, self._state, microbatches, seed)
+        self._guards = Guards(self)
+        self._data = Data(self)
+        self._section_writes = SectionWrites()
+        self._hooks: list[regroup.Registration] = []
+        self._shard_group: Any = None
+        self._missed_sources: set[int] = set()
+        self._previous_last_step = self._last_step = 0
+        self._attempts = 0
+        self._voted_on: Stage | None = None  # The kind of body whose update comes next.
+
+        _patches.install_for_training()
+        self._session.training = self
+        self._session.record.share()
 
     def protect(
-        self,
-        *objects: Any,
-        per_rank: bool = False,
-        capacity: int = _state.DEFAULT_CAPACITY,
-        group: str = "dp-cp",
+        self, *objects: Any, per_rank: bool = False, capacity: int = 0, group: str = "dp-cp"
     ) -> None:
         """Adds modules, optimizers, generators, and objects with `state_dict` and its loader.
 
-        The global generators are always protected. `group` holds the ranks with the same state.
-        A state dictionary may take `capacity` bytes, and differ by rank only with `per_rank`.
+        The global generators are always protected, and so are the schedulers of protected
+        optimizers. `group` holds the ranks with the same state. A state dictionary may differ by
+        rank only with `per_rank`, and take more than 1 GiB only with a larger `capacity`.
         """
-        if self._registrations:
-            raise UsageError("protect() must be called before the first run()")
+        if self._session.stage not in (Stage.start_up, Stage.between_calls):
+            raise UsageError("protect() cannot be called from a step or from once()")
         for each in objects:
-            if any(each is target.object for target in self._targets):
+            # The place in a loader's data is protected by `Step.batches`.
+            if self._state.has(each) or isinstance(each, torch.utils.data.DataLoader):
                 continue
-            kind = type(each).__name__
-            if isinstance(each, torch.nn.Module | Optimizer):
-                kind = "optimizer" if isinstance(each, Optimizer) else "model"
-                if per_rank:
-                    raise UsageError(f"{kind}s are the same on every rank of their group")
-            else:
-                _state.values_of(kind, each, capacity, per_rank).store()  # Refuses it here, if so.
-            self._kinds[kind] += 1
-            name = kind if self._kinds[kind] == 1 else f"{kind}{self._kinds[kind]}"
-            self._targets.append(_Target(name, each, per_rank, capacity, group))
+            kind = "optimizer" if isinstance(each, Optimizer) else type(each).__name__
+            target = Target("model" if isinstance(each, torch.nn.Module) else kind, each)
+            target.per_rank, target.capacity, target.group = per_rank, capacity, group
+            _protected.check(target)
+            target.name = self._state.name(target.name)
+            if self._state.is_declared:
+                self._state.add_late(target)
+            self._state.targets.append(target)
 
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
         """Calls `body` until step `last_step` has committed. After a fault it calls again."""
-        if self._is_computing:
-            raise UsageError("run() cannot be called from a step or from once()")
-        if not self._registrations:
+        self._begin_call("run")
+        self._guards.before_call(is_run=True)
+        if not self._state.is_declared:
             self._declare()
-        self._session.is_starting = False
+        self._last_step = max(last_step, self._previous_last_step)
         with self._driving():
             self.job.run(last_step, lambda core: self._attempt(core, body))
+        self._previous_last_step = self._last_step
 
     def once(self, body: Callable[[], object]) -> bool:
         """Runs work that is not a step, such as evaluation, until it has succeeded on every rank.
 
-        A member that joins later skips it, and gets False.
+        What it changes in protected state is undone if a fault cuts it short. A member that joins
+        later skips it, and gets False.
         """
-        if self._is_computing:
-            raise UsageError("once() cannot be called from a step or from once()")
+        self._guards.before_call(is_run=False)
+        return self._once(body)
 
+    def _once(self, body: Callable[[], object]) -> bool:
         def attempt() -> None:
-            with self._computing():
+            if not self._state.is_declared:
+                with self._running(Stage.section):
+                    body()
+                return
+            with self._section_writes.diverted(self._state.memory()), self._running(Stage.section):
                 body()
-            self._store()
+            self._state.refuse_new_parameters()
+            self._store_before_vote(Stage.section)
 
+        self._begin_call("once")
         with self._driving():
             return self.job.once(attempt)
 
-    def _attempt(self, core: regroup.Step, body: Callable[[Step], object]) -> None:
-        with self._computing():
-            self.current_step = Step(core, self.job.mesh.dp)
-            body(self.current_step)
-        self._store(per_rank=True)
-        core.on_update(lambda: self._store(per_rank=False))
+    # Calls.
 
-    @contextlib.contextmanager
-    def _computing(self) -> Iterator[None]:
-        self._is_computing = True
-        try:
-            yield
-        except Exception as error:
-            # PyTorch's C++ turns what a back end raises into errors of its own.
-            if self._session.fault is not None:
-                raise self._session.fault from error
-            raise
-        finally:
-            self._is_computing, self.current_step = False, None
+    def _begin_call(self, name: str) -> None:
+        if self._session.stage not in (Stage.start_up, Stage.between_calls):
+            raise UsageError(f"{name}() cannot be called from a step or from once()")
+        if self._state.is_declared:
+            self._state.rescan()
+            self._adopt_schedulers()
+            self._state.adopt_wrappers(self._wrappers())
+            self._guards.watch_targets()
+
+    def _declare(self) -> None:
+        job, state = self.job, self._state
+        fault = self._session.fault
+        if fault is not None and fault.fault.rank in self._missed_sources and job.step == 0:
+            job.recover_at_full_size()  # Only a replacement of that rank has the first weights.
+        models = state.of_type(torch.nn.Module)
+        _wrappers.adopt_mesh(job, (each for model in models for each in model.parameters()))
+        self._shard_group = _wrappers.shard_group(models)
+        self._data.begin(self._data_rank())
+        self._settings.declare(shards=self._data_rank()[1] // job.mesh.dp)
+        state.add_values(self._data.values)
+        self._adopt_schedulers()
+        self._guards.watch_targets()
+        self._hooks = [
+            job.after_update(self._store),
+            job.after_restore(self._load),
+            job.after_recovery(self._after_recovery),
+        ]
+        state.declare(self._wrappers())
+        self._check_start_up()
+        self._session.stage = Stage.between_calls
+
+    def _check_start_up(self) -> None:
+        strategies = self.job.options.strategies
+        if not self._session.record.too_large or not (strategies.recover or strategies.elastic):
+            return
+        buffers = (
+            each for model in self._state.of_type(torch.nn.Module) for each in model.buffers()
+        )
+        kept = {each.untyped_storage().data_ptr() for each in (*self._state.memory(), *buffers)}
+        for storage, description in self._session.record.too_large:
+            if storage not in kept:
+                raise UsageError(
+                    f"a start-up collective gave {description}, which is too much to replay to a "
+                    "replacement, and is not in a protected tensor. Let each rank compute or read "
+                    "that itself, or call it in training.once() and keep the result in a model"
+                )
+
+    def _wrappers(self) -> list[DistributedDataParallel]:
+        alive = _patches.alive(DistributedDataParallel)
+        return [each for each in alive if not _patches.origin(each).in_body]
+
+    def _adopt_schedulers(self) -> None:
+        """One that another drives, as SequentialLR does, is part of that one's state."""
+        schedulers = [each for each in _patches.alive(LRScheduler) if self._is_of_optimizer(each)]
+        driven = {id(each) for one in schedulers for each in getattr(one, "_schedulers", ())}
+        for each in schedulers:
+            if id(each) not in driven and not self._state.has(each):
+                self._state.add_scheduler(each, _patches.origin(each).after_step)
+
+    def _is_of_optimizer(self, scheduler: LRScheduler) -> bool:
+        return self._state.has(getattr(scheduler, "optimizer", None))
 
     @contextlib.contextmanager
     def _driving(self) -> Iterator[None]:
-        self._store()
+        self._voted_on = None
         try:
-            with self._session.strictly():
+            with self._session.at(Stage.library):
                 yield
         except SystemExit as error:
             self._session.is_exiting_badly = not _session.is_clean_exit(error)
             raise
         except Exception:
-            self._load()  # The job has put its memory back to the last committed step.
+            self._reset_wrappers()  # The script may catch it, and go on.
             raise
 
-    def _store(self, per_rank: bool | None = None) -> None:
-        for part in self._parts:
-            if per_rank in (None, part.per_rank):
-                part.store()
+    @contextlib.contextmanager
+    def _running(self, stage: Stage) -> Iterator[None]:
+        session = self._session
+        session.refusal = None
+        self._attempts += 1
+        try:
+            with session.at(stage):
+                yield
+        except Exception as error:
+            # PyTorch's C++ turns what a back end raises into errors of its own.
+            cause = session.refusal or session.fault
+            if cause is not None and cause is not error:
+                raise cause from error
+            raise
+
+    # Steps.
+
+    def _attempt(self, core: regroup.Step, body: Callable[[Step], object]) -> None:
+        step = self.current_step = Step(self, core)
+        self._guards.begin_step()
+        try:
+            with self._running(Stage.compute):
+                body(step)
+                if not step.committed:
+                    self._before_vote(step, in_body=False)
+        finally:
+            self.current_step = None
+            step._passes.close()
+
+    def _before_vote(self, step: Step, *, in_body: bool) -> None:
+        for optimizer in self._state.sharded:
+            optimizer._before_vote(step, in_body=in_body)
+        step._passes.before_vote()
+        self._guards.before_vote()
+        self._store_before_vote(Stage.compute)
+
+    def _store_before_vote(self, stage: Stage) -> None:
+        if any(
+            _patches.origin(each).in_body and self._is_of_optimizer(each)
+            for each in _patches.alive(LRScheduler)
+        ):
+            raise UsageError(
+                "a scheduler was made inside a step or a section, so a replacement would not have "
+                "it. Make it between two runs, or use SequentialLR"
+            )
+        self._state.check_sizes()
+        self._state.rank_state.store()
+        self._voted_on = stage
+
+    def _store(self) -> None:
+        """After a step's or a section's update, and at the start of a call."""
+        voted_on, self._voted_on = self._voted_on, None
+        state = self._state
+        self._section_writes.apply()
+        if voted_on is Stage.compute:
+            state.gradient_kinds = self._guards.gradients.end_step(state.parameters.all)
+            for optimizer in state.sharded:
+                optimizer._after_step()
+        state.store()
+        if voted_on is not Stage.section:
+            state.rank_state.amend(after_commit_point=voted_on is Stage.compute)
 
     def _load(self) -> None:
-        for part in self._parts:
-            part.load()
-        self._loaded_in = self.job.generation
-
-    def _publish(self) -> None:
-        if self._loaded_in != self.job.generation:
-            self._load()
+        self._voted_on = None
+        self._section_writes.discard()
+        self._state.load(is_far_behind=self._is_far_behind)
+        self._settings.after_load()
 
     def _after_recovery(self, _: regroup.Recovery) -> None:
-        for target in self._of_type(torch.nn.Module):
-            _wrappers.reset(target.object)
+        self._reset_wrappers()
 
-    def _refuse_early_step(self, *_: object) -> None:
-        if self._is_computing:
-            raise UsageError(
-                "the optimizer must not step before the vote: use step.on_update(optimizer.step)"
-            )
+    def _reset_wrappers(self) -> None:
+        _wrappers.reset(self._state.modules.values())
+        for replicated in self._state.replicated.values():
+            replicated.reset()
 
-    def _of_type(self, kind: type) -> list[_Target]:
-        return [target for target in self._targets if isinstance(target.object, kind)]
+    # What its helpers ask.
 
-    def _declare(self) -> None:
-        models = self._of_type(torch.nn.Module)
-        for target in models:
-            _wrappers.check(target.object)
-        _wrappers.adopt_mesh(self.job, (p for each in models for p in each.object.parameters()))
-        options, mesh = self.job.options, self.job.mesh
-        largest_dp = max(options.world_size, options.max_world_size) * mesh.dp // mesh.world
-        self.job.set_batching(self._microbatches or largest_dp, seed=self._seed)
+    @property
+    def _is_far_behind(self) -> bool:
+        """It has the state of a later step than its script has come to."""
+        return self.job.step > self._last_step
 
-        parts = list(self._make_parts())
-        for part, _ in parts:
-            part.store()
-        # Loading comes first, as other hooks may use what it restores.
-        registrations = [
-            self.job.on_publish(self._publish),
-            self.job.after_recovery(self._after_recovery),
-        ]
-        for part, group in parts:
-            registrations += part.declare(self.job, self.job.group(group))
-        self._parts, self._registrations = [part for part, _ in parts], registrations
+    def _miss_weights(self, source: int) -> None:
+        """DDP's constructor has not had them from that rank."""
+        if not self._state.is_declared:
+            self._missed_sources.add(source)
+            self.job.missed_start_up()
 
-    def _make_parts(self) -> Iterator[tuple[_state.Part, str]]:
-        yield _state.global_generators(), "dp-cp"
-        sharded = [target.object for target in self._of_type(ReplicaOptimizer)]
-        seen = {id(parameter) for each in sharded for parameter in each._parameters}
+    def _data_rank(self) -> tuple[int, int]:
+        """Among those that train on samples of their own, and their number."""
+        mesh, shards = self.job.mesh, self._shard_group
+        rank = mesh.coordinates(self.job.rank).dp
+        if shards is None:
+            return rank, mesh.dp
+        return rank * shards.size() + shards.rank(), mesh.dp * shards.size()
 
-        def weights(
-            target: _Target, named: Iterator[tuple[Any, torch.Tensor]]
-        ) -> Iterator[tuple[_state.Part, str]]:
-            fresh = [(f"{target.name}/{key}", each) for key, each in named if id(each) not in seen]
-            seen.update(id(each) for _, each in fresh)
-            yield _state.Weights(pair for pair in fresh if not is_expert(pair[1])), target.group
-            yield _state.Weights(pair for pair in fresh if is_expert(pair[1])), "expert_dp"
+    def _may_resize(self) -> bool:
+        options = self.job.options
+        can_shrink = self.job.mesh.dp > 1 and options.min_world_size < self.job.world_size
+        largest = max(options.world_size, options.max_world_size)
+        return options.strategies.elastic and (can_shrink or largest > self.job.world_size)
 
-        # Models go first, as they know their parameters' names.
-        for target in self._of_type(torch.nn.Module):
-            yield from weights(target, target.object.named_parameters())
-            yield _state.Buffers(f"{target.name}/buffers", target.object), target.group
-        for target in self._targets:
-            name, each = target.name, target.object
-            if isinstance(each, ReplicaOptimizer):
-                yield from each._parts(name, target.capacity, target.group)
-            elif isinstance(each, Optimizer):
-                yield from weights(target, enumerate(parameters_of(each)))
-                yield OptimizerState(name, each, target.capacity), _group_of(each, target.group)
-                each.register_step_pre_hook(self._refuse_early_step)
-            elif not isinstance(each, torch.nn.Module):
-                yield _state.values_of(name, each, target.capacity, target.per_rank), target.group
+    def _shares_may_change(self, ranks: int, microbatches: int) -> bool:
+        return self._may_resize() or ranks != self._settings.slots or microbatches % ranks != 0
 
-
-def _group_of(optimizer: Optimizer, dense: str) -> str:
-    kinds = {is_expert(each) for each in parameters_of(optimizer)}
-    if len(kinds) > 1:
-        raise UsageError(
-            "dense and expert parameters have their copies on different ranks: give each kind its "
-            "own optimizer, or use ReplicaOptimizer"
-        )
-    return "expert_dp" if True in kinds else dense
+    def _spans_data(self, group: regroup.Group) -> bool:
+        if self._shard_group is not None:
+            return True
+        mesh, ranks = self.job.mesh, group.ranks
+        return mesh.coordinates(ranks[0]).dp != mesh.coordinates(ranks[-1]).dp

@@ -57,17 +57,24 @@ def uneven(tensors: Sequence[torch.Tensor]) -> list[int] | None:
 
 
 class Transfer:
-    def __init__(self, session: Session, group: regroup.Group, is_collective: bool) -> None:
+    stages = False
+    """Whether results go through memory of its own. An operation that fails leaves garbage."""
+
+    def __init__(self, session: Session, group: regroup.Group) -> None:
         self.batch = group.batch()
         self._group = group
         self._session = session
-        self._is_collective = is_collective
         self._on_device = False
-        # An operation that fails leaves garbage. If that is forgiven, it must not be in the caller's
-        # tensors.
-        self._forgiving = session.forgives
+        self._messages: list[tuple[int, int]] = []  # Their sources and targets, if it has any.
         self._after: list[Callable[[], object]] = []
-        self._instead: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        self._messages.append((self._group.rank, peer))
+        self.batch.send(self.read(tensor), peer)
+
+    def recv(self, tensor: torch.Tensor, peer: int) -> None:
+        self._messages.append((peer, self._group.rank))
+        self.batch.recv(self.write(tensor), peer)
 
     def read(self, tensor: torch.Tensor) -> Buffer:
         self._on_device |= tensor.is_cuda
@@ -76,7 +83,7 @@ class Transfer:
     def write(self, tensor: torch.Tensor) -> Buffer:
         """Memory that holds the tensor's values, and whose values the tensor has in the end."""
         self._on_device |= tensor.is_cuda
-        if _is_plain(tensor) and not self._forgiving:
+        if _is_plain(tensor) and not self.stages:
             return buffer(flat(tensor))
         staged = _plain_copy(tensor)
         self._after.append(lambda: tensor.detach().copy_(staged))
@@ -95,9 +102,7 @@ class Transfer:
         return buffer(flat(staged))
 
     def instead(self, output: torch.Tensor, source: torch.Tensor) -> None:
-        """If a fault is forgiven, `output` is filled with `source`, as often as it fits."""
-        if self._forgiving:
-            self._instead.append((output, source))
+        """A transfer that is left out fills `output` with `source`, as often as that fits."""
 
     def reduce(
         self,
@@ -156,36 +161,42 @@ class Transfer:
             )
 
     def start(self, results: list[torch.Tensor], options: object = None) -> Work:
-        works = self._session.works
+        try:
+            if not getattr(options, "asyncOp", True):
+                self.batch.run()
+                return self._deliver_now(results)
+            started = self.batch.start()
+        except StepAborted as fault:
+            self._session.meet(fault)
+            raise
+        work = self._work(results, started)
+        self._session.works.keep(work)
+        return work
+
+    def _run_for_certain(self) -> None:
+        """NCCL ends with garbage and no error if a peer aborts, and no vote will follow."""
+        if not self._on_device:
+            return self.batch.run()
+        self.batch.start().wait()
+        self._group.barrier()
+
+    def _deliver_now(self, results: list[torch.Tensor]) -> Work:
+        work = self._work(results, None)
+        work.wait()
+        return work
+
+    def _work(self, results: list[torch.Tensor], started: regroup.Work | None) -> Work:
         cuda = next((tensor.device for tensor in results if tensor.is_cuda), None)
         stream = None if cuda is None else torch.cuda.current_stream(cuda)
-        started = None
-        try:
-            if self._forgiving and self._on_device:
-                # NCCL ends with garbage and no error if a peer aborts, and no vote will follow.
-                self.batch.start().wait()
-                if self._is_collective:
-                    self._group.barrier()
-            elif getattr(options, "asyncOp", True):
-                started = self.batch.start()
-            else:
-                self.batch.run()
-        except StepAborted as fault:
-            self._fail(fault)
-
-        work = Work(works, results, lambda: self._finish(started, stream), started)
-        if started is None:
-            work.wait()
-        else:
-            works.keep(work)
-        return work
+        return Work(self._session.works, results, lambda: self._finish(started, stream), started)
 
     def _finish(self, started: regroup.Work | None, stream: torch.cuda.Stream | None) -> None:
         try:
             if started is not None:
                 started.wait()
         except StepAborted as fault:
-            self._fail(fault)
+            self._session.meet(fault)
+            raise
         if not self._after:
             return
         on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
@@ -193,15 +204,3 @@ class Transfer:
         with torch.inference_mode(), on_stream:
             for action in reversed(self._after):
                 action()
-
-    def _fail(self, fault: StepAborted) -> None:
-        self._session.meet(fault, self._forgiving)
-        if not self._forgiving:
-            raise fault
-        self._after = [functools.partial(_tile, *pair) for pair in self._instead]
-
-
-def _tile(output: torch.Tensor, source: torch.Tensor) -> None:
-    if source.numel() != 0 and output.numel() % source.numel() == 0:
-        copies = source.detach().reshape(-1).repeat(output.numel() // source.numel())
-        output.detach().copy_(copies.view(output.shape))

@@ -14,8 +14,9 @@ from regroup import UsageError
 from regroup.torch import _c10d, _startup
 from regroup.torch._layouts import TrainerBuffers
 from regroup.torch._replica_optimizer import ReplicaOptimizer
+from regroup.torch._step import Step
 from regroup.torch._tensors import buffer
-from regroup.torch._training import Step, Training
+from regroup.torch._training import Training
 
 __all__ = ["DistributedOptimizer", "initialize"]
 
@@ -152,8 +153,7 @@ class DistributedOptimizer:
         self._on_start = training.job.on_start(self._tie_embeddings)
         training.protect(*self.model_chunks, self.optimizer)
         training.protect(ParallelGenerators(), per_rank=True)
-        biases = RouterBiases(self.model_chunks)
-        training.protect(biases, capacity=biases.capacity)
+        training.protect(RouterBiases(self.model_chunks))
         if self.grad_scaler is not None:
             training.protect(self.grad_scaler)
 
@@ -232,7 +232,7 @@ class DistributedOptimizer:
         return mesh.shape.cp / most
 
     def _tie_embeddings(self) -> None:
-        """Megatron ties them with a start-up collective, which does nothing after a fault."""
+        """Megatron ties them with a start-up collective, which is too large to be replayed."""
         group = self._training.job.group("embedding")
         if not group.is_member or group.size == 1:
             return
@@ -268,7 +268,6 @@ class RouterBiases:
         self._routers = [each for each in modules if each._buffers.get("expert_bias") is not None]
         for each in self._routers:  # Megatron would widen it in the first forward pass.
             each.expert_bias.data = each.expert_bias.float()
-        self.capacity = 64 + sum(128 + each.expert_bias.nbytes for each in self._routers)
 
     def state_dict(self) -> dict[str, list[torch.Tensor]]:
         return {"biases": [each.expert_bias for each in self._routers]}

@@ -1,0 +1,268 @@
+"""The forward and backward passes of one attempt at a step, over this rank's microbatches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from regroup import UsageError
+from regroup.torch._tensors import tensors_in
+
+T = TypeVar("T")
+
+_WEIGH = (
+    "Use `for batch in step.batches(loader): step.backward(loss)`, or multiply the mean loss of "
+    "this rank's share by step.weight"
+)
+
+
+@dataclass(frozen=True)
+class Share:
+    """How a step's microbatches fall to the data-parallel ranks."""
+
+    own: int
+    ranks: int
+    total: int
+    may_change: bool
+    """Ranks may have other shares than those that the script was written for, now or later."""
+
+    @property
+    def most(self) -> int:
+        return -(-self.total // self.ranks)
+
+
+@dataclass
+class _Call:
+    """A forward pass through a module that may communicate."""
+
+    module: torch.nn.Module
+    arguments: Any
+    with_gradient: bool
+    autocast: dict[str, torch.dtype]
+    used_outputs: set[int] = field(default_factory=set)
+
+
+class Passes:
+    """Weights each backward pass, lets DDP reduce only in the last, and keeps ranks in step.
+
+    A rank with no microbatch of its own still has to take part in DDP's collectives. It repeats
+    another's, with a weight of 0, and `is_padding`.
+    """
+
+    def __init__(self, share: Share, *, is_padding: bool, sums_gradients: bool) -> None:
+        """`sums_gradients` if a ReplicaOptimizer does, where DDP and FSDP average them."""
+        self.share, self.is_padding, self._sums_gradients = share, is_padding, sums_gradients
+        self.is_weighted = False  # The script has asked what to weight its loss by.
+        self.knows_total = False  # Or for the global batch's size, to work that out itself.
+        self.is_one_batch = False  # It has asked for its whole share at once.
+        self.has_made_gradients = False
+        self.is_in_backward = False
+        self.depth = 0  # Of forward passes through such modules.
+        self.is_in_wrapper = False  # In DDP's own work around a forward pass.
+        self._loops = 0  # Over the microbatches, that are under way.
+        self._backward_calls = 0
+        self._has_pass_outside_loop = False
+        self._communicates = self._communicates_in_loop = False
+        self._calls: list[_Call] = []  # Since the last `backward`.
+        self._finished: Counter[torch.nn.Module] = Counter()  # Passes through each module.
+        self._first_seen: dict[torch.nn.Module, int] = {}
+        self._deferred: dict[DistributedDataParallel, Callable[[], None]] = {}
+        self._unreduced: set[DistributedDataParallel] = set()
+
+    def loop(self, items: Iterable[T]) -> Iterator[T]:
+        self._loops += 1
+        try:
+            yield from items
+        finally:
+            self._loops -= 1
+
+    # What PyTorch tells it.
+
+    def note_gradient(self) -> None:
+        self.has_made_gradients = True
+        if not self.is_in_backward:
+            self._has_pass_outside_loop |= self._loops == 0
+
+    def note_collective(self) -> None:
+        """One that spans data-parallel ranks."""
+        if self.is_in_backward or self.is_in_wrapper:
+            return
+        if self.depth > 0:
+            self._communicates = True
+        elif self._loops > 0:
+            self._communicates_in_loop = True
+
+    def enter(self, module: torch.nn.Module, arguments: Any) -> None:
+        self.depth += 1
+        if self.depth > 1 or self.is_in_backward:
+            return
+        if self._backward_calls > self._first_seen.setdefault(module, self._backward_calls):
+            if isinstance(module, DistributedDataParallel):
+                module.require_forward_param_sync = False  # Not all ranks make this pass.
+        devices = (each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each))
+        autocast = {each: torch.get_autocast_dtype(each) for each in devices}
+        kept = arguments if self.share.own < self.share.most else None
+        self._calls.append(_Call(module, kept, torch.is_grad_enabled(), autocast))
+
+    def leave(self, output: Any, before_backward: Callable[[], None] | None = None) -> None:
+        self.depth -= 1
+        if self.depth > 0 or self.is_in_backward:
+            return
+        call = self._calls[-1]
+
+        def note(index: int) -> None:
+            call.used_outputs.add(index)
+            self.note_gradient()
+            if before_backward is not None:
+                before_backward()
+            # It is a plain backward pass, so the script decides when DDP reduces, as it always has.
+            if not self.is_in_backward and call.module in self._deferred:
+                self._deferred.pop(call.module)()
+
+        for index, tensor in enumerate(tensors_in(output)):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _, index=index: note(index))
+
+    def after_ddp_forward(
+        self, ddp: DistributedDataParallel, output: Any, post_forward: Callable[..., Any]
+    ) -> Any:
+        """DDP decides here whether the backward pass will reduce, before the script has shown how
+        it calls that. So any pass but the last is left unarmed until its backward pass begins."""
+        is_live = torch.is_grad_enabled() and not self.is_in_backward
+        self._communicates |= ddp.static_graph  # Its reducer cannot leave out a pass.
+        is_last = self._finished[ddp] + 1 >= self._expected() or ddp.static_graph
+        defers = is_live and ddp.require_backward_grad_sync and not is_last
+        if is_live and is_last and not ddp.require_backward_grad_sync:
+            self._unreduced.add(ddp)
+        elif is_live:
+            self._unreduced.discard(ddp)
+            self._deferred.pop(ddp, None)
+        if defers:
+            used = list(tensors_in(output)) if ddp.find_unused_parameters else []
+            self._deferred[ddp] = lambda: ddp.reducer.prepare_for_backward(used)
+            with ddp.no_sync():
+                output = post_forward(ddp, output)
+            ddp.require_forward_param_sync = True
+        else:
+            output = post_forward(ddp, output)
+        self.leave(output)
+        return output
+
+    # What the script asks of it.
+
+    def backward(self, loss: torch.Tensor, *, retain_graph: bool) -> float:
+        """Returns the factor on each microbatch's gradient."""
+        calls = self._calls
+        trained = {call.module for call in calls if call.with_gradient}
+        if any(self._finished[each] >= self._own() for each in trained):
+            raise UsageError(
+                f"step.backward() was called more often than this rank has microbatches, "
+                f"{self._own()}. Add up a microbatch's losses, and call it once"
+            )
+        if self._unreduced & trained:
+            raise UsageError("step.backward() decides when DDP reduces; take no_sync() away")
+        is_wrapped = any(_averages(each) for each in trained)
+        factor = (
+            self.share.ranks / self.share.total if is_wrapped or not self._sums_gradients else 1
+        )
+        microbatches = 0 if self.is_padding else self.share.own if self.is_one_batch else 1
+        self._run_backward(trained, [loss * (factor * microbatches)], None, retain_graph)
+        if trained and all(self._finished[each] == self._own() for each in trained):
+            for _ in range(self._expected() - self._own()):
+                self._repeat(calls)
+        return factor
+
+    def factor_of_plain_backward(self, is_exact: bool) -> float:
+        """By which gradients that came from `loss.backward()` exceed the microbatches' sum."""
+        if self.is_weighted and not self._has_wrapped_gradients() and not is_exact:
+            return self.share.ranks / self.share.total
+        if self._has_pass_outside_loop and self.share.may_change:
+            raise UsageError(
+                "ReplicaOptimizer cannot tell whether this loss is a mean or a sum over the rank's "
+                f"microbatches, whose number a fault may change. {_WEIGH}"
+            )
+        return 1.0
+
+    def before_vote(self) -> None:
+        short = [count for count in self._finished.values() if count < self._own()]
+        if short:
+            raise UsageError(
+                f"this rank has {self._own()} microbatches, but step.backward() was called for "
+                f"{short[0]}. Call it once for each, in a loop over step.batches(loader)"
+            )
+        if not self.share.may_change:
+            return
+        if self._has_wrapped_gradients() and not (self.is_weighted or self.knows_total):
+            raise UsageError(
+                "the loss is not weighted, so the gradient would be wrong as soon as a fault or a "
+                f"resume changes the ranks' shares of the batch. {_WEIGH}"
+            )
+        if self._communicates_in_loop and self._backward_calls > 0:
+            raise UsageError(
+                "the script communicates inside its loop over the microbatches, of which ranks have "
+                "different numbers after a fault. Add up what it needs, and communicate once after "
+                "the loop"
+            )
+
+    def close(self) -> None:
+        """Hooks on tensors refer back to these."""
+        self._calls, self._deferred = [], {}
+
+    def _own(self) -> int:
+        return 1 if self.is_one_batch else max(self.share.own, 1)
+
+    def _expected(self) -> int:
+        return self.share.most if self._communicates and not self.is_one_batch else self._own()
+
+    def _has_wrapped_gradients(self) -> bool:
+        """From a plain backward pass. `backward` takes its own calls away."""
+        return any(call.used_outputs and _averages(call.module) for call in self._calls)
+
+    def _run_backward(
+        self, trained: set[torch.nn.Module], roots: list[Any], gradients: Any, retain_graph: bool
+    ) -> None:
+        self.is_in_backward = True
+        try:
+            torch.autograd.backward(roots, gradients, retain_graph=retain_graph)
+        finally:
+            self.is_in_backward = False
+        self._calls, self._deferred = [], {}
+        self._backward_calls += 1
+        self._finished.update(trained)
+
+    def _repeat(self, calls: list[_Call]) -> None:
+        """Other ranks have one microbatch more, and need this one in its collectives. It repeats its
+        last pass with no weight, and no effect on generators or buffers."""
+        buffers = [each for call in calls for each in call.module.buffers()]
+        before = [each.clone() for each in buffers]
+        roots = []
+        with torch.random.fork_rng(
+            [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        ):
+            for call in calls:
+                arguments, keywords = tree_map_only(torch.Tensor, _cut_off, call.arguments)
+                with contextlib.ExitStack() as modes:
+                    modes.enter_context(torch.set_grad_enabled(call.with_gradient))
+                    for device, dtype in call.autocast.items():
+                        modes.enter_context(torch.autocast(device, dtype))
+                    outputs = tensors_in(call.module(*arguments, **keywords))
+                roots += [each for index, each in enumerate(outputs) if index in call.used_outputs]
+            trained = {call.module for call in calls if call.with_gradient}
+            self._run_backward(trained, roots, [torch.zeros_like(each) for each in roots], False)
+        for buffer, values in zip(buffers, before):
+            buffer.data.copy_(values)
+
+
+def _averages(module: torch.nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel) or hasattr(module, "_get_fsdp_state")
+
+
+def _cut_off(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_().clone() if tensor.requires_grad else tensor

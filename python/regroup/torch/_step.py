@@ -1,0 +1,142 @@
+"""What the body of a step is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+import regroup
+from regroup import UsageError
+from regroup.torch._passes import Passes, Share
+from regroup.torch._session import Stage
+
+if TYPE_CHECKING:
+    from regroup.torch._training import Training
+
+Function = TypeVar("Function", bound=Callable[[], object])
+
+
+class Step:
+    """One attempt at an optimizer step.
+
+    Its body computes up to the commit point: the first `step()` of a protected optimizer, or
+    `commit()`, or else the body's end. A fault may have that part run again. The ranks then vote,
+    and every survivor runs the rest of the body, the update, exactly once. Only the update may
+    change weights and optimizer state, and it may not communicate.
+    """
+
+    def __init__(self, training: Training, core: regroup.Step) -> None:
+        self._training, self._core = training, core
+        self.number = core.number
+        """From 1."""
+        self.committed = False
+        """Whether the body is past its commit point."""
+        self._total = core.global_microbatches
+        self._first = training.job.consumed_microbatches
+        self._rank, ranks = training._data_rank()
+        ids = self._share_of(self._rank, ranks)
+        share = Share(len(ids), ranks, self._total, training._shares_may_change(ranks, self._total))
+        is_padding = not ids and training._state.has_wrappers
+        self._ids = [self._first + self._rank % self._total] if is_padding else ids
+        self._passes = Passes(
+            share, is_padding=is_padding, sums_gradients=bool(training._state.sharded)
+        )
+        self.microbatches: list[int] = LoopedList(self._passes, self._ids)
+        """This rank's share of the global batch, as numbers that count through the whole run."""
+        self.passes = max(len(self._ids), share.most if training.job.mesh.shape.ep > 1 else 0)
+        """The forward passes to make: with ep above 1, a shorter share ends with an empty one."""
+
+    def _share_of(self, rank: int, ranks: int) -> list[int]:
+        each, more = divmod(self._total, ranks)
+        begin = self._first + rank * each + min(rank, more)
+        return list(range(begin, begin + each + (rank < more)))
+
+    @property
+    def global_microbatches(self) -> int:
+        self._passes.knows_total = True
+        return self._total
+
+    @property
+    def weight(self) -> float:
+        """Times this, the ranks' mean losses average to the global batch's. 1 for even shares."""
+        self._passes.is_weighted = True
+        return self._passes.share.own * self._passes.share.ranks / self._total
+
+    def seed(self, id: int) -> int:
+        """A seed that depends on the training's seed and the microbatch alone."""
+        return self._core.seed(id)
+
+    def batches(self, loader: Any) -> Sequence[Any]:
+        """This rank's share of the step, as one batch for each of `microbatches`.
+
+        `loader` is a DataLoader with a DistributedSampler, an ElasticSampler or an IterableDataset.
+        It can also be a function of a rank and a number of ranks, which gives that rank's stream.
+        """
+        return self._training._data.batches(self, loader, [[id] for id in self._ids])
+
+    def batch(self, loader: Any) -> Any:
+        """This rank's whole share as one batch. A shrink makes it larger, which `batches` avoids."""
+        if not self._ids:
+            raise UsageError(
+                f"this rank has no share of the step's {self._total} microbatches; "
+                "give Training at least one for each data-parallel rank"
+            )
+        self._passes.is_one_batch = True
+        return self._training._data.batches(self, loader, [self._ids])[0]
+
+    def backward(self, loss: torch.Tensor, *, retain_graph: bool = False) -> None:
+        """Takes the mean loss of one microbatch, once for each of `microbatches`.
+
+        The gradient is then that of the global batch's mean loss. DDP reduces in the last call.
+        """
+        if self.committed:
+            raise UsageError(
+                "step.backward() comes after the commit point. Make every backward pass before the "
+                "first optimizer.step(), or let the models take turns, one in each step"
+            )
+        sharded = self._training._state.sharded
+        for optimizer in sharded:
+            optimizer._before_backward(self)
+        factor = self._passes.backward(loss, retain_graph=retain_graph)
+        for optimizer in sharded:
+            optimizer._after_backward(self, loss, factor)
+
+    def commit(self) -> None:
+        """The commit point, for an update that is no optimizer's. It returns only if every survivor
+        commits the step. A second call does nothing."""
+        if self.committed:
+            return
+        session = self._training._session
+        self._training._before_vote(self, in_body=True)
+        self.committed, session.stage = True, Stage.update
+        try:
+            self._core.commit()
+        except BaseException:
+            self.committed, session.stage = False, Stage.compute
+            raise
+
+    def on_update(self, update: Function) -> Function:
+        """Adds to the update: at the commit point, or after the body if that is past it."""
+        self._core.on_update(self._training._guards.defer(update))
+        return update
+
+    def on_commit(self, committed: Function) -> Function:
+        """Adds a function that runs once after the update. It may change nothing protected."""
+        self._core.on_commit(committed)
+        return committed
+
+
+class LoopedList(list[Any]):
+    """A list with an item for each microbatch, which tells `passes` when it is being looped over."""
+
+    def __init__(self, passes: Passes, items: list[Any]) -> None:
+        super().__init__(items)
+        self._passes = passes
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._passes.loop(super().__iter__())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
