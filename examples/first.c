@@ -19,15 +19,8 @@ typedef struct {
   double gradient[2];
 } Model;
 
-/* Runs after the vote, on every survivor or on none. */
-static regroup_status descend(void* user) {
-  Model* model = user;
-  for (int i = 0; i < 2; ++i) model->line[i] -= 0.2 * model->gradient[i] / MICROBATCHES;
-  return REGROUP_OK;
-}
-
 /* After a fault it is called again, with this rank's new share of the microbatches. */
-static regroup_status compute(regroup_step* step, void* user) {
+static regroup_status train(regroup_step* step, void* user) {
   Model* model = user;
   model->gradient[0] = model->gradient[1] = 0;
   const int64_t* ids = NULL;
@@ -40,7 +33,9 @@ static regroup_status compute(regroup_step* step, void* user) {
   }
   TRY(regroup_all_reduce(model->gradient, model->gradient, 2, REGROUP_FLOAT64, REGROUP_SUM,
                          model->dp, REGROUP_HOST));
-  return regroup_on_update(step, descend, model);
+  TRY(regroup_step_commit(step)); /* The rest runs once on every survivor, or on none. */
+  for (int i = 0; i < 2; ++i) model->line[i] -= 0.2 * model->gradient[i] / MICROBATCHES;
+  return REGROUP_OK;
 }
 
 static regroup_status fit(regroup_job* job, Model* model) {
@@ -48,7 +43,7 @@ static regroup_status fit(regroup_job* job, Model* model) {
   TRY(regroup_set_batching(job, MICROBATCHES, 1));
   TRY(regroup_protect(job, "line", model->line, 2, REGROUP_FLOAT64, REGROUP_REPLICATED, model->dp,
                       REGROUP_HOST));
-  TRY(regroup_run(job, STEPS, compute, model));
+  TRY(regroup_run(job, STEPS, train, model));
   if (regroup_rank(job) == 0) {
     printf("y = %.6f x %+.6f on %d ranks\n", model->line[0], model->line[1],
            regroup_world_size(job));

@@ -25,12 +25,12 @@ void fit() {
       optimizer.accumulate(step, std::array{2 * error * x, 2 * error});
     }
     const double loss = optimizer.step(step).loss;
+    step.commit();  // The ranks vote. The rest runs once on every survivor, or on none.
 
     if (job.rank() == 0 && step.number() % 100 == 0) {
-      step.on_commit([loss, number = static_cast<int>(step.number()), ranks = job.world_size()] {
-        std::printf("step %d on %d ranks: loss %.3e\n", number, ranks, loss);
-        std::fflush(stdout);
-      });
+      std::printf("step %d on %d ranks: loss %.3e\n", static_cast<int>(step.number()),
+                  job.world_size(), loss);
+      std::fflush(stdout);
     }
   });
   if (job.rank() == 0) std::printf("y = %.6f x %+.6f\n", line[0], line[1]);

@@ -100,6 +100,10 @@ class REGROUP_API Job {
   /// Before the first step, or from an after_restore() hook of every member.
   void set_batching(Batching batching);
 
+  /// Says that the program has work for at most that many ranks, as when each needs a microbatch.
+  /// The job shrinks to that before its next step, and the other members stand by as spares.
+  void limit_world_size(int ranks);
+
   /// Declares a setting that every member in the same tp, pp and ep place must share. A newcomer
   /// with another value is refused.
   void require_same(std::string_view name, std::string value);

@@ -359,6 +359,9 @@ void bind_start_up(nb::class_<PyJob>& job) {
   job.def("recover_at_full_size", [](const PyJob& self) {
     return self.unlocked([](Job& j) { return j.recover_at_full_size(); });
   });
+  job.def(
+      "limit_world_size", [](const PyJob& self, int ranks) { self.get()->limit_world_size(ranks); },
+      "ranks"_a);
   job.def("missed_start_up", [](const PyJob& self) { self.get()->missed_start_up(); });
 }
 

@@ -213,6 +213,7 @@ class Coordinator {
   StartUpLog start_up_log_;
   std::set<Rank> absent_founders_;
   bool expects_newcomers_ = true;
+  int world_limit_ = 0;    ///< The latest that a member has reported.
   bool may_grow_ = false;  ///< Something has changed since growth was last considered.
 
   int spares_due_ = 0;  ///< The predecessor's, that have yet to call.

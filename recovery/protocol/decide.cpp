@@ -152,6 +152,10 @@ void Coordinator::decide() {
     memo_.has_stepped = false;
     share_memo();
   }
+  for (const Survivor& survivor : survivors) {
+    const int limit = survivor.report != nullptr ? survivor.report->world_limit : 0;
+    if (limit != 0) world_limit_ = limit;
+  }
   auto outcome = choose(survivors);
   if (auto* ready = std::get_if<Plan>(&outcome)) {
     if (!wait_for_spares(ready->decision)) return;
@@ -365,17 +369,17 @@ Situation Coordinator::situation(std::span<const Survivor> survivors) const {
   if (leaver != nullptr) {
     boundary = {Cause::membership, view_.generation, leaver->id(), leaver->rank, "it is leaving"};
   }
-  return {
-      .policy = policy(),
-      .view = view_,
-      .generation = next_generation_,
-      .shape = members_.shape(),
-      .survivors = survivors,
-      .fault = ending_.fault.value_or(boundary),
-      .has_stepped = memo_.has_stepped,
-      // One that is leaving cannot wait for a stranger.
-      .expects_newcomers = expects_newcomers_ && leaver == nullptr &&
-                           now_ < ending_.deciding_since.value_or(now_) + policy().join_timeout};
+  return {.policy = policy(),
+          .view = view_,
+          .generation = next_generation_,
+          .shape = members_.shape(),
+          .survivors = survivors,
+          .fault = ending_.fault.value_or(boundary),
+          .has_stepped = memo_.has_stepped,
+          // One that is leaving cannot wait for a stranger.
+          .expects_newcomers = expects_newcomers_ && leaver == nullptr &&
+                               now_ < ending_.deciding_since.value_or(now_) + policy().join_timeout,
+          .world_limit = world_limit_};
 }
 
 }  // namespace regroup::protocol

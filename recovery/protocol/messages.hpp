@@ -125,6 +125,7 @@ struct Report {
   std::vector<MemberId> unreachable;  ///< Whom it has lost its link to, or waited for in vain.
   Stall stall;                        ///< If the fault is a timeout.
   bool needs_full_size = false;       ///< Its start-up work was written for the job's first size.
+  int world_limit = 0;                ///< If not 0, the most ranks that the program has work for.
   std::string stop;                   ///< If not empty, why the job must save and stop.
 };
 

@@ -41,6 +41,7 @@ bool any_participant(const Situation& situation, Predicate predicate) {
 MeshShape shape_of(const Situation& situation) { return situation.shape.value_or(MeshShape{}); }
 
 Lineup line_up(const Situation& situation, bool (*eligible)(const Survivor&), int least, int most) {
+  if (situation.world_limit != 0) most = std::min(most, situation.world_limit);
   const MeshShape shape = shape_of(situation);
   const int world = situation.view.world();
   const auto mesh = fits(shape, world) ? std::optional(Mesh(world, shape)) : std::nullopt;
@@ -223,8 +224,9 @@ Outcome last_gasp(const Situation& situation, Position position, const std::stri
 
 /// Lets the ranks that are still busy run to their end. Others have let go of their state, so there
 /// is nothing to repair.
-Plan close(const Situation& situation, Position position) {
+Plan close(Situation situation, Position position) {
   const auto is_busy = [](const Survivor& s) { return s.rank >= 0 && !has_finished(s); };
+  situation.world_limit = 0;  // It is for steps, and they are over.
   const Lineup lineup = line_up(situation, is_busy, 1, situation.view.world());
   const auto busy = std::count_if(situation.survivors.begin(), situation.survivors.end(), is_busy);
   const bool stranded = lineup.empty() || std::ssize(lineup) < busy;

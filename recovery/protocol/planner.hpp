@@ -32,6 +32,7 @@ struct Situation {
   Fault fault;
   bool has_stepped = false;        ///< Known from heartbeats, in case no witness is left.
   bool expects_newcomers = false;  ///< One may yet arrive, and there is time to wait for it.
+  int world_limit = 0;             ///< If not 0, the most ranks that the program has work for.
   std::string stop;  ///< If not empty, why the job must stop whatever else it could do.
 };
 

@@ -62,7 +62,8 @@ REGROUP_FIELDS(Rejoin, hello, term, view, admitted, offered, finished, vouches, 
                declaration, memo)
 REGROUP_FIELDS(Holding, state, seat, range)
 REGROUP_FIELDS(Report, generation, fault, progress, activity, declaration, holdings, leaving,
-               retired, reloading, roll_back_to, unreachable, stall, needs_full_size, stop)
+               retired, reloading, roll_back_to, unreachable, stall, needs_full_size, world_limit,
+               stop)
 REGROUP_FIELDS(StartUpLog, entries)
 REGROUP_FIELDS(Backtrace, text)
 REGROUP_FIELDS(Findings, unreachable)
@@ -198,6 +199,7 @@ void check(const Recollection& recollection) {
 }
 
 void check(const Report& report) {
+  expect(report.world_limit >= 0, "a limit on the world is negative");
   const std::vector<StateDeclaration>& states = report.declaration.states;
   for (const auto& [state, seat, range] : report.holdings) {
     expect(state < states.size() && range.begin <= range.end && range.end <= states[state].count,

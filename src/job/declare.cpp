@@ -106,6 +106,15 @@ void Job::Impl::set_batching(Batching batching) {
   batching_ = std::move(batching);
 }
 
+void Job::Impl::limit_world_size(int ranks) {
+  const int least = options_.strategies.elastic ? options_.min_world_size : mesh_.world();
+  require(ranks >= least, "the job has work for {} ranks, but may not have fewer than {}", ranks,
+          least);
+  world_limit_ = ranks;
+  if (mesh_.world() > ranks)
+    abort(Cause::membership, "the job has more ranks than it has work for");
+}
+
 void Job::Impl::require_same(std::string_view name, std::string value) {
   require_unsealed("a setting");
   require(name.size() + value.size() <= max_setting_bytes &&

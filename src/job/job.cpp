@@ -118,6 +118,7 @@ void Job::remember(std::string key, std::string value) {
 }
 
 std::optional<std::string> Job::recall(const std::string& key) const { return impl_->recall(key); }
+void Job::limit_world_size(int ranks) { impl_->limit_world_size(ranks); }
 Recovery Job::recover_at_full_size() { return impl_->recover(true); }
 void Job::missed_start_up() noexcept { impl_->missed_start_up(); }
 

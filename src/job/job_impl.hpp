@@ -55,6 +55,7 @@ class Job::Impl {
   std::shared_ptr<StateEntry> declare(StateEntry entry, const Group& group);
   Registration declare_derived(std::string name, Buffer memory);
   void set_batching(Batching batching);
+  void limit_world_size(int ranks);
   void require_same(std::string_view name, std::string value);
   void require_unsealed(const char* what) const;
   void remember(std::string key, std::string value);
@@ -311,6 +312,7 @@ class Job::Impl {
   bool was_abandoned_ = false;  ///< The last call has ended with an exception.
   std::int64_t last_step_ = 0;  ///< Of run().
   bool needs_full_size_ = false;
+  int world_limit_ = 0;
   std::string stop_reason_;
 
   Attempt attempt_;

@@ -62,6 +62,7 @@ Report Job::Impl::make_report() const {
   if (fault && !(at_boundary_ && fault->cause == Cause::membership)) report.fault = fault;
   if (has_timed_out()) report.stall = gate_.stall();
   if (declaration_.complete) report.holdings = table_.holdings();
+  report.world_limit = world_limit_;
   report.stop = stop_reason_;
   return report;
 }

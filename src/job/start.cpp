@@ -74,8 +74,13 @@ void Job::Impl::start_afresh() {
       group(name).broadcast({&count, 1}, root);
       entry->fit_memory(count);
     }
+    if (entry->memory.count() == 0) continue;
+    if (entry->memory.on_device()) {  // A batch cannot span streams.
+      group(name).broadcast(entry->memory, root);
+      continue;
+    }
     if (!broadcasts.contains(name)) broadcasts.emplace(name, group(name).batch());
-    if (entry->memory.count() != 0) broadcasts.at(name).broadcast(entry->memory, root);
+    broadcasts.at(name).broadcast(entry->memory, root);
   }
   for (auto& [name, batch] : broadcasts) batch.run();
   table_.lay_out(view_, rank_, options_.replicas);  // Sizes may have changed.

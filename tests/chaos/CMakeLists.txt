@@ -15,6 +15,7 @@ set_target_properties(chaos_raw_worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PRO
 regroup_test(chaos_test LABEL chaos
   SOURCES
     checkpoint_test.cpp
+    commit_point_test.cpp
     faults_test.cpp
     memory_test.cpp
     launcher_test.cpp

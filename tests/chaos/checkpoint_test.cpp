@@ -261,9 +261,10 @@ TEST(RollBack, WithOneReplicaAndAReplacement) {
   EXPECT_EQ(commits_of(job, 10), 4 + 4);
 }
 
-TEST(RollBack, WithAReplacementAcrossCallsOfRun) {
-  // The others are in run(30), and go back to before run(20), through which the newcomer passes.
-  Scenario job({.inject = "kill@rank=1,step=25",
+TEST(RollBack, WithAReplacementStaysInItsCallOfRun) {
+  // The others are in run(30), which has begun with a checkpoint of its own. The newcomer passes
+  // through run(20).
+  Scenario job({.inject = "kill@rank=1,step=29",
                 .restarts = 1,
                 .flags = saving + Words{"--checkpoint-every", "9", "--replicas", "1"},
                 .environment = {{"HIGH_AVAILABILITY", "recover"}},
@@ -271,12 +272,12 @@ TEST(RollBack, WithAReplacementAcrossCallsOfRun) {
   job.launch();
   job.await_step(31);
   job.expect_success();
-  EXPECT_EQ(commits_of(job, 19), 4 + 4);
+  EXPECT_EQ(commits_of(job, 20), 4);
+  EXPECT_GE(commits_of(job, 28), 1 + 4);
 }
 
 TEST(RollBack, FromTheClosingSectionIsLeftToTheNextLaunch) {
-  // By the section's first operation of the world, every rank has left run().
-  Scenario job({.inject = "kill@rank=1,step=15,group=world",
+  Scenario job({.inject = "kill@rank=1,step=15,point=section",
                 .flags = periodic + Words{"--replicas", "1"},
                 .program = worker(14)});
   job.launch();

@@ -34,7 +34,7 @@ TEST(Launch, SetsTorchrunsVariables) {
   job.expect_exits({0, 1, 2}, 0);
   EXPECT_THAT(job[0].output(), HasSubstr("[0] rank 0 0 of 4 2 on 0 at 127.0.0.1:" + port));
   EXPECT_THAT(job[1].output(), HasSubstr("[3] rank 3 1 of 4 2 on 1 at 127.0.0.1:" + port));
-  EXPECT_THAT(job[2].output(), HasSubstr("[spare] rank none 1 of 4 2 on 2"));
+  EXPECT_THAT(job[2].output(), HasSubstr("[spare] rank 5 1 of 4 2 on 2"));
 }
 
 TEST(Launch, RefusesNodesThatMakeNoSense) {

@@ -149,14 +149,23 @@ TEST(Replace, KeepsEveryBitWithoutExactMode) {
   EXPECT_TRUE(read_file(job.folder() / "result") == read_file(calm.folder() / "result"));
 }
 
-TEST(Replace, DoesNotGuessWhatStartUpLeftInMemory) {
+TEST(Replace, PassesOnWhatStartUpLeftInMemory) {
   Scenario job({.workers = 2,
                 .inject = "kill@member=1,step=1;kill@member=2,generation=1,step=1",
                 .restarts = 2,
                 .environment = replace_only});
   job.launch();
+  job.expect_success();
+}
+
+TEST(Replace, DoesNotGuessWhatStartUpLeftInMemory) {
+  Scenario job({.workers = 2,
+                .inject = "kill@member=1,step=1;kill@member=2,generation=1,point=start",
+                .restarts = 2,
+                .environment = replace_only});
+  job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "ran the start-up"), 1);
+  EXPECT_GE(occurrences(job.output(), "did all the start-up work"), 1);
 }
 
 TEST(Replace, UntilTheBudgetIsSpent) {

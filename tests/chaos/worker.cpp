@@ -46,6 +46,9 @@ Settings parse(int argc, char** argv) {
       {"--abort-at", 0},       // The last rank aborts this step, `--times` times.
       {"--throw-at", 0},       // The last rank throws in this step, in generation 0.
       {"--exit-at", 0},        // The last rank exits with 0 in this step, in a job that is whole.
+      {"--commit", 0},         // The body calls Step::commit(), and is its own update.
+      {"--tear-at", 0},        // The last rank throws in that update, in generation 0.
+      {"--run-length", 0},     // The steps in each call of run(). It writes state between calls.
       {"--extra-state", 0},    // Declares state that others lack.
       {"--extra-group", 0},    // Likewise a group.
       {"--disk-full", 0},      // No file can be synced.
@@ -108,6 +111,11 @@ class Trainer {
 
   void train() {
     const auto body = [this](Step& step) { compute(step); };
+    const int length = get("--run-length");
+    for (int last = length; length > 0 && last < get("--steps"); last += length) {
+      job_.run(last, body);
+      ++runs_[0];
+    }
     if (get("--steps") > 0) return job_.run(get("--steps"), body);
     for (std::int64_t last = round; cursor_[final_step] == 0 || last <= cursor_[final_step];
          last += round) {
@@ -151,6 +159,7 @@ class Trainer {
   enum : std::uint8_t { first_holder, draws, generator, drawn_in };
 
   int get(const char* name) const { return static_cast<int>(settings_.at(name)); }
+  bool is_last_rank() const { return job_.rank() == job_.world_size() - 1; }
   int ramp(std::int64_t consumed) const {
     return static_cast<int>(std::min<std::int64_t>(get("--microbatches"), 2 + consumed / 4));
   }
@@ -161,6 +170,7 @@ class Trainer {
     own_[generator] = hash(own_[first_holder]);
     kept_.push_back(job_.protect("secret", secret_, Protection::replicated, world));
     kept_.push_back(job_.protect("ledger", ledger_, Protection::replicated, world));
+    kept_.push_back(job_.protect("runs", runs_, Protection::replicated, world));
     kept_.push_back(job_.protect("cursor", cursor_, Protection::rewound, world));
     kept_.push_back(job_.protect("own", own_, Protection::per_rank, job_.group("dp-cp")));
     if (get("--extra-state") != 0) {
@@ -225,6 +235,14 @@ class Trainer {
     second_->step(step);
     check(result.skipped == (step.number() % overflow_every == 0), "the wrong step is skipped");
     const int repeats = get("--tp") * get("--cp") * get("--pp");
+    if (get("--commit") != 0) {
+      step.commit();
+      ledger_[0] += sums[0] / repeats;
+      if (step.number() == get("--tear-at") && is_last_rank() && job_.generation() == 0) {
+        throw std::runtime_error("a bad update");
+      }
+      return log(step.number(), result.loss);
+    }
     step.on_update([this, sum = sums[0] / repeats] { ledger_[0] += sum; });
     step.on_commit([this, number = step.number(), loss = result.loss] { log(number, loss); });
   }
@@ -238,6 +256,8 @@ class Trainer {
     check(secret_[0] == secret, "what start-up computed is lost");
     check(job_.step() == serial_.step && cursor_[steps_begun] == serial_.step, "the step count");
     check(job_.consumed_microbatches() == serial_.consumed, "the consumed microbatches");
+    const int length = get("--run-length");
+    check(length == 0 || runs_[0] == serial_.step / length, "a write between runs");
     check(cursor_[next_microbatch] == serial_.consumed, "the data cursor");
     check(ledger_[0] == serial_.ledger, "a microbatch was skipped or repeated");
     check(own_[generator] == hash(own_[first_holder] + own_[draws]), "the generator is torn");
@@ -248,7 +268,7 @@ class Trainer {
   }
 
   void misbehave(std::int64_t step) {
-    if (job_.rank() != job_.world_size() - 1) return;
+    if (!is_last_rank()) return;
     if (step == get("--throw-at") && job_.generation() == 0)
       throw std::runtime_error("a bad batch");
     if (step == get("--exit-at") && job_.world_size() == job_.options().world_size) std::_Exit(0);
@@ -326,6 +346,7 @@ class Trainer {
 
   std::array<std::int64_t, 1> secret_{};
   std::array<std::int64_t, 1> ledger_{};
+  std::array<std::int64_t, 1> runs_{};  ///< That have ended.
   std::array<std::int64_t, 4> cursor_{};
   std::array<std::int64_t, 4> own_{};
   std::array<std::int64_t, 1> extra_{};

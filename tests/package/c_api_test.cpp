@@ -195,6 +195,24 @@ TEST(CApi, AnAbortedStepIsRedoneAndUpdatesShardsOnce) {
   });
 }
 
+TEST(CApi, WhatFollowsTheCommitPointRunsOnce) {
+  run_pair([](regroup_job* job, regroup_group* world, int rank) {
+    Ints updates;
+    auto body = [&](regroup_step* step) {
+      if (rank == 0 && regroup_step_number(step) == 2 && regroup_generation(job) == 0)
+        regroup_abort(job, "once");
+      if (const regroup_status status = regroup_step_commit(step); status != REGROUP_OK)
+        return status;
+      updates.push_back(static_cast<int>(regroup_step_number(step)));
+      EXPECT_EQ(regroup_barrier(world), REGROUP_USAGE_ERROR);
+      return REGROUP_OK;
+    };
+    EXPECT_OK(regroup_run(job, 3, call<decltype(body), regroup_step*>, &body));
+    EXPECT_THAT(updates, ElementsAre(1, 2, 3));
+    EXPECT_EQ(regroup_generation(job), 1U);
+  });
+}
+
 TEST(CApi, ASectionSaysThatItRan) {
   run_pair([](regroup_job* job, regroup_group*, int) {
     int ran = 0;

@@ -13,14 +13,13 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from regroup import UsageError
 from regroup.torch import _patches
 from regroup.torch._generators import seed_from
 from regroup.torch._passes import Passes
-from regroup.torch._prefetch import Prefetcher, SeededIndices
+from regroup.torch._prefetch import Prefetcher, SeededIndices, draw_base_seed
 from regroup.torch._sampler import ElasticSampler, SlotSamplers, distributed_sampler_of
 from regroup.torch._settings import announce
 from regroup.torch._state import Values
@@ -172,9 +171,8 @@ class Data:
         first = self._first_place(step, loader, cursor, start)
         following = advance(first, total)
         if cursor.get("place") != following and (first[1] == 0 or following > (first[0] + 1, 0)):
-            # As iter(loader) does at the start of an epoch. Dropout goes on from there.
             if first == cursor["began"] or not loader.persistent_workers:
-                torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+                draw_base_seed(loader.generator)
             if step.number == self._training._previous_last_step + 1:
                 prefetcher.stop()  # Its workers have the dataset as it was before this run.
         cursor["place"] = following

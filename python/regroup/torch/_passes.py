@@ -50,15 +50,11 @@ class _Call:
 
 
 class Passes:
-    """Weights each backward pass, lets DDP reduce only in the last, and keeps ranks in step.
+    """Weights each backward pass, lets DDP reduce only in the last, and keeps ranks in step."""
 
-    A rank with no microbatch of its own still has to take part in DDP's collectives. It repeats
-    another's, with a weight of 0, and `is_padding`.
-    """
-
-    def __init__(self, share: Share, *, is_padding: bool, sums_gradients: bool) -> None:
+    def __init__(self, share: Share, *, sums_gradients: bool) -> None:
         """`sums_gradients` if a ReplicaOptimizer does, where DDP and FSDP average them."""
-        self.share, self.is_padding, self._sums_gradients = share, is_padding, sums_gradients
+        self.share, self._sums_gradients = share, sums_gradients
         self.is_weighted = False  # The script has asked what to weight its loss by.
         self.knows_total = False  # Or for the global batch's size, to work that out itself.
         self.is_one_batch = False  # It has asked for its whole share at once.
@@ -100,12 +96,17 @@ class Passes:
             self._communicates_in_loop = True
 
     def enter(self, module: torch.nn.Module, arguments: Any) -> None:
+        if self.share.total < self.share.ranks and _averages(module):
+            raise UsageError(
+                f"a step has {self.share.total} microbatches, and each of the {self.share.ranks} "
+                "data-parallel ranks needs one; give Training more"
+            )
         self.depth += 1
         if self.depth > 1 or self.is_in_backward:
             return
-        if self._backward_calls > self._first_seen.setdefault(module, self._backward_calls):
-            if isinstance(module, DistributedDataParallel):
-                module.require_forward_param_sync = False  # Not all ranks make this pass.
+        is_later = self._backward_calls > self._first_seen.setdefault(module, self._backward_calls)
+        if is_later and isinstance(module, DistributedDataParallel):
+            module.require_forward_param_sync = False  # Not all ranks make this pass.
         devices = (each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each))
         autocast = {each: torch.get_autocast_dtype(each) for each in devices}
         kept = arguments if self.share.own < self.share.most else None
@@ -172,7 +173,7 @@ class Passes:
         factor = (
             self.share.ranks / self.share.total if is_wrapped or not self._sums_gradients else 1
         )
-        microbatches = 0 if self.is_padding else self.share.own if self.is_one_batch else 1
+        microbatches = self.share.own if self.is_one_batch else 1
         self._run_backward(trained, [loss * (factor * microbatches)], None, retain_graph)
         if trained and all(self._finished[each] == self._own() for each in trained):
             for _ in range(self._expected() - self._own()):

@@ -47,6 +47,11 @@ def copy_of(loader: DataLoader[Any]) -> DataLoader[Any]:
     return other
 
 
+def draw_base_seed(generator: torch.Generator | None) -> None:
+    """As `iter(loader)` does at the start of an epoch. Dropout goes on from there."""
+    torch.empty((), dtype=torch.int64).random_(generator=generator)
+
+
 class Prefetcher:
     def __init__(self) -> None:
         self._batches: Iterator[Any] | None = None

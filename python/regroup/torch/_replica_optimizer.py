@@ -248,7 +248,7 @@ class ReplicaOptimizer(Optimizer):
         attempt = self._attempt
         loss, factor = attempt.last_loss, attempt.last_factor
         attempt.last_loss, attempt.last_factor, attempt.last_versions = None, 1.0, None
-        if loss is not None and not step._passes.is_padding:
+        if loss is not None:
             attempt.losses.append(loss)
         if not self._has_gradients():
             return
@@ -262,7 +262,7 @@ class ReplicaOptimizer(Optimizer):
         limit = 2.0**62 / (step._total * self._shards[0].job.mesh.shape.cp)
         places = [pair for each in self._shards for pair in zip(each.parameters, each.sums)]
         places += [pair for each in self._unsharded for pair in each.sums()]
-        for parameter, sums in () if step._passes.is_padding else places:
+        for parameter, sums in places:
             term = self._take(parameter)
             if term is None or parameter.numel() == 0:
                 continue

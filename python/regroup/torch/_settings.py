@@ -36,6 +36,7 @@ class Settings:
             job.set_batching(microbatches, seed=seed)
         self._job, self._state = job, state
         self._microbatches, self.seed = microbatches, seed
+        self._shards = 1  # The ranks that share one FSDP model.
         self.slots = 1
         """One for each data-parallel rank that the job began with."""
         self._own: dict[str, Any] = {}
@@ -43,7 +44,7 @@ class Settings:
         self._has_announced = False
 
     def declare(self, shards: int) -> None:
-        options, mesh = self._job.options, self._job.mesh
+        options, mesh, self._shards = self._job.options, self._job.mesh, shards
         self.slots = options.world_size * mesh.dp // mesh.world * shards
         largest = max(options.world_size, options.max_world_size) * mesh.dp // mesh.world * shards
         self._microbatches = self._microbatches or largest
@@ -59,6 +60,24 @@ class Settings:
         self._has_announced = True
         self.slots, self.seed = self._kept["slots"], self._kept["seed"]
         self._job.set_batching(self._kept["microbatches"], seed=self.seed)
+        # Without DDP or FSDP a rank can have an empty share, if its script was written for that.
+        if self._state.has_wrappers or self._kept["microbatches"] < self._microbatches:
+            self._give_each_rank_a_share(self._kept["microbatches"])
+
+    def _give_each_rank_a_share(self, microbatches: int) -> None:
+        """Ranks that would have none stand by as spares."""
+        job, options = self._job, self._job.options
+        limit = microbatches // self._shards * (job.mesh.world // job.mesh.dp)
+        may_shrink = options.strategies.elastic and options.min_world_size <= limit and job.step > 0
+        if limit < job.world_size and not may_shrink:
+            whose = "the checkpoint's steps have" if job.step > 0 else "a step has"
+            raise UsageError(
+                f"{whose} {microbatches} microbatches, and the job has {job.mesh.dp * self._shards} "
+                "data-parallel ranks, FSDP's shard ranks included. Each needs one: "
+                + ("resume on fewer ranks" if job.step > 0 else "give Training more")
+            )
+        if limit < max(options.world_size, options.max_world_size):
+            job.limit_world_size(limit)
 
     def _get(self) -> dict[str, Any] | None:
         return self._kept

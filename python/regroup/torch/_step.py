@@ -35,23 +35,17 @@ class Step:
         """Whether the body is past its commit point."""
         self._total = core.global_microbatches
         self._first = training.job.consumed_microbatches
-        self._rank, ranks = training._data_rank()
-        ids = self._share_of(self._rank, ranks)
-        share = Share(len(ids), ranks, self._total, training._shares_may_change(ranks, self._total))
-        is_padding = not ids and training._state.has_wrappers
-        self._ids = [self._first + self._rank % self._total] if is_padding else ids
-        self._passes = Passes(
-            share, is_padding=is_padding, sums_gradients=bool(training._state.sharded)
-        )
+        rank, ranks = training._data_rank()
+        each, more = divmod(self._total, ranks)
+        begin = self._first + rank * each + min(rank, more)
+        self._ids = list(range(begin, begin + each + (rank < more)))
+        may_change = training._shares_may_change(ranks, self._total)
+        share = Share(len(self._ids), ranks, self._total, may_change)
+        self._passes = Passes(share, sums_gradients=bool(training._state.sharded))
         self.microbatches: list[int] = LoopedList(self._passes, self._ids)
         """This rank's share of the global batch, as numbers that count through the whole run."""
         self.passes = max(len(self._ids), share.most if training.job.mesh.shape.ep > 1 else 0)
         """The forward passes to make: with ep above 1, a shorter share ends with an empty one."""
-
-    def _share_of(self, rank: int, ranks: int) -> list[int]:
-        each, more = divmod(self._total, ranks)
-        begin = self._first + rank * each + min(rank, more)
-        return list(range(begin, begin + each + (rank < more)))
 
     @property
     def global_microbatches(self) -> int:

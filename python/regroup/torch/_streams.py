@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from regroup import UsageError
 from regroup.torch import _codec
 from regroup.torch._generators import global_generator, global_generators, seed_from
-from regroup.torch._prefetch import copy_of
+from regroup.torch._prefetch import copy_of, draw_base_seed
 
 if TYPE_CHECKING:
     from regroup.torch._training import Training
@@ -62,6 +62,8 @@ class Stream:
         slots = {slot for slot, _ in draws}
         self._readers = {slot: each for slot, each in self._readers.items() if slot in slots}
         batches = [self._batch(source, cursor, start, slot, number) for slot, number in draws]
+        if any(self._readers[slot].draws_seed(number) for slot, number in draws):
+            draw_base_seed(None)
         for slot, reader in self._readers.items():
             reader.forget_before(min(number for own, number in draws if own == slot))
         if cursor["is_stateful"]:
@@ -99,7 +101,7 @@ class Stream:
             }
             seeds = {name: seed_from(each, slot // ranks) for name, each in digests.items()}
             reader = self._reader(source, seeds, slot)
-            found[slot] = seeds, _digest(reader.give(0)), reader.is_stateful
+            found[slot] = seeds, _digest(reader.give(0)), reader.has_state()
         known = dict(self._share(found))
         cursor["seeds"], cursor["first"], stateful = map(list, zip(*map(known.get, sorted(known))))
         cursor["is_stateful"], cursor["states"] = stateful[0], [None] * self._slots
@@ -142,10 +144,17 @@ class _Reader:
         self.count = 0
         # A step that is redone needs its batches again, and the body may have changed them in place.
         self._recent: dict[int, Any] = {}
+        self._epoch_starts = {0}
 
     def open(self, iterable: Any) -> None:
         self._iterable = iterable
-        self.is_stateful = hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
+
+    def has_state(self) -> bool:
+        """Of a dataset with none, StatefulDataLoader only counts the batches. It miscounts them
+        once it has been loaded, so such a stream is read again like any other."""
+        if not all(hasattr(self._iterable, each) for each in ("state_dict", "load_state_dict")):
+            return False
+        return not isinstance(self._iterable, DataLoader) or _has_dataset_state(self.state()["own"])
 
     def can_give(self, number: int) -> bool:
         return number >= self.count or number in self._recent
@@ -156,9 +165,15 @@ class _Reader:
         with self.own_surroundings():
             while self.count <= number:
                 batch = self._next()
-        if not self.is_stateful:
-            self._recent[number] = copy.deepcopy(batch)
+        self._recent[number] = copy.deepcopy(batch)
         return batch
+
+    def draws_seed(self, number: int) -> bool:
+        """Whether the script's own loop would draw from the global generator before that batch."""
+        loader = self._iterable
+        if not isinstance(loader, DataLoader) or loader.generator is not None:
+            return False
+        return number == 0 if loader.persistent_workers else number in self._epoch_starts
 
     def forget_before(self, number: int) -> None:
         self._recent = {key: each for key, each in self._recent.items() if key >= number}
@@ -183,7 +198,9 @@ class _Reader:
 
     def _next(self) -> Any:
         for is_new_epoch in (False, True):
-            self._epoch += is_new_epoch
+            if is_new_epoch:
+                self._epoch += 1
+                self._epoch_starts.add(self.count)
             if self._batches is None or is_new_epoch:
                 self._begin_epoch()
             assert self._batches is not None
@@ -213,6 +230,12 @@ class _Reader:
             self._generators = {name: each.get() for name, each in generators.items()}
             for name, each in generators.items():
                 each.put(before[name])
+
+
+def _has_dataset_state(state: Mapping[str, Any]) -> bool:
+    if any(state.get(key) is not None for key in ("dataset_state", "dataset_iter_state")):
+        return True
+    return any(_has_dataset_state(each) for each in state.values() if isinstance(each, Mapping))
 
 
 def _loader_for(loader: DataLoader[Any], home: tuple[int, int], wanted: tuple[int, int]) -> Any:

@@ -1,0 +1,87 @@
+// A commit point inside the body, and writes between calls of run(), through faults.
+
+#include <gtest/gtest.h>
+
+#include <tuple>
+
+#include "chaos/scenario.hpp"
+
+namespace regroup::chaos {
+namespace {
+
+const Words committing{"--commit", "1", "--run-length", "4"};
+
+/// A kind of fault, a point, and a step. The calls of run() end with steps 4, 8 and 12.
+using Strike = std::tuple<std::string, std::string, int>;
+
+std::string label_of(const testing::TestParamInfo<Strike>& info) {
+  const auto& [kind, point, step] = info.param;
+  return kind + '_' + point + '_' + std::to_string(step);
+}
+
+class CommitInBody : public testing::TestWithParam<Strike> {
+ protected:
+  static std::string injection() {
+    const auto& [kind, point, step] = GetParam();
+    return kind + "@rank=1,point=" + point + ",step=" + std::to_string(step);
+  }
+};
+
+TEST_P(CommitInBody, CostsNoStepAsTheJobGoesOn) {
+  Scenario job({.inject = injection(), .quirks = committing});
+  job.launch();
+  job.expect_success();
+  EXPECT_EQ(occurrences(job.output(), "damaged"), 0);
+}
+
+TEST_P(CommitInBody, CostsNoStepWithAReplacementThatCatchesUp) {
+  Scenario job({.inject = injection(),
+                .restarts = 1,
+                .environment = {{"HIGH_AVAILABILITY", "retry,recover"}},
+                .quirks = committing});
+  job.launch();
+  job.expect_success();
+  EXPECT_EQ(job.worlds(), std::vector{4});
+  EXPECT_EQ(occurrences(job.output(), "damaged"), 0);
+}
+
+TEST_P(CommitInBody, CostsNoStepThroughAnEmergencyCheckpoint) {
+  Scenario job({.inject = injection(),
+                .flags = saving,
+                .environment = {{"HIGH_AVAILABILITY", "dump"}},
+                .quirks = committing});
+  job.launch();
+  job.expect_exit(75);
+  job.config.inject.clear();
+  job.config.workers = 3;
+  job.launch();
+  job.expect_success();
+}
+
+INSTANTIATE_TEST_SUITE_P(EveryPoint, CommitInBody,
+                         testing::Combine(testing::Values("kill", "abort"),
+                                          testing::Values("compute", "vote", "voted", "update",
+                                                          "commit", "publish"),
+                                          testing::Values(8, 9)),
+                         label_of);
+
+TEST(TornCopy, IsLeftOutAndTheOthersKeepTheStep) {
+  Scenario job({.quirks = committing + Words{"--tear-at", "6"}});
+  job.launch();
+  job.expect_success();
+  EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
+  EXPECT_EQ(job.pids_at(6).size(), 3U);
+}
+
+TEST(TornCopy, IsNeverSaved) {
+  Scenario job({.workers = 1, .flags = saving, .quirks = committing + Words{"--tear-at", "6"}});
+  job.launch();
+  job.expect_exit(1);
+  job.config.quirks = committing;
+  job.launch();
+  job.expect_exit(0);
+  EXPECT_EQ(occurrences(job.output(), "loaded"), 0);
+}
+
+}  // namespace
+}  // namespace regroup::chaos

@@ -1,0 +1,153 @@
+// When a program may write protected state, and what becomes of its writes.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <atomic>
+
+#include "support/thread_job.hpp"
+#include "support/thrown.hpp"
+
+namespace regroup {
+namespace {
+
+using Weight = std::array<std::int64_t, 1>;
+
+void on_ranks(int ranks, const std::function<void(Job&)>& program) {
+  Options options;
+  options.heartbeat_timeout = std::chrono::minutes(1);
+  options.op_timeout = std::chrono::minutes(1);
+  test::run_ranks(ranks, options, program);
+}
+
+void do_nothing(Step& /*step*/) {}
+
+TEST(CommitPoint, RunsEarlierUpdatesFirstAndTheRestOfTheBodyOnce) {
+  on_ranks(2, [](Job& job) {
+    std::string events;
+    job.run(1, [&](Step& step) {
+      events += "compute ";
+      step.on_update([&] { events += "earlier "; });
+      step.on_commit([&] { events += "committed"; });
+      if (job.generation() == 0) job.abort("a test");
+      EXPECT_FALSE(step.committed());
+      step.commit();
+      step.commit();
+      EXPECT_TRUE(step.committed());
+      step.on_update([&] { events += "later "; });
+      events += "rest ";
+      EXPECT_TRUE(refused([&] { job.world().barrier(); }, "an update"));
+    });
+    EXPECT_TRUE(events.ends_with("compute earlier rest later committed")) << events;
+    EXPECT_EQ(events.find("rest"), events.rfind("rest"));
+    EXPECT_EQ(job.generation(), 1U);
+  });
+}
+
+TEST(CommitPoint, CommitsNothingIfItsExceptionIsSwallowed) {
+  on_ranks(1, [](Job& job) {
+    int attempts = 0;
+    job.run(1, [&](Step& step) {
+      if (++attempts > 1) return;
+      job.abort("a test");
+      EXPECT_THROW(step.commit(), StepAborted);
+      EXPECT_THROW(step.commit(), StepAborted);
+    });
+    EXPECT_EQ(attempts, 2);
+  });
+}
+
+TEST(CommitPoint, AnExceptionAfterItEndsTheMember) {
+  on_ranks(1, [](Job& job) {
+    const auto body = [](Step& step) {
+      step.commit();
+      throw std::range_error("half done");
+    };
+    EXPECT_THROW(job.run(1, body), std::range_error);
+    EXPECT_THROW(job.run(1, do_nothing), Terminated);
+  });
+}
+
+TEST(Writes, BetweenCallsAreKeptThroughAFault) {
+  on_ranks(2, [](Job& job) {
+    Weight weight{};
+    Weight cursor{};
+    const Registration a = job.protect("weight", weight, Protection::replicated, job.world());
+    const Registration b = job.protect("cursor", cursor, Protection::rewound, job.world());
+    job.run(1, do_nothing);
+    weight[0] = 5;
+    cursor[0] = 7;
+    if (job.rank() == 1) job.abort("a test");
+    job.run(2, do_nothing);
+    EXPECT_EQ(weight[0], 5);
+    EXPECT_EQ(cursor[0], 7);
+  });
+}
+
+TEST(Writes, ThatDifferAreRefusedWhateverTheMajority) {
+  on_ranks(3, [](Job& job) {
+    Weight weight{};
+    const Registration kept = job.protect("weight", weight, Protection::replicated, job.world());
+    job.run(1, do_nothing);
+    if (job.rank() == 0) weight[0] = 5;
+    EXPECT_TRUE(refused([&] { job.run(2, do_nothing); }, "on some ranks only"));
+  });
+}
+
+TEST(Writes, BeforeTheCommitPointAreRefusedAndNotCalledDamage) {
+  on_ranks(2, [](Job& job) {
+    Weight weight{};
+    const Registration kept = job.protect("weight", weight, Protection::replicated, job.world());
+    EXPECT_TRUE(refused([&] { job.run(1, [&](Step&) { ++weight[0]; }); },
+                        "the program has written 'weight' before the commit point"));
+  });
+}
+
+TEST(Writes, OfAnUpdateThatDiffersByRankAreFoundAtTheEnd) {
+  on_ranks(2, [](Job& job) {
+    Weight weight{};
+    const Registration kept = job.protect("weight", weight, Protection::replicated, job.world());
+    const auto body = [&](Step& step) {
+      step.commit();
+      if (step.number() == 3) weight[0] = job.rank();
+    };
+    EXPECT_TRUE(refused([&] { job.run(3, body); }, "the copies of 'weight' differ"));
+  });
+}
+
+TEST(ResizableState, GetsItsSizeBackWhenAStepIsRedone) {
+  on_ranks(2, [](Job& job) {
+    std::vector<std::int64_t> log;
+    const auto resize = [&](std::size_t count) {
+      log.resize(count);
+      return Buffer(log);
+    };
+    const ResizableState state =
+        job.protect_resizable("log", log, resize, Protection::rewound, job.world());
+    job.run(3, [&](Step& step) {
+      log.insert(log.end(), 5000, step.number());
+      state.assign(log);
+      if (step.number() == 2 && job.generation() == 0) job.abort("a test");
+    });
+    ASSERT_EQ(log.size(), 15'000U);
+    EXPECT_EQ(log[9'999], 2);
+    EXPECT_EQ(log[10'000], 3);
+  });
+}
+
+TEST(WorldLimit, LetsTheSurplusStandBy) {
+  std::atomic<int> finishers = 0;
+  const auto program = [&](Job& job) {
+    job.run(2, do_nothing);
+    EXPECT_TRUE(refused([&] { job.limit_world_size(0); }, "fewer than 1"));
+    job.limit_world_size(2);
+    job.run(5, [&](Step&) { EXPECT_EQ(job.world_size(), 2); });
+    ++finishers;
+  };
+  EXPECT_THAT(message_of<Terminated>([&] { on_ranks(3, program); }), testing::HasSubstr("spare"));
+  EXPECT_EQ(finishers, 2);
+}
+
+}  // namespace
+}  // namespace regroup
