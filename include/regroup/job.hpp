@@ -180,8 +180,11 @@ class REGROUP_API Job {
   /// Aborts the current step on every rank; waiting operations throw StepAborted. Any thread.
   void abort(std::string_view reason);
 
-  /// Stops the job between two calls, for a mistake that every replacement would repeat. The ranks
-  /// save what they have committed, and all get Terminated.
+  /// Like abort(), for a mistake that every replacement would repeat: the job does not go on. The
+  /// ranks save what they have committed, and all get Terminated.
+  void request_stop(std::string_view reason);
+
+  /// request_stop() between two calls. It takes part in the saving, and throws Terminated.
   [[noreturn]] void stop(std::string_view reason);
 
   /// Reports a precision error: every rank goes back to the newest checkpoint of `step` or earlier,

@@ -415,6 +415,10 @@ void bind_steps(nb::class_<PyJob>& job) {
         self.get()->report_damage(Array::of(memory).readable(), reason);
       },
       "memory"_a, "reason"_a);
+  job.def(
+      "request_stop",
+      [](const PyJob& self, const std::string& reason) { self.get()->request_stop(reason); },
+      "reason"_a);
   job.def("request_leave", [](const PyJob& self) { self.get()->request_leave(); });
 }
 

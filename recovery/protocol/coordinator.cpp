@@ -294,6 +294,11 @@ void Coordinator::handle(Member& /*member*/, const Obituary& obituary) {
 
 void Coordinator::handle(Member& member, const BadDevice& /*bad*/) { members_.bar_device(member); }
 
+void Coordinator::handle(Member& member, const StopRequest& request) {
+  if (!stop_request_.empty() || !member.participant) return;
+  stop_request_ = fmt::format("{} has stopped the job: {}", member.name(), request.reason);
+}
+
 void Coordinator::handle(Member& /*member*/, const End& end) { finish(end); }
 
 void Coordinator::handle(Member& /*member*/, StartUpLog& log) {

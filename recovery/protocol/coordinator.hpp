@@ -122,6 +122,7 @@ class Coordinator {
   void handle(Member& member, const Claim& claim);
   void handle(Member& member, const Obituary& obituary);
   void handle(Member& member, const BadDevice& bad);
+  void handle(Member& member, const StopRequest& request);
   void handle(Member& member, const End& end);
   void handle(Member& member, StartUpLog& log);
   void refuse_rivals(Member& founder);
@@ -211,6 +212,7 @@ class Coordinator {
   Memo memo_;
   Memo shared_memo_;
   StartUpLog start_up_log_;
+  std::string stop_request_;  ///< Who has asked first, and why.
   std::set<Rank> absent_founders_;
   bool expects_newcomers_ = true;
   int world_limit_ = 0;    ///< The latest that a member has reported.

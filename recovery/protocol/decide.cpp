@@ -238,10 +238,7 @@ std::string Coordinator::why_stop(Position position) const {
   const bool all_leave = members_.leaver() != nullptr &&
                          std::none_of(members_.begin(), members_.end(), stays) &&
                          (view_.world() > 1 || members_.spares().empty());
-  for (const auto& [id, member] : members_) {
-    if (!member.participant || !member.report || member.report->stop.empty()) continue;
-    return fmt::format("{} has stopped the job: {}", member.name(), member.report->stop);
-  }
+  if (!stop_request_.empty()) return stop_request_;
   if (memo_.stopping || all_leave) return "the job was asked to stop";
   if (ending_.proposed && now_ >= *ending_.proposed + policy().join_timeout) {
     return fmt::format("etcd has not answered for {}", format_duration(now_ - *ending_.proposed));

@@ -126,7 +126,6 @@ struct Report {
   Stall stall;                        ///< If the fault is a timeout.
   bool needs_full_size = false;       ///< Its start-up work was written for the job's first size.
   int world_limit = 0;                ///< If not 0, the most ranks that the program has work for.
-  std::string stop;                   ///< If not empty, why the job must save and stop.
 };
 
 /// What members have learnt from each other before their first step, for those that come later.
@@ -156,6 +155,12 @@ struct Obituary {
 
 /// No newcomer shall be admitted on the sender's device.
 struct BadDevice {};
+
+/// The job must save and stop at its next recovery, as every replacement would fail like the
+/// sender.
+struct StopRequest {
+  std::string reason;
+};
 
 /// From rank 0, when a recovery is complete.
 struct Resumed {
@@ -327,7 +332,7 @@ struct Answer {
 /// A rank sends its Declaration on reaching its first step, so that spares can be held to it.
 using Request =
     std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End, Command, Rejoin,
-                 Recollection, Findings, Obituary, BadDevice, Backtrace, StartUpLog>;
+                 Recollection, Findings, Obituary, BadDevice, Backtrace, StartUpLog, StopRequest>;
 
 using Order = std::variant<Welcome, Deferral, Introduction, Offer, Stop, Yield, Decision, Alive,
                            Answer, End, Memo, Recall, Survey, Expel, Summons, StartUpLog>;

@@ -62,10 +62,10 @@ REGROUP_FIELDS(Rejoin, hello, term, view, admitted, offered, finished, vouches, 
                declaration, memo)
 REGROUP_FIELDS(Holding, state, seat, range)
 REGROUP_FIELDS(Report, generation, fault, progress, activity, declaration, holdings, leaving,
-               retired, reloading, roll_back_to, unreachable, stall, needs_full_size, world_limit,
-               stop)
+               retired, reloading, roll_back_to, unreachable, stall, needs_full_size, world_limit)
 REGROUP_FIELDS(StartUpLog, entries)
 REGROUP_FIELDS(Backtrace, text)
+REGROUP_FIELDS(StopRequest, reason)
 REGROUP_FIELDS(Findings, unreachable)
 REGROUP_FIELDS(Obituary, member)
 REGROUP_FIELDS(Resumed, generation, step)

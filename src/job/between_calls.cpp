@@ -12,7 +12,7 @@ namespace regroup {
 /// a peer or a checkpoint has the writes, under a position that says so.
 void Job::Impl::adopt_writes() {
   // A body that has thrown may have written early, and a job that stops must not save that.
-  if (!stop_reason_.empty() && was_abandoned_) return machine_.done();
+  if (is_stopping_ && was_abandoned_) return machine_.done();
   const std::optional<std::uint64_t> before = table_.digest();
   table_.begin_update();
   {

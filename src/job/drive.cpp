@@ -49,12 +49,17 @@ Recovery Job::Impl::recover(bool at_full_size) {
   return last_recovery_;
 }
 
+void Job::Impl::request_stop(std::string_view reason) {
+  require(!reason.empty(), "a stop needs a reason");
+  client_->send(protocol::StopRequest{std::string(reason.substr(0, max_reason_bytes))});
+  abort(Cause::application, reason);
+}
+
 void Job::Impl::stop(std::string_view reason) {
   begin_call("stop()");
-  require(!reason.empty(), "stop() needs a reason");
   if (machine_.is_admitted()) {
-    stop_reason_ = reason.substr(0, max_reason_bytes);
-    abort(Cause::application, reason);
+    is_stopping_ = true;
+    request_stop(reason);
     machine_.begin_recovery(protocol::Activity::raw);
     drive({});  // It returns only if the other ranks have finished.
   }

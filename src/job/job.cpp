@@ -140,6 +140,7 @@ void Job::roll_back(std::int64_t step, std::string_view reason) { impl_->roll_ba
 void Job::report_damage(ConstBuffer memory, std::string_view reason) {
   impl_->report_damage(memory, reason);
 }
+void Job::request_stop(std::string_view reason) { impl_->request_stop(reason); }
 void Job::request_leave() noexcept { impl_->request_leave(); }
 
 std::int64_t Step::number() const noexcept { return state_.number; }

@@ -66,6 +66,7 @@ class Job::Impl {
   void run(std::int64_t last_step, const std::function<void(Step&)>& body);
   bool once(const std::function<void()>& body);
   Recovery recover(bool at_full_size);
+  void request_stop(std::string_view reason);
   [[noreturn]] void stop(std::string_view reason);
   void abort(Cause cause, std::string_view reason);
   [[noreturn]] void roll_back(std::int64_t step, std::string_view reason);
@@ -313,7 +314,7 @@ class Job::Impl {
   std::int64_t last_step_ = 0;  ///< Of run().
   bool needs_full_size_ = false;
   int world_limit_ = 0;
-  std::string stop_reason_;
+  bool is_stopping_ = false;
 
   Attempt attempt_;
   std::optional<Pacer::Attempt> timing_;

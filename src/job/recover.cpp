@@ -63,7 +63,6 @@ Report Job::Impl::make_report() const {
   if (has_timed_out()) report.stall = gate_.stall();
   if (declaration_.complete) report.holdings = table_.holdings();
   report.world_limit = world_limit_;
-  report.stop = stop_reason_;
   return report;
 }
 

@@ -201,7 +201,7 @@ class Guards:
         def run() -> None:
             self._running = deferred
             try:
-                with self._session.at(Stage.update):
+                with self._session.at(Stage.update), self._session.stopping_if_refused():
                     update()
             finally:
                 self._running = None

@@ -64,6 +64,17 @@ class Session:
         finally:
             self.stage = before
 
+    @contextlib.contextmanager
+    def stopping_if_refused(self) -> Iterator[None]:
+        """Around code that may be part of an update. A member that is refused there has a torn copy
+        and leaves at once, so it cannot wait for its exit to stop the job."""
+        try:
+            yield
+        except UsageError as error:
+            if self.stage is Stage.update:
+                self.job.request_stop(f"UsageError: {error}")
+            raise
+
     def set_mesh(self, shape: MeshShape) -> None:
         self.job.set_mesh(shape)
         self._renumber()

@@ -200,15 +200,15 @@ class Training:
         session = self._session
         session.refusal = None
         self._attempts += 1
-        try:
-            with session.at(stage):
+        with session.at(stage), session.stopping_if_refused():
+            try:
                 yield
-        except Exception as error:
-            # PyTorch's C++ turns what a back end raises into errors of its own.
-            cause = session.refusal or session.fault
-            if cause is not None and cause is not error:
-                raise cause from error
-            raise
+            except Exception as error:
+                # PyTorch's C++ turns what a back end raises into errors of its own.
+                cause = session.refusal or session.fault
+                if cause is not None and cause is not error:
+                    raise cause from error
+                raise
 
     # Steps.
 
@@ -253,9 +253,11 @@ class Training:
             state.gradient_kinds = self._guards.gradients.end_step(state.parameters.all)
             for optimizer in state.sharded:
                 optimizer._after_step()
-        state.store()
-        if voted_on is not Stage.section:
-            state.rank_state.amend(after_commit_point=voted_on is Stage.compute)
+        stage = Stage.library if voted_on is None else Stage.update
+        with self._session.at(stage), self._session.stopping_if_refused():
+            state.store()
+            if voted_on is not Stage.section:
+                state.rank_state.amend(after_commit_point=voted_on is Stage.compute)
 
     def _load(self) -> None:
         self._voted_on = None

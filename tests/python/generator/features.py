@@ -69,6 +69,7 @@ class _Writer:
         self._mistake = random.choice([*MISTAKES]) if self._often(0.15) else None
         world = shape.world
         self._microbatches = random.choice([world, world, world, 2 * world, world + 1, 5])
+        self.script.microbatches = self._microbatches
         # Each rank then has the same slot, generators and batch statistics throughout.
         self._is_steady = shape.keeps_size and self._microbatches == world
         self._is_one_batch = self._often(0.25) and self._microbatches >= 4

@@ -58,14 +58,15 @@ def draw_launches(random, shape, script):
 def _launch(random, shape, script, world, first_step, last_step, variables):
     """With faults in those steps. Each leaves a copy of all state, so the job must finish."""
     launch = Launch(world, variables=dict(variables))
-    keeps_size = shape.keeps_size or random.random() < 0.1
+    keeps_size = shape.keeps_size or (random.random() < 0.1 and world <= script.microbatches)
     replaces = keeps_size or random.random() < 0.5
     launch.strategies = WHOLE if keeps_size else ""
     if replaces:
         launch.spares, launch.restarts = random.choice([0, 0, 1]), 4
-        launch.variables["AWAITED_SIZE"] = world
 
-    size = world  # The least that it may have by now.
+    # The least that it may have by now. Ranks for which there is no microbatch stand by.
+    size = min(world, script.microbatches // shape.unit * shape.unit)
+    launch.variables |= {"AWAITED_SIZE": size} if replaces else {}
     if replaces and first_step == 1 and size > shape.unit and random.random() < 0.08:
         launch.faults.append("die@start-up")
         size -= 0 if keeps_size else shape.unit

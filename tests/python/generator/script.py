@@ -102,6 +102,7 @@ for epoch, last_step in enumerate(LAST_STEPS[: int(os.environ.get("RUNS", 99))])
 class Script:
     def __init__(self):
         self._lines = defaultdict(list)
+        self.microbatches = 0
         self.protected = []
         self.mistake = None
         """With one, the script may be refused. Without, it must be right."""
