@@ -32,18 +32,18 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5)
         self.data = torch.randn(arguments.batch, width)
 
-    def compute(self) -> None:
+    def loss(self) -> torch.Tensor:
         self.optimizer.zero_grad()
-        (self.model(self.data) - self.data).square().mean().backward()
+        return (self.model(self.data) - self.data).square().mean()
 
     def run(self, steps: int) -> None:
         for _ in range(steps):
-            self.compute()
+            self.loss().backward()
             self.optimizer.step()
 
     def attempt(self, step: regroup.torch.Step) -> None:
-        self.compute()
-        step.on_update(self.optimizer.step)
+        step.backward(self.loss())
+        self.optimizer.step()
 
 
 def gloo_group(folder: str) -> dist.ProcessGroup:
@@ -61,17 +61,17 @@ def gloo_group(folder: str) -> dist.ProcessGroup:
     return group
 
 
-def milliseconds(run: Callable[[int], None], steps: int) -> torch.Tensor:
+def milliseconds(run: Callable[[int], None], steps: int, gloo: dist.ProcessGroup) -> torch.Tensor:
     """Of a step: the time that passes, and the processor time of all of a rank's threads."""
 
     def clocks() -> torch.Tensor:
         return torch.tensor([time.perf_counter(), time.process_time()], dtype=torch.float64)
 
-    dist.barrier()
+    gloo.barrier().wait()
     began = clocks()
     run(steps)
     elapsed = (clocks() - began) / steps * 1e3
-    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
+    dist.all_reduce(elapsed, dist.ReduceOp.MAX, gloo)
     return elapsed
 
 
@@ -90,17 +90,25 @@ def main(folder: str) -> None:
     training = regroup.torch.Training()
     protected = Trainer(arguments, None)
     training.protect(protected.model, protected.optimizer)
-    runs: dict[str, Callable[[int], None]] = {
-        "gloo": Trainer(arguments, gloo_group(folder)).run,
-        "back end alone": Trainer(arguments, None).run,
-        "protected": lambda steps: training.run(training.job.step + steps, protected.attempt),
-    }
-    for run in runs.values():
-        run(3)
-    rounds = [
-        [milliseconds(run, arguments.steps) for run in runs.values()]
-        for _ in range(arguments.rounds)
-    ]
+    gloo = gloo_group(folder)
+    runs: dict[str, Callable[[int], None]] = {}
+    rounds: list[list[torch.Tensor]] = []
+
+    # Only a section may make a model that is not protected, and train it.
+    def make_plain_trainers() -> None:
+        runs["gloo"] = Trainer(arguments, gloo).run
+        runs["back end alone"] = Trainer(arguments, None).run
+
+    def time_plain_trainers() -> None:
+        plain = (runs["gloo"], runs["back end alone"])
+        rounds.append([milliseconds(run, arguments.steps, gloo) for run in plain])
+
+    training.once(make_plain_trainers)
+    runs["protected"] = lambda steps: training.run(training.job.step + steps, protected.attempt)
+    for _ in range(1 + arguments.rounds):
+        training.once(time_plain_trainers)
+        rounds[-1].append(milliseconds(runs["protected"], arguments.steps, gloo))
+    del rounds[0]  # It has warmed up.
     if dist.get_rank() == 0 and arguments.json:
         for times in rounds:
             print(json.dumps({name: wall.item() for name, (wall, _) in zip(runs, times)}))

@@ -13,7 +13,6 @@ import os
 import sys
 import time
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -32,9 +31,9 @@ class Trainer:
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         self.file = log
 
-    def compute(self, wrapped: nn.Module) -> None:
+    def compute(self, wrapped: nn.Module, weight: float = 1) -> None:
         self.optimizer.zero_grad()
-        wrapped(torch.randn(32, 128)).square().mean().backward()
+        (wrapped(torch.randn(32, 128)).square().mean() * weight).backward()
 
     def log(self, step: int, generation: int, rank: int, world: int) -> None:
         line = {"step": step, "generation": generation, "rank": rank, "world": world}
@@ -58,9 +57,9 @@ def with_regroup(trainer: Trainer) -> None:
 
     def attempt(step: regroup.torch.Step) -> None:
         job = training.job
-        trainer.compute(wrapped)
-        step.on_update(trainer.optimizer.step)
-        step.on_commit(partial(trainer.log, step.number, job.generation, job.rank, job.world_size))
+        trainer.compute(wrapped, step.weight)
+        trainer.optimizer.step()
+        trainer.log(step.number, job.generation, job.rank, job.world_size)
 
     training.run(10**9, attempt)
 

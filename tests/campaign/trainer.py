@@ -27,7 +27,7 @@ is_exact = kind in ("replica", "tp")
 dist.init_process_group("regroup")
 if kind == "tp":
     mpu.initialize_model_parallel(2, 1)
-training = regroup.torch.Training(6)
+training = regroup.torch.Training(6 if is_exact else None)
 torch.manual_seed(mpu.get_tensor_model_parallel_rank() if kind == "tp" else 0)
 model = nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Dropout(0.1), nn.Linear(256, 4))
 if kind == "ddp":
@@ -64,8 +64,9 @@ def train(step: regroup.torch.Step) -> None:
         time.sleep(1)  # Or the steps would run out while a new worker imports PyTorch.
     if not is_exact:
         optimizer.zero_grad()
-        loss_of(step.seed(step.microbatches[0])).backward()
-        step.on_update(optimizer.step)
+        for microbatch in step.microbatches:
+            step.backward(loss_of(step.seed(microbatch)))
+        optimizer.step()
     else:
         for microbatch in step.microbatches:
             loss = loss_of(step.seed(microbatch))

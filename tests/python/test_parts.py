@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch import nn, optim
 from torch.utils.data import DataLoader
 
-import regroup.torch
 from regroup import UsageError
-from regroup.torch import ElasticSampler, ReplicaOptimizer, _codec
+from regroup.torch import ElasticSampler, ReplicaOptimizer, _codec, _state
 
 
 def test_the_sampler_gives_each_epoch_every_sample_once():
@@ -72,7 +71,6 @@ class Holder:
     [
         (3, "cannot protect a int"),
         (Holder(print), "'Holder': it holds a builtin_function"),
-        (Holder(bytes(1 << 17)), "larger capacity"),
         (optim.LBFGS([torch.ones(1, requires_grad=True)]), "cannot protect LBFGS"),
         (nn.ParameterList([torch.ones(4)[::2]]), "has gaps"),
     ],
@@ -91,13 +89,26 @@ def test_an_exception_leaves_the_state_of_the_last_step(training):
     def body(step):
         holder.value += 1
         model(torch.ones(2)).sum().backward()
-        optimizer.step() if step.number == 3 else step.on_update(optimizer.step)
+        if step.number == 3:
+            raise LookupError("a bad sample")
+        optimizer.step()
+        optimizer.zero_grad()
 
-    with pytest.raises(UsageError, match=r"use step.on_update\(optimizer.step\)"):
+    with pytest.raises(LookupError):
         training.run(5, body)
     assert (holder.value, optimizer.state[model.bias]["step"], model.bias.grad) == (2, 2, None)
-    with pytest.raises(UsageError, match="before the first run"):
-        training.protect(Holder(1))
+
+
+def test_a_state_dictionary_past_its_limit_is_refused_before_a_vote(training, monkeypatch):
+    monkeypatch.setattr(_state, "MAX_DICTIONARY_BYTES", 1 << 16)
+    small, large = Holder(b""), Holder(bytes(1 << 17))
+    training.protect(small)
+    training.protect(large, capacity=1 << 18)
+    training.run(1, lambda step: None)
+    small.value = large.value
+    with pytest.raises(UsageError, match="'Holder' takes 131,.* larger capacity"):
+        training.run(2, lambda step: None)
+    assert training.job.step == 1
 
 
 @pytest.mark.parametrize("kind", [optim.Adafactor, optim.Muon, optim.LBFGS, optim.SparseAdam])
@@ -147,17 +158,3 @@ def test_exact_mode_needs_each_microbatch_by_itself(training):
 def test_the_back_end_says_what_it_cannot_do(backend, call, complaint):
     with pytest.raises(UsageError, match=complaint):
         call()
-
-
-def test_start_up_collectives_do_nothing_after_a_fault(training):
-    training.job.abort("a fault")
-    values, parts, names = torch.ones(2), [torch.zeros(2)], [None]
-    dist.all_reduce(values, async_op=True).get_future().wait()
-    dist.all_gather(parts, values)
-    dist.broadcast_object_list(names)
-    assert (values.tolist(), parts[0].tolist(), names) == ([1, 1], [1, 1], [None])
-
-    training.run(1, lambda step: None)
-    training.job.abort("another")
-    with pytest.raises(regroup.StepAborted, match="another"):
-        dist.barrier()

@@ -32,10 +32,16 @@ class Share:
     total: int
     may_change: bool
     """Ranks may have other shares than those that the script was written for, now or later."""
+    may_be_uneven: bool
+    """Some ranks may make more passes than others, now or later."""
 
     @property
     def most(self) -> int:
         return -(-self.total // self.ranks)
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.total % self.ranks != 0
 
 
 @dataclass
@@ -63,21 +69,31 @@ class Passes:
         self.depth = 0  # Of forward passes through such modules.
         self.is_in_wrapper = False  # In DDP's own work around a forward pass.
         self._loops = 0  # Over the microbatches, that are under way.
+        self._turn = 0  # Of the innermost.
         self._backward_calls = 0
-        self._has_pass_outside_loop = False
-        self._communicates = self._communicates_in_loop = False
-        self._calls: list[_Call] = []  # Since the last `backward`.
+        self._has_pass_outside_loop = self._has_wrapped_gradients = False
+        self._communicates = self._communicates_in_turn = self._communicates_in_loop = False
+        self._calls: list[_Call] = []  # Since the last `backward`, or the start of this turn.
         self._finished: Counter[torch.nn.Module] = Counter()  # Passes through each module.
         self._first_seen: dict[torch.nn.Module, int] = {}
         self._deferred: dict[DistributedDataParallel, Callable[[], None]] = {}
         self._unreduced: set[DistributedDataParallel] = set()
 
     def loop(self, items: Iterable[T]) -> Iterator[T]:
+        """A script may also keep the iterator, and never ask for more after the last item. What it
+        does from then on is not part of the loop."""
         self._loops += 1
         try:
-            yield from items
+            for self._turn, item in enumerate(items):
+                self._calls = []
+                yield item
+                self._communicates_in_loop |= self._communicates_in_turn
+            if self._calls and self._turn + 1 == self.share.own < self._expected():
+                self._turn += 1
+                self._repeat(self._calls)
         finally:
             self._loops -= 1
+            self._communicates_in_turn = False
 
     # What PyTorch tells it.
 
@@ -93,7 +109,7 @@ class Passes:
         if self.depth > 0:
             self._communicates = True
         elif self._loops > 0:
-            self._communicates_in_loop = True
+            self._communicates_in_turn = True
 
     def enter(self, module: torch.nn.Module, arguments: Any) -> None:
         if self.share.total < self.share.ranks and _averages(module):
@@ -105,6 +121,7 @@ class Passes:
         if self.depth > 1 or self.is_in_backward:
             return
         is_later = self._backward_calls > self._first_seen.setdefault(module, self._backward_calls)
+        is_later |= self._is_in_uneven_loop() and self._turn > 0
         if is_later and isinstance(module, DistributedDataParallel):
             module.require_forward_param_sync = False  # Not all ranks make this pass.
         devices = (each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each))
@@ -123,8 +140,11 @@ class Passes:
             self.note_gradient()
             if before_backward is not None:
                 before_backward()
-            # It is a plain backward pass, so the script decides when DDP reduces, as it always has.
-            if not self.is_in_backward and call.module in self._deferred:
+            if self.is_in_backward:
+                return
+            self._has_wrapped_gradients |= _averages(call.module)
+            # In a plain backward pass the script decides when DDP reduces, while all ranks can.
+            if call.module in self._deferred and not self._is_in_uneven_loop():
                 self._deferred.pop(call.module)()
 
         for index, tensor in enumerate(tensors_in(output)):
@@ -138,7 +158,8 @@ class Passes:
         it calls that. So any pass but the last is left unarmed until its backward pass begins."""
         is_live = torch.is_grad_enabled() and not self.is_in_backward
         self._communicates |= ddp.static_graph  # Its reducer cannot leave out a pass.
-        is_last = self._finished[ddp] + 1 >= self._expected() or ddp.static_graph
+        done = max(self._finished[ddp], self._turn if self._loops else 0)
+        is_last = done + 1 >= self._expected() or ddp.static_graph
         defers = is_live and ddp.require_backward_grad_sync and not is_last
         if is_live and is_last and not ddp.require_backward_grad_sync:
             self._unreduced.add(ddp)
@@ -174,20 +195,22 @@ class Passes:
             self.share.ranks / self.share.total if is_wrapped or not self._sums_gradients else 1
         )
         microbatches = self.share.own if self.is_one_batch else 1
-        self._run_backward(trained, [loss * (factor * microbatches)], None, retain_graph)
-        if trained and all(self._finished[each] == self._own() for each in trained):
-            for _ in range(self._expected() - self._own()):
-                self._repeat(calls)
+        self._run_backward([loss * (factor * microbatches)], None, retain_graph)
+        self._finished.update(trained)
+        is_done = trained and all(self._finished[each] == self._own() for each in trained)
+        if is_done and self._own() < self._expected():
+            self._repeat(calls)
         return factor
 
     def factor_of_plain_backward(self, is_exact: bool) -> float:
         """By which gradients that came from `loss.backward()` exceed the microbatches' sum."""
-        if self.is_weighted and not self._has_wrapped_gradients() and not is_exact:
+        if self.is_weighted and not self._has_wrapped_gradients and not is_exact:
             return self.share.ranks / self.share.total
-        if self._has_pass_outside_loop and self.share.may_change:
+        is_joined = self.is_one_batch and self.share.most > 1
+        if self._has_pass_outside_loop and (self.share.may_change or is_joined):
             raise UsageError(
                 "ReplicaOptimizer cannot tell whether this loss is a mean or a sum over the rank's "
-                f"microbatches, whose number a fault may change. {_WEIGH}"
+                f"microbatches, of which it may have several. {_WEIGH}"
             )
         return 1.0
 
@@ -198,14 +221,13 @@ class Passes:
                 f"this rank has {self._own()} microbatches, but step.backward() was called for "
                 f"{short[0]}. Call it once for each, in a loop over step.batches(loader)"
             )
-        if not self.share.may_change:
-            return
-        if self._has_wrapped_gradients() and not (self.is_weighted or self.knows_total):
+        is_weighted = self.is_weighted or self.knows_total
+        if self.share.may_change and self._has_wrapped_gradients and not is_weighted:
             raise UsageError(
                 "the loss is not weighted, so the gradient would be wrong as soon as a fault or a "
                 f"resume changes the ranks' shares of the batch. {_WEIGH}"
             )
-        if self._communicates_in_loop and self._backward_calls > 0:
+        if self.share.may_be_uneven and self._communicates_in_loop:
             raise UsageError(
                 "the script communicates inside its loop over the microbatches, of which ranks have "
                 "different numbers after a fault. Add up what it needs, and communicate once after "
@@ -222,13 +244,10 @@ class Passes:
     def _expected(self) -> int:
         return self.share.most if self._communicates and not self.is_one_batch else self._own()
 
-    def _has_wrapped_gradients(self) -> bool:
-        """From a plain backward pass. `backward` takes its own calls away."""
-        return any(call.used_outputs and _averages(call.module) for call in self._calls)
+    def _is_in_uneven_loop(self) -> bool:
+        return self._loops > 0 and self.share.is_uneven
 
-    def _run_backward(
-        self, trained: set[torch.nn.Module], roots: list[Any], gradients: Any, retain_graph: bool
-    ) -> None:
+    def _run_backward(self, roots: list[Any], gradients: Any, retain_graph: bool) -> None:
         self.is_in_backward = True
         try:
             torch.autograd.backward(roots, gradients, retain_graph=retain_graph)
@@ -236,7 +255,6 @@ class Passes:
             self.is_in_backward = False
         self._calls, self._deferred = [], {}
         self._backward_calls += 1
-        self._finished.update(trained)
 
     def _repeat(self, calls: list[_Call]) -> None:
         """Other ranks have one microbatch more, and need this one in its collectives. It repeats its
@@ -255,8 +273,7 @@ class Passes:
                         modes.enter_context(torch.autocast(device, dtype))
                     outputs = tensors_in(call.module(*arguments, **keywords))
                 roots += [each for index, each in enumerate(outputs) if index in call.used_outputs]
-            trained = {call.module for call in calls if call.with_gradient}
-            self._run_backward(trained, roots, [torch.zeros_like(each) for each in roots], False)
+            self._run_backward(roots, [torch.zeros_like(each) for each in roots], False)
         for buffer, values in zip(buffers, before):
             buffer.data.copy_(values)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-import regroup
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+import regroup
+from regroup import UsageError
 from regroup.torch._optimizer_state import settings_of
 from regroup.torch._protected import ProtectedState
 from regroup.torch._state import Values

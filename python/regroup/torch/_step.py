@@ -39,12 +39,15 @@ class Step:
         each, more = divmod(self._total, ranks)
         begin = self._first + rank * each + min(rank, more)
         self._ids = list(range(begin, begin + each + (rank < more)))
-        may_change = training._shares_may_change(ranks, self._total)
-        share = Share(len(self._ids), ranks, self._total, may_change)
+        sizes = training._possible_data_ranks()
+        is_even = all(self._total % each == 0 for each in sizes)
+        may_change = not is_even or [*sizes[:2]] != [training._settings.slots]
+        has_experts = training.job.mesh.shape.ep > 1  # The script then makes `passes` on all ranks.
+        share = Share(len(self._ids), ranks, self._total, may_change, not (is_even or has_experts))
         self._passes = Passes(share, sums_gradients=bool(training._state.sharded))
         self.microbatches: list[int] = LoopedList(self._passes, self._ids)
         """This rank's share of the global batch, as numbers that count through the whole run."""
-        self.passes = max(len(self._ids), share.most if training.job.mesh.shape.ep > 1 else 0)
+        self.passes = max(len(self._ids), share.most if has_experts else 0)
         """The forward passes to make: with ep above 1, a shorter share ends with an empty one."""
 
     @property

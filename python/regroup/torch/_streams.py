@@ -106,7 +106,8 @@ class Stream:
         cursor["seeds"], cursor["first"], stateful = map(list, zip(*map(known.get, sorted(known))))
         cursor["is_stateful"], cursor["states"] = stateful[0], [None] * self._slots
         self._verified = set()
-        self._verify(source, cursor, (rank + self._training._may_resize()) % self._slots)
+        may_resize = len(self._training._possible_data_ranks()) > 1
+        self._verify(source, cursor, (rank + may_resize) % self._slots)
 
     def _verify(self, source: Any, cursor: dict[str, Any], slot: int) -> None:
         first = self._reader(source, cursor["seeds"][slot], slot).give(0)

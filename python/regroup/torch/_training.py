@@ -111,6 +111,7 @@ class Training:
                 return
             with self._section_writes.diverted(self._state.memory()), self._running(Stage.section):
                 body()
+            _wrappers.reshard(self._state.modules.values())
             self._state.refuse_new_parameters()
             self._store_before_vote(Stage.section)
 
@@ -294,14 +295,14 @@ class Training:
             return rank, mesh.dp
         return rank * shards.size() + shards.rank(), mesh.dp * shards.size()
 
-    def _may_resize(self) -> bool:
-        options = self.job.options
-        can_shrink = self.job.mesh.dp > 1 and options.min_world_size < self.job.world_size
-        largest = max(options.world_size, options.max_world_size)
-        return options.strategies.elastic and (can_shrink or largest > self.job.world_size)
-
-    def _shares_may_change(self, ranks: int, microbatches: int) -> bool:
-        return self._may_resize() or ranks != self._settings.slots or microbatches % ranks != 0
+    def _possible_data_ranks(self) -> range:
+        """The numbers of those that this launch may come to have."""
+        options, mesh, now = self.job.options, self.job.mesh, self._data_rank()[1]
+        if not options.strategies.elastic:
+            return range(now, now + 1)
+        model, shards = mesh.world // mesh.dp, now // mesh.dp
+        most = max(options.world_size, options.max_world_size) // model
+        return range(-(-options.min_world_size // model) * shards, most * shards + 1, shards)
 
     def _spans_data(self, group: regroup.Group) -> bool:
         if self._shard_group is not None:

@@ -44,6 +44,13 @@ def reset(modules: Iterable[torch.nn.Module]) -> None:
                 module._buffers[key].zero_()
 
 
+def reshard(modules: Iterable[torch.nn.Module]) -> None:
+    """After a forward pass alone, FSDP leaves gathered copies in the place of some parameters. What
+    a script then wrote to those would depend on whether a recovery had come between."""
+    for module in filter(is_fsdp, modules):
+        module.reshard()
+
+
 class Replicated:
     """Keeps one DistributedDataParallel module's reducer fit for the next pass."""
 

@@ -12,6 +12,7 @@ MISTAKES = {
     "gradients carried between steps": "gradients of an earlier step",
     "zero_grad overtakes on_update": "puts off the optimizer's step",
     "late all_reduce": "communicates after the commit point",
+    "all_reduce in the loop": "inside its loop over the microbatches",
     "load on rank 0": "on some ranks only",
     "save between runs": "state_dict() between two runs",
     "all_reduce between runs": "communicates between two calls",
@@ -322,6 +323,10 @@ class _Writer:
                 f"    step.backward({scaled})",
                 "    total += loss.detach()",
             ]
+            if self._often(0.2) and not self._is_sharded:
+                lines[2] = f"    ({scaled} * step.weight / len(step.microbatches)).backward()"
+            if self._errs("all_reduce in the loop"):
+                lines.append("    dist.all_reduce(torch.ones(1))")
         self._add("passes", "\n".join(lines))
 
     def _extras(self):

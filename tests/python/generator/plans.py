@@ -86,5 +86,6 @@ def _launch(random, shape, script, world, first_step, last_step, variables):
             size -= 0 if keeps_size else shape.unit
         launch.faults.append(f"bitflip@{where}" if kind == "bitflip" else random.choice(choices))
     if launch.faults and "kill" in launch.faults[-1] and random.random() < 0.15:
-        launch.faults.append(f"abort@point={random.choice(['decided', 'repaired'])}")
+        points = ["decided", "repaired"] if step > 1 else ["decided"]  # Step 1 starts afresh.
+        launch.faults.append(f"abort@point={random.choice(points)}")
     return launch

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 import regroup.torch
 
 dist.init_process_group("regroup")
-training = regroup.torch.Training(microbatches=2)
+training = regroup.torch.Training()
 mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(5, 33), nn.Tanh(), nn.Linear(33, 33), nn.Tanh(), nn.Linear(33, 1))
@@ -22,13 +22,11 @@ results = {}
 
 
 def train(step):
-    # A microbatch belongs to one copy of the model, whose ranks split it.
-    rows = [torch.Generator().manual_seed(step.seed(id)) for id in step.microbatches]
-    x = torch.cat([torch.randn(2, 4, 5, generator=each) for each in rows], dim=1)
-    x = x[mesh.get_local_rank("shard")].to(DEVICE)
-    (model(x) - x[:, :1]).square().mean().backward()
-    step.on_update(optimizer.step)
-    step.on_update(optimizer.zero_grad)
+    for id in step.microbatches:
+        x = torch.randn(4, 5, generator=torch.Generator().manual_seed(step.seed(id))).to(DEVICE)
+        step.backward((model(x) - x[:, :1]).square().mean())
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def weights():

@@ -62,7 +62,7 @@ numpy.random.seed(rank)
 generators = [torch.Generator().manual_seed(rank), random.Random(rank)]
 generators.append(numpy.random.default_rng(rank))
 
-# Start-up collectives, which a replacement makes alone.
+# Start-up collectives, which are replayed to a replacement.
 dist.barrier()
 names = ["a name"]
 dist.broadcast_object_list(names)
@@ -104,7 +104,7 @@ def draw():
 def train(step):
     for last in (False, True):
         with contextlib.nullcontext() if last else noisy.no_sync():
-            scaler.scale(noisy(draw(), step.number).square().mean()).backward()
+            scaler.scale(noisy(draw(), step.number).square().mean() * step.weight).backward()
     scaler.unscale_(adam)
     nn.utils.clip_grad_norm_(noisy.parameters(), 0.5)
     for model in (stack, static):
