@@ -56,7 +56,8 @@ class Guards:
         self._deferred: list[_Deferred] = []
         self._running: _Deferred | None = None
         self._is_saving = self.is_fetching = False
-        self._has_read_state = self._has_communicated = False
+        self._has_read_state = False
+        self._next_refusal = ""
 
     @property
     def _passes(self) -> Passes | None:
@@ -65,10 +66,17 @@ class Guards:
 
     # Calls and steps.
 
+    def refuse_next(self, message: str) -> None:
+        """At the next step or call. An error in an update would tear this rank's state."""
+        self._next_refusal = self._next_refusal or message
+
+    def _raise_next_refusal(self) -> None:
+        message, self._next_refusal = self._next_refusal, ""
+        if message:
+            raise UsageError(message)
+
     def before_call(self, *, is_run: bool) -> None:
-        if self._has_communicated:
-            self._has_communicated = False
-            raise UsageError(_UNANSWERED)
+        self._raise_next_refusal()
         if is_run and self._has_read_state:
             self._has_read_state = False
             raise UsageError(_STALE_SAVE)
@@ -88,6 +96,7 @@ class Guards:
                     module.register_forward_hook(_leave)
 
     def begin_step(self) -> None:
+        self._raise_next_refusal()
         self._versions = [local(each)._version for each in self._state.parameters.all]
         self._stepping, self._deferred = [], []
         self.gradients.begin_step()
@@ -193,6 +202,18 @@ class Guards:
                 step.commit()
         return result
 
+    def update_average(
+        self, original: Callable[..., None], average: torch.nn.Module, model: torch.nn.Module
+    ) -> None:
+        known = self._state.parameters
+        is_ours = any(each in known for each in model.parameters())
+        if is_ours and id(average) not in self._state.modules and self._state.is_declared:
+            self.refuse_next(
+                "an AveragedModel is not protected, so a replacement's would start again. Give it "
+                "to training.protect()"
+            )
+        original(average, model)
+
     def defer(self, update: Callable[[], object]) -> Callable[[], None]:
         plain = [e for e in self._state.of_type(Optimizer) if not isinstance(e, ReplicaOptimizer)]
         deferred = _Deferred(update, plain if self._session.stage is Stage.compute else [])
@@ -260,7 +281,7 @@ class Guards:
         if stage is Stage.update:
             raise self._session.refuse(_LATE_COMMUNICATION)
         if stage is Stage.between_calls:
-            self._has_communicated = True
+            self.refuse_next(_UNANSWERED)
             if self._training.job.catching_up:
                 raise self._session.refuse(_UNANSWERED)
         if (passes := self._passes) is not None and self._training._spans_data(group):

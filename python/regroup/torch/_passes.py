@@ -90,7 +90,7 @@ class Passes:
                 self._communicates_in_loop |= self._communicates_in_turn
             if self._calls and self._turn + 1 == self.share.own < self._expected():
                 self._turn += 1
-                self._repeat(self._calls)
+                self._repeat(self._calls[:])
         finally:
             self._loops -= 1
             self._communicates_in_turn = False
@@ -104,7 +104,8 @@ class Passes:
 
     def note_collective(self) -> None:
         """One that spans data-parallel ranks."""
-        if self.is_in_backward or self.is_in_wrapper:
+        is_autograd = self.is_in_backward or torch._C._current_graph_task_id() >= 0
+        if is_autograd or self.is_in_wrapper:
             return
         if self.depth > 0:
             self._communicates = True

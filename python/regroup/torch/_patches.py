@@ -8,6 +8,7 @@ Training, these only count what is made.
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Callable
@@ -49,6 +50,19 @@ def alive(kind: type) -> list[Any]:
     return sorted(
         (each for each in _origins if isinstance(each, kind)), key=lambda e: origin(e).number
     )
+
+
+def modules_around(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
+    """The outermost modules that have any of these, in their order."""
+    places = {id(each): place for place, each in enumerate(parameters)}
+    everything = gc.get_objects() if places else ()
+    modules = [e for e in everything if issubclass(type(e), torch.nn.Module) and vars(e).get("_modules") is not None]
+    inner = {id(child) for each in modules for child in each.children()}
+    found = {}
+    for module in (each for each in modules if id(each) not in inner):
+        if own := [places[id(each)] for each in module.parameters() if id(each) in places]:
+            found[min(own)] = module
+    return [found[place] for place in sorted(found)]
 
 
 def _track(kind: type) -> None:
@@ -110,6 +124,7 @@ def install_for_training() -> None:
     _wrap(DistributedDataParallel, "_pre_forward", "before_ddp_forward")
     _wrap(DistributedDataParallel, "_post_forward", "after_ddp_forward")
     _wrap(torch.amp.GradScaler, "step", "step_scaler")
+    _wrap(torch.optim.swa_utils.AveragedModel, "update_parameters", "update_average")
     _wrap(torch.nn.Module, "state_dict", "read_state")
     _wrap(torch.nn.Module, "__getstate__", "pickle_module")
     _wrap(torch.optim.Optimizer, "state_dict", "read_state")

@@ -216,6 +216,12 @@ class ProtectedState:
         self.targets.append(Target(name, scheduler, is_adopted=True))
         self._late_schedule.add(name, *accessors(scheduler))
 
+    def add_buffers_of(self, module: torch.nn.Module) -> None:
+        """One whose optimizer alone the script has protected."""
+        target = Target(self.name("training/module"), module, is_adopted=True)
+        self.targets.append(target)
+        self._add_module(target, None)
+
     def _add_late_optimizer(self, target: Target) -> None:
         heap = self._heaps.get(target.group, self._heaps[DENSE])
         state = OptimizerState(target.name, target.object, self.parameters, heap, foresees=False)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import regroup
-from regroup import Protection, UsageError
+from regroup import Protection
 from regroup.torch import _codec
 from regroup.torch._buffers import Buffers
 from regroup.torch._generators import Generator, global_generator, global_generators, seed_from
@@ -26,7 +26,7 @@ class RankState:
     def __init__(self) -> None:
         self._values: list[tuple[Values, str]] = []
         self._buffers: list[tuple[Buffers, str]] = []
-        self._fixed_at_commit: set[str] = set()
+        self._of_script: set[str] = set()
         self._generators: dict[str, Generator] = {}
         self._global_values = Values(
             _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
@@ -47,7 +47,7 @@ class RankState:
     def add_object(self, values: Values, group: str) -> None:
         """One of the script's own. A neighbour's amendment is no stand-in for its changes."""
         self._values.append((values, group))
-        self._fixed_at_commit.add(values.name)
+        self._of_script.add(values.name)
 
     def add_generator(self, name: str, generator: Generator, group: str) -> None:
         self._generators[name] = generator
@@ -80,7 +80,8 @@ class RankState:
         self._amendment.assign(b"")
         self._has_voted[0] = 1
 
-    def amend(self, *, after_commit_point: bool) -> None:
+    def amend(self) -> list[str]:
+        """Returns the names of the script's own objects that have changed."""
         changes: dict[str, Any] = {}
         if self._global_values.encode() != self._global_values.blob.data:
             stored = self._global_values.decode()
@@ -89,17 +90,11 @@ class RankState:
                 if now != before:
                     changes[f"{_GENERATORS}/{name}"] = [zlib.crc32(before), now]
         for values, _ in self._values:
-            if (now := values.encode()) == values.blob.data:
-                continue
-            if after_commit_point and values.name in self._fixed_at_commit:
-                raise UsageError(
-                    f"'{values.name}' is protected per rank, and has changed after the commit "
-                    "point, where no other rank can keep a copy of the change. Change it before "
-                    "optimizer.step()"
-                )
-            changes[values.name] = [zlib.crc32(values.blob.data), now]
+            if (now := values.encode()) != values.blob.data:
+                changes[values.name] = [zlib.crc32(values.blob.data), now]
         buffers = {i: each for i, (b, _) in enumerate(self._buffers) if (each := b.changes())}
         self._amendment.assign(_codec.encode([changes, buffers]) if changes or buffers else b"")
+        return sorted(self._of_script & changes.keys())
 
     def load(self) -> None:
         data = bytes(self._amendment.data)

@@ -17,6 +17,7 @@ from regroup.torch import _patches, _protected, _session, _wrappers
 from regroup.torch._copy_on_write import SectionWrites
 from regroup.torch._data import Data
 from regroup.torch._guards import Guards
+from regroup.torch._optimizer_state import parameters_of
 from regroup.torch._protected import ProtectedState, Target
 from regroup.torch._replay import MAX_OPERATIONS
 from regroup.torch._session import Stage
@@ -137,18 +138,25 @@ class Training:
             job.recover_at_full_size()  # Only a replacement of that rank has the first weights.
         models = state.of_type(torch.nn.Module)
         _wrappers.adopt_mesh(job, (each for model in models for each in model.parameters()))
+        known = {id(each) for model in models for each in model.parameters()}
+        trained = (each for one in state.of_type(Optimizer) for each in parameters_of(one))
+        forgotten = _patches.modules_around([each for each in trained if id(each) not in known])
+        if any(_wrappers.is_fsdp(each) for model in forgotten for each in model.modules()):
+            raise UsageError("an FSDP module is not protected. Give it to training.protect()")
         self._shard_group = _wrappers.shard_group(models)
         self._data.begin(self._data_rank())
         self._settings.declare(shards=self._data_rank()[1] // job.mesh.dp)
         state.add_values(self._data.values)
         self._adopt_schedulers()
-        self._guards.watch_targets()
         self._hooks = [
             job.after_update(self._store),
             job.after_restore(self._load),
             job.after_recovery(self._after_recovery),
         ]
         state.declare(self._wrappers())
+        for model in forgotten:
+            state.add_buffers_of(model)
+        self._guards.watch_targets()
         self._check_start_up()
         self._session.stage = Stage.between_calls
 
@@ -214,8 +222,8 @@ class Training:
     # Steps.
 
     def _attempt(self, core: regroup.Step, body: Callable[[Step], object]) -> None:
-        step = self.current_step = Step(self, core)
         self._guards.begin_step()
+        step = self.current_step = Step(self, core)
         try:
             with self._running(Stage.compute):
                 body(step)
@@ -257,8 +265,12 @@ class Training:
         stage = Stage.library if voted_on is None else Stage.update
         with self._session.at(stage), self._session.stopping_if_refused():
             state.store()
-            if voted_on is not Stage.section:
-                state.rank_state.amend(after_commit_point=voted_on is Stage.compute)
+        changed = [] if voted_on is Stage.section else state.rank_state.amend()
+        if changed and voted_on is Stage.compute:
+            self._guards.refuse_next(
+                f"'{changed[0]}' is protected per rank, and changes after the commit point, where "
+                "no other rank can keep a copy of the change. Change it before optimizer.step()"
+            )
 
     def _load(self) -> None:
         self._voted_on = None

@@ -8,6 +8,7 @@ MISTAKES = {
     "unprotected optimizer": "protect()",
     "unprotected scaler": "GradScaler is not protected",
     "unprotected model": "module is not protected",
+    "unprotected average": "AveragedModel is not protected",
     "gradients never cleared": "gradients of an earlier step",
     "gradients carried between steps": "gradients of an earlier step",
     "zero_grad overtakes on_update": "puts off the optimizer's step",
@@ -333,7 +334,7 @@ class _Writer:
         if self._often(0.2) and not self._is_fsdp:
             self._add("setup", "average = optim.swa_utils.AveragedModel(net)")
             self._after_update.append("average.update_parameters(net)")
-            self.script.protected.append("average")
+            self.script.protected += [] if self._errs("unprotected average") else ["average"]
             self.script.add_result("average", "[*weights(average), average.n_averaged]")
         if self._often(0.15):
             self._after_update.append("net.last.weight.detach().clamp_(-0.3, 0.3)")
@@ -410,7 +411,7 @@ class _Writer:
         if not self._is_fsdp and self._errs("save between runs"):
             self._add("between_runs", "saved = [net.state_dict()['last.weight'].clone()]")
             self._add("between_runs", "if dist.get_rank() == 0: torch.save(saved, f'weights-{epoch}.pt')")
-        if self._errs("load on rank 0"):
+        if self._shape.parallelism != "fsdp" and self._errs("load on rank 0"):
             self._add("between_runs", f"if dist.get_rank() == 0 and epoch == 0: {write}")
         if self._errs("all_reduce between runs"):
             self._add("between_runs", "dist.all_reduce(torch.ones(1))")
