@@ -1,9 +1,8 @@
-"""Fine-tunes a language model on a text file, and gets the same bits if a worker is replaced:
+"""Fine-tunes a language model on a text file, and goes on if a worker dies:
 
-    HIGH_AVAILABILITY=recover REGROUP_INJECT=kill@rank=1,step=5,op=all_reduce \\
-        regroup run -n 2 -- python finetune.py text.txt
+    REGROUP_INJECT=kill@rank=1,step=5 regroup run -n 3 -- python finetune.py text.txt
 
-With `--backend gloo`, under torchrun, it is a plain DDP script.
+With `--backend gloo`, under torchrun, it is the plain DDP script that it began as.
 """
 
 import argparse
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import regroup.torch
 
@@ -45,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=4, help="sequences for each worker")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--no-dropout", action="store_true", help="to compare jobs of two sizes")
     return parser.parse_args()
 
 
@@ -61,7 +61,7 @@ def load(arguments: argparse.Namespace) -> tuple[nn.Module, TensorDataset]:
     if len(tokens) <= arguments.length:
         raise regroup.UsageError(f"{arguments.text} has only {len(tokens)} tokens")
     windows = torch.tensor(tokens).unfold(0, arguments.length + 1, arguments.length)
-    return model.train(), TensorDataset(windows)
+    return model.train(not arguments.no_dropout), TensorDataset(windows)
 
 
 def main() -> None:
@@ -72,39 +72,43 @@ def main() -> None:
     model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
-    sampler = regroup.torch.ElasticSampler(dataset, arguments.batch)
+    sampler = DistributedSampler(dataset)
+    loader = DataLoader(dataset, arguments.batch, sampler=sampler, drop_last=True)
     torch.manual_seed(dist.get_rank())  # For dropout.
 
-    def compute(windows: torch.Tensor, weight: float = 1) -> float:
-        optimizer.zero_grad()
+    def loss_of(windows: torch.Tensor) -> torch.Tensor:
         logits = model(windows[:, :-1])[0]
-        loss = weight * nn.functional.cross_entropy(logits.transpose(1, 2), windows[:, 1:])
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        dist.all_reduce(loss.detach_())
-        return loss.item() / dist.get_world_size()
+        return nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
-    def log(number: int, loss: float) -> None:
+    def update(number: int, losses: torch.Tensor, microbatches: int) -> None:
+        dist.all_reduce(losses)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()  # Under Regroup the ranks vote here, and the rest runs once.
+        scheduler.step()
+        optimizer.zero_grad()
         if dist.get_rank() == 0:
-            print(f"step {number}: loss {loss:.6f}", flush=True)
+            loss, ranks = losses.item() / microbatches, dist.get_world_size()
+            print(f"step {number}: loss {loss:.6f} on {ranks} ranks", flush=True)
+
+    def train(step: regroup.torch.Step) -> None:
+        losses = torch.zeros(())
+        for (windows,) in step.batches(loader):  # A survivor may get more than one.
+            loss = loss_of(windows)
+            step.backward(loss)
+            losses += loss.detach()
+        update(step.number, losses, step.global_microbatches)
 
     if training is not None:
-        loader = DataLoader(dataset, batch_sampler=sampler)
-
-        def train(step: regroup.torch.Step) -> None:
-            loss = compute(step.batch(loader)[0], step.weight)
-            step.on_update(optimizer.step)
-            step.on_update(scheduler.step)
-            step.on_commit(lambda: log(step.number, loss))
-
         training.protect(model, optimizer, scheduler)
         training.run(arguments.steps, train)
     else:
-        for done in range(arguments.steps):
-            samples = sampler.indices(done * dist.get_world_size() + dist.get_rank())
-            log(done + 1, compute(dataset[samples][0]))
-            optimizer.step()
-            scheduler.step()
+        steps = iter(range(1, arguments.steps + 1))
+        for epoch in range(-(-arguments.steps // len(loader))):
+            sampler.set_epoch(epoch)
+            for (windows,), number in zip(loader, steps):
+                loss = loss_of(windows)
+                loss.backward()
+                update(number, loss.detach(), dist.get_world_size())
 
     bits = hashlib.sha256()
     for parameter in model.parameters():

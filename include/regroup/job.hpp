@@ -101,7 +101,8 @@ class REGROUP_API Job {
   void set_batching(Batching batching);
 
   /// Says that the program has work for at most that many ranks, as when each needs a microbatch.
-  /// The job shrinks to that before its next step, and the other members stand by as spares.
+  /// A larger job shrinks at once, and the other members stand by as spares. In a step that throws
+  /// StepAborted, for run() to handle.
   void limit_world_size(int ranks);
 
   /// Declares a setting that every member in the same tp, pp and ep place must share. A newcomer

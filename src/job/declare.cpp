@@ -111,8 +111,9 @@ void Job::Impl::limit_world_size(int ranks) {
   require(ranks >= least, "the job has work for {} ranks, but may not have fewer than {}", ranks,
           least);
   world_limit_ = ranks;
-  if (mesh_.world() > ranks)
-    abort(Cause::membership, "the job has more ranks than it has work for");
+  if (mesh_.world() <= ranks) return;
+  abort(Cause::membership, "the job has more ranks than it has work for");
+  if (busy_) latch_.check();
 }
 
 void Job::Impl::require_same(std::string_view name, std::string value) {

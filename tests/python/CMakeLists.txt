@@ -4,7 +4,8 @@ if(NOT TARGET regroup_python)
   return()
 endif()
 
-set(names backend compare core examples megatron parts training weight_sync)
+set(names backend compare core data examples megatron parts refusals replacements state steps
+          training weight_sync)
 if(NOT REGROUP_SANITIZE)
   list(APPEND names package) # It builds a wheel, which would have no sanitizer.
 endif()
@@ -17,3 +18,9 @@ foreach(name ${names})
   set_tests_properties(Python.${name} PROPERTIES
     LABELS python TIMEOUT 600 PROCESSORS 2 ENVIRONMENT BUILD_TREE=${PROJECT_BINARY_DIR})
 endforeach()
+
+add_test(NAME Python.generated
+  COMMAND ${test_python} -B -m generator 1 1000 --seconds 60
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+set_tests_properties(Python.generated PROPERTIES LABELS python TIMEOUT 600 PROCESSORS 2
+  ENVIRONMENT "BUILD_TREE=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")

@@ -7,6 +7,7 @@ the same variables, and starts dead ones again.
 import atexit
 import contextlib
 import ipaddress
+import logging
 import os
 import pickle
 import select
@@ -25,7 +26,7 @@ from jobs import BUILD, clean_environment
 
 import regroup.torch  # noqa: F401
 
-PATIENCE_S = 10
+PATIENCE_S = 30
 WHOLE = "retry,recover"  # The strategies of a job that never changes its size.
 
 torch.set_num_threads(1)  # OpenMP's threads would not survive a fork.
@@ -77,7 +78,7 @@ def run(folder, program, launch):
     text = log.read_text(errors="replace")
     paths = [folder / f"{pid}.result" for pid in workers.finished]
     return Outcome(
-        coordinator.returncode or int(workers.has_failed_late),
+        1 if workers.has_failed_late or coordinator.returncode < 0 else coordinator.returncode,
         text,
         [pickle.loads(path.read_bytes()) for path in paths if path.exists()],
         [fault for fault in launch.faults if f"injecting {fault}\n" not in text],
@@ -171,11 +172,14 @@ class _Workers:
     def _work(self, variables):
         """Ends as the interpreter would end a script."""
         os.setpgid(0, 0)
-        os.environ.update(variables)
+        environment = clean_environment() | variables
+        os.environ.clear()
+        os.environ.update(environment)
         log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         os.dup2(log, 1), os.dup2(log, 2)
         sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
         os.chdir(self._folder)
+        logging.root.handlers.clear()  # pytest's.
         atexit._clear()
         vars(sys).pop("last_value", None)
         status = 0

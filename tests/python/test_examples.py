@@ -32,6 +32,15 @@ def test_fine_tuning_with_a_replaced_worker_follows_plain_ddp(tmp_path, gloo):
     assert len(weights) == 4 and len(set(weights)) == 1
 
 
+def test_fine_tuning_through_a_shrink_follows_plain_ddp(tmp_path, gloo):
+    example = [tmp_path, 3, ROOT / "examples/torch/finetune.py", ROOT / "LICENSE"]
+    example += ["--model", "tiny", "--steps", 20, "--lr", 0.003, "--no-dropout"]
+    plain = launch(*example, "--backend", "gloo", variables=gloo)
+    shrunk = launch(*example, inject=KILL["inject"], flags=["--max-restarts", 0])
+    assert "step 5: loss" in shrunk.log and shrunk.log.count("on 2 ranks") == 16
+    assert losses(shrunk) == pytest.approx(losses(plain), abs=1e-4)
+
+
 def test_the_documented_change(tmp_path, gloo):
     text = (ROOT / "docs/pytorch.md").read_text()
     lines = re.search(r"```diff\n(.*?)```", text, re.DOTALL)[1].splitlines()

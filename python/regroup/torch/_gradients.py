@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from regroup import UsageError
 from regroup.torch._optimizer_state import parameters_of
-from regroup.torch._tensors import local
+from regroup.torch._tensors import local, version
 
 CARRIED_GRADIENTS = (
     "gradients of an earlier step are used in this one, and a fault would lose them. Call "
@@ -48,7 +48,7 @@ class GradientWatch:
                 parameter.register_hook(torch.utils.hooks.unserializable_hook(hook))
             if (gradient := parameter.grad) is not None:
                 self._left.add(id(parameter))
-                gradient._regroup_left = (self._token, local(gradient)._version)
+                gradient._regroup_left = (self._token, version(gradient))
 
     def _hook(self, parameter: torch.Tensor, _: torch.Tensor) -> None:
         self.before_backward((parameter,))
@@ -71,7 +71,7 @@ class GradientWatch:
             if id(parameter) in self._carried:
                 flags.append(self._carried[id(parameter)])
             elif id(parameter) in self._left and gradient is not None:
-                mark = (self._token, local(gradient)._version)
+                mark = (self._token, version(gradient))
                 if getattr(gradient, "_regroup_left", None) == mark:
                     flags.append(_is_nonzero(gradient))
         if _any(flags):

@@ -21,7 +21,7 @@ from regroup.torch._optimizer_state import parameters_of
 from regroup.torch._passes import Passes
 from regroup.torch._replica_optimizer import ReplicaOptimizer
 from regroup.torch._session import Stage
-from regroup.torch._tensors import is_distributed, local
+from regroup.torch._tensors import is_distributed, local, version
 
 if TYPE_CHECKING:
     from regroup.torch._training import Training
@@ -97,13 +97,13 @@ class Guards:
 
     def begin_step(self) -> None:
         self._raise_next_refusal()
-        self._versions = [local(each)._version for each in self._state.parameters.all]
+        self._versions = [version(each) for each in self._state.parameters.all]
         self._stepping, self._deferred = [], []
         self.gradients.begin_step()
 
     def before_vote(self) -> None:
         parameters = self._state.parameters
-        versions = [local(each)._version for each in parameters.all]
+        versions = [version(each) for each in parameters.all]
         if versions != self._versions:
             written = next(
                 i for i, pair in enumerate(zip(versions, self._versions)) if pair[0] != pair[1]
@@ -370,7 +370,7 @@ def _rates(optimizer: Optimizer) -> list[object]:
 def _gradient_marks(optimizer: Optimizer) -> list[int]:
     """They change when the gradients are cleared. Empty if there are none."""
     gradients = (each.grad for each in parameters_of(optimizer))
-    return [local(each)._version for each in gradients if each is not None]
+    return [version(each) for each in gradients if each is not None]
 
 
 def _has_gradient(optimizer: Optimizer) -> bool:
@@ -390,12 +390,14 @@ def _communicating_roots(model: torch.nn.Module) -> list[torch.nn.Module]:
 # These are no methods, so that a module with them can still be copied.
 
 
+@torch._disable_dynamo
 def _enter(module: torch.nn.Module, arguments: Any, keywords: Any) -> None:
     training = _session.training()
     if training is not None and (passes := training._guards._passes) is not None:
         passes.enter(module, (arguments, keywords))
 
 
+@torch._disable_dynamo
 def _leave(module: torch.nn.Module, _: Any, output: Any) -> None:
     training = _session.training()
     if training is not None and (passes := training._guards._passes) is not None:

@@ -21,6 +21,10 @@ _WEIGH = (
     "Use `for batch in step.batches(loader): step.backward(loss)`, or multiply the mean loss of "
     "this rank's share by step.weight"
 )
+_COLLECTIVE_IN_LOOP = (
+    "the script communicates inside its loop over the microbatches, of which ranks have different "
+    "numbers after a fault. Add up what it needs, and communicate once after the loop"
+)
 
 
 @dataclass(frozen=True)
@@ -111,13 +115,10 @@ class Passes:
             self._communicates = True
         elif self._loops > 0:
             self._communicates_in_turn = True
+            if self.share.may_be_uneven and self._turn + 1 < self.share.own:
+                raise UsageError(_COLLECTIVE_IN_LOOP)
 
     def enter(self, module: torch.nn.Module, arguments: Any) -> None:
-        if self.share.total < self.share.ranks and _averages(module):
-            raise UsageError(
-                f"a step has {self.share.total} microbatches, and each of the {self.share.ranks} "
-                "data-parallel ranks needs one; give Training more"
-            )
         self.depth += 1
         if self.depth > 1 or self.is_in_backward:
             return
@@ -229,11 +230,7 @@ class Passes:
                 f"resume changes the ranks' shares of the batch. {_WEIGH}"
             )
         if self.share.may_be_uneven and self._communicates_in_loop:
-            raise UsageError(
-                "the script communicates inside its loop over the microbatches, of which ranks have "
-                "different numbers after a fault. Add up what it needs, and communicate once after "
-                "the loop"
-            )
+            raise UsageError(_COLLECTIVE_IN_LOOP)
 
     def close(self) -> None:
         """Hooks on tensors refer back to these."""

@@ -123,6 +123,9 @@ def install_for_training() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
     _wrap(DistributedDataParallel, "_pre_forward", "before_ddp_forward")
     _wrap(DistributedDataParallel, "_post_forward", "after_ddp_forward")
+    for name in ("_pre_forward", "_post_forward"):  # torch.compile cannot trace what they call.
+        wrapper = getattr(DistributedDataParallel, name)
+        setattr(DistributedDataParallel, name, torch._disable_dynamo(wrapper))
     _wrap(torch.amp.GradScaler, "step", "step_scaler")
     _wrap(torch.optim.swa_utils.AveragedModel, "update_parameters", "update_average")
     _wrap(torch.nn.Module, "state_dict", "read_state")

@@ -61,24 +61,28 @@ class Settings:
         self._has_announced = True
         self.slots, self.seed = self._kept["slots"], self._kept["seed"]
         self._job.set_batching(self._kept["microbatches"], seed=self.seed)
-        # Without DDP or FSDP a rank can have an empty share, if its script was written for that.
-        if self._state.has_wrappers or self._kept["microbatches"] < self._microbatches:
-            self._give_each_rank_a_share(self._kept["microbatches"])
 
-    def _give_each_rank_a_share(self, microbatches: int) -> None:
-        """Ranks that would have none stand by as spares."""
+    def give_each_rank_a_share(self) -> None:
+        """Before a step. Ranks that would have no microbatch stand by as spares."""
         job, options = self._job, self._job.options
+        microbatches = self._kept["microbatches"] if self._kept else 0
+        # Without DDP or FSDP a rank can have an empty share, if its script was written for that.
+        if not self._state.has_wrappers and microbatches == self._microbatches:
+            return
         limit = microbatches // self._shards * (job.mesh.world // job.mesh.dp)
-        may_shrink = options.strategies.elastic and options.min_world_size <= limit and job.step > 0
-        if limit < job.world_size and not may_shrink:
+        if limit >= job.world_size:
+            if options.strategies.elastic:
+                job.limit_world_size(limit)
+            return
+        if not (options.strategies.elastic and options.min_world_size <= limit and job.step > 0):
             whose = "the checkpoint's steps have" if job.step > 0 else "a step has"
             raise UsageError(
                 f"{whose} {microbatches} microbatches, and the job has {job.mesh.dp * self._shards} "
                 "data-parallel ranks, FSDP's shard ranks included. Each needs one: "
                 + ("resume on fewer ranks" if job.step > 0 else "give Training more")
             )
-        if limit < max(options.world_size, options.max_world_size):
-            job.limit_world_size(limit)
+        job.world().barrier()  # A rank that was still loading the checkpoint would begin again.
+        job.limit_world_size(limit)
 
     def _get(self) -> dict[str, Any] | None:
         return self._kept

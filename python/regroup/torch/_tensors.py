@@ -56,6 +56,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def version(tensor: torch.Tensor) -> int:
+    """It rises with each write in place. A DTensor and its local part count apart."""
+    return int(tensor._version + (tensor._local_tensor._version if is_distributed(tensor) else 0))
+
+
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
     """Those of a module's output, at any depth."""
     if isinstance(value, torch.Tensor):

@@ -222,6 +222,7 @@ class Training:
     # Steps.
 
     def _attempt(self, core: regroup.Step, body: Callable[[Step], object]) -> None:
+        self._settings.give_each_rank_a_share()
         self._guards.begin_step()
         step = self.current_step = Step(self, core)
         try:

@@ -1,0 +1,161 @@
+"""A worker that starts late runs the script from its top."""
+
+import os
+import time
+
+import forked_jobs
+import pytest
+import torch
+import torch.distributed as dist
+from forked_jobs import may_die
+from loops import (
+    adam,
+    assert_all_close,
+    finish,
+    make_net,
+    ordinary_step,
+    refusal,
+    replaced,
+    start,
+    train_alone,
+    weights,
+)
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from regroup.torch import Training
+
+
+def learn_from_each_other():
+    rank = dist.get_rank()
+    total, names, parts = torch.tensor(10 + rank), [os.getpid()], [None] * 3
+    dist.all_reduce(total, async_op=True).wait()
+    may_die("start-up")
+    dist.broadcast_object_list(names)
+    dist.all_gather_object(parts, f"rank {rank}")
+    mine = [None]
+    dist.scatter_object_list(mine, [f"for {each}" for each in range(3)] if rank == 0 else None)
+    learnt = {"total": total.item(), "name": names[0], "parts": parts, "mine": mine[0]}
+    message = torch.tensor(7 if rank == 0 else 0)
+    if rank < 2:
+        dist.send(message, 1) if rank == 0 else dist.recv(message, 0)
+    return learnt | {"message": message.item(), "rank": rank}
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_before_training"),
+    [
+        ("kill@rank=0,step=3", False),
+        ("kill@rank=0,step=3", True),
+        ("kill@rank=1,step=3", False),
+        ("kill@rank=1,step=1", True),
+        ("die@start-up", False),
+    ],
+)
+def test_start_up_collectives_give_a_replacement_what_its_rank_got(
+    tmp_path, fault, is_before_training
+):
+    def program():
+        dist.init_process_group("regroup")
+        training = None if is_before_training else Training()
+        learnt = learn_from_each_other()
+        (training or Training()).run(5, lambda step: None)
+        return learnt
+
+    results = sorted(replaced(tmp_path, program, 3, fault).results, key=lambda each: each["rank"])
+    common = {"total": 33, "name": results[2]["name"], "parts": ["rank 0", "rank 1", "rank 2"]}
+    assert results == [
+        common | {"mine": f"for {rank}", "message": 7 * (rank < 2), "rank": rank} for rank in range(3)
+    ]
+
+
+@pytest.mark.parametrize("is_protected", [True, False])
+def test_a_large_start_up_result_must_land_in_protected_state(tmp_path, is_protected):
+    def program():
+        training, table = start(), torch.nn.Embedding(1 << 19, 2)
+        table.weight.detach().fill_(dist.get_rank() + 1)
+        dist.broadcast(table.weight.detach(), 0)
+        training.protect(*[table] * is_protected)
+        training.run(4, lambda step: None)
+        return table.weight.unique().tolist()
+
+    if is_protected:
+        assert replaced(tmp_path, program, 2, "kill@rank=1,step=3").results == [[1], [1]]
+    else:
+        assert "too much to replay" in refusal(tmp_path, program, 2)
+
+
+def test_ranks_come_back_when_the_job_is_whole_again(tmp_path):
+    def program():
+        first = int(os.environ["RANK"])
+        training = start()
+        training.run(3000, lambda step: time.sleep(0.02 * (dist.get_world_size() < 4)))
+        return first, dist.get_rank()
+
+    outcome = finish(tmp_path, program, 4, ["kill@rank=0,step=5", "kill@member=3,step=7"], restarts=2)
+    assert "shrank" in outcome.log and sorted(outcome.results) == [(rank, rank) for rank in range(4)]
+
+
+def saving_each_epoch(in_section):
+    def program():
+        training, model = start(), DDP(make_net())
+        optimizer = adam(model.parameters())
+        training.protect(model, optimizer)
+        for epoch in (1, 2, 3):
+            training.run(3 * epoch, ordinary_step(model, optimizer))
+
+            def save(name=f"epoch{epoch}"):
+                if dist.get_rank() == 0:
+                    torch.save(model.module.state_dict(), name)
+
+            training.once(save) if in_section else save()
+
+    return program
+
+
+def test_a_replacement_overwrites_no_earlier_file(tmp_path):
+    replaced(tmp_path, saving_each_epoch(in_section=True), 2, "kill@rank=0,step=8")
+    net = make_net()
+    optimizer = adam(net.parameters())
+    for epoch in (1, 2, 3):
+        train_alone(net, [optimizer], range(3 * epoch - 2, 3 * epoch + 1), 2)
+        torch.testing.assert_close(torch.load(tmp_path / f"epoch{epoch}"), net.state_dict())
+
+
+def test_saving_between_runs_is_refused_with_the_steps_so_far_saved(tmp_path):
+    launch = forked_jobs.Launch(2, restarts=3, variables={"REGROUP_CHECKPOINT_DIR": "saved"})
+    outcome = forked_jobs.run(tmp_path, saving_each_epoch(in_section=False), launch)
+    assert outcome.status == 75 and "Put the saving in training.once()" in outcome.log
+    assert "step 3 is saved" in outcome.log and not (tmp_path / "epoch2").exists()
+
+
+def test_a_replacement_after_the_last_step_ends_with_the_trained_weights(tmp_path):
+    def program():
+        training, model = start(), DDP(make_net())
+        optimizer = adam(model.parameters())
+        training.protect(model, optimizer)
+        for last_step in (2, 4):
+            training.run(last_step, ordinary_step(model, optimizer))
+        trained = weights(model)
+        training.once(lambda: may_die("the last section"))
+        return trained
+
+    net = make_net()
+    train_alone(net, [adam(net.parameters())], range(1, 5), 2)
+    assert_all_close(replaced(tmp_path, program, 2, "die@the last section"), weights(net))
+
+
+def test_state_that_a_replacement_lacks_is_found_after_its_first_step(tmp_path):
+    def program():
+        training, model, steps = start(), DDP(make_net()), []
+        training.protect(model)
+
+        def train(step):
+            step.commit()
+            steps.append(step.number)
+            model.module[0].bias.detach().add_(len(steps))
+
+        training.run(50, train)
+
+    settings = {"strategies": forked_jobs.WHOLE, "restarts": 1}
+    log = refusal(tmp_path, program, 2, ["kill@rank=1,step=4"], **settings)
+    assert "after step 4, the copies of 'model/module.0.bias' differ" in log

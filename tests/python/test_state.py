@@ -1,0 +1,233 @@
+"""State as programs treat it: changed between runs and in sections, growing, and of any size."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import forked_jobs
+import pytest
+import torch
+import torch.distributed as dist
+from forked_jobs import may_die
+from loops import (
+    SAVING,
+    adam,
+    assert_all_close,
+    finish,
+    make_net,
+    ordinary_step,
+    replaced,
+    samples,
+    start,
+    train_alone,
+    weights,
+)
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from regroup.torch import ReplicaOptimizer
+
+
+def is_first_time(name):
+    with contextlib.suppress(FileExistsError):
+        Path(name).touch(exist_ok=False)
+        return True
+    return False
+
+
+def test_a_section_that_is_cut_short_is_undone_with_its_structure(tmp_path):
+    def change(net, optimizer):
+        net[0].weight.detach().mul_(0.5)
+        optimizer.state[net[0].bias]["exp_avg"].add_(0.01)
+        optimizer.param_groups[0]["lr"] /= 2
+        net[4].requires_grad_(True)
+        optimizer.add_param_group({"params": list(net[4].parameters())})
+
+    def make():
+        net = make_net()
+        net[4].requires_grad_(False)
+        return net, adam(net[:4].parameters())
+
+    def program():
+        training, (net, optimizer) = start(), make()
+        model = DDP(net)
+        training.protect(model, optimizer)
+        training.run(3, ordinary_step(model, optimizer))
+        training.once(lambda: (change(net, optimizer), may_die("section"), dist.barrier()))
+        training.run(8, ordinary_step(model, optimizer))
+        return weights(net)
+
+    net, optimizer = make()
+    change(train_alone(net, [optimizer], range(1, 4), 2), optimizer)
+    train_alone(net, [optimizer], range(4, 9), 2)
+    assert_all_close(replaced(tmp_path, program, 2, "die@section", "kill@rank=0,step=6"), weights(net))
+
+
+def test_a_section_that_only_reads_copies_no_weights(training):
+    net = make_net()
+    training.protect(net)
+    training.run(1, lambda step: None)
+    home, seen = net[0].weight.data_ptr(), []
+
+    def read():
+        net(samples(0)), torch.save(net.state_dict(), os.devnull)
+        seen.append(torch._C._data_address(net[0].weight))
+
+    training.once(read)
+    assert seen == [home] == [net[0].weight.data_ptr()]
+
+
+def test_a_new_head_and_its_optimizer_join_between_runs(tmp_path):
+    def add_head(net):
+        torch.manual_seed(1)
+        net.append(nn.Linear(1, 1))
+        return torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9)
+
+    def program():
+        training, net = start(), make_net()
+        model, first = DDP(net), adam(net.parameters())
+        training.protect(net, first)
+        training.run(3, ordinary_step(model, first))
+        second = add_head(net)
+        model = DDP(net)
+        training.protect(second)
+        training.run(9, ordinary_step(model, second))
+        return weights(net)
+
+    net = make_net()
+    train_alone(net, [adam(net.parameters())], range(1, 4), 2)
+    train_alone(net, [add_head(net)], range(4, 10), 2)
+    assert_all_close(replaced(tmp_path, program, 2, "kill@rank=0,step=6"), weights(net))
+
+
+def test_a_hook_keeps_its_state_through_a_replacement(tmp_path):
+    def program():
+        training, model = start(), DDP(make_net())
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        optimizer = adam(model.parameters())
+        training.protect(model, optimizer)
+        training.run(9, ordinary_step(model, optimizer))
+        assert state.iter == 9 and state.error_dict[0].any()
+        return weights(model)
+
+    calm = replaced(tmp_path / "calm", program, 2).results[0]
+    faults = "kill@rank=0,step=5,point=vote", "abort@rank=1,step=7,op=all_reduce"
+    assert_all_close(replaced(tmp_path / "killed", program, 2, *faults), calm, atol=0)
+
+
+def test_fifty_thousand_tensors_go_to_a_replacement_and_through_a_checkpoint(tmp_path):
+    def program():
+        training, model = start(), nn.ParameterList(torch.zeros(1) for _ in range(50_000))
+        training.protect(model)
+
+        def train(step):
+            step.commit()
+            torch._foreach_add_([each.detach() for each in model.parameters()], 1)
+
+        training.run(int(os.environ["STEPS"]), train)
+        return {each.item() for each in model.parameters()}
+
+    saving = SAVING | {"REGROUP_CHECKPOINT_EVERY": 3}
+    assert replaced(tmp_path, program, 2, "kill@rank=1,step=2", STEPS=3, **saving).results == [{3}] * 2
+    resumed = replaced(tmp_path, program, 1, STEPS=4, **saving)
+    assert resumed.results == [{4}] and "loaded" in resumed.log
+
+
+def statistics_job(seed_by_rank):
+    """It trains until the job has three ranks."""
+
+    def program():
+        training = start(3)
+        torch.manual_seed(dist.get_rank() if seed_by_rank else 0)
+        norm = nn.BatchNorm1d(3)
+        training.protect(norm)
+        drawn = []
+
+        def train(step):
+            time.sleep(0.02 * (dist.get_world_size() < 3))
+            norm(samples(step.number) + 50)
+            drawn.append(torch.rand(()).item())
+
+        training.run(int(os.environ["STEPS"]), train)
+        return norm.num_batches_tracked.item(), norm.running_mean.min().item() > 45, drawn[-1]
+
+    return program
+
+
+@pytest.mark.parametrize("seed_by_rank", [False, True])
+@pytest.mark.parametrize("through", ["growth", "resume"])
+def test_a_new_rank_gets_buffers_and_a_generator_as_the_script_would_have(
+    tmp_path, through, seed_by_rank
+):
+    program = statistics_job(seed_by_rank)
+    if through == "growth":
+        settings = {"restarts": 1, "variables": {"STEPS": 3000}}
+        outcome = finish(tmp_path, program, 3, ["kill@rank=1,step=30"], **settings)
+        assert "grew from 2 to 3" in outcome.log
+    else:
+        finish(tmp_path, program, 2, variables=SAVING | {"STEPS": 30})
+        outcome = finish(tmp_path, program, 3, variables=SAVING | {"STEPS": 31})
+    steps = 3000 if through == "growth" else 31
+    assert [each[:2] for each in outcome.results] == [(steps, True)] * 3
+    assert len({each[2] for each in outcome.results}) == (3 if seed_by_rank else 1)
+
+
+def test_a_roll_back_never_runs_old_steps_with_a_later_body(tmp_path):
+    def program():
+        training, counter = start(), nn.ParameterList([torch.zeros(())])
+        training.protect(counter)
+
+        def adding(amount):
+            def train(step):
+                if step.number == 7 and is_first_time("rolled back"):
+                    training.job.roll_back(4, "a spike")
+                step.commit()
+                counter[0].detach().add_(amount)
+
+            return train
+
+        training.run(5, adding(1))
+        training.run(8, adding(100))
+        return counter[0].item()
+
+    saving = SAVING | {"REGROUP_CHECKPOINT_EVERY": 2}
+    stopped = forked_jobs.run(tmp_path, program, forked_jobs.Launch(2, variables=saving))
+    assert stopped.status == 75 and "has left the call of run()" in stopped.log
+    assert finish(tmp_path, program, 2, variables=saving).results == [305] * 2
+
+
+def test_a_sharded_optimizer_takes_in_writes_and_thawed_layers(tmp_path):
+    def phases(net, optimizer, run):
+        for last_step in (3, 6, 9):
+            run(last_step)
+            net[0].requires_grad_(True)
+            net[2].requires_grad_(last_step != 3)
+            net[4].weight.detach().mul_(0.9)
+
+    def program():
+        training, net = start(), make_net()
+        net[0].requires_grad_(False)
+        optimizer = ReplicaOptimizer(net.parameters(), torch.optim.Adam, lr=0.02, eps=1e-3)
+        training.protect(net, optimizer)
+        phases(net, optimizer, lambda last: training.run(last, ordinary_step(net, optimizer)))
+        return weights(net)
+
+    net = make_net()
+    net[0].requires_grad_(False)
+    plain = adam(net.parameters())
+    phases(net, plain, lambda last: train_alone(net, [plain], range(last - 2, last + 1), 3))
+    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=0,step=5"]), weights(net))
+
+
+def test_the_buffers_of_a_model_whose_optimizer_alone_is_protected(tmp_path):
+    def program():
+        training, net = start(), make_net().insert(1, nn.BatchNorm1d(8))
+        optimizer = ReplicaOptimizer(net.parameters(), torch.optim.SGD, lr=0.01)
+        training.protect(optimizer)
+        training.run(6, ordinary_step(net, optimizer))
+        return net[1].num_batches_tracked.item()
+
+    assert replaced(tmp_path, program, 2, "kill@rank=1,step=4,point=vote").results == [6, 6]
