@@ -57,8 +57,9 @@ class [[nodiscard]] REGROUP_API ResizableState {
 
   explicit ResizableState(std::shared_ptr<detail::StateEntry> entry) noexcept;
 
-  /// Says that `memory` is the state now. Call it wherever the state's Protection allows a write.
-  /// The job no longer uses the memory that the state had before.
+  /// Says that `memory` is the state now. Call it wherever the state's Protection allows a write,
+  /// but for replicated state only in an update or a Job::after_update() hook. The job no longer
+  /// uses the memory that the state had before.
   void assign(Buffer memory) const;
 
  private:

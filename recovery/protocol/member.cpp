@@ -35,6 +35,13 @@ void MemberMachine::begin_section() { begin(Activity::section, program_.after_se
 
 void MemberMachine::begin_recovery(Activity activity) { begin(activity, std::nullopt); }
 
+void MemberMachine::begin_stop() {
+  REGROUP_CHECK(task_ == Task::none);
+  activity_ = Activity::raw;
+  call_end_.reset();
+  interrupt();
+}
+
 void MemberMachine::begin(Activity activity, std::optional<Position> end) {
   REGROUP_CHECK(task_ == Task::none);
   activity_ = activity;

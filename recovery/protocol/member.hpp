@@ -107,6 +107,8 @@ class MemberMachine {
   /// For a recovery between calls. With Activity::raw the program has met the fault itself. With
   /// Activity::section the library has, and the call also ends if the job goes on without it.
   void begin_recovery(Activity activity);
+  /// For a last recovery. It adopts nothing, as the program may be halfway through its writes.
+  void begin_stop();
   /// The body has thrown before its commit point. The driver has undone the transaction.
   void abandon_call();
   /// Asks for a checkpoint of `step` or earlier in the next report.

@@ -29,20 +29,20 @@ checkpoint::Id id_of(const View& view, Position position) {
 /// Goes between a seat's key and the member that has written a mirror of it.
 constexpr std::string_view mirror_mark = ".mirror";
 
-/// A mirror can lack its owner's last update, and then differ in size. Parts must agree on the size
-/// of an array, so each mirror of a resizable state is an array of its own.
+/// A mirror can lack its owner's last update. So each is an array of its own, which is read only if
+/// the owner has saved none.
 std::string key_of(const Archive::Holder& holder, const StateEntry& entry, int seat) {
   std::string key = array_key(entry.declaration, holder.view.shape, holder.place, seat);
   const bool is_own = !entry.wanted.empty() && entry.wanted.front().seat == seat;
-  if (!entry.declaration.resizable || seat == no_seat || is_own) return key;
+  if (entry.marks_seats || seat == no_seat || is_own) return key;
   return fmt::format("{}{}{}", key, mirror_mark, static_cast<std::uint32_t>(holder.member));
 }
 
 /// A part that is being put together.
 class PartBuilder {
  public:
-  /// Lists the arrays of the member's place. Of resizable ones only a holder knows the size, so
-  /// those of single seats are listed as their pieces are added.
+  /// Lists the arrays of the member's place. Those of single seats, but for the markers, are
+  /// listed as their pieces are added.
   PartBuilder(const Archive::Holder& holder, Position position) : holder_(holder) {
     const Mesh mesh = holder.view.mesh();
     const std::vector<Place> places = places_of(mesh);
@@ -59,7 +59,7 @@ class PartBuilder {
         }
         continue;
       }
-      for (Rank rank = 0; rank < mesh.world() && !state.resizable; ++rank) {
+      for (Rank rank = 0; rank < mesh.world() && entry->marks_seats; ++rank) {
         const Seat& seat = holder.view.ranks[rank].seat;
         const bool is_due = place_of(mesh, rank) == holder.place && seat.since.step < position.step;
         if (is_due) list(*entry, seat.number, state.count);
@@ -183,7 +183,7 @@ void Archive::gasp(const Holder& holder, Position position) {
   for (const auto& entry : holder.table.entries()) {
     for (Piece& piece : entry->pieces) {
       // Such a piece is an array of its own, so no other part could fill its holes.
-      const bool stands_alone = entry->declaration.resizable && entry->is(StateKind::per_rank);
+      const bool stands_alone = entry->is(StateKind::per_rank) && !entry->marks_seats;
       if ((!piece.verify() && stands_alone) || !builder.admit(*entry, piece)) continue;
       for (const Range range : piece.good(piece.range())) {
         builder.add_outline(*entry, piece, range);

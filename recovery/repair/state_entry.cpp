@@ -116,12 +116,11 @@ void ResizableState::assign(Buffer memory) const {
               (memory.data() != nullptr || memory.count() == 0),
           "state '{}' needs memory for at most 2^48 x {}", name, to_string(entry.declaration.type));
   Piece* in_place = entry.is(StateKind::replicated) ? entry.held(0) : nullptr;
-  require(in_place == nullptr || entry.updating, "state '{}' can only be resized in an update",
-          name);
   const bool was_whole = in_place != nullptr && in_place->whole();
-  entry.memory = memory;
+  entry.memory = memory;  // Even if it is refused, since the old memory may be gone.
   if (in_place == nullptr) return;
   Piece& piece = entry.renew(memory.count());
+  require(entry.updating, "state '{}' can only be resized in an update", name);
   if (was_whole) piece.seal();
 }
 

@@ -32,6 +32,9 @@ class detail::StateEntry {
   ResizableState::Resize resize;
   bool is_optional = false;  ///< A checkpoint may lack it, since it was declared empty.
 
+  /// A constant per-rank state that shows which seats a checkpoint has.
+  bool marks_seats = false;
+
   // Set by the table.
   std::weak_ptr<void> registration;
   bool checksums = true;

@@ -221,6 +221,13 @@ std::string StateTable::verify_in_place() {
   return changed;
 }
 
+void StateTable::withdraw_in_place() {
+  for (const auto& entry : entries_) {
+    if (!entry->is(StateKind::replicated) && entry->lodgings.empty()) continue;
+    for (Piece& piece : entry->pieces) piece.withdraw(piece.range());
+  }
+}
+
 void StateTable::begin_update() {
   for (const auto& entry : entries_) entry->updating = true;
 }

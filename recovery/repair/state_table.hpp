@@ -60,6 +60,9 @@ class StateTable {
   /// as its last update left it. Empty if all are. Shards are verified as they are updated.
   std::string verify_in_place();
 
+  /// Gives up all that lies in the caller's memory, so that a repair or a load brings it again.
+  void withdraw_in_place();
+
   /// Between these two, state may be written. What is left then is taken as right, but for what was
   /// bad before.
   void begin_update();

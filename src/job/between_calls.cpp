@@ -11,8 +11,6 @@ namespace regroup {
 /// It is local, and comes before any report of the new call. So whatever moves from this member to
 /// a peer or a checkpoint has the writes, under a position that says so.
 void Job::Impl::adopt_writes() {
-  // A body that has thrown may have written early, and a job that stops must not save that.
-  if (is_stopping_ && was_abandoned_) return machine_.done();
   const std::optional<std::uint64_t> before = table_.digest();
   table_.begin_update();
   {
@@ -54,7 +52,8 @@ void Job::Impl::check_adopted_writes() {
 /// what the others ran long ago: loaded weights, or stepped a scheduler.
 void Job::Impl::catch_up() {
   table_.verify_all();
-  const bool has_written = !table_.take_damage().empty();
+  const bool has_written = !table_.take_damage().empty() || !options_.verify_state;
+  if (!options_.verify_state) table_.withdraw_in_place();  // Nothing shows what it has written.
   if (has_written && loaded_ && loaded_->position == machine_.position()) try {
       // All ranks of a job that resumes have done the same, so no peer has a good copy.
       archive_->read(holder(view_), loaded_->id);

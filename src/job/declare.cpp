@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "base/units.hpp"
 #include "checkpoint/manifest.hpp"
@@ -148,15 +149,18 @@ void Job::Impl::seal() {
   counters_entry_ = table_.add({{std::string(reserved_prefix) + "counters", StateKind::replicated,
                                  "world", DataType::int64, 2},
                                 Buffer(&counters_, 2, DataType::int64)});
-  // A checkpoint lists the fixed states of every seat, and so cannot lack one unnoticed. Of
-  // resizable ones it lists only those that it has.
-  const auto resizable = std::ranges::find_if(table_.entries(), [](const auto& entry) {
-    return entry->is(StateKind::per_rank) && entry->declaration.resizable;
-  });
-  if (resizable != table_.entries().end()) {
-    seat_entry_ = table_.add({{std::string(reserved_prefix) + "seat", StateKind::per_rank,
-                               (*resizable)->declaration.group, DataType::uint8, 1},
-                              Buffer(&seat_marker_, 1, DataType::uint8)});
+  // Of per-rank state a checkpoint lists only what it has. These markers are listed for every seat,
+  // and mirrored alike, so that it cannot lack a seat unnoticed.
+  std::set<std::string> groups;
+  for (const auto& entry : table_.entries()) {
+    if (entry->is(StateKind::per_rank)) groups.insert(entry->declaration.group);
+  }
+  for (const std::string& group : groups) {
+    seat_markers_.push_back(
+        table_.add({.declaration = {fmt::format("{}seat/{}", reserved_prefix, group),
+                                    StateKind::per_rank, group, DataType::uint8, 1},
+                    .memory = Buffer(&seat_marker_, 1, DataType::uint8)}));
+    seat_markers_.back()->marks_seats = true;
   }
   table_.close();
   on_publish.forget_dropped();

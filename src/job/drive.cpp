@@ -58,9 +58,8 @@ void Job::Impl::request_stop(std::string_view reason) {
 void Job::Impl::stop(std::string_view reason) {
   begin_call("stop()");
   if (machine_.is_admitted()) {
-    is_stopping_ = true;
     request_stop(reason);
-    machine_.begin_recovery(protocol::Activity::raw);
+    machine_.begin_stop();
     drive({});  // It returns only if the other ranks have finished.
   }
   end(Terminated(Reason::failed, std::string(reason)));
@@ -83,13 +82,16 @@ void Job::Impl::drive(const Body& body) {
     abort(Cause::application, "it threw: " + describe_current_exception());
     timing_.reset();
     recovery_.reset();
+    if (machine_.transaction() && machine_.holds_state() && !retired()) {
+      // What the body has written early is lost. The next call would adopt it as good.
+      table_.verify_in_place();
+      static_cast<void>(table_.take_damage());
+    }
     const bool is_undone = machine_.transaction() && undo_transaction();
     machine_.abandon_call();
-    was_abandoned_ = true;
     if (is_undone) run_restore_hooks();
     throw;
   }
-  was_abandoned_ = false;
   launcher_.update([&](WorkerNews& news) {
     news.reached = {machine_.program().step, machine_.program().section, news.reached[2]};
   });
@@ -103,9 +105,10 @@ void Job::Impl::attempt_task(const Body& body) {
   } catch (const device::Error& error) {
     act_on(error.finding());
     // Even a mild error may have cut a roll-forward short, which peers count on.
-    if (recovery_ || machine_.task() == Task::update) {
-      throw Terminated(Reason::failed,
-                       fmt::format("the device has failed in a recovery: {}", error.what()));
+    if (recovery_ || machine_.task() == Task::update || machine_.task() == Task::adopt) {
+      throw Terminated(
+          Reason::failed,
+          fmt::format("the device has failed in a recovery or an update: {}", error.what()));
     }
     abort(Cause::device, error.what());
     timing_.reset();

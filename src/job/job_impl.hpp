@@ -297,7 +297,7 @@ class Job::Impl {
   StateTable table_{options_.verify_state, [this] { raise_damage(); }};
   std::shared_ptr<StateEntry> counters_entry_;
   std::uint8_t seat_marker_ = 0;
-  std::shared_ptr<StateEntry> seat_entry_;
+  std::vector<std::shared_ptr<StateEntry>> seat_markers_;
   CopyChecker checker_{table_, options_, state_lane_,
                        [this](const std::string& name) { return group(name); }};
 
@@ -310,17 +310,15 @@ class Job::Impl {
   // The program's call.
   bool busy_ = false;
   bool is_restoring_ = false;
-  bool was_abandoned_ = false;  ///< The last call has ended with an exception.
   std::int64_t last_step_ = 0;  ///< Of run().
   bool needs_full_size_ = false;
   int world_limit_ = 0;
-  bool is_stopping_ = false;
 
   Attempt attempt_;
   std::optional<Pacer::Attempt> timing_;
 
   // What this member has seen of writes outside steps, since `has_state_since_`.
-  Position has_state_since_;
+  std::optional<Position> has_state_since_;
   Position last_write_;
   std::optional<std::uint64_t> written_derived_;  ///< Its digest, until the opening has checked it.
   std::optional<Loaded> loaded_;

@@ -134,7 +134,9 @@ void Job::Impl::resume() {
     publish();
     // A periodic checkpoint of this step is taken again, as a lost rank may have left a hole in it.
     const bool is_due = checkpoint_is_due() && !decision.reload;
-    if (archive_ && step() > 0 && (checkpoint_wanted_ || is_due)) {
+    // In recover() the program may be halfway through its writes between two calls.
+    const bool is_in_call = machine_.activity() != Activity::raw;
+    if (archive_ && step() > 0 && is_in_call && (checkpoint_wanted_ || is_due)) {
       save_checkpoint();
       checkpoint_wanted_ = false;
     }

@@ -29,7 +29,9 @@ void Job::Impl::load() {
   loaded_.reset();
   if (id) {
     loaded_ = {*id, position_of(*id)};
-    has_state_since_ = std::min(has_state_since_, loaded_->position);
+    has_state_since_ = std::min(has_state_since_.value_or(loaded_->position), loaded_->position);
+  } else {
+    has_state_since_ = Position{};
   }
   if (archive_) archive_->reserve(holder(view_));
   machine_.loaded(id ? std::optional(loaded_->position) : std::nullopt);
@@ -42,7 +44,8 @@ Position Job::Impl::position_of(const checkpoint::Id& id) {
   const Position stored = id.stage == 0 ? Position{id.step, counters_.section}
                                         : Position{id.step, id.stage / 2, id.stage % 2 == 1};
   const Position opening = machine_.program().opening();
-  const bool has_seen_all = opening.step == id.step && has_state_since_ <= stored;
+  const bool has_seen_all =
+      opening.step == id.step && has_state_since_ && *has_state_since_ <= stored;
   std::array<std::int64_t, 2> said{has_seen_all ? opening.section : 0, last_write_ > stored};
   state_lane_.all_reduce(said, ReduceOp::max);
   const bool is_same_state = said[0] != 0 && said[1] == 0;

@@ -157,6 +157,8 @@ void Job::Impl::vote() {
   pacer_.time_next_step(ballot.rests == 0);
   attempt_.compare_next = ballot.wants_comparison != 0;
   attempt_.follows_writes = ballot.has_written_since_step != 0;
+  // The rank that has written may be the one that dies.
+  if (attempt_.follows_writes) last_write_ = std::max(last_write_, machine_.position());
   machine_.pass_vote(ballot.yields != 0);
   if (timing_) timing_->end_phase();
 }
@@ -243,7 +245,10 @@ void Job::Impl::after_commit() {
     if (attempt.has_state && opening_needs_checkpoint(attempt.follows_writes)) save_checkpoint();
     return machine_.done();
   }
-  if (attempt.kind == Kind::step) refresh_mirrors(table_, state_lane_);
+  if (attempt.kind == Kind::step) {
+    require(!retired(), "state or a publish hook was destroyed during step {}", step());
+    refresh_mirrors(table_, state_lane_);
+  }
   if (machine_.yields()) {
     halt("the job regroups at a step boundary");
   } else {

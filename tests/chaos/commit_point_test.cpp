@@ -65,6 +65,19 @@ INSTANTIATE_TEST_SUITE_P(EveryPoint, CommitInBody,
                                           testing::Values(8, 9)),
                          label_of);
 
+TEST(CatchingUp, UndoesWritesWithNoChecksumsToShowThem) {
+  Scenario job({.inject = "kill@rank=1,step=6;kill@rank=2,step=10",
+                .restarts = 1,
+                .flags = saving + Words{"--verify-state", "off"},
+                .environment = {{"HIGH_AVAILABILITY", "recover"}},
+                .quirks = committing});
+  job.launch();
+  job.expect_exit(75);
+  job.config.inject.clear();
+  job.launch();
+  job.expect_success();
+}
+
 TEST(TornCopy, IsLeftOutAndTheOthersKeepTheStep) {
   Scenario job({.quirks = committing + Words{"--tear-at", "6"}});
   job.launch();

@@ -128,6 +128,28 @@ def test_saving_between_runs_is_refused_with_the_steps_so_far_saved(tmp_path):
     assert "step 3 is saved" in outcome.log and not (tmp_path / "epoch2").exists()
 
 
+@pytest.mark.parametrize("is_halfway", [True, False])
+def test_a_job_that_is_refused_between_runs_resumes_with_each_write_once(tmp_path, is_halfway):
+    def program():
+        training, model = start(), DDP(make_net())
+        optimizer = adam(model.parameters())
+        training.protect(model, optimizer)
+        for last_step in (2, 4):
+            training.run(last_step, ordinary_step(model, optimizer))
+            optimizer.param_groups[0]["lr"] /= 2
+            if "MISTAKE" in os.environ and is_halfway:
+                optimizer.step()
+            elif "MISTAKE" in os.environ and dist.get_rank() == 0:
+                model.state_dict()
+            optimizer.param_groups[0]["lr"] /= 5
+        return optimizer.param_groups[0]["lr"]
+
+    saving = {"REGROUP_CHECKPOINT_DIR": "saved"}
+    assert "step 2 is saved" in refusal(tmp_path, program, 2, variables=saving | {"MISTAKE": 1})
+    resumed = finish(tmp_path, program, 2, variables=saving)
+    assert "loaded" in resumed.log and resumed.results == [pytest.approx(0.02 / 100)] * 2
+
+
 def test_a_replacement_after_the_last_step_ends_with_the_trained_weights(tmp_path):
     def program():
         training, model = start(), DDP(make_net())

@@ -67,19 +67,19 @@ class Guards:
     # Calls and steps.
 
     def refuse_next(self, message: str) -> None:
-        """At the next step or call. An error in an update would tear this rank's state."""
+        """In the next step or section. An error in an update would tear this rank's state."""
         self._next_refusal = self._next_refusal or message
 
-    def _raise_next_refusal(self) -> None:
+    def begin_run(self) -> None:
+        if self._has_read_state:
+            self._has_read_state = False
+            self.refuse_next(_STALE_SAVE)
+
+    def begin_body(self) -> None:
+        """Only here has the job adopted what the script wrote between calls, and can save it."""
         message, self._next_refusal = self._next_refusal, ""
         if message:
             raise UsageError(message)
-
-    def before_call(self, *, is_run: bool) -> None:
-        self._raise_next_refusal()
-        if is_run and self._has_read_state:
-            self._has_read_state = False
-            raise UsageError(_STALE_SAVE)
 
     def watch_targets(self) -> None:
         for target in self._state.targets:
@@ -96,7 +96,7 @@ class Guards:
                     module.register_forward_hook(_leave)
 
     def begin_step(self) -> None:
-        self._raise_next_refusal()
+        self.begin_body()
         self._versions = [version(each) for each in self._state.parameters.all]
         self._stepping, self._deferred = [], []
         self.gradients.begin_step()

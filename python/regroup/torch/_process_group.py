@@ -195,7 +195,7 @@ class ProcessGroup(dist.ProcessGroup):
         if is_between_calls and self is dist.GroupMember.WORLD:
             # As a section it outlives a fault, and a worker that is catching up skips it.
             assert session.training is not None
-            session.training._once(lambda: None)
+            session.training.once(lambda: None)
             return Work(session.works, [], lambda: None)
         transfer = self._transfer(is_alike=True)
         transfer.batch.barrier()

@@ -115,8 +115,11 @@ class Step:
             raise
 
     def on_update(self, update: Function) -> Function:
-        """Adds to the update: at the commit point, or after the body if that is past it."""
-        self._core.on_update(self._training._guards.defer(update))
+        """Runs `update` at the commit point, or at once if the body is past that."""
+        if self.committed:
+            update()
+        else:
+            self._core.on_update(self._training._guards.defer(update))
         return update
 
     def on_commit(self, committed: Function) -> Function:

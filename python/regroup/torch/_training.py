@@ -87,7 +87,7 @@ class Training:
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
         """Calls `body` until step `last_step` has committed. After a fault it calls again."""
         self._begin_call("run")
-        self._guards.before_call(is_run=True)
+        self._guards.begin_run()
         if not self._state.is_declared:
             self._declare()
         self._last_step = max(last_step, self._previous_last_step)
@@ -101,11 +101,9 @@ class Training:
         What it changes in protected state is undone if a fault cuts it short. A member that joins
         later skips it, and gets False.
         """
-        self._guards.before_call(is_run=False)
-        return self._once(body)
 
-    def _once(self, body: Callable[[], object]) -> bool:
         def attempt() -> None:
+            self._guards.begin_body()
             if not self._state.is_declared:
                 with self._running(Stage.section):
                     body()

@@ -76,7 +76,9 @@ def _launch(random, shape, script, world, first_step, last_step, variables):
         has_twin = size > shape.unit
         kind = random.choice(["kill"] * 5 + ["abort", "abort", "bitflip"]) if has_twin else "abort"
         where = f"rank={random.randrange(size)},step={step}"
-        choices = [f"{kind}@{where},point={point}" for point in _POINTS]
+        # A step that ends with growth is not published as others are.
+        points = [each for each in _POINTS if each != "publish" or keeps_size or not replaces]
+        choices = [f"{kind}@{where},point={point}" for point in points]
         if shape.parallelism == "ddp" and size > 1:
             choices += [f"{kind}@{where},op=all_reduce"] * 2
         if kind == "kill":

@@ -104,6 +104,23 @@ TEST(Writes, BeforeTheCommitPointAreRefusedAndNotCalledDamage) {
   });
 }
 
+TEST(Writes, OfABodyThatThrewAreNotAdoptedByTheNextCall) {
+  on_ranks(2, [](Job& job) {
+    Weight weight{};
+    const Registration kept = job.protect("weight", weight, Protection::replicated, job.world());
+    const auto body = [&](Step& step) {
+      if (step.number() != 2 || job.rank() != 0 || job.generation() != 0) return;
+      weight[0] = 5;
+      throw std::range_error("");
+    };
+    if (job.rank() == 0) {
+      EXPECT_THROW(job.run(3, body), std::range_error);
+    }
+    job.run(3, body);
+    EXPECT_EQ(weight[0], 0);
+  });
+}
+
 TEST(Writes, OfAnUpdateThatDiffersByRankAreFoundAtTheEnd) {
   on_ranks(2, [](Job& job) {
     Weight weight{};
