@@ -26,7 +26,7 @@ from jobs import BUILD, clean_environment
 
 import regroup.torch  # noqa: F401
 
-PATIENCE_S = 30
+PATIENCE_S = 120
 WHOLE = "retry,recover"  # The strategies of a job that never changes its size.
 
 torch.set_num_threads(1)  # OpenMP's threads would not survive a fork.

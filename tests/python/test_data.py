@@ -30,7 +30,10 @@ def recording(make_loader):
 
     def program():
         training, seen, model = start(), Seen(), DDP(make_net())
-        loader, optimizer = make_loader(dist.get_rank(), dist.get_world_size()), adam(model.parameters())
+        loader, optimizer = (
+            make_loader(dist.get_rank(), dist.get_world_size()),
+            adam(model.parameters()),
+        )
         training.protect(model, optimizer, seen)
 
         def train(step):
@@ -163,6 +166,14 @@ def test_a_stream_that_no_other_rank_could_take_over_is_refused_at_once(tmp_path
     def make_loader(rank, ranks):
         return DataLoader(Private(rank, ranks), 4)
 
-    assert "cannot read the stream" in refusal(tmp_path, recording(make_loader), 3, variables={"STEPS": 1})
-    outcome = finish(tmp_path, recording(lambda *_: make_loader), 3, ["kill@rank=1,step=2"], variables={"STEPS": 6})
+    assert "cannot read the stream" in refusal(
+        tmp_path, recording(make_loader), 3, variables={"STEPS": 1}
+    )
+    outcome = finish(
+        tmp_path,
+        recording(lambda *_: make_loader),
+        3,
+        ["kill@rank=1,step=2"],
+        variables={"STEPS": 6},
+    )
     assert outcome.results[0] == drawn_on_gloo(make_loader, 3, 6)

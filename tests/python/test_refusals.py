@@ -1,5 +1,6 @@
 """Mistakes that a fault would turn into wrong results are refused in the first steps."""
 
+import copy
 from types import SimpleNamespace
 
 import forked_jobs
@@ -61,6 +62,17 @@ def averages(script, step):
     script.average.update_parameters(script.model.module)
 
 
+def follows_with_a_target(script, step):
+    usual(script, step)
+    for target, source in zip(script.target.parameters(), script.model.parameters()):
+        target.data.lerp_(source.data, 0.1)
+
+
+def keeps_a_teacher(script, step):
+    usual(script, step)
+    script.teacher = copy.deepcopy(script.model.module)
+
+
 def logs_too_late(script, step):
     usual(script, step)
     dist.all_reduce(torch.ones(1))
@@ -107,7 +119,9 @@ MISTAKES = {
     steps_another_optimizer: "SGD, trains the model and is not protected",
     trains_another_module: "DistributedDataParallel module is not protected",
     scales: "GradScaler is not protected",
-    averages: "AveragedModel is not protected",
+    averages: "changes in a step and is not protected",
+    follows_with_a_target: "a module, Sequential, changes in a step",
+    keeps_a_teacher: "keeps a copy of its Sequential",
     logs_too_late: "Move that before it",
     logs_each_microbatch: "communicate once after the loop",
     writes_too_early: "has written 'model/module.0.weight' before the commit point",
@@ -130,6 +144,7 @@ def test_a_mistake_stops_the_job_and_says_what_to_write(tmp_path, body):
             spare_model=DDP(make_net()),
             scaler=torch.amp.GradScaler("cpu"),
             average=torch.optim.swa_utils.AveragedModel(model.module),
+            target=copy.deepcopy(model.module),
             batches=iter(DataLoader(range(99))),
         )
         training.protect(model, script.optimizer)
@@ -154,13 +169,14 @@ def test_a_loop_outside_run_is_refused_at_its_first_step(tmp_path):
 
 def test_a_model_and_an_optimizer_of_no_concern_are_left_alone(tmp_path):
     def program():
-        training, model, other = start(), DDP(make_net()), make_net()
+        training, model, other = start(), DDP(make_net()), copy.deepcopy(make_net())
         optimizer, others = adam(model.parameters()), adam(other.parameters())
         scheduler = torch.optim.lr_scheduler.StepLR(others, 1)
         training.protect(model, optimizer)
 
         def train(step):
             train_alone(other, [others, scheduler], [step.number], 1)
+            copy.deepcopy(model.module)
             ordinary_step(model, optimizer)(step)
 
         training.run(2, train)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from forked_jobs import may_die
 from loops import (
+    SAVING,
     adam,
     assert_all_close,
     finish,
@@ -64,7 +65,8 @@ def test_start_up_collectives_give_a_replacement_what_its_rank_got(
     results = sorted(replaced(tmp_path, program, 3, fault).results, key=lambda each: each["rank"])
     common = {"total": 33, "name": results[2]["name"], "parts": ["rank 0", "rank 1", "rank 2"]}
     assert results == [
-        common | {"mine": f"for {rank}", "message": 7 * (rank < 2), "rank": rank} for rank in range(3)
+        common | {"mine": f"for {rank}", "message": 7 * (rank < 2), "rank": rank}
+        for rank in range(3)
     ]
 
 
@@ -91,8 +93,12 @@ def test_ranks_come_back_when_the_job_is_whole_again(tmp_path):
         training.run(3000, lambda step: time.sleep(0.02 * (dist.get_world_size() < 4)))
         return first, dist.get_rank()
 
-    outcome = finish(tmp_path, program, 4, ["kill@rank=0,step=5", "kill@member=3,step=7"], restarts=2)
-    assert "shrank" in outcome.log and sorted(outcome.results) == [(rank, rank) for rank in range(4)]
+    outcome = finish(
+        tmp_path, program, 4, ["kill@rank=0,step=5", "kill@member=3,step=7"], restarts=2
+    )
+    assert "shrank" in outcome.log and sorted(outcome.results) == [
+        (rank, rank) for rank in range(4)
+    ]
 
 
 def saving_each_epoch(in_section):
@@ -164,6 +170,43 @@ def test_a_replacement_after_the_last_step_ends_with_the_trained_weights(tmp_pat
     net = make_net()
     train_alone(net, [adam(net.parameters())], range(1, 5), 2)
     assert_all_close(replaced(tmp_path, program, 2, "die@the last section"), weights(net))
+
+
+class Patience:
+    best, bad = 1e9, 0
+
+    def state_dict(self):
+        return {"best": self.best, "bad": self.bad}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("in_section", [True, False])
+def test_a_late_worker_never_ends_the_job_early_by_what_it_sees_on_its_way(tmp_path, in_section):
+    def program():
+        training, model, patience = start(), DDP(make_net()), Patience()
+        optimizer = adam(model.parameters())
+        training.protect(model, optimizer, patience)
+
+        def evaluate():
+            loss = -min(optimizer.state[model.module[0].bias]["step"].item(), 8)
+            patience.bad = 0 if loss < patience.best else patience.bad + 1
+            patience.best = min(loss, patience.best)
+
+        for epoch in range(1, 20):
+            training.run(2 * epoch, ordinary_step(model, optimizer))
+            training.once(evaluate) if in_section else evaluate()
+            if patience.bad == 2:
+                break
+        return training.job.step
+
+    if in_section:
+        assert replaced(tmp_path, program, 2, "kill@rank=1,step=7", **SAVING).results == [12, 12]
+    else:
+        settings = {"strategies": forked_jobs.WHOLE, "restarts": 1, "variables": SAVING}
+        log = refusal(tmp_path, program, 2, ["kill@rank=1,step=7"], **settings)
+        assert "must not decide from them" in log and "step 6 is saved" in log
 
 
 def test_state_that_a_replacement_lacks_is_found_after_its_first_step(tmp_path):

@@ -62,7 +62,9 @@ def test_a_section_that_is_cut_short_is_undone_with_its_structure(tmp_path):
     net, optimizer = make()
     change(train_alone(net, [optimizer], range(1, 4), 2), optimizer)
     train_alone(net, [optimizer], range(4, 9), 2)
-    assert_all_close(replaced(tmp_path, program, 2, "die@section", "kill@rank=0,step=6"), weights(net))
+    assert_all_close(
+        replaced(tmp_path, program, 2, "die@section", "kill@rank=0,step=6"), weights(net)
+    )
 
 
 def test_a_section_that_only_reads_copies_no_weights(training):
@@ -131,7 +133,9 @@ def test_fifty_thousand_tensors_go_to_a_replacement_and_through_a_checkpoint(tmp
         return {each.item() for each in model.parameters()}
 
     saving = SAVING | {"REGROUP_CHECKPOINT_EVERY": 3}
-    assert replaced(tmp_path, program, 2, "kill@rank=1,step=2", STEPS=3, **saving).results == [{3}] * 2
+    assert (
+        replaced(tmp_path, program, 2, "kill@rank=1,step=2", STEPS=3, **saving).results == [{3}] * 2
+    )
     resumed = replaced(tmp_path, program, 1, STEPS=4, **saving)
     assert resumed.results == [{4}] and "loaded" in resumed.log
 
@@ -231,3 +235,33 @@ def test_the_buffers_of_a_model_whose_optimizer_alone_is_protected(tmp_path):
         return net[1].num_batches_tracked.item()
 
     assert replaced(tmp_path, program, 2, "kill@rank=1,step=4,point=vote").results == [6, 6]
+
+
+class Annealed(nn.Module):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.gain
+
+
+def test_plain_attributes_of_a_module_are_undone_and_passed_on(tmp_path):
+    def program():
+        training, layer = start(), Annealed()
+        model = DDP(make_net().append(layer))
+        optimizer = adam(model.parameters())
+        training.protect(model, optimizer)
+
+        def train(step):
+            ordinary_step(model, optimizer)(step)
+            layer.gain /= 2
+
+        training.run(6, train)
+        return layer.gain, layer.calls
+
+    faults = "abort@rank=0,step=1,point=vote", "kill@rank=1,step=4,point=update"
+    assert replaced(tmp_path, program, 2, *faults).results == [(1 / 64, 6)] * 2

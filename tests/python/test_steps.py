@@ -90,7 +90,9 @@ def test_a_closure_comes_before_the_commit_point(tmp_path):
         training.run(5, train)
         return weights(model)
 
-    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=2,step=3,op=all_reduce"]), alone(5, 3))
+    assert_all_close(
+        finish(tmp_path, program, 3, ["kill@rank=2,step=3,op=all_reduce"]), alone(5, 3)
+    )
 
 
 def test_an_update_of_the_scripts_own_follows_commit(tmp_path):
@@ -180,21 +182,32 @@ def test_fsdp_ranks_each_train_on_their_own_microbatches(tmp_path):
         training.protect(net, optimizer)
         training.run(4, ordinary_step(net, optimizer))
         whole = []
-        training.once(lambda: whole.extend(each.full_tensor().detach() for each in net.parameters()))
+        training.once(
+            lambda: whole.extend(each.full_tensor().detach() for each in net.parameters())
+        )
         return whole
 
-    assert_all_close(finish(tmp_path, program, 3, ["abort@rank=1,step=2,op=all_gather"]), alone(4, 4))
+    assert_all_close(
+        finish(tmp_path, program, 3, ["abort@rank=1,step=2,op=all_gather"]), alone(4, 4)
+    )
 
 
 def adversaries(wrap):
-    maker, judge = wrap(make_net()), wrap(nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1)))
+    maker, judge = (
+        wrap(make_net()),
+        wrap(nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))),
+    )
     optimizers = adam(maker.parameters()), adam(judge.parameters())
 
     def take_turn(number, ids, backward):
         optimizer = optimizers[number % 2]
         optimizer.zero_grad()
         for id in ids:
-            made = maker(samples(id)) if number % 2 == 0 else getattr(maker, "module", maker)(samples(id)).detach()
+            made = (
+                maker(samples(id))
+                if number % 2 == 0
+                else getattr(maker, "module", maker)(samples(id)).detach()
+            )
             backward(judge(made).sigmoid().mean() * (-1) ** number)
         optimizer.step()
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 import regroup
 from regroup import Protection
@@ -15,6 +17,8 @@ from regroup.torch._tensors import local
 # has changed, and while it keeps its shape: a cache that has grown is its module's to make again.
 # To undo the first change takes a copy, which only small ones get.
 _MAX_COPIED_BYTES = 1 << 16
+
+_PLAIN = (bool, int, float, str)
 
 
 class Buffers(Part):
@@ -148,6 +152,55 @@ class ModuleState:
         return cache is not None and cache.has_changed(value)
 
 
+class Attributes:
+    """The numbers, strings and flags that modules keep as plain attributes: a counter, a rate of
+    dropout that a script anneals. Only those that differ from their first values are stored."""
+
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        found = [
+            (module, key, value)
+            for module in modules
+            if not isinstance(module, DistributedDataParallel)
+            for key, value in (_class_attributes(type(module)) | vars(module)).items()
+            if type(value) in _PLAIN and not key.startswith("_") and key != "training"
+        ]
+        self._modules = [module for module, _, _ in found]
+        self._entries = [(vars(module), key, first) for module, key, first in found]
+        self._first = self._read()
+
+    def get(self) -> list[list[Any]]:
+        now = self._read()
+        if all(map(operator.is_, now, self._first)):
+            return []
+        return [
+            [number, self._entries[number][1], value]
+            for number, (value, first) in enumerate(zip(now, self._first))
+            if type(value) in _PLAIN and value != first and not _has_cache(self._modules[number])
+        ]
+
+    def put(self, changes: list[list[Any]]) -> None:
+        for number, _, _ in self.get():
+            values, key, first = self._entries[number]
+            values[key] = first
+        for number, key, value in changes:
+            if number < len(self._entries) and self._entries[number][1] == key:
+                self._entries[number][0][key] = value
+
+    def _read(self) -> list[Any]:
+        return [values.get(key, first) for values, key, first in self._entries]
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    own = (each for each in reversed(kind.__mro__) if not each.__module__.startswith("torch."))
+    return {key: value for each in own for key, value in vars(each).items()}
+
+
+def _has_cache(module: torch.nn.Module) -> bool:
+    """Its attributes may then describe that, as a rotary embedding's length does."""
+    has_tensors = any(isinstance(each, torch.Tensor) for each in vars(module).values())
+    return has_tensors or bool(module._non_persistent_buffers_set)
+
+
 class _Cache:
     """A buffer as the script first made it."""
 
@@ -158,7 +211,7 @@ class _Cache:
 
     def has_changed(self, now: torch.Tensor | None) -> bool:
         if now is self._tensor:
-            return bool(self._tensor._version != self._version)
+            return bool(now is not None and now._version != self._version)
         return now is not None and matches(now, self._tensor)
 
     def reset(self, now: torch.Tensor | None) -> torch.Tensor | None:

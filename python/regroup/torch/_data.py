@@ -211,7 +211,7 @@ class Data:
         if is_new_loop and sampler.epoch > start["set_epoch"]:
             cursor["set_epoch"] = sampler.epoch
             return sampler.epoch, 0
-        return start["place"]  # type: ignore[no-any-return]
+        return start["place"]
 
     def _from_stream(
         self, step: Step, source: Any, cursor: Cursor, start: Cursor, groups: list[list[int]]

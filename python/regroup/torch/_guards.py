@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 import regroup
 from regroup import UsageError
 from regroup.torch import _patches, _session, _wrappers
+from regroup.torch._followers import Followers
 from regroup.torch._gradients import GradientWatch
 from regroup.torch._optimizer_state import parameters_of
 from regroup.torch._passes import Passes
@@ -49,6 +50,7 @@ class Guards:
     def __init__(self, training: Training) -> None:
         self._training, self._session, self._state = training, training._session, training._state
         self.gradients = GradientWatch(self._note_gradient)
+        self._followers = Followers(self._state)
         self._watched: set[int] = set()
         self._checked_wrappers: set[int] = set()
         self._versions: list[int] = []
@@ -56,6 +58,7 @@ class Guards:
         self._deferred: list[_Deferred] = []
         self._running: _Deferred | None = None
         self._is_saving = self.is_fetching = False
+        self._being_copied: list[type] = []
         self._has_read_state = False
         self._next_refusal = ""
 
@@ -82,6 +85,7 @@ class Guards:
             raise UsageError(message)
 
     def watch_targets(self) -> None:
+        self._followers.rescan()
         for target in self._state.targets:
             if id(each := target.object) in self._watched:
                 continue
@@ -96,9 +100,10 @@ class Guards:
                     module.register_forward_hook(_leave)
 
     def begin_step(self) -> None:
+        self.refuse_next(self._followers.before_step())
         self.begin_body()
         self._versions = [version(each) for each in self._state.parameters.all]
-        self._stepping, self._deferred = [], []
+        self._stepping, self._deferred, self._being_copied = [], [], []
         self.gradients.begin_step()
 
     def before_vote(self) -> None:
@@ -117,6 +122,9 @@ class Guards:
         for deferred in self._deferred:
             deferred.close()
 
+    def end_step(self) -> None:
+        self.refuse_next(self._followers.after_step())
+
     # Optimizers.
 
     def before_any_step(self, optimizer: Optimizer) -> None:
@@ -126,7 +134,7 @@ class Guards:
         if self._stepping and (not optimizer.state or optimizer.state is self._stepping[-1].state):
             return  # A protected optimizer has it do the work.
         if not self._is_of_model(parameters_of(optimizer)):
-            return
+            return self._followers.note_optimizer(parameters_of(optimizer))
         if stage in _IN_BODY:
             raise UsageError(
                 f"an optimizer, {type(optimizer).__name__}, trains the model and is not protected, "
@@ -201,18 +209,6 @@ class Guards:
             if step is not None:
                 step.commit()
         return result
-
-    def update_average(
-        self, original: Callable[..., None], average: torch.nn.Module, model: torch.nn.Module
-    ) -> None:
-        known = self._state.parameters
-        is_ours = any(each in known for each in model.parameters())
-        if is_ours and id(average) not in self._state.modules and self._state.is_declared:
-            self.refuse_next(
-                "an AveragedModel is not protected, so a replacement's would start again. Give it "
-                "to training.protect()"
-            )
-        original(average, model)
 
     def defer(self, update: Callable[[], object]) -> Callable[[], None]:
         plain = [e for e in self._state.of_type(Optimizer) if not isinstance(e, ReplicaOptimizer)]
@@ -296,7 +292,18 @@ class Guards:
     def pickle_module(self, original: Callable[..., Any], module: torch.nn.Module) -> Any:
         if self._is_saving:
             self._note_read(module)
+        elif id(module) in self._state.modules:
+            self._being_copied.append(type(module))
         return original(module)
+
+    def unpickle_module(
+        self, original: Callable[..., None], module: torch.nn.Module, state: Any
+    ) -> None:
+        """A deep copy takes a module's state, copies its children, and then comes here."""
+        original(module, state)
+        if self._being_copied[-1:] == [type(module)]:
+            self._being_copied.pop()
+            self._followers.note_snapshot(module)
 
     def save(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self._is_saving = True

@@ -240,7 +240,16 @@ class OptimizerState(Part):
             group.update({key: list(values) for key, values in members.items()})
             group["params"] = [self._parameter(index) for index in members["params"]]
         put_settings(self._optimizer, collected["settings"])
+        self._put_state(collected)
 
+    def load_first_state(self) -> None:
+        """That of the parameters which it began with, for a script that has yet to add the others."""
+        collected, count = self.values.decode(), len(self._first)
+        for key in ("others", "heap"):
+            collected[key] = [each for each in collected.get(key, []) if each[0] < count]
+        self._put_state(collected)
+
+    def _put_state(self, collected: dict[str, Any]) -> None:
         state = self._optimizer.state
         state.clear()
         for (index, key), (number, slot) in self._slots.items():

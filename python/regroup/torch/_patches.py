@@ -40,6 +40,17 @@ _origins = weakref.WeakKeyDictionary[Any, Origin]()
 _numbers = itertools.count()
 
 
+@dataclass
+class Copied:
+    """The modules that are copies, or have had weights loaded."""
+
+    modules: weakref.WeakSet[torch.nn.Module]
+    count: int = 0
+
+
+copied = Copied(weakref.WeakSet())
+
+
 def origin(made: object) -> Origin:
     """One from before the import counts as made at start-up."""
     return _origins.get(made) or Origin(-1, 0, False)
@@ -56,7 +67,11 @@ def modules_around(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
     """The outermost modules that have any of these, in their order."""
     places = {id(each): place for place, each in enumerate(parameters)}
     everything = gc.get_objects() if places else ()
-    modules = [e for e in everything if issubclass(type(e), torch.nn.Module) and vars(e).get("_modules") is not None]
+    modules = [
+        e
+        for e in everything
+        if issubclass(type(e), torch.nn.Module) and vars(e).get("_modules") is not None
+    ]
     inner = {id(child) for each in modules for child in each.children()}
     found = {}
     for module in (each for each in modules if id(each) not in inner):
@@ -67,7 +82,8 @@ def modules_around(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
 
 def _track(kind: type) -> None:
     def new(cls: type, *_: object, **__: object) -> object:
-        made, training = object.__new__(cls), _session.training()
+        made: object = object.__new__(cls)
+        training = _session.training()
         stage = Stage.start_up if training is None else training._session.stage
         if type(made).__hash__ is not None:
             after_step = 0 if training is None else training._previous_last_step
@@ -107,6 +123,18 @@ def _marking_constructor(original: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def _noting_copy(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        result = original(module, *arguments, **keywords)
+        if type(module).__hash__ is not None and module not in copied.modules:
+            copied.modules.add(module)
+            copied.count += 1
+        return result
+
+    return wrapper
+
+
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if (training := _session.training()) is not None:
         training._guards.before_any_step(optimizer)
@@ -115,6 +143,8 @@ def _before_any_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def install() -> None:
     for kind in (DataLoader, DistributedDataParallel, LRScheduler):
         _track(kind)
+    for name in ("__setstate__", "load_state_dict"):
+        setattr(torch.nn.Module, name, _noting_copy(getattr(torch.nn.Module, name)))
     DistributedDataParallel.__init__ = _marking_constructor(DistributedDataParallel.__init__)
 
 
@@ -127,9 +157,9 @@ def install_for_training() -> None:
         wrapper = getattr(DistributedDataParallel, name)
         setattr(DistributedDataParallel, name, torch._disable_dynamo(wrapper))
     _wrap(torch.amp.GradScaler, "step", "step_scaler")
-    _wrap(torch.optim.swa_utils.AveragedModel, "update_parameters", "update_average")
     _wrap(torch.nn.Module, "state_dict", "read_state")
     _wrap(torch.nn.Module, "__getstate__", "pickle_module")
+    _wrap(torch.nn.Module, "__setstate__", "unpickle_module")
     _wrap(torch.optim.Optimizer, "state_dict", "read_state")
     _wrap(torch.serialization, "_save", "save")
     _wrap(_BaseDataLoaderIter, "__init__", "begin_iteration")

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 import regroup
 from regroup import Protection, UsageError
 from regroup.torch import _gradients, _wrappers
-from regroup.torch._buffers import Buffers, ModuleState
+from regroup.torch._buffers import Attributes, Buffers, ModuleState
 from regroup.torch._generators import generator_of
 from regroup.torch._heap import Heap, Key
 from regroup.torch._optimizer_state import OptimizerState, Parameters, parameters_of
@@ -164,6 +164,8 @@ class ProtectedState:
         else:
             self.rank_state.add(f"{target.name}/extra", state.get, state.put, target.group)
         self._late_per_rank.add(f"{target.name}/modes", state.get_modes, state.put_modes)
+        attributes = Attributes(state.modules)
+        self._late_per_rank.add(f"{target.name}/attributes", attributes.get, attributes.put)
 
     def _other_parts(self, target: Target) -> Iterator[tuple[Part, str]]:
         name, each, capacity = target.name, target.object, target.capacity
@@ -268,6 +270,11 @@ class ProtectedState:
         parts = (*self._weights, *self._optimizers, *self._heaps.values())
         return [tensor for part in parts for tensor in part.memory()]
 
+    def has_changed(self) -> bool:
+        """Whether an object of the script's own has, since it was stored or loaded."""
+        names = {each.name for each in self.targets}
+        return any(each.encode() != each.blob.data for each in self._values if each.name in names)
+
     def check_sizes(self) -> None:
         for values in (*self._values, *self._schedule):
             values.check_size()
@@ -293,12 +300,15 @@ class ProtectedState:
             weights.load()
         for values in self._values:
             values.load()
+        for heap in self._heaps.values():
+            heap.load()
         if not is_far_behind and (not self._job.catching_up or self._has_saved_structure()):
-            for heap in self._heaps.values():
-                heap.load()
             self._bind_late_parameters()
             for values in self._schedule:
                 values.load()
+        else:
+            for state in (each for each in self._optimizers if not each.is_late):
+                state.load_first_state()
         _gradients.restore(self.parameters.all, self.gradient_kinds)
         self.rank_state.load()
 

@@ -98,7 +98,8 @@ class RankState:
 
     def load(self) -> None:
         data = bytes(self._amendment.data)
-        changes, buffers = _codec.decode(data) if data else ({}, {})
+        amendment: Any = _codec.decode(data) if data else [{}, {}]
+        changes, buffers = amendment
         stored = self._global_values.decode()
         for name in {*stored, *global_generators()}:
             before, now = changes.get(f"{_GENERATORS}/{name}", (None, None))

@@ -159,7 +159,8 @@ class ReplicaOptimizer(Optimizer):
         attempt = self._attempt
         if attempt.result is None and (attempt.terms or attempt.last_versions is not None):
             self._attempt = _Attempt(attempt.step)
-            for each in (*self._shards, *self._unsharded):
+            parts: list[Shards | Unsharded] = [*self._shards, *self._unsharded]
+            for each in parts:
                 each.clear()
 
     def state_dict(self) -> dict[str, Any]:

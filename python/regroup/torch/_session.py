@@ -118,11 +118,21 @@ class Session:
         gave_up = self.fault is not None and self.training is None
         if isinstance(error, UsageError) and self.training is not None:
             self._stop(error)
+        if not failed and self.training and (refusal := self.training._refusal_at_exit()):
+            self._leave_refused(f"UsageError: {refusal}")
         if failed and not gave_up:
             self.job.abandon()
         else:
             self.job.finish()
         self.works.close()
+
+    def _leave_refused(self, message: str) -> None:
+        """The script has ended well, and an exit handler has no other way to change its status."""
+        sys.stdout.flush()
+        print(message, file=sys.stderr, flush=True)
+        self.job.request_stop(message)
+        self.job.abandon()
+        os._exit(1)
 
     def _stop(self, error: UsageError) -> None:
         """Every replacement would repeat the script's mistake, and a job that went on without this

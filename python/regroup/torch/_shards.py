@@ -426,7 +426,10 @@ class Shards(Part):
         settings, scalars, *rest = collected
         put_settings(self._optimizer, settings)
         bounds = rest[0] if rest else self._first_bounds
-        self._segments = [_Segment(*each, own) for each, own in zip(bounds, scalars, strict=True)]
+        self._segments = [
+            _Segment(begin, end, group, own)
+            for (begin, end, group), own in zip(bounds, scalars, strict=True)
+        ]
 
 
 def take_in_writes(master: torch.Tensor, parameter: torch.Tensor) -> None:

@@ -53,7 +53,7 @@ class Training:
         self._shard_group: Any = None
         self._missed_sources: set[int] = set()
         self._previous_last_step = self._last_step = 0
-        self._attempts = 0
+        self._attempts = self._skipped_runs = 0
         self._voted_on: Stage | None = None  # The kind of body whose update comes next.
 
         _patches.install_for_training()
@@ -94,6 +94,7 @@ class Training:
         with self._driving():
             self.job.run(last_step, lambda core: self._attempt(core, body))
         self._previous_last_step = self._last_step
+        self._skipped_runs += self._is_far_behind
 
     def once(self, body: Callable[[], object]) -> bool:
         """Runs work that is not a step, such as evaluation, until it has succeeded on every rank.
@@ -261,6 +262,7 @@ class Training:
             state.gradient_kinds = self._guards.gradients.end_step(state.parameters.all)
             for optimizer in state.sharded:
                 optimizer._after_step()
+            self._guards.end_step()
         stage = Stage.library if voted_on is None else Stage.update
         with self._session.at(stage), self._session.stopping_if_refused():
             state.store()
@@ -291,6 +293,17 @@ class Training:
     def _is_far_behind(self) -> bool:
         """It has the state of a later step than its script has come to."""
         return self.job.step > self._last_step
+
+    def _refusal_at_exit(self) -> str:
+        """A job that has stopped early is rightly left at the first chance, by what its state says."""
+        if not self._is_far_behind or (self._skipped_runs < 2 and not self._state.has_changed()):
+            return ""
+        return (
+            f"the script has ended after its run to step {self._last_step}, and the job is at step "
+            f"{self.job.step}. A worker that starts late has the job's weights between all earlier "
+            "runs, so it must not decide from them. Evaluate in training.once(), and keep the "
+            "decision to stop early in a protected object"
+        )
 
     def _miss_weights(self, source: int) -> None:
         """DDP's constructor has not had them from that rank."""

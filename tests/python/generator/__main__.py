@@ -9,9 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 import torchdata.stateful_dataloader  # noqa: F401
-from jobs import BUILD
-
 from generator import trial
+from jobs import BUILD
 
 
 def main():

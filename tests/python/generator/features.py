@@ -8,7 +8,7 @@ MISTAKES = {
     "unprotected optimizer": "protect()",
     "unprotected scaler": "GradScaler is not protected",
     "unprotected model": "module is not protected",
-    "unprotected average": "AveragedModel is not protected",
+    "unprotected average": "changes in a step and is not protected",
     "gradients never cleared": "gradients of an earlier step",
     "gradients carried between steps": "gradients of an earlier step",
     "zero_grad overtakes on_update": "puts off the optimizer's step",
@@ -36,8 +36,10 @@ _SCHEDULERS = [
     "CosineAnnealingLR(optimizer, 20)",
     "LambdaLR(optimizer, lambda done: 1 / (1 + 0.2 * done))",
     "OneCycleLR(optimizer, 0.05, LAST_STEPS[-1] + 1, cycle_momentum=False)",
-    "SequentialLR(optimizer, [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=2), "
-    "lr_scheduler.ExponentialLR(optimizer, 0.9)], [2])",
+    (
+        "SequentialLR(optimizer, [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=2), "
+        "lr_scheduler.ExponentialLR(optimizer, 0.9)], [2])"
+    ),
 ]
 _CURSOR = """
 class Stream(Stream):
@@ -78,6 +80,7 @@ class _Writer:
         self._is_one_batch |= self._mistake == "unweighted loss" and self._microbatches >= 4
         self._optimizers = ["optimizer"]
         self._update, self._after_update = [], []
+        self._has_plain_attributes = True  # Not beside a buffer that could be a cache.
         self._has_scheduler = self._freezes = self._has_scaler = False
 
         self._add("definitions", f"LAST_STEPS = {shape.last_steps}")
@@ -151,7 +154,7 @@ class _Writer:
             self._add("definitions", "RANK_SEED = 100")
             self._add("setup", "torch.manual_seed(RANK_SEED + dist.get_rank())")
         if self._often(0.2):
-            persistent = self._often(0.7)
+            persistent = self._has_plain_attributes = self._often(0.7)
             self._add("layers", f"self.register_buffer('gain', torch.ones(()), {persistent})")
             self._add("hidden", "h = h * self.gain")
             writes = ["net.gain.mul_(0.98)", "net.gain = net.gain * 0.98"]
@@ -160,8 +163,9 @@ class _Writer:
         if self._often(0.15):
             self._add("layers", "self.shift = 0.0")
             self._add("hidden", "h = h + self.shift")
-            self._add("methods", "def get_extra_state(self): return self.shift")
-            self._add("methods", "def set_extra_state(self, state): self.shift = state")
+            if self._often(0.5) or not self._has_plain_attributes:
+                self._add("methods", "def get_extra_state(self): return self.shift")
+                self._add("methods", "def set_extra_state(self, state): self.shift = state")
             self._after_update.append("net.shift += 0.01")
 
     def _freezing(self):
@@ -202,10 +206,10 @@ class _Writer:
         kinds = ["sampler"] * 3 + ["elastic"] + ["stream", "stateful", "function"]
         kind = random.choice(kinds[:4] if self._is_one_batch else kinds)
         size, batches = random.choice([2, 3]), random.randint(2, 5)
-        if kind == "sampler" and self._has_runs and self._microbatches % world == 0:
-            if self._often(0.5):  # Each run is an epoch.
-                batches = self._shape.last_steps[0] * self._microbatches // world
-                self._add("before_run", "loader.sampler.set_epoch(epoch)")
+        has_epochs = kind == "sampler" and self._has_runs and self._microbatches % world == 0
+        if has_epochs and self._often(0.5):  # Each run is one.
+            batches = self._shape.last_steps[0] * self._microbatches // world
+            self._add("before_run", "loader.sampler.set_epoch(epoch)")
         samples = world * size * batches - (0 if self._is_one_batch else random.randrange(3))
         self._add(
             "definitions",
@@ -214,9 +218,13 @@ class _Writer:
         workers = f", num_workers={random.choice([1, 2])}" if self._often(0.04) else ""
         shuffle = f"shuffle={self._often(0.7)}"
         if kind == "sampler":
-            loader = f"DataLoader(data, {size}, sampler=DistributedSampler(data, {shuffle}){workers})"
+            loader = (
+                f"DataLoader(data, {size}, sampler=DistributedSampler(data, {shuffle}){workers})"
+            )
         elif kind == "elastic":
-            loader = f"DataLoader(data, batch_sampler=ElasticSampler(data, {size}, {shuffle}){workers})"
+            loader = (
+                f"DataLoader(data, batch_sampler=ElasticSampler(data, {size}, {shuffle}){workers})"
+            )
         else:
             loader = self._stream(kind, size)
         self._add("definitions", f"def make_loader(rank, ranks): return {loader}")
@@ -225,7 +233,9 @@ class _Writer:
 
     def _stream(self, kind, size):
         asks = kind != "function" and self._often(0.5)
-        shard = "dist.get_rank() :: dist.get_world_size()" if asks else "self.rank :: self.world_size"
+        shard = (
+            "dist.get_rank() :: dist.get_world_size()" if asks else "self.rank :: self.world_size"
+        )
         self._add(
             "definitions",
             f"""
@@ -272,7 +282,10 @@ class _Writer:
             make("second", "net.last.parameters()")
             self._optimizers.append("second")
         elif self._often(0.25):
-            make("optimizer", f"[{{'params': {rest}}}, {{'params': net.last.parameters(), 'lr': 0.01}}]")
+            make(
+                "optimizer",
+                f"[{{'params': {rest}}}, {{'params': net.last.parameters(), 'lr': 0.01}}]",
+            )
         else:
             make("optimizer", "model.parameters()")
         self.script.protected += self._optimizers[self._errs("unprotected optimizer") :]
@@ -394,6 +407,11 @@ class _Writer:
             self._add("between_runs", f"if epoch == 0: {load}")
         if self._often(0.1) and not self._is_sharded and not self._has_scheduler:
             self._section("optimizer.param_groups[0]['lr'] *= 0.5")
+        if self._often(0.1) and not self._is_sharded:
+            states = "optimizer.state[net.middle.bias].items()"
+            self._add(
+                "between_runs", f"for key, value in {states}: value *= 1 if key == 'step' else 0.5"
+            )
         if self._often(0.1):
             self._add("between_runs", "dist.barrier()")
         if self._often(0.25):
@@ -410,7 +428,9 @@ class _Writer:
             return
         if not self._is_fsdp and self._errs("save between runs"):
             self._add("between_runs", "saved = [net.state_dict()['last.weight'].clone()]")
-            self._add("between_runs", "if dist.get_rank() == 0: torch.save(saved, f'weights-{epoch}.pt')")
+            self._add(
+                "between_runs", "if dist.get_rank() == 0: torch.save(saved, f'weights-{epoch}.pt')"
+            )
         if self._shape.parallelism != "fsdp" and self._errs("load on rank 0"):
             self._add("between_runs", f"if dist.get_rank() == 0 and epoch == 0: {write}")
         if self._errs("all_reduce between runs"):

@@ -9,9 +9,8 @@ import itertools
 from types import SimpleNamespace
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
-
 from generator.script import IMPORTS
+from torch.utils.data import DistributedSampler, IterableDataset
 
 
 def run(text, slots):
@@ -154,7 +153,9 @@ class _Training:
         dist = self._names["dist"]
         loader = self._names["make_loader"](dist.rank, dist.size)
         for epoch in itertools.count():
-            shuffler = loader.dataset if isinstance(loader.dataset, IterableDataset) else loader.sampler
+            shuffler = (
+                loader.dataset if isinstance(loader.dataset, IterableDataset) else loader.sampler
+            )
             if hasattr(shuffler, "set_epoch"):
                 shuffler.set_epoch(epoch)
             yield from loader

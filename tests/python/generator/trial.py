@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 import forked_jobs
 import torch
-
 from generator import features, plans, serial
 from generator.script import DISTRIBUTED_IMPORTS, IMPORTS
 
