@@ -1,4 +1,4 @@
-"""What a model has besides its parameters. It changes in the forward pass, and may differ by rank."""
+"""What a model has besides its parameters. It may change in any pass, and differ by rank."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Lets a section write weights and optimizer state, and undoes that if a fault cuts it short.
 
 Protected memory must not change before a vote. So each storage is shared with a lazy clone while
-the section runs. PyTorch moves a storage to new memory when it is first written, and the clone keeps
-the protected memory as it was. A section that only reads copies nothing.
+the section runs. PyTorch moves a storage to new memory when it is first written, and the clone
+keeps the protected memory as it was. A section that only reads copies nothing.
 """
 
 from __future__ import annotations

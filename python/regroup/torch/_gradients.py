@@ -99,8 +99,8 @@ class GradientWatch:
 
 
 def restore(parameters: list[torch.Tensor], kinds: bytes) -> None:
-    """Half a backward pass must not count in the next attempt. A gradient that no optimizer has used
-    is lost, and what takes its place gets the script refused if it does not clear it."""
+    """Half a backward pass must not count in the next attempt. A gradient that no optimizer has
+    used is lost, and what takes its place gets the script refused if it does not clear it."""
     for parameter in parameters:
         parameter.grad = None
     for parameter, kind in zip(parameters, kinds):

@@ -115,8 +115,9 @@ class Guards:
             )
             raise UsageError(
                 f"the script has written '{parameters.names[written]}' before the commit point, "
-                "where a fault could not undo it. Write it after optimizer.step() or step.commit(). "
-                "In place of an Embedding's max_norm, call torch.embedding_renorm_ there"
+                "where a fault could not undo it. Write it after optimizer.step() or "
+                "step.commit(). In place of an Embedding's max_norm, call torch.embedding_renorm_ "
+                "there"
             )
         self.gradients.before_vote()
         for deferred in self._deferred:
@@ -199,8 +200,8 @@ class Guards:
                 )
             if not self._state.has(scaler):
                 raise UsageError(
-                    "the GradScaler is not protected, so a replacement's would start again. Give it "
-                    "to training.protect()"
+                    "the GradScaler is not protected, so a replacement's would start again. Give "
+                    "it to training.protect()"
                 )
         result = original(scaler, optimizer, *rest, **keys)
         if is_ours and self._session.stage in _IN_STEP:
@@ -334,8 +335,8 @@ class Guards:
         is_older = getattr(iterator, "_regroup_step", None) != self._training._attempts
         if self._session.stage in _IN_STEP and is_older and not self.is_fetching:
             raise UsageError(
-                "the step takes a batch from an iterator that outlives it, so a fault would skip or "
-                "repeat samples. Use `for batch in step.batches(loader)`"
+                "the step takes a batch from an iterator that outlives it, so a fault would skip "
+                "or repeat samples. Use `for batch in step.batches(loader)`"
             )
         return original(iterator)
 

@@ -243,7 +243,7 @@ class OptimizerState(Part):
         self._put_state(collected)
 
     def load_first_state(self) -> None:
-        """That of the parameters which it began with, for a script that has yet to add the others."""
+        """That of the parameters which it began with. The script has yet to add any others."""
         collected, count = self.values.decode(), len(self._first)
         for key in ("others", "heap"):
             collected[key] = [each for each in collected.get(key, []) if each[0] < count]

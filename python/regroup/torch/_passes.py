@@ -255,8 +255,8 @@ class Passes:
         self._backward_calls += 1
 
     def _repeat(self, calls: list[_Call]) -> None:
-        """Other ranks have one microbatch more, and need this one in its collectives. It repeats its
-        last pass with no weight, and no effect on generators or buffers."""
+        """Other ranks have one microbatch more, and need this one in its collectives. It repeats
+        its last pass with no weight, and no effect on generators or buffers."""
         buffers = [each for call in calls for each in call.module.buffers()]
         before = [each.clone() for each in buffers]
         roots = []

@@ -19,7 +19,7 @@ Schedule = Callable[[], Iterator[Any]]
 
 class SeededIndices(list[Any]):
     """A loader's workers start again after a fault, and their generators with them. So a worker
-    seeds those from each batch as it takes it up, and random augmentation is the same everywhere."""
+    seeds those from each batch that it takes up, and random augmentation is always the same."""
 
     seed = 0
 
@@ -70,7 +70,7 @@ class Prefetcher:
         fetching: Callable[[], contextlib.AbstractContextManager[object]],
     ) -> Iterator[Any]:
         """Gives the first `count` batches of the schedule. `now` and `following` stand for this
-        step's part of it and the next one's. If it is not what comes next, the loader starts anew."""
+        step's part of it and the next one's. If `now` was not expected, the loader starts anew."""
         if self._expected != now or self._batches is None:
             self.stop()
             own = copy_of(loader)

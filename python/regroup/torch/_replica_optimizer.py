@@ -133,7 +133,7 @@ class ReplicaOptimizer(Optimizer):
         current = step or (training and training.current_step)
         if not current or (step is None and self._buffers is not None):
             raise UsageError(
-                "call step() in the body given to Training.run(), and with buffers= give it the step"
+                "call step() in a body of Training.run(), and with buffers= give it the step"
             )
         attempt = self._attempt if self._attempt.step is current else self._begin(current)
         if attempt.has_stepped:
@@ -141,8 +141,8 @@ class ReplicaOptimizer(Optimizer):
         result = attempt.result or self._reduce(current, loss_scale)
         if attempt.settings != repr((settings_of(self), loss_scale)):
             raise UsageError(
-                "this optimizer's gradients were reduced at the commit point, and its settings have "
-                "changed since. Change them, and pass any loss_scale, before the first step()"
+                "this optimizer's gradients were reduced at the commit point, and its settings "
+                "have changed since. Change them, and pass any loss_scale, before the first step()"
             )
         attempt.has_stepped = True
         if step is None:

@@ -75,9 +75,10 @@ class Settings:
                 job.limit_world_size(limit)
             return
         if not (options.strategies.elastic and options.min_world_size <= limit and job.step > 0):
+            ranks = job.mesh.dp * self._shards
             whose = "the checkpoint's steps have" if job.step > 0 else "a step has"
             raise UsageError(
-                f"{whose} {microbatches} microbatches, and the job has {job.mesh.dp * self._shards} "
+                f"{whose} {microbatches} microbatches, and the job has {ranks} "
                 "data-parallel ranks, FSDP's shard ranks included. Each needs one: "
                 + ("resume on fewer ranks" if job.step > 0 else "give Training more")
             )

@@ -68,8 +68,8 @@ class Values(Part):
         capacity: int = 0,
         is_optional: bool = False,
     ) -> None:
-        """An optional one is empty until the first update, and a checkpoint may lack it. It then has
-        the value that it had when it was declared."""
+        """An optional one is empty until the first update, and a checkpoint may lack it. It then
+        has the value that it had when it was declared."""
         self.name, self.get, self.put = name, get, put
         self.blob = Blob(name, protection)
         self._limit = max(capacity, MAX_DICTIONARY_BYTES)

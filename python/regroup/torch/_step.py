@@ -74,7 +74,7 @@ class Step:
         return self._training._data.batches(self, loader, [[id] for id in self._ids])
 
     def batch(self, loader: Any) -> Any:
-        """This rank's whole share as one batch. A shrink makes it larger, which `batches` avoids."""
+        """This rank's whole share as one batch. A shrink makes it larger, unlike `batches`."""
         if not self._ids:
             raise UsageError(
                 f"this rank has no share of the step's {self._total} microbatches; "
@@ -129,7 +129,7 @@ class Step:
 
 
 class LoopedList(list[Any]):
-    """A list with an item for each microbatch, which tells `passes` when it is being looped over."""
+    """A list with an item for each microbatch, which tells `passes` of each loop over it."""
 
     def __init__(self, passes: Passes, items: list[Any]) -> None:
         super().__init__(items)

@@ -32,9 +32,9 @@ _SIZE_NAMES = ("world_size", "world", "num_replicas", "dp_world_size", "num_shar
 _HOLDERS = ("dataset", "data", "distributed")
 
 _NOT_PORTABLE = (
-    "this rank cannot read the stream of rank {slot} as that rank has, which it needs after a fault "
-    "or a resume. The stream must give the same batches each time, and may depend on the rank only "
-    "through dist.get_rank() in __iter__, or attributes `rank` and `world_size`. Or give "
+    "this rank cannot read the stream of rank {slot} as that rank has, which it needs after a "
+    "fault or a resume. The stream must give the same batches each time, and may depend on the "
+    "rank only through dist.get_rank() in __iter__, or attributes `rank` and `world_size`. Or give "
     "step.batches() a function `lambda rank, ranks: DataLoader(...)`, made once"
 )
 
@@ -143,7 +143,7 @@ class _Reader:
         self._batches: Iterator[Any] | None = None
         self._epoch = 0
         self.count = 0
-        # A step that is redone needs its batches again, and the body may have changed them in place.
+        # A step that is redone needs its batches again, which the body may have written to.
         self._recent: dict[int, Any] = {}
         self._epoch_starts = {0}
 

@@ -12,6 +12,7 @@ CORE_TYPES = frozenset(
     (torch.float32, torch.float64, torch.float16, torch.bfloat16)
     + (torch.int8, torch.uint8, torch.int32, torch.int64)
 )
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def flat(dense: torch.Tensor) -> torch.Tensor:
@@ -58,7 +59,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def version(tensor: torch.Tensor) -> int:
     """It rises with each write in place. A DTensor and its local part count apart."""
-    return int(tensor._version + (tensor._local_tensor._version if is_distributed(tensor) else 0))
+    if type(tensor) in _PLAIN or not is_distributed(tensor):
+        return tensor._version
+    return tensor._version + tensor._local_tensor._version
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

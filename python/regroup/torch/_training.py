@@ -295,7 +295,7 @@ class Training:
         return self.job.step > self._last_step
 
     def _refusal_at_exit(self) -> str:
-        """A job that has stopped early is rightly left at the first chance, by what its state says."""
+        """If the job has decided to stop early, a late worker rightly leaves after one run."""
         if not self._is_far_behind or (self._skipped_runs < 2 and not self._state.has_changed()):
             return ""
         return (

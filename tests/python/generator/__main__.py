@@ -1,4 +1,4 @@
-"""Trains generated scripts through faults, and compares each with the same script in one process."""
+"""Trains generated scripts through faults, and compares each with its result in one process."""
 
 import argparse
 import gc
