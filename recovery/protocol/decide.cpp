@@ -366,10 +366,15 @@ Situation Coordinator::situation(std::span<const Survivor> survivors) const {
   if (leaver != nullptr) {
     boundary = {Cause::membership, view_.generation, leaver->id(), leaver->rank, "it is leaving"};
   }
+  // If all ranks have died before they set the mesh, it is known only from newcomers.
+  std::optional<MeshShape> shape = members_.shape();
+  for (const Survivor& survivor : survivors) {
+    if (!shape && survivor.report != nullptr) shape = survivor.report->declaration.shape;
+  }
   return {.policy = policy(),
           .view = view_,
           .generation = next_generation_,
-          .shape = members_.shape(),
+          .shape = shape,
           .survivors = survivors,
           .fault = ending_.fault.value_or(boundary),
           .has_stepped = memo_.has_stepped,

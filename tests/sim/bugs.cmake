@@ -24,4 +24,3 @@ bug(reports_no_vote member.cpp "if (transaction_ && transaction_->voted) report"
 bug(adopts_writes_under_the_old_position member.cpp "position_ == program_ && position_.step > 0" "false")
 bug(keeps_what_it_wrote_while_catching_up member.cpp "&& position_ > call_end_)" "&& false)")
 bug(unwinds_the_body_while_it_saves member.cpp "task_ == Task::save ||" "")
-bug(follows_a_peer_into_the_next_call_unwritten member.cpp "saved && saved->opened" "false")

@@ -67,7 +67,15 @@ def _launch(random, shape, script, world, first_step, last_step, variables):
     # The least that it may have by now. Ranks for which there is no microbatch stand by.
     size = min(world, script.microbatches // shape.unit * shape.unit)
     launch.variables |= {"AWAITED_SIZE": size} if replaces else {}
-    if replaces and first_step == 1 and size > shape.unit and random.random() < 0.08:
+    # Until a script has made its Training, a fault in its collectives ends the job.
+    recovers_at_once = not script.has("before_training")
+    if (
+        replaces
+        and recovers_at_once
+        and first_step == 1
+        and size > shape.unit
+        and random.random() < 0.08
+    ):
         launch.faults.append("die@start-up")
         size -= 0 if keeps_size else shape.unit
     # Faults lie two steps apart, or one might strike before the job has recovered from the last.
@@ -79,7 +87,7 @@ def _launch(random, shape, script, world, first_step, last_step, variables):
         # A step that ends with growth is not published as others are.
         points = [each for each in _POINTS if each != "publish" or keeps_size or not replaces]
         choices = [f"{kind}@{where},point={point}" for point in points]
-        if shape.parallelism == "ddp" and size > 1:
+        if shape.parallelism == "ddp" and size > 1 and (step > 1 or recovers_at_once):
             choices += [f"{kind}@{where},op=all_reduce"] * 2
         if kind == "kill":
             choices += [f"die@after step {step}"] * 3 * (step in shape.last_steps[:-1])

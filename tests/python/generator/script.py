@@ -114,6 +114,9 @@ class Script:
         for each in lines:
             self._lines[place] += textwrap.dedent(each).strip("\n").splitlines()
 
+    def has(self, place):
+        return bool(self._lines[place])
+
     def add_result(self, name, expression):
         """Names that begin with "rank 0" are compared for that rank alone."""
         self.add("results", f"results[{name!r}] = {expression}")
