@@ -269,3 +269,18 @@ def test_exact_mode_counts_context_ranks_in_its_limit(tmp_path):
         return results[0].skipped, weight.item()
 
     assert finish(tmp_path, program, 4).results == [(True, 0)] * 4
+
+
+def test_sharded_optimizers_reduce_together_though_a_rank_has_no_share(tmp_path):
+    def program():
+        training, net = start(2), make_net()
+        halves = net[:2], net[2:]
+        optimizers = [
+            ReplicaOptimizer(each.parameters(), torch.optim.Adam, lr=0.02, eps=1e-3)
+            for each in halves
+        ]
+        training.protect(net, *optimizers)
+        training.run(3, ordinary_step(net, *optimizers))
+        return weights(net)
+
+    assert_all_close(finish(tmp_path, program, 3), alone(3, 2))

@@ -235,9 +235,12 @@ class ReplicaOptimizer(Optimizer):
     def _before_vote(self, step: Step, *, in_body: bool) -> None:
         """Nothing may communicate after the commit point, where this one may yet be stepped."""
         attempt = self._attempt if self._attempt.step is step else _Attempt()
-        if attempt.result is not None or not (attempt.terms or self._has_gradients()):
+        if attempt.result is not None or not in_body:
             return
-        if in_body and step._passes.has_made_gradients:
+        has_gradients = step._passes.has_made_gradients and (attempt.terms or self._has_gradients())
+        anywhere = bytearray([bool(has_gradients)])  # This rank's share may be empty.
+        self._shards[0].job.world().all_reduce(anywhere, op=regroup.ReduceOp.max)
+        if anywhere[0]:
             self._reduce(step, 1.0)
 
     def _after_step(self) -> None:
