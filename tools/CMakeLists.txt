@@ -2,7 +2,7 @@ add_subdirectory(chaos)
 
 regroup_program(regroup_cli
   SOURCES coordinator_command.cpp ctl_command.cpp job_selection.cpp launcher/liaison.cpp
-          launcher/launcher.cpp launcher/output.cpp launcher/process.cpp
+          launcher/launcher.cpp launcher/outlet.cpp launcher/output.cpp launcher/process.cpp
           launcher/run_folder.cpp launcher/scratch_folder.cpp run_command.cpp
           main.cpp checkpoint_command.cpp mesh_command.cpp table.cpp
           metrics/exposition.cpp metrics/server.cpp status_commands.cpp

@@ -12,6 +12,7 @@
 #include "base/foreign_launchers.hpp"
 #include "base/log.hpp"
 #include "base/units.hpp"
+#include "checkpoint/store.hpp"
 #include "control/service.hpp"
 
 namespace regroup::tools {
@@ -64,6 +65,17 @@ fs::path make_run_dir() {
   return name;
 }
 
+std::int64_t saved_step(const fs::path& folder) {
+  if (folder.empty()) return 0;
+  const checkpoint::Store store(folder);
+  for (const checkpoint::Id& id : store.list()) try {
+      return checkpoint::Reader(store.folder(id)).id().step;
+    } catch (const checkpoint::Damaged& damage) {
+      log::debug("{}", damage.what());
+    }
+  return 0;
+}
+
 /// Runs the job to its end, and again whenever a fault has made it stop with a checkpoint.
 /// Returns its last exit status.
 int endure(RunArguments job, const chaos::Rules& rules, chaos::Summary& summary) {
@@ -74,7 +86,15 @@ int endure(RunArguments job, const chaos::Rules& rules, chaos::Summary& summary)
     const int status = run(job, &director);
     const bool had_cause = director.conclude();
     if (status == 0 || !summary.findings.empty()) return status;
-    if (status == 75 && had_cause) continue;
+    if (status == 1 && director.has_struck_at_the_end()) return status;
+    if (status == 75 && had_cause) {
+      const std::int64_t saved = saved_step(summary.checkpoint_dir);
+      if (summary.step - saved <= director.steps_at_risk()) continue;
+      summary.findings.push_back(
+          {"loss", fmt::format("the job had committed step {}, and has saved step {}", summary.step,
+                               saved)});
+      return status;
+    }
     summary.findings.push_back({"exit", fmt::format("the job exited with status {}", status)});
     return status;
   }

@@ -43,6 +43,7 @@ void set_torchrun_variables(const RunArguments& arguments, int master_port) {
   set("MASTER_ADDR", arguments.master_addr);
   set("MASTER_PORT", master_port);
   set("TORCHELASTIC_MAX_RESTARTS", arguments.max_restarts);
+  ::setenv("PYTHONUNBUFFERED", "1", 0);  // Or a killed worker's last lines would be lost.
 }
 
 /// Reads the options as a worker will, so that a mistake is reported once and before any starts.

@@ -45,10 +45,15 @@ class REGROUP_API Job {
   Job& operator=(Job&& other) noexcept;
 
   /// Waits for the other ranks to finish too, for at most the operation timeout. While an exception
-  /// unwinds the stack it leaves at once instead, which the others take for a death.
+  /// unwinds the stack it does as fail(), and so does the first Registration of state that goes.
   ~Job();
 
-  /// Leaves at once, as unwinding would. The Job can then only be destroyed or assigned to.
+  /// Leaves for an error, once the state that this member holds is safe. If the error has ended a
+  /// body, the job goes on without the member. If it follows the step to another rank, or has come
+  /// between calls, the job saves and stops. The Job can then only be destroyed or assigned to.
+  void fail(std::string_view reason) noexcept;
+
+  /// Leaves at once, which the others take for a death. Otherwise like fail().
   void abandon() noexcept;
 
   const Options& options() const noexcept;
@@ -199,6 +204,9 @@ class REGROUP_API Job {
   /// Asks to hand this rank over at the next step boundary, where run() throws Terminated. If the
   /// job cannot go on without it, or all ask, they save and stop. Any thread, or a signal handler.
   void request_leave() noexcept;
+
+  /// As Options::handle_signals. Call it again after the program has installed a handler.
+  void handle_signals();
 
  private:
   class REGROUP_LOCAL Impl;

@@ -83,7 +83,9 @@ struct REGROUP_API Options {
   /// Hands the rank of a member that is steadily late to a spare, at a step boundary.
   bool replace_stragglers = false;
 
-  /// Makes SIGTERM and SIGUSR1 call Job::request_leave() while the job lives.
+  /// Makes SIGTERM and SIGUSR1 call Job::request_leave() while the job lives. The program's own
+  /// handlers still run. If no step boundary comes in time, the process saves if need be, and
+  /// exits.
   bool handle_signals = false;
 
   /// Faults to inject, as in "kill@rank=2,step=80,point=vote".
@@ -91,6 +93,10 @@ struct REGROUP_API Options {
 
   /// For a member with no `rank`: the one that it gets if that is vacant when the job needs it.
   std::optional<Rank> preferred_rank;
+
+  /// For a program that saves its result on the rank that began as 0: a job that finishes without
+  /// that member saves its state.
+  bool save_without_rank_zero = false;
 };
 
 }  // namespace regroup

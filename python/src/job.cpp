@@ -34,6 +34,7 @@ class Callback {
   /// Passes copies, which Python may keep.
   template <class... Args>
   void operator()(Args... args) const {
+    if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire locked;
     call(get(), nb::make_tuple(std::move(args)...));
   }
@@ -73,7 +74,7 @@ class PyJob {
   explicit PyJob(Job job) : job_(std::make_shared<Job>(std::move(job))) {}
   PyJob(PyJob&&) = default;
   ~PyJob() {
-    if (job_.use_count() == 1) end(false);
+    if (job_.use_count() == 1) end(&Job::abandon);
   }
 
   /// The job cannot end while the result lives.
@@ -91,7 +92,8 @@ class PyJob {
     return work(*job);
   }
 
-  void end(bool finished) {
+  /// Finishes, unless `leave` has ended the job otherwise.
+  void end(const std::function<void(Job&)>& leave = {}) {
     if (job_ && ::getpid() != pid_) {
       // The threads that its destructor would join are the parent's.
       static auto& inherited = *new std::vector<std::shared_ptr<Job>>;
@@ -101,7 +103,7 @@ class PyJob {
     if (job_.use_count() > 1) throw UsageError("a job cannot end inside one of its own calls");
     std::shared_ptr<Job> job = std::move(job_);
     const nb::gil_scoped_release release;
-    if (job && !finished) job->abandon();
+    if (job && leave) leave(*job);
     job.reset();
   }
 
@@ -419,6 +421,7 @@ void bind_steps(nb::class_<PyJob>& job) {
       "request_stop",
       [](const PyJob& self, const std::string& reason) { self.get()->request_stop(reason); },
       "reason"_a);
+  job.def("handle_signals", [](const PyJob& self) { self.get()->handle_signals(); });
   job.def("request_leave", [](const PyJob& self) { self.get()->request_leave(); });
 }
 
@@ -437,14 +440,23 @@ void bind_job(nb::module_& module) {
 
   nb::class_<PyJob> job(module, "Job");
   job.def_static("join", &join, "options"_a = nb::none())
-      .def("finish", [](PyJob& self) { self.end(true); })
-      .def("abandon", [](PyJob& self) { self.end(false); })
+      .def("finish", [](PyJob& self) { self.end(); })
+      .def(
+          "fail",
+          [](PyJob& self, const std::string& reason) { self.end([&](Job& j) { j.fail(reason); }); },
+          "reason"_a)
+      .def("abandon", [](PyJob& self) { self.end(&Job::abandon); })
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
       .def(
           "__exit__",
           [](PyJob& self, nb::handle type, nb::handle value, nb::handle) {
-            self.end(type.is_none() ||
-                     (type.is(PyExc_SystemExit) && PyObject_Not(value.attr("code").ptr()) == 1));
+            if (type.is_none() ||
+                (type.is(PyExc_SystemExit) && PyObject_Not(value.attr("code").ptr()) == 1)) {
+              return self.end();
+            }
+            const auto why = nb::cast<std::string>(
+                nb::module_::import_("regroup.errors").attr("_describe")(value));
+            self.end([&](Job& j) { j.fail(why); });
           },
           "type"_a.none(), "value"_a.none(), "traceback"_a.none())
       .def_prop_ro("options", [](const PyJob& self) { return Options(self.get()->options()); })

@@ -97,6 +97,7 @@ void bind_options(nb::module_& module) {
       .def_rw("replace_stragglers", &Options::replace_stragglers)
       .def_rw("run_dir", &Options::run_dir)
       .def_rw("handle_signals", &Options::handle_signals)
+      .def_rw("save_without_rank_zero", &Options::save_without_rank_zero)
       .def_rw("inject", &Options::inject);
 }
 

@@ -29,7 +29,9 @@ void Coordinator::tend_spares() {
   for (const MemberId id : members_.spares()) {
     Member& member = *members_.find(id);
     if (member.leaving) {
-      dismissals.emplace_back(id, End{Reason::drained, "this member has left the job, as asked"});
+      dismissals.emplace_back(
+          id, member.failure ? End{Reason::failed, member.failure->text}
+                             : End{Reason::drained, "this member has left the job, as asked"});
       continue;
     }
     if (!member.report) continue;
@@ -82,7 +84,7 @@ Introduction Coordinator::introduction() const {
   return introduction;
 }
 
-void Coordinator::exclude(MemberId id, Cause cause, std::string evidence) {
+void Coordinator::exclude(MemberId id, Cause cause, std::string evidence, Parting parting) {
   const Member* member = members_.find(id);
   if (member == nullptr) return;
   const Fault fault{cause, view_.generation, id, member->rank, std::move(evidence)};
@@ -90,10 +92,11 @@ void Coordinator::exclude(MemberId id, Cause cause, std::string evidence) {
   const bool has_exited = member->has_finished() && cause == Cause::died;  // As it may.
   if (phase_ == Phase::gathering && member->rank >= 0) absent_founders_.insert(member->rank);
   if (!has_exited) members_.record_failure(*member, view_.generation);
-  send(id, End{Reason::evicted, "this member was evicted: " + to_string(fault)});
+  send(id, End{Reason::evicted, "this member was evicted: " + to_string(fault),
+               parting == Parting::saves});
   if (cause != Cause::died) {
     if (needed) outcasts_[id] = {member->last_heard + policy().heartbeat_timeout, fault.rank >= 0};
-    expel(member->hello.peer);
+    if (parting == Parting::killed) expel(member->hello.peer);
   }
   members_.remove(id);
   links_.forget(id);
@@ -151,40 +154,37 @@ void Coordinator::tick(Time now) {
     if (ending_.timeout_reported) postpone(*ending_.timeout_reported);
   }
   share_memo();
+  watch_silence();
   watch_members();
   watch_phase();
+  watch_grace_period();
+  seek_hang_of_all();
   if (phase_ == Phase::running) replace_stragglers();
 }
 
 void Coordinator::watch_members() {
   const Policy& limits = policy();
-  if (phase_ == Phase::collecting) seek_hung_members();
-  const bool stop_is_overdue = phase_ == Phase::collecting && memo_.stopping && urgent_since_ &&
-                               now_ > *urgent_since_ + limits.grace_period * 3 / 4;
+  if (phase_ == Phase::ended) return;
+  if (phase_ == Phase::collecting && now_ >= lenient_until_) seek_hung_members();
 
   std::vector<Fault> overdue;
+  std::vector<MemberId> hung;
   reprieved_until_ = {};
   for (const auto& [id, member] : members_) {
     if (member.participant) reprieved_until_ = std::max(reprieved_until_, member.excused_until);
-    const Duration silence = now_ - member.last_heard;
-    if (silence > limits.heartbeat_timeout + limits.heartbeat_interval()) {
-      overdue.push_back({Cause::frozen, 0, id, -1,
-                         fmt::format("silent for {} (limit {})", format_duration(silence),
-                                     format_duration(limits.heartbeat_timeout))});
-    } else if (ignores_summons(member)) {
-      overdue.push_back({Cause::hung, 0, id, -1, member.charge});
-    } else if (member.participant && !member.report && stop_is_overdue) {
-      overdue.push_back(
-          {Cause::timeout, 0, id, -1, "it is alive, but has not joined the recovery"});
+    if (now_ < lenient_until_) continue;  // All the deadlines below would fall on the silent.
+    if (ignores_summons(member)) {
+      hung.push_back(id);
     } else if (member.offered_at && now_ > *member.offered_at + limits.join_timeout) {
       overdue.push_back({Cause::timeout, 0, id, -1, "it has not reached the job's steps"});
     } else if (phase_ == Phase::saving && member.participant && !member.saved &&
-               now_ > phase_began_ + limits.op_timeout) {
+               now_ > std::max(phase_began_, member.wrote_at) + limits.op_timeout) {
       overdue.push_back({Cause::timeout, 0, id, -1, "it has not finished saving"});
     }
   }
+  for (const MemberId id : hung) evict_hung(*members_.find(id));
   for (Fault& fault : overdue) exclude(fault.member, fault.cause, std::move(fault.evidence));
-  if (!overdue.empty()) advance();
+  if (!overdue.empty() || !hung.empty()) advance();
 }
 
 void Coordinator::watch_phase() {

@@ -21,6 +21,11 @@ constexpr std::size_t most_sides_shown = 8;
 
 void Coordinator::hear_doings(Member& member, Heartbeat& heartbeat) {
   member.step = heartbeat.step;
+  note_step(member.step);
+  member.is_stuck = heartbeat.is_stuck;
+  if (std::exchange(member.saved_bytes, heartbeat.saved_bytes) != heartbeat.saved_bytes) {
+    member.wrote_at = now_;
+  }
   member.long_phase = std::move(heartbeat.long_phase);
   member.excused_until = now_ + heartbeat.reprieve;
   if (!member.participant) return;
@@ -68,15 +73,50 @@ void Coordinator::seek_hung_members() {
   }
 }
 
+/// No operation times out then, since nobody waits.
+void Coordinator::seek_hang_of_all() {
+  if (phase_ != Phase::running) return;
+  const auto all_ranks = [&](auto holds) {
+    return std::all_of(members_.begin(), members_.end(), [&](const auto& entry) {
+      return entry.second.rank < 0 || holds(entry.second);
+    });
+  };
+  const std::string why = fmt::format("every rank has been stuck in step {} for {}",
+                                      furthest_step_ + 1, format_duration(policy().op_timeout));
+  if (ending_.all_hung_since) {
+    const bool has_stacks = all_ranks([](const Member& member) { return !member.summoned_at; });
+    if (has_stacks || now_ > *ending_.all_hung_since + summons_patience) have_all_save(why);
+  } else if (members_.participants() > 0 && now_ >= reprieved_until_ &&
+             all_ranks([](const Member& member) { return member.is_stuck; })) {
+    ending_.all_hung_since = now_;
+    for (auto& [id, member] : members_) {
+      if (member.rank < 0) continue;
+      record({Cause::hung, view_.generation, id, member.rank, why});
+      member.summoned_at = now_;
+      send(id, Summons{});
+    }
+  }
+}
+
+/// Another of its threads can still save, if the job needs what it holds.
+void Coordinator::evict_hung(const Member& member) {
+  if (phase_ == Phase::ended) return;
+  if (!depends_on({member.id()})) return exclude(member.id(), Cause::hung, member.charge);
+  const Fault fault{Cause::hung, view_.generation, member.id(), member.rank, member.charge};
+  record(fault);
+  have_all_save(to_string(fault) + "; it holds the only copy of some state");
+}
+
 bool Coordinator::ignores_summons(const Member& member) const {
-  return member.summoned_at && now_ > *member.summoned_at + summons_patience;
+  return !ending_.all_hung_since && member.summoned_at &&
+         now_ > *member.summoned_at + summons_patience;
 }
 
 void Coordinator::handle(Member& member, const Backtrace& backtrace) {
   if (!member.summoned_at) return;  // It has come back after all.
   const std::string name = member.name();
   effects_.events.emplace_back(trace::Stack{member.id(), view_.generation, backtrace.text});
-  exclude(member.id(), Cause::hung, member.charge);
+  ending_.all_hung_since ? member.summoned_at.reset() : evict_hung(member);
   note(true, fmt::format("the stack of {}:", name));
   for (std::string_view rest = backtrace.text; !rest.empty();) {
     const std::string_view line = rest.substr(0, rest.find('\n'));

@@ -222,6 +222,7 @@ void Coordinator::handle(Member& member, Report& report) {
                fmt::format("on {}, {}", member.name(), fault->evidence)};
     }
     if (report.progress) member.step = report.progress->committed.step;
+    note_step(member.step);
     member.stall = std::move(report.stall);
     member.stall_heard = now_;
     if (report.progress && report.progress->committed.step > 0) memo_.has_stepped = true;

@@ -101,7 +101,9 @@ class Coordinator {
     /// From when all had reported, or from a later loss.
     std::optional<Time> deciding_since;
     std::optional<Time> timeout_reported;
-    bool explained = false;  ///< That timeout has been looked into.
+    bool explained = false;     ///< That timeout has been looked into.
+    bool is_unwritten = false;  ///< See Decision.
+    std::optional<Time> all_hung_since;
     std::optional<Time> proposed;
     std::optional<Time> reconsider;  ///< When time alone may change the decision.
   };
@@ -110,6 +112,14 @@ class Coordinator {
   struct Outcast {
     Time assured_until{};  ///< It may believe until then that it is a member.
     bool had_rank = false;
+  };
+
+  /// What becomes of an excluded member's process.
+  enum class Parting : std::uint8_t { killed, saves };
+
+  struct Milestone {
+    std::int64_t step = 0;
+    Time at{};
   };
 
   // coordinator.cpp: what members say.
@@ -154,16 +164,30 @@ class Coordinator {
   void offer(Member& member, Offer offer);
   void send_start_up_log(MemberId id);
   Introduction introduction() const;
-  void exclude(MemberId member, Cause cause, std::string evidence);
+  void exclude(MemberId member, Cause cause, std::string evidence,
+               Parting parting = Parting::killed);
   void expel(const Peer& peer);
   void dismiss(MemberId member, End end);
   void watch_members();
   void watch_phase();
 
+  // last_copies.cpp: members that would take committed steps with them.
+  bool depends_on(const std::set<MemberId>& ids) const;
+  void handle(Member& member, const ProgramFailure& failure);
+  bool settle_failures(std::span<const Survivor> survivors);
+  void admit_unopened(std::span<Member* const> failed, Position position);
+  void watch_silence();
+  Duration patience_with_silence() const;
+  void note_step(std::int64_t step);
+  void watch_grace_period();
+  void have_all_save(std::string why);
+
   // blame.cpp: hangs and stragglers.
   void hear_doings(Member& member, Heartbeat& heartbeat);
   WaitGraph wait_graph() const;
   void seek_hung_members();
+  void seek_hang_of_all();
+  void evict_hung(const Member& member);
   bool ignores_summons(const Member& member) const;
   void handle(Member& member, const Backtrace& backtrace);
   bool explain_timeout();
@@ -229,6 +253,12 @@ class Coordinator {
   std::optional<Time> urgent_since_;  ///< A member must be gone within the grace period.
   bool checkpoint_wanted_ = false;
   Time reprieved_until_{};  ///< The latest Member::excused_until.
+  std::optional<Position> last_failure_;
+  std::int64_t furthest_step_ = 0;
+  std::optional<Milestone> first_step_;  ///< That this coordinator has heard of.
+  Time last_step_at_{};
+  Time lenient_until_{};       ///< Nobody is evicted for silence before then.
+  bool has_sleepers_ = false;  ///< Members that were evicted with a last copy, and may yet wake.
   Stragglers stragglers_;
   trace::Status counters_;
 

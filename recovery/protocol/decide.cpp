@@ -50,7 +50,13 @@ void Coordinator::advance() {
   if (phase_ < Phase::saving) tend_spares();
   if (phase_ == Phase::gathering) found();
   if (phase_ < Phase::saving && members_.all_finished()) {
-    finish({Reason::finished, "the job has finished"});
+    const auto began_as_zero = [](const auto& entry) {
+      return entry.second.participant && entry.second.home == 0;
+    };
+    finish({.reason = Reason::finished,
+            .message = "the job has finished",
+            .save = ending_.lost_member,
+            .lacks_rank_zero = std::none_of(members_.begin(), members_.end(), began_as_zero)});
   }
   if (phase_ == Phase::running) seek_boundary();
   if (phase_ == Phase::collecting && members_.all_reported()) decide();
@@ -146,6 +152,7 @@ void Coordinator::decide() {
   if (!ending_.deciding_since) ending_.deciding_since = now_;
   if (!settle_links() || !explain_timeout() || !wait_out_outcasts()) return;
 
+  if (!settle_failures(members_.survivors())) return advance();
   const std::vector<Survivor> survivors = members_.survivors();
   // A first step that only the dead have committed is discarded like any other.
   if (memo_.has_stepped && is_before_first_step(survivors)) {
@@ -239,6 +246,7 @@ std::string Coordinator::why_stop(Position position) const {
                          std::none_of(members_.begin(), members_.end(), stays) &&
                          (view_.world() > 1 || members_.spares().empty());
   if (!stop_request_.empty()) return stop_request_;
+  if (all_leave && members_.leaver()->failure) return members_.leaver()->failure->text;
   if (memo_.stopping || all_leave) return "the job was asked to stop";
   if (ending_.proposed && now_ >= *ending_.proposed + policy().join_timeout) {
     return fmt::format("etcd has not answered for {}", format_duration(now_ - *ending_.proposed));
@@ -295,6 +303,7 @@ void Coordinator::carry_out(Plan plan) {
                          : incident.summary + ", then " + plan.summary;
   decision.checkpoint = std::exchange(checkpoint_wanted_, false);
   decision.hold = memo_.paused;
+  decision.is_unwritten = ending_.is_unwritten;
   enter(saves ? Phase::saving : Phase::running);
   ending_ = {};
   if (!saves) outcasts_.clear();
@@ -349,6 +358,11 @@ void Coordinator::announce(Decision decision) {
 
 void Coordinator::finish(End end) {
   if (phase_ == Phase::ended) return;
+  if (end.reason == Reason::state_lost && furthest_step_ > 0) {
+    end.message +=
+        fmt::format("; the steps after the last checkpoint, up to {}, are lost", furthest_step_);
+    end.save = has_sleepers_;
+  }
   for (const auto& [id, member] : members_) {
     send(id, member.participant || member.rank >= 0 ? end : End::of_spare());
   }

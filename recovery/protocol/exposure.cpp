@@ -33,6 +33,26 @@ bool is_spread(const StateDeclaration& state) {
   return state.kind == StateKind::sharded || state.kind == StateKind::per_rank;
 }
 
+/// Gives `visit` each set of ranks that are alone in holding some range.
+void for_each_set_of_holders(const View& view, std::span<const StateDeclaration> states,
+                             int replicas,
+                             const std::function<void(const std::vector<Rank>&)>& visit) {
+  std::set<std::pair<std::string_view, bool>> layouts;
+  for (const StateDeclaration& state : states) layouts.emplace(state.group, is_spread(state));
+  for (const auto& [name, spread] : layouts) {
+    for (const std::vector<Rank>& group : view.mesh().groups(name)) {
+      visit(group);
+      if (!spread) continue;
+      const Placement placement(view, group, replicas);
+      for (Rank owner = 0; owner < placement.size(); ++owner) {
+        std::vector<Rank> holders;
+        for (const Rank holder : placement.holders(owner)) holders.push_back(group[holder]);
+        visit(holders);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> exposure(const View& view, std::span<const StateDeclaration> states,
@@ -61,27 +81,23 @@ std::optional<std::string> exposure(const View& view, std::span<const StateDecla
 
 Tolerance tolerance(const View& view, std::span<const StateDeclaration> states, int replicas) {
   Tolerance least{view.world() - 1, view.world() - 1};
-  const auto count = [&](const std::vector<Rank>& holders) {
+  for_each_set_of_holders(view, states, replicas, [&](const std::vector<Rank>& holders) {
     std::set<std::string_view> hosts;
     for (const Rank rank : holders) hosts.insert(view.peer(rank).host);
     least.members = std::min(least.members, static_cast<int>(holders.size()) - 1);
     least.hosts = std::min(least.hosts, static_cast<int>(hosts.size()) - 1);
-  };
-  std::set<std::pair<std::string_view, bool>> layouts;
-  for (const StateDeclaration& state : states) layouts.emplace(state.group, is_spread(state));
-  for (const auto& [name, spread] : layouts) {
-    for (const std::vector<Rank>& group : view.mesh().groups(name)) {
-      count(group);
-      if (!spread) continue;
-      const Placement placement(view, group, replicas);
-      for (Rank owner = 0; owner < placement.size(); ++owner) {
-        std::vector<Rank> holders;
-        for (const Rank holder : placement.holders(owner)) holders.push_back(group[holder]);
-        count(holders);
-      }
-    }
-  }
+  });
   return least;
+}
+
+bool loses_state(const View& view, std::span<const StateDeclaration> states, int replicas,
+                 const std::function<bool(MemberId)>& is_gone) {
+  bool is_lost = false;
+  for_each_set_of_holders(view, states, replicas, [&](const std::vector<Rank>& holders) {
+    const auto has_gone = [&](Rank rank) { return is_gone(view.peer(rank).member); };
+    is_lost = is_lost || std::ranges::all_of(holders, has_gone);
+  });
+  return is_lost;
 }
 
 }  // namespace regroup::protocol

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -24,5 +25,9 @@ struct Tolerance {
 };
 
 Tolerance tolerance(const View& view, std::span<const StateDeclaration> states, int replicas);
+
+/// Whether some state has all of its copies on members that are gone.
+bool loses_state(const View& view, std::span<const StateDeclaration> states, int replicas,
+                 const std::function<bool(MemberId)>& is_gone);
 
 }  // namespace regroup::protocol

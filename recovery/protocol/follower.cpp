@@ -24,6 +24,9 @@ void Follower::send(Request request) {
     start_up_log_.entries.insert(log->entries.begin(), log->entries.end());
   } else if (std::holds_alternative<Saved>(request) || std::holds_alternative<End>(request)) {
     last_words_.push_back(request);
+  } else if (std::holds_alternative<StopRequest>(request) ||
+             std::holds_alternative<ProgramFailure>(request)) {
+    reasons_.push_back(request);
   }
   if (line_ == Line::open) effects_.emplace_back(std::move(request));
 }
@@ -110,6 +113,7 @@ void Follower::welcome(const Welcome& welcome) {
     effects_.emplace_back(Order(welcome));
   }
   if (!start_up_log_.entries.empty()) effects_.emplace_back(Request(start_up_log_));
+  effects_.insert(effects_.end(), reasons_.begin(), reasons_.end());
   if (report_) effects_.emplace_back(Request(*report_));
   if (claim_) effects_.emplace_back(Request(*claim_));
   effects_.insert(effects_.end(), last_words_.begin(), last_words_.end());

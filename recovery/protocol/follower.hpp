@@ -129,6 +129,7 @@ class Follower {
   std::optional<Claim> claim_;
   StartUpLog start_up_log_;
   std::vector<Request> last_words_;
+  std::vector<Request> reasons_;  ///< Why it is going to report, which must come before that.
 };
 
 }  // namespace regroup::protocol

@@ -81,7 +81,8 @@ void MemberMachine::advance() {
   } else if (!is_admitted()) {
     task_ = Task::report;
   } else if (is_run && is_closed()) {
-    end(Reason::failed, "other ranks have finished, but this one has more steps to run");
+    end(Reason::stopped, "other ranks have finished, but this one has more steps to run");
+    ending_.save = true;
   } else if (program_.step > 0 && position_ < program_.opening()) {
     end(Reason::failed, "the job has gone back to a call that this member is past");
   } else {
@@ -195,6 +196,8 @@ void MemberMachine::start() { lifecycle_ = Lifecycle::loading; }
 void MemberMachine::decide(Decision decision, MemberId self) {
   REGROUP_CHECK(task_ == Task::report);
   has_rank_ = decision.view.index_of(self).value() < decision.view.world();
+  if (decision.is_unwritten && position_.opening() == decision.position)
+    position_ = decision.position;
   follow_commit_rule(decision.position);
   decision_ = std::move(decision);
 }

@@ -88,6 +88,8 @@ class MemberMachine {
   /// The job is past the program's latest call.
   bool is_behind() const noexcept { return position_ > call_end_.value_or(program_); }
   bool is_stale() const noexcept { return is_stale_; }
+  /// It has asked to go back to a checkpoint.
+  bool distrusts_state() const noexcept { return roll_back_to_.has_value(); }
   /// No coordinator answers, so the members' checkpoint files stand in for their reports.
   bool is_alone() const noexcept { return is_alone_; }
   /// Some rank has asked, in the last vote, to report at this step boundary.
@@ -133,7 +135,7 @@ class MemberMachine {
   void start();
   void decide(Decision decision, MemberId self);
   void accept(const Offer& offer);
-  /// `can_save` if there is a checkpoint folder, and the program still has its state.
+  /// `can_save` if the program still has its state.
   void lose_coordinator(bool can_save, std::string why);
 
  private:

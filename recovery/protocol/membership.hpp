@@ -24,6 +24,7 @@ struct Member {
   std::optional<Time> offered_at = {};  ///< From an Offer until its report.
   bool leaving = false;
   bool saved = false;
+  std::optional<ProgramFailure> failure = {};
   std::vector<MemberId> rivals = {};  ///< Started for its rank too, since its last heartbeat.
 
   // From its heartbeats.
@@ -32,6 +33,9 @@ struct Member {
   Time excused_until{};
   Stall stall = {};  ///< In this generation, as of `stall_heard`.
   Time stall_heard{};
+  bool is_stuck = false;
+  std::uint64_t saved_bytes = 0;
+  Time wrote_at{};  ///< When those last grew.
 
   std::optional<Time> summoned_at = {};  ///< From a Summons until its report.
   std::string charge = {};               ///< The evidence on which it was summoned.

@@ -93,6 +93,8 @@ struct Heartbeat {
   Duration reprieve{};  ///< For so long, a long phase of its own excuses it.
   Stall stall = {};     ///< Once a timeout has ended the generation.
   std::vector<Lap> laps = {};
+  bool is_stuck = false;          ///< In one step, for too long and with no operation.
+  std::uint64_t saved_bytes = 0;  ///< All that it has written to checkpoints.
 };
 
 /// A verified range of one of the member's declared states.
@@ -126,6 +128,7 @@ struct Report {
   Stall stall;                        ///< If the fault is a timeout.
   bool needs_full_size = false;       ///< Its start-up work was written for the job's first size.
   int world_limit = 0;                ///< If not 0, the most ranks that the program has work for.
+  bool has_written = false;           ///< Its program has changed state on the way into this call.
 };
 
 /// What members have learnt from each other before their first step, for those that come later.
@@ -162,6 +165,16 @@ struct StopRequest {
   std::string reason;
 };
 
+/// The sender's program has thrown, and is ending. It keeps its state and reports, unless the
+/// exception has torn an update.
+struct ProgramFailure {
+  enum class Place : std::uint8_t { body, between_calls, update };
+
+  Place place = Place::body;
+  std::string text;
+  std::int64_t step = 0;  ///< Its last commit.
+};
+
 /// From rank 0, when a recovery is complete.
 struct Resumed {
   Generation generation = 0;
@@ -180,6 +193,10 @@ struct Claim {
 struct End {
   Terminated::Reason reason = Terminated::Reason::failed;
   std::string message;
+  /// The receiver must save the state that it holds, with no decision to go by.
+  bool save = false;
+  /// The job has finished, and no member of it began as rank 0.
+  bool lacks_rank_zero = false;
 
   static End refusal(const std::string& why) {
     return {Terminated::Reason::refused, "the job refused this member: " + why};
@@ -301,6 +318,8 @@ struct Decision {
   /// It comes from a successor, without transfers: follow the commit rule, and report again.
   bool cut_short = false;
   ViewDelta delta;
+  /// `position` is an opening before which nobody has written, so the one before it is as good.
+  bool is_unwritten = false;
 };
 
 /// What ends the generation of a decision that is cut short.
@@ -330,9 +349,9 @@ struct Answer {
 };
 
 /// A rank sends its Declaration on reaching its first step, so that spares can be held to it.
-using Request =
-    std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End, Command, Rejoin,
-                 Recollection, Findings, Obituary, BadDevice, Backtrace, StartUpLog, StopRequest>;
+using Request = std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End,
+                             Command, Rejoin, Recollection, Findings, Obituary, BadDevice,
+                             Backtrace, StartUpLog, StopRequest, ProgramFailure>;
 
 using Order = std::variant<Welcome, Deferral, Introduction, Offer, Stop, Yield, Decision, Alive,
                            Answer, End, Memo, Recall, Survey, Expel, Summons, StartUpLog>;

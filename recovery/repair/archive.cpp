@@ -10,6 +10,7 @@
 #include "base/log.hpp"
 #include "base/pages.hpp"
 #include "base/units.hpp"
+#include "checkpoint/files.hpp"
 
 namespace regroup {
 namespace {
@@ -133,22 +134,31 @@ Range share_of(StateEntry& entry) {
 
 }  // namespace
 
-Archive::Archive(const Options& options, Hooks hooks)
+Archive::Archive(const Options& options, const std::filesystem::path& folder, Hooks hooks)
     : options_(options),
       hooks_(std::move(hooks)),
-      store_(options.checkpoint_dir),
+      store_(folder),
       writer_(store_, options.checkpoint_keep,
               [writing = hooks_.writing](const checkpoint::Id& id) { writing(id.step); }) {
-  const std::filesystem::path& folder = options.checkpoint_dir;
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (!error && ::access(folder.c_str(), R_OK | W_OK | X_OK) != 0) {
     error.assign(errno, std::generic_category());
   }
   require(!error, "cannot keep checkpoints in {}: {}", quote(folder.string()), error.message());
+  require(!store_.is_one_checkpoint(),
+          "{} is one checkpoint, and no folder of checkpoints. To resume from it, name the folder "
+          "that it lies in; if that has later ones, copy it into a new folder first",
+          quote(folder.string()));
 }
 
-Archive::~Archive() { writer_.drain(options_.grace_period); }
+void Archive::drain() {
+  std::uint64_t bytes = checkpoint::bytes_written();
+  while (!writer_.drain(options_.grace_period)) {
+    if (const auto before = std::exchange(bytes, checkpoint::bytes_written()); bytes == before)
+      return;
+  }
+}
 
 void Archive::save(const Holder& holder, Position position) {
   PartBuilder builder(holder, position);
@@ -223,18 +233,41 @@ bool Archive::publish(const checkpoint::Id& id) const {
   }
 }
 
-std::optional<std::string> Archive::describe_best() const {
+std::uint64_t Archive::bytes_so_far(const View& view, Position position) const try {
+  return store_.bytes_so_far(id_of(view, position));
+} catch (const std::system_error&) {
+  return 0;
+}
+
+std::optional<checkpoint::Id> Archive::best() const try {
   for (const checkpoint::Id& id : store_.list()) {
-    if (publish(id))
-      return fmt::format("step {} is saved in {}", id.step, store_.folder(id).string());
+    if (publish(id)) return id;
   }
   return std::nullopt;
+} catch (const std::system_error& error) {
+  log::warning("{}", error.what());
+  return std::nullopt;
+}
+
+bool Archive::has_step(std::int64_t step) const {
+  const std::optional<checkpoint::Id> id = best();
+  return id && id->step == step;
+}
+
+std::optional<std::string> Archive::describe_best() const {
+  const std::optional<checkpoint::Id> id = best();
+  if (!id) return std::nullopt;
+  return fmt::format("step {} is saved in {}", id->step, store_.folder(*id).string());
 }
 
 std::optional<checkpoint::Id> Archive::load(const Holder& holder, const Reload& reload,
                                             const Group& world) {
   const std::vector<checkpoint::Id> ids = candidates(reload, world);
-  if (ids.empty() && reload.may_start_afresh) return std::nullopt;
+  if (ids.empty() && reload.may_start_afresh) {
+    if (world.rank() == 0)
+      log::info("{} has no checkpoint, so the job starts from nothing", quote(folder().string()));
+    return std::nullopt;
+  }
 
   std::string damage;
   for (const checkpoint::Id& id : ids) {
@@ -264,7 +297,7 @@ std::optional<checkpoint::Id> Archive::load(const Holder& holder, const Reload& 
     return id;
   }
 
-  const std::string folder = quote(options_.checkpoint_dir.string());
+  const std::string folder = quote(store_.root().string());
   if (!damage.empty()) damage = fmt::format(" ({})", damage);
   throw Terminated(
       Reason::state_lost,

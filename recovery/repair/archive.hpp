@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checkpoint/background_writer.hpp"
+#include "checkpoint/claim.hpp"
 #include "regroup/group.hpp"
 #include "regroup/options.hpp"
 #include "repair/state_table.hpp"
@@ -27,13 +28,32 @@ class Archive {
     std::function<void(std::int64_t step)> writing;  ///< Half way through, in the background.
     std::function<void()> gasping;                   ///< Half way through.
     std::function<void()> loading;
+    std::function<void()> losing_folder;  ///< To another job. On any thread.
   };
 
   /// Creates the folder. Throws UsageError if it cannot be written to.
-  Archive(const Options& options, Hooks hooks);
+  Archive(const Options& options, const std::filesystem::path& folder, Hooks hooks);
 
-  /// Gives a write that is under way the grace period to land.
-  ~Archive();
+  ~Archive() { drain(); }
+
+  /// Lets a write that is under way land, unless it makes no progress for the grace period.
+  void drain();
+
+  const std::filesystem::path& folder() const noexcept { return store_.root(); }
+
+  // One job at a time has the folder. See checkpoint::Claim.
+
+  void join(std::int64_t job) { claim_.emplace(folder(), job, hooks_.losing_folder); }
+
+  /// A collective of the world. Throws Terminated if another job has the folder or, with `tries`,
+  /// if some rank cannot write there or sees another folder under that name.
+  void take_folder(MemberId member, bool tries, const Group& world);
+
+  /// For the participant of that index. The first few renew the claim.
+  void keep_folder(int index, Generation generation);
+  void leave_folder(bool job_is_over);
+  bool is_taken() const;
+  bool is_kept_by_others(Generation generation, Duration patience);
 
   std::uint32_t last_run() const { return store_.last_run(); }
 
@@ -51,6 +71,11 @@ class Archive {
   bool begun(const protocol::View& view, protocol::Position position) const;
   bool publish(const protocol::View& view, protocol::Position position) const;
 
+  std::uint64_t bytes_so_far(const protocol::View& view, protocol::Position position) const;
+
+  /// Whether the best complete checkpoint is of that step.
+  bool has_step(std::int64_t step) const;
+
   /// Says where the best complete checkpoint is, if there is one.
   std::optional<std::string> describe_best() const;
 
@@ -66,12 +91,15 @@ class Archive {
 
  private:
   bool publish(const checkpoint::Id& id) const;
+  std::optional<checkpoint::Id> best() const;
   std::vector<checkpoint::Id> candidates(const protocol::Reload& reload, const Group& world);
 
   const Options& options_;
   Hooks hooks_;
   checkpoint::Store store_;
   checkpoint::BackgroundWriter writer_;
+  std::optional<checkpoint::Claim> claim_;
+  bool keeps_claim_ = false;
 };
 
 }  // namespace regroup

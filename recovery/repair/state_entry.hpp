@@ -36,7 +36,8 @@ class detail::StateEntry {
   bool marks_seats = false;
 
   // Set by the table.
-  std::weak_ptr<void> registration;
+  bool is_dropped = false;
+  std::function<void()> before_release;
   bool checksums = true;
   bool updating = false;
   std::function<void()> raise_damage;  ///< Throws StepAborted if any piece has turned bad.

@@ -15,7 +15,7 @@ using namespace protocol;
 
 constexpr int most_damages_named = 4;
 
-bool is_dropped(const std::shared_ptr<StateEntry>& entry) { return entry->registration.expired(); }
+bool is_dropped(const std::shared_ptr<StateEntry>& entry) { return entry->is_dropped; }
 
 /// The piece that the caller's memory is saved to, if it is saved and there is one yet.
 Piece* saved_copy(const std::shared_ptr<StateEntry>& entry) {
@@ -59,11 +59,14 @@ void check_lodgings(const StateEntry& entry, const std::string& name) {
 
 }  // namespace
 
-StateTable::StateTable(bool checksums, std::function<void()> raise_damage)
-    : checksums_(checksums), raise_damage_(std::move(raise_damage)) {}
+StateTable::StateTable(bool checksums, std::function<void()> raise_damage,
+                       std::function<void()> before_release)
+    : checksums_(checksums),
+      raise_damage_(std::move(raise_damage)),
+      before_release_(std::move(before_release)) {}
 
 StateTable::~StateTable() {
-  for (const auto& entry : entries_) entry->raise_damage = nullptr;
+  for (const auto& entry : entries_) entry->raise_damage = entry->before_release = nullptr;
 }
 
 template <class Function>
@@ -101,6 +104,7 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
 
   entry.checksums = checksums_;
   entry.raise_damage = raise_damage_;
+  entry.before_release = before_release_;
   if (entry.is_saved_each_step() && !entry.memory.on_device() && !state.resizable) {
     entry.live_guard =
         PoisonGuard({static_cast<std::byte*>(entry.memory.data()), entry.memory.bytes()});
@@ -108,11 +112,13 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
   StateEntry* added = entries_.emplace_back(std::make_shared<StateEntry>(std::move(entry))).get();
   // Once it is let go, the caller's memory may be anything, and the rest is of no use.
   std::shared_ptr<StateEntry> registration(added, [owner = entries_.back()](StateEntry*) mutable {
+    if (owner->before_release) owner->before_release();
+    owner->is_dropped = true;
     owner->live_guard = {};
     owner->pieces.clear();
     owner.reset();
   });
-  added->registration = namesake = registration;
+  namesake = registration;
   return registration;
 }
 

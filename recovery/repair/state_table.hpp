@@ -19,7 +19,9 @@ class StateTable {
   static constexpr std::size_t max_name_bytes = 200;
 
   /// `raise_damage` must throw StepAborted if take_damage() has anything to say.
-  StateTable(bool checksums, std::function<void()> raise_damage);
+  /// `before_release` runs when a state is let go, while it is still there.
+  StateTable(bool checksums, std::function<void()> raise_damage,
+             std::function<void()> before_release = {});
   ~StateTable();
 
   /// Each stays declared while the result, or a copy of it, lives. Throw UsageError.
@@ -111,6 +113,7 @@ class StateTable {
 
   const bool checksums_;
   const std::function<void()> raise_damage_;
+  const std::function<void()> before_release_;
   std::vector<std::shared_ptr<StateEntry>> entries_;
   std::vector<StateEntry*> per_rank_;
   std::unordered_map<std::string, std::weak_ptr<void>> names_;

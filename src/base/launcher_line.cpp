@@ -27,6 +27,13 @@ bool attach(const Fd& socket, std::string_view name, int (*how)(int, const socka
              offsetof(sockaddr_un, sun_path) + 1 + bytes) == 0;
 }
 
+std::optional<ucred> peer_of(const Fd& socket) {
+  ucred peer{};
+  socklen_t bytes = sizeof peer;
+  if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &bytes) != 0) return std::nullopt;
+  return peer;
+}
+
 bool send(const Fd& socket, std::string_view message) {
   return ::send(socket.get(), message.data(), message.size(), MSG_NOSIGNAL) > 0;
 }
@@ -43,10 +50,12 @@ std::optional<std::string> receive(const Fd& socket) {
 }
 
 std::string encode(const WorkerNews& news) {
-  return fmt::format("{} {:d} {} {} {} {} {} {} {:d} {}", format, news.joined, news.rank, news.home,
-                     news.end ? static_cast<int>(*news.end) : -1, fmt::join(news.reached, " "),
-                     news.heartbeat_timeout.count(), news.grace_period.count(), news.restartable,
-                     news.coordinator);
+  return fmt::format("{} {:d} {} {} {} {} {:d} {:d} {} {:d} {:d} {:d} {} {} {} {:d} {}", format,
+                     news.joined, news.rank, news.home, news.end ? static_cast<int>(*news.end) : -1,
+                     fmt::join(news.reached, " "), news.is_in_call, news.has_stepped,
+                     news.saved_bytes, news.has_saved, news.has_last_copy, news.handles_signals,
+                     static_cast<std::uint32_t>(news.member), news.heartbeat_timeout.count(),
+                     news.grace_period.count(), news.restartable, news.coordinator);
 }
 
 std::optional<WorkerNews> decode(const std::string& message) {
@@ -54,13 +63,17 @@ std::optional<WorkerNews> decode(const std::string& message) {
   WorkerNews news;
   std::string found;
   int end = 0;
+  std::uint32_t member = 0;
   Duration::rep heartbeat = 0;
   Duration::rep grace = 0;
   words >> found >> news.joined >> news.rank >> news.home >> end;
   for (std::int64_t& count : news.reached) words >> count;
+  words >> news.is_in_call >> news.has_stepped >> news.saved_bytes >> news.has_saved >>
+      news.has_last_copy >> news.handles_signals >> member;
   words >> heartbeat >> grace >> news.restartable;
   if (!words || found != format) return std::nullopt;
   if (end >= 0) news.end = static_cast<Terminated::Reason>(end);
+  news.member = static_cast<MemberId>(member);
   news.heartbeat_timeout = Duration(heartbeat);
   news.grace_period = Duration(grace);
   words >> news.coordinator;
@@ -80,7 +93,9 @@ LauncherLine::LauncherLine(const Options& options) : news_(WorkerNews::of(option
   const char* name = std::getenv(launcher_variable);
   if (name == nullptr) return;
   Fd socket = make_socket();
-  if (attach(socket, name, ::connect)) socket_ = std::move(socket);
+  if (!attach(socket, name, ::connect)) return;
+  if (const std::optional<ucred> launcher = peer_of(socket)) output_.emplace(launcher->pid);
+  socket_ = std::move(socket);
 }
 
 void LauncherLine::update(const std::function<void(WorkerNews&)>& change) {
@@ -90,7 +105,11 @@ void LauncherLine::update(const std::function<void(WorkerNews&)>& change) {
   if (news_ != told_ && send(socket_, encode(news_))) told_ = news_;
 }
 
-bool LauncherLine::asked_to_leave() { return socket_ && receive(socket_) == leave; }
+bool LauncherLine::asked_to_leave() {
+  const std::optional<std::string> message = socket_ ? receive(socket_) : std::nullopt;
+  if (message && message->empty() && output_) output_->take_over();
+  return message == leave;
+}
 
 WorkerLine::WorkerLine() : name_("regroup-" + random_key()), listener_(make_socket()) {
   if (!listener_ || !attach(listener_, name_, ::bind) || ::listen(listener_.get(), 8) != 0) {
@@ -100,12 +119,8 @@ WorkerLine::WorkerLine() : name_("regroup-" + random_key()), listener_(make_sock
 
 bool WorkerLine::accept() {
   Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  ucred peer{};
-  socklen_t bytes = sizeof peer;
-  if (!socket || ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &bytes) != 0 ||
-      peer.uid != ::geteuid()) {
-    return false;
-  }
+  const std::optional<ucred> peer = peer_of(socket);
+  if (!peer || peer->uid != ::geteuid()) return false;
   socket_ = std::move(socket);
   return true;
 }

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/posix.hpp"
+#include "base/worker_output.hpp"
 #include "regroup/errors.hpp"
 #include "regroup/options.hpp"
 
@@ -26,6 +27,13 @@ struct WorkerNews {
   /// How far its program has come: the step and section past its last call of run() or once(), and
   /// the generation that its last call of recover() began.
   std::array<std::int64_t, 3> reached{};
+  bool is_in_call = false;
+  bool has_stepped = false;
+  std::uint64_t saved_bytes = 0;  ///< All that it has written to checkpoints.
+  bool has_saved = false;         ///< The job has stopped, with a whole checkpoint.
+  bool has_last_copy = false;     ///< It was evicted, and must be left to save.
+  bool handles_signals = false;
+  MemberId member = MemberId::none;
 
   // The program may have changed the options that the launcher gave it.
   Duration heartbeat_timeout{};
@@ -48,11 +56,12 @@ class LauncherLine {
   /// Applies `change`, and tells the launcher if it does not know the result yet.
   void update(const std::function<void(WorkerNews&)>& change);
 
-  /// True once for each request.
+  /// True once for each request. Call it every so often, as it also notices the launcher's death.
   bool asked_to_leave();
 
  private:
   Fd socket_;
+  std::optional<WorkerOutput> output_;
   std::mutex mutex_;
   WorkerNews news_;
   WorkerNews told_;
@@ -75,6 +84,12 @@ class WorkerLine {
   const WorkerNews& news() const noexcept { return news_; }
 
   void ask_to_leave() const;
+
+  /// As the launcher's death would.
+  void hang_up() noexcept {
+    listener_ = {};
+    socket_ = {};
+  }
 
  private:
   bool accept();

@@ -49,7 +49,7 @@ regroup_status regroup_join(const char* const* settings, regroup_job** job) {
 }
 
 void regroup_leave(regroup_job* job, regroup_status status) {
-  if (job != nullptr && status != REGROUP_OK) job->job.abandon();
+  if (job != nullptr && status != REGROUP_OK) job->job.fail(regroup_last_error());
   delete job;
 }
 

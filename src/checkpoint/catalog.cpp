@@ -58,10 +58,21 @@ bool is_sound(const fs::path& folder) {
   }
 }
 
+bool is_readable(const fs::path& file) {
+  try {
+    const InputFile input(file);
+    input.read_start(std::min<std::size_t>(input.size(), 4096));
+    return true;
+  } catch (const Damaged&) {
+    return false;
+  }
+}
+
 /// Whether its writers gave up on it. One that was once published is left for people to look at.
 bool is_leftover(const fs::path& folder, const std::vector<std::string>& files) {
   return std::ranges::none_of(files, [&](const std::string& file) {
-    return file == summary_name || (is_checkpoint_file(file) && !is_abandoned(folder / file));
+    return file == summary_name || (is_checkpoint_file(file) &&
+                                    !(is_abandoned(folder / file) && is_readable(folder / file)));
   });
 }
 
@@ -97,18 +108,22 @@ void prune(const fs::path& root, int keep) {
   // Until one has to make way, a published checkpoint can be taken at its word.
   const bool is_crowded = std::cmp_greater(catalog.folders.size(), keep);
   int kept = 0;
+  std::int64_t best_step = 0;
   for (const Id& id : catalog.folders) {
     const fs::path folder = root / folder_name(id);
     const bool is_trusted = !is_crowded && fs::exists(folder / summary_name);
     const bool is_surplus = kept == keep;
     const bool is_kept = !is_surplus && !catalog.is_revoked(id) && (is_trusted || is_sound(folder));
-    if (is_kept) ++kept;
+    if (is_kept && ++kept == 1) best_step = id.step;
 
     if (fs::is_symlink(folder)) continue;  // What it leads to is someone else's.
     const std::vector<std::string> files = sweep(folder);
     const bool is_being_written = std::ranges::any_of(files, is_temporary_name);
     if (is_kept || is_being_written) continue;
     if (!is_surplus && !(kept > 0 && is_leftover(folder, files))) continue;
+    // A launch has passed it over, perhaps for a moment's error, and is not yet as far again.
+    if (id.step > best_step && !catalog.is_revoked(id) && fs::exists(folder / summary_name))
+      continue;
     // A roll-back since the listing may have revoked the better ones, and gone back to this one.
     if (Catalog(root).revocations != catalog.revocations) return;
     remove_checkpoint(folder, files);

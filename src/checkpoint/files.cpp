@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <system_error>
 
@@ -26,7 +27,11 @@ namespace fs = std::filesystem;
 /// A network file system says ESTALE of what another host has removed.
 bool is_gone(int error) { return error == ENOENT || error == ESTALE; }
 
+std::atomic<std::uint64_t> total_written = 0;
+
 }  // namespace
+
+std::uint64_t bytes_written() noexcept { return total_written; }
 
 void sync_name(const fs::path& path) {
   const fs::path parent = path.has_parent_path() ? path.parent_path() : ".";
@@ -40,6 +45,8 @@ PendingFile::PendingFile(fs::path path)
       temporary_(path_.parent_path() / temporary_name()),
       fd_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
   if (!fd_) cannot("create", path_);
+  // Some file systems have no modes, and refuse.
+  if (struct stat old{}; ::stat(path_.c_str(), &old) == 0) ::fchmod(fd_.get(), old.st_mode & 07777);
 }
 
 PendingFile::~PendingFile() {
@@ -53,6 +60,7 @@ void PendingFile::append(const void* data, std::size_t bytes) {
     if (written < 0 && errno == EINTR) continue;
     if (written <= 0) cannot("write", path_, written == 0 ? ENOSPC : errno);
     done += written;
+    total_written += written;
   }
 }
 
@@ -63,9 +71,13 @@ void PendingFile::close() {
 
 void PendingFile::commit() {
   close();
+  rename();
+  sync_name(path_);
+}
+
+void PendingFile::rename() {
   if (::rename(temporary_.c_str(), path_.c_str()) != 0) cannot("create", path_);
   temporary_.clear();
-  sync_name(path_);
 }
 
 // O_NONBLOCK keeps a FIFO in the file's place from hanging us.

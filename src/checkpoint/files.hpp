@@ -14,7 +14,8 @@
 
 namespace regroup::checkpoint {
 
-/// A file that is written under a temporary name, and removed unless it is committed.
+/// A file that is written under a temporary name, and removed unless it is committed. It has the
+/// mode of the file that it is to replace.
 class PendingFile {
  public:
   explicit PendingFile(std::filesystem::path path);
@@ -30,6 +31,9 @@ class PendingFile {
 
   /// Closes the file if need be, and durably gives it its name, in place of any file that has it.
   void commit();
+
+  /// Only gives it its name.
+  void rename();
 
  private:
   std::filesystem::path path_;
@@ -58,6 +62,9 @@ class InputFile {
   Fd fd_;
   std::uint64_t size_ = 0;
 };
+
+/// By all of this process's PendingFiles. It shows whether a long write makes progress.
+std::uint64_t bytes_written() noexcept;
 
 /// Makes the name of a file or folder durable, whoever created it.
 void sync_name(const std::filesystem::path& path);

@@ -1,6 +1,7 @@
 #include "checkpoint/store.hpp"
 
 #include <algorithm>
+#include <fstream>
 #include <optional>
 
 #include "base/check.hpp"
@@ -38,9 +39,23 @@ std::optional<std::int64_t> best_published_step(const fs::path& root) {
   return std::nullopt;
 }
 
+/// Megatron keeps a file of the same name. Ours names a step that we have saved here.
+bool has_foreign_tracker(const fs::path& root) {
+  if (!fs::exists(root / tracker_name)) return false;
+  const auto is_megatrons = [](const std::string& name) {
+    return name.starts_with("iter_") || name == "release";
+  };
+  if (std::ranges::any_of(list_folder(root), is_megatrons)) return true;
+  std::string text;
+  std::getline(std::ifstream(root / tracker_name), text, '\0');
+  const auto is_named = [&](const Id& id) { return text == fmt::format("{}\n", id.step); };
+  return !text.empty() && std::ranges::none_of(Catalog(root).folders, is_named);
+}
+
 /// With no lock, our rename may overwrite a later publisher's. Whoever renames last therefore looks
 /// again, and leaves the right step. The bound is harmless, since the tracker is only a hint.
 void update_tracker(const fs::path& root) {
+  if (has_foreign_tracker(root)) return;
   std::optional<std::int64_t> step = best_published_step(root);
   for (int round = 0; round < 16; ++round) {
     if (step) {
@@ -98,6 +113,21 @@ void Store::write(const Part& part, const std::function<void()>& midway) const {
 
 bool Store::begun(const Id& id) const {
   return std::ranges::any_of(list_folder(folder(id)), [](const std::string& file) {
+    return part_of(file, manifest_suffix).has_value();
+  });
+}
+
+std::uint64_t Store::bytes_so_far(const Id& id) const {
+  std::uint64_t total = 0;
+  for (const std::string& file : list_folder(folder(id))) {
+    std::error_code gone;
+    if (const auto bytes = fs::file_size(folder(id) / file, gone); !gone) total += bytes;
+  }
+  return total;
+}
+
+bool Store::is_one_checkpoint() const {
+  return std::ranges::any_of(list_folder(root_), [](const std::string& file) {
     return part_of(file, manifest_suffix).has_value();
   });
 }

@@ -59,6 +59,7 @@ class Store {
  public:
   explicit Store(std::filesystem::path root);
 
+  const std::filesystem::path& root() const noexcept { return root_; }
   std::filesystem::path folder(const Id& id) const;
 
   /// Every checkpoint that is not revoked, whole or not, best first. None if `root` is missing.
@@ -78,6 +79,12 @@ class Store {
 
   /// Whether any member has finished a part of `id`.
   bool begun(const Id& id) const;
+
+  /// Of all files of `id`, finished or not.
+  std::uint64_t bytes_so_far(const Id& id) const;
+
+  /// Whether `root` is itself a checkpoint, and not a folder of them.
+  bool is_one_checkpoint() const;
 
   /// If `id` is complete and not revoked: publishes its manifest, moves the tracker file to it
   /// unless a better one is published, removes what ranks below the best `keep` complete

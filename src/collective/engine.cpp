@@ -177,6 +177,7 @@ bool Engine::was_stalled(std::thread::id thread) const {
 }
 
 void Engine::admit(std::string_view group, std::string_view operation) {
+  admitted_.store(admitted_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   try {
     check(group, operation);
   } catch (const StepAborted&) {

@@ -77,6 +77,9 @@ class Engine {
   /// Tasks cannot stop alone, since peers may have seen half of them: this ends the generation.
   void cancel(const Outcome& outcome, std::string_view group);
 
+  /// How many operations have been called. It needs no lock.
+  std::uint64_t admitted() const noexcept { return admitted_; }
+
  private:
   /// A thread that was waiting when the timeout came, and its index in Stall::waits.
   struct Waiter {
@@ -126,6 +129,7 @@ class Engine {
   std::vector<std::pair<std::thread::id, const char*>> forbidden_;
   std::atomic<Clock::time_point> reprieved_until_{};
   LaunchLog launches_{settings_.flight};
+  std::atomic<std::uint64_t> admitted_ = 0;
 
   std::map<transport::ChannelKey, Stream> streams_;
   std::vector<Stream*> active_;  // Those with tasks.

@@ -219,6 +219,8 @@ collective::Clock::time_point Gate::reprieved_until() const noexcept {
   return impl_->engine->reprieved_until();
 }
 
+std::uint64_t Gate::operations() const noexcept { return impl_->engine->admitted(); }
+
 std::uint64_t Gate::dropped_messages() const {
   const auto lock = impl_->engine->lock();
   const transport::Network* network = impl_->engine->fabric().network();

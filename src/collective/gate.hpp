@@ -128,6 +128,9 @@ class Gate {
   void reprieve(std::chrono::steady_clock::time_point until) noexcept;
   std::chrono::steady_clock::time_point reprieved_until() const noexcept;
 
+  /// How many operations this member has called. It never blocks.
+  std::uint64_t operations() const noexcept;
+
   /// How many messages have come over the network from an earlier generation, or another job.
   std::uint64_t dropped_messages() const;
 

@@ -98,6 +98,16 @@ std::optional<Order> Client::await(std::optional<std::chrono::steady_clock::time
   return order;
 }
 
+std::optional<End> Client::end() const {
+  const std::lock_guard lock(mutex_);
+  return end_;
+}
+
+bool Client::is_away() const {
+  const std::lock_guard lock(mutex_);
+  return away_;
+}
+
 bool Client::claim(std::uint32_t injection) {
   send(Claim{injection});
   std::unique_lock lock(mutex_);
@@ -193,6 +203,7 @@ void Client::deliver(Order order) {
     claimed_ = answer->granted;
   } else if (const auto* end = std::get_if<End>(&order)) {
     end_announced_ = true;
+    end_ = *end;
     latch_.end(Terminated(end->reason, end->message));
   } else {
     if (decision != nullptr) {

@@ -52,6 +52,12 @@ class Client {
   std::optional<protocol::Order> await(
       std::optional<std::chrono::steady_clock::time_point> deadline = {});
 
+  /// What the coordinator has said last, if it has ended this member.
+  std::optional<protocol::End> end() const;
+
+  /// Whether no coordinator answers.
+  bool is_away() const;
+
   /// Whether the coordinator wants a report at the next step boundary.
   bool yield_requested() const noexcept { return yield_; }
 
@@ -92,10 +98,11 @@ class Client {
   bool retired_ = false;
   bool stopped_ = false;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<protocol::Order> inbox_;
   std::optional<bool> claimed_;
+  std::optional<protocol::End> end_;
   bool away_ = false;
 };
 

@@ -11,6 +11,7 @@
 #include "base/check.hpp"
 #include "base/log.hpp"
 #include "base/posix.hpp"
+#include "base/user_key.hpp"
 #include "control/fork_guard.hpp"
 #include "control/handshake.hpp"
 #include "control/wire.hpp"
@@ -331,7 +332,8 @@ struct EventLoop::Impl {
   std::thread thread;
 };
 
-EventLoop::EventLoop(std::string job_key) : impl_(new Impl{std::move(job_key)}) {}
+EventLoop::EventLoop(std::string job_key)
+    : impl_(new Impl{job_key.empty() ? user_key() : std::move(job_key)}) {}
 
 EventLoop::~EventLoop() { REGROUP_CHECK(!impl_->thread.joinable()); }
 

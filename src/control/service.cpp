@@ -81,6 +81,15 @@ void Service::stop_job() {
   });
 }
 
+void Service::record_failure(const std::string& why) {
+  auto done = std::make_shared<std::promise<void>>();
+  loop_.post([this, why, done] {
+    record({trace::Ended::of(Terminated::Reason::failed, why)});
+    done->set_value();
+  });
+  done->get_future().wait_for(1s);
+}
+
 void Service::host(Coordinator coordinator, std::optional<Address> also_at) {
   loop_.post([this, coordinator = std::move(coordinator), also_at = std::move(also_at)]() mutable {
     if (coordinator_) step_down();

@@ -58,6 +58,9 @@ class Service {
   void expect_newcomers(bool expected);
   void stop_job();
 
+  /// Records in the journal that a job which had finished has failed after all.
+  void record_failure(const std::string& why);
+
   /// Logs nothing more. For a job that is about to be killed, whose deaths are no news.
   void silence() noexcept { silenced_ = true; }
 

@@ -57,12 +57,14 @@ REGROUP_FIELDS(Stall::Count, channel, begun)
 REGROUP_FIELDS(Stall, waits, counts)
 REGROUP_FIELDS(Lap::Times, compute, vote, update, publish)
 REGROUP_FIELDS(Lap, generation, step, microbatches, own, waited)
-REGROUP_FIELDS(Heartbeat, step, leaving, generation, awaited, sent, phase, reprieve, stall, laps)
+REGROUP_FIELDS(Heartbeat, step, leaving, generation, awaited, sent, phase, reprieve, stall, laps,
+               is_stuck, saved_bytes)
 REGROUP_FIELDS(Rejoin, hello, term, view, admitted, offered, finished, vouches, heir_since,
                declaration, memo)
 REGROUP_FIELDS(Holding, state, seat, range)
 REGROUP_FIELDS(Report, generation, fault, progress, activity, declaration, holdings, leaving,
-               retired, reloading, roll_back_to, unreachable, stall, needs_full_size, world_limit)
+               retired, reloading, roll_back_to, unreachable, stall, needs_full_size, world_limit,
+               has_written)
 REGROUP_FIELDS(StartUpLog, entries)
 REGROUP_FIELDS(Backtrace, text)
 REGROUP_FIELDS(StopRequest, reason)
@@ -70,7 +72,8 @@ REGROUP_FIELDS(Findings, unreachable)
 REGROUP_FIELDS(Obituary, member)
 REGROUP_FIELDS(Resumed, generation, step)
 REGROUP_FIELDS(Claim, injection)
-REGROUP_FIELDS(End, reason, text)
+REGROUP_FIELDS(ProgramFailure, place, text, step)
+REGROUP_FIELDS(End, reason, text, save, lacks_rank_zero)
 REGROUP_FIELDS(Welcome, member, term, memo)
 REGROUP_FIELDS(Deferral, for_good)
 REGROUP_FIELDS(Survey, members)
@@ -93,9 +96,9 @@ auto fields(Command& command) {
 
 auto fields(Decision& decision) {
   auto& [action, fault, view, position, reload, transfers, checkpoint, hold, stranded, cut_short,
-         delta] = decision;
+         delta, is_unwritten] = decision;
   return std::tie(action, fault, position, reload, transfers, checkpoint, hold, stranded, cut_short,
-                  delta);
+                  delta, is_unwritten);
 }
 
 template <class T>

@@ -16,7 +16,7 @@ namespace regroup {
 namespace {
 
 /// Changes with the page's layout, and with the numbers of kinds and points.
-constexpr std::uint64_t board_format = 0x3164'7261'6f62'6772;
+constexpr std::uint64_t board_format = 0x3264'7261'6f62'6772;
 
 struct alignas(8) Notice {
   enum class State : std::uint16_t { empty, posted, taken };

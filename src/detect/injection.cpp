@@ -23,7 +23,8 @@ namespace {
 constexpr std::size_t most_injections = 4096;
 
 constexpr std::array kind_names{"kill",  "crash", "freeze",  "hang",   "slow",
-                                "abort", "leave", "bitflip", "poison", "diverge"};
+                                "abort", "leave", "bitflip", "poison", "diverge",
+                                "throw", "pause", "preempt", "orphan"};
 constexpr std::array point_names{"join",   "start",      "compute", "collective", "vote",
                                  "voted",  "update",     "commit",  "publish",    "section",
                                  "report", "decided",    "donate",  "receive",    "repaired",
@@ -58,6 +59,7 @@ Injection parse_one(std::string_view text) {
   constexpr std::int64_t most = std::numeric_limits<std::int32_t>::max();
   Injection injection{std::string(text)};
   injection.kind = parse_kind(take(text, '@'));
+  require(!strikes_the_job(injection.kind), "only regroup chaos deals that kind");
   std::optional<Point> point;
   std::set<std::string> keys;
   while (!text.empty()) {
@@ -96,6 +98,9 @@ Injection parse_one(std::string_view text) {
   }
   const bool in_operation = !injection.operation.empty() || !injection.group.empty();
   injection.point = point.value_or(in_operation ? Point::collective : Point::compute);
+  require(injection.kind != Injection::Kind::exception || injection.point == Point::compute ||
+              injection.point == Point::section,
+          "throw is for the points compute and section");
   if (injection.percent == 0) return injection;
   injection.only_in = point;
   require(injection.kind == Injection::Kind::slow && !in_operation &&
@@ -204,6 +209,10 @@ void Injector::fire(const Injection& injection) const {
     case Kind::bitflip:
     case Kind::poison:
     case Kind::diverge: hooks_.damage(injection); break;
+    case Kind::exception: throw std::runtime_error("an injected exception");
+    case Kind::pause:
+    case Kind::preempt:
+    case Kind::orphan: break;
   }
 }
 

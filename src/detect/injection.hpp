@@ -52,7 +52,12 @@ struct Injection {
     leave,
     bitflip,
     poison,
-    diverge
+    diverge,
+    exception,
+    // These strike the whole job, and only `regroup chaos` deals them.
+    pause,
+    preempt,
+    orphan,
   };
 
   std::string text;
@@ -85,8 +90,11 @@ constexpr bool damages_state(Injection::Kind kind) {
   return kind == bitflip || kind == poison || kind == diverge;
 }
 
+constexpr bool strikes_the_job(Injection::Kind kind) { return kind >= Injection::Kind::pause; }
+
 constexpr bool costs_the_member(Injection::Kind kind) {
-  return !damages_state(kind) && kind != Injection::Kind::abort && kind != Injection::Kind::slow;
+  return !strikes_the_job(kind) && !damages_state(kind) && kind != Injection::Kind::abort &&
+         kind != Injection::Kind::slow;
 }
 
 class FaultBoard;

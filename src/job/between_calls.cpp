@@ -39,13 +39,17 @@ void Job::Impl::check_adopted_writes() {
   if (any_written == 0) return;
   publish();
   const std::optional<std::uint64_t> written = std::exchange(written_derived_, std::nullopt);
-  std::int32_t is_lost = written && written != table_.derived_digest() ? 1 : 0;
-  group("dp-cp").all_reduce({&is_lost, 1}, ReduceOp::min);  // On one rank alone it was damage.
-  checker_.refuse_together(
-      is_lost == 0 ? ""
-                   : "the program has written derived memory, such as a sharded optimizer's "
-                     "parameters, outside a step, and the next publish would undo that. Write it "
-                     "before the first run()");
+  const bool is_lost = written && written != table_.derived_digest();
+  std::int32_t is_lost_on_all = is_lost ? 1 : 0;
+  group("dp-cp").all_reduce({&is_lost_on_all, 1}, ReduceOp::min);
+  const char* mistake =
+      is_lost_on_all != 0
+          ? "the program has written derived memory, such as a sharded optimizer's parameters, "
+            "outside a step, and the next publish would undo that. Write it before the first run()"
+          : "derived memory, such as a sharded optimizer's parameters, has changed outside a step. "
+            "Either the program has written it on some ranks only, as in `if rank == 0: load()`, "
+            "and must write it alike on all; or memory is damaged";
+  checker_.refuse_together(is_lost ? mistake : "");
 }
 
 /// This member got the job's state in an earlier call, and its program has since run on that state

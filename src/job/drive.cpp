@@ -1,5 +1,7 @@
 // The program's calls, and the loop that carries out the tasks of the member's state machine.
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "job/job_impl.hpp"
@@ -7,14 +9,19 @@
 namespace regroup {
 namespace {
 
-constexpr std::size_t max_reason_bytes = 1000;
+/// As C++, CUDA, Python, NumPy and PyTorch put it.
+bool tells_of_no_memory(std::string_view text) {
+  return std::ranges::any_of(
+      std::array{"bad_alloc", "out of memory", "MemoryError", "can't allocate memory"},
+      [&](const char* words) { return text.find(words) != std::string_view::npos; });
+}
 
 }  // namespace
 
 using Reason = Terminated::Reason;
 
 void Job::Impl::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
-  begin_call("run()");
+  const Custody custody = begin_call("run()");
   require(last_step >= 0 && body, "run() needs a body, and a last step of 0 or more");
   require(!retired(), "state or a publish hook has been destroyed, so the job's steps are over");
   seal();
@@ -24,7 +31,7 @@ void Job::Impl::run(std::int64_t last_step, const std::function<void(Step&)>& bo
 }
 
 bool Job::Impl::once(const std::function<void()>& body) {
-  begin_call("once()");
+  const Custody custody = begin_call("once()");
   require(body != nullptr, "once() needs a body");
   bool ran = false;
   machine_.begin_section();
@@ -38,7 +45,7 @@ bool Job::Impl::once(const std::function<void()>& body) {
 }
 
 Recovery Job::Impl::recover(bool at_full_size) {
-  begin_call("recover()");
+  const Custody custody = begin_call("recover()");
   require(latch_.tripped() || machine_.lifecycle() == Lifecycle::stranded,
           "there is no fault to recover from; abort() makes one");
   needs_full_size_ = at_full_size;
@@ -56,7 +63,7 @@ void Job::Impl::request_stop(std::string_view reason) {
 }
 
 void Job::Impl::stop(std::string_view reason) {
-  begin_call("stop()");
+  const Custody custody = begin_call("stop()");
   if (machine_.is_admitted()) {
     request_stop(reason);
     machine_.begin_stop();
@@ -65,36 +72,47 @@ void Job::Impl::stop(std::string_view reason) {
   end(Terminated(Reason::failed, std::string(reason)));
 }
 
-void Job::Impl::begin_call(const char* name) const {
+Job::Impl::Custody Job::Impl::begin_call(const char* name) {
   require(!busy_, "{} cannot be called from a step, a section or a hook", name);
-  if (ending_) throw Terminated(*ending_);
+  {
+    const Custody custody(*this);
+    if (latch_.ending()) end(*latch_.ending());
+  }
+  thrown_.reset();
+  follow_exit();
+  return Custody(*this);
 }
 
 void Job::Impl::drive(const Body& body) {
   const Busy busy(busy_);
   examiner_.follow_this_thread();
+  launcher_.update([](WorkerNews& news) { news.is_in_call = true; });
   try {
     while (machine_.task() != Task::none) attempt_task(body);
   } catch (const Terminated& ending) {
     end(ending);
   } catch (...) {
     if (ending_) throw;
-    abort(Cause::application, "it threw: " + describe_current_exception());
-    timing_.reset();
-    recovery_.reset();
-    if (machine_.transaction() && machine_.holds_state() && !retired()) {
-      // What the body has written early is lost. The next call would adopt it as good.
-      table_.verify_in_place();
-      static_cast<void>(table_.take_damage());
-    }
-    const bool is_undone = machine_.transaction() && undo_transaction();
-    machine_.abandon_call();
-    if (is_undone) run_restore_hooks();
+    abandon_call("it threw: " + describe_current_exception());
     throw;
   }
   launcher_.update([&](WorkerNews& news) {
+    news.is_in_call = false;
     news.reached = {machine_.program().step, machine_.program().section, news.reached[2]};
   });
+}
+
+void Job::Impl::abandon_call(const std::string& why) {
+  thrown_ = why.substr(0, max_reason_bytes);
+  abort(Cause::application, why);
+  step_watch_.end_step();
+  timing_.reset();
+  recovery_.reset();
+  // What the body has written early is lost. The next call would adopt it as good.
+  if (machine_.transaction() && machine_.holds_state() && !retired()) is_intact();
+  const bool is_undone = machine_.transaction() && undo_transaction();
+  machine_.abandon_call();
+  if (is_undone) run_restore_hooks();
 }
 
 void Job::Impl::attempt_task(const Body& body) {
@@ -113,8 +131,22 @@ void Job::Impl::attempt_task(const Body& body) {
     abort(Cause::device, error.what());
     timing_.reset();
     machine_.interrupt();
+  } catch (const std::exception&) {
+    if (!retries_for_memory()) throw;
   }
   note_position();
+}
+
+/// Unwinding has freed the attempt's memory, and a cache or a neighbour may have let go of more.
+bool Job::Impl::retries_for_memory() {
+  if (ending_ || machine_.task() != Task::compute || !options_.strategies.retry) return false;
+  const std::string text = describe_current_exception();
+  if (!tells_of_no_memory(text) || out_of_memory_at_ == machine_.position()) return false;
+  out_of_memory_at_ = machine_.position();
+  abort(Cause::application, "it threw, and tries once more: " + text);
+  timing_.reset();
+  machine_.interrupt();
+  return true;
 }
 
 void Job::Impl::perform_task(const Body& body) {
@@ -190,9 +222,16 @@ void Job::Impl::run_locally(const char* where, const std::function<void()>& work
   try {
     work();
   } catch (...) {
-    throw Terminated(Reason::failed,
-                     fmt::format("the program threw {}: {}", where, describe_current_exception()));
+    throw tear(fmt::format("the program threw {}: {}", where, describe_current_exception()));
   }
+}
+
+/// Its copy may be torn between two steps, and must never be retried, donated or saved.
+Terminated Job::Impl::tear(const std::string& why) {
+  is_torn_ = true;
+  client_->send(protocol::ProgramFailure{protocol::ProgramFailure::Place::update,
+                                         why.substr(0, max_reason_bytes), step()});
+  return {Reason::failed, why};
 }
 
 std::string Job::Impl::describe_current_exception() {

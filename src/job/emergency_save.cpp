@@ -1,7 +1,12 @@
 // How a member ends when the job cannot go on.
 
+#include <fmt/chrono.h>
+
+#include <algorithm>
 #include <thread>
 
+#include "base/log.hpp"
+#include "base/units.hpp"
 #include "job/job_impl.hpp"
 
 namespace regroup {
@@ -21,12 +26,19 @@ bool poll(Duration patience, const std::function<bool()>& condition) {
   return true;
 }
 
+/// The same on all members, which may have nobody to agree through.
+std::string emergency_folder_name(std::int64_t launch) {
+  const std::chrono::milliseconds time(launch / 1'000'000);
+  return fmt::format("regroup-checkpoints-{:%Y%m%d-%H%M%S}-{:03}",
+                     fmt::gmtime(static_cast<std::time_t>(time.count() / 1000)),
+                     time.count() % 1000);
+}
+
 }  // namespace
 
-void Job::Impl::lose_coordinator() {
-  const std::string why =
-      to_string(latch_.fault().value_or(Fault{})) + "; the coordinator is gone or silent";
-  machine_.lose_coordinator(archive_ && !retired(), why);
+void Job::Impl::lose_coordinator(const std::string& why) {
+  has_noticed_end_ = true;
+  machine_.lose_coordinator(!retired() && !ending_, why);
   if (!machine_.is_alone()) return;
   if (std::optional<Fault> fault = latch_.fault(); fault && fault->cause != Cause::membership) {
     if (fault->cause == Cause::timeout) {  // Whom it has waited for may have been waiting too.
@@ -39,13 +51,27 @@ void Job::Impl::lose_coordinator() {
   latch_.end(Terminated(Reason::failed, why));  // Hangs up, in case it is only silent.
 }
 
+/// The job's own folder if it has one, and else a new one. Null if none can be had.
+Archive* Job::Impl::emergency_archive() {
+  if (archive_ && (is_in_new_folder_ || !archive_->is_taken())) return &*archive_;
+  try {
+    open_archive(working_folder_ / emergency_folder_name(launch_));
+    is_in_new_folder_ = true;
+    return &archive_.value();
+  } catch (const std::exception& error) {
+    log::error("{}", error.what());
+    return nullptr;
+  }
+}
+
 void Job::Impl::save_emergency_checkpoint() {
   if (!machine_.is_alone()) {
     reach(Point::decided);
     enter(trace::Phase::save);
   }
-  saved_in_ = machine_.is_alone() ? view_ : machine_.decision().value().view;
-  if (archive_ && step() > 0) archive_->gasp(holder(*saved_in_), machine_.position());
+  saved_in_ = machine_.is_alone() ? state_view_ : machine_.decision().value().view;
+  Archive* archive = step() > 0 ? emergency_archive() : nullptr;
+  if (archive != nullptr) archive->gasp(holder(*saved_in_), machine_.position());
   if (!machine_.is_alone()) {
     // The coordinator ends the job once every member has saved or died.
     client_->send(Saved{});
@@ -57,44 +83,140 @@ void Job::Impl::save_emergency_checkpoint() {
 void Job::Impl::watch_for_peer() {
   const Position target = machine_.transaction().value().target;
   std::optional<Position> found;
-  poll(std::min(options_.heartbeat_timeout, options_.grace_period / 2), [&] {
+  poll(std::min(options_.heartbeat_timeout, options_.grace_period / 8), [&] {
     for (const Position position : {target, target.opening()}) {
-      if (archive_->begun(view_, position)) found = position;
+      if (archive_ && archive_->begun(state_view_, position)) found = position;
     }
-    return found.has_value();
+    return found.has_value() || !archive_;
   });
   machine_.found_peer(found);
 }
 
-/// No coordinator says when the others have saved, so it waits until the parts add up.
 void Job::Impl::give_up() {
+  const End& ending = machine_.ending();
+  if (ending.save) client_->send(ending);  // Others hold parts, and save when they hear of it.
   if (saved_in_ && archive_ && step() > 0) {
-    poll(options_.grace_period, [&] { return archive_->publish(*saved_in_, machine_.position()); });
+    await_checkpoint(*saved_in_, machine_.position(), options_.grace_period);
   }
-  throw Terminated(machine_.ending().reason, machine_.ending().message);
+  if (machine_.is_alone() && job_goes_on_elsewhere()) {
+    throw Terminated(Reason::evicted, ending.message + ", and the job goes on without this member");
+  }
+  has_noticed_end_ = true;
+  conclude(Terminated(ending.reason, ending.message), ending.save);
+  throw Terminated(ending_.value());
+}
+
+/// Members on other hosts may be out of reach and well. Only the checkpoint folder can tell.
+bool Job::Impl::job_goes_on_elsewhere() {
+  const auto is_elsewhere = [&](const View::Slot& slot) { return slot.peer.host != options_.host; };
+  if (!archive_ || is_in_new_folder_ || client_->end()) return false;
+  return std::ranges::any_of(view_.ranks, is_elsewhere) &&
+         archive_->is_kept_by_others(generation_, 3 * options_.heartbeat_timeout);
+}
+
+/// No coordinator says when the others have saved, so it waits until the parts add up, or have
+/// ceased to grow.
+void Job::Impl::await_checkpoint(const View& view, Position position, Duration patience) {
+  Archive& archive = archive_.value();
+  std::uint64_t bytes = 0;
+  while (!poll(patience, [&] { return archive.publish(view, position); })) {
+    const std::uint64_t before = std::exchange(bytes, archive.bytes_so_far(view, position));
+    if (bytes == before || patience == Duration::zero()) return;
+  }
+}
+
+bool Job::Impl::can_save() const {
+  const bool has_state = machine_.holds_state() || machine_.is_closed();
+  return has_state && step() > 0 && declaration_.complete && !table_.retired() && !is_torn_ &&
+         !machine_.distrusts_state();
+}
+
+/// Whether the program has left its memory as the last commit did.
+bool Job::Impl::is_intact() {
+  const bool is_unchanged = table_.verify_in_place().empty();
+  static_cast<void>(table_.take_damage());
+  return is_unchanged;
+}
+
+bool Job::Impl::owes_last_step() const {
+  return !options_.checkpoint_dir.empty() && can_save() && !catching_up() && saved_step_ != step();
+}
+
+/// Writes all that it holds, under the position that others are likeliest to have as well.
+void Job::Impl::save_alone(Duration patience) noexcept try {
+  Archive* archive = can_save() ? emergency_archive() : nullptr;
+  if (archive == nullptr) return;
+  Position position = machine_.position();
+  if (machine_.is_closed() && last_write_ < position) position = position.before_opening();
+  // The program may have overwritten its weights after its last call, on some ranks or on all.
+  const bool was_intact = is_intact();
+  archive->gasp(holder(state_view_), position);
+  saved_step_ = step();
+  await_checkpoint(state_view_, position, was_intact ? patience : Duration::zero());
+} catch (const std::exception& error) {
+  log::error("cannot save step {}: {}", step(), error.what());
 }
 
 void Job::Impl::end(const Terminated& ending) {
   note_end(ending);
-  throw Terminated(*ending_);
+  throw Terminated(ending_.value());
 }
 
-/// Only a whole checkpoint makes a stop one that can be resumed from.
 void Job::Impl::note_end(const Terminated& ending) {
+  has_noticed_end_ = true;
+  timing_.reset();
+  conclude(ending, false);
+}
+
+/// Saves what the end calls for, and settles what the member tells its program. Only a whole
+/// checkpoint makes a stop one that can be resumed from. For whichever thread has custody.
+void Job::Impl::conclude(const Terminated& ending, bool must_save) {
   latch_.end(ending);
   if (ending_) return;
-  timing_.reset();
-  ending_ = ending;
-  if (ending.reason() == Reason::drained && gate_.device_is_stuck()) {
-    ending_ = Terminated(Reason::failed, "NCCL's abort has hung, so this member has left the job");
-  } else if (ending.reason() == Reason::stopped) {
-    const std::optional<std::string> saved = archive_ ? archive_->describe_best() : std::nullopt;
-    const char* problem = archive_ ? "no whole checkpoint was written"
-                                   : "nothing was saved, as there is no checkpoint folder";
-    ending_ = saved ? Terminated(Reason::stopped,
-                                 fmt::format("{}; {}; run again to resume", ending.what(), *saved))
-                    : Terminated(Reason::failed, fmt::format("{}; {}", ending.what(), problem));
+  const Reason reason = ending.reason();
+  const std::optional<End> said = client_->end();
+  if (said && can_save()) {
+    const bool has_folder = archive_ && reason == Reason::finished;
+    const bool is_unsaved = said->lacks_rank_zero && options_.save_without_rank_zero;
+    must_save = has_folder ? !archive_->has_step(step()) : must_save || said->save || is_unsaved;
   }
+  if (must_save && !saved_in_) {
+    save_alone(std::min(options_.grace_period,
+                        reason == Reason::stopped ? Duration::max() : options_.heartbeat_timeout));
+  }
+
+  ending_ = ending;
+  const bool may_have_saved = reason == Reason::stopped || must_save;
+  if (may_have_saved && step() > 0) emergency_archive();
+  const auto saved = archive_ && may_have_saved ? archive_->describe_best() : std::nullopt;
+  const std::string how = is_in_new_folder_ && archive_ ? "to resume, give --checkpoint-dir " +
+                                                              quote(archive_->folder().string())
+                                                        : "run again to resume";
+  if (reason == Reason::drained && gate_.device_is_stuck()) {
+    ending_ = Terminated(Reason::failed, "NCCL's abort has hung, so this member has left the job");
+  } else if (reason == Reason::stopped && saved) {
+    ending_ = Terminated(reason, fmt::format("{}; {}; {}", ending.what(), *saved, how));
+  } else if (reason == Reason::stopped) {
+    const char* problem = step() > 0 ? "no whole checkpoint was written" : "no step was committed";
+    ending_ = Terminated(Reason::failed, fmt::format("{}; {}", ending.what(), problem));
+  } else if (saved && (is_in_new_folder_ || reason != Reason::finished)) {
+    const bool lacks_saver = said && said->lacks_rank_zero;
+    log::warning(
+        "{}{}; {}",
+        lacks_saver
+            ? "the worker that began as rank 0 is gone, and its script may have saved nothing, so "
+            : "",
+        *saved, how);
+  }
+  launcher_.update([&](WorkerNews& news) {
+    news.end = machine_.is_alone() ? reason : latch_.ending().value().reason();
+    news.has_last_copy = said && said->save;
+    news.has_saved = reason == Reason::stopped && saved;
+  });
+  const bool ends_job = reason == Reason::stopped || reason == Reason::state_lost ||
+                        reason == Reason::mismatch || (reason == Reason::finished && said);
+  if (archive_)
+    archive_->leave_folder(ends_job && machine_.is_admitted() && (said || !machine_.is_alone()));
   record_end(*ending_);
 }
 

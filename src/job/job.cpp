@@ -36,7 +36,13 @@ Job& Job::operator=(Job&& other) noexcept {
 }
 
 Job::~Job() {
-  if (impl_ && std::uncaught_exceptions() == 0) impl_->finish();
+  if (!impl_) return;
+  std::uncaught_exceptions() == 0 ? impl_->finish() : impl_->fail("an exception ends the program");
+}
+
+void Job::fail(std::string_view reason) noexcept {
+  impl_->fail(reason);
+  impl_.reset();
 }
 
 void Job::abandon() noexcept { impl_.reset(); }
@@ -141,6 +147,7 @@ void Job::report_damage(ConstBuffer memory, std::string_view reason) {
   impl_->report_damage(memory, reason);
 }
 void Job::request_stop(std::string_view reason) { impl_->request_stop(reason); }
+void Job::handle_signals() { impl_->handle_signals(); }
 void Job::request_leave() noexcept { impl_->request_leave(); }
 
 std::int64_t Step::number() const noexcept { return state_.number; }

@@ -19,6 +19,7 @@
 #include "job/leave_signals.hpp"
 #include "job/long_phases.hpp"
 #include "job/pacer.hpp"
+#include "job/step_watch.hpp"
 #include "protocol/member.hpp"
 #include "regroup/job.hpp"
 #include "repair/archive.hpp"
@@ -44,9 +45,13 @@ class Job::Impl {
  public:
   // join.cpp
   explicit Impl(Options options);
-  ~Impl() { tell_launcher(); }
+  ~Impl();
   void join();
+  void handle_signals() { signals_.install(); }
+
+  // exits.cpp
   void finish() noexcept;
+  void fail(std::string_view why) noexcept;
 
   // declare.cpp
   void set_mesh(const MeshShape& shape);
@@ -98,6 +103,8 @@ class Job::Impl {
   HookList<const Recovery&> after_recovery;
 
  private:
+  static constexpr std::size_t max_reason_bytes = 1000;
+
   using Position = protocol::Position;
   using Task = protocol::MemberMachine::Task;
   using Lifecycle = protocol::MemberMachine::Lifecycle;
@@ -114,6 +121,7 @@ class Job::Impl {
     // From the vote.
     bool compare_next = false;
     bool follows_writes = false;
+    bool is_unsaved = false;
   };
 
   /// From a member's first report until it trains again, however many generations that takes.
@@ -143,13 +151,25 @@ class Job::Impl {
   /// Sets a flag while it lives.
   class Busy {
    public:
-    explicit Busy(bool& flag) noexcept : flag_(flag) { flag_ = true; }
+    explicit Busy(std::atomic<bool>& flag) noexcept : flag_(flag) { flag_ = true; }
     Busy(const Busy&) = delete;
     Busy& operator=(const Busy&) = delete;
     ~Busy() { flag_ = false; }
 
    private:
-    bool& flag_;
+    std::atomic<bool>& flag_;
+  };
+
+  /// While it lives the training thread has custody of the state, but for where it gives that up.
+  class Custody {
+   public:
+    explicit Custody(Impl& job) : job_(job) { job_.take_custody(); }
+    Custody(const Custody&) = delete;
+    Custody& operator=(const Custody&) = delete;
+    ~Custody() { job_.release_custody(); }
+
+   private:
+    Impl& job_;
   };
 
   /// The job's own protected state.
@@ -165,7 +185,7 @@ class Job::Impl {
   bool has_timed_out() const;
   void await_rank();
   std::optional<protocol::Order> await_order();
-  void await_others();
+  void open_archive(const std::filesystem::path& folder);
   void tell_launcher();
   void warn_of_exposure();
   void install(const protocol::View& view);
@@ -173,16 +193,19 @@ class Job::Impl {
   void accept(const protocol::Offer& offer);
   void reach(Point point, std::string_view group = {}, std::string_view operation = {});
   std::function<void(std::string_view, std::string_view)> midway_hook();
-  bool leaving() const noexcept { return leaving_ || (signals_ && LeaveSignals::received()); }
+  bool leaving() const noexcept { return leaving_ || signals_.received(); }
 
   // declare.cpp
   void seal();
   bool retired() const {
-    return declaration_.complete && (table_.retired() || on_publish.any_dropped());
+    return declaration_.complete &&
+           (table_.retired() || (!is_failing_ && on_publish.any_dropped()));
   }
 
   // drive.cpp
-  void begin_call(const char* name) const;
+  Custody begin_call(const char* name);
+  void abandon_call(const std::string& why);
+  bool retries_for_memory();
   void drive(const Body& body);
   void attempt_task(const Body& body);
   void perform_task(const Body& body);
@@ -190,6 +213,7 @@ class Job::Impl {
   void note_position();
   void halt(std::string why);
   void run_locally(const char* where, const std::function<void()>& work);
+  Terminated tear(const std::string& why);
   static std::string describe_current_exception();
 
   // between_calls.cpp
@@ -215,12 +239,14 @@ class Job::Impl {
   void publish();
   void drain_device();
   bool checkpoint_is_due() const;
-  bool opening_needs_checkpoint(bool follows_writes) const;
-  void save_checkpoint() { archive_->save(holder(view_), machine_.position()); }
+  bool opening_needs_checkpoint(const Attempt& opening) const;
+  void save_at_closing();
+  void save_checkpoint(const protocol::View& view);
 
   // recover.cpp
   void stop_operations();
   void report();
+  bool await_decision();
   protocol::Report make_report() const;
   void discard();
   void rebuild();
@@ -245,10 +271,18 @@ class Job::Impl {
   void inject_damage(const Injection& injection);
 
   // emergency_save.cpp
-  void lose_coordinator();
+  void lose_coordinator(const std::string& why);
+  Archive* emergency_archive();
   void save_emergency_checkpoint();
   void watch_for_peer();
   [[noreturn]] void give_up();
+  bool job_goes_on_elsewhere();
+  void await_checkpoint(const protocol::View& view, Position position, Duration patience);
+  bool can_save() const;
+  bool is_intact();
+  bool owes_last_step() const;
+  void save_alone(Duration patience) noexcept;
+  void conclude(const Terminated& end, bool must_save);
   [[noreturn]] void end(const Terminated& end);
   void note_end(const Terminated& end);
   void record_end(const Terminated& end);
@@ -256,9 +290,25 @@ class Job::Impl {
     return {table_, view, member_, declaration_.place.value_or(protocol::Place{})};
   }
 
+  // exits.cpp
+  void await_others();
+  void before_release() noexcept;
+  void follow_exit();
+  void exit_with(int status) noexcept;
+
+  // rescue.cpp
+  void consider_rescue();
+  void rescue(const Terminated& ending);
+  void stop_rescuer();
+  void take_custody();
+  void release_custody() noexcept;
+
+  static inline std::atomic<Impl*> latest_ = nullptr;  ///< Of this process's jobs, to be called.
+
   const Options options_;
+  const std::filesystem::path working_folder_;  ///< As it was at the start.
   const std::vector<Injection> injections_;
-  std::optional<LeaveSignals> signals_;
+  LeaveSignals signals_;
 
   // Other threads read these.
   std::atomic<MemberId> member_ = MemberId::none;
@@ -267,6 +317,20 @@ class Job::Impl {
   std::atomic<std::int64_t> committed_step_ = 0;
   std::atomic<std::int64_t> current_step_ = 1;  ///< For fault injection.
   std::atomic<bool> leaving_ = false;
+  std::atomic<bool> busy_ = false;  ///< The program is in a call.
+  std::atomic<pid_t> thread_ = 0;   ///< That has made the last one.
+  StepWatch step_watch_{options_.op_timeout + options_.heartbeat_timeout};
+
+  // See rescue.cpp.
+  std::mutex custody_mutex_;
+  std::unique_lock<std::mutex> custody_{custody_mutex_,
+                                        std::defer_lock};  ///< The training thread's.
+  std::atomic<bool> is_in_program_ = true;
+  std::atomic<bool> has_noticed_end_ = false;  ///< The training thread has.
+  std::atomic<bool> is_closing_ = false;
+  std::optional<std::chrono::steady_clock::time_point> signalled_at_;
+  std::mutex rescuer_mutex_;
+  std::thread rescuer_;
 
   trace::Journal journal_{options_.run_dir, trace::Journal::Role::member};
   LongPhases long_phases_{journal_, options_.op_timeout};
@@ -285,7 +349,9 @@ class Job::Impl {
   std::optional<Archive> archive_;
   std::optional<device::HealthWatch> device_watch_;
 
+  std::int64_t launch_ = 0;  ///< See trace::Joined.
   protocol::View view_;
+  protocol::View state_view_;  ///< The last one that its state was laid out for.
   Mesh mesh_;
   std::vector<Roster::Entry> acquaintances_;  ///< Whom it stays connected to while it is a spare.
   std::optional<std::string> exposure_;       ///< As last warned of.
@@ -294,7 +360,8 @@ class Job::Impl {
   protocol::Declaration declaration_;
   Batching batching_;
   Counters counters_;
-  StateTable table_{options_.verify_state, [this] { raise_damage(); }};
+  StateTable table_{options_.verify_state, [this] { raise_damage(); },
+                    [this] { before_release(); }};
   std::shared_ptr<StateEntry> counters_entry_;
   std::uint8_t seat_marker_ = 0;
   std::vector<std::shared_ptr<StateEntry>> seat_markers_;
@@ -308,8 +375,9 @@ class Job::Impl {
   protocol::MemberMachine machine_;
 
   // The program's call.
-  bool busy_ = false;
-  bool is_restoring_ = false;
+  std::atomic<bool> is_restoring_ = false;
+  std::optional<std::string> thrown_;  ///< What the last one has ended with.
+  std::optional<Position> out_of_memory_at_;
   std::int64_t last_step_ = 0;  ///< Of run().
   bool needs_full_size_ = false;
   int world_limit_ = 0;
@@ -328,6 +396,12 @@ class Job::Impl {
   bool checkpoint_wanted_ = false;  ///< By an operator.
   bool at_boundary_ = false;        ///< It has halted because all agreed to, and not for a fault.
   std::optional<protocol::View> saved_in_;  ///< The view of its emergency checkpoint.
+  std::int64_t saved_step_ = -1;  ///< It has written its part of that step in this generation.
+  std::optional<std::chrono::steady_clock::time_point> closing_saved_at_;
+  bool is_in_new_folder_ = false;
+  bool is_torn_ = false;
+  bool is_failing_ = false;
+  bool has_released_ = false;
   std::optional<Terminated> ending_;
 };
 

@@ -9,6 +9,8 @@
 #include "base/foreign_launchers.hpp"
 #include "base/log.hpp"
 #include "base/units.hpp"
+#include "base/user_key.hpp"
+#include "checkpoint/files.hpp"
 #include "control/handshake.hpp"
 #include "detect/fault_board.hpp"
 #include "job/job_impl.hpp"
@@ -41,16 +43,24 @@ Options complete(Options options) {
   return options;
 }
 
+std::filesystem::path working_folder() {
+  std::error_code removed;
+  return std::filesystem::current_path(removed);
+}
+
 /// It travels in the clear, so it must not give the key away.
 std::uint64_t job_id(const Options& options) {
   const std::string name = options.rendezvous.empty() ? "" : parse_etcd_url(options.rendezvous).job;
-  return std::stoull(sign(options.job_key, "job " + name).substr(0, 16), nullptr, 16);
+  return std::stoull(
+      sign(options.job_key.empty() ? user_key() : options.job_key, "job " + name).substr(0, 16),
+      nullptr, 16);
 }
 
 }  // namespace
 
 Job::Impl::Impl(Options options)
     : options_(complete(std::move(options))),
+      working_folder_(working_folder()),
       injections_(Injection::parse(options_.inject)),
       coordinator_(find_coordinator()),
       gate_(latch_, {.job = job_id(options_),
@@ -72,13 +82,25 @@ Job::Impl::Impl(Options options)
                               [this](const Injection& injection) { pacer_.slow_down(injection); },
                               [this](Injection::Kind kind) { return can_damage(kind); }}) {
   examiner_.follow_this_thread();
-  if (options_.handle_signals) signals_.emplace();
-  if (options_.checkpoint_dir.empty()) return;
+  if (options_.handle_signals) signals_.install();
+  if (!options_.checkpoint_dir.empty()) open_archive(options_.checkpoint_dir);
+}
+
+Job::Impl::~Impl() {
+  Impl* self = this;
+  latest_.compare_exchange_strong(self, nullptr);
+  stop_rescuer();
+  tell_launcher();
+}
+
+void Job::Impl::open_archive(const std::filesystem::path& folder) {
   const auto writing = [this](std::int64_t step) {
     injector_.reach({Point::checkpoint, member_, rank_, generation_, step});
   };
-  archive_.emplace(options_, Archive::Hooks{writing, [this] { reach(Point::gasp); },
-                                            [this] { reach(Point::load); }});
+  const auto lose = [this] { request_stop("another job has taken the checkpoint folder"); };
+  archive_.emplace(options_, folder,
+                   Archive::Hooks{writing, [this] { reach(Point::gasp); },
+                                  [this] { reach(Point::load); }, lose});
 }
 
 /// With etcd it is the first server that has an address: all that matters is the route to it.
@@ -159,13 +181,19 @@ void Job::Impl::await_rank() {
     }
     if (const auto* welcome = std::get_if<Welcome>(&*order)) {
       member_ = welcome->member;
+      launch_ = welcome->memo.launch;
+      if (archive_) archive_->join(launch_);
       journal_.record(
           trace::Joined{welcome->memo.launch, member_, options_.host, options_.device, ::getpid()});
       if (!options_.rank) enter(trace::Phase::standby);
-      launcher_.update([](WorkerNews& news) { news.joined = true; });
+      launcher_.update([&](WorkerNews& news) {
+        news.joined = true;
+        news.member = member_;
+      });
       injector_.reach({Point::join, member_, options_.rank.value_or(-1), 0, 1});
     } else if (const auto* start = std::get_if<Decision>(&*order)) {
       install(start->view);
+      state_view_ = view_;
       machine_.start();
     } else if (const auto* introduction = std::get_if<Introduction>(&*order)) {
       introduce(*introduction);
@@ -188,14 +216,21 @@ std::optional<Order> Job::Impl::await_order() {
 }
 
 void Job::Impl::tell_launcher() {
+  const std::optional<Terminated> ending = latch_.ending();
+  const std::optional<End> said = ending && committed_step_ > 0 ? client_->end() : std::nullopt;
   launcher_.update([&](WorkerNews& news) {
-    if (const auto ending = latch_.ending()) news.end = ending->reason();
+    if (ending && !news.end) news.end = ending->reason();
+    news.has_last_copy = said && said->save;
+    news.has_stepped = committed_step_ > 0;
+    news.saved_bytes = checkpoint::bytes_written();
+    news.handles_signals = signals_.is_installed();
   });
 }
 
 Heartbeat Job::Impl::pulse() {
   tell_launcher();
   if (launcher_.asked_to_leave()) request_leave();
+  consider_rescue();
   LongPhases::Excuse excuse = long_phases_.excuse();
   return {.step = committed_step_,
           .leaving = leaving(),
@@ -204,7 +239,9 @@ Heartbeat Job::Impl::pulse() {
           .long_phase = std::move(excuse.name),
           .reprieve = std::max(excuse.until - Clock::now(), Duration()),
           .stall = has_timed_out() ? gate_.glance() : Stall{},
-          .laps = pacer_.take_laps()};
+          .laps = pacer_.take_laps(),
+          .is_stuck = step_watch_.is_stuck(gate_.operations()),
+          .saved_bytes = checkpoint::bytes_written()};
 }
 
 bool Job::Impl::has_timed_out() const {
@@ -224,6 +261,7 @@ void Job::Impl::install(const View& view) {
     rank_ = self;
     mesh_ = roster.mesh;
   }
+  if (archive_) archive_->keep_folder(self, view.generation);
   acquaintances_ = roster.entries;
   journal_.record(trace::Seated{view.generation, self < view.world() ? self : -1, view.world()});
   pacer_.time_next_step(false);
@@ -265,38 +303,6 @@ void Job::Impl::accept(const Offer& offer) {
     if (entry.member != member_ && entry.member != MemberId::none) roster.entries.push_back(entry);
   }
   gate_.install(std::move(roster));
-}
-
-/// Stays until all have finished: a peer may still be reading its last message, or need it as a
-/// witness of the last vote.
-void Job::Impl::finish() noexcept {
-  if (!machine_.is_admitted() || latch_.ending()) return;
-  try {
-    reach(Point::finish);
-    try {
-      gate_.drain();
-    } catch (const StepAborted&) {
-      gate_.quiesce();  // The report carries the fault.
-    }
-    archive_.reset();
-    Report report = make_report();
-    report.activity = Activity::finished;
-    client_->send(std::move(report));
-    await_others();
-  } catch (const Terminated& ending) {
-    record_end(ending);  // The job's End, which is what it was waiting for.
-  } catch (const std::exception& error) {
-    log::warning("cannot wait for the other ranks to finish: {}", error.what());
-  }
-}
-
-void Job::Impl::await_others() {
-  for (auto deadline = Clock::now() + options_.op_timeout;; deadline = gate_.reprieved_until()) {
-    while (client_->await(deadline)) continue;
-    const auto now = Clock::now();
-    if (now < deadline || now >= gate_.reprieved_until()) break;
-  }
-  record_end(Terminated(Terminated::Reason::finished, "this member has finished"));
 }
 
 void Job::Impl::reach(Point point, std::string_view group, std::string_view operation) {

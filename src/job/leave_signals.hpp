@@ -1,22 +1,26 @@
 #pragma once
 
-#include <array>
-#include <csignal>
+#include <atomic>
 
 namespace regroup {
 
-/// While it lives, SIGTERM and SIGUSR1 only set a flag, which any thread may read.
+/// While it lives, SIGTERM and SIGUSR1 set a flag, which any thread may read, and then run the
+/// program's own handlers. A forked child has the signals as the program had them.
 class LeaveSignals {
  public:
-  LeaveSignals();
+  LeaveSignals() = default;
   LeaveSignals(const LeaveSignals&) = delete;
   LeaveSignals& operator=(const LeaveSignals&) = delete;
   ~LeaveSignals();
 
-  static bool received() noexcept;
+  /// Call it again if the program may have installed a handler since.
+  void install();
+
+  bool is_installed() const noexcept { return is_installed_; }
+  bool received() const noexcept;
 
  private:
-  std::array<struct sigaction, 2> previous_{};
+  std::atomic<bool> is_installed_ = false;
 };
 
 }  // namespace regroup

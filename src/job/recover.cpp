@@ -31,6 +31,22 @@ void Job::Impl::stop_operations() {
 
 /// From its report on, a member keeps its update and does not apply it until it is told to.
 void Job::Impl::report() {
+  step_watch_.end_step();
+  try {
+    if (await_decision()) return;
+  } catch (const Terminated& ending) {
+    // A member that saves by itself may have to follow a peer past its vote.
+    const std::optional<End> said = client_->end();
+    const bool saves = said && said->save && said->reason == Terminated::Reason::stopped;
+    if (!saves || !machine_.is_admitted() || is_torn_) throw;
+    return lose_coordinator(ending.what());
+  }
+  lose_coordinator(to_string(latch_.fault().value_or(Fault{})) +
+                   "; the coordinator is gone or silent");
+}
+
+/// False if no coordinator answers.
+bool Job::Impl::await_decision() {
   stop_operations();
   if (machine_.is_admitted()) enter(trace::Phase::agree);
   reach(Point::report);
@@ -40,14 +56,16 @@ void Job::Impl::report() {
   while (std::optional<Order> order = await_order()) {
     if (auto* decision = std::get_if<Decision>(&*order)) {
       if (!std::exchange(recovery_->is_explained, true)) recovery_->result.fault = decision->fault;
-      return machine_.decide(std::move(*decision), member_);
+      machine_.decide(std::move(*decision), member_);
+      return true;
     }
     if (const auto* offer = std::get_if<Offer>(&*order)) {
       recovery_.reset();  // It begins again in a later call.
-      return accept(*offer);
+      accept(*offer);
+      return true;
     }
   }
-  lose_coordinator();
+  return false;
 }
 
 Report Job::Impl::make_report() const {
@@ -63,6 +81,7 @@ Report Job::Impl::make_report() const {
   if (has_timed_out()) report.stall = gate_.stall();
   if (declaration_.complete) report.holdings = table_.holdings();
   report.world_limit = world_limit_;
+  report.has_written = last_write_ >= machine_.position();
   return report;
 }
 
@@ -89,6 +108,8 @@ void Job::Impl::rebuild() {
   enter(trace::Phase::rebuild);
   survey_descriptors(decision.fault);
   install(decision.view);
+  if (decision.action != Decision::Action::close) state_view_ = view_;
+  saved_step_ = -1;  // A lost rank may have left a hole in that checkpoint.
   checkpoint_wanted_ = machine_.has_rank() && (checkpoint_wanted_ || decision.checkpoint);
   checker_.note_recovery(machine_.is_stale());
   written_derived_.reset();
@@ -132,12 +153,11 @@ void Job::Impl::resume() {
   enter(trace::Phase::resume);
   if (machine_.holds_state()) {
     publish();
-    // A periodic checkpoint of this step is taken again, as a lost rank may have left a hole in it.
     const bool is_due = checkpoint_is_due() && !decision.reload;
     // In recover() the program may be halfway through its writes between two calls.
     const bool is_in_call = machine_.activity() != Activity::raw;
     if (archive_ && step() > 0 && is_in_call && (checkpoint_wanted_ || is_due)) {
-      save_checkpoint();
+      save_checkpoint(view_);
       checkpoint_wanted_ = false;
     }
   }

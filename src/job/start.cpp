@@ -18,6 +18,14 @@ void Job::Impl::load() {
   attempt_ = {};
   table_.drop_pieces();
   table_.lay_out(view_, rank_, options_.replicas);
+  if (archive_) {
+    // An earlier job's claim may have to lapse first.
+    const Duration wait = 4 * checkpoint::Claim::lease;
+    const Registration excuse = options_.op_timeout < wait
+                                    ? long_phase("claiming the checkpoint folder", wait)
+                                    : Registration();
+    archive_->take_folder(member_, machine_.reload().may_start_afresh, state_lane_);
+  }
   const std::optional<checkpoint::Id> id =
       archive_ ? archive_->load(holder(view_), machine_.reload(), state_lane_) : std::nullopt;
   if (!id) start_afresh();
@@ -29,6 +37,7 @@ void Job::Impl::load() {
   loaded_.reset();
   if (id) {
     loaded_ = {*id, position_of(*id)};
+    saved_step_ = id->step;
     has_state_since_ = std::min(has_state_since_.value_or(loaded_->position), loaded_->position);
   } else {
     has_state_since_ = Position{};

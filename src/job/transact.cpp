@@ -37,6 +37,7 @@ struct Ballot {
   std::int32_t wants_comparison;
   std::int32_t has_changed_early;
   std::int32_t has_written_since_step;
+  std::int32_t is_unsaved;
 };
 
 }  // namespace
@@ -50,7 +51,10 @@ void Job::Impl::compute(const Body& body) {
   attempt_ = {.kind = kind, .has_state = has_state};
   current_step_ = step() + 1;
   if (kind == Kind::opening && has_state) check_adopted_writes();
-  if (kind == Kind::closing && has_state) checker_.check_closing(step());
+  if (kind == Kind::closing && has_state) {
+    checker_.check_closing(step());
+    save_at_closing();
+  }
   if (kind == Kind::step) begin_step();
   if (kind == Kind::step || kind == Kind::section) run_body(body);
   if (machine_.task() == Task::compute) vote();
@@ -69,7 +73,7 @@ void Job::Impl::begin_step() {
       attempt_.step.microbatches, [](MicrobatchId id) { return id != no_microbatch; }));
   timing_.emplace(pacer_, Lap{generation_, current_step_, share});
 
-  reach(Point::compute);
+  step_watch_.begin_step();
   compare_if_due();
 }
 
@@ -77,8 +81,12 @@ void Job::Impl::begin_step() {
 void Job::Impl::run_body(const Body& body) {
   try {
     Step step(attempt_.step);
+    release_custody();
+    if (attempt_.kind == Kind::step) reach(Point::compute);
     body(step);
+    take_custody();
   } catch (...) {
+    take_custody();
     if (attempt_.step.committed) end_torn();
     if (!attempt_.commit_failure) throw;
   }
@@ -100,6 +108,7 @@ void Job::Impl::run_body(const Body& body) {
 void Job::Impl::commit_in_body() {
   if (attempt_.commit_failure) std::rethrow_exception(attempt_.commit_failure);
   if (attempt_.step.committed) return;
+  take_custody();
   try {
     try {
       vote();
@@ -143,7 +152,8 @@ void Job::Impl::vote() {
                 pacer_.is_resting(),
                 checker_.wants_comparison(),
                 !changed.empty(),
-                last_write_ > Position{target.step}};
+                last_write_ > Position{target.step},
+                saved_step_ != target.step};
   machine_.enter_vote();
   vote_lane_.all_reduce(Buffer(&ballot, sizeof ballot / sizeof step, DataType::int32),
                         ReduceOp::max);
@@ -157,6 +167,7 @@ void Job::Impl::vote() {
   pacer_.time_next_step(ballot.rests == 0);
   attempt_.compare_next = ballot.wants_comparison != 0;
   attempt_.follows_writes = ballot.has_written_since_step != 0;
+  attempt_.is_unsaved = ballot.is_unsaved != 0;
   // The rank that has written may be the one that dies.
   if (attempt_.follows_writes) last_write_ = std::max(last_write_, machine_.position());
   machine_.pass_vote(ballot.yields != 0);
@@ -210,13 +221,12 @@ void Job::Impl::update() {
   if (timing_) timing_->end_phase();
 }
 
-/// The body has thrown after its commit point. The others have the step whole, and this member's
-/// copy is torn between two steps. It must never be retried, donated or saved.
+/// The body has thrown after its commit point. The others have the step whole.
 void Job::Impl::end_torn() {
   gate_.forbid(nullptr);
-  const Terminated torn(Reason::failed,
-                        fmt::format("the program threw after the commit point of step {}: {}",
-                                    attempt_.step.number, describe_current_exception()));
+  const Terminated torn =
+      tear(fmt::format("the program threw after the commit point of step {}: {}",
+                       attempt_.step.number, describe_current_exception()));
   try {
     throw;
   } catch (const StepAborted&) {
@@ -242,19 +252,20 @@ bool Job::Impl::undo_transaction() {
 void Job::Impl::after_commit() {
   const Attempt attempt = std::exchange(attempt_, {});
   if (attempt.kind == Kind::opening) {
-    if (attempt.has_state && opening_needs_checkpoint(attempt.follows_writes)) save_checkpoint();
+    if (attempt.has_state && opening_needs_checkpoint(attempt)) save_checkpoint(view_);
     return machine_.done();
   }
   if (attempt.kind == Kind::step) {
     require(!retired(), "state or a publish hook was destroyed during step {}", step());
     refresh_mirrors(table_, state_lane_);
   }
+  step_watch_.end_step();
   if (machine_.yields()) {
     halt("the job regroups at a step boundary");
   } else {
     publish();
     if (timing_) timing_->end_phase();
-    if (attempt.kind == Kind::step && checkpoint_is_due()) save_checkpoint();
+    if (attempt.kind == Kind::step && checkpoint_is_due()) save_checkpoint(view_);
   }
   timing_.reset();
   machine_.done();
@@ -283,10 +294,28 @@ bool Job::Impl::checkpoint_is_due() const {
 
 /// A roll-back cannot return into an earlier call, so a run begins with a checkpoint of its own.
 /// That at most doubles their number: a run that is shorter than the interval goes without.
-bool Job::Impl::opening_needs_checkpoint(bool follows_writes) const {
+bool Job::Impl::opening_needs_checkpoint(const Attempt& opening) const {
   const std::int64_t every = options_.checkpoint_every;
   return archive_ && every > 0 && machine_.activity() == Activity::stepping &&
-         last_step_ - step() >= every && (follows_writes || !checkpoint_is_due());
+         last_step_ - step() >= every && (opening.follows_writes || opening.is_unsaved);
+}
+
+/// Any run may be the last, and the program may then overwrite its weights or drop them. Short runs
+/// go without, and leave the last step to finish().
+void Job::Impl::save_at_closing() {
+  if (!archive_ || step() == 0) return;
+  const auto now = std::chrono::steady_clock::now();
+  const bool is_recent = closing_saved_at_ && now < *closing_saved_at_ + std::chrono::minutes(1);
+  std::int32_t is_wanted = saved_step_ != step() && !is_recent ? 1 : 0;
+  state_lane_.all_reduce({&is_wanted, 1}, ReduceOp::max);
+  if (is_wanted == 0) return;
+  closing_saved_at_ = now;
+  save_checkpoint(view_);
+}
+
+void Job::Impl::save_checkpoint(const View& view) {
+  archive_.value().save(holder(view), machine_.position());
+  saved_step_ = step();
 }
 
 }  // namespace regroup

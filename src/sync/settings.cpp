@@ -6,6 +6,7 @@
 #include "base/foreign_launchers.hpp"
 #include "base/posix.hpp"
 #include "base/units.hpp"
+#include "base/user_key.hpp"
 #include "control/connection.hpp"
 #include "control/handshake.hpp"
 
@@ -52,7 +53,7 @@ Settings::Settings(const SyncOptions& options)
   validate(options);
   const Options environment = defaults();
   key = options.key.value_or(environment.job_key);
-  id = std::stoull(sign(key, "weights").substr(0, 16), nullptr, 16);
+  id = std::stoull(sign(key.empty() ? user_key() : key, "weights").substr(0, 16), nullptr, 16);
   if (options.transport.value_or(environment.transport) != Transport::ucx) machine = machine_id();
 
   for (std::size_t at = 0; at <= address.size();) {

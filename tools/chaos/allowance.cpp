@@ -44,11 +44,31 @@ bool is_noticed(const Blow& blow, const Circumstances& job) {
   return 2 * job.policy.op_timeout + 4 * job.policy.heartbeat_timeout < job.patience;
 }
 
+/// For a kind that strikes the whole job. A pause must outlast the heartbeat timeout, and after the
+/// others the job is started again.
+std::optional<Allowance> judge_alone(const Blow& blow, const Circumstances& job) {
+  const bool is_pause = blow.kind == Kind::pause;
+  const bool can_wait =
+      4 * job.policy.heartbeat_timeout < std::min(job.patience, job.policy.join_timeout);
+  const bool is_whole =
+      job.status.state == "training" && job.status.world >= job.status.wanted_world;
+  if (!has_trained(job) || !is_whole || !(is_pause ? can_wait : job.policy.can_save()))
+    return std::nullopt;
+  if (is_pause && job.policy.op_timeout < 4 * job.policy.heartbeat_timeout) return std::nullopt;
+  return Allowance{.blows = {blow}, .may_stop = !is_pause};
+}
+
 /// Empty if the job may not survive them.
 std::optional<Allowance> judge(const std::vector<Blow>& blows, const Circumstances& job) {
   const auto count = [&](auto matches) {
     return static_cast<int>(std::ranges::count_if(blows, matches, &Blow::kind));
   };
+  if (count(strikes_the_job) > 0)
+    return blows.size() == 1 ? judge_alone(blows[0], job) : std::nullopt;
+  // An exception that comes twice in a step is taken for the program's own, and stops the job.
+  const int exceptions = count([](Kind kind) { return kind == Kind::exception; });
+  if (exceptions > 0 && (!has_trained(job) || (exceptions > 1 && !job.policy.can_save())))
+    return std::nullopt;
   const int losses = count(costs_the_member);
   const int damages = count(damages_state);
   const int aborts = count([](Kind kind) { return kind == Kind::abort; });
@@ -59,6 +79,10 @@ std::optional<Allowance> judge(const std::vector<Blow>& blows, const Circumstanc
   const int least_world =
       job.status.world - std::min(losses - hangs, room_to_shrink(job)) * model_size(job);
   if (hangs > (least_world > 1 ? 1 : 0)) return std::nullopt;
+  // The job waits a minute for silent members that it needs, and stops for a hung one.
+  const int freezes = count([](Kind kind) { return kind == Kind::freeze; });
+  if (freezes > 0 && (excess > 0 || 2 * freezes > job.status.world - (losses - freezes)))
+    return std::nullopt;
   if (aborts + std::max(damages, excess) > most_returns) return std::nullopt;
 
   const Strategies& allowed = job.policy.strategies;
@@ -74,7 +98,7 @@ std::optional<Allowance> judge(const std::vector<Blow>& blows, const Circumstanc
     return Allowance{.blows = blows, .overwhelms = true, .may_stop = true};
   }
   if (!goes_on && !(job.policy.can_save() && has_trained(job))) return std::nullopt;
-  return Allowance{.blows = blows, .may_stop = !goes_on};
+  return Allowance{.blows = blows, .may_stop = !goes_on || exceptions > 1};
 }
 
 }  // namespace

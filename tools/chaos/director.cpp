@@ -1,5 +1,7 @@
 #include "chaos/director.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <csignal>
@@ -9,6 +11,7 @@
 #include "chaos/allowance.hpp"
 #include "chaos/footprint.hpp"
 #include "checkpoint/names.hpp"
+#include "control/client.hpp"
 #include "control/service.hpp"
 
 namespace regroup::tools::chaos {
@@ -68,6 +71,12 @@ Duration Director::oversee(Workers workers, Service& coordinator) {
   const Service::Status status = coordinator.status();
   if (status.policy) summary_.checkpoint_dir = status.policy->checkpoint_dir;
   if (!objection_.empty() || status.outcome) return Duration::max();
+  if (preemption_) strike_job(*std::exchange(preemption_, std::nullopt), workers, coordinator);
+  if (paused_until_ && now_ >= *paused_until_) {
+    for (const Process* worker : workers) worker->signal(SIGCONT);
+    paused_until_.reset();
+  }
+  if (is_stopping_ || paused_until_) return 10ms;
   if (striking_) settle(workers, coordinator);
   if (!striking_ && faults_left() > 0 && has_advanced(burst_.calm_steps)) strike(coordinator);
   send_signals(workers, coordinator);
@@ -135,6 +144,9 @@ void Director::strike(Service& coordinator) {
   std::error_code unreadable;
   const bool has_checkpoint = policy->can_save() && exists(tracker, unreadable);
   watch();  // Asking for the status has taken a while.
+  if (rules_.keeps_survivor) {
+    std::erase_if(burst_.blows, [](const Blow& blow) { return blow.kind > Kind::pause; });
+  }
   const Allowance allowance =
       rules_.reckless ? Allowance{.blows = burst_.blows, .may_stop = true}
                       : allow(burst_.blows, {*policy, *status, progress_, has_checkpoint,
@@ -150,6 +162,13 @@ void Director::strike(Service& coordinator) {
   if (steps > 0) step_time_ = (now_ - marked_at_) / steps;
   damages_before_ = damages_in(*status);
   may_stop_ = allowance.may_stop;
+  // A rank may die with a step that it alone has committed.
+  const auto kills = [](const Blow& blow) {
+    return costs_the_member(blow.kind) && blow.kind != Kind::exception;
+  };
+  steps_at_risk_ = allowance.overwhelms || rules_.reckless       ? INT64_MAX
+                   : std::ranges::any_of(allowance.blows, kills) ? 1
+                                                                 : 0;
   needs_no_state_ = !rules_.reckless && !progress_.transacts;
   has_damaged_ = false;
   striking_ = true;
@@ -161,7 +180,7 @@ void Director::strike(Service& coordinator) {
     Pending& pending = pending_.emplace_back(Pending{blow, pending_.size()});
     if (blow.moment) {
       const bool is_aimed = is_common(*blow.moment) && status->world > 0;
-      board_.post(pending.slot, blow.kind, *blow.moment,
+      board_.post(pending.slot, blow.kind == Kind::preempt ? Kind::slow : blow.kind, *blow.moment,
                   is_aimed ? std::optional<Rank>(blow.victim % status->world) : std::nullopt);
     } else if (pending.slot == 0) {
       pending.due = now_ + scaled(step_time_, blow.lateness);
@@ -175,6 +194,7 @@ void Director::collect() {
     const auto taker = moment ? board_.taker(pending.slot) : std::nullopt;
     // A newcomer may join a job that has shrunk, and is training again.
     if (taker) count(pending.blow, *taker, is_in_recovery(moment) && moment != Point::join);
+    if (taker && pending.blow.kind == Kind::preempt) preemption_ = pending.blow;
     return taker.has_value();
   });
 }
@@ -182,6 +202,11 @@ void Director::collect() {
 void Director::send_signals(Workers workers, Service& coordinator) {
   std::erase_if(pending_, [&](const Pending& pending) {
     if (!pending.due || Clock::now() < *pending.due) return false;
+    if (strikes_the_job(pending.blow.kind)) {
+      count(pending.blow, ::getpid(), false);
+      strike_job(pending.blow, workers, coordinator);
+      return true;
+    }
     // The victim may have a rank, be a spare, or not have joined yet.
     std::vector<const Process*> living(workers.begin(), workers.end());
     std::erase_if(living, [&](const Process* worker) {
@@ -202,6 +227,35 @@ void Director::send_signals(Workers workers, Service& coordinator) {
     count(pending.blow, victim.pid(), status && status->state != "training");
     return true;
   });
+}
+
+void Director::strike_job(const Blow& blow, Workers workers, Service& coordinator) {
+  const auto handles_signals = [](const Process* worker) {
+    return worker->line.news().handles_signals;
+  };
+  if (blow.kind == Kind::pause) {
+    for (const Process* worker : workers) worker->signal(SIGSTOP);
+    paused_until_ = Clock::now() + coordinator.status().policy.value().heartbeat_timeout * 3 / 2;
+  } else if (blow.kind == Kind::orphan) {
+    is_orphaned_ = true;
+  } else if (blow.lateness < 0.5 && std::ranges::all_of(workers, handles_signals)) {
+    for (const Process* worker : workers) worker->signal(SIGTERM);
+    is_stopping_ = true;
+  } else {
+    coordinator.stop_job();  // As SIGTERM to the launcher does.
+    is_stopping_ = true;
+  }
+}
+
+/// The workers must train on by themselves. Then they are stopped, to get a launcher again.
+void Director::oversee_orphans(const Options& job) {
+  watch();
+  if (is_stopping_ || !has_advanced(steps_to_leave + 2)) return;
+  try {
+    is_stopping_ = send_command(job, {.verb = protocol::Command::Verb::stop}).granted;
+  } catch (const std::runtime_error& error) {
+    log::debug("{}", error.what());  // A worker has yet to take over.
+  }
 }
 
 /// Whether a start-up section has begun since the burst was allowed, and may have left the victim
@@ -269,7 +323,12 @@ bool Director::on_exit(const Process& worker, const Exit& exit, bool job_is_over
   const WorkerNews& news = worker.line.news();
   const bool has_left = news.end == Terminated::Reason::drained;
   restarts_left_ = std::max(restarts_left_ - 1, 0);
-  if (doomed_.erase(worker.pid()) != 0) return has_left;
+  furthest_call_ = std::max(furthest_call_, news.reached);
+  if (doomed_.erase(worker.pid()) != 0) {
+    if (news.rank >= 0) killed_at_ = std::max(killed_at_.value_or(news.reached), news.reached);
+    return has_left;
+  }
+  if (is_stopping_) return false;
   if (exit.status == 0 && !news.end && news.rank >= 0 && !deserter_) {
     deserter_ = {worker.pid(), news.rank, board_.progress().furthest};
   }

@@ -32,11 +32,19 @@ class Director : public Overseer {
 
   Duration oversee(std::span<const Process* const> workers, Service& coordinator) override;
   bool on_exit(const Process& worker, const Exit& exit, bool job_is_over) override;
+  bool wants_launcher_dead() const override { return is_orphaned_; }
+  void oversee_orphans(const Options& job) override;
   void on_interruption() override;
   std::string objection() const override { return objection_; }
 
   /// Call when the launcher has returned. Says whether a burst gave the job cause to stop.
   bool conclude();
+
+  /// Whether a fault has hit a rank after its last call, which a job cannot make up for.
+  bool has_struck_at_the_end() const { return killed_at_ && killed_at_ >= furthest_call_; }
+
+  /// The committed steps that its last burst may have cost.
+  std::int64_t steps_at_risk() const { return steps_at_risk_; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -60,6 +68,7 @@ class Director : public Overseer {
   void strike(Service& coordinator);
   void collect();
   void send_signals(Workers workers, Service& coordinator);
+  void strike_job(const Blow& blow, Workers workers, Service& coordinator);
   bool comes_too_late(const Process& victim) const;
   void count(const Blow& blow, int victim, bool in_recovery);
   void settle(Workers workers, Service& coordinator);
@@ -79,6 +88,13 @@ class Director : public Overseer {
   std::set<int> doomed_;  ///< Workers that a fault is to end.
   std::optional<Deserter> deserter_;
   std::string objection_;
+  std::optional<decltype(WorkerNews::reached)> killed_at_;  ///< The furthest of the doomed.
+  decltype(WorkerNews::reached) furthest_call_{};
+  std::optional<Clock::time_point> paused_until_;
+  std::optional<Blow> preemption_;  ///< Its victim has begun a long computation.
+  bool is_orphaned_ = false;
+  bool is_stopping_ = false;
+  std::int64_t steps_at_risk_ = 0;
 
   Burst burst_;
   bool striking_ = false;  ///< From a burst's dealing until the job is whole again.

@@ -21,12 +21,13 @@ const Moments step_moments{Moment(),      Point::compute, Point::collective,
 const Moments recovery_moments{Point::report,  Point::decided,  Point::donate,
                                Point::receive, Point::repaired, Point::join,
                                Point::start,   Point::load,     Point::gasp};
-const Moments closing_moments{Point::section, Point::finish};
+const Moments closing_moments{Point::section};
 
 /// Whether that is a fault of which Regroup promises to take notice.
 bool suits(Kind kind, Moment moment) {
   if (kind == Kind::kill || kind == Kind::freeze) return true;
-  if (!moment) return false;
+  if (kind == Kind::exception || kind == Kind::preempt) return moment == Point::compute;
+  if (!moment || strikes_the_job(kind)) return !moment && strikes_the_job(kind);
   if (kind == Kind::crash) return true;
   switch (*moment) {
     case Point::compute:

@@ -28,9 +28,10 @@ struct Menu {
   static constexpr int largest_burst = FaultBoard::slots;
 
   /// With their weights. Those that must be waited out are rarer.
-  std::map<Kind, int> kinds{{Kind::kill, 10},   {Kind::crash, 2}, {Kind::freeze, 2},
-                            {Kind::hang, 1},    {Kind::abort, 3}, {Kind::leave, 2},
-                            {Kind::bitflip, 3}, {Kind::poison, 2}};
+  std::map<Kind, int> kinds{{Kind::kill, 10},   {Kind::crash, 2},   {Kind::freeze, 2},
+                            {Kind::hang, 1},    {Kind::abort, 3},   {Kind::leave, 2},
+                            {Kind::bitflip, 3}, {Kind::poison, 2},  {Kind::exception, 2},
+                            {Kind::pause, 1},   {Kind::preempt, 1}, {Kind::orphan, 1}};
   std::set<Moment> moments;  ///< Empty for all.
   int every = 10;
   int burst = 3;

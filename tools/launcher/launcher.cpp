@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <thread>
 
 #include "base/log.hpp"
 #include "base/units.hpp"
@@ -119,8 +120,9 @@ int Launcher::run(Overseer* overseer) {
   while (true) {
     for (Slot& slot : slots_) tend(slot);
     update_job();
-    if (std::ranges::none_of(slots_, &Slot::in_use) && !serves_others()) return exit_status();
+    if (std::ranges::none_of(slots_, &Slot::in_use) && !serves_others()) return conclude();
     wait(oversee());
+    if (overseer_ != nullptr && overseer_->wants_launcher_dead()) return play_dead();
   }
 }
 
@@ -135,6 +137,36 @@ Duration Launcher::oversee() {
   return pause;
 }
 
+/// Workers know a launcher only by its sockets and pipes, so to them this is its death.
+int Launcher::play_dead() {
+  liaison_.service()->stop();
+  for (Slot& slot : slots_) {
+    if (!slot.process) continue;
+    slot.process->line.hang_up();
+    slot.process->out.close(prefix(slot));
+    slot.process->err.close(prefix(slot));
+  }
+  const auto has_rank = [](const Slot& slot) {
+    return slot.has_member() && slot.process->line.news().rank >= 0;
+  };
+  int status = 0;
+  while (std::ranges::any_of(slots_, has_rank)) {
+    overseer_->oversee_orphans(liaison_.located());
+    signalfd_siginfo info{};
+    const bool is_told =
+        ::read(signals_.get(), &info, sizeof info) > 0 && info.ssi_signo != SIGCHLD;
+    if (is_told || !overseer_->objection().empty()) return 1;
+    for (Slot& slot : slots_) {
+      const std::optional<Exit> exit = has_rank(slot) ? slot.process.value().poll() : std::nullopt;
+      if (!exit) continue;
+      if (status != 1 && exit->status != 0) status = exit->status == 75 ? 75 : 1;
+      slot.process.reset();
+    }
+    std::this_thread::sleep_for(5ms);
+  }
+  return status;
+}
+
 void Launcher::start(Slot& slot) {
   const std::string rank = std::to_string(slot.rank);
   const Variables variables{{"REGROUP_COORDINATOR", liaison_.address()},
@@ -146,7 +178,7 @@ void Launcher::start(Slot& slot) {
   slot.start_at.reset();
   slot.kill_at.reset();
   try {
-    slot.process.emplace(arguments_.command, variables);
+    slot.process.emplace(arguments_.command, variables, outlet_);
   } catch (const std::exception& error) {
     if (slot.restarts == 0) throw;
     ++slot.early_deaths;  // It is no reason to end the workers that are training.
@@ -185,11 +217,20 @@ void Launcher::wait(Duration longest) {
 void Launcher::hear(Slot& slot) {
   WorkerLine& line = slot.process.value().line;
   const std::string known = line.news().coordinator;
+  const std::uint64_t saved_bytes = line.news().saved_bytes;
   if (!line.listen()) return;
   const WorkerNews& news = line.news();
   if (news.joined) latest_ = news;
   furthest_ = std::max(furthest_, news.reached);
-  if (news.end == Reason::evicted && !slot.kill_at) slot.kill_at = Clock::now() + last_words_time;
+  any_stepped_ = any_stepped_ || news.has_stepped;
+  any_saved_ = any_saved_ || news.has_saved;
+  if (news.end == Reason::evicted && !slot.kill_at && !news.has_last_copy) {
+    slot.kill_at = Clock::now() + last_words_time;
+  }
+  // A write that makes progress is waited for.
+  if (kill_at_ && news.saved_bytes != saved_bytes) {
+    kill_at_ = std::max(*kill_at_, Clock::now() + latest_.grace_period);
+  }
   if (ends_the_job(news) && !outcome_) outcome_ = news.end;
   if (news.coordinator.empty() || news.coordinator == known) return;
   if (news.coordinator == liaison_.address()) return;
@@ -236,11 +277,30 @@ void Launcher::tend(Slot& slot) {
   if (slot.process && slot.kill_at && Clock::now() >= *slot.kill_at) slot.process->signal(SIGKILL);
   if (!slot.process || !slot.process->stopped()) return slot.stopped_since.reset();
 
-  // Heartbeats do not cover a worker before it has joined, nor after the job has ended.
   if (!slot.stopped_since) slot.stopped_since = Clock::now();
-  if (Clock::now() > *slot.stopped_since + latest_.heartbeat_timeout + 500ms) {
+  if (Clock::now() < *slot.stopped_since + latest_.heartbeat_timeout + 500ms) return;
+  if (outcome_ && outcome_ != Reason::finished && has_part(slot.process->line.news())) {
+    slot.process->signal(SIGCONT);  // It may have the last copy to save.
+  } else if (may_kill_stopped(slot)) {
     slot.process->signal(SIGKILL);
   }
+}
+
+/// A rank may hold the only copy, so the job must have gone on without it. Heartbeats do not cover
+/// a worker before it has joined, nor after the job has ended.
+bool Launcher::may_kill_stopped(Slot& slot) {
+  const Process& process = slot.process.value();
+  if (!has_part(process.line.news()) || outcome_) return true;
+  if (!slot.membership.valid()) slot.membership = liaison_.ask({.verb = Verb::status});
+  if (slot.membership.wait_for(0s) != std::future_status::ready) return false;
+  const std::optional<protocol::Answer> answer = slot.membership.get();
+  slot.stopped_since = Clock::now() - latest_.heartbeat_timeout;  // It asks again in a while.
+  if (!answer || !answer->granted) return false;
+  const trace::Status status = trace::parse_status(answer->text);
+  const auto is_it = [&](const trace::Status::Member& each) {
+    return each.member == process.line.news().member;
+  };
+  return status.state == "training" && std::ranges::none_of(status.members, is_it);
 }
 
 void Launcher::on_exit(Slot& slot, const Exit& exit) {
@@ -250,19 +310,24 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   process.out.close(prefix(slot));
   process.err.close(prefix(slot));
   const WorkerNews news = process.line.news();
-  const bool died = !exit.status || (*exit.status != 0 && *exit.status != 75);
-  any_saved_ = any_saved_ || exit.status == 75;
+  // A member's 75 counts only if the job has stopped, and is not just its program's choice.
+  const bool has_saved = exit.status == 75 && (!news.joined || news.has_saved);
+  const bool died = exit.status != 0 && !has_saved;
+  any_saved_ = any_saved_ || has_saved;
+  any_deserted_ = any_deserted_ || (exit.status == 0 && news.is_in_call && !news.end);
   any_drained_ = any_drained_ || news.end == Reason::drained;
   any_failed_ = any_failed_ || died;
   const bool is_wanted = overseer_ != nullptr && !forced_status_ &&
                          overseer_->on_exit(process, exit, outcome_.has_value());
-  if (died && exit.status && has_part(news)) {
+  if (died && has_part(news)) {
     failed_at_ = std::max(failed_at_.value_or(Reached{}), standing_of(news));
   }
   slot.process.reset();
   slot.stopped_since.reset();
 
-  if (exit.status == 2) abandon(2, fmt::format("process {} reports wrong usage", pid));
+  // Once there are steps to lose, and from any newcomer, that status is a death like any other.
+  if (exit.status == 2 && slot.founder && !any_stepped_)
+    abandon(2, fmt::format("process {} reports wrong usage", pid));
   if (forced_status_) return;
   if (news.joined) slot.founder.reset();
   if (news.home >= 0) slot.rank = news.home;
@@ -405,16 +470,26 @@ std::string Launcher::prefix(const Slot& slot) {
   return rank < 0 ? "[spare] " : fmt::format("[{}] ", rank);
 }
 
+int Launcher::conclude() {
+  const int status = exit_status();
+  if (outcome_ == Reason::finished && status != 0 && !forced_status_) {
+    const char* why =
+        "a rank has died after its last call, and nobody has redone the rest of its work";
+    log::error("{}", why);
+    if (Service* service = liaison_.service()) service->record_failure(why);
+  }
+  return status;
+}
+
 int Launcher::exit_status() const {
   if (forced_status_) return *forced_status_;
-  // Nobody has made up for an error past the last call, such as a model that could not be saved.
   if (outcome_ == Reason::finished) return failed_at_ >= furthest_ ? 1 : 0;
   if (any_saved_) return 75;
   // Its workers have left in good order, though other nodes may have stopped the job meanwhile.
   const bool has_left = !outcome_ || (outcome_ == Reason::stopped && !any_failed_);
   if (stopping_ && any_drained_ && has_left) return 0;
   // A program may exit without destroying its Job, or never join one.
-  return any_failed_ || stopping_ ? 1 : 0;
+  return any_failed_ || any_deserted_ || stopping_ || outcome_ == Reason::stopped ? 1 : 0;
 }
 
 }  // namespace regroup::tools

@@ -50,6 +50,7 @@ class Launcher {
     std::optional<Clock::time_point> start_at = {};
     std::optional<Clock::time_point> kill_at = {};
     std::optional<Clock::time_point> stopped_since = {};
+    Liaison::Reply membership = {};  ///< The job's status, while its worker is stopped.
     std::optional<Process> process = {};
 
     bool in_use() const noexcept { return process || start_at || petition; }
@@ -58,6 +59,9 @@ class Launcher {
 
   void start(Slot& slot);
   Duration oversee();
+  int play_dead();
+  bool may_kill_stopped(Slot& slot);
+  int conclude();
   void wait(Duration longest);
   void hear(Slot& slot);
   void handle_signal(int number);
@@ -81,6 +85,7 @@ class Launcher {
   const RunArguments& arguments_;
   const Options options_;
   const Fd signals_;
+  const Outlet outlet_;
   Liaison liaison_;
   std::optional<RunFolder> run_folder_;
   std::optional<metrics::Server> metrics_;
@@ -96,10 +101,12 @@ class Launcher {
   std::optional<Reason> outcome_;
   std::optional<int> forced_status_;
   bool any_saved_ = false;
+  bool any_stepped_ = false;
+  bool any_deserted_ = false;  ///< A rank has exited with 0 in the middle of a call.
   bool any_drained_ = false;
   bool any_failed_ = false;
   Reached furthest_{};                ///< Of any worker, or the job's end.
-  std::optional<Reached> failed_at_;  ///< The furthest that a rank came before it exited in error.
+  std::optional<Reached> failed_at_;  ///< The furthest that a rank came before it died.
 };
 
 }  // namespace regroup::tools

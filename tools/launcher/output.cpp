@@ -1,11 +1,9 @@
 #include "launcher/output.hpp"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <unistd.h>
 
 #include <array>
-#include <cerrno>
 
 namespace regroup::tools {
 namespace {
@@ -13,21 +11,9 @@ namespace {
 /// A longer line is passed on in parts.
 constexpr std::size_t max_line_bytes = std::size_t{1} << 20;
 
-/// If nobody reads the launcher's output any more, the job goes on without it.
-void write_all(int fd, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = ::write(fd, text.data(), text.size());
-    if (written >= 0) {
-      text.remove_prefix(written);
-    } else if (pollfd ready{fd, POLLOUT, 0}; errno != EAGAIN || ::poll(&ready, 1, 10'000) <= 0) {
-      return;
-    }
-  }
-}
-
 }  // namespace
 
-Output::Output(int target) : target_(target) {
+Output::Output(const Outlet& outlet, int target) : outlet_(outlet), target_(target) {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw_errno("cannot make a pipe for a worker");
   read_end_ = Fd(ends[0]);
@@ -64,7 +50,7 @@ void Output::emit(std::string_view prefix, bool to_the_end) {
     rest.remove_prefix(end + 1);
   }
   pending_.erase(0, pending_.size() - rest.size());
-  write_all(target_, text);
+  outlet_.write(target_, std::move(text));
 }
 
 }  // namespace regroup::tools

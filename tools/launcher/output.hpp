@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "base/posix.hpp"
+#include "launcher/outlet.hpp"
 
 namespace regroup::tools {
 
@@ -12,7 +13,7 @@ namespace regroup::tools {
 class Output {
  public:
   /// Makes a pipe that leads to the launcher's descriptor `target`.
-  explicit Output(int target);
+  Output(const Outlet& outlet, int target);
 
   /// For the worker. Drop it once the worker has started.
   Fd take_write_end() noexcept { return std::move(write_end_); }
@@ -30,6 +31,7 @@ class Output {
  private:
   void emit(std::string_view prefix, bool to_the_end);
 
+  const Outlet& outlet_;
   int target_;
   Fd read_end_;
   Fd write_end_;

@@ -20,6 +20,11 @@ class Overseer {
   /// Called whenever the launcher wakes, which it does again within the returned time.
   virtual Duration oversee(std::span<const Process* const> workers, Service& coordinator) = 0;
 
+  /// Whether the launcher is to act as if it had been killed. It then only waits for its workers,
+  /// and calls oversee_orphans() in place of oversee().
+  virtual bool wants_launcher_dead() const = 0;
+  virtual void oversee_orphans(const Options& job) = 0;
+
   /// Returns whether to replace the worker even if it has not died.
   virtual bool on_exit(const Process& worker, const Exit& exit, bool job_is_over) = 0;
 

@@ -56,8 +56,8 @@ std::string to_string(const Exit& exit) {
              : fmt::format("ended by signal {} ({})", exit.signal, ::strsignal(exit.signal));
 }
 
-Process::Process(std::span<const std::string> command, Variables variables)
-    : out(STDOUT_FILENO), err(STDERR_FILENO) {
+Process::Process(std::span<const std::string> command, Variables variables, const Outlet& outlet)
+    : out(outlet, STDOUT_FILENO), err(outlet, STDERR_FILENO) {
   variables[launcher_variable] = line.name();
   const Fd out_end = out.take_write_end();
   const Fd err_end = err.take_write_end();

@@ -32,7 +32,7 @@ std::string to_string(const Exit& exit);
 class Process {
  public:
   /// Throws UsageError if there is no such program.
-  Process(std::span<const std::string> command, Variables variables);
+  Process(std::span<const std::string> command, Variables variables, const Outlet& outlet);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/check.hpp"
-#include "base/units.hpp"
+#include "base/user_key.hpp"
 
 namespace regroup::tools {
 namespace {
@@ -20,17 +20,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view prefix = "run-";
-
-fs::path parent_folder() {
-  return fs::absolute(fs::temp_directory_path() / fmt::format("regroup-{}", ::geteuid()));
-}
-
-/// Anyone may have made a folder or a link of that name first.
-bool is_private(const fs::path& folder) {
-  struct stat status {};
-  return ::lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
-         status.st_uid == ::geteuid() && (status.st_mode & 077) == 0;
-}
 
 /// Names sort by time.
 std::string new_name() {
@@ -61,11 +50,7 @@ Fd try_lock(const fs::path& folder, int kind) {
 }  // namespace
 
 ScratchFolder::ScratchFolder() {
-  const fs::path parent = parent_folder();
-  ::mkdir(parent.c_str(), 0700);
-  if (!is_private(parent)) {
-    throw std::runtime_error(quote(parent.string()) + " is not a folder of this user's alone");
-  }
+  const fs::path parent = private_temporary_folder();
   path_ = parent / new_name();
   fs::create_directory(path_);
   lock_ = try_lock(path_, LOCK_SH);
@@ -79,8 +64,7 @@ ScratchFolder::ScratchFolder() {
 }
 
 fs::path ScratchFolder::latest() {
-  const fs::path parent = parent_folder();
-  const auto folders = is_private(parent) ? newest_first(parent) : std::vector<fs::path>();
+  const std::vector<fs::path> folders = newest_first(private_temporary_folder());
   require(!folders.empty(), "name the job's run folder; no job has run here without one");
   return folders.front();
 }

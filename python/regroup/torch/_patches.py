@@ -7,9 +7,12 @@ Training, these only count what is made.
 
 from __future__ import annotations
 
+import builtins
 import functools
 import gc
 import itertools
+import sys
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -135,6 +138,19 @@ def _noting_copy(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _noting_exit(original: Callable[..., object]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def wrapper(*arguments: object, **keywords: object) -> None:
+        try:
+            original(*arguments, **keywords)
+        except SystemExit as error:
+            if _session.has_joined() and threading.current_thread() is threading.main_thread():
+                _session.current().exit = error
+            raise
+
+    return wrapper
+
+
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if (training := _session.training()) is not None:
         training._guards.before_any_step(optimizer)
@@ -151,6 +167,9 @@ def install() -> None:
 @functools.cache
 def install_for_training() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
+    for owner in (sys, builtins):
+        if hasattr(owner, "exit"):
+            vars(owner)["exit"] = _noting_exit(owner.exit)
     _wrap(DistributedDataParallel, "_pre_forward", "before_ddp_forward")
     _wrap(DistributedDataParallel, "_post_forward", "after_ddp_forward")
     for name in ("_pre_forward", "_post_forward"):  # torch.compile cannot trace what they call.

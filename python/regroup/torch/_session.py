@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from regroup import Job, MeshShape, Options, Recovery, StepAborted, Terminated, UsageError
+from regroup import Job, MeshShape, Options, Recovery, StepAborted, Terminated, UsageError, errors
 from regroup.torch._replay import StartUpRecord
 from regroup.torch._work import Works
 
@@ -36,6 +36,7 @@ class Stage(enum.Enum):
 
 class Session:
     def __init__(self, options: Options) -> None:
+        options.save_without_rank_zero = True
         self.job = Job.join(options)
         if "RANK" in os.environ:
             os.environ["RANK"] = str(self.job.rank)  # A spare's was only a guess.
@@ -45,7 +46,8 @@ class Session:
         self.training: Training | None = None
         self.fault: StepAborted | None = None  # The first that an operation has met since recovery.
         self.refusal: UsageError | None = None  # Likewise, in the body that is running.
-        self.is_exiting_badly = False
+        self.exit: SystemExit | None = None
+        """The script's own, since its last call began. An exit handler has no other way to it."""
         self.groups: dict[str, dist.ProcessGroup] = {}  # Of the mesh, by name.
         self.is_wrapping = False  # In the constructor of DistributedDataParallel.
         self.stand_in: tuple[int, int] | None = None
@@ -111,8 +113,8 @@ class Session:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        failed = self.is_exiting_badly or (error is not None and not is_clean_exit(error))
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None) or self.exit
+        failed = error is not None and not is_clean_exit(error)
         # A program that cannot recover ends the job. If it died too, the launcher would start
         # replacements that have nothing to join.
         gave_up = self.fault is not None and self.training is None
@@ -120,17 +122,17 @@ class Session:
             self._stop(error)
         if not failed and self.training and (refusal := self.training._refusal_at_exit()):
             self._leave_refused(f"UsageError: {refusal}")
-        if failed and not gave_up:
-            self.job.abandon()
-        else:
-            self.job.finish()
+        with self.at(Stage.library):
+            if error is not None and failed and not gave_up:
+                self.job.fail(errors._describe(error))
+            else:
+                self.job.finish()
         self.works.close()
 
     def _leave_refused(self, message: str) -> None:
         """The script has ended well, and an exit handler has no other way to change its status."""
         sys.stdout.flush()
         print(message, file=sys.stderr, flush=True)
-        self.job.request_stop(message)
         self.job.abandon()
         os._exit(1)
 

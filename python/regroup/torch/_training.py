@@ -22,6 +22,7 @@ from regroup.torch._protected import ProtectedState, Target
 from regroup.torch._replay import MAX_OPERATIONS
 from regroup.torch._session import Stage
 from regroup.torch._settings import Settings
+from regroup.torch._signals import Signals
 from regroup.torch._step import Step
 
 
@@ -47,6 +48,7 @@ class Training:
         self._state = ProtectedState(self.job)
         self._settings = Settings(self.job, self._state, microbatches, seed)
         self._guards = Guards(self)
+        self._signals = Signals(self._session)
         self._data = Data(self)
         self._section_writes = SectionWrites()
         self._hooks: list[regroup.Registration] = []
@@ -192,16 +194,23 @@ class Training:
 
     @contextlib.contextmanager
     def _driving(self) -> Iterator[None]:
-        self._voted_on = None
+        self._voted_on = self._session.exit = None
+        if self._state.is_declared:
+            self._signals.guard_handlers()
+            self.job.handle_signals()
         try:
             with self._session.at(Stage.library):
                 yield
         except SystemExit as error:
-            self._session.is_exiting_badly = not _session.is_clean_exit(error)
+            if not isinstance(error, regroup.Terminated) and not error.code:
+                error.code = 1  # Status 0 means finished, and this call has not.
+            self._session.exit = error
             raise
         except Exception:
             self._reset_wrappers()  # The script may catch it, and go on.
             raise
+        finally:
+            self._signals.deliver()
 
     @contextlib.contextmanager
     def _running(self, stage: Stage) -> Iterator[None]:
@@ -210,6 +219,7 @@ class Training:
         self._attempts += 1
         with session.at(stage), session.stopping_if_refused():
             try:
+                self._signals.deliver()
                 yield
             except Exception as error:
                 # PyTorch's C++ turns what a back end raises into errors of its own.

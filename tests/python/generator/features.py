@@ -378,7 +378,7 @@ class _Writer:
 
         if not self._is_sharded and self._errs("gradients never cleared"):
             pass
-        elif self._errs("gradients carried between steps"):
+        elif not self._has_scaler and self._errs("gradients carried between steps"):
             update = ["if step.number % 2 == 0:", *(f"    {each}" for each in update + clears)]
         elif not self._is_sharded and self._errs("zero_grad overtakes on_update"):
             update = [*(f"step.on_update(lambda: {each})" for each in steps), *clears]

@@ -1,0 +1,114 @@
+#include "launcher/outlet.hpp"
+
+#include <fmt/chrono.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "base/posix.hpp"
+#include "regroup/logging.hpp"
+
+namespace regroup::tools {
+namespace {
+
+constexpr auto patience_with_reader = std::chrono::minutes(1);
+
+/// If the reader has gone, the job goes on without it.
+void write_all(int fd, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = ::write(fd, text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(written);
+    } else if (pollfd ready{fd, POLLOUT, 0}; errno != EAGAIN || ::poll(&ready, 1, -1) <= 0) {
+      return;
+    }
+  }
+}
+
+/// As the log's own writer would put it.
+std::string log_line(LogLevel level, std::string_view line) {
+  constexpr std::array names{"debug", "info", "warning", "error"};
+  timespec now{};
+  ::clock_gettime(CLOCK_REALTIME, &now);
+  return fmt::format("{:%H:%M:%S}.{:03} regroup {}: {}\n", fmt::localtime(now.tv_sec),
+                     now.tv_nsec / 1'000'000, names.at(static_cast<std::size_t>(level)), line);
+}
+
+}  // namespace
+
+/// The thread and the log share it, and so can outlive the outlet.
+struct Outlet::Queue {
+  void add(int target, std::string text) {
+    const std::lock_guard lock(mutex);
+    if (bytes + text.size() > max_waiting_bytes) {
+      dropped_bytes += text.size();
+      return;
+    }
+    if (const std::size_t dropped = std::exchange(dropped_bytes, 0); dropped != 0) {
+      text.insert(0, fmt::format("[{} bytes are left out here, as nobody was reading]\n", dropped));
+    }
+    bytes += text.size();
+    texts.emplace_back(target, std::move(text));
+    changed.notify_all();
+  }
+
+  void serve() {
+    std::unique_lock lock(mutex);
+    while (true) {
+      changed.wait(lock, [&] { return is_closed || !texts.empty(); });
+      if (texts.empty()) return;
+      const auto [target, text] = std::move(texts.front());
+      texts.pop_front();
+      lock.unlock();
+      write_all(target, text);
+      lock.lock();
+      bytes -= text.size();
+      changed.notify_all();
+    }
+  }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::pair<int, std::string>> texts;
+  std::size_t bytes = 0;  ///< Including those that are being written.
+  std::size_t dropped_bytes = 0;
+  bool is_closed = false;
+};
+
+Outlet::Outlet()
+    : queue_(std::make_shared<Queue>()),
+      thread_(start_thread("regroup-output", [queue = queue_] { queue->serve(); })) {
+  set_log_sink([queue = queue_](LogLevel level, std::string_view line) {
+    queue->add(STDERR_FILENO, log_line(level, line));
+  });
+}
+
+Outlet::~Outlet() {
+  std::unique_lock lock(queue_->mutex);
+  queue_->is_closed = true;
+  queue_->changed.notify_all();
+  for (std::size_t before = queue_->bytes; before != 0; before = queue_->bytes) {
+    const auto has_moved = [&] { return queue_->bytes != before; };
+    // The log then stays with the queue, since a line of its own would block too.
+    if (!queue_->changed.wait_for(lock, patience_with_reader, has_moved)) {
+      thread_.detach();
+      return;
+    }
+  }
+  lock.unlock();
+  set_log_sink({});
+  thread_.join();
+}
+
+void Outlet::write(int target, std::string text) const {
+  if (!text.empty()) queue_->add(target, std::move(text));
+}
+
+}  // namespace regroup::tools
