@@ -93,7 +93,8 @@ typedef struct regroup_job regroup_job;
 REGROUP_API regroup_status regroup_join(const char* const* settings, regroup_job** job);
 
 /* Frees the job. With REGROUP_OK it first waits for the other ranks to finish. With any other
- * `status` it leaves at once, which they take for a death. `job` may be null. */
+ * `status` it leaves as Job::fail() does, once the state that it holds is safe. `job` may be null.
+ */
 REGROUP_API void regroup_leave(regroup_job* job, regroup_status status);
 
 REGROUP_API int regroup_rank(const regroup_job* job);

@@ -159,6 +159,7 @@ Answer Coordinator::command(const Command& command, Time now) {
       ++memo_.restarts;
       return answer;
     case Command::Verb::abandon:
+      if (memo_.has_stepped) return {false, "the job is training, and goes on"};
       finish({Reason::failed, "a worker reports wrong usage"});
       return answer;
     case Command::Verb::status: break;

@@ -363,6 +363,7 @@ void Coordinator::finish(End end) {
         fmt::format("; the steps after the last checkpoint, up to {}, are lost", furthest_step_);
     end.save = has_sleepers_;
   }
+  if (end.reason == Reason::mismatch || end.reason == Reason::failed) end.save = memo_.has_stepped;
   for (const auto& [id, member] : members_) {
     send(id, member.participant || member.rank >= 0 ? end : End::of_spare());
   }

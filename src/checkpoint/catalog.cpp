@@ -108,13 +108,13 @@ void prune(const fs::path& root, int keep) {
   // Until one has to make way, a published checkpoint can be taken at its word.
   const bool is_crowded = std::cmp_greater(catalog.folders.size(), keep);
   int kept = 0;
-  std::int64_t best_step = 0;
+  Id best;
   for (const Id& id : catalog.folders) {
     const fs::path folder = root / folder_name(id);
     const bool is_trusted = !is_crowded && fs::exists(folder / summary_name);
     const bool is_surplus = kept == keep;
     const bool is_kept = !is_surplus && !catalog.is_revoked(id) && (is_trusted || is_sound(folder));
-    if (is_kept && ++kept == 1) best_step = id.step;
+    if (is_kept && ++kept == 1) best = id;
 
     if (fs::is_symlink(folder)) continue;  // What it leads to is someone else's.
     const std::vector<std::string> files = sweep(folder);
@@ -122,8 +122,8 @@ void prune(const fs::path& root, int keep) {
     if (is_kept || is_being_written) continue;
     if (!is_surplus && !(kept > 0 && is_leftover(folder, files))) continue;
     // A launch has passed it over, perhaps for a moment's error, and is not yet as far again.
-    if (id.step > best_step && !catalog.is_revoked(id) && fs::exists(folder / summary_name))
-      continue;
+    const bool is_ahead = id.run < best.run && id.step > best.step;
+    if (is_ahead && !catalog.is_revoked(id) && fs::exists(folder / summary_name)) continue;
     // A roll-back since the listing may have revoked the better ones, and gone back to this one.
     if (Catalog(root).revocations != catalog.revocations) return;
     remove_checkpoint(folder, files);

@@ -39,7 +39,10 @@ std::optional<std::int64_t> best_published_step(const fs::path& root) {
   return std::nullopt;
 }
 
-/// Megatron keeps a file of the same name. Ours names a step that we have saved here.
+constexpr const char* tracker_mark = ".regroup/tracker";
+
+/// Megatron keeps a file of the same name. Ours names a step that is saved here, or one that has
+/// been removed since we left a mark.
 bool has_foreign_tracker(const fs::path& root) {
   if (!fs::exists(root / tracker_name)) return false;
   const auto is_megatrons = [](const std::string& name) {
@@ -49,13 +52,16 @@ bool has_foreign_tracker(const fs::path& root) {
   std::string text;
   std::getline(std::ifstream(root / tracker_name), text, '\0');
   const auto is_named = [&](const Id& id) { return text == fmt::format("{}\n", id.step); };
-  return !text.empty() && std::ranges::none_of(Catalog(root).folders, is_named);
+  return !text.empty() && !(text.ends_with('\n') && fs::exists(root / tracker_mark)) &&
+         std::ranges::none_of(Catalog(root).folders, is_named);
 }
 
 /// With no lock, our rename may overwrite a later publisher's. Whoever renames last therefore looks
 /// again, and leaves the right step. The bound is harmless, since the tracker is only a hint.
 void update_tracker(const fs::path& root) {
   if (has_foreign_tracker(root)) return;
+  make_folder((root / tracker_mark).parent_path());
+  std::ofstream(root / tracker_mark).close();
   std::optional<std::int64_t> step = best_published_step(root);
   for (int round = 0; round < 16; ++round) {
     if (step) {

@@ -124,6 +124,7 @@ void Job::Impl::attempt_task(const Body& body) {
     act_on(error.finding());
     // Even a mild error may have cut a roll-forward short, which peers count on.
     if (recovery_ || machine_.task() == Task::update || machine_.task() == Task::adopt) {
+      is_torn_ = true;
       throw Terminated(
           Reason::failed,
           fmt::format("the device has failed in a recovery or an update: {}", error.what()));
@@ -189,7 +190,7 @@ void Job::Impl::interrupt(const StepAborted& aborted) {
 void Job::Impl::note_position() {
   const std::int64_t step = machine_.position().step;
   if (!machine_.is_admitted() || committed_step_ == step) return;
-  // The coordinator must not take a job that has trained for one that may start afresh.
+  // Neither coordinator nor launcher must take a job that has trained for one that has not.
   if (committed_step_.exchange(step) == 0) client_->send(pulse());
 }
 

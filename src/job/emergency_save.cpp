@@ -8,6 +8,8 @@
 #include "base/log.hpp"
 #include "base/units.hpp"
 #include "job/job_impl.hpp"
+#include "mesh/group_rule.hpp"
+#include "protocol/exposure.hpp"
 
 namespace regroup {
 
@@ -139,7 +141,14 @@ bool Job::Impl::is_intact() {
 }
 
 bool Job::Impl::owes_last_step() const {
-  return !options_.checkpoint_dir.empty() && can_save() && !catching_up() && saved_step_ != step();
+  const bool is_wanted = !options_.checkpoint_dir.empty() || thrown_;  // Which the program caught.
+  return is_wanted && can_save() && !catching_up() && saved_step_ != step();
+}
+
+bool Job::Impl::holds_last_copy() const {
+  return can_save() && fits(state_view_.shape, state_view_.world()) &&
+         loses_state(state_view_, declaration_.states, options_.replicas,
+                     [&](MemberId id) { return id == member_; });
 }
 
 /// Writes all that it holds, under the position that others are likeliest to have as well.
@@ -180,13 +189,18 @@ void Job::Impl::conclude(const Terminated& ending, bool must_save) {
     const bool is_unsaved = said->lacks_rank_zero && options_.save_without_rank_zero;
     must_save = has_folder ? !archive_->has_step(step()) : must_save || said->save || is_unsaved;
   }
+  // It is the first to know, or ends for a reason of its own.
+  if (!said && !gate_.device_is_stuck()) {
+    must_save = must_save || (reason == Reason::mismatch && can_save()) ||
+                (reason == Reason::failed && holds_last_copy());
+  }
   if (must_save && !saved_in_) {
     save_alone(std::min(options_.grace_period,
                         reason == Reason::stopped ? Duration::max() : options_.heartbeat_timeout));
   }
 
   ending_ = ending;
-  const bool may_have_saved = reason == Reason::stopped || must_save;
+  const bool may_have_saved = reason == Reason::stopped || must_save || is_in_new_folder_;
   if (may_have_saved && step() > 0) emergency_archive();
   const auto saved = archive_ && may_have_saved ? archive_->describe_best() : std::nullopt;
   const std::string how = is_in_new_folder_ && archive_ ? "to resume, give --checkpoint-dir " +

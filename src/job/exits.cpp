@@ -20,9 +20,10 @@ void Job::Impl::finish() noexcept {
   try {
     if (const auto ending = latch_.ending()) return note_end(*ending);
     reach(Point::finish);
+    if (thrown_ && owes_last_step()) save_alone(Duration::zero());
     try {
       gate_.drain();
-      if (owes_last_step() && is_intact()) save_checkpoint(state_view_);
+      if (archive_ && owes_last_step() && is_intact()) save_checkpoint(state_view_);
     } catch (const StepAborted&) {
       gate_.quiesce();  // The report carries the fault.
     }

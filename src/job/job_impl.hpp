@@ -281,6 +281,7 @@ class Job::Impl {
   bool can_save() const;
   bool is_intact();
   bool owes_last_step() const;
+  bool holds_last_copy() const;
   void save_alone(Duration patience) noexcept;
   void conclude(const Terminated& end, bool must_save);
   [[noreturn]] void end(const Terminated& end);

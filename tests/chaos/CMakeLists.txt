@@ -16,7 +16,9 @@ regroup_test(chaos_test LABEL chaos
   SOURCES
     checkpoint_test.cpp
     commit_point_test.cpp
+    endings_test.cpp
     faults_test.cpp
+    folder_test.cpp
     memory_test.cpp
     launcher_test.cpp
     membership_test.cpp

@@ -135,13 +135,13 @@ TEST(Trainer, ResumesFromALastGaspAtAnotherSize) {
 
 // Periodic checkpoints.
 
-/// Leaves checkpoints of steps 4, 8 and 12 of a job of 14.
+/// Leaves checkpoints of steps 4, 8 and 12, and a job that has 14 to do.
 void train_with_checkpoints(Scenario& job) {
   job.config.flags = periodic;
-  job.config.program = worker(14);
   job.launch();
   job.expect_success();
   ASSERT_EQ(tracker(job), "12\n");
+  job.config.program = worker(14);
   fs::remove(job.folder() / "result");
 }
 
@@ -211,8 +211,9 @@ TEST(Checkpoint, AWriterThatDiesLeavesOnlyWholeOnesPublished) {
       {.inject = "kill@rank=1,step=8,point=checkpoint", .flags = periodic, .program = worker(14)});
   job.launch();
   job.expect_success();
-  EXPECT_EQ(tracker(job), "12\n");
-  expect_resume_after(job, 12, 2);
+  EXPECT_EQ(tracker(job), "14\n");
+  job.config.program = worker(16);
+  expect_resume_after(job, 14, 2);
 }
 
 TEST(Checkpoint, AFullDiskLeavesTrainingRunningAndOlderOnesWhole) {
@@ -279,7 +280,7 @@ TEST(RollBack, WithAReplacementStaysInItsCallOfRun) {
 TEST(RollBack, FromTheClosingSectionIsLeftToTheNextLaunch) {
   Scenario job({.inject = "kill@rank=1,step=15,point=section",
                 .flags = periodic + Words{"--replicas", "1"},
-                .program = worker(14)});
+                .program = worker(14, {"--run-length", "7"})});  // The second run saves no end.
   job.launch();
   job.expect_exit(75);
   expect_resume_after(job, std::stoll(tracker(job)), 4);
@@ -331,7 +332,7 @@ TEST(RollBack, APrecisionErrorThatReturnsEndsTheJobWithItsCause) {
 TEST(Retry, AnAbortThatReturnsEndsTheJobWithItsCause) {
   Scenario job({.quirks = {"--abort-at", "5", "--times", "100"}});
   job.launch();
-  job.expect_exit(1);
+  job.expect_exit(75);
   EXPECT_GE(occurrences(job.output(), "step 5 has failed 4 times"), 1);
   EXPECT_GE(occurrences(job.output(), "a bad batch"), 1);
 }

@@ -90,10 +90,11 @@ TEST(TornCopy, IsNeverSaved) {
   Scenario job({.workers = 1, .flags = saving, .quirks = committing + Words{"--tear-at", "6"}});
   job.launch();
   job.expect_exit(1);
+  EXPECT_EQ(job.saved_step(), 4);  // The end of the first run.
+  EXPECT_GE(occurrences(job.output(), "up to 5, are lost"), 1);
   job.config.quirks = committing;
   job.launch();
   job.expect_exit(0);
-  EXPECT_EQ(occurrences(job.output(), "loaded"), 0);
 }
 
 }  // namespace

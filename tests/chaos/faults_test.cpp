@@ -48,7 +48,6 @@ const std::vector<Route> routes{
     {"last_publish", "step=12,point=publish"},
     {"closing_vote", "step=13,point=voted"},
     {"closing_section", "step=13,point=section"},
-    {"finish", "point=finish"},
 };
 
 Config config_for(const std::string& kind, int victim, const std::string& route_name) {
@@ -113,8 +112,8 @@ INSTANTIATE_TEST_SUITE_P(ChosenPoints, OtherFault,
                                          Case{"receive", 1, "crash"}, Case{"join", 1, "freeze"},
                                          Case{"collective", 0, "freeze"},
                                          Case{"voted", 2, "freeze"}, Case{"donate", 1, "freeze"},
-                                         Case{"finish", 1, "freeze"}, Case{"compute", 0, "hang"},
-                                         Case{"update", 1, "hang"}, Case{"report", 2, "hang"},
+                                         Case{"compute", 0, "hang"}, Case{"update", 1, "hang"},
+                                         Case{"report", 2, "hang"},
                                          Case{"start_up_section", 1, "abort"},
                                          Case{"start", 0, "abort"}, Case{"collective", 1, "abort"},
                                          Case{"voted", 0, "abort"}, Case{"update", 2, "abort"},
@@ -187,7 +186,8 @@ TEST(Faults, AllButOneDieDuringShutDown) {
   job.await_output("point=finish", 3);
   job.signal_rank(1, SIGKILL);
   job.signal_rank(2, SIGKILL);
-  job.expect_success();
+  job.expect_exit(1);  // Nobody knows what they had left to do.
+  job.expect_reference_result();
 }
 
 TEST(Faults, RanksWithNoMicrobatchTakePart) {

@@ -101,10 +101,19 @@ TEST(Launch, NodeZeroOutlastsItsWorkersAndAnotherNodeReportsItsOwnLoss) {
   job.expect_exits({2}, 1);
 }
 
-TEST(Launch, WrongUsageOnOneNodeEndsTheJob) {
+TEST(Launch, WrongUsageOnANodeThatComesLateEndsOnlyThat) {
   Nodes job("1:2", on_loopback({.workers = 1, .program = endless}));
   job.launch_node(0);
   job.await_step(1);
+  job.config.quirks = {"--no-such-option"};
+  job.launch_node(1);
+  job.expect_exits({1}, 2);
+  job.expect_success_on({0});
+}
+
+TEST(Launch, WrongUsageOnAFoundingNodeEndsTheJob) {
+  Nodes job("2", on_loopback({.workers = 1, .program = endless}));
+  job.launch_node(0);
   job.config.quirks = {"--no-such-option"};
   job.launch_node(1);
   job.expect_exits({1}, 2);

@@ -28,13 +28,15 @@ TEST(Launcher, PrefixesFollowTheRankThroughAShrink) {
   EXPECT_EQ(occurrences(job.output(), "[1] ran closing"), 1);
 }
 
-TEST(Launcher, CtrlCStopsEverything) {
+TEST(Launcher, ASecondCtrlCKillsEverything) {
   Scenario job({.inject = "freeze@rank=1,step=5",
                 .restarts = 3,
                 .flags = {"--spares", "1"},
                 .program = shell(R"(sleep 600 & exec "$0" "$@")") + worker(0)});
   job.launch();
   job.await_output("injecting");
+  job.launcher().signal(SIGINT);
+  job.await_output("press Ctrl-C again");
   job.launcher().signal(SIGINT);
   job.expect_exit(1);
   EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
@@ -128,7 +130,7 @@ TEST(Launcher, AFailureAfterTheJobIsReported) {
 TEST(Launcher, AFailureAfterTheLastStepIsReportedThoughItComesBeforeTheJobsEnd) {
   Scenario job({.workers = 2, .program = raw({"parting", "failed-save"})});
   job.launch();
-  job.await_output("exited with status 1");
+  job.await_output("an exception ends the program");
   job.finish();
   job.expect_exit(1);
 }
@@ -159,11 +161,12 @@ TEST(Launcher, AReplacementThatCannotBeStartedEndsNobodyElse) {
 TEST(Launcher, AStopEndsAJobInWhichEveryRankHangs) {
   Scenario job({.workers = 2,
                 .inject = "hang@rank=0,step=3;hang@rank=1,step=3",
-                .flags = {"--grace-period", "400ms"}});
+                .flags = {"--grace-period", "3s"}});
   job.launch();
   job.await_output("injecting", 2);
   EXPECT_EQ(job.ctl("stop"), 0);
-  job.expect_exit(1);
+  job.expect_exit(75);
+  EXPECT_EQ(job.saved_step(), 2);
 }
 
 TEST(Launcher, KillsWhatOutlastsTheGracePeriod) {

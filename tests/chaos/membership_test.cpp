@@ -417,15 +417,6 @@ TEST(Leave, IsADeathWhereHandlersAreOff) {
   EXPECT_GE(occurrences(job.output(), "ended by signal 15"), 1);
 }
 
-TEST(Leave, WithNowhereToSaveIsAFailure) {
-  Scenario job({.program = worker(0)});
-  job.launch();
-  job.await_world(4);
-  job.launcher().signal(SIGTERM);
-  job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "no checkpoint folder"), 1);
-}
-
 TEST(Leave, WithinTheGracePeriodAlthoughARankHangs) {
   Scenario job({.inject = "hang@rank=1,step=5", .flags = saving + Words{"--grace-period", "5s"}});
   job.launch();

@@ -128,7 +128,7 @@ TEST(Memory, TheOnlyCopyWithNoCheckpointEndsTheJob) {
 }
 
 TEST(Memory, AMajorityOfCopiesOutvotesOneThatHasDiverged) {
-  Scenario job({.inject = "diverge@rank=1,step=5,state=optimizer/exp_avg",
+  Scenario job({.inject = "diverge@rank=1,step=4,point=commit,state=optimizer/exp_avg",
                 .flags = {"--replicas", "3", "--compare-every", "4"},
                 .program = large_worker()});
   expect_repaired_in_place(job);

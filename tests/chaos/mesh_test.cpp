@@ -61,7 +61,7 @@ TEST(MeshShrinks, BelowOneCopyBeforeTheJobKnowsItsMeshIsAFailure) {
       {.workers = 2, .inject = "kill@rank=1,point=section", .program = raw({"late-mesh"})});
   job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "nothing was saved"), 1);
+  EXPECT_GE(occurrences(job.output(), "no step was committed"), 1);
 }
 
 TEST(MeshShrinks, DuringStartUp) {

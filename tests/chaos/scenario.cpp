@@ -228,6 +228,17 @@ std::set<pid_t> Scenario::pids_at(std::int64_t step) const {
   return pids;
 }
 
+std::int64_t Scenario::saved_step() const {
+  std::int64_t best = 0;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder_.path())) {
+    const std::string name = entry.path().filename();
+    if (!entry.is_directory() || !name.starts_with("step-")) continue;
+    Process verify({program("regroup"), "checkpoint", "verify", entry.path()}, {}, folder_);
+    if (verify.wait() == 0) best = std::max<std::int64_t>(best, std::stoll(name.substr(5)));
+  }
+  return best;
+}
+
 void Scenario::expect_exit(int status) {
   EXPECT_EQ(launcher().wait(), status);
   EXPECT_EQ(launcher().session(), std::vector<pid_t>{}) << "processes are left";

@@ -120,6 +120,9 @@ class Scenario {
   /// The processes that have committed that step.
   std::set<pid_t> pids_at(std::int64_t step) const;
 
+  /// The furthest step that has a whole checkpoint anywhere beneath the folder, or 0.
+  std::int64_t saved_step() const;
+
   // Judging.
 
   /// Waits for the launcher, and expects that status, every injection fired, no process left, and

@@ -25,7 +25,7 @@ TEST(Schedule, IsAFunctionOfTheSeed) {
   }
   EXPECT_EQ(alike, 0);
   // A replay command must mean the same on another machine.
-  EXPECT_EQ(spell(draw_burst({}, 7, 1, false).blows), "hang@commit bitflip@publish");
+  EXPECT_EQ(spell(draw_burst({}, 7, 1, false).blows), "leave@commit bitflip@publish");
 }
 
 TEST(Schedule, ReachesEveryKindAndPoint) {
@@ -39,11 +39,13 @@ TEST(Schedule, ReachesEveryKindAndPoint) {
     for (const Blow& blow : burst.blows) {
       kinds.insert(blow.kind);
       moments.insert(blow.moment);
-      EXPECT_TRUE(blow.moment || blow.kind == Kind::kill || blow.kind == Kind::freeze);
+      EXPECT_TRUE(blow.moment || blow.kind == Kind::kill || blow.kind == Kind::freeze ||
+                  strikes_the_job(blow.kind));
     }
   }
   EXPECT_EQ(kinds.size(), Menu().kinds.size());
-  EXPECT_EQ(moments.size(), static_cast<std::size_t>(Point::finish) + 2);
+  EXPECT_EQ(moments.size(),
+            static_cast<std::size_t>(Point::finish) + 1);  // All but that, and `random`.
   EXPECT_NEAR(steps / 1000.0, Menu().every, 1);
 }
 

@@ -49,6 +49,14 @@ Settings parse(int argc, char** argv) {
       {"--commit", 0},         // The body calls Step::commit(), and is its own update.
       {"--tear-at", 0},        // The last rank throws in that update, in generation 0.
       {"--run-length", 0},     // The steps in each call of run(). It writes state between calls.
+      {"--bad-sample", -1},    // Whoever gets this microbatch throws.
+      {"--oom-at", 0},         // The last rank runs out of memory in this step, `--times` times.
+      {"--mismatch-at", 0},    // In this step the last rank calls another collective than the rest.
+      {"--part-after", 0},     // After its run to this step, the last rank...
+      {"--parting", -1},       // ...calls exit() with this status; or -1 throws, or -2 returns.
+      {"--all-part", 0},       // All ranks do so.
+      {"--catch", 0},          // It catches what its steps throw, and ends with 0.
+      {"--chatter", 0},        // Prints a line in each step, with no flush.
       {"--extra-state", 0},    // Declares state that others lack.
       {"--extra-group", 0},    // Likewise a group.
       {"--disk-full", 0},      // No file can be synced.
@@ -109,18 +117,27 @@ class Trainer {
     build_optimizers();
   }
 
-  void train() {
+  /// False if it has left early.
+  bool train() {
     const auto body = [this](Step& step) { compute(step); };
     const int length = get("--run-length");
     for (int last = length; length > 0 && last < get("--steps"); last += length) {
       job_.run(last, body);
       ++runs_[0];
+      if (last != get("--part-after") || !(is_last_rank() || get("--all-part") != 0)) continue;
+      if (get("--parting") >= 0) std::exit(get("--parting"));
+      if (get("--parting") == -1) throw std::runtime_error("a bad evaluation");
+      return false;
     }
-    if (get("--steps") > 0) return job_.run(get("--steps"), body);
+    if (get("--steps") > 0) {
+      job_.run(get("--steps"), body);
+      return true;
+    }
     for (std::int64_t last = round; cursor_[final_step] == 0 || last <= cursor_[final_step];
          last += round) {
       job_.run(last, body);
     }
+    return true;
   }
 
   /// Every rank writes the same bytes, so the file is there if any survives.
@@ -223,6 +240,7 @@ class Trainer {
     const bool open_ended = get("--steps") == 0;
     std::array<std::int64_t, 2> sums{0, open_ended && ::access("finish", F_OK) == 0 ? 1 : 0};
     for (const MicrobatchId id : step.microbatches()) {
+      if (id >= 0 && id == get("--bad-sample")) throw std::runtime_error("a truncated image");
       backward(step, id);
       if (id != no_microbatch) sums[0] += hash(id);
     }
@@ -268,7 +286,10 @@ class Trainer {
   }
 
   void misbehave(std::int64_t step) {
+    if (get("--chatter") != 0) std::printf("computing step %ld\n", step);
     if (!is_last_rank()) return;
+    if (step == get("--oom-at") && settings_["--times"]-- > 0) throw std::bad_alloc();
+    if (step == get("--mismatch-at")) job_.world().barrier();
     if (step == get("--throw-at") && job_.generation() == 0)
       throw std::runtime_error("a bad batch");
     if (step == get("--exit-at") && job_.world_size() == job_.options().world_size) std::_Exit(0);
@@ -366,8 +387,12 @@ void run(const Settings& settings) {
   options.handle_signals = settings.at("--signals") != 0;
   Job job = Job::join(options);
   Trainer trainer(job, settings);
-  trainer.train();
-  trainer.save();
+  try {
+    if (trainer.train()) trainer.save();
+  } catch (const std::runtime_error& error) {
+    if (settings.at("--catch") == 0) throw;
+    say(error.what());
+  }
 }
 
 }  // namespace

@@ -112,7 +112,7 @@ TEST(Doubles, AnUncontainedErrorKeepsTheDeviceOut) {
   job.config.restarts = 1;
   job.config.environment["HIGH_AVAILABILITY"] = "recover";
   job.launch();
-  job.expect_exit(1);
+  job.expect_exit(75);
   expect_acted(job);
   EXPECT_THAT(job.output(), HasSubstr("the device has failed: Xid 95"));
   EXPECT_THAT(job.output(), HasSubstr("the job refused this member: device '0000:01:00.0'"));

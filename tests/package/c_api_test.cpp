@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cmath>
+#include <filesystem>
 #include <functional>
 #include <thread>
 
@@ -211,6 +212,29 @@ TEST(CApi, WhatFollowsTheCommitPointRunsOnce) {
     EXPECT_THAT(updates, ElementsAre(1, 2, 3));
     EXPECT_EQ(regroup_generation(job), 1U);
   });
+}
+
+TEST(CApi, ABodyThatFailsLeavesItsLastStepSaved) {
+  const std::string folder = testing::TempDir() + "regroup-c-api-" + std::to_string(::getpid());
+  const std::string saving = "REGROUP_CHECKPOINT_DIR=" + folder;
+  Ints begun;
+  for (const std::int32_t bad_step : {4, 0}) {
+    const std::array<const char*, 2> settings{saving.c_str()};
+    regroup_job* job = nullptr;
+    regroup_group* world = nullptr;
+    std::int32_t sum = 0;
+    ASSERT_EQ(regroup_join(settings.data(), &job), REGROUP_OK) << regroup_last_error();
+    EXPECT_OK(regroup_mesh_group(job, "world", &world));
+    EXPECT_OK(regroup_protect(job, "sum", &sum, 1, int32, REGROUP_REWOUND, world, REGROUP_HOST));
+    auto body = [&](regroup_step* step) {
+      sum += begun.emplace_back(regroup_step_number(step));
+      return begun.back() == bad_step ? REGROUP_FAILED : REGROUP_OK;
+    };
+    regroup_leave(job, regroup_run(job, 5, call<decltype(body), regroup_step*>, &body));
+    EXPECT_EQ(sum, bad_step == 0 ? 15 : 6);
+  }
+  EXPECT_THAT(begun, ElementsAre(1, 2, 3, 4, 4, 5));
+  std::filesystem::remove_all(folder);
 }
 
 TEST(CApi, ASectionSaysThatItRan) {

@@ -186,7 +186,7 @@ class _Workers:
         try:
             Path(f"{os.getpid()}.result").write_bytes(pickle.dumps(self._program()))
         except SystemExit as error:
-            status = error.code or 0
+            status = 1 if isinstance(error.code, str) else error.code or 0
             print(f"{type(error).__name__}: {error}")
         except BaseException as error:  # noqa: BLE001
             status, sys.last_value = 1, error

@@ -324,6 +324,7 @@ bool Director::on_exit(const Process& worker, const Exit& exit, bool job_is_over
   const bool has_left = news.end == Terminated::Reason::drained;
   restarts_left_ = std::max(restarts_left_ - 1, 0);
   furthest_call_ = std::max(furthest_call_, news.reached);
+  has_finished_ = has_finished_ || (news.end == Terminated::Reason::finished && news.rank >= 0);
   if (doomed_.erase(worker.pid()) != 0) {
     if (news.rank >= 0) killed_at_ = std::max(killed_at_.value_or(news.reached), news.reached);
     return has_left;

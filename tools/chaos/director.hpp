@@ -41,7 +41,7 @@ class Director : public Overseer {
   bool conclude();
 
   /// Whether a fault has hit a rank after its last call, which a job cannot make up for.
-  bool has_struck_at_the_end() const { return killed_at_ && killed_at_ >= furthest_call_; }
+  bool has_struck_at_the_end() const { return has_finished_ && killed_at_ >= furthest_call_; }
 
   /// The committed steps that its last burst may have cost.
   std::int64_t steps_at_risk() const { return steps_at_risk_; }
@@ -92,6 +92,7 @@ class Director : public Overseer {
   decltype(WorkerNews::reached) furthest_call_{};
   std::optional<Clock::time_point> paused_until_;
   std::optional<Blow> preemption_;  ///< Its victim has begun a long computation.
+  bool has_finished_ = false;
   bool is_orphaned_ = false;
   bool is_stopping_ = false;
   std::int64_t steps_at_risk_ = 0;

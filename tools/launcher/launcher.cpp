@@ -240,10 +240,15 @@ void Launcher::hear(Slot& slot) {
 }
 
 void Launcher::handle_signal(int number) {
+  const bool has_steps_to_save = any_stepped_ && !stopping_ && !outcome_ && overseer_ == nullptr;
   if (overseer_ != nullptr && number != SIGCHLD && number != SIGTSTP) {
     std::exchange(overseer_, nullptr)->on_interruption();
   }
-  if (number == SIGINT || number == SIGQUIT) {
+  if (number == SIGINT && has_steps_to_save) {
+    log::info("interrupted; press Ctrl-C again to kill the workers before they have saved");
+    stopping_ = true;
+    stop();
+  } else if (number == SIGINT || number == SIGQUIT) {
     abandon(1, "interrupted");
   } else if (number == SIGTSTP) {
     signal_all(SIGSTOP);
@@ -317,6 +322,7 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   any_deserted_ = any_deserted_ || (exit.status == 0 && news.is_in_call && !news.end);
   any_drained_ = any_drained_ || news.end == Reason::drained;
   any_failed_ = any_failed_ || died;
+  any_misused_ = any_misused_ || exit.status == 2;
   const bool is_wanted = overseer_ != nullptr && !forced_status_ &&
                          overseer_->on_exit(process, exit, outcome_.has_value());
   if (died && has_part(news)) {
@@ -485,6 +491,7 @@ int Launcher::exit_status() const {
   if (forced_status_) return *forced_status_;
   if (outcome_ == Reason::finished) return failed_at_ >= furthest_ ? 1 : 0;
   if (any_saved_) return 75;
+  if (any_misused_ && !latest_.joined) return 2;  // The job may be going on without this node.
   // Its workers have left in good order, though other nodes may have stopped the job meanwhile.
   const bool has_left = !outcome_ || (outcome_ == Reason::stopped && !any_failed_);
   if (stopping_ && any_drained_ && has_left) return 0;

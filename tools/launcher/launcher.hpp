@@ -105,6 +105,7 @@ class Launcher {
   bool any_deserted_ = false;  ///< A rank has exited with 0 in the middle of a call.
   bool any_drained_ = false;
   bool any_failed_ = false;
+  bool any_misused_ = false;          ///< A worker has exited with 2.
   Reached furthest_{};                ///< Of any worker, or the job's end.
   std::optional<Reached> failed_at_;  ///< The furthest that a rank came before it died.
 };

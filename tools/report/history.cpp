@@ -117,7 +117,14 @@ std::optional<std::pair<Seconds, Ended>> Launch::ending() const {
     const Lane* lane = lane_of(source.identity.member);
     const bool is_shared = ended.reason != "evicted" && ended.reason != "drained" &&
                            ended.reason != "refused" && lane != nullptr && !lane->ranks.empty();
-    if (is_shared && (!of_last_rank || time > of_last_rank->first)) of_last_rank = {time, ended};
+    // That one rank has finished says nothing of the others.
+    const auto weight = [](Seconds at, const Ended& end) {
+      return std::pair(end.reason != "finished", at);
+    };
+    if (is_shared && (!of_last_rank ||
+                      weight(time, ended) > weight(of_last_rank->first, of_last_rank->second))) {
+      of_last_rank = {time, ended};
+    }
   });
   const auto outlives = [&](const Lane& lane) {
     return lane.source != nullptr && !lane.ending && lane.end > of_last_rank->first;

@@ -152,10 +152,28 @@ TEST_F(Ranking, AZombieNeverOutranksALaterGenerationOrRun) {
 
 TEST_F(Ranking, TheTrackerIsOnlyAHint) {
   save(at(1));
-  write_file(root / tracker_name, "999");
+  write_file(root / tracker_name, "999\n");
   EXPECT_THAT(store.list(), ElementsAre(at(1)));
   save(at(2));
   EXPECT_EQ(tracker(), "2\n");
+}
+
+TEST_F(Ranking, AnotherProgramsTrackerIsLeftAlone) {
+  for (const char* text : {"1000", "1000\n", "release"}) {
+    std::filesystem::remove_all(root);
+    std::filesystem::create_directories(root);
+    write_file(root / tracker_name, text);
+    save(at(1));
+    save(at(2));
+    EXPECT_EQ(tracker(), text);
+  }
+}
+
+TEST_F(Ranking, ATrackerThatMegatronHasTakenOverIsLeftAlone) {
+  save(at(1));
+  std::filesystem::create_directory(root / "iter_0000001");
+  save(at(2));
+  EXPECT_EQ(tracker(), "1\n");
 }
 
 TEST_F(Ranking, ARollBackRevokesWhatItAbandonsEvenIfWrittenLater) {
@@ -202,6 +220,14 @@ TEST_F(Pruning, CountsNeitherIncompleteNorDamagedCheckpoints) {
   save(at(7), 2);
   EXPECT_THAT(store.list(), ElementsAre(at(8), at(7), at(6), at(5), at(4), at(3), at(2)));
   EXPECT_EQ(damage_of(at(2)), "");
+}
+
+TEST_F(Pruning, SparesWhatALaunchHasPassedOverUntilItIsAsFarAgain) {
+  save(at(8));
+  save({2, 0, 2}, 1);
+  EXPECT_EQ(damage_of(at(8)), "");
+  save({2, 0, 8}, 1);
+  EXPECT_THAT(store.list(), ElementsAre(Id{2, 0, 8}));
 }
 
 TEST_F(Pruning, SparesACheckpointThatIsBeingWritten) {

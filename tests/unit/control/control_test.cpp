@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "base/posix.hpp"
+#include "base/user_key.hpp"
 #include "control/client.hpp"
 #include "control/handshake.hpp"
 #include "control/wire.hpp"
@@ -108,6 +109,14 @@ TEST(Service, HearsOnlyThoseWithTheKey) {
   EXPECT_THROW(obeys(service.address(), "guess"), std::runtime_error);
   EXPECT_THROW(obeys(service.address(), ""), std::runtime_error);
   EXPECT_TRUE(obeys({"localhost", service.address().port}, "secret"));
+}
+
+TEST(Service, WithNoKeyTakesAPrivateOneOfTheUsers) {
+  const Service service({"localhost"}, "");
+  EXPECT_TRUE(obeys(service.address(), ""));
+  EXPECT_TRUE(obeys(service.address(), user_key()));
+  EXPECT_GE(user_key().size(), 32U);
+  EXPECT_THROW(obeys(service.address(), "another user's"), std::runtime_error);
 }
 
 TEST(Service, ListensOnIpv6) {

@@ -211,8 +211,28 @@ TEST_F(Conversation, ItsOwnPauseEvictsNobody) {
 
 TEST_F(Conversation, WithEveryRankSilentNothingGoesOn) {
   coordinator.join(hello(std::nullopt), now);
-  pass(3 * policy.heartbeat_timeout, {5});
+  pass(55s, {5});
+  EXPECT_EQ(coordinator.members().size(), 5U);
+  pass(5s + 3 * policy.heartbeat_timeout, {5});
   EXPECT_EQ(coordinator.outcome().value().reason, Reason::stopped);
+}
+
+TEST_F(Conversation, MostRanksAreWaitedForAndOneIsNot) {
+  pass(30s, {1});
+  pass(2 * policy.heartbeat_timeout, {1, 2, 3, 4});
+  EXPECT_FALSE(take<Stop>(1));
+  pass(2 * policy.heartbeat_timeout, {1, 2, 3});
+  EXPECT_EQ(take<Stop>(1).value().fault.member, MemberId(4));
+}
+
+TEST_F(Conversation, TheSilentHoldersOfALastCopyAreEvictedLateAndLeftAlive) {
+  for (const int member : {1, 2, 3, 4}) say(member, test::reports_of(view, 10)[0].declaration);
+  pass(55s, {2, 4});  // Ranks 0 and 2 hold the same shards.
+  EXPECT_EQ(coordinator.members().size(), 4U);
+  pass(10s, {2, 4});
+  EXPECT_TRUE(take<End>(1).value().save);
+  EXPECT_TRUE(take<End>(3).value().save);
+  EXPECT_FALSE(take<Expel>(2) || take<Expel>(4));
 }
 
 TEST_F(Conversation, AStepThatKeepsFailingEndsInALastGasp) {

@@ -1,0 +1,328 @@
+// Every way in which a member or a launcher can end, against two rules: state that was whole in
+// memory is on disk afterwards, and status 0 means finished. No job here is given a folder, unless
+// its test is about that.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <csignal>
+#include <regex>
+
+#include "chaos/scenario.hpp"
+
+namespace regroup::chaos {
+namespace {
+
+using testing::ContainsRegex;
+using testing::HasSubstr;
+using testing::Not;
+
+const Words one_copy{"--replicas", "1"};
+const Words in_runs_of_four{"--run-length", "4"};
+const Environment impatient{{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}, {"REGROUP_OP_TIMEOUT", "1s"}};
+
+/// Microbatch 20 is of step 7, since the batch ramps up.
+const Words bad_sample{"--bad-sample", "20"};
+
+std::string explain(Scenario& job) {
+  Process& process = job.start({program("regroup"), "explain", "run"});
+  EXPECT_EQ(process.wait(), 0);
+  return process.output();
+}
+
+/// The last committed step is saved. The job is then launched as its log says, with no fault, and
+/// must go on from there to the right end.
+void expect_nothing_lost(Scenario& job) {
+  const std::int64_t step = job.last_step();
+  ASSERT_GT(step, 0);
+  ASSERT_EQ(job.saved_step(), step);
+  std::smatch folder;
+  const std::string output = job.output();
+  ASSERT_TRUE(std::regex_search(output, folder, std::regex("give --checkpoint-dir '(.*)'")));
+
+  const std::size_t earlier = job.commits().size();
+  job.config = {.workers = job.config.workers,
+                .flags = {"--checkpoint-dir", folder[1]},
+                .program = job.config.program};
+  job.launch();
+  job.await_step(step + 1);
+  job.expect_success();
+  EXPECT_EQ(job.commits().at(earlier).step, step + 1);
+}
+
+void expect_stop_with_nothing_lost(Scenario& job, int status = 75) {
+  job.expect_exit(status);
+  EXPECT_THAT(explain(job), Not(ContainsRegex("; finished")));
+  expect_nothing_lost(job);
+}
+
+// Exceptions.
+
+class BadSample : public testing::TestWithParam<std::tuple<int, int, int>> {};
+
+TEST_P(BadSample, StopsTheJobBeforeItHasCostALastCopy) {
+  const auto [workers, replicas, restarts] = GetParam();
+  Scenario job({.workers = workers,
+                .restarts = restarts,
+                .flags = {"--replicas", std::to_string(replicas)},
+                .quirks = bad_sample});
+  job.launch();
+  job.expect_exit(75);
+  EXPECT_THAT(explain(job), HasSubstr("a truncated image"));
+  expect_nothing_lost(job);
+}
+
+INSTANTIATE_TEST_SUITE_P(WorkersReplicasRestarts, BadSample,
+                         testing::Combine(testing::Values(1, 2, 4), testing::Values(1, 2),
+                                          testing::Values(0, 3)));
+
+TEST(Exception, OfTheOnlyHolderOfAShardIsSurvivedByAHandOver) {
+  Scenario job({.flags = one_copy, .quirks = {"--throw-at", "5"}});
+  job.launch();
+  job.expect_success();
+  EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
+}
+
+TEST(Exception, ThatTheProgramCatchesStillHasItSave) {
+  for (const int workers : {1, 3}) {
+    Scenario job(
+        {.workers = workers, .flags = one_copy, .quirks = bad_sample + Words{"--catch", "1"}});
+    job.launch();
+    // The only rank has chosen to end. Of several, the others have steps left.
+    EXPECT_EQ(job.launcher().wait(), workers == 1 ? 0 : 75);
+    expect_nothing_lost(job);
+  }
+}
+
+TEST(Exception, ForWantOfMemoryGetsOneMoreTryInTheSameProcess) {
+  for (const int times : {1, 2}) {
+    Scenario job({.quirks = {"--oom-at", "5", "--times", std::to_string(times)}});
+    job.launch();
+    job.expect_success();
+    EXPECT_THAT(job.output(), HasSubstr("tries once more"));
+    EXPECT_EQ(job.worlds().back(), times == 1 ? 4 : 3);
+  }
+}
+
+TEST(Exception, InAClosingSectionLeavesOnlyThatToDo) {
+  Scenario job({.workers = 1, .inject = "throw@step=13,point=section"});
+  job.launch();
+  job.expect_exit(75);
+  EXPECT_EQ(job.saved_step(), 12);
+}
+
+/// The rank leaves by an exception, by returning, or by exit() with a status.
+class Parting : public testing::TestWithParam<std::tuple<int, bool>> {};
+
+TEST_P(Parting, BetweenRunsStopsTheJob) {
+  const auto [parting, by_all] = GetParam();
+  Scenario job({.workers = 3,
+                .flags = one_copy,
+                .program = worker(12, in_runs_of_four),
+                .quirks = {"--part-after", "8", "--parting", std::to_string(parting), "--all-part",
+                           by_all ? "1" : "0"}});
+  job.launch();
+  expect_stop_with_nothing_lost(job);
+}
+
+INSTANTIATE_TEST_SUITE_P(Ways, Parting,
+                         testing::Values(std::tuple(-1, false), std::tuple(-1, true),
+                                         std::tuple(3, false), std::tuple(3, true),
+                                         std::tuple(2, false), std::tuple(2, true)));
+
+TEST(QuietParting, OfOneRankBetweenRunsStopsTheJob) {
+  for (const char* parting : {"0", "-2"}) {
+    Scenario job({.workers = 3,
+                  .program = worker(12, in_runs_of_four),
+                  .quirks = {"--part-after", "8", "--parting", parting}});
+    job.launch();
+    const int status = job.launcher().wait();
+    // A member that is gone has died, and the others may finish without it.
+    if (status == 0) {
+      job.expect_success();
+    } else {
+      expect_stop_with_nothing_lost(job);
+    }
+  }
+}
+
+TEST(Mismatch, OfOperationsEndsTheJobWithItsLastStepSaved) {
+  Scenario job({.flags = one_copy, .quirks = {"--mismatch-at", "6"}});
+  job.launch();
+  expect_stop_with_nothing_lost(job, 1);
+}
+
+// Signals.
+
+class Stopping : public testing::TestWithParam<int> {};
+
+TEST_P(Stopping, SignalToTheLauncherSavesInANewFolder) {
+  Scenario job({.program = worker(0)});
+  job.launch();
+  job.await_step(20);
+  job.launcher().signal(GetParam());
+  expect_stop_with_nothing_lost(job);
+}
+
+INSTANTIATE_TEST_SUITE_P(Signals, Stopping, testing::Values(SIGTERM, SIGINT, SIGHUP));
+
+TEST(NoBoundary, AnotherThreadSavesTheLastCommit) {
+  Scenario job({.inject = "hang@rank=1,step=6,point=collective",
+                .flags = one_copy + Words{"--grace-period", "4s"}});
+  job.launch();
+  job.await_output("injecting");
+  job.launcher().signal(SIGTERM);
+  expect_stop_with_nothing_lost(job);
+}
+
+TEST(NoBoundary, UnderAnotherLauncherToo) {
+  Scenario job({.workers = 2,
+                .inject = "hang@rank=0,step=6;hang@rank=1,step=6",
+                .environment = {{"REGROUP_GRACE_PERIOD", "4s"}, {"REGROUP_REPLICAS", "1"}}});
+  const std::vector<Process*> ranks = job.start_ranks();
+  job.await_output("injecting", 2);
+  for (Process* rank : ranks) rank->signal(SIGTERM);
+  for (Process* rank : ranks) EXPECT_EQ(rank->wait(), 75);
+  expect_nothing_lost(job);
+}
+
+TEST(NoBoundary, ACopyThatIsStuckInItsUpdateIsNotSaved) {
+  Scenario job(
+      {.workers = 1, .inject = "hang@step=6,point=update", .flags = {"--grace-period", "1s"}});
+  job.launch();
+  job.await_output("injecting");
+  job.launcher().signal(SIGTERM);
+  job.expect_exit(1);
+  EXPECT_EQ(job.saved_step(), 0);
+}
+
+// Silence.
+
+TEST(Silence, OfAllWorkersIsWaitedOut) {
+  Scenario job({.environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "500ms"}}, .program = worker(0)});
+  job.launch();
+  job.await_world(4);
+  const std::set<pid_t> workers = job.pids_at(1);
+  for (const pid_t pid : workers) ::kill(pid, SIGSTOP);
+  job.await_output("the job needs them");
+  for (const pid_t pid : workers) ::kill(pid, SIGCONT);
+  job.await_step(job.last_step() + 20);
+  job.expect_success();
+  EXPECT_EQ(job.worlds(), (std::vector{4}));
+}
+
+TEST(Silence, OfALastCopyEndsInEvictionAndTheSleeperSaves) {
+  Scenario job({.inject = "freeze@rank=1,step=6",
+                .flags = one_copy + Words{"--join-timeout", "3s"},
+                .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}}});
+  job.launch();
+  EXPECT_NE(job.launcher().wait(), 0);
+  expect_nothing_lost(job);
+}
+
+TEST(HangOfAll, IsNoticedWithStacksAndEndsWithACheckpoint) {
+  Scenario job(
+      {.workers = 2, .inject = "hang@rank=0,step=6;hang@rank=1,step=6", .environment = impatient});
+  job.launch();
+  job.expect_exit(75);
+  EXPECT_THAT(explain(job), HasSubstr("every rank has been stuck in step 6"));
+  EXPECT_EQ(occurrences(job.launcher().output(), "the stack of rank"), 2);
+  expect_nothing_lost(job);
+}
+
+TEST(HangOfALastCopy, EndsWithACheckpoint) {
+  Scenario job({.inject = "hang@rank=2,step=6", .flags = one_copy, .environment = impatient});
+  job.launch();
+  expect_stop_with_nothing_lost(job);
+}
+
+// Newcomers and the launcher.
+
+Words under_shell(const std::string& script, const Words& command) {
+  return Words{"sh", "-c", script} + command;
+}
+
+TEST(HealthyJob, OutlivesAReplacementThatExitsWithTwo) {
+  Scenario job({.inject = "kill@rank=1,step=5", .restarts = 2});
+  job.config.program =
+      under_shell(R"([ "$TORCHELASTIC_RESTART_COUNT" = 0 ] || exit 2; exec "$0" "$@")", worker(0));
+  job.launch();
+  job.await_output("exited with status 2", 2);
+  job.await_step(job.last_step() + 20);
+  job.config.program = worker(0);
+  job.expect_success();
+}
+
+TEST(HealthyJob, OutlivesAReplacementThatNeverJoins) {
+  Scenario job({.inject = "kill@rank=1,step=5", .restarts = 1});
+  job.config.program = under_shell(
+      R"([ "$TORCHELASTIC_RESTART_COUNT" = 0 ] || exec sleep 600; exec "$0" "$@")", worker());
+  job.launch();
+  job.config.program = worker();
+  job.expect_success();
+}
+
+TEST(HealthyJob, OutlivesItsLauncherAndGoesOnPrinting) {
+  Scenario job({.workers = 2, .program = worker(0), .quirks = {"--chatter", "1"}});
+  Process& launcher = job.launch();
+  job.await_step(5);
+  launcher.signal(SIGKILL);
+  launcher.wait();
+  job.await_output("computing step " + std::to_string(job.last_step() + 100) + "\n");
+  job.finish();
+  await("the workers' end", [&] { return launcher.session().empty(); });
+  job.expect_reference_result();
+}
+
+TEST(HealthyJob, RecoversWhileNobodyReadsItsOutput) {
+  Scenario job({.inject = "kill@rank=1,step=5",
+                .prefix = {"sh", "-c", R"(mkfifo pipe; exec 3<>pipe; exec "$0" "$@" >pipe 2>&1)"}});
+  job.config.program = under_shell(R"(yes | head -c 1M; exec "$0" "$@")", worker());
+  job.launch();
+  await("the result", [&] { return std::filesystem::exists(job.folder() / "result"); });
+  job.config.program = worker();
+  job.expect_reference_result();
+  EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
+}
+
+TEST(KilledWorker, HasItsLastLinesInTheLog) {
+  Scenario job(
+      {.workers = 2, .inject = "kill@rank=1,step=5,point=vote", .quirks = {"--chatter", "1"}});
+  job.launch();
+  job.expect_success();
+  EXPECT_THAT(job.output(), HasSubstr("[1] computing step 5\n"));
+}
+
+// Statuses.
+
+class DeathAfterTheLastCall : public testing::TestWithParam<const char*> {};
+
+TEST_P(DeathAfterTheLastCall, IsNeverCalledFinished) {
+  Scenario job({.inject = GetParam(), .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}}});
+  job.launch();
+  job.expect_exit(1);
+  job.expect_reference_result();
+  EXPECT_THAT(explain(job), HasSubstr("failed: a rank has died after its last call"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Faults, DeathAfterTheLastCall,
+                         testing::Values("kill@rank=0,point=finish", "kill@rank=2,point=finish",
+                                         "freeze@rank=1,point=finish"));
+
+TEST(Status, IsNotZeroIfEveryRankExitsWithZeroInAStep) {
+  Scenario job({.workers = 1, .quirks = {"--exit-at", "5"}});
+  job.launch();
+  job.expect_exit(1);
+  EXPECT_THAT(explain(job), Not(ContainsRegex("; finished")));
+}
+
+TEST(Status, OfAFinishedJobIsZeroAndItLeavesNoFolder) {
+  Scenario job({.inject = "kill@rank=0,step=5"});
+  job.launch();
+  job.expect_success();
+  EXPECT_EQ(job.saved_step(), 0);
+  EXPECT_THAT(explain(job), ContainsRegex("; finished"));
+}
+
+}  // namespace
+}  // namespace regroup::chaos

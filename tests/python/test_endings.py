@@ -1,0 +1,168 @@
+"""However a script ends, its last committed step is on disk, and status 0 means finished."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import forked_jobs
+import pytest
+import torch
+import torch.distributed as dist
+from loops import adam, assert_all_close, finish, make_net, ordinary_step, start, train_alone, weights
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from regroup.torch import ReplicaOptimizer
+
+STEPS, MICROBATCHES = 8, 3
+SHARDED = {"REGROUP_REPLICAS": 1}
+
+
+def script(in_step=None, in_update=None, between_runs=None, sharded=False):
+    def program():
+        training, net = start(MICROBATCHES), make_net()
+        if sharded:
+            model, optimizer = net, ReplicaOptimizer(net.parameters(), torch.optim.Adam, lr=0.02, eps=1e-3)
+        else:
+            model, optimizer = DDP(net), adam(net.parameters())
+        training.protect(model, optimizer)
+
+        def train(step):
+            if in_step:
+                in_step(step)
+            ordinary_step(model, optimizer)(step)
+            if in_update:
+                in_update(step)
+
+        training.run(4, train)
+        if between_runs:
+            between_runs()
+        training.run(STEPS, train)
+        return weights(net)
+
+    return program
+
+
+def end(folder, program, *launch, **settings):
+    outcome = forked_jobs.run(folder, program, forked_jobs.Launch(*launch, **settings))
+    print(outcome.log)
+    assert not outcome.unfired
+    return outcome
+
+
+def assert_resumes_after(folder, step, sharded=False):
+    """From the folder that the job has made for itself."""
+    [saved] = folder.glob("regroup-checkpoints-*")
+    variables = {"REGROUP_CHECKPOINT_DIR": saved}
+    outcome = finish(folder, script(sharded=sharded), 2, variables=variables)
+    assert f"loaded {saved}/step-{step:08}" in outcome.log
+    net = make_net()
+    train_alone(net, [adam(net.parameters())], range(1, STEPS + 1), MICROBATCHES)
+    assert_all_close(outcome, weights(net))
+
+
+def read_sample(step):
+    if 16 in step.microbatches:
+        raise OSError("an image file is truncated")
+
+
+@pytest.mark.parametrize(("world", "sharded"), [(1, False), (3, False), (3, True)])
+def test_a_bad_sample_stops_the_job(tmp_path, world, sharded):
+    program = script(in_step=read_sample, sharded=sharded)
+    outcome = end(tmp_path, program, world, restarts=3, variables=SHARDED if sharded else {})
+    assert outcome.status == 75 and "OSError: an image file is truncated" in outcome.log
+    assert_resumes_after(tmp_path, 5, sharded)
+
+
+def raise_error():
+    raise KeyError("accuracy")
+
+
+def interrupt():
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(60)
+
+
+@pytest.mark.parametrize("ranks", [[1], [0, 1, 2]])
+@pytest.mark.parametrize("leave", [raise_error, lambda: sys.exit(3), lambda: sys.exit("no"), interrupt])
+def test_leaving_between_runs_stops_the_job(tmp_path, leave, ranks):
+    program = script(between_runs=lambda: dist.get_rank() in ranks and leave(), sharded=True)
+    assert end(tmp_path, program, 3, variables=SHARDED).status == 75
+    assert_resumes_after(tmp_path, 4, sharded=True)
+
+
+def test_one_rank_that_exits_with_0_between_runs_stops_the_job(tmp_path):
+    program = script(between_runs=lambda: dist.get_rank() == 1 and sys.exit(), sharded=True)
+    assert end(tmp_path, program, 3).status == 75
+    assert_resumes_after(tmp_path, 4, sharded=True)
+
+
+def test_an_exit_with_0_in_a_step_is_not_a_finish(tmp_path):
+    program = script(in_step=lambda step: step.number == 6 and sys.exit(0))
+    assert end(tmp_path, program, 2).status == 75
+    assert_resumes_after(tmp_path, 5)
+
+
+def test_running_out_of_memory_gets_one_more_try(tmp_path):
+    def allocate(step):
+        if step.number == 3 and dist.get_rank() == 1 and not Path("tried").exists():
+            Path("tried").touch()
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    outcome = finish(tmp_path, script(in_step=allocate), 2)
+    assert "tries once more" in outcome.log and len(outcome.results) == 2
+
+
+def test_copies_that_are_all_torn_are_not_saved(tmp_path):
+    outcome = end(tmp_path, script(in_update=lambda step: step.number == 6 and raise_error()), 2)
+    assert outcome.status == 1 and "up to 5, are lost" in outcome.log
+    assert not list(tmp_path.glob("regroup-checkpoints-*/step-00000006*"))
+
+
+def test_a_job_that_ends_without_its_first_rank_0_saves(tmp_path):
+    outcome = finish(tmp_path, script(), 3, ["kill@rank=0,step=3"])
+    assert "began as rank 0 is gone" in outcome.log
+    assert_resumes_after(tmp_path, STEPS)
+
+
+def test_a_job_that_keeps_its_rank_0_leaves_no_folder(tmp_path):
+    finish(tmp_path, script(), 3, ["kill@rank=1,step=3"])
+    assert not list(tmp_path.glob("regroup-checkpoints-*"))
+
+
+def preempt(step):
+    if step.number == 6:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize("exits", [False, True])
+def test_sigterm_saves_and_the_scripts_own_handler_runs(tmp_path, exits):
+    def handler(*_):
+        print("the script's handler")
+        if exits:
+            sys.exit(0)
+
+    def program():
+        signal.signal(signal.SIGTERM, handler)
+        return script(in_update=preempt)()  # Where an exit would tear the state.
+
+    outcome = end(tmp_path, program, 2)
+    assert outcome.status == 75 and outcome.log.count("the script's handler") == 2
+    [saved] = tmp_path.glob("regroup-checkpoints-*/step-*")
+    step = int(saved.name[5:13])
+    assert step in (6, 7)  # The next vote may be the first to hear of it.
+    assert_resumes_after(tmp_path, step)
+
+
+def test_sigterm_saves_though_the_step_never_lets_go_of_the_interpreter(tmp_path):
+    def compute(step):
+        if step.number == 6:
+            torch.manual_seed(5)  # State that changes in a body is saved as it was before.
+            preempt(step)
+            sum(range(1 << 60))
+
+    variables = SHARDED | {"REGROUP_GRACE_PERIOD": "4s"}
+    program = script(in_step=compute, sharded=True)
+    assert end(tmp_path, program, 2, variables=variables).status == 75
+    assert_resumes_after(tmp_path, 5, sharded=True)
