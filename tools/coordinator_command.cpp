@@ -39,8 +39,7 @@ int run(const CoordinatorArguments& arguments) {
     if (!status.outcome) continue;
     const Terminated::Reason reason = status.outcome->reason;
     if (reason == Terminated::Reason::finished) return 0;
-    return reason == Terminated::Reason::stopped && status.policy && status.policy->can_save() ? 75
-                                                                                               : 1;
+    return reason == Terminated::Reason::stopped && status.has_stepped ? 75 : 1;
   }
   log::info("the coordinator leaves the job to its members");
   return 1;

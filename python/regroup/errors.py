@@ -43,7 +43,9 @@ class Terminated(SystemExit):
 
 def _describe(error: BaseException) -> str:
     """What the other ranks are told of an exception that leaves a step or a hook."""
-    places = traceback.extract_tb(error.__traceback__)
+    places = list(traceback.extract_tb(error.__traceback__))
+    if isinstance(error, SystemExit):  # Past the wrapper of sys.exit.
+        places = [each for each in places if not each.filename.endswith("_patches.py")]
     where = f" ({places[-1].filename}:{places[-1].lineno})" if places else ""
     text = "".join(traceback.format_exception_only(error)).strip() + where
     return text.encode(errors="replace").decode()

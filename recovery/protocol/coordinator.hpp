@@ -78,6 +78,7 @@ class Coordinator {
   /// That of the first member to join.
   const std::optional<Policy>& known_policy() const noexcept { return policy_; }
   const std::optional<End>& outcome() const noexcept { return outcome_; }
+  bool has_stepped() const noexcept { return memo_.has_stepped; }
   bool in_office() const noexcept { return !takeover_; }
   /// Whether members that it has lost touch with may go on under another coordinator.
   bool may_have_rival() const noexcept { return !outcasts_.empty() || takeover_; }
@@ -101,8 +102,8 @@ class Coordinator {
     /// From when all had reported, or from a later loss.
     std::optional<Time> deciding_since;
     std::optional<Time> timeout_reported;
-    bool explained = false;     ///< That timeout has been looked into.
-    bool is_unwritten = false;  ///< See Decision.
+    bool explained = false;       ///< That timeout has been looked into.
+    bool undoes_opening = false;  ///< See Decision.
     std::optional<Time> all_hung_since;
     std::optional<Time> proposed;
     std::optional<Time> reconsider;  ///< When time alone may change the decision.
@@ -175,7 +176,7 @@ class Coordinator {
   bool depends_on(const std::set<MemberId>& ids) const;
   void handle(Member& member, const ProgramFailure& failure);
   bool settle_failures(std::span<const Survivor> survivors);
-  void admit_unopened(std::span<Member* const> failed, Position position);
+  void undo_opening(Position position);
   void watch_silence();
   Duration patience_with_silence() const;
   void note_step(std::int64_t step);

@@ -246,7 +246,9 @@ std::string Coordinator::why_stop(Position position) const {
                          std::none_of(members_.begin(), members_.end(), stays) &&
                          (view_.world() > 1 || members_.spares().empty());
   if (!stop_request_.empty()) return stop_request_;
-  if (all_leave && members_.leaver()->failure) return members_.leaver()->failure->text;
+  if (const Member* leaver = members_.leaver(); all_leave && leaver->failure) {
+    return fmt::format("{} has failed: {}", leaver->name(), leaver->failure->text);
+  }
   if (memo_.stopping || all_leave) return "the job was asked to stop";
   if (ending_.proposed && now_ >= *ending_.proposed + policy().join_timeout) {
     return fmt::format("etcd has not answered for {}", format_duration(now_ - *ending_.proposed));
@@ -303,7 +305,7 @@ void Coordinator::carry_out(Plan plan) {
                          : incident.summary + ", then " + plan.summary;
   decision.checkpoint = std::exchange(checkpoint_wanted_, false);
   decision.hold = memo_.paused;
-  decision.is_unwritten = ending_.is_unwritten;
+  decision.undoes_opening = ending_.undoes_opening;
   enter(saves ? Phase::saving : Phase::running);
   ending_ = {};
   if (!saves) outcasts_.clear();

@@ -68,7 +68,7 @@ bool Coordinator::settle_failures(std::span<const Survivor> survivors) {
                                 has_followed ? ", like another" : " between calls", failure.text);
   }
   if (!stop_request_.empty()) {
-    admit_unopened(failed, position);
+    undo_opening(position);
     return true;
   }
   last_failure_ = position;
@@ -80,18 +80,18 @@ bool Coordinator::settle_failures(std::span<const Survivor> survivors) {
   return false;
 }
 
-/// A member that has failed between two calls is behind those that have begun the next. If none of
-/// them has written anything on the way there, its state is as good as theirs.
-void Coordinator::admit_unopened(std::span<Member* const> failed, Position position) {
-  const auto has_written = [](const auto& entry) {
-    return entry.second.report && entry.second.report->has_written;
-  };
-  if (!position.opened || std::any_of(members_.begin(), members_.end(), has_written)) return;
-  ending_.is_unwritten = true;
-  for (Member* member : failed) {
-    std::optional<Progress>& progress = member->report.value().progress;
-    if (progress && progress->committed == position.before_opening()) progress = {position};
+/// A member that has failed between two calls is behind those that have begun the next, and cannot
+/// follow. They go back to it if they can, so that its state counts.
+void Coordinator::undo_opening(Position position) {
+  std::vector<Report*> ahead;
+  for (auto& [id, member] : members_) {
+    Report* report = member.report ? &*member.report : nullptr;
+    if (report == nullptr || !report->progress || report->progress->committed != position) continue;
+    if (!report->can_undo_opening || member.failure) return;
+    ahead.push_back(report);
   }
+  ending_.undoes_opening = true;
+  for (Report* report : ahead) report->progress = {position.before_opening()};
 }
 
 // Silence.

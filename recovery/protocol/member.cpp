@@ -196,10 +196,15 @@ void MemberMachine::start() { lifecycle_ = Lifecycle::loading; }
 void MemberMachine::decide(Decision decision, MemberId self) {
   REGROUP_CHECK(task_ == Task::report);
   has_rank_ = decision.view.index_of(self).value() < decision.view.world();
-  if (decision.is_unwritten && position_.opening() == decision.position)
-    position_ = decision.position;
+  if (decision.undoes_opening && position_ == decision.position.opening()) undo_opening();
   follow_commit_rule(decision.position);
   decision_ = std::move(decision);
+}
+
+void MemberMachine::undo_opening() {
+  REGROUP_CHECK(task_ == Task::report && position_.opened);
+  position_ = position_.before_opening();
+  transaction_.reset();
 }
 
 void MemberMachine::accept(const Offer& offer) {

@@ -135,6 +135,9 @@ class MemberMachine {
   void start();
   void decide(Decision decision, MemberId self);
   void accept(const Offer& offer);
+  /// The job stops, and another member will not come to this call. The driver has put the state
+  /// back.
+  void undo_opening();
   /// `can_save` if the program still has its state.
   void lose_coordinator(bool can_save, std::string why);
 

@@ -128,7 +128,8 @@ struct Report {
   Stall stall;                        ///< If the fault is a timeout.
   bool needs_full_size = false;       ///< Its start-up work was written for the job's first size.
   int world_limit = 0;                ///< If not 0, the most ranks that the program has work for.
-  bool has_written = false;           ///< Its program has changed state on the way into this call.
+  /// It has begun a call, and still has its state as it was before the program's way there.
+  bool can_undo_opening = false;
 };
 
 /// What members have learnt from each other before their first step, for those that come later.
@@ -318,8 +319,8 @@ struct Decision {
   /// It comes from a successor, without transfers: follow the commit rule, and report again.
   bool cut_short = false;
   ViewDelta delta;
-  /// `position` is an opening before which nobody has written, so the one before it is as good.
-  bool is_unwritten = false;
+  /// Members that have begun the next call go back to `position`, which comes before that.
+  bool undoes_opening = false;
 };
 
 /// What ends the generation of a decision that is cut short.

@@ -45,7 +45,8 @@ class detail::StateEntry {
   /// Their good blocks are right at the committed position. During a repair there are old pieces
   /// and new ones. For state that changes while a step computes they are copies of it, on the host.
   std::list<Piece> pieces;
-  PoisonGuard live_guard;  ///< Of `memory`, where that is not a piece.
+  std::optional<Piece> earlier;  ///< See StateTable::keep_saved().
+  PoisonGuard live_guard;        ///< Of `memory`, where that is not a piece.
 
   // This generation's layout.
   std::vector<Rank> group;     ///< World ranks.

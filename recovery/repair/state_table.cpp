@@ -215,6 +215,28 @@ bool StateTable::restore() {
   return all_good;
 }
 
+void StateTable::keep_saved() {
+  for (const auto& entry : entries_) {
+    Piece* saved = saved_copy(entry);
+    if (saved == nullptr) continue;
+    Piece& earlier = entry->earlier.emplace(entry->make_piece(saved->extent()));
+    earlier.copy_from(*saved, saved->range());
+    if (saved->verify()) earlier.seal();
+  }
+}
+
+void StateTable::put_back_saved() {
+  for (const auto& entry : entries_) {
+    Piece* saved = saved_copy(entry);
+    if (saved != nullptr && entry->earlier) *saved = std::move(*entry->earlier);
+  }
+  forget_saved();
+}
+
+void StateTable::forget_saved() {
+  for (const auto& entry : entries_) entry->earlier.reset();
+}
+
 std::string StateTable::verify_in_place() {
   std::string changed;
   const auto verify = [&](const std::string& name, Piece& piece) {
@@ -251,10 +273,17 @@ void StateTable::end_update(bool is_step) {
   save();
 }
 
-std::optional<std::uint64_t> StateTable::digest() {
+void StateTable::trust_in_place() {
+  for (const auto& entry : entries_) {
+    if (Piece* piece = in_place(entry)) piece->seal();
+  }
+}
+
+std::optional<std::uint64_t> StateTable::digest(bool with_saved) {
   if (!checksums_) return std::nullopt;
   std::vector<std::uint64_t> digests;
   for (const auto& entry : entries_) {
+    if (!with_saved && entry->is_saved_each_step()) continue;
     if (const Piece* piece = entry->held(0)) digests.push_back(piece->digest());
   }
   return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));

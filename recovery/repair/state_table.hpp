@@ -58,6 +58,11 @@ class StateTable {
   void save();
   bool restore();
 
+  /// Keeps the saved copies as they are now, so that put_back_saved() can undo a later save().
+  void keep_saved();
+  void put_back_saved();
+  void forget_saved();
+
   /// Before a vote: verifies what is in the caller's memory, and names the first state that is not
   /// as its last update left it. Empty if all are. Shards are verified as they are updated.
   std::string verify_in_place();
@@ -70,8 +75,12 @@ class StateTable {
   void begin_update();
   void end_update(bool is_step);
 
-  /// Changes whenever this member's own state does. Empty without checksums.
-  std::optional<std::uint64_t> digest();
+  /// Takes all that lies in the caller's memory as right, even what was bad.
+  void trust_in_place();
+
+  /// Changes whenever this member's own state does; if not `with_saved`, only state that has no
+  /// saved copy. Empty without checksums.
+  std::optional<std::uint64_t> digest(bool with_saved = true);
 
   /// Takes derived memory as it is, and returns its digest if that has changed since the last
   /// publish.

@@ -283,6 +283,7 @@ void Service::apply_effects() {
     if (!status_.outcome && coordinator.outcome() && coordinator.in_office()) {
       status_.outcome = coordinator.outcome();
       status_.ended_at = coordinator.members().position();
+      status_.has_stepped = coordinator.has_stepped();
       if (arbiter_.resign) arbiter_.resign(!coordinator.may_have_rival());
     }
   }

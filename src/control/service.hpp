@@ -25,6 +25,7 @@ class Service {
     std::optional<protocol::Policy> policy;
     std::optional<protocol::End> outcome;
     protocol::Position ended_at;  ///< Set with the outcome.
+    bool has_stepped = false;     ///< Likewise.
     std::size_t members = 0;
   };
 

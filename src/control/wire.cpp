@@ -64,7 +64,7 @@ REGROUP_FIELDS(Rejoin, hello, term, view, admitted, offered, finished, vouches, 
 REGROUP_FIELDS(Holding, state, seat, range)
 REGROUP_FIELDS(Report, generation, fault, progress, activity, declaration, holdings, leaving,
                retired, reloading, roll_back_to, unreachable, stall, needs_full_size, world_limit,
-               has_written)
+               can_undo_opening)
 REGROUP_FIELDS(StartUpLog, entries)
 REGROUP_FIELDS(Backtrace, text)
 REGROUP_FIELDS(StopRequest, reason)
@@ -96,9 +96,9 @@ auto fields(Command& command) {
 
 auto fields(Decision& decision) {
   auto& [action, fault, view, position, reload, transfers, checkpoint, hold, stranded, cut_short,
-         delta, is_unwritten] = decision;
+         delta, undoes_opening] = decision;
   return std::tie(action, fault, position, reload, transfers, checkpoint, hold, stranded, cut_short,
-                  delta, is_unwritten);
+                  delta, undoes_opening);
 }
 
 template <class T>

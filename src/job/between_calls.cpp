@@ -12,6 +12,9 @@ namespace regroup {
 /// a peer or a checkpoint has the writes, under a position that says so.
 void Job::Impl::adopt_writes() {
   const std::optional<std::uint64_t> before = table_.digest();
+  const std::optional<std::uint64_t> in_place_before = table_.digest(false);
+  const bool was_opened = machine_.position().opened;
+  if (!was_opened) table_.keep_saved();
   table_.begin_update();
   {
     const NoOperations local(gate_, "in an update");
@@ -22,6 +25,15 @@ void Job::Impl::adopt_writes() {
   if (!retired()) extrapolate_mirrors(table_);
   note_writes(before, machine_.position().opening());
   machine_.done();
+  can_undo_opening_ = (was_opened ? can_undo_opening_ : machine_.position().opened) &&
+                      in_place_before && in_place_before == table_.digest(false) &&
+                      !written_derived_;
+}
+
+/// All ranks have begun this call, or the job has moved state under that position.
+void Job::Impl::confirm_opening() {
+  can_undo_opening_ = false;
+  table_.forget_saved();
 }
 
 void Job::Impl::note_writes(std::optional<std::uint64_t> digest_before,

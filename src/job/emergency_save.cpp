@@ -120,7 +120,7 @@ bool Job::Impl::job_goes_on_elsewhere() {
 /// ceased to grow.
 void Job::Impl::await_checkpoint(const View& view, Position position, Duration patience) {
   Archive& archive = archive_.value();
-  std::uint64_t bytes = 0;
+  std::uint64_t bytes = archive.bytes_so_far(view, position);
   while (!poll(patience, [&] { return archive.publish(view, position); })) {
     const std::uint64_t before = std::exchange(bytes, archive.bytes_so_far(view, position));
     if (bytes == before || patience == Duration::zero()) return;
@@ -156,7 +156,10 @@ void Job::Impl::save_alone(Duration patience) noexcept try {
   Archive* archive = can_save() ? emergency_archive() : nullptr;
   if (archive == nullptr) return;
   Position position = machine_.position();
-  if (machine_.is_closed() && last_write_ < position) position = position.before_opening();
+  if (machine_.is_closed() && can_undo_opening_) {  // Those that have finished made no such call.
+    table_.put_back_saved();
+    position = position.before_opening();
+  }
   // The program may have overwritten its weights after its last call, on some ranks or on all.
   const bool was_intact = is_intact();
   archive->gasp(holder(state_view_), position);
@@ -214,7 +217,7 @@ void Job::Impl::conclude(const Terminated& ending, bool must_save) {
     const char* problem = step() > 0 ? "no whole checkpoint was written" : "no step was committed";
     ending_ = Terminated(Reason::failed, fmt::format("{}; {}", ending.what(), problem));
   } else if (saved && (is_in_new_folder_ || reason != Reason::finished)) {
-    const bool lacks_saver = said && said->lacks_rank_zero;
+    const bool lacks_saver = said && said->lacks_rank_zero && options_.save_without_rank_zero;
     log::warning(
         "{}{}; {}",
         lacks_saver

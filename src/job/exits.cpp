@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/log.hpp"
+#include "base/units.hpp"
 #include "job/job_impl.hpp"
 
 namespace regroup {
@@ -69,9 +70,34 @@ void Job::Impl::fail(std::string_view why) noexcept {
     drive({});
   } catch (const Terminated& ending) {
     if (ending.reason() == Terminated::Reason::stopped) log::info("{}", ending.what());
+    if (!thrown_) salvage();
   } catch (...) {
     log::error("this member's state may be lost: {}", describe_current_exception());
   }
+}
+
+/// The program has overwritten state between calls and then failed, so the last commit is gone.
+/// What memory holds may be halfway through those writes. It beats nothing, but only the user can
+/// tell what it is worth, so it goes where no launch looks by itself.
+void Job::Impl::salvage() noexcept try {
+  if (!saved_in_ || !is_in_new_folder_ || !archive_ || archive_->has_step(step())) return;
+  if (is_intact()) return;
+  table_.trust_in_place();
+  table_.begin_update();
+  after_update.run();
+  table_.end_update(false);
+  const Position position = machine_.position().opening();
+  archive_->gasp(holder(*saved_in_), position);
+  await_checkpoint(*saved_in_, position,
+                   std::min(options_.heartbeat_timeout, options_.grace_period));
+  if (const std::optional<std::string> saved = archive_->describe_best()) {
+    log::warning(
+        "{}, but with what the program has written to its state since, which may be half done. To "
+        "resume at its next call all the same, give --checkpoint-dir {}",
+        *saved, quote(archive_->folder().string()));
+  }
+} catch (...) {
+  log::error("cannot save what is left of step {}: {}", step(), describe_current_exception());
 }
 
 /// The first Registration of state is going, so this is the last instant at which all is there.
@@ -94,17 +120,21 @@ void Job::Impl::follow_exit() {
   latest_ = this;
 }
 
-void Job::Impl::exit_with(int status) noexcept {
-  const std::string why = fmt::format("it called exit({})", status);
-  if (busy_) {
-    if (custody_.owns_lock()) return;  // It is in an update or a hook.
-    take_custody();
-    if (!ending_) abandon_call(why);
-    busy_ = false;
-  } else if (status == 0) {
-    return before_release();
-  }
-  fail(why);
+void Job::Impl::exit_with(int status) noexcept try {
+  if (custody_.owns_lock()) return;  // It is in an update or a hook.
+  // This thread's thread_local objects are gone already.
+  start_thread("regroup-exit", [&] {
+    if (!busy_ && status == 0) return finish();
+    const std::string why = fmt::format("it called exit({})", status);
+    if (busy_) {
+      const Custody custody(*this);
+      if (!ending_) abandon_call(why);
+      busy_ = false;
+    }
+    fail(why);
+  }).join();
+} catch (const std::system_error& error) {
+  log::error("this member's state may be lost: {}", error.what());
 }
 
 }  // namespace regroup

@@ -218,6 +218,7 @@ class Job::Impl {
 
   // between_calls.cpp
   void adopt_writes();
+  void confirm_opening();
   void note_writes(std::optional<std::uint64_t> digest_before, Position position);
   void check_adopted_writes();
   void catch_up();
@@ -293,6 +294,7 @@ class Job::Impl {
 
   // exits.cpp
   void await_others();
+  void salvage() noexcept;
   void before_release() noexcept;
   void follow_exit();
   void exit_with(int status) noexcept;
@@ -389,6 +391,7 @@ class Job::Impl {
   // What this member has seen of writes outside steps, since `has_state_since_`.
   std::optional<Position> has_state_since_;
   Position last_write_;
+  bool can_undo_opening_ = false;                 ///< See protocol::Report.
   std::optional<std::uint64_t> written_derived_;  ///< Its digest, until the opening has checked it.
   std::optional<Loaded> loaded_;
 

@@ -39,6 +39,11 @@ void Job::Impl::report() {
     const std::optional<End> said = client_->end();
     const bool saves = said && said->save && said->reason == Terminated::Reason::stopped;
     if (!saves || !machine_.is_admitted() || is_torn_) throw;
+    // Until it has voted, the member that could not come may still be between calls.
+    if (can_undo_opening_ && !machine_.is_in_doubt()) {
+      table_.put_back_saved();
+      machine_.undo_opening();
+    }
     return lose_coordinator(ending.what());
   }
   lose_coordinator(to_string(latch_.fault().value_or(Fault{})) +
@@ -56,6 +61,7 @@ bool Job::Impl::await_decision() {
   while (std::optional<Order> order = await_order()) {
     if (auto* decision = std::get_if<Decision>(&*order)) {
       if (!std::exchange(recovery_->is_explained, true)) recovery_->result.fault = decision->fault;
+      if (decision->undoes_opening && can_undo_opening_) table_.put_back_saved();
       machine_.decide(std::move(*decision), member_);
       return true;
     }
@@ -81,7 +87,7 @@ Report Job::Impl::make_report() const {
   if (has_timed_out()) report.stall = gate_.stall();
   if (declaration_.complete) report.holdings = table_.holdings();
   report.world_limit = world_limit_;
-  report.has_written = last_write_ >= machine_.position();
+  report.can_undo_opening = can_undo_opening_;
   return report;
 }
 
@@ -113,6 +119,7 @@ void Job::Impl::rebuild() {
   checkpoint_wanted_ = machine_.has_rank() && (checkpoint_wanted_ || decision.checkpoint);
   checker_.note_recovery(machine_.is_stale());
   written_derived_.reset();
+  if (decision.action != Decision::Action::close) confirm_opening();
 
   enter(trace::Phase::repair);
   if (decision.stranded) {

@@ -195,6 +195,7 @@ void Job::Impl::run_updates() {
 
 void Job::Impl::update() {
   const bool is_step = attempt_.kind == Kind::step;
+  if (attempt_.kind == Kind::opening) confirm_opening();
   if (attempt_.has_state) commit_mirrors(table_);
   if (is_step || attempt_.kind == Kind::section) {
     const std::optional<std::uint64_t> before = is_step ? std::nullopt : table_.digest();

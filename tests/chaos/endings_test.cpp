@@ -18,7 +18,7 @@ using testing::HasSubstr;
 using testing::Not;
 
 const Words one_copy{"--replicas", "1"};
-const Words in_runs_of_four{"--run-length", "4"};
+const Words in_runs_of_four{"--run-length", "4", "--rewound-runs", "1"};
 const Environment impatient{{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}, {"REGROUP_OP_TIMEOUT", "1s"}};
 
 /// Microbatch 20 is of step 7, since the batch ramps up.
@@ -130,19 +130,25 @@ INSTANTIATE_TEST_SUITE_P(Ways, Parting,
                                          std::tuple(3, false), std::tuple(3, true),
                                          std::tuple(2, false), std::tuple(2, true)));
 
+TEST(Overwriting, BetweenRunsAndThenFailingLeavesWhatMemoryHoldsWithAWarning) {
+  Scenario job({.workers = 1,
+                .program = worker(12, {"--run-length", "4"}),
+                .quirks = {"--part-after", "8"}});
+  job.launch();
+  expect_stop_with_nothing_lost(job, 1);
+  EXPECT_THAT(job.output(), HasSubstr("which may be half done"));
+}
+
 TEST(QuietParting, OfOneRankBetweenRunsStopsTheJob) {
-  for (const char* parting : {"0", "-2"}) {
+  // One that returns has destroyed its state before the job can ask for it.
+  for (const auto& [parting, replicas] : {std::pair("0", "1"), std::pair("-2", "2")}) {
     Scenario job({.workers = 3,
+                  .flags = {"--replicas", replicas},
+                  .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "2s"}},
                   .program = worker(12, in_runs_of_four),
                   .quirks = {"--part-after", "8", "--parting", parting}});
     job.launch();
-    const int status = job.launcher().wait();
-    // A member that is gone has died, and the others may finish without it.
-    if (status == 0) {
-      job.expect_success();
-    } else {
-      expect_stop_with_nothing_lost(job);
-    }
+    expect_stop_with_nothing_lost(job);
   }
 }
 
@@ -171,6 +177,17 @@ TEST(NoBoundary, AnotherThreadSavesTheLastCommit) {
                 .flags = one_copy + Words{"--grace-period", "4s"}});
   job.launch();
   job.await_output("injecting");
+  job.launcher().signal(SIGTERM);
+  expect_stop_with_nothing_lost(job);
+}
+
+TEST(NoBoundary, ForARankThatStaysBetweenRuns) {
+  Scenario job({.workers = 3,
+                .flags = one_copy + Words{"--grace-period", "4s"},
+                .program = worker(12, in_runs_of_four),
+                .quirks = {"--part-after", "8", "--parting", "-3"}});
+  job.launch();
+  job.await_output("stays between runs");
   job.launcher().signal(SIGTERM);
   expect_stop_with_nothing_lost(job);
 }

@@ -57,7 +57,7 @@ TEST(CheckpointFolder, IsFreeAgainOnceAKilledJobsClaimHasLapsed) {
 TEST(CheckpointFolder, ThatAnotherJobHasTakenDuringAPauseIsLeftToThat) {
   Scenario job({.workers = 1, .flags = saving, .program = worker(0)});
   job.launch();
-  job.await_step(1000);
+  job.await_step(200);
   const pid_t sleeper = job.signal_rank(0, SIGSTOP);
   Scenario other(
       {.workers = 1, .flags = {"--checkpoint-dir", job.folder() / "saved"}, .program = worker(0)});
@@ -67,8 +67,9 @@ TEST(CheckpointFolder, ThatAnotherJobHasTakenDuringAPauseIsLeftToThat) {
   job.expect_exit(75);
   EXPECT_THAT(job.output(), HasSubstr("another job has taken the checkpoint folder"));
   EXPECT_THAT(job.output(), HasSubstr("give --checkpoint-dir"));
-  EXPECT_EQ(job.saved_step(), job.last_step());
-  other.expect_success();
+  EXPECT_THAT(job.output(), HasSubstr("step " + std::to_string(job.last_step()) + " is saved"));
+  other.finish();
+  EXPECT_EQ(other.launcher().wait(), 0);
 }
 
 TEST(CheckpointFolder, ThatIsNotSharedIsRefusedBeforeTheFirstStep) {

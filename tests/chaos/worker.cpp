@@ -49,17 +49,18 @@ Settings parse(int argc, char** argv) {
       {"--commit", 0},         // The body calls Step::commit(), and is its own update.
       {"--tear-at", 0},        // The last rank throws in that update, in generation 0.
       {"--run-length", 0},     // The steps in each call of run(). It writes state between calls.
+      {"--rewound-runs", 0},   // That state has a saved copy.
       {"--bad-sample", -1},    // Whoever gets this microbatch throws.
       {"--oom-at", 0},         // The last rank runs out of memory in this step, `--times` times.
       {"--mismatch-at", 0},    // In this step the last rank calls another collective than the rest.
       {"--part-after", 0},     // After its run to this step, the last rank...
-      {"--parting", -1},       // ...calls exit() with this status; or -1 throws, or -2 returns.
+      {"--parting", -1},       // ...calls exit() with this status; -1 throws, -2 returns, -3 stays.
       {"--all-part", 0},       // All ranks do so.
       {"--catch", 0},          // It catches what its steps throw, and ends with 0.
       {"--chatter", 0},        // Prints a line in each step, with no flush.
       {"--extra-state", 0},    // Declares state that others lack.
       {"--extra-group", 0},    // Likewise a group.
-      {"--disk-full", 0},      // No file can be synced.
+      {"--disk-full", 0},      // From the first step on, no file can be synced.
       {"--signals", 1},        // Options::handle_signals.
   };
   for (int i = 1; i < argc; i += 2) {
@@ -127,7 +128,9 @@ class Trainer {
       if (last != get("--part-after") || !(is_last_rank() || get("--all-part") != 0)) continue;
       if (get("--parting") >= 0) std::exit(get("--parting"));
       if (get("--parting") == -1) throw std::runtime_error("a bad evaluation");
-      return false;
+      if (get("--parting") == -2) return false;
+      say("stays between runs");
+      while (true) ::pause();
     }
     if (get("--steps") > 0) {
       job_.run(get("--steps"), body);
@@ -187,7 +190,9 @@ class Trainer {
     own_[generator] = hash(own_[first_holder]);
     kept_.push_back(job_.protect("secret", secret_, Protection::replicated, world));
     kept_.push_back(job_.protect("ledger", ledger_, Protection::replicated, world));
-    kept_.push_back(job_.protect("runs", runs_, Protection::replicated, world));
+    kept_.push_back(job_.protect(
+        "runs", runs_, get("--rewound-runs") != 0 ? Protection::rewound : Protection::replicated,
+        world));
     kept_.push_back(job_.protect("cursor", cursor_, Protection::rewound, world));
     kept_.push_back(job_.protect("own", own_, Protection::per_rank, job_.group("dp-cp")));
     if (get("--extra-state") != 0) {
@@ -227,6 +232,7 @@ class Trainer {
   }
 
   void compute(Step& step) {
+    disk_is_full = get("--disk-full") != 0;
     check_state(step);
     cursor_[next_microbatch] += step.global_microbatches();
     ++cursor_[steps_begun];
@@ -288,11 +294,12 @@ class Trainer {
   void misbehave(std::int64_t step) {
     if (get("--chatter") != 0) std::printf("computing step %ld\n", step);
     if (!is_last_rank()) return;
-    if (step == get("--oom-at") && settings_["--times"]-- > 0) throw std::bad_alloc();
+    const bool is_whole = job_.world_size() == job_.options().world_size;
+    if (step == get("--oom-at") && is_whole && settings_["--times"]-- > 0) throw std::bad_alloc();
     if (step == get("--mismatch-at")) job_.world().barrier();
     if (step == get("--throw-at") && job_.generation() == 0)
       throw std::runtime_error("a bad batch");
-    if (step == get("--exit-at") && job_.world_size() == job_.options().world_size) std::_Exit(0);
+    if (step == get("--exit-at") && is_whole) std::_Exit(0);
     if (step == get("--abort-at") && settings_["--times"]-- > 0) job_.abort("a bad batch");
     if (step == get("--precision-at") && settings_["--times"]-- > 0) {
       job_.roll_back(get("--back-to"), "the loss has spiked");
@@ -382,7 +389,6 @@ class Trainer {
 
 void run(const Settings& settings) {
   std::filesystem::create_directories("steps");
-  disk_is_full = settings.at("--disk-full") != 0;
   Options options = Options::from_environment();
   options.handle_signals = settings.at("--signals") != 0;
   Job job = Job::join(options);

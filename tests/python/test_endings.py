@@ -26,6 +26,7 @@ def script(in_step=None, in_update=None, between_runs=None, sharded=False):
             model, optimizer = net, ReplicaOptimizer(net.parameters(), torch.optim.Adam, lr=0.02, eps=1e-3)
         else:
             model, optimizer = DDP(net), adam(net.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         training.protect(model, optimizer)
 
         def train(step):
@@ -36,6 +37,7 @@ def script(in_step=None, in_update=None, between_runs=None, sharded=False):
                 in_update(step)
 
         training.run(4, train)
+        scheduler.step()
         if between_runs:
             between_runs()
         training.run(STEPS, train)
@@ -58,7 +60,10 @@ def assert_resumes_after(folder, step, sharded=False):
     outcome = finish(folder, script(sharded=sharded), 2, variables=variables)
     assert f"loaded {saved}/step-{step:08}" in outcome.log
     net = make_net()
-    train_alone(net, [adam(net.parameters())], range(1, STEPS + 1), MICROBATCHES)
+    optimizer = adam(net.parameters())
+    train_alone(net, [optimizer], range(1, 5), MICROBATCHES)
+    optimizer.param_groups[0]["lr"] /= 2
+    train_alone(net, [optimizer], range(5, STEPS + 1), MICROBATCHES)
     assert_all_close(outcome, weights(net))
 
 
@@ -94,7 +99,8 @@ def test_leaving_between_runs_stops_the_job(tmp_path, leave, ranks):
 
 def test_one_rank_that_exits_with_0_between_runs_stops_the_job(tmp_path):
     program = script(between_runs=lambda: dist.get_rank() == 1 and sys.exit(), sharded=True)
-    assert end(tmp_path, program, 3).status == 75
+    variables = SHARDED | {"REGROUP_HEARTBEAT_TIMEOUT": "2s"}
+    assert end(tmp_path, program, 3, variables=variables).status == 75
     assert_resumes_after(tmp_path, 4, sharded=True)
 
 

@@ -325,7 +325,8 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   any_misused_ = any_misused_ || exit.status == 2;
   const bool is_wanted = overseer_ != nullptr && !forced_status_ &&
                          overseer_->on_exit(process, exit, outcome_.has_value());
-  if (died && has_part(news)) {
+  const bool sent_away = news.end == Reason::refused || news.end == Reason::drained;
+  if (died && news.joined && news.rank >= 0 && !sent_away) {
     failed_at_ = std::max(failed_at_.value_or(Reached{}), standing_of(news));
   }
   slot.process.reset();
@@ -340,7 +341,6 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   slot.early_deaths = news.joined ? 0 : slot.early_deaths + 1;
 
   const std::string death = fmt::format("process {} {}", pid, to_string(exit));
-  const bool sent_away = news.end == Reason::refused || news.end == Reason::drained;
   if ((died && !sent_away) || is_wanted) return replace(slot, death);
   if (died && !outcome_) log::info("{}", death);
   vacate(slot);

@@ -206,7 +206,8 @@ using Pruning = Writing;
 
 TEST_F(Pruning, KeepsTheBestFew) {
   for (int step = 1; step <= 5; ++step) save(at(step), 2);
-  EXPECT_THAT(list_folder(root), ElementsAre(tracker_name, folder_name(at(4)), folder_name(at(5))));
+  EXPECT_THAT(list_folder(root),
+              ElementsAre(".regroup", tracker_name, folder_name(at(4)), folder_name(at(5))));
   EXPECT_THROW(store.publish(at(5), 0), UsageError);
 }
 
