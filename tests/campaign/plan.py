@@ -9,9 +9,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_TREE", ROOT / "build"))
 
-SEEDS = range(1, 451)
+SEEDS = range(1, 511)
 # From this seed on, jobs have only a few steps, so that faults meet their start and their end.
 FIRST_BRIEF = 251
+# From this one on, they are long again, and their faults are those that end a job or seem to.
+FIRST_ENDING = 451
 # The first seeds are long jobs, in which one worker survives every fault.
 # That over UCX is longer, as its memory takes a thousand recoveries to level off.
 FLATNESS = {1: ("auto", 1320), 2: ("ucx", 4000)}
@@ -19,6 +21,7 @@ FLATNESS = {1: ("auto", 1320), 2: ("ucx", 4000)}
 # A freeze or a hang must be waited out, and a new PyTorch process takes seconds.
 KINDS = "kill:20,crash:4,freeze:2,hang:1,abort:6,leave:4,bitflip:6,poison:4"
 TORCH_KINDS = "kill:4,crash,freeze,hang,abort:5,leave,bitflip:4,poison:3"
+ENDING_KINDS = "throw:4,pause:2,preempt:3,orphan:3"
 
 TORCH_NAMES = {
     "ddp": "DDP",
@@ -101,9 +104,33 @@ def torch_job(seed: int, number: int) -> Job:
     )
 
 
+def ending_job(seed: int) -> Job:
+    """It has no periodic checkpoints, so a step that a stop does not save is lost."""
+    dice = random.Random(seed)
+    is_torch = seed % 15 == 0
+    mesh = [] if is_torch else dice.choice(MESHES).split()
+    model = model_size(mesh)
+    ranks = 2 if is_torch else min(dice.randrange(model, 9, model) for _ in range(2))
+    flags = words("--faults", 8 if is_torch else 20, "--every", 2, "--kinds", ENDING_KINDS)
+    flags += words("--replicas", dice.choice([1, 2]), "--spares", dice.randrange(2))
+    flags += words("--heartbeat-timeout", "2s" if is_torch else "1s", "--checkpoint-dir", "saved")
+    if is_torch:
+        trainer = Path(__file__).parent / "trainer.py"
+        command, quirks = words(ROOT / ".deps/torch/bin/python", trainer, "replica", 150), []
+    else:
+        command = words(BUILD / "tests/bin/chaos_worker", "--steps", 200, "--elements", 8000)
+        command += [word for axis in mesh for word in (f"--{axis}", "2")]
+        quirks = words("--short-step-ms", 20, "--step-ms", 5)
+    program = "PyTorch, ReplicaOptimizer" if is_torch else "chaos_worker"
+    transport = "ucx" if dice.randrange(4) == 0 else "auto"
+    return Job(seed, program, ranks, mesh, transport, EVERY_STRATEGY, command, flags, model, quirks)
+
+
 def draw(seed: int) -> Job:
     if seed in FLATNESS:
         return flatness_job(seed)
+    if seed >= FIRST_ENDING:
+        return ending_job(seed)
     if seed % 20 == 3 and seed // 20 < len(TORCH_JOBS):
         return torch_job(seed, seed // 20)
 

@@ -11,6 +11,7 @@ FINDINGS = {
     "hang": "Hangs",
     "death": "Survivors that crashed or were evicted",
     "exit": "Jobs that ended badly",
+    "loss": "Stops that lost a committed step",
     "divergence": "Results that differ",
     "account": "Roll-backs and repairs that no fault explains",
 }
