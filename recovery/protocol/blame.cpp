@@ -22,6 +22,7 @@ constexpr std::size_t most_sides_shown = 8;
 void Coordinator::hear_doings(Member& member, Heartbeat& heartbeat) {
   member.step = heartbeat.step;
   note_step(member.step);
+  member.asks_to_leave = heartbeat.leaving;
   member.is_stuck = heartbeat.is_stuck;
   if (std::exchange(member.saved_bytes, heartbeat.saved_bytes) != heartbeat.saved_bytes) {
     member.wrote_at = now_;

@@ -260,7 +260,9 @@ void Coordinator::handle(Member& member, const Findings& findings) {
 }
 
 void Coordinator::handle(Member& /*member*/, const Resumed& resumed) {
-  if (resumed.generation != view_.generation || !incident_) return;
+  if (resumed.generation != view_.generation) return;
+  view_before_repair_.reset();
+  if (!incident_) return;
   note(false, fmt::format("{} in {}: {}; generation {} goes on after step {}",
                           incident_->faulty ? "recovered" : "regrouped",
                           format_duration(now_ - incident_->began), incident_->summary,

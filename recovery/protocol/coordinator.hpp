@@ -233,6 +233,8 @@ class Coordinator {
   std::optional<Policy> policy_;
   Membership members_;
   View view_;
+  /// Until a repair is complete, the state still lies as it did in this view.
+  std::optional<View> view_before_repair_;
   Generation next_generation_ = 1;
   Memo memo_;
   Memo shared_memo_;

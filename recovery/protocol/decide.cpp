@@ -329,6 +329,7 @@ void Coordinator::announce(Decision decision) {
   std::sort(newcomers.begin(), newcomers.end());
   decision.delta = delta_between(&view_, next);
   const ViewDelta whole = newcomers.empty() ? ViewDelta{} : delta_between(nullptr, next);
+  if (!view_before_repair_) view_before_repair_ = std::move(view_);
   view_ = std::move(next);
   next_generation_ = view_.generation + 1;
   members_.adopt(view_);

@@ -19,8 +19,8 @@ constexpr Duration least_patience_with_silence = std::chrono::minutes(1);
 
 /// Whether the job has committed steps, and would have no copy of them without these members.
 bool Coordinator::depends_on(const std::set<MemberId>& ids) const {
-  View view = view_;
-  view.shape = members_.shape().value_or(view_.shape);
+  View view = view_before_repair_.value_or(view_);
+  view.shape = members_.shape().value_or(view.shape);
   if (!memo_.has_stepped || view.world() == 0 || !fits(view.shape, view.world())) return false;
   const auto is_dead = [&](MemberId id) { return members_.find(id) == nullptr; };
   const auto is_gone = [&](MemberId id) { return is_dead(id) || ids.contains(id); };
@@ -58,7 +58,7 @@ bool Coordinator::settle_failures(std::span<const Survivor> survivors) {
     exclude(first.id(), Cause::died, failure.text, Parting::saves);
     return false;
   }
-  if (first.leaving) return true;
+  if (failed.size() == 1 && first.leaving) return true;
 
   const Position position = agreed_position(survivors);
   const bool has_followed = failed.size() > 1 || last_failure_ == position;
@@ -168,7 +168,7 @@ void Coordinator::watch_grace_period() {
   }
   std::set<MemberId> leavers;
   for (const auto& [id, member] : members_) {
-    if (member.leaving) leavers.insert(id);
+    if (member.asks_to_leave) leavers.insert(id);
   }
   if (memo_.stopping || depends_on(leavers)) {
     have_all_save("the job was asked to stop, and no step boundary came");

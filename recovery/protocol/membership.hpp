@@ -33,6 +33,7 @@ struct Member {
   Time excused_until{};
   Stall stall = {};  ///< In this generation, as of `stall_heard`.
   Time stall_heard{};
+  bool asks_to_leave = false;  ///< As after a signal, which a kill may follow. A drain has none.
   bool is_stuck = false;
   std::uint64_t saved_bytes = 0;
   Time wrote_at{};  ///< When those last grew.

@@ -113,9 +113,8 @@ const checkpoint::Array* find_stored(const checkpoint::Reader& reader,
 /// Host copies of pieces that are not plain, for as long as a part refers to them.
 using Staging = std::list<Mapping>;
 
-Buffer on_host(const Piece& piece, Range range, Staging& staging) {
+Buffer stage(const Piece& piece, Range range, Staging& staging) {
   const Buffer values = piece.outline(range);
-  if (piece.is_plain()) return values;
   return {staging.emplace_back(allocate_pages(values.bytes())).data(), values.count(),
           values.type()};
 }
@@ -186,7 +185,7 @@ void Archive::reserve(const Holder& holder) {
   writer_.reserve(sizes);
 }
 
-void Archive::gasp(const Holder& holder, Position position) {
+void Archive::gasp(const Holder& holder, Position position, bool may_write) {
   PartBuilder builder(holder, position);
   checkpoint::Part& part = builder.part;
   Staging staging;
@@ -196,10 +195,10 @@ void Archive::gasp(const Holder& holder, Position position) {
       const bool stands_alone = entry->is(StateKind::per_rank) && !entry->marks_seats;
       if ((!piece.verify() && stands_alone) || !builder.admit(*entry, piece)) continue;
       for (const Range range : piece.good(piece.range())) {
+        const bool is_staged = may_write || !piece.is_plain();
+        const Buffer values = is_staged ? stage(piece, range, staging) : piece.outline(range);
+        if (is_staged && !piece.read_verified(range, values)) continue;
         builder.add_outline(*entry, piece, range);
-        if (piece.is_plain()) continue;
-        const Buffer values = on_host(piece, range, staging);
-        piece.read(range, values);
         part.pieces.back().values = values;
       }
     }
@@ -355,7 +354,8 @@ void Archive::read(const Holder& holder, const checkpoint::Id& id) const {
                                      : entry->pieces.emplace_back(entry->make_piece(extent));
       if (stored != nullptr) {
         Staging staging;
-        const Buffer values = on_host(piece, piece.range(), staging);
+        const Buffer values =
+            piece.is_plain() ? piece.outline(piece.range()) : stage(piece, piece.range(), staging);
         reader.read(stored->key, piece.range().begin, values);
         if (!piece.is_plain()) piece.write(piece.range(), values);
       } else if (count != 0) {

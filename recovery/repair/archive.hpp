@@ -64,8 +64,9 @@ class Archive {
   /// it is damaged.
   void save(const Holder& holder, protocol::Position position);
 
-  /// Writes every good block that the member holds, now. A failure is logged.
-  void gasp(const Holder& holder, protocol::Position position);
+  /// Writes every good block that the member holds, now. A failure is logged. If the program
+  /// `may_write` its state meanwhile, that is copied first and the copy verified.
+  void gasp(const Holder& holder, protocol::Position position, bool may_write = false);
 
   /// Whether any member has written its part of a last gasp, and whether the parts add up.
   bool begun(const protocol::View& view, protocol::Position position) const;

@@ -94,8 +94,8 @@ LauncherLine::LauncherLine(const Options& options) : news_(WorkerNews::of(option
   if (name == nullptr) return;
   Fd socket = make_socket();
   if (!attach(socket, name, ::connect)) return;
-  if (const std::optional<ucred> launcher = peer_of(socket)) output_.emplace(launcher->pid);
   socket_ = std::move(socket);
+  if (const auto launcher = peer_of(socket_)) output_.emplace(launcher->pid, socket_);
 }
 
 void LauncherLine::update(const std::function<void(WorkerNews&)>& change) {
@@ -105,11 +105,7 @@ void LauncherLine::update(const std::function<void(WorkerNews&)>& change) {
   if (news_ != told_ && send(socket_, encode(news_))) told_ = news_;
 }
 
-bool LauncherLine::asked_to_leave() {
-  const std::optional<std::string> message = socket_ ? receive(socket_) : std::nullopt;
-  if (message && message->empty() && output_) output_->take_over();
-  return message == leave;
-}
+bool LauncherLine::asked_to_leave() const { return socket_ && receive(socket_) == leave; }
 
 WorkerLine::WorkerLine() : name_("regroup-" + random_key()), listener_(make_socket()) {
   if (!listener_ || !attach(listener_, name_, ::bind) || ::listen(listener_.get(), 8) != 0) {

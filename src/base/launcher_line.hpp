@@ -56,8 +56,8 @@ class LauncherLine {
   /// Applies `change`, and tells the launcher if it does not know the result yet.
   void update(const std::function<void(WorkerNews&)>& change);
 
-  /// True once for each request. Call it every so often, as it also notices the launcher's death.
-  bool asked_to_leave();
+  /// True once for each request.
+  bool asked_to_leave() const;
 
  private:
   Fd socket_;

@@ -3,13 +3,13 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <array>
 #include <climits>
 #include <cstdio>
 #include <filesystem>
-#include <utility>
 
 namespace regroup {
 namespace {
@@ -34,7 +34,7 @@ short readiness_of(const Fd& fd) {
 
 }  // namespace
 
-WorkerOutput::WorkerOutput(int launcher_pid) {
+WorkerOutput::WorkerOutput(int launcher_pid, const Fd& line) {
   for (const int number : {STDOUT_FILENO, STDERR_FILENO}) {
     const std::string own = fmt::format("/proc/self/fd/{}", number);
     if (!is_pipe_to(launcher_pid, own)) continue;
@@ -45,27 +45,53 @@ WorkerOutput::WorkerOutput(int launcher_pid) {
     // A pipe's buffer would keep a killed worker's last lines out of the log.
     if (number == STDOUT_FILENO) std::setvbuf(stdout, nullptr, _IOLBF, 0);
   }
+  if (streams_.empty()) return;
+  stop_ = Fd(::eventfd(0, EFD_CLOEXEC));
+  if (!stop_) throw_errno("cannot create an event descriptor");
+  thread_ = start_thread("regroup-output", [this, line = line.get()] { serve(line); });
 }
 
-void WorkerOutput::take_over() {
-  const bool is_first = !std::exchange(has_taken_over_, true);
-  for (Stream& stream : streams_) {
-    if (is_first) {
-      // A socket cannot be opened again, and whoever read the launcher may have died with it.
-      if (!stream.target || (readiness_of(stream.target) & (POLLERR | POLLHUP)) != 0) {
-        stream.target = Fd(::open("/dev/null", O_WRONLY | O_CLOEXEC));
-      }
-      ::fcntl(stream.target.get(), F_SETFL, O_APPEND);
-      ::dup2(stream.target.get(), stream.number);
+WorkerOutput::~WorkerOutput() {
+  if (!thread_.joinable()) return;
+  ::eventfd_write(stop_.get(), 1);
+  thread_.join();
+}
+
+void WorkerOutput::serve(int line) {
+  std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {line, POLLRDHUP, 0}};
+  while (::poll(watched.data(), watched.size(), -1) <= 0) continue;
+  if (watched[1].revents == 0) return;
+  for (Stream& stream : streams_) take_over(stream);
+
+  // What the launcher had yet to read, and what the worker's children still write.
+  do {
+    watched.resize(1);
+    for (Stream& stream : streams_) {
+      relay(stream);
+      watched.push_back({stream.pipe.get(), POLLIN, 0});
     }
-    // What the launcher had yet to read, and what the worker's children still write.
-    std::array<char, PIPE_BUF> chunk{};
-    for (int chunks = 0; chunks < 256; ++chunks) {
-      const ssize_t bytes = ::read(stream.pipe.get(), chunk.data(), chunk.size());
-      if (bytes <= 0) break;
-      if (readiness_of(stream.target) != POLLOUT) continue;
-      if (::write(stream.target.get(), chunk.data(), bytes) < 0) break;
-    }
+  } while (::poll(watched.data(), watched.size(), -1) < 0 || watched[0].revents == 0);
+}
+
+void WorkerOutput::take_over(Stream& stream) {
+  // A socket cannot be opened again, and whoever read the launcher may have died with it.
+  const bool is_usable = stream.target && (readiness_of(stream.target) & (POLLERR | POLLHUP)) == 0;
+  // The program's writes block as ever, so they get a description of their own.
+  const std::string path =
+      is_usable ? fmt::format("/proc/self/fd/{}", stream.target.get()) : "/dev/null";
+  const Fd own(::open(path.c_str(), O_WRONLY | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+  ::fcntl(own.get(), F_SETFL, O_APPEND);
+  ::dup2(own.get(), stream.number);
+}
+
+/// What the target cannot take at once is dropped.
+void WorkerOutput::relay(Stream& stream) {
+  std::array<char, PIPE_BUF> chunk{};
+  for (int chunks = 0; chunks < 256; ++chunks) {
+    const ssize_t bytes = ::read(stream.pipe.get(), chunk.data(), chunk.size());
+    if (bytes == 0) stream.pipe = {};
+    if (bytes <= 0) return;
+    if (::write(stream.target.get(), chunk.data(), bytes) < 0) continue;
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <thread>
 #include <vector>
 
 #include "base/posix.hpp"
@@ -9,13 +10,15 @@ namespace regroup {
 /// Keeps a worker's standard output and error writable when the launcher that reads them dies.
 ///
 /// The worker holds the reading ends of the launcher's pipes too, so that no write fails. When the
-/// launcher is gone it writes where the launcher did.
+/// launcher is gone it writes where the launcher did. That takes a thread of its own, as any other
+/// may be blocked on a pipe that the launcher has left full.
 class WorkerOutput {
  public:
-  explicit WorkerOutput(int launcher_pid);
-
-  /// Once the launcher is gone, call it every so often. It never blocks.
-  void take_over();
+  /// `line` is a socket to the launcher, which must outlive this. Throws std::system_error.
+  WorkerOutput(int launcher_pid, const Fd& line);
+  WorkerOutput(const WorkerOutput&) = delete;
+  WorkerOutput& operator=(const WorkerOutput&) = delete;
+  ~WorkerOutput();
 
  private:
   struct Stream {
@@ -24,8 +27,13 @@ class WorkerOutput {
     Fd target;
   };
 
+  void serve(int line);
+  static void take_over(Stream& stream);
+  static void relay(Stream& stream);
+
   std::vector<Stream> streams_;
-  bool has_taken_over_ = false;
+  Fd stop_;
+  std::thread thread_;
 };
 
 }  // namespace regroup

@@ -67,9 +67,16 @@ struct Claim::Impl {
   bool append(const Record& last, bool is_released) const {
     const std::filesystem::path draft = folder / temporary_name();
     const std::filesystem::path path = path_of(last.number + 1);
-    std::ofstream(draft) << fmt::format(
-        "{} {} {:d} {}\n", job, std::max(generation.load(), last.job == job ? last.generation : 0),
-        is_released, this_process());
+    std::ofstream file(draft);
+    file << fmt::format("{} {} {:d} {}\n", job,
+                        std::max(generation.load(), last.job == job ? last.generation : 0),
+                        is_released, this_process());
+    file.close();
+    if (!file) {
+      const int cause = errno;
+      remove_file(draft);
+      throw std::system_error(cause, std::generic_category(), "cannot write " + draft.string());
+    }
     std::error_code error;
     std::error_code unknown;
     std::filesystem::create_hard_link(draft, path, error);

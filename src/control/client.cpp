@@ -81,6 +81,10 @@ void Client::send(Request request) {
   post([this, request = std::move(request)]() mutable { follower_.send(std::move(request)); });
 }
 
+void Client::beat() {
+  post([this] { follower_.send(pulse_(follower_.door(), follower_.reprieved_until())); });
+}
+
 std::optional<Order> Client::await(std::optional<std::chrono::steady_clock::time_point> deadline) {
   std::unique_lock lock(mutex_);
   const auto has_news = [&] { return !inbox_.empty() || latch_.ending() || away_; };

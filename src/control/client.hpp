@@ -47,6 +47,9 @@ class Client {
 
   void send(protocol::Request request);
 
+  /// Sends a heartbeat ahead of its time, and of whatever is sent next.
+  void beat();
+
   /// Blocks for the next Welcome, Introduction, Offer or Decision. Empty if no coordinator answers,
   /// or `deadline` passes. Throws Terminated once the member has ended.
   std::optional<protocol::Order> await(

@@ -191,7 +191,9 @@ void Job::Impl::note_position() {
   const std::int64_t step = machine_.position().step;
   if (!machine_.is_admitted() || committed_step_ == step) return;
   // Neither coordinator nor launcher must take a job that has trained for one that has not.
-  if (committed_step_.exchange(step) == 0) client_->send(pulse());
+  if (committed_step_.exchange(step) != 0) return;
+  tell_launcher();
+  client_->beat();
 }
 
 /// Ends the generation for this member alone, where the others need not be told.
@@ -223,6 +225,8 @@ void Job::Impl::run_locally(const char* where, const std::function<void()>& work
   try {
     work();
   } catch (...) {
+    // Outside an update its copy is whole, and the same hook may be failing on every rank.
+    if (machine_.task() != Task::update) save_alone(Duration::zero());
     throw tear(fmt::format("the program threw {}: {}", where, describe_current_exception()));
   }
 }

@@ -146,9 +146,10 @@ bool Job::Impl::owes_last_step() const {
 }
 
 bool Job::Impl::holds_last_copy() const {
-  return can_save() && fits(state_view_.shape, state_view_.world()) &&
-         loses_state(state_view_, declaration_.states, options_.replicas,
-                     [&](MemberId id) { return id == member_; });
+  if (!can_save() || !fits(state_view_.shape, state_view_.world())) return false;
+  const bool is_in_repair = generation_ != last_recovery_.generation;  // Others may hold nothing.
+  return is_in_repair || loses_state(state_view_, declaration_.states, options_.replicas,
+                                     [&](MemberId id) { return id == member_; });
 }
 
 /// Writes all that it holds, under the position that others are likeliest to have as well.
@@ -162,7 +163,7 @@ void Job::Impl::save_alone(Duration patience) noexcept try {
   }
   // The program may have overwritten its weights after its last call, on some ranks or on all.
   const bool was_intact = is_intact();
-  archive->gasp(holder(state_view_), position);
+  archive->gasp(holder(state_view_), position, is_in_program_);
   saved_step_ = step();
   await_checkpoint(state_view_, position, was_intact ? patience : Duration::zero());
 } catch (const std::exception& error) {

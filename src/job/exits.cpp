@@ -68,6 +68,7 @@ void Job::Impl::fail(std::string_view why) noexcept {
     abort(Cause::application, failure.text);
     machine_.begin_stop();
     drive({});
+    if (holds_last_copy()) save_alone(Duration::zero());
   } catch (const Terminated& ending) {
     if (ending.reason() == Terminated::Reason::stopped) log::info("{}", ending.what());
     if (!thrown_) salvage();
@@ -121,9 +122,11 @@ void Job::Impl::follow_exit() {
 }
 
 void Job::Impl::exit_with(int status) noexcept try {
-  if (custody_.owns_lock()) return;  // It is in an update or a hook.
+  const bool is_in_hook = custody_.owns_lock();
+  if (is_in_hook && machine_.task() != Task::publish) return;  // Its state may be torn.
   // This thread's thread_local objects are gone already.
   start_thread("regroup-exit", [&] {
+    if (is_in_hook) return save_alone(Duration::zero());
     if (!busy_ && status == 0) return finish();
     const std::string why = fmt::format("it called exit({})", status);
     if (busy_) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <utility>
 
 #include "regroup/types.hpp"
 
@@ -25,13 +26,15 @@ class StepWatch {
   /// compile for any time, and its later ones may take a few times as long as any before.
   bool is_stuck(std::uint64_t operations) {
     const auto now = std::chrono::steady_clock::now();
+    // A longer gap is a pause of the whole process, as by Ctrl-Z.
+    stalled_ += std::min(now - std::exchange(looked_at_, now), limit_ / 8);
     const std::uint64_t attempts = attempts_;
     if (!is_in_step_ || attempts + operations != progress_) {
-      if (attempts > 2) longest_ = std::max(longest_, now - moved_at_);
+      if (attempts > 2) longest_ = std::max(longest_, stalled_);
       progress_ = attempts + operations;
-      moved_at_ = now;
+      stalled_ = {};
     }
-    return attempts > 1 && now - moved_at_ > std::max(limit_, 4 * longest_);
+    return attempts > 1 && stalled_ > std::max(limit_, 4 * longest_);
   }
 
  private:
@@ -40,7 +43,8 @@ class StepWatch {
   std::atomic<bool> is_in_step_ = false;
 
   std::uint64_t progress_ = 0;
-  std::chrono::steady_clock::time_point moved_at_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point looked_at_ = std::chrono::steady_clock::now();
+  Duration stalled_{};
   Duration longest_{};
 };
 

@@ -7,8 +7,10 @@
 
 #include <csignal>
 #include <regex>
+#include <thread>
 
 #include "chaos/scenario.hpp"
+#include "job/step_watch.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -109,6 +111,15 @@ TEST(Exception, InAClosingSectionLeavesOnlyThatToDo) {
   job.launch();
   job.expect_exit(75);
   EXPECT_EQ(job.saved_step(), 12);
+}
+
+TEST(Exception, InACommitHookOfEveryRankLeavesThatStepSaved) {
+  for (const char* exits : {"0", "1"}) {
+    Scenario job({.flags = one_copy, .quirks = {"--bad-hook-at", "5", "--hook-exits", exits}});
+    job.launch();
+    EXPECT_NE(job.launcher().wait(), 0);
+    EXPECT_EQ(job.saved_step(), 5);
+  }
 }
 
 /// The rank leaves by an exception, by returning, or by exit() with a status.
@@ -235,6 +246,29 @@ TEST(Silence, OfALastCopyEndsInEvictionAndTheSleeperSaves) {
   job.launch();
   EXPECT_NE(job.launcher().wait(), 0);
   expect_nothing_lost(job);
+}
+
+TEST(Silence, OfTheOnlyDonorInARepairIsWaitedOut) {
+  Scenario job({.workers = 2,
+                .inject = "kill@rank=1,step=5;freeze@point=donate",
+                .restarts = 1,
+                .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "500ms"},
+                                {"HIGH_AVAILABILITY", "retry,recover"}}});
+  job.launch();
+  job.await_output("the job needs them");
+  job.signal_rank(0, SIGCONT);
+  job.expect_success();
+}
+
+TEST(StepWatch, DoesNotCountAPauseOfTheProcess) {
+  using namespace std::chrono_literals;
+  StepWatch watch(8ms);
+  watch.begin_step();
+  watch.begin_step();
+  for (int looks = 0; looks <= 9; ++looks) {
+    std::this_thread::sleep_for(10ms);
+    EXPECT_EQ(watch.is_stuck(0), looks == 9);
+  }
 }
 
 TEST(HangOfAll, IsNoticedWithStacksAndEndsWithACheckpoint) {

@@ -48,6 +48,8 @@ Settings parse(int argc, char** argv) {
       {"--exit-at", 0},        // The last rank exits with 0 in this step, in a job that is whole.
       {"--commit", 0},         // The body calls Step::commit(), and is its own update.
       {"--tear-at", 0},        // The last rank throws in that update, in generation 0.
+      {"--bad-hook-at", 0},    // Every rank's commit hook throws in this step,
+      {"--hook-exits", 0},     // or calls exit().
       {"--run-length", 0},     // The steps in each call of run(). It writes state between calls.
       {"--rewound-runs", 0},   // That state has a saved copy.
       {"--bad-sample", -1},    // Whoever gets this microbatch throws.
@@ -269,6 +271,11 @@ class Trainer {
     }
     step.on_update([this, sum = sums[0] / repeats] { ledger_[0] += sum; });
     step.on_commit([this, number = step.number(), loss = result.loss] { log(number, loss); });
+    if (step.number() != get("--bad-hook-at")) return;
+    step.on_commit([this] {
+      if (get("--hook-exits") != 0) std::exit(0);
+      throw std::runtime_error("a bad hook");
+    });
   }
 
   /// Compares with a serial run through the same steps.

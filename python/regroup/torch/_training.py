@@ -202,15 +202,18 @@ class Training:
             with self._session.at(Stage.library):
                 yield
         except SystemExit as error:
+            with contextlib.suppress(SystemExit):  # A handler's status must not replace this one.
+                self._signals.deliver()
             if not isinstance(error, regroup.Terminated) and not error.code:
                 error.code = 1  # Status 0 means finished, and this call has not.
             self._session.exit = error
             raise
         except Exception:
             self._reset_wrappers()  # The script may catch it, and go on.
+            with contextlib.suppress(SystemExit):
+                self._signals.deliver()
             raise
-        finally:
-            self._signals.deliver()
+        self._signals.deliver()
 
     @contextlib.contextmanager
     def _running(self, stage: Stage) -> Iterator[None]:
