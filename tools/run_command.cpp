@@ -6,6 +6,8 @@
 #include "base/log.hpp"
 #include "base/network_interface.hpp"
 #include "base/units.hpp"
+#include "base/user_key.hpp"
+#include "control/elector.hpp"
 #include "detect/injection.hpp"
 #include "launcher/launcher.hpp"
 #include "launcher/scratch_folder.hpp"
@@ -82,10 +84,9 @@ void check_reach(const RunArguments& arguments, const Options& options) {
   if (route) {
     require(!options.job_key.empty(),
             "{} is not a loopback address, so the job needs a key: give every node the same "
-            "REGROUP_JOB_KEY or --job-key-file",
+            "--checkpoint-dir on shared storage, or the same REGROUP_JOB_KEY or --job-key-file",
             quote(host));
-  } else if (!arguments.is_only_node() && host != "localhost" && host != "::1" &&
-             !host.starts_with("127.")) {
+  } else if (!arguments.is_only_node() && !is_loopback(host)) {
     log::warning("{} means loopback here, so no other machine can join; give an IP address",
                  quote(host));
   }
@@ -116,6 +117,10 @@ int run(const RunArguments& arguments, Overseer* overseer) {
   require(overseer == nullptr || (arguments.is_only_node() && options.coordinator.empty() &&
                                   options.rendezvous.empty()),
           "this command runs a job of one node, with no --coordinator or --rendezvous");
+  if (options.job_key.empty() && needs_folder_key(options)) {
+    options.job_key = folder_key(options.checkpoint_dir);
+    set("REGROUP_JOB_KEY", options.job_key);
+  }
   check_reach(arguments, options);
   raise_descriptor_limit();
 
@@ -123,8 +128,12 @@ int run(const RunArguments& arguments, Overseer* overseer) {
   if (options.coordinator.empty() && options.rendezvous.empty()) {
     const Address address{arguments.master_addr,
                           static_cast<std::uint16_t>(any_port ? 0 : master_port + 1)};
-    if (arguments.node() == 0) listen = address;
     options.coordinator = to_string(address);
+    if (arguments.node() == 0) listen = address;
+    if (listen && !arguments.is_only_node() && is_running_in_folder(options)) {
+      log::info("the job has gone on without this node, which joins it again");
+      listen.reset();
+    }
   }
   if (listen && arguments.is_only_node() && options.job_key.empty()) {
     options.job_key = random_key();

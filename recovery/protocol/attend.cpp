@@ -118,6 +118,7 @@ void Coordinator::expel(const Peer& peer) {
   const Member* neighbour = nullptr;
   for (const auto& [id, member] : members_) {
     if (id == peer.member || !member.hello.peer.is_neighbour_of(peer)) continue;
+    if (now_ > member.last_heard + policy().heartbeat_timeout / 2) continue;  // Cut off with it.
     if (neighbour == nullptr || member.last_heard > neighbour->last_heard) neighbour = &member;
   }
   if (neighbour != nullptr) send(neighbour->id(), Expel{peer.member, peer.lifeline});
@@ -138,6 +139,7 @@ void Coordinator::tick(Time now) {
   if (!policy_ || phase_ == Phase::ended) return;
   if (takeover_) {
     effects_.probes = takeover_->missing();
+    for (const auto& [id, rejoin] : takeover_->present()) send(id, Convening{});
     return convene();
   }
   if (gap > 4 * policy_->heartbeat_interval()) {
@@ -194,6 +196,9 @@ void Coordinator::watch_phase() {
     }
     advance();
   } else if (phase_ == Phase::collecting && ending_.reconsider && now_ >= *ending_.reconsider) {
+    advance();
+  } else if (phase_ == Phase::running && growth_due_ && now_ >= *growth_due_ && !ending_.yielding) {
+    may_grow_ = true;
     advance();
   } else if (phase_ == Phase::running && urgent_since_ &&
              now_ > *urgent_since_ + policy().grace_period / 2) {

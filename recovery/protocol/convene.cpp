@@ -23,9 +23,9 @@ End eviction() { return {Reason::evicted, "this member was evicted: the job went
 }  // namespace
 
 Coordinator::Coordinator(const Policy& policy, Decision last, std::optional<Charter> charter,
-                         Time now)
+                         Time now, Duration patience)
     : charter_(std::move(charter)),
-      takeover_(std::in_place, std::move(last), charter_, now + 2 * policy.heartbeat_timeout),
+      takeover_(std::in_place, policy, std::move(last), charter_, now, patience),
       phase_(Phase::convening),
       phase_began_(now),
       now_(now),
@@ -37,7 +37,7 @@ Coordinator::Admission Coordinator::rejoin(Rejoin rejoin, Time now) {
   const MemberId id = rejoin.hello.peer.member;
   if (phase_ == Phase::ended && takeover_) return Deferral{};
   if (takeover_) {
-    if (!takeover_->arrive(std::move(rejoin))) return eviction();
+    if (!takeover_->arrive(std::move(rejoin), now)) return eviction();
     convene();
     return id;
   }
@@ -67,8 +67,11 @@ std::optional<End> Coordinator::readmit_spare(const Rejoin& rejoin) {
 void Coordinator::convene() {
   Takeover& takeover = takeover_.value();
   if (const auto ahead = takeover.next_to_ask()) send(*ahead, Recall{});
-  switch (takeover.verdict(now_)) {
-    case Takeover::Verdict::open: return;
+  const Takeover::Verdict verdict = takeover.verdict(now_);
+  stands_aside_ = verdict == Takeover::Verdict::short_handed;
+  switch (verdict) {
+    case Takeover::Verdict::open:
+    case Takeover::Verdict::short_handed: return;
     case Takeover::Verdict::outrun:
       return finish({Reason::failed, "no rank of the latest generation has answered"});
     case Takeover::Verdict::won:
@@ -88,6 +91,7 @@ void Coordinator::take_office(const Takeover& takeover) {
     if (rejoin.memo.revision > memo_.revision) memo_ = rejoin.memo;
     memo_.launch = std::max(memo_.launch, rejoin.memo.launch);
   }
+  memo_.is_arbitrated = charter_.has_value();
   note(false, fmt::format("a member has taken over as coordinator in {}, in generation {}",
                           format_duration(now_ - phase_began_), view_.generation));
   const bool saves = last.action == Decision::Action::last_gasp;

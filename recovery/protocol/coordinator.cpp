@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "base/units.hpp"
+#include "protocol/abridge.hpp"
 
 namespace regroup::protocol {
 
@@ -66,6 +67,9 @@ void Coordinator::receive(MemberId from, Request request, Time now) {
   now_ = now;
   if (phase_ == Phase::ended) return;
   if (takeover_) {
+    if (const auto* obituary = std::get_if<Obituary>(&request)) {
+      return lose(obituary->member, "its process ended", now);
+    }
     auto* recollection = std::get_if<Recollection>(&request);
     if (recollection == nullptr || !takeover_->present().contains(from)) return;
     recollection->decision.view = std::move(recollection->view);
@@ -99,14 +103,24 @@ void Coordinator::lose(MemberId member, std::string evidence, Time now) {
   advance();
 }
 
+void Coordinator::note_refusal(MemberId member, Time now) {
+  now_ = now;
+  if (phase_ == Phase::ended || !takeover_) return;
+  takeover_->note_refusal(member);
+  convene();
+}
+
 void Coordinator::expect_newcomers(bool expected, Time now) {
   now_ = now;
   expects_newcomers_ = expected;
   advance();
 }
 
-void Coordinator::ratify(Charter charter, Time now) {
+void Coordinator::ratify(std::optional<Charter> charter, Time now) {
   now_ = now;
+  seeks_arbiter_ = false;
+  memo_.is_arbitrated = charter.has_value();
+  share_memo();
   charter_ = std::move(charter);
   ending_.proposed.reset();
   advance();
@@ -115,7 +129,7 @@ void Coordinator::ratify(Charter charter, Time now) {
 Answer Coordinator::command(const Command& command, Time now) {
   now_ = now;
   if (command.verb == Command::Verb::status) return {true, trace::to_json(status(now))};
-  if (takeover_) return {false, "the job is changing its coordinator; try again"};
+  if (takeover_) return {false, "the job is changing its coordinator; try again", true};
   if (phase_ >= Phase::saving) return {false, "the job is ending"};
   Answer answer{true};
   switch (command.verb) {
@@ -172,7 +186,8 @@ Answer Coordinator::command(const Command& command, Time now) {
 
 void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
   hear_doings(member, heartbeat);
-  send(member.id(), Alive{heartbeat.sent, std::max(reprieved_until_ - now_, Duration())});
+  send(member.id(), Alive{heartbeat.sent, std::max(reprieved_until_ - now_, Duration()),
+                          patience_with_silence()});
   if (phase_ == Phase::running && heartbeat.generation == view_.generation) {
     for (const MemberId id : heartbeat.awaited) {
       const Member* awaited = members_.find(id);
@@ -204,6 +219,7 @@ void Coordinator::refuse_rivals(Member& founder) {
 }
 
 void Coordinator::handle(Member& member, const Declaration& declaration) {
+  members_.remember_states(member, declaration.states);
   if (!conforms(member, declaration)) return advance();
   member.place = declaration.place;
 }
@@ -212,8 +228,13 @@ void Coordinator::handle(Member& member, Report& report) {
   const bool has_finished = report.activity == Activity::finished;
   const bool is_due = member.participant ? report.generation == view_.generation || has_finished
                                          : member.offered_at && !report.progress;
+  if (!report.has_same_states || !member.states) {
+    members_.remember_states(member, report.declaration.states);
+  }
   if (member.report || !is_due) {
     exclude(member.id(), Cause::link, "it reported out of turn");
+  } else if (!expand(report, *member.states)) {
+    exclude(member.id(), Cause::link, "it holds something that lies outside its state");
   } else if (conforms(member, report.declaration)) {
     const bool halts = report.progress && !has_finished;
     std::optional<Fault> fault = report.fault;
@@ -245,17 +266,18 @@ void Coordinator::hear_complaints(const Member& member, const Report& report) {
     const Member* other = members_.find(id);
     if (other == nullptr || other == &member || !other->participant) continue;
     links_.suspect(member.id(), id);
-    if (is_lost) links_.strike(member.id(), id, view_.generation, now_, 2 * policy().op_timeout);
+    if (!is_lost) continue;
+    links_.strike(member.id(), id, furthest_step_, now_, policy().heartbeat_timeout);
+    ending_.lost_link = true;
   }
 }
 
-void Coordinator::handle(Member& member, const Findings& findings) {
-  std::vector<MemberId> unreachable = findings.unreachable;
-  std::erase_if(unreachable, [&](MemberId id) {
+void Coordinator::handle(Member& member, Findings& findings) {
+  std::erase_if(findings.unreachable, [&](MemberId id) {
     const Member* other = members_.find(id);
     return other == nullptr || other == &member || !other->participant;
   });
-  links_.learn(member.id(), unreachable);
+  links_.learn(member.id(), findings);
   advance();
 }
 

@@ -29,7 +29,8 @@ struct Effects {
   /// Excluded while they may still be running. For each that it kills, the driver calls lose().
   std::vector<Peer> kills;
   std::vector<std::pair<MemberId, Order>> orders;
-  /// Doors to knock at. For each at which it is refused, the driver calls lose().
+  /// Doors to knock at. The driver calls lose() for one that its own machine refuses, and
+  /// note_refusal() for one that another does.
   std::map<MemberId, std::string> probes;
   /// For the arbiter. The driver calls ratify() once that has it, or drops the coordinator.
   std::optional<Charter> proposal;
@@ -50,8 +51,14 @@ class Coordinator {
   explicit Coordinator(std::optional<Charter> charter = {}, std::int64_t launch = 0)
       : charter_(std::move(charter)), memo_{.launch = launch} {}
 
-  /// A successor, from the last decision that its own member has accepted.
-  Coordinator(const Policy& policy, Decision last, std::optional<Charter> charter, Time now);
+  /// A successor, from the last decision that its own member has accepted. See
+  /// Follower::patience_left().
+  Coordinator(const Policy& policy, Decision last, std::optional<Charter> charter, Time now,
+              Duration patience = {});
+
+  /// For a job's first, if other machines can reach it. Where the job has a checkpoint folder, it
+  /// then proposes a charter before the job forms, and ratify() says if that folder can hold one.
+  void seek_arbiter() noexcept { seeks_arbiter_ = true; }
 
   Admission join(Hello hello, Time now);
   Admission rejoin(Rejoin rejoin, Time now);
@@ -62,11 +69,16 @@ class Coordinator {
   /// The member is known to be dead, or has hung up.
   void lose(MemberId member, std::string evidence, Time now);
 
+  void note_refusal(MemberId member, Time now);
+
+  /// Some member's connection has broken, and the member has called again.
+  void note_outage() { links_.excuse_all(); }
+
   /// From a launcher: whether it can still start a worker. If not, nobody waits for one.
   void expect_newcomers(bool expected, Time now);
 
   Answer command(const Command& command, Time now);
-  void ratify(Charter charter, Time now);
+  void ratify(std::optional<Charter> charter, Time now);
 
   /// Call about once a Policy::heartbeat_interval().
   void tick(Time now);
@@ -80,6 +92,10 @@ class Coordinator {
   const std::optional<End>& outcome() const noexcept { return outcome_; }
   bool has_stepped() const noexcept { return memo_.has_stepped; }
   bool in_office() const noexcept { return !takeover_; }
+  /// It is waiting for silent members. They may be well, and able to go on by themselves, so the
+  /// arbiter should let them elect a coordinator of their own.
+  bool stands_aside() const noexcept { return stands_aside_; }
+  std::int64_t launch() const noexcept { return memo_.launch; }
   /// Whether members that it has lost touch with may go on under another coordinator.
   bool may_have_rival() const noexcept { return !outcasts_.empty() || takeover_; }
 
@@ -97,6 +113,7 @@ class Coordinator {
   struct Ending {
     std::optional<Fault> fault;
     bool lost_member = false;
+    bool lost_link = false;
     bool yielding = false;
     bool waiting = false;  ///< For a replacement.
     /// From when all had reported, or from a later loss.
@@ -127,7 +144,7 @@ class Coordinator {
   void handle(Member& member, Heartbeat& heartbeat);
   void handle(Member& member, const Declaration& declaration);
   void handle(Member& member, Report& report);
-  void handle(Member& member, const Findings& findings);
+  void handle(Member& member, Findings& findings);
   void handle(Member& member, const Resumed& resumed);
   void handle(Member& member, const Saved& saved);
   void handle(Member& member, const Claim& claim);
@@ -145,6 +162,7 @@ class Coordinator {
   void enter(Phase phase);
   void found();
   void seek_boundary();
+  bool wants_growth();
   void interrupt(Fault fault);
   void decide();
   bool settle_links();
@@ -178,6 +196,7 @@ class Coordinator {
   bool settle_failures(std::span<const Survivor> survivors);
   void undo_opening(Position position);
   void watch_silence();
+  Duration silence_limit(const Member& member) const;
   Duration patience_with_silence() const;
   void note_step(std::int64_t step);
   void watch_grace_period();
@@ -224,6 +243,8 @@ class Coordinator {
 
   std::optional<Charter> charter_;  ///< The latest that the arbiter is known to have.
   Term term_ = charter_ ? charter_->term : 0;
+  bool seeks_arbiter_ = false;
+  bool stands_aside_ = false;
   std::optional<Takeover> takeover_;
   Phase phase_ = Phase::gathering;
   Time phase_began_{};
@@ -242,8 +263,9 @@ class Coordinator {
   std::string stop_request_;  ///< Who has asked first, and why.
   std::set<Rank> absent_founders_;
   bool expects_newcomers_ = true;
-  int world_limit_ = 0;    ///< The latest that a member has reported.
-  bool may_grow_ = false;  ///< Something has changed since growth was last considered.
+  int world_limit_ = 0;             ///< The latest that a member has reported.
+  bool may_grow_ = false;           ///< Something has changed since growth was last considered.
+  std::optional<Time> growth_due_;  ///< With or without the rest of a returning host.
 
   int spares_due_ = 0;  ///< The predecessor's, that have yet to call.
   Time spares_due_by_{};
@@ -253,6 +275,7 @@ class Coordinator {
   Links links_;
   std::optional<Incident> incident_;
   std::map<Position, int> tries_;
+  Time link_tried_at_{};
   std::optional<Time> urgent_since_;  ///< A member must be gone within the grace period.
   bool checkpoint_wanted_ = false;
   Time reprieved_until_{};  ///< The latest Member::excused_until.

@@ -83,6 +83,10 @@ void Coordinator::found() {
     if (founder == nullptr && !absent_founders_.contains(rank)) return;
     view.ranks.push_back({founder != nullptr ? founder->hello.peer : Peer{}, {rank}});
   }
+  if (seeks_arbiter_ && policy().can_save()) {
+    if (!std::exchange(ending_.proposed, now_)) effects_.proposal = Charter{};
+    return;
+  }
   for (const auto& [id, member] : members_) view.run = std::max(view.run, member.hello.last_run);
   ++view.run;
   view_ = std::move(view);
@@ -103,18 +107,26 @@ void Coordinator::seek_boundary() {
   const bool urgent = memo_.stopping || members_.leaver() != nullptr;
   if (urgent && !urgent_since_) urgent_since_ = now_;
   if (ending_.yielding) return;
-  bool wanted = urgent || memo_.paused || checkpoint_wanted_;
-  if (!wanted && std::exchange(may_grow_, false) && memo_.has_stepped &&
-      policy().strategies.elastic && !members_.spares().empty()) {
-    const std::vector<Survivor> survivors = members_.survivors();
-    wanted = can_grow(situation(survivors));
-    if (!wanted) send_offers(invite_to_grow(situation(survivors), Position{1, 0}));
-  }
-  if (!wanted) return;
+  if (!urgent && !memo_.paused && !checkpoint_wanted_ && !wants_growth()) return;
   ending_.yielding = true;
   for (const auto& [id, member] : members_) {
     if (member.rank >= 0) send(id, Yield{});
   }
+}
+
+/// Invites the newcomers that could grow the job, and says whether it is time to take them in.
+bool Coordinator::wants_growth() {
+  if (!std::exchange(may_grow_, false)) return false;
+  const std::optional<Time> due = std::exchange(growth_due_, std::nullopt);
+  if (!memo_.has_stepped || !policy().strategies.elastic || members_.spares().empty()) return false;
+  const std::vector<Survivor> survivors = members_.survivors();
+  const bool is_possible = can_grow(situation(survivors));
+  send_offers(invite_to_grow(situation(survivors), Position{1, 0}));
+  if (!is_possible) return false;
+  const auto wait = members_.wait_for_whole_hosts(policy().heartbeat_timeout);
+  if (!wait || (due && now_ >= *due)) return true;
+  growth_due_ = due.value_or(now_ + *wait);
+  return false;
 }
 
 /// Ends the generation. A lost member outranks what the survivors noticed of it.
@@ -251,7 +263,8 @@ std::string Coordinator::why_stop(Position position) const {
   }
   if (memo_.stopping || all_leave) return "the job was asked to stop";
   if (ending_.proposed && now_ >= *ending_.proposed + policy().join_timeout) {
-    return fmt::format("etcd has not answered for {}", format_duration(now_ - *ending_.proposed));
+    return fmt::format("the arbiter has not answered for {}",
+                       format_duration(now_ - *ending_.proposed));
   }
   const auto tries = tries_.find(position);
   if (ending_.fault && tries != tries_.end() && tries->second >= most_tries) {
@@ -290,7 +303,10 @@ void Coordinator::carry_out(Plan plan) {
     const std::optional<Report>& report = entry.second.report;
     return !entry.second.participant || (report && report->activity == Activity::raw);
   });
-  if ((rolls_back(decision) || same_members) && !is_raw) ++tries_[decision.position];
+  // A network that flaps can end many generations in a second, and is waited out like an outage.
+  const bool is_flap = ending_.lost_link && now_ < link_tried_at_ + policy().least_patience();
+  if (ending_.lost_link && !is_flap) link_tried_at_ = now_;
+  if ((rolls_back(decision) || (same_members && !is_flap)) && !is_raw) ++tries_[decision.position];
   if (tries_.size() > most_steps_remembered) {
     tries_.erase(std::next(tries_.begin(), tries_.begin()->first == decision.position ? 1 : 0));
   }
@@ -311,6 +327,7 @@ void Coordinator::carry_out(Plan plan) {
   if (!saves) outcasts_.clear();
   if (!memo_.stopping) urgent_since_.reset();
   may_grow_ = true;
+  growth_due_.reset();
   announce(std::move(decision));
   if (!saves) seek_boundary();
 }

@@ -107,6 +107,15 @@ Duration Policy::heartbeat_interval() const noexcept {
   return std::min(heartbeat_timeout / 10, by_size);
 }
 
+Duration Policy::redial_time() const noexcept {
+  using std::chrono::milliseconds;
+  return std::clamp<Duration>(heartbeat_timeout / 20, milliseconds(100), milliseconds(500));
+}
+
+Duration Policy::least_patience() const noexcept {
+  return std::min<Duration>(std::chrono::minutes(1), join_timeout);
+}
+
 Duration Policy::lease_time() const noexcept {
   // etcd counts whole seconds, and grants no fewer than two.
   return std::max(std::chrono::ceil<std::chrono::seconds>(heartbeat_timeout),

@@ -72,7 +72,11 @@ struct Policy {
   bool operator==(const Policy&) const = default;
 
   Duration heartbeat_interval() const noexcept;
-  /// How long a coordinator's lease in etcd lasts, and a change of coordinator through etcd may.
+  /// How long one attempt to reach another machine lasts, while the network is down.
+  Duration redial_time() const noexcept;
+  /// How long the job waits at the least for silent members that it cannot do without.
+  Duration least_patience() const noexcept;
+  /// How long a coordinator's lease in etcd lasts, and a change of coordinator by an arbiter may.
   Duration lease_time() const noexcept;
   Duration election_time() const noexcept { return 4 * lease_time() + 3 * heartbeat_timeout; }
   bool can_save() const noexcept { return !checkpoint_dir.empty(); }

@@ -29,6 +29,13 @@ class Follower {
   /// A Request goes down the line, and an Order to the rest of the member.
   using Effect = std::variant<Dial, TakeOver, Request, Order>;
 
+  /// How a line has ended.
+  enum class Loss : std::uint8_t {
+    closed,
+    refused,  ///< By another machine, which proves nothing: it may be a firewall's doing.
+    absent,   ///< This machine's own kernel says that nobody of this job is at that door.
+  };
+
   /// With no `coordinator`, an arbiter refers the member to each one. The first may take
   /// `patience` to answer.
   Follower(Hello hello, std::optional<std::string> coordinator, Duration patience, Time now);
@@ -36,8 +43,7 @@ class Follower {
   void send(Request request);
   void receive(Order order, Time now);
 
-  /// The line has closed. It is `refused` if the host says that nobody of this job is at that door.
-  void lose_line(bool refused, Time now);
+  void lose_line(Loss loss, Time now);
 
   /// From the arbiter, while adrift(): who holds office.
   void refer(const std::string& door, Term term, Time now);
@@ -54,9 +60,16 @@ class Follower {
   std::vector<Effect> effects() { return std::exchange(effects_, {}); }
 
   /// It has no coordinator that answers.
-  bool adrift() const noexcept { return line_ == Line::closed || is_silent_for(timeout()); }
+  bool adrift() const noexcept {
+    return line_ == Line::closed || time_of(unanswered_) > timeout() ||
+           (member() == MemberId::none && !arbitrated_);
+  }
   /// It has been adrift for so long that nobody should wait for a decision.
-  bool away() const noexcept { return ended_ || is_silent_for(patience_); }
+  bool away() const noexcept { return ended_ || time_of(leaderless_) > patience(); }
+  /// For a successor that it hosts: how much longer the job waits for silent members.
+  Duration patience_left() const noexcept { return job_patience_ - time_of(leaderless_); }
+  bool is_arbitrated() const noexcept { return arbitrated_; }
+  std::int64_t launch() const noexcept { return memo_.launch; }
   /// It takes part in the latest view that it knows, and so may take over.
   bool admitted() const noexcept { return admitted_; }
   /// Callers who have it in line from before this generation must pass it over. It has been a spare
@@ -68,6 +81,10 @@ class Follower {
 
   MemberId member() const noexcept { return hello_.peer.member; }
   const Policy& policy() const noexcept { return hello_.policy; }
+  /// Whether it is calling the address that it was started with.
+  bool is_at_first_door() const {
+    return arbitrated_ || doors_.empty() || doors_.front().door == first_door_;
+  }
   /// The door of the coordinator that has refused it last, while no other has answered.
   const std::string& dead_door() const noexcept { return dead_door_; }
   /// The coordinator's door, or nothing while it has none.
@@ -83,10 +100,15 @@ class Follower {
   };
 
   Duration timeout() const noexcept { return policy().heartbeat_timeout; }
-  bool is_silent_for(Duration time) const noexcept {
-    return unanswered_ * policy().heartbeat_interval() > time;
+  Duration time_of(std::int64_t beats) const noexcept {
+    return beats * policy().heartbeat_interval();
   }
 
+  Duration patience() const noexcept;
+  void emit(Request request);
+  void keep(Memo memo);
+  void try_other_door();
+  void line_up_heirs();
   void dial(Time now);
   void pass_on(Time now);
   void welcome(const Welcome& welcome);
@@ -96,8 +118,9 @@ class Follower {
   Rejoin rejoin(Time now) const;
 
   Hello hello_;
-  const bool arbitrated_;
-  Duration patience_;
+  bool arbitrated_;
+  const Duration join_patience_;
+  Duration job_patience_ = policy().least_patience();
   std::vector<Effect> effects_;
 
   // The line.
@@ -105,9 +128,15 @@ class Follower {
   bool ended_ = false;
   bool hosting_ = false;
   std::deque<Heir> doors_;  ///< The one that it is at, then those to try after it.
+  std::string first_door_;
   std::string dead_door_;
   Term term_ = 0;
   std::int64_t unanswered_ = 0;  ///< Counts heartbeats and not time, so our pauses do not count.
+  std::int64_t leaderless_ = 0;  ///< Likewise, since it has heard a coordinator that is in office.
+  bool was_hung_up_on_ = false;  ///< By the one whose door it is calling again.
+  bool is_remote_ = false;       ///< Its last coordinator was on another machine.
+  bool is_leaving_ = false;
+  std::vector<StateDeclaration> known_states_;  ///< To whoever is at the line's other end.
   Time dialled_{};
   /// No coordinator has decided, nor will before then, to go on without this member.
   Time assured_until_{};
@@ -127,6 +156,7 @@ class Follower {
   // What a successor must hear again.
   std::optional<Report> report_;
   std::optional<Claim> claim_;
+  std::vector<MemberId> obituaries_;
   StartUpLog start_up_log_;
   std::vector<Request> last_words_;
   std::vector<Request> reasons_;  ///< Why it is going to report, which must come before that.

@@ -11,11 +11,6 @@
 #include "protocol/exposure.hpp"
 
 namespace regroup::protocol {
-namespace {
-
-constexpr Duration least_patience_with_silence = std::chrono::minutes(1);
-
-}  // namespace
 
 /// Whether the job has committed steps, and would have no copy of them without these members.
 bool Coordinator::depends_on(const std::set<MemberId>& ids) const {
@@ -99,29 +94,34 @@ void Coordinator::undo_opening(Position position) {
 /// Eviction is a means to go on, and none if it loses steps or most of the job.
 void Coordinator::watch_silence() {
   const Policy& limits = policy();
-  const Duration limit = limits.heartbeat_timeout + limits.heartbeat_interval();
   std::set<MemberId> overdue;
   std::set<MemberId> quiet;  // Members that fall silent together were not all heard at one instant.
   Duration longest{};
   for (const auto& [id, member] : members_) {
     const Duration silence = now_ - member.last_heard;
+    const Duration limit = silence_limit(member);
     if (silence > limit) overdue.insert(id);
     if (!member.participant || member.has_finished() || silence <= limit / 2) continue;
     quiet.insert(id);
     longest = std::max(longest, silence);
   }
+  stands_aside_ = false;
+  if (!quiet.empty()) links_.excuse_all();
   if (overdue.empty()) return;
 
-  const bool is_needed = longest > limit && depends_on(quiet);
-  const bool is_most = longest > limit && 2 * std::ssize(quiet) > members_.participants();
-  if ((is_needed || is_most) && longest < patience_with_silence()) {
+  const bool is_needed = !quiet.empty() && depends_on(quiet);
+  const bool is_most = 2 * std::ssize(quiet) > members_.participants();
+  // A side that has a whole copy must get its turn before this one goes back to a checkpoint.
+  const Duration patience =
+      patience_with_silence() + (is_needed && charter_ ? limits.election_time() : Duration());
+  if ((is_needed || is_most) && longest < patience) {
     if (now_ > lenient_until_) {
       note(true,
            fmt::format("{} of {} members are silent, and the job needs them; waiting up to {}",
-                       quiet.size(), members_.participants(),
-                       format_duration(patience_with_silence())));
+                       quiet.size(), members_.participants(), format_duration(patience)));
     }
     lenient_until_ = now_ + limits.heartbeat_timeout;  // Nor will they all wake at one instant.
+    stands_aside_ = true;
   } else if (is_needed || is_most) {
     lenient_until_ = {};
   }
@@ -138,6 +138,13 @@ void Coordinator::watch_silence() {
   advance();
 }
 
+/// After an outage, a member on another machine needs a moment to call again.
+Duration Coordinator::silence_limit(const Member& member) const {
+  const Policy& limits = policy();
+  return limits.heartbeat_timeout + limits.heartbeat_interval() +
+         (is_on_loopback(member.hello.peer.door) ? Duration() : 2 * limits.redial_time());
+}
+
 /// As long as the steps at stake have taken.
 Duration Coordinator::patience_with_silence() const {
   Duration at_stake{};
@@ -147,7 +154,7 @@ Duration Coordinator::patience_with_silence() const {
     const double share = every > 0 ? std::min(every / steps, 1.0) : 1;
     at_stake = std::chrono::duration_cast<Duration>((last_step_at_ - first_step_->at) * share);
   }
-  return std::min(std::max(at_stake, least_patience_with_silence), policy().join_timeout);
+  return std::clamp(at_stake, policy().least_patience(), policy().join_timeout);
 }
 
 void Coordinator::note_step(std::int64_t step) {

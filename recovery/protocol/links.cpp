@@ -23,19 +23,32 @@ std::vector<MemberId> cover(std::set<Link> broken) {
   return chosen;
 }
 
-void Links::strike(MemberId from, MemberId to, Generation generation, Time now, Duration memory) {
-  std::erase_if(strikes_, [&](const auto& entry) { return entry.second.second + memory < now; });
-  const auto earlier = strikes_.try_emplace(std::minmax(from, to), generation, now).first;
-  if (earlier->second.first != generation) broken_.insert(earlier->first);
+void Links::strike(MemberId from, MemberId to, std::int64_t step, Time now, Duration patience) {
+  if (step > struck_step_) strikes_.clear();
+  struck_step_ = step;
+  const auto first = strikes_.try_emplace(std::minmax(from, to), now).first;
+  if (now > first->second + patience) broken_.insert(first->first);
 }
 
-void Links::learn(MemberId from, const std::vector<MemberId>& unreachable) {
+void Links::excuse_all() {
+  strikes_.clear();
+  for (const auto& [a, b] : std::exchange(broken_, {})) suspect(a, b);
+  asked_of_all_.clear();
+  is_void_ = !settled();
+}
+
+void Links::learn(MemberId from, const Findings& findings) {
   if (asked_.erase(from) == 0) return;
-  for (const MemberId to : unreachable) broken_.insert(std::minmax(from, to));
+  if (findings.was_slow) strikes_.clear();
+  for (const MemberId to : findings.unreachable) {
+    is_void_ ? suspect(from, to) : void(broken_.insert(std::minmax(from, to)));
+  }
 }
 
 void Links::forget(MemberId member) {
   suspected_.erase(member);
+  for (auto& [from, members] : suspected_) std::erase(members, member);
+  std::erase_if(suspected_, [](const auto& entry) { return entry.second.empty(); });
   asked_.erase(member);
   std::erase_if(broken_, [&](Link link) { return link.first == member || link.second == member; });
 }
@@ -43,6 +56,7 @@ void Links::forget(MemberId member) {
 std::vector<std::pair<MemberId, Survey>> Links::surveys() {
   std::vector<std::pair<MemberId, Survey>> due;
   if (!settled()) return due;
+  is_void_ = false;
   for (auto& [from, members] : std::exchange(suspected_, {})) {
     due.emplace_back(from, Survey{std::move(members)});
   }

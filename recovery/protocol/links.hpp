@@ -19,17 +19,21 @@ std::vector<MemberId> cover(std::set<Link> broken);
 /// Finds the broken links between members that the coordinator can all hear.
 ///
 /// A stalled collective makes everyone wait for somebody, so a complaint proves little. A link is
-/// broken if a Survey confirms it, or if the transport loses it in two generations running. Both
-/// ends of a broken link then survey everyone, which tells a bad cable from a bad card.
+/// broken if a Survey confirms it, or if the transport keeps losing it in one step for a heartbeat
+/// timeout. Both ends of a broken link then survey everyone, which tells a bad cable from a bad
+/// card.
 class Links {
  public:
   void suspect(MemberId from, MemberId to) { suspected_[from].push_back(to); }
 
-  /// The transport has lost the link. That is remembered for `memory`.
-  void strike(MemberId from, MemberId to, Generation generation, Time now, Duration memory);
+  /// The transport has lost the link. It is broken if that has gone on for `patience`.
+  void strike(MemberId from, MemberId to, std::int64_t step, Time now, Duration patience);
+
+  /// The network itself is failing, so what has been found of single links proves nothing.
+  void excuse_all();
 
   /// Ignored unless `from` has been sent a survey.
-  void learn(MemberId from, const std::vector<MemberId>& unreachable);
+  void learn(MemberId from, const Findings& findings);
   void forget(MemberId member);
 
   /// The surveys to send now.
@@ -44,7 +48,9 @@ class Links {
   std::set<MemberId> asked_;
   std::set<MemberId> asked_of_all_;
   std::set<Link> broken_;
-  std::map<Link, std::pair<Generation, Time>> strikes_;
+  bool is_void_ = false;  ///< The surveys under way are.
+  std::int64_t struck_step_ = -1;
+  std::map<Link, Time> strikes_;  ///< The first in that step.
 };
 
 }  // namespace regroup::protocol

@@ -27,6 +27,7 @@ Member& Membership::restore(const Rejoin& rejoin, Time now) {
   skip_ids(static_cast<std::uint32_t>(id));
   spares_.insert(id);
   Member& member = members_[id] = Member{rejoin.hello, now};
+  remember_states(member, rejoin.declaration.states);
   member.place = rejoin.declaration.place;
   member.home = rejoin.declaration.home;
   if (!member.home)
@@ -89,10 +90,50 @@ void Membership::file(Member& member, Report report) {
   member.participant = member.participant && (report.progress || member.rank >= 0);
   if (report.leaving) mark_leaving(member);
   member.place = report.declaration.place;
+  if (member.offered_at) member.build_time = member.last_heard - *member.offered_at;
   member.offered_at.reset();
   member.summoned_at.reset();
   member.report = std::move(report);
   count(member, +1);
+}
+
+void Membership::remember_states(Member& member, const std::vector<StateDeclaration>& states) {
+  member.states.reset();
+  std::erase_if(state_lists_, [](const auto& list) { return list.use_count() == 1; });
+  const auto known =
+      std::ranges::find_if(state_lists_, [&](const auto& list) { return *list == states; });
+  member.states =
+      known != state_lists_.end()
+          ? *known
+          : state_lists_.emplace_back(std::make_shared<std::vector<StateDeclaration>>(states));
+}
+
+std::optional<Duration> Membership::wait_for_whole_hosts(Duration least) const {
+  struct Host {
+    int workers = 0;
+    int ready = 0;
+    bool is_building = false;
+    bool takes_part = false;
+    int node_size = 0;
+    Duration build_time{};
+  };
+  std::map<std::string_view, Host> hosts;
+  for (const auto& [id, member] : members_) {
+    Host& host = hosts[member.hello.peer.host];
+    ++host.workers;
+    host.ready += member.report ? 1 : 0;
+    host.is_building = host.is_building || member.offered_at;
+    host.takes_part = host.takes_part || member.participant;
+    host.node_size = std::max(host.node_size, member.hello.node_size);
+    host.build_time = std::max(host.build_time, member.build_time);
+  }
+  std::optional<Duration> longest;
+  for (const auto& [name, host] : hosts) {
+    if (host.takes_part || host.ready == 0) continue;
+    if (!host.is_building && host.workers >= host.node_size) continue;
+    longest = std::max(longest.value_or(least), host.build_time);
+  }
+  return longest;
 }
 
 void Membership::withdraw_report(Member& member) {
@@ -146,6 +187,7 @@ std::optional<std::string> Membership::compare(const Declaration& declaration, b
 
 void Membership::record_failure(const Member& member, Generation generation) {
   const Hello& hello = member.hello;
+  if (hello.expects_faults) return;
   std::set<Generation>& generations = failures_[{hello.peer.host, hello.device}];
   if (generations.size() < most_failures) generations.insert(generation);
 }

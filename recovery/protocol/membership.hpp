@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -22,6 +23,9 @@ struct Member {
   std::optional<Place> place = {};
   std::optional<Rank> home = {};        ///< See Survivor::home.
   std::optional<Time> offered_at = {};  ///< From an Offer until its report.
+  Duration build_time{};                ///< How long that took.
+  /// As it last declared them. Members that have declared the same share them.
+  std::shared_ptr<const std::vector<StateDeclaration>> states = {};
   bool leaving = false;
   bool saved = false;
   std::optional<ProgramFailure> failure = {};
@@ -75,6 +79,12 @@ class Membership {
   /// Files a report. A donor that reports no state has become a spare.
   void file(Member& member, Report report);
 
+  void remember_states(Member& member, const std::vector<StateDeclaration>& states);
+
+  /// How much longer a growth should wait, from its first chance, so that a host that is coming
+  /// back does so at once. Nothing if no such host has a worker on its way.
+  std::optional<Duration> wait_for_whole_hosts(Duration least) const;
+
   /// The member is going to report again in this generation.
   void withdraw_report(Member& member);
 
@@ -126,6 +136,7 @@ class Membership {
   std::set<MemberId> leaving_;
   std::optional<MeshShape> shape_;
   std::map<Place, Declaration> standards_;
+  std::vector<std::shared_ptr<const std::vector<StateDeclaration>>> state_lists_;
   /// By host and device; the empty device stands for the whole host.
   std::map<std::pair<std::string, std::string>, std::set<Generation>> failures_;
   std::set<std::pair<std::string, std::string>> barred_;

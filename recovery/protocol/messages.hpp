@@ -37,8 +37,9 @@ struct Memo {
   bool has_stepped = false;
   bool paused = false;
   bool stopping = false;
-  std::int64_t launch = 0;  ///< See trace::Joined.
-  int spares = 0;           ///< How many a successor may expect to call.
+  std::int64_t launch = 0;     ///< See trace::Joined.
+  int spares = 0;              ///< How many a successor may expect to call.
+  bool is_arbitrated = false;  ///< Only the arbiter's choice may succeed the coordinator.
 
   bool operator==(const Memo&) const = default;
 };
@@ -54,6 +55,10 @@ struct Hello {
   int process_group = 0;
   std::uint32_t last_run = 0;          ///< In the checkpoint folder.
   std::optional<Rank> preferred_rank;  ///< See Options::preferred_rank.
+  std::string master = {};             ///< See FolderArbiter.
+  int node_size = 0;                   ///< The workers that its launcher starts, if it is known.
+  /// It runs under `regroup chaos`, whose faults must not get a sound host or device kept out.
+  bool expects_faults = false;
 };
 
 /// In place of a Hello, from a member whose line has closed.
@@ -69,6 +74,7 @@ struct Rejoin {
   Generation heir_since = 0;  ///< Peer::since of the member that it is calling, as it knows it.
   Declaration declaration;
   Memo memo;
+  std::vector<MemberId> obituaries = {};  ///< The deaths that it has seen on its machine.
 };
 
 /// How long one step took a member. All ranks time the same steps.
@@ -130,6 +136,10 @@ struct Report {
   int world_limit = 0;                ///< If not 0, the most ranks that the program has work for.
   /// It has begun a call, and still has its state as it was before the program's way there.
   bool can_undo_opening = false;
+
+  // Only while it travels. See abridge().
+  bool has_same_states = false;
+  std::vector<Range> whole_states = {};  ///< The indices of those that it holds all of.
 };
 
 /// What members have learnt from each other before their first step, for those that come later.
@@ -150,6 +160,7 @@ struct Backtrace {
 /// Answers a Survey.
 struct Findings {
   std::vector<MemberId> unreachable;
+  bool was_slow = false;  ///< Some member answered, but not at first.
 };
 
 /// A member on the sender's machine is dead.
@@ -240,6 +251,9 @@ struct Welcome {
 struct Deferral {
   bool for_good = false;  ///< Nor will one ever be.
 };
+
+/// From a successor that is still calling its roll.
+struct Convening {};
 
 /// Lets a spare connect to the participants before it is needed. They come in order of succession.
 struct Introduction {
@@ -341,12 +355,14 @@ struct Recollection {
 struct Alive {
   Time sent{};
   Duration reprieve{};  ///< The longest that any member has. No operation times out within it.
+  Duration patience{};  ///< How long the job would wait for silent members that it needs.
 };
 
 /// Answers a Claim or a Command.
 struct Answer {
   bool granted = false;
   std::string text;
+  bool is_premature = false;  ///< No coordinator is in office there, so it may ask again.
 };
 
 /// A rank sends its Declaration on reaching its first step, so that spares can be held to it.
@@ -354,7 +370,8 @@ using Request = std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Sav
                              Command, Rejoin, Recollection, Findings, Obituary, BadDevice,
                              Backtrace, StartUpLog, StopRequest, ProgramFailure>;
 
-using Order = std::variant<Welcome, Deferral, Introduction, Offer, Stop, Yield, Decision, Alive,
-                           Answer, End, Memo, Recall, Survey, Expel, Summons, StartUpLog>;
+using Order =
+    std::variant<Welcome, Deferral, Introduction, Offer, Stop, Yield, Decision, Alive, Answer, End,
+                 Memo, Recall, Survey, Expel, Summons, StartUpLog, Convening>;
 
 }  // namespace regroup::protocol

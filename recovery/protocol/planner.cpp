@@ -52,13 +52,22 @@ Lineup line_up(const Situation& situation, bool (*eligible)(const Survivor&), in
     std::optional<Place> place = survivor.place;
     if (!place && survivor.rank >= 0 && mesh) place = place_of(*mesh, survivor.rank);
     pool.push_back(&survivor);
-    candidates.push_back({place, survivor.rank, survivor.home});
+    candidates.push_back({place, survivor.rank, survivor.home, survivor.peer->host});
   }
   Lineup lineup;
   for (const int index : seat(shape, world, candidates, least, most, situation.policy.world_size)) {
     lineup.push_back(pool[index]);
   }
   return lineup;
+}
+
+/// How many tensor-parallel groups it spreads over several hosts.
+std::ptrdiff_t split_groups(const Situation& situation, const Lineup& lineup) {
+  const Mesh mesh(static_cast<int>(lineup.size()), shape_of(situation));
+  return std::ranges::count_if(mesh.groups("tp"), [&](const std::vector<Rank>& group) {
+    return std::ranges::any_of(
+        group, [&](Rank rank) { return lineup[rank]->peer->host != lineup[group[0]]->peer->host; });
+  });
 }
 
 /// A newcomer builds its model as the rank that it will have once the job is whole, in a world of
@@ -345,6 +354,18 @@ Outcome plan(const Situation& situation) {
     const bool could_wait =
         hoped.size() > ready.size() || (ready.empty() && situation.expects_newcomers);
     if (could_wait && can_be_restored(situation, position)) {
+      return invite(situation, hoped, position);
+    }
+  }
+  const auto is_spare = [](const Survivor* s) { return s->rank < 0; };
+  if (shape_of(situation).tp > 1 && std::ranges::any_of(ready, is_spare) && staying < world) {
+    // The first spare to be ready must not split a group that the rest of its host is about to
+    // fill.
+    const int size = static_cast<int>(ready.size());
+    const Lineup hoped = line_up(situation, is_staying, size, size);
+    const bool is_on_its_way =
+        !std::ranges::all_of(hoped, [](const Survivor* s) { return is_ready(*s); });
+    if (is_on_its_way && split_groups(situation, hoped) < split_groups(situation, ready)) {
       return invite(situation, hoped, position);
     }
   }

@@ -4,6 +4,8 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <tuple>
+#include <utility>
 
 #include "mesh/group_rule.hpp"
 
@@ -12,20 +14,26 @@ namespace {
 
 constexpr int nobody = -1;
 
-/// Candidates, best first: by how whole their model copy is, then by rank.
+/// Candidates, best first: by how whole their model copy is, then by rank. Spares go host by host.
 std::vector<int> by_preference(const MeshShape& shape, int last_world,
                                std::span<const Candidate> candidates) {
   std::vector<int> copy_of(candidates.size(), nobody);
   std::vector<int> survivors(last_world);
   const std::optional<Mesh> last =
       fits(shape, last_world) ? std::optional(Mesh(last_world, shape)) : std::nullopt;
+  std::map<std::string_view, int> on_host;
+  const bool has_spares = std::ranges::any_of(candidates, [](const auto& c) { return c.rank < 0; });
   for (std::size_t i = 0; i < candidates.size(); ++i) {
+    if (has_spares) ++on_host[candidates[i].host];
     if (candidates[i].rank < 0) continue;
     copy_of[i] = last ? last->coordinates(candidates[i].rank).dp : 0;
     ++survivors[copy_of[i]];
   }
   const auto key = [&](int i) {
-    return std::pair(copy_of[i] == nobody ? 0 : -survivors[copy_of[i]], candidates[i].rank);
+    const std::string_view host = candidates[i].host;
+    return copy_of[i] == nobody
+               ? std::tuple(0, -on_host.at(host), host)
+               : std::tuple(-survivors[copy_of[i]], candidates[i].rank, std::string_view());
   };
   std::vector<int> order(candidates.size());
   std::iota(order.begin(), order.end(), 0);
@@ -77,11 +85,103 @@ std::vector<int> fill(const Mesh& mesh, bool is_whole, bool keep_ranks,
   return seated;
 }
 
+/// Mends a seating whose tensor-parallel groups span hosts, since those talk the most. It leaves
+/// alone a group that has been so before, and in a whole job moves nobody to another's rank.
+class TensorGroups {
+ public:
+  TensorGroups(const Mesh& mesh, int last_world, bool is_whole,
+               std::span<const Candidate> candidates, std::vector<int>& seated)
+      : mesh_(mesh),
+        is_whole_(is_whole),
+        candidates_(candidates),
+        seated_(seated),
+        rank_of_(candidates.size(), nobody),
+        is_movable_(candidates.size(), true) {
+    const auto last = fits(mesh.shape(), last_world) ? std::optional(Mesh(last_world, mesh.shape()))
+                                                     : std::nullopt;
+    for (std::vector<Rank>& group : mesh.groups("tp")) {
+      const bool needs_mending = spans_hosts(group) && !(last && was_together(group, *last));
+      for (const Rank rank : group) {
+        rank_of_[seated[rank]] = rank;
+        is_movable_[seated[rank]] = needs_mending && !is_whole;
+      }
+      if (needs_mending) split_.push_back(std::move(group));
+    }
+  }
+
+  void mend() {
+    if (split_.empty()) return;
+    for (int i = 0; i < std::ssize(candidates_); ++i) on_host_[candidates_[i].host].push_back(i);
+    for (const std::vector<Rank>& group : split_) {
+      if (std::ranges::any_of(group, [&](Rank rank) { return staff(group, at(rank).host); }))
+        continue;
+      static_cast<void>(std::ranges::any_of(
+          on_host_, [&](const auto& host) { return staff(group, host.first); }));
+    }
+  }
+
+ private:
+  const Candidate& at(Rank rank) const { return candidates_[seated_[rank]]; }
+
+  bool spans_hosts(const std::vector<Rank>& group) const {
+    return std::ranges::any_of(group,
+                               [&](Rank rank) { return at(rank).host != at(group[0]).host; });
+  }
+
+  bool was_together(const std::vector<Rank>& group, const Mesh& last) const {
+    const auto former_group = [&](Rank rank) {
+      const Coordinates place = last.coordinates(at(rank).rank);
+      return std::tuple(place.dp, place.cp, place.pp);
+    };
+    return std::ranges::all_of(group, [&](Rank rank) {
+      return at(rank).rank >= 0 && former_group(rank) == former_group(group[0]);
+    });
+  }
+
+  bool suits(const Candidate& candidate, Rank rank) const {
+    return !candidate.place ||
+           (*candidate.place == place_of(mesh_, rank) && (!is_whole_ || candidate.home == rank));
+  }
+
+  /// Fills all of the group from that host, or changes nothing.
+  bool staff(const std::vector<Rank>& group, std::string_view host) {
+    const std::vector<int>& pool = on_host_.at(host);
+    if (pool.size() < group.size()) return false;
+    std::map<int, Rank> moves;
+    for (const Rank rank : group) {
+      if (at(rank).host == host) continue;
+      const auto found = std::ranges::find_if(pool, [&](int i) {
+        return is_movable_[i] && !moves.contains(i) &&
+               std::ranges::count(group, rank_of_[i]) == 0 && suits(candidates_[i], rank) &&
+               (rank_of_[i] == nobody || suits(at(rank), rank_of_[i]));
+      });
+      if (found == pool.end()) return false;
+      moves[*found] = rank;
+    }
+    for (const auto& [newcomer, rank] : moves) {
+      const int displaced = std::exchange(seated_[rank], newcomer);
+      rank_of_[displaced] = std::exchange(rank_of_[newcomer], rank);
+      if (rank_of_[displaced] != nobody) seated_[rank_of_[displaced]] = displaced;
+    }
+    for (const Rank rank : group) is_movable_[seated_[rank]] = false;
+    return true;
+  }
+
+  const Mesh& mesh_;
+  const bool is_whole_;
+  const std::span<const Candidate> candidates_;
+  std::vector<int>& seated_;
+  std::vector<Rank> rank_of_;
+  std::vector<bool> is_movable_;
+  std::vector<std::vector<Rank>> split_;
+  std::map<std::string_view, std::vector<int>> on_host_;
+};
+
 /// No world can be larger than its scarcest stage and tensor slice allow.
 int upper_bound(const MeshShape& shape, std::span<const Candidate> candidates) {
   std::vector<int> available(static_cast<std::size_t>(shape.tp) * shape.pp);
   std::int64_t flexible = 0;
-  for (const auto& [place, rank, home] : candidates) {
+  for (const auto& [place, rank, home, host] : candidates) {
     if (!place) {
       ++flexible;
     } else if (place->tp < shape.tp && place->pp < shape.pp) {
@@ -104,7 +204,9 @@ std::vector<int> seat(const MeshShape& shape, int last_world, std::span<const Ca
         fill(mesh, world >= full_size, world == last_world, candidates, order);
     // A spare that could take any place may have taken one that another is bound to.
     if (seated.empty()) seated = fill(mesh, false, world == last_world, candidates, order);
-    if (!seated.empty()) return seated;
+    if (seated.empty()) continue;
+    if (shape.tp > 1) TensorGroups(mesh, last_world, world >= full_size, candidates, seated).mend();
+    return seated;
   }
   return {};
 }

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "protocol/view.hpp"
@@ -12,6 +13,7 @@ struct Candidate {
   std::optional<Place> place;  ///< None if it has built no model, and can take any.
   Rank rank = -1;              ///< In the last view; -1 for a spare.
   std::optional<Rank> home;    ///< The rank that its program started with, or would like to.
+  std::string_view host = {};
 };
 
 /// Gives ranks to candidates in the largest world, from `least` to `most` ranks, that they can
@@ -19,7 +21,8 @@ struct Candidate {
 ///
 /// In a world of `full_size` ranks or more, each candidate gets its home rank back. In a smaller
 /// one of the same size as the last, every survivor stays. Otherwise whole model copies stay
-/// together, survivors of broken ones combine, and spares come last, in the order given.
+/// together, survivors of broken ones combine, and spares come last, those of the fullest host
+/// first. A tensor-parallel group that is formed anew lies on one host if any can staff it.
 std::vector<int> seat(const MeshShape& shape, int last_world, std::span<const Candidate> candidates,
                       int least, int most, int full_size);
 

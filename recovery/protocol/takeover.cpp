@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "mesh/group_rule.hpp"
+#include "protocol/exposure.hpp"
+
 namespace regroup::protocol {
 
 Charter Charter::of(const View& view) {
@@ -16,8 +19,13 @@ bool Charter::lists(MemberId member) const {
          std::count(donors.begin(), donors.end(), member) != 0;
 }
 
-Takeover::Takeover(Decision last, std::optional<Charter> charter, Time deadline)
-    : last_(std::move(last)), charter_(std::move(charter)), deadline_(deadline) {
+Takeover::Takeover(const Policy& policy, Decision last, std::optional<Charter> charter, Time now,
+                   Duration patience)
+    : policy_(policy),
+      last_(std::move(last)),
+      charter_(std::move(charter)),
+      deadline_(now + policy.heartbeat_timeout),
+      patient_until_(now + patience) {
   if (charter_) {
     chartered_.insert(charter_->ranks.begin(), charter_->ranks.end());
     chartered_.insert(charter_->donors.begin(), charter_->donors.end());
@@ -37,8 +45,16 @@ void Takeover::call_roll() {
   std::erase_if(ahead_, [&](MemberId id) { return present_.at(id).view <= view.stamp(); });
 }
 
-bool Takeover::arrive(Rejoin rejoin) {
+bool Takeover::arrive(Rejoin rejoin, Time now) {
   const MemberId id = rejoin.hello.peer.member;
+  for (const MemberId dead : rejoin.obituaries) {
+    if (missing_.contains(dead)) lose(dead);
+  }
+  if (refusing_.contains(id) || (missing_.contains(id) && now >= deadline_)) {
+    // The network is back, and the others are about to call.
+    refusing_.clear();
+    deadline_ = now + policy_.heartbeat_timeout;
+  }
   if (rejoin.admitted && !chartered_.empty() && !chartered_.contains(id)) {
     lose(id);
     return false;
@@ -56,6 +72,10 @@ void Takeover::lose(MemberId member) {
   ahead_.erase(member);
   dead_.insert(member);
   if (asked_ == member) asked_.reset();
+}
+
+void Takeover::note_refusal(MemberId member) {
+  if (missing_.contains(member)) refusing_.insert(member);
 }
 
 void Takeover::adopt(Decision decision) {
@@ -78,8 +98,37 @@ Takeover::Verdict Takeover::verdict(Time now) const {
   const bool is_latest = charter_->generation <= last_.view.generation ||
                          std::any_of(charter_->ranks.begin(), charter_->ranks.end(),
                                      [&](MemberId id) { return present_.contains(id); });
-  if (now < deadline_ && !(missing_.empty() && is_latest)) return Verdict::open;
+  const bool awaits_nobody = std::ranges::all_of(
+      missing_, [&](const auto& entry) { return refusing_.contains(entry.first); });
+  if (now < deadline_ && !(awaits_nobody && is_latest)) return Verdict::open;
+  if (now < gives_up_at()) return now < deadline_ ? Verdict::open : Verdict::short_handed;
   return is_latest ? Verdict::won : Verdict::outrun;
+}
+
+/// When it may go on without the missing. A side that lacks state waits longer than one that is
+/// only small, so that the side with a whole copy comes first.
+Time Takeover::gives_up_at() const {
+  if (missing_.empty()) return {};
+  View view = last_.view;
+  std::map<Place, const Declaration*> declarations;
+  for (const auto& [id, rejoin] : present_) {
+    const Declaration& declaration = rejoin.declaration;
+    if (declaration.shape && rejoin.admitted) view.shape = *declaration.shape;
+    if (declaration.complete) declarations[declaration.place.value_or(Place{})] = &declaration;
+  }
+  std::vector<StateDeclaration> states;
+  for (const auto& [place, declaration] : declarations) {
+    states.insert(states.end(), declaration->states.begin(), declaration->states.end());
+  }
+  const auto loses = [&](const std::function<bool(MemberId)>& is_gone) {
+    return fits(view.shape, view.world()) && loses_state(view, states, policy_.replicas, is_gone);
+  };
+  const auto is_absent = [&](MemberId id) { return !present_.contains(id); };
+  const auto is_dead = [&](MemberId id) { return is_absent(id) && !missing_.contains(id); };
+  if (loses(is_absent) && !loses(is_dead)) return patient_until_ + policy_.election_time();
+  const auto here =
+      std::ranges::count_if(present_, [](const auto& entry) { return entry.second.admitted; });
+  return std::ssize(missing_) > here ? patient_until_ : Time{};
 }
 
 bool Takeover::is_vouched_for() const {

@@ -9,7 +9,7 @@
 
 namespace regroup::protocol {
 
-/// What an arbiter outside the job, etcd, holds: the latest generation that may have begun.
+/// What an arbiter outside the job holds: the latest generation that may have begun.
 struct Charter {
   Term term = 0;
   Generation generation = 0;
@@ -26,14 +26,19 @@ struct Charter {
 /// It adopts the latest decision that anyone has accepted, and calls the roll of that one's view.
 /// With no arbiter, every participant must answer or be known dead. If any is dead, one that
 /// answers must also vouch for the view: otherwise all who answer may have been evicted long ago,
-/// and the only ones who could say so are the dead. With an arbiter, the silent are left behind.
+/// and the only ones who could say so are the dead. With an arbiter, the silent are left behind
+/// after a heartbeat timeout. If they are most of the job, or hold a last copy, that is more likely
+/// an outage or the wrong side of a partition, and it waits as long as a coordinator would.
 class Takeover {
  public:
-  Takeover(Decision last, std::optional<Charter> charter, Time deadline);
+  Takeover(const Policy& policy, Decision last, std::optional<Charter> charter, Time now,
+           Duration patience);
 
   /// False if the arbiter shows that the member has been excluded.
-  bool arrive(Rejoin rejoin);
+  bool arrive(Rejoin rejoin, Time now);
   void lose(MemberId member);
+  /// Its host has refused a call. It is probably dead, but a firewall would say the same.
+  void note_refusal(MemberId member);
   void adopt(Decision decision);
 
   /// A member to ask for its later decision. Each is given once.
@@ -41,6 +46,7 @@ class Takeover {
 
   enum class Verdict : std::uint8_t {
     open,
+    short_handed,  ///< Still open, but another side might do better.
     won,
     outrun,  ///< A later generation may be running, and none of its ranks is here.
   };
@@ -54,11 +60,15 @@ class Takeover {
  private:
   void call_roll();
   bool is_vouched_for() const;
+  Time gives_up_at() const;
 
+  Policy policy_;
   Decision last_;
   std::optional<Charter> charter_;
   std::set<MemberId> chartered_;
   Time deadline_;
+  Time patient_until_;
+  std::set<MemberId> refusing_;  ///< Of the missing.
   std::map<MemberId, Rejoin> present_;
   std::map<MemberId, std::string> missing_;
   std::set<MemberId> dead_;

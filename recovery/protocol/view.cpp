@@ -17,6 +17,12 @@ std::vector<Place> places_of(const Mesh& mesh) {
   return {places.begin(), places.end()};
 }
 
+std::string_view host_of(std::string_view door) { return door.substr(0, door.rfind(':')); }
+
+bool is_on_loopback(std::string_view door) {
+  return door.starts_with("127.") || door.starts_with("[::1]");
+}
+
 bool Peer::is_neighbour_of(const Peer& other) const {
   const std::size_t end = lifeline.find(' ');
   return end != std::string::npos &&

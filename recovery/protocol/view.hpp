@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "protocol/commit_rule.hpp"
@@ -25,6 +26,12 @@ Place place_of(const Mesh& mesh, Rank rank);
 
 /// Every place of `mesh`, in order.
 std::vector<Place> places_of(const Mesh& mesh);
+
+/// The address in a door, without its port.
+std::string_view host_of(std::string_view door);
+
+/// Whether only its own machine can reach that door.
+bool is_on_loopback(std::string_view door);
 
 /// A member as its peers know it.
 struct Peer {

@@ -120,6 +120,8 @@ void set_job_key_from_file(Options& options, std::string_view text) {
   file.read(contents.data(), std::ssize(contents));
   require(file.is_open() && !file.bad(), "cannot read {}", quote(path));
   contents.resize(file.gcount());
+  require(!contents.starts_with("\xff\xfe") && !contents.starts_with("\xfe\xff"),
+          "{} begins with the byte-order mark of UTF-16; save it as ASCII or UTF-8", quote(path));
   options.job_key = name_limits.parse(contents);
   require(!options.job_key.empty(), "{} is empty", quote(path));
 }
@@ -234,6 +236,7 @@ void check_limits(const Options& options) {
   check_field("master", OptionalAddress{}, options.master);
   check_field("rendezvous", OptionalEtcdUrl{}, options.rendezvous);
   check_field("job_key", name_limits, options.job_key);
+  check_job_key(options.job_key);
   check_field("world_size", world_limits, options.world_size);
   check_field("rank", rank_limits, options.rank.value_or(0));
   check_field("host", name_limits, options.host);
@@ -254,6 +257,17 @@ void check_limits(const Options& options) {
 }
 
 }  // namespace
+
+bool is_loopback(std::string_view host) {
+  return host == "localhost" || host == "::1" || host.starts_with("127.");
+}
+
+void check_job_key(std::string_view key) {
+  constexpr std::size_t least_bytes = 16;
+  require(key.empty() || key.size() >= least_bytes,
+          "the job's key has {} bytes, and needs {} or more; `openssl rand -hex 32` makes one",
+          key.size(), least_bytes);
+}
 
 std::span<const OptionSpec> option_specs() { return specs; }
 

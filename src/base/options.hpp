@@ -46,6 +46,12 @@ std::string parse_host(std::string_view text);
 Address parse_address(std::string_view text);
 std::string to_string(const Address& address);
 
+/// By its spelling alone: no name is looked up.
+bool is_loopback(std::string_view host);
+
+/// Throws UsageError for a key so short that it could be guessed. An empty one stands for none.
+void check_job_key(std::string_view key);
+
 struct EtcdUrl {
   std::vector<Address> endpoints;
   std::string job;

@@ -10,6 +10,8 @@
 #include <fstream>
 #include <optional>
 
+#include "base/check.hpp"
+#include "base/options.hpp"
 #include "base/posix.hpp"
 #include "base/units.hpp"
 
@@ -62,6 +64,30 @@ std::filesystem::path private_temporary_folder() {
       absolute(std::filesystem::temp_directory_path() / fmt::format("regroup-{}", ::geteuid()));
   if (make_private_folder(folder)) return folder;
   throw std::runtime_error(quote(folder.string()) + " is not a folder of this user's alone");
+}
+
+bool needs_folder_key(const Options& options) {
+  if (options.checkpoint_dir.empty()) return false;
+  if (!options.rendezvous.empty()) {
+    return !is_loopback(parse_etcd_url(options.rendezvous).endpoints.front().host);
+  }
+  const std::string& address = options.coordinator.empty() ? options.master : options.coordinator;
+  return !address.empty() && !is_loopback(parse_address(address).host);
+}
+
+std::string folder_key(const std::filesystem::path& checkpoint_dir) {
+  const std::filesystem::path folder = checkpoint_dir / ".regroup";
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  std::string key = key_in(folder);
+  struct stat status {};
+  require(!key.empty() && ::lstat((folder / "key").c_str(), &status) == 0 &&
+              S_ISREG(status.st_mode) && status.st_uid == ::geteuid() &&
+              (status.st_mode & 077) == 0,
+          "{} cannot hold a key that only this user can read: give every node the same "
+          "REGROUP_JOB_KEY or --job-key-file",
+          quote(folder.string()));
+  return key;
 }
 
 std::string user_key() {

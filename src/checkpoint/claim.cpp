@@ -6,24 +6,21 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
-#include <fstream>
 #include <mutex>
+#include <sstream>
 #include <thread>
 
 #include "base/log.hpp"
 #include "base/posix.hpp"
 #include "base/units.hpp"
 #include "checkpoint/files.hpp"
-#include "checkpoint/names.hpp"
+#include "checkpoint/record_log.hpp"
 
 namespace regroup::checkpoint {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::string_view record_prefix = "record-";
-constexpr std::uint64_t records_kept = 8;
-constexpr Duration lapse = 3 * Claim::lease;
 constexpr Duration look_interval = Claim::lease / 10;
 
 /// One that cannot be read has no job, and lapses like any other.
@@ -45,55 +42,22 @@ std::string this_process() {
 
 /// The thread shares it, and so can outlive the claim.
 struct Claim::Impl {
-  std::filesystem::path path_of(std::uint64_t number) const {
-    return folder / fmt::format("{}{:019}", record_prefix, number);
-  }
-
   /// Before the first record, the folder counts as released.
   Record latest() const {
-    Record record{.is_released = true};
-    for (const std::string& name : list_folder(folder)) {
-      if (!name.starts_with(record_prefix)) continue;
-      record = {std::strtoull(name.c_str() + record_prefix.size(), nullptr, 10)};
-    }
-    std::ifstream file(path_of(record.number));
-    if (record.number != 0 && file >> record.job >> record.generation >> record.is_released) {
-      std::getline(file >> std::ws, record.holder);
+    const RecordLog::Record found = records.latest();
+    Record record{.number = found.number, .is_released = found.number == 0};
+    std::istringstream words(found.text);
+    if (words >> record.job >> record.generation >> record.is_released) {
+      std::getline(words >> std::ws, record.holder);
     }
     return record;
   }
 
   /// False if another record has followed `last` first.
   bool append(const Record& last, bool is_released) const {
-    const std::filesystem::path draft = folder / temporary_name();
-    const std::filesystem::path path = path_of(last.number + 1);
-    std::ofstream file(draft);
-    file << fmt::format("{} {} {:d} {}\n", job,
-                        std::max(generation.load(), last.job == job ? last.generation : 0),
-                        is_released, this_process());
-    file.close();
-    if (!file) {
-      const int cause = errno;
-      remove_file(draft);
-      throw std::system_error(cause, std::generic_category(), "cannot write " + draft.string());
-    }
-    std::error_code error;
-    std::error_code unknown;
-    std::filesystem::create_hard_link(draft, path, error);
-    // NFS may report a failure for a link that it has made, so the file itself is asked.
-    const bool is_linked = std::filesystem::equivalent(draft, path, unknown);
-    remove_file(draft);
-    if (!is_linked && error && error != std::errc::file_exists) {
-      throw std::system_error(error, "cannot link " + path.string());
-    }
-    if (!is_linked) return false;
-    // Records go in their order. So if the one before is gone, this number was in use once.
-    if (last.number != 0 && !exists(path_of(last.number), unknown)) {
-      remove_file(path);
-      return false;
-    }
-    if (last.number >= records_kept) remove_file(path_of(last.number + 1 - records_kept));
-    return true;
+    const Generation latest = std::max(generation.load(), last.job == job ? last.generation : 0);
+    return records.append(last.number,
+                          fmt::format("{} {} {:d} {}\n", job, latest, is_released, this_process()));
   }
 
   void renew() {
@@ -129,6 +93,7 @@ struct Claim::Impl {
   }
 
   const std::filesystem::path folder;
+  const RecordLog records;
   const std::int64_t job;
   const std::function<void()> on_loss;
   std::atomic<int> turn = -1;
@@ -148,7 +113,7 @@ struct Claim::Impl {
 };
 
 Claim::Claim(const std::filesystem::path& root, std::int64_t job, std::function<void()> on_loss)
-    : impl_(new Impl{root / ".regroup", job, std::move(on_loss)}) {
+    : impl_(new Impl{RecordLog::folder_in(root), {root, "claim"}, job, std::move(on_loss)}) {
   impl_->thread = start_thread("regroup-claim", [impl = impl_] { impl->serve(); });
 }
 
@@ -197,6 +162,17 @@ void Claim::release() {
 bool Claim::is_lost() const {
   const Record record = impl_->latest();
   return record.job != 0 && record.job != impl_->job && !record.is_released;
+}
+
+bool Claim::is_kept() const {
+  const Record first = impl_->latest();
+  for (const Clock::time_point lapsed = Clock::now() + lapse; Clock::now() < lapsed;) {
+    const Record record = impl_->latest();
+    if (record.job != impl_->job || record.is_released) return false;
+    if (record.number != first.number) return true;
+    std::this_thread::sleep_for(look_interval);
+  }
+  return false;
 }
 
 bool Claim::is_kept_after(Generation generation, Duration patience) const {

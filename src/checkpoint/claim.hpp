@@ -14,13 +14,13 @@ namespace regroup::checkpoint {
 
 /// Keeps a second job out of a checkpoint folder.
 ///
-/// The folder has one sequence of records, with no gaps. Each is written whole and then linked to
-/// the next number, which fails if that is taken: a compare-and-swap that works on NFS too. The
-/// latest record says which job has the folder. That job renews it, and it lapses when an observer
-/// has seen no renewal for three leases, so that no two clocks are ever compared.
+/// The latest record of a RecordLog says which job has the folder. That job renews it, and it
+/// lapses when an observer has seen no renewal for three leases, so that no two clocks are ever
+/// compared.
 class Claim {
  public:
   static constexpr Duration lease = std::chrono::seconds(1);
+  static constexpr Duration lapse = 3 * lease;
 
   /// `job` is the same on all of its members. `on_loss` runs on the claim's thread, if another job
   /// takes the folder from this one.
@@ -40,6 +40,9 @@ class Claim {
 
   /// Whether another job has the folder.
   bool is_lost() const;
+
+  /// Whether others renew this job's claim. It watches until they do, or the claim lapses.
+  bool is_kept() const;
 
   /// Whether others renew this job's claim in a later generation. It watches until they do, or the
   /// renewals end, or `patience` is over.

@@ -83,7 +83,8 @@ void Exchange::send(std::uint64_t round, const transport::Label& label, Reach re
     if (i == channel_.self()) continue;
     const ConstBytes bytes = out(i, round);
     if (channel_.is_remote(i)) {
-      slices_[i] = {bytes, reach == Reach::hub ? i != 0 : reach == Reach::needed && bytes.empty()};
+      slices_[i] = {bytes,
+                    reach == Reach::hub ? i != hub_ : reach == Reach::needed && bytes.empty()};
     } else if (!bytes.empty() && (slot == nullptr || layout_ == Layout::personal)) {
       if (slot == nullptr) slot = channel_.stage(slot_bytes_);
       channel_.write(slot + offsets_[i], bytes);
@@ -95,7 +96,7 @@ void Exchange::send(std::uint64_t round, const transport::Label& label, Reach re
 void Exchange::expect(std::uint64_t round, Reach reach) noexcept {
   for (int i = 0; reach != Reach::full && i < channel_.size(); ++i) {
     if (!channel_.is_remote(i)) continue;
-    if (reach == Reach::hub ? i != 0 : in(reduces_ ? channel_.self() : i, round).empty()) {
+    if (reach == Reach::hub ? i != hub_ : in(reduces_ ? channel_.self() : i, round).empty()) {
       channel_.excuse(i);
     }
   }

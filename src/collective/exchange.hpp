@@ -34,7 +34,7 @@ class Exchange {
   enum class Reach : std::uint8_t {
     full,    ///< All.
     needed,  ///< Those that have a piece to pass.
-    hub,     ///< This one and member 0.
+    hub,     ///< This one and the hub.
   };
 
   explicit Exchange(transport::Channel& channel);
@@ -54,6 +54,8 @@ class Exchange {
 
   /// After cut(): makes it `extra` rounds longer, in which this member's pieces come and go late.
   void delay(std::uint64_t in, std::uint64_t out, std::uint64_t extra) noexcept;
+
+  void set_hub(int member) noexcept { hub_ = member; }
 
   std::uint64_t rounds() const noexcept { return rounds_; }
 
@@ -90,6 +92,7 @@ class Exchange {
   std::uint64_t rounds_ = 0;
   std::uint64_t in_delay_ = 0;
   std::uint64_t out_delay_ = 0;
+  int hub_ = 0;
   bool reduces_ = false;
   DataType type_ = DataType::uint8;
   ReduceOp op_ = ReduceOp::sum;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 
 #include "kernels/dispatch.hpp"
 #include "kernels/reduce.hpp"
@@ -10,10 +9,7 @@
 namespace regroup::collective {
 namespace {
 
-/// A relay takes more rounds than a direct exchange. Each must be paid for with this many bytes.
-constexpr std::size_t bytes_worth_a_round = 32 << 10;
-
-constexpr std::size_t first_offset = transport::Channel::payload_offset(bytes_worth_a_round);
+constexpr std::size_t first_offset = transport::Channel::payload_offset(transport::max_piece_bytes);
 
 std::uint64_t pieces_in(std::size_t bytes, std::size_t piece) {
   return (bytes + piece - 1) / piece;
@@ -49,57 +45,61 @@ struct Divide {
 
 }  // namespace
 
-Topology::Topology(const transport::Channel& channel) {
-  std::map<std::string_view, int> numbers;
-  for (int member = 0; member < channel.size(); ++member) {
-    const int machine = numbers.try_emplace(channel.machine(member), machines()).first->second;
-    if (machine == machines()) members.emplace_back();
-    contiguous = contiguous && machine == machines() - 1;
-    members[machine].push_back(member);
-    machine_of.push_back(machine);
-  }
-}
-
 Relay::Relay(transport::Channel& channel, const Topology& topology)
     : channel_(channel),
       topology_(topology),
       self_(channel.self()),
       machine_(topology.machine_of[self_]),
       neighbours_(topology.members[machine_]),
+      rails_(static_cast<int>(std::ranges::min(topology.members, {}, std::ranges::size).size())),
+      rail_(static_cast<int>(std::ranges::find(neighbours_, self_) - neighbours_.begin())),
       slices_(channel.size()) {}
 
 void Relay::turn(std::uint64_t number, std::byte* slot, const transport::Label& label) {
-  std::fill(slices_.begin(), slices_.end(), transport::Channel::Slice{});
+  std::fill(slices_.begin(), slices_.end(), transport::Channel::Slice{.omitted = true});
+  for (const int partner : partners_) slices_[partner].omitted = false;
   work(static_cast<std::int64_t>(number), slot);
   last_slot_ = slot;
   if (number != 0) channel_.consume();
-  if (slot != nullptr) channel_.publish(label, slices_);
+  if (slot == nullptr) return;
+  channel_.publish(label, slices_);
+  for (int member = 0; member < channel_.size(); ++member) {
+    if (slices_[member].omitted && channel_.is_remote(member)) channel_.excuse(member);
+  }
 }
 
 const std::byte* Relay::from(int member, std::size_t offset) const noexcept {
   return member == self_ ? last_slot_ + offset : channel_.payload(member, offset);
 }
 
-Spread::Spread(transport::Channel& channel, const Topology& topology)
-    : Relay(channel, topology), own_sources_(topology.machines()) {
+Ring::Ring(transport::Channel& channel, const Topology& topology)
+    : Relay(channel, topology),
+      previous_((machine_ + topology.machines() - 1) % topology.machines()),
+      next_((machine_ + 1) % topology.machines()),
+      offsets_(rails_) {
   sources_.reserve(channel.size());
-  receivers_.reserve(topology.machines());
 }
 
-std::uint64_t Spread::plan(const Operation& operation, DataType type) {
+std::uint64_t Ring::plan(const Operation& operation, DataType type) {
   list_sources(operation, size_of(type));
-  std::size_t total = 0;
+  const int machines = topology_.machines();
   std::size_t longest = 0;
-  for (const Source& source : sources_) {
-    total += source.block.size();
+  for (std::size_t i = 0; i < sources_.size(); ++i) {
+    Source& source = sources_[i];
+    source.rail = static_cast<int>(i % rails_);
+    source.distance = (machine_ + machines - topology_.machine_of[source.member]) % machines;
     longest = std::max(longest, source.block.size());
   }
-  if (total < 2 * bytes_worth_a_round) return 0;
-  piece_bytes_ = std::min(channel_.piece_bytes(1 + assign_agents()), longest);
-  return pieces_in(longest, piece_bytes_) + 1;
+  std::ranges::sort(sources_, {}, [](const Source& s) { return std::pair(s.distance, s.member); });
+  partners_.clear();
+  if (rail_ < std::min<int>(rails_, static_cast<int>(sources_.size()))) {
+    partners_ = {agent(previous_, rail_), agent(next_, rail_)};
+  }
+  piece_bytes_ = std::min(transport::max_piece_bytes / pieces_in(sources_.size(), rails_), longest);
+  return pieces_in(longest, piece_bytes_) + machines;
 }
 
-void Spread::list_sources(const Operation& operation, std::size_t element) {
+void Ring::list_sources(const Operation& operation, std::size_t element) {
   sources_.clear();
   input_ = bytes_of(operation.input);
   Bytes rest = bytes_of(operation.output);
@@ -116,63 +116,56 @@ void Spread::list_sources(const Operation& operation, std::size_t element) {
   }
 }
 
-/// Each machine deals the sources from elsewhere out among its members. Returns the most that any
-/// member gets.
-std::size_t Spread::assign_agents() {
-  std::fill(own_sources_.begin(), own_sources_.end(), 0);
-  receivers_.clear();
-  for (std::size_t i = 0; i < sources_.size(); ++i) {
-    Source& source = sources_[i];
-    const int home = topology_.machine_of[source.member];
-    source.agent = source.member;
-    if (home != machine_) {
-      const std::size_t dealt = i - own_sources_[machine_];
-      source.agent = neighbours_[dealt % neighbours_.size()];
-      source.cell = 1 + dealt / neighbours_.size();
-    }
-    for (int machine = 0; source.member == self_ && machine < topology_.machines(); ++machine) {
-      const std::vector<int>& there = topology_.members[machine];
-      if (machine != home) receivers_.push_back(there[(i - own_sources_[machine]) % there.size()]);
-    }
-    ++own_sources_[home];
-  }
-  std::size_t most = 0;
-  for (int machine = 0; machine < topology_.machines(); ++machine) {
-    const std::size_t members = topology_.members[machine].size();
-    if (members > 1) {
-      most = std::max(most, pieces_in(sources_.size() - own_sources_[machine], members));
-    }
-  }
-  return most;
-}
+std::size_t Ring::rail_at() const noexcept { return first_offset + piece_bytes_; }
 
-void Spread::work(std::int64_t turn, std::byte* slot) {
+/// A source's piece p is in its own slot of round p, and in that of its agent d machines on in
+/// round p + 1 + d.
+void Ring::work(std::int64_t turn, std::byte* slot) {
   if (const ConstBytes own = piece_of(input_, turn, piece_bytes_); !own.empty()) {
     std::memcpy(slot + first_offset, own.data(), own.size());
-    for (const int receiver : receivers_) send(receiver, slot + first_offset, own.size());
   }
+  if (!partners_.empty() && slot != nullptr) pass_on(turn, slot + rail_at());
+  collect(turn);
+}
+
+/// The pieces of this machine's sources come first, and then those from the previous machine as
+/// they came. All but the last, which have been round the ring, go to the next.
+void Ring::pass_on(std::int64_t turn, std::byte* slot) {
+  std::size_t own = 0;
+  std::size_t all = 0;
+  std::size_t onward = 0;
   for (const Source& source : sources_) {
-    const bool is_direct = source.cell == 0 || source.agent == self_;
-    const Bytes piece = piece_of(source.block, turn - (is_direct ? 1 : 2), piece_bytes_);
+    if (source.rail != rail_) continue;
+    const std::size_t bytes =
+        piece_of(source.block, turn - 1 - source.distance, piece_bytes_).size();
+    if (source.distance == 0 && bytes != 0) {
+      std::memcpy(slot + own, from(source.member, first_offset), bytes);
+      own += bytes;
+    }
+    all += bytes;
+    if (source.distance < topology_.machines() - 1) onward = all;
+  }
+  if (all != own) std::memcpy(slot + own, from(agent(previous_, rail_), 0), all - own);
+  send(agent(next_, rail_), slot, onward);
+}
+
+void Ring::collect(std::int64_t turn) {
+  std::ranges::fill(offsets_, rail_at());
+  for (const Source& source : sources_) {
+    const Bytes piece = piece_of(source.block, turn - 2 - source.distance, piece_bytes_);
+    const std::size_t offset =
+        std::exchange(offsets_[source.rail], offsets_[source.rail] + piece.size());
     const bool is_in_place = source.member == self_ && source.block.data() == input_.data();
     if (piece.empty() || is_in_place) continue;
-    const std::size_t offset = first_offset + source.cell * piece_bytes_;
-    const std::byte* bytes =
-        is_direct ? from(source.member, first_offset) : from(source.agent, offset);
-    std::memcpy(piece.data(), bytes, piece.size());
-    if (is_direct && source.cell != 0 && neighbours_.size() > 1) {
-      std::memcpy(slot + offset, bytes, piece.size());
-    }
+    std::memcpy(piece.data(), from(agent(machine_, source.rail), offset), piece.size());
   }
 }
 
 Chain::Chain(transport::Channel& channel, const Topology& topology)
-    : Relay(channel, topology),
-      last_(topology.machines() - 1),
-      rails_(static_cast<int>(std::ranges::min(topology.members, {}, std::ranges::size).size())),
-      rail_(static_cast<int>(std::ranges::find(neighbours_, self_) - neighbours_.begin())),
-      bounds_(channel.size() + 1) {
+    : Relay(channel, topology), last_(topology.machines() - 1), bounds_(channel.size() + 1) {
   terms_.reserve(neighbours_.size() + 1);
+  if (rail_ < rails_ && machine_ > 0) partners_.push_back(agent(machine_ - 1, rail_));
+  if (rail_ < rails_ && machine_ < last_) partners_.push_back(agent(machine_ + 1, rail_));
 }
 
 std::uint64_t Chain::plan(const Operation& operation, DataType type) {
@@ -181,9 +174,6 @@ std::uint64_t Chain::plan(const Operation& operation, DataType type) {
   if (type == DataType::float16 || type == DataType::bfloat16) return 0;
   if (is_float && !topology_.contiguous) return 0;
   scatters_ = operation.kind == Kind::reduce_scatter;
-  const std::size_t depth = scatters_ ? last_ + 1 : 2 * last_ + 1;
-  if (operation.input.bytes() < depth * bytes_worth_a_round) return 0;
-
   input_ = bytes_of(operation.input);
   output_ = bytes_of(operation.output);
   type_ = type;
@@ -193,10 +183,20 @@ std::uint64_t Chain::plan(const Operation& operation, DataType type) {
         bounds_[member] +
         (operation.uneven ? operation.input_counts[member] * size_of(type) : output_.size());
   }
+  taken_ = {0, wanted_up_to(machine_)};
+  passed_on_ = {0, wanted_up_to(machine_ - 1)};
   constexpr std::size_t line = 64;
   piece_bytes_ =
       std::min(channel_.piece_bytes(rails_ + 2), pieces_in(input_.size(), rails_ * line) * line);
-  return pieces_in(input_.size(), rails_ * piece_bytes_) + depth;
+  return pieces_in(input_.size(), rails_ * piece_bytes_) + std::uint64_t{2} * last_ + 1;
+}
+
+/// Where the last block ends that a member of that machine, or of an earlier one, gets.
+std::size_t Chain::wanted_up_to(int machine) const noexcept {
+  if (!scatters_) return input_.size();
+  std::size_t end = 0;
+  for (; machine >= 0; --machine) end = std::max(end, block(topology_.members[machine].back()).end);
+  return end;
 }
 
 Chain::Range Chain::Range::within(Range other) const noexcept {
@@ -217,10 +217,9 @@ void Chain::work(std::int64_t turn, std::byte* slot) {
   const std::int64_t finished = turn - last_ - 1;  // What the last machine completes in this turn.
   offer_terms(turn - machine_, slot);
   if (rail_ < rails_) add_terms(turn - machine_ - 1, slot);
-  if (scatters_) return collect(finished - 1, last_, block(self_));
   const std::int64_t returning = finished - (last_ - machine_);
   if (rail_ < rails_) pass_back(returning, slot);
-  collect(returning - 1, machine_, {0, output_.size()});
+  collect(returning - 1, scatters_ ? block(self_) : taken_);
 }
 
 void Chain::offer_terms(std::int64_t chunk, std::byte* slot) {
@@ -248,44 +247,32 @@ void Chain::add_terms(std::int64_t chunk, std::byte* slot) {
   if (op_ == ReduceOp::avg) {
     kernels::dispatch<Divide>(type_, op_, result, count, std::int64_t{channel_.size()});
   }
-  for (int member = 0; scatters_ && member < channel_.size(); ++member) {
-    const Range owned = range.within(block(member));
-    if (owned.size() != 0) send(member, result + (owned.begin - range.begin), owned.size());
-  }
 }
 
 void Chain::pass_back(std::int64_t chunk, std::byte* slot) {
-  const std::size_t bytes = piece(chunk, rail_).size();
+  const Range range = piece(chunk, rail_);
+  const std::size_t bytes = range.within(taken_).size();
   if (bytes == 0) return;
   if (machine_ != last_) {
     std::memcpy(slot + result_at(), from(agent(machine_ + 1, rail_), result_at()), bytes);
   }
-  if (machine_ > 0) send(agent(machine_ - 1, rail_), slot + result_at(), bytes);
+  if (machine_ > 0)
+    send(agent(machine_ - 1, rail_), slot + result_at(), range.within(passed_on_).size());
 }
 
-/// Copies results from the agents on `machine`. The output holds the range `wanted`.
-void Chain::collect(std::int64_t chunk, int machine, Range wanted) {
+/// Copies results from the machine's agents. The output holds the range `wanted`.
+void Chain::collect(std::int64_t chunk, Range wanted) {
   for (int rail = 0; rail < rails_; ++rail) {
     const Range range = piece(chunk, rail);
     const Range part = range.within(wanted);
     if (part.size() == 0) continue;
     std::memcpy(output_.data() + (part.begin - wanted.begin),
-                from(agent(machine, rail), result_at() + (part.begin - range.begin)), part.size());
+                from(agent(machine_, rail), result_at() + (part.begin - range.begin)), part.size());
   }
 }
 
-std::unique_ptr<Hierarchy> Hierarchy::of(transport::Channel& channel) {
-  if (channel.all_local()) return nullptr;
-  Topology topology(channel);
-  if (topology.machines() == channel.size()) return nullptr;
-  return std::make_unique<Hierarchy>(channel, std::move(topology));
-}
-
-Hierarchy::Hierarchy(transport::Channel& channel, Topology topology)
-    : topology_(std::move(topology)), spread_(channel, topology_), chain_(channel, topology_) {}
-
 Relay* Hierarchy::relay_for(Kind kind) noexcept {
-  if (kind == Kind::all_gather || kind == Kind::broadcast) return &spread_;
+  if (kind == Kind::all_gather || kind == Kind::broadcast) return &ring_;
   if (kind == Kind::all_reduce || kind == Kind::reduce_scatter) return &chain_;
   return nullptr;
 }

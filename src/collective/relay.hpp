@@ -2,29 +2,20 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <vector>
 
 #include "collective/exchange.hpp"
 #include "collective/task.hpp"
+#include "collective/topology.hpp"
 #include "transport/channel.hpp"
 
 namespace regroup::collective {
 
-/// Who in a channel shares memory with whom. The same on every member.
-struct Topology {
-  explicit Topology(const transport::Channel& channel);
-
-  int machines() const noexcept { return static_cast<int>(members.size()); }
-
-  std::vector<std::vector<int>> members;  ///< Of each machine, in the order of their first.
-  std::vector<int> machine_of;
-  bool contiguous = true;  ///< Listing `members` gives rank order.
-};
-
 /// An algorithm that sends each byte between two machines once, and not once a rank: one member
-/// takes it off the network, and its neighbours read it from that member's slot.
+/// takes it off the network, and its neighbours read it from that member's slot. Those members, the
+/// agents, form parallel rails from machine to machine. Each talks only to the two next on its
+/// rail.
 ///
 /// Members move in step. Turn t reads round t - 1, if there is one, and fills the slot of round t,
 /// if there is one; so there is one turn more than there are rounds, and no scratch memory.
@@ -32,8 +23,8 @@ class Relay {
  public:
   virtual ~Relay() = default;
 
-  /// Returns the rounds that it needs, or 0 if it cannot run `operation` or would be slower than a
-  /// direct exchange. All members return the same. `operation` stays valid until the last turn.
+  /// Returns the rounds that it needs, or 0 if it cannot run `operation`. All members return the
+  /// same. `operation` stays valid until the last turn.
   virtual std::uint64_t plan(const Operation& operation, DataType type) = 0;
 
   /// `slot` is from Channel::stage(), and null in the last turn.
@@ -53,21 +44,27 @@ class Relay {
     slices_[member].bytes = {start, bytes};
   }
 
+  int agent(int machine, int rail) const noexcept { return topology_.members[machine][rail]; }
+
   transport::Channel& channel_;
   const Topology& topology_;
   const int self_;
   const int machine_;
   const std::vector<int>& neighbours_;  ///< This member among them.
+  const int rails_;
+  const int rail_;  ///< This member's, if below `rails_`.
+  /// On other machines. They get a message in every round, so that none runs far ahead.
+  std::vector<int> partners_;
 
  private:
   std::vector<transport::Channel::Slice> slices_;
   const std::byte* last_slot_ = nullptr;
 };
 
-/// all_gather and broadcast. A source sends to one member of each other machine.
-class Spread final : public Relay {
+/// all_gather and broadcast. Each source's pieces travel round the ring of machines on one rail.
+class Ring final : public Relay {
  public:
-  Spread(transport::Channel& channel, const Topology& topology);
+  Ring(transport::Channel& channel, const Topology& topology);
 
   std::uint64_t plan(const Operation& operation, DataType type) override;
 
@@ -75,25 +72,30 @@ class Spread final : public Relay {
   struct Source {
     int member = 0;
     Bytes block;
-    int agent = 0;         ///< The neighbour in whose slot its pieces can be read,
-    std::size_t cell = 0;  ///< and in which piece of it. 0 is for a member's own.
+    int rail = 0;
+    int distance = 0;  ///< In machines, from its own to this member's.
   };
 
   void list_sources(const Operation& operation, std::size_t element);
-  std::size_t assign_agents();
   void work(std::int64_t turn, std::byte* slot) override;
+  void pass_on(std::int64_t turn, std::byte* slot);
+  void collect(std::int64_t turn);
 
-  std::vector<Source> sources_;
-  std::vector<int> receivers_;            // Of this member's own block.
-  std::vector<std::size_t> own_sources_;  // For each machine.
+  /// A slot holds a piece of its member's own block, and then one of each source on its rail.
+  std::size_t rail_at() const noexcept;
+
+  const int previous_;  // Machines.
+  const int next_;
+  std::vector<Source> sources_;       // Nearest first.
+  std::vector<std::size_t> offsets_;  // For each rail.
   ConstBytes input_;
   std::size_t piece_bytes_ = 0;
 };
 
 /// all_reduce and reduce_scatter. Each machine adds its terms to the partial result of the one
 /// before it, which keeps rank order where ranks are contiguous. The results then travel back along
-/// the chain, or straight to their owners. Every chunk is split among several parallel chains, the
-/// rails, so that a machine's members share the work.
+/// the chain, as far as they are wanted. Every chunk is split among the rails, so that a machine's
+/// members share the work.
 class Chain final : public Relay {
  public:
   Chain(transport::Channel& channel, const Topology& topology);
@@ -112,7 +114,7 @@ class Chain final : public Relay {
 
   Range piece(std::int64_t chunk, int rail) const noexcept;
   Range block(int member) const noexcept { return {bounds_[member], bounds_[member + 1]}; }
-  int agent(int machine, int rail) const noexcept { return topology_.members[machine][rail]; }
+  std::size_t wanted_up_to(int machine) const noexcept;
 
   // A slot holds a piece of its member's terms for each rail, a partial result, and a result.
   std::size_t terms_at(int rail) const noexcept;
@@ -123,11 +125,9 @@ class Chain final : public Relay {
   void offer_terms(std::int64_t chunk, std::byte* slot);
   void add_terms(std::int64_t chunk, std::byte* slot);
   void pass_back(std::int64_t chunk, std::byte* slot);
-  void collect(std::int64_t chunk, int machine, Range wanted);
+  void collect(std::int64_t chunk, Range wanted);
 
   const int last_;  // The machine that finishes the reduction.
-  const int rails_;
-  const int rail_;  // This member's, if below `rails_`.
   std::vector<const void*> terms_;
   std::vector<std::size_t> bounds_;  // Of a reduce_scatter's blocks.
 
@@ -136,16 +136,17 @@ class Chain final : public Relay {
   DataType type_ = DataType::uint8;
   ReduceOp op_ = ReduceOp::sum;
   bool scatters_ = false;
+  Range taken_;      // Of the result, from the next machine,
+  Range passed_on_;  // and to the one before.
   std::size_t piece_bytes_ = 0;
 };
 
 /// The relays of one channel.
 class Hierarchy {
  public:
-  /// Null unless the channel spans machines, and some machine has several of its members.
-  static std::unique_ptr<Hierarchy> of(transport::Channel& channel);
-
-  Hierarchy(transport::Channel& channel, Topology topology);
+  /// `topology` must outlive it.
+  Hierarchy(transport::Channel& channel, const Topology& topology)
+      : ring_(channel, topology), chain_(channel, topology) {}
   Hierarchy(const Hierarchy&) = delete;
   Hierarchy& operator=(const Hierarchy&) = delete;
 
@@ -153,8 +154,7 @@ class Hierarchy {
   Relay* relay_for(Kind kind) noexcept;
 
  private:
-  const Topology topology_;
-  Spread spread_;
+  Ring ring_;
   Chain chain_;
 };
 

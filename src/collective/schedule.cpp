@@ -63,12 +63,12 @@ std::uint64_t hash_message(std::uint64_t from, std::uint64_t to, std::uint64_t c
 
 }  // namespace
 
-Schedule::Schedule(transport::Channel& channel)
+Schedule::Schedule(transport::Channel& channel, const Topology* wide)
     : channel_(channel),
       size_(channel.size()),
       self_(channel.self()),
       exchanges_{Exchange(channel), Exchange(channel)},
-      hierarchy_(Hierarchy::of(channel)),
+      hierarchy_(wide != nullptr ? std::make_unique<Hierarchy>(channel, *wide) : nullptr),
       scattered_(!channel.all_local() && !hierarchy_) {}
 
 void Schedule::begin(const Task& task) {
@@ -81,6 +81,7 @@ void Schedule::begin(const Task& task) {
   if (plan_relay()) return;
   is_star_ = plan_star();
   if (!is_star_ && !plan_tree()) plan_exchanges();
+  exchanges_[0].set_hub(hierarchy_ && has_root(operation.kind) ? operation.peer : hub);
   rounds_[0] = exchanges_[0].rounds();
   expect_next();
 }
@@ -313,10 +314,12 @@ int Schedule::next(const Cursor& cursor) const noexcept {
 }
 
 /// The first round is full, so that all compare signatures, unless the hub of a star does it for
-/// them.
+/// them. In a wide group a Tree has, so members that deal only with a root need hear no other.
 Reach Schedule::reach(const Cursor& cursor) const noexcept {
   if (is_star_ && self_ != hub) return Reach::hub;
-  return total(cursor) % transport::full_round_period == 0 ? Reach::full : Reach::needed;
+  if (total(cursor) % transport::full_round_period != 0) return Reach::needed;
+  const bool is_spoke = hierarchy_ && has_root(operation_->kind) && operation_->peer != self_;
+  return is_spoke ? Reach::hub : Reach::full;
 }
 
 void Schedule::expect_next() noexcept {
@@ -397,9 +400,7 @@ Disagreement Schedule::disagreement(int member, const transport::Label& label) c
                                     channel_.entry(0), to_string(first), channel_.entry(1),
                                     to_string(second).substr(send.size())));
   }
-  return Disagreement(fmt::format("rank {} called {}, but rank {} called {}",
-                                  std::min(member, self_), to_string(first),
-                                  std::max(member, self_), to_string(second)));
+  return Disagreement::between(self_, signature_, member, theirs);
 }
 
 }  // namespace regroup::collective

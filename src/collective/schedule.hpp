@@ -17,7 +17,8 @@ namespace regroup::collective {
 /// allocates. One thread at a time.
 class Schedule {
  public:
-  explicit Schedule(transport::Channel& channel);
+  /// A `wide` group has agreed on each operation through its Tree before it comes here.
+  Schedule(transport::Channel& channel, const Topology* wide);
 
   /// `task` has been validated, and stays valid until done().
   void begin(const Task& task);
@@ -76,7 +77,7 @@ class Schedule {
   const int self_;
   std::array<Exchange, 2> exchanges_;
   const std::unique_ptr<Hierarchy> hierarchy_;
-  const bool scattered_;  // No two members share memory.
+  const bool scattered_;  // A few members, of which no two share memory.
   bool has_met_ = false;  // All have been seen to agree on the members, and so on who is the hub.
   std::vector<Split> splits_;  // Those for the others, then those from them.
 

@@ -78,6 +78,13 @@ std::string to_string(const Signature& signature) {
   return text;
 }
 
+Disagreement Disagreement::between(int rank, const Signature& call, int other,
+                                   const Signature& others) {
+  if (other < rank) return between(other, others, rank, call);
+  return Disagreement(fmt::format("rank {} called {}, but rank {} called {}", rank, to_string(call),
+                                  other, to_string(others)));
+}
+
 std::string describe(const Signature& signature, Kind kind) {
   return to_string(signature).replace(0, to_string(signature.kind).size(), to_string(kind));
 }

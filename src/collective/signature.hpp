@@ -36,6 +36,8 @@ std::string describe(const Signature& signature, Kind kind);
 class Disagreement : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+
+  static Disagreement between(int rank, const Signature& call, int other, const Signature& others);
 };
 
 }  // namespace regroup::collective

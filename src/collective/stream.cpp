@@ -43,7 +43,7 @@ Task& Stream::pop() noexcept {
 
 /// pop() ends the running state, so the buffers of a task that has failed are left alone.
 void Stream::read(int member) noexcept {
-  if (state_ != State::running || failure_) return;
+  if (state_ != State::running || is_in_tree_ || failure_) return;
   stalled_at_.reset();
   try {
     schedule_->receive_from(member);
@@ -57,7 +57,7 @@ Stream::Step Stream::advance() {
   if (state_ == State::paused) return Step::stalled;
   const bool fresh = state_ == State::fresh;
   if (fresh) begin();
-  const Step step = schedule_ ? exchange() : copy();
+  const Step step = is_in_tree_ ? climb() : schedule_ ? exchange() : copy();
   if (step == Step::stalled) return fresh ? Step::moved : step;
   stalled_at_.reset();
   if (step == Step::midway) state_ = State::paused;
@@ -66,14 +66,41 @@ Stream::Step Stream::advance() {
 }
 
 void Stream::begin() {
-  if (!schedule_ && spec_.entries.size() > 1) {
-    schedule_.emplace(channel_.emplace(fabric_, spec_.key, spec_.entries, spec_.membership,
-                                       static_cast<Consumer&>(*this)));
+  if (!topology_ && fabric_.network() != nullptr) topology_.emplace(fabric_, spec_.entries);
+  if (!tree_ && topology_ && topology_->is_wide()) {
+    tree_.emplace(fabric_, spec_.key.group, spec_.entries, spec_.membership, *topology_);
   }
   if (head_->bundle != nullptr) pack(*head_->bundle);
-  if (schedule_) schedule_->begin(*head_);
+  is_in_tree_ = tree_.has_value();
+  if (tree_) {
+    tree_->begin(*head_);
+  } else if (spec_.entries.size() > 1) {
+    begin_schedule();
+  }
   copied_ = 0;
   state_ = pauses_midway_ ? State::before_midway : State::running;
+}
+
+void Stream::begin_schedule() {
+  if (!schedule_) {
+    schedule_.emplace(channel_.emplace(fabric_, spec_.key, spec_.entries, spec_.membership,
+                                       static_cast<Consumer&>(*this)),
+                      tree_ ? &topology_.value() : nullptr);
+  }
+  schedule_->begin(*head_);
+}
+
+Stream::Step Stream::climb() {
+  Tree& tree = tree_.value();
+  if (state_ == State::before_midway && tree.carries_operation() && tree.has_sent()) {
+    return tree.flushed() ? Step::midway : Step::stalled;
+  }
+  const bool moved = tree.send() || tree.receive();
+  if (!tree.done() || !tree.flushed()) return moved ? Step::moved : Step::stalled;
+  if (tree.carries_operation()) return Step::finished;
+  begin_schedule();
+  is_in_tree_ = false;
+  return Step::moved;
 }
 
 Stream::Step Stream::exchange() {
@@ -107,8 +134,9 @@ Stream::Step Stream::copy() {
 }
 
 std::vector<int> Stream::awaited() const {
-  if (!channel_ || state_ == State::fresh || state_ == State::paused) return {};
-  return channel_->awaited();
+  if (state_ == State::fresh || state_ == State::paused) return {};
+  if (is_in_tree_) return tree_.value().awaited();
+  return channel_ ? channel_->awaited() : std::vector<int>();
 }
 
 Stall::Wait Stream::wait(Clock::time_point now) const {

@@ -10,6 +10,7 @@
 #include "base/stall.hpp"
 #include "collective/schedule.hpp"
 #include "collective/task.hpp"
+#include "collective/tree.hpp"
 #include "transport/channel.hpp"
 
 namespace regroup::collective {
@@ -71,12 +72,16 @@ class Stream final : transport::Consumer {
 
   void read(int member) noexcept override;
   void begin();
+  void begin_schedule();
+  Step climb();
   Step exchange();
   Step copy();
 
   transport::Fabric& fabric_;
   const Spec spec_;
   const bool pauses_midway_;
+  std::optional<Topology> topology_;
+  std::optional<Tree> tree_;  // For a wide group, whose channel waits for a large operation.
   std::optional<transport::Channel> channel_;
   std::optional<Schedule> schedule_;
 
@@ -85,6 +90,7 @@ class Stream final : transport::Consumer {
   std::uint64_t pushed_ = 0;
   std::uint64_t finished_ = 0;
   State state_ = State::fresh;
+  bool is_in_tree_ = false;
   std::exception_ptr failure_;  // Of read(), for advance() to throw.
   std::size_t copied_ = 0;
   std::optional<Clock::time_point> started_at_;

@@ -5,6 +5,9 @@
 #include "base/log.hpp"
 #include "base/posix.hpp"
 #include "control/elector.hpp"
+#include "control/etcd_arbiter.hpp"
+#include "control/folder_arbiter.hpp"
+#include "control/line.hpp"
 #include "control/wire.hpp"
 
 namespace regroup {
@@ -20,18 +23,13 @@ Client::Client(const Options& options, const Settings& settings, Hello hello, Fa
       first_coordinator_(settings.coordinator),
       outlives_launcher_(settings.coordinator && !options.coordinator.empty()),
       loop_(options.job_key),
-      door_({settings.own_ip}, options.job_key,
-            settings.coordinator
-                ? Service::Arbiter{}
-                : Service::Arbiter{[this](Charter next) { elector_->propose(std::move(next)); },
-                                   [this](bool is_over) { elector_->resign(is_over); }},
-            options.run_dir),
+      door_({settings.own_ip}, options.job_key, Service::Door{}, options.run_dir),
       follower_(
           complete(std::move(hello)),
           settings.coordinator ? std::optional(to_string(*settings.coordinator)) : std::nullopt,
           settings.patience, control_time()),
       lookout_(loop_, latch, follower_.policy(), [this](Request news) { send(std::move(news)); }) {
-  if (!settings.coordinator) start_elector(options);
+  if (!settings.coordinator || may_meet_in_folder(options)) start_elector(options);
   post([this] { lifeline_.hold(); });
   loop_.repeat([this] { return tick(); });
   // The lifeline goes last: it would overtake our last words, and the dead are not heard.
@@ -73,8 +71,8 @@ void Client::start_elector(const Options& options) {
   };
   elector_ = std::make_unique<Elector>(
       options, to_string(door_.address()),
-      Elector::Hooks{refer, elected, [this](Charter charter) { door_.ratify(std::move(charter)); },
-                     [this] { door_.depose(); }, end});
+      Elector::Hooks{[this](std::optional<Charter> charter) { door_.ratify(std::move(charter)); },
+                     [this] { door_.depose(); }, refer, elected, end});
 }
 
 void Client::send(Request request) {
@@ -142,8 +140,11 @@ void Client::apply_effects() {
   door_.set_heir_since(follower_.heir_since());
   if (follower_.ended() && !std::exchange(retired_, true)) door_.retire();
   if (elector_) {
-    const Elector::Plight plight{follower_.member(), follower_.admitted(), follower_.dead_door()};
-    elector_->update(follower_.adrift() && !retired_ ? std::optional(plight) : std::nullopt);
+    const Elector::Plight plight{follower_.member(), follower_.admitted(), follower_.dead_door(),
+                                 follower_.launch()};
+    const bool has_arbiter = follower_.is_arbitrated() || follower_.member() == MemberId::none;
+    elector_->update(has_arbiter && follower_.adrift() && !retired_ ? std::optional(plight)
+                                                                    : std::nullopt);
   }
   const std::lock_guard lock(mutex_);
   away_ = follower_.away();
@@ -162,7 +163,10 @@ void Client::dial(const std::string& door) {
     }
     apply_effects();
   };
-  connection_ = loop_.dial(parse_address(door));
+  const Address address = parse_address(door);
+  is_local_ = is_on_this_machine(address);
+  connection_ = is_local_ ? loop_.dial(address)
+                          : Line::dial(loop_, address, follower_.policy().redial_time());
   connection_->start({on_message, [this](Connection::Failure failure, const std::string& why) {
                         lose_line(failure, why);
                         apply_effects();
@@ -170,7 +174,9 @@ void Client::dial(const std::string& door) {
 }
 
 void Client::lose_line(Connection::Failure failure, const std::string& why) {
-  if (failure == Connection::Failure::foreign && follower_.member() == MemberId::none) {
+  using Failure = Connection::Failure;
+  if (failure == Failure::foreign && follower_.member() == MemberId::none &&
+      follower_.is_at_first_door()) {
     return follower_.end({Reason::refused, "cannot join the coordinator: " + why});
   }
   if (!follower_.door().empty() && !latch_.ending()) {
@@ -179,16 +185,21 @@ void Client::lose_line(Connection::Failure failure, const std::string& why) {
                    : log::Level::debug,
                "the coordinator is gone: " + why);
   }
-  follower_.lose_line(failure != Connection::Failure::broken, control_time());
+  Follower::Loss loss = is_local_ ? Follower::Loss::absent : Follower::Loss::refused;
+  if (failure == Failure::closed || failure == Failure::broken) loss = Follower::Loss::closed;
+  follower_.lose_line(loss, control_time());
 }
 
 void Client::take_over(std::optional<Charter> charter) {
   const Time now = control_time();
   const std::optional<Decision>& last = follower_.last();
-  if (!last) return door_.host(Coordinator(std::move(charter), launch_stamp()));
-  Coordinator successor(follower_.policy(), *last, std::move(charter), now);
-  successor.expect_newcomers(!outlives_launcher_, now);
-  door_.host(std::move(successor), first_coordinator_);
+  Elector* elector = charter ? elector_.get() : nullptr;
+  if (!last) return door_.host(Coordinator(std::move(charter), launch_stamp()), elector, {});
+  Coordinator successor(follower_.policy(), *last, std::move(charter), now,
+                        follower_.patience_left());
+  successor.expect_newcomers(!outlives_launcher_ || elector != nullptr, now);
+  // With an arbiter newcomers need no such help, and node 0 may want its address back.
+  door_.host(std::move(successor), elector, elector != nullptr ? std::nullopt : first_coordinator_);
 }
 
 void Client::deliver(Order order) {
@@ -266,7 +277,8 @@ void Client::announce_end() {
 
 Answer send_command(const Address& coordinator, const Command& command) {
   EventLoop loop(command.job_key);
-  const std::shared_ptr<Connection> connection = loop.dial(resolve(coordinator, command.job_key));
+  const std::shared_ptr<Connection> connection =
+      loop.dial(resolve(coordinator, command.job_key), std::chrono::seconds(2));
   std::promise<std::string> reply;
   std::string problem = "it does not answer";
   connection->start({[&](std::string_view text) {
@@ -296,13 +308,24 @@ Answer send_command(const Address& coordinator, const Command& command) {
 
 Answer send_command(const Options& options, Command command) {
   command.job_key = options.job_key;
-  std::string door = options.coordinator.empty() ? options.master : options.coordinator;
   if (!options.rendezvous.empty()) {
-    const std::optional<Rendezvous::Office> office = Rendezvous(options).office();
+    const std::optional<Arbiter::Office> office = EtcdArbiter(options).office();
     if (!office) throw std::runtime_error("etcd knows of no coordinator for that job");
-    door = office->door;
+    return send_command(parse_address(office->door), command);
   }
-  return send_command(parse_address(door), command);
+  const std::string& door = options.coordinator.empty() ? options.master : options.coordinator;
+  if (!may_meet_in_folder(options)) return send_command(parse_address(door), command);
+  try {
+    Answer answer = send_command(parse_address(door), command);
+    if (!answer.is_premature) return answer;
+  } catch (const std::runtime_error& error) {
+    log::debug("{}", error.what());
+  }
+  FolderArbiter folder(options.checkpoint_dir, options.master);
+  const std::optional<Arbiter::Office> office = folder.office();
+  if (office && office->is_open_to_us) return send_command(parse_address(office->door), command);
+  if (!office && folder.record().value().is_over) return {false, "the job is not running"};
+  throw std::runtime_error("the job has no coordinator at present");
 }
 
 }  // namespace regroup

@@ -95,6 +95,7 @@ class Client {
   protocol::Follower follower_;
   Lookout lookout_;
   std::shared_ptr<Connection> connection_;
+  bool is_local_ = false;  ///< It leads to this machine.
   std::thread witness_;
   bool testifying_ = false;
   bool end_announced_ = false;

@@ -1,8 +1,11 @@
 #include "control/connection.hpp"
 
+#include <netinet/tcp.h>
+
 #include <array>
 #include <asio/io_context.hpp>
 #include <asio/ip/tcp.hpp>
+#include <asio/ip/udp.hpp>
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
 #include <list>
@@ -13,7 +16,7 @@
 #include "base/posix.hpp"
 #include "base/user_key.hpp"
 #include "control/fork_guard.hpp"
-#include "control/handshake.hpp"
+#include "control/tls.hpp"
 #include "control/wire.hpp"
 
 namespace regroup {
@@ -24,6 +27,7 @@ using namespace std::chrono_literals;
 using Failure = Connection::Failure;
 
 constexpr std::size_t most_unsent_bytes = std::size_t{256} << 20;
+constexpr std::size_t most_handshake_bytes = 16384;
 constexpr Duration drain_time = 500ms;
 constexpr Duration handshake_time = 10s;
 
@@ -32,6 +36,15 @@ tcp::endpoint endpoint_of(const Address& address) {
   std::error_code error;
   const auto ip = asio::ip::make_address(address.host, error);
   return {ip, error ? std::uint16_t{0} : address.port};
+}
+
+/// Connecting a datagram socket only asks the kernel for a route.
+bool is_own(const asio::any_io_executor& executor, const tcp::endpoint& to) {
+  if (to.address().is_loopback()) return true;
+  std::error_code error;
+  asio::ip::udp::socket socket(executor);
+  socket.connect({to.address(), to.port()}, error);
+  return !error && socket.local_endpoint(error).address() == to.address();
 }
 
 /// With nobody listening, the kernel may give a socket the very port that it is calling.
@@ -68,8 +81,8 @@ std::error_code open_guarded(Socket& socket, std::optional<ForkGuard>& guard, co
 
 class TcpConnection final : public Connection, public std::enable_shared_from_this<TcpConnection> {
  public:
-  TcpConnection(asio::io_context& loop, Handshake handshake)
-      : socket_(loop), timer_(loop), handshake_(std::move(handshake)) {}
+  TcpConnection(asio::io_context& loop, const TlsContext& tls, TlsSession::Role role)
+      : socket_(loop), timer_(loop), context_(tls), role_(role) {}
 
   /// Takes a caller that is waiting there. Never blocks.
   std::error_code accept(tcp::acceptor& acceptor) {
@@ -82,24 +95,28 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   void answer(std::function<void(bool proven)> done) {
     on_verdict_ = std::move(done);
     prepare();
-    put(handshake_.challenge());
+    tls_.emplace(context_, role_);
     drop_after(handshake_time);
     read();
   }
 
-  void call(const tcp::endpoint& to) {
+  void call(const tcp::endpoint& to, std::optional<Duration> patience) {
     if (const std::error_code error = open_guarded(socket_, guard_, to.protocol())) {
       return fail_soon(error.message());
     }
     prepare();
-    socket_.async_connect(to, [self = shared_from_this(), to](std::error_code error) {
-      if (is_refusal(error, self->socket_, to))
-        return self->fail(Failure::refused, "nobody listens");
-      error ? self->fail(Failure::broken, error.message()) : self->read();
+    socket_.async_connect(
+        to, [self = shared_from_this(), to](std::error_code error) { self->begin(to, error); });
+    if (!patience) return;
+    timer_.expires_after(*patience);
+    timer_.async_wait([self = shared_from_this()](std::error_code cancelled) {
+      if (!cancelled && !self->tls_) self->fail(Failure::broken, "its host does not answer");
     });
   }
 
-  void start(Handlers handlers) override { handlers_ = std::move(handlers); }
+  void start(Handlers handlers) override {
+    handlers_ = std::make_shared<Handlers>(std::move(handlers));
+  }
 
   void send(std::string message) override {
     if (closed_) return;
@@ -117,8 +134,39 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     drop_after(drain_time);
   }
 
+  void reset() override {
+    std::error_code ignored;
+    socket_.set_option(tcp::socket::linger(true, 0), ignored);
+    closed_ = true;
+    drop();
+  }
+
+  bool is_stalled() const override {
+    tcp_info info{};
+    socklen_t bytes = sizeof info;
+    return guard_ && ::getsockopt(guard_->fd(), IPPROTO_TCP, TCP_INFO, &info, &bytes) == 0 &&
+           std::max(info.tcpi_retransmits, info.tcpi_probes) >= 2;
+  }
+
  private:
-  bool proven() const { return handshake_.state() == Handshake::State::proven; }
+  bool proven() const { return is_proven_; }
+
+  void begin(const tcp::endpoint& to, const std::error_code& error) {
+    if (closed_) return;
+    if (is_refusal(error, socket_, to)) {
+      return fail(is_own(socket_.get_executor(), to) ? Failure::absent : Failure::refused,
+                  "nobody listens");
+    }
+    if (error) return fail(Failure::broken, error.message());
+    // If the network fails now, TCP's back-off must not hold the caller for ever.
+    timer_.expires_after(handshake_time);
+    timer_.async_wait([self = shared_from_this()](std::error_code cancelled) {
+      if (!cancelled && !self->proven()) self->fail(Failure::broken, "it does not answer");
+    });
+    tls_.emplace(context_, role_);
+    deliver({});
+    read();
+  }
 
   void prepare() {
     std::error_code ignored;
@@ -126,43 +174,57 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   }
 
   void read() {
-    socket_.async_read_some(asio::buffer(chunk_),
-                            [self = shared_from_this()](std::error_code error, std::size_t bytes) {
-                              if (error)
-                                return self->fail(Failure::broken, "its connection closed");
-                              self->deliver({self->chunk_.data(), bytes});
-                              self->read();
-                            });
+    socket_.async_read_some(asio::buffer(chunk_), [self = shared_from_this()](std::error_code error,
+                                                                              std::size_t bytes) {
+      if (error) {
+        return self->fail(error == asio::error::eof ? Failure::closed : Failure::broken,
+                          "its connection closed");
+      }
+      self->deliver({self->chunk_.data(), bytes});
+      self->read();
+    });
   }
 
   void deliver(std::string_view bytes) {
-    while (!closed_ && !bytes.empty()) {
-      const std::size_t end = bytes.find('\n');
-      partial_ += bytes.substr(0, end);
-      if (partial_.size() > (proven() ? wire::max_message_bytes : Handshake::max_line_bytes)) {
-        return fail(proven() ? Failure::broken : Failure::foreign, "it sent an oversized message");
+    if (closed_) return;
+    TlsSession& tls = tls_.value();
+    const std::string text = tls.receive(bytes);
+    flush();
+    if (!proven()) handshake_bytes_ += bytes.size();
+    const bool is_established = tls.state() == TlsSession::State::established;
+    if (tls.state() == TlsSession::State::failed ||
+        (!is_established && handshake_bytes_ > most_handshake_bytes)) {
+      return proven() ? fail(Failure::broken, "its bytes were altered on the way")
+                      : fail(Failure::foreign, "it is another job's, or has another key");
+    }
+    if (is_established && !std::exchange(is_proven_, true)) {
+      timer_.cancel();
+      for (const std::string& message : std::exchange(held_, {})) put(message);
+      if (on_verdict_) std::exchange(on_verdict_, nullptr)(true);
+    }
+    split(text);
+  }
+
+  void split(std::string_view text) {
+    while (!closed_ && !text.empty()) {
+      const std::size_t end = text.find('\n');
+      partial_ += text.substr(0, end);
+      if (partial_.size() > wire::max_message_bytes) {
+        return fail(Failure::closed, "it sent an oversized message");
       }
       if (end == std::string_view::npos) return;
-      bytes.remove_prefix(end + 1);
-      const std::string line = std::exchange(partial_, {});
-      proven() ? handlers_.message(line) : shake(line);
+      text.remove_prefix(end + 1);
+      std::shared_ptr(handlers_)->message(std::exchange(partial_, {}));
     }
   }
 
-  void shake(std::string_view line) {
-    if (const std::string reply = handshake_.hear(line); !reply.empty()) put(reply);
-    if (handshake_.state() == Handshake::State::failed) {
-      return fail(Failure::foreign, "it is another job's, or has another key");
-    }
-    if (!proven()) return;
-    timer_.cancel();
-    for (const std::string& message : std::exchange(held_, {})) put(message);
-    if (on_verdict_) std::exchange(on_verdict_, nullptr)(true);
+  void put(const std::string& message) {
+    tls_.value().send(message + '\n');
+    flush();
   }
 
-  void put(std::string_view line) {
-    queued_ += line;
-    queued_ += '\n';
+  void flush() {
+    tls_.value().take_output(queued_);
     if (sending_.empty()) write();
   }
 
@@ -189,7 +251,7 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   void fail(Failure failure, const std::string& why) {
     const bool was_closed = std::exchange(closed_, true);
     drop();
-    if (!was_closed && handlers_.closed) handlers_.closed(failure, why);
+    if (!was_closed && handlers_) std::shared_ptr(handlers_)->closed(failure, why);
   }
 
   /// Handlers never run inside a call of their owner's.
@@ -217,9 +279,13 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   tcp::socket socket_;
   std::optional<ForkGuard> guard_;
   asio::steady_timer timer_;
-  Handshake handshake_;
+  const TlsContext& context_;
+  const TlsSession::Role role_;
+  std::optional<TlsSession> tls_;  ///< Once TCP is connected.
+  std::size_t handshake_bytes_ = 0;
+  bool is_proven_ = false;
   std::function<void(bool)> on_verdict_;
-  Handlers handlers_;
+  std::shared_ptr<Handlers> handlers_;  ///< A handler may replace itself while it runs.
   bool closed_ = false;
   std::array<char, 16384> chunk_{};
   std::string partial_;
@@ -251,6 +317,11 @@ Address resolve(const Address& address, const std::string& job_key, Duration pat
       log::warning("waiting for the name {} to resolve: {}", address.host, error.message());
     std::this_thread::sleep_for(200ms);
   }
+}
+
+bool is_on_this_machine(const Address& address) {
+  asio::io_context context;
+  return is_own(context.get_executor(), endpoint_of(address));
 }
 
 struct EventLoop::Impl {
@@ -286,8 +357,7 @@ struct EventLoop::Impl {
   void accept(Listener& listener) {
     if (!listener.acceptor.is_open()) return;
     const auto again = [this, &listener](std::error_code = {}) { accept(listener); };
-    auto caller =
-        std::make_shared<TcpConnection>(context, Handshake(Handshake::Role::listener, job_key));
+    auto caller = std::make_shared<TcpConnection>(context, tls(), TlsSession::Role::server);
     const std::error_code error = caller->accept(listener.acceptor);
     if (!error) challenge(listener, std::move(caller));
     if (!error || error == std::errc::connection_aborted) return asio::post(context, again);
@@ -320,12 +390,17 @@ struct EventLoop::Impl {
     timer.async_wait([this](std::error_code) { repeat(); });
   }
 
+  /// It takes milliseconds to make, and many loops never need one.
+  const TlsContext& tls() { return tls_context ? *tls_context : tls_context.emplace(job_key); }
+
   const std::string job_key;
+  std::optional<TlsContext> tls_context = {};
   asio::io_context context{1};
   asio::executor_work_guard<asio::io_context::executor_type> work{context.get_executor()};
   std::list<Listener> listeners;
   std::list<std::shared_ptr<TcpConnection>> strangers;
   std::list<Visit> visits;
+  std::list<asio::steady_timer> delays;
   asio::steady_timer timer{context};
   std::function<Duration()> tick;
   bool stopping = false;
@@ -356,10 +431,11 @@ void EventLoop::stop_listening() {
   while (!impl_->strangers.empty()) impl_->drop_oldest_stranger();
 }
 
-std::shared_ptr<Connection> EventLoop::dial(const Address& address) {
-  auto connection = std::make_shared<TcpConnection>(
-      impl_->context, Handshake(Handshake::Role::caller, impl_->job_key));
-  connection->call(endpoint_of(address));
+std::shared_ptr<Connection> EventLoop::dial(const Address& address,
+                                            std::optional<Duration> patience) {
+  auto connection =
+      std::make_shared<TcpConnection>(impl_->context, impl_->tls(), TlsSession::Role::client);
+  connection->call(endpoint_of(address), patience);
   return connection;
 }
 
@@ -381,13 +457,15 @@ void EventLoop::knock(const Address& address, Duration patience, std::function<v
                                 if (!result) return;
                                 if (!error) *result = Knock::answered;
                                 if (is_refusal(error, visit->socket, to)) *result = Knock::refused;
-                                visit->timer.cancel();
+                                if (*result != Knock::unanswered) visit->timer.cancel();
                               });
   visit->timer.expires_after(patience);
-  visit->timer.async_wait([this, visit, outcome, done = std::move(done)](std::error_code) {
+  visit->timer.async_wait([this, visit, outcome, to, done = std::move(done)](std::error_code) {
     std::error_code unconnected;
     static_cast<void>(visit->socket.remote_endpoint(unconnected));
     if (!unconnected && *outcome != Knock::refused) *outcome = Knock::answered;
+    if (*outcome == Knock::refused && is_own(impl_->context.get_executor(), to))
+      *outcome = Knock::absent;
     impl_->visits.erase(visit);
     if (!impl_->stopping) done(*outcome);
   });
@@ -397,6 +475,15 @@ void EventLoop::repeat(std::function<Duration()> tick) {
   post([this, tick = std::move(tick)] {
     impl_->tick = tick;
     impl_->repeat();
+  });
+}
+
+void EventLoop::after(Duration delay, std::function<void()> task) {
+  if (impl_->stopping) return;
+  const auto timer = impl_->delays.emplace(impl_->delays.end(), impl_->context, delay);
+  timer->async_wait([this, timer, task = std::move(task)](std::error_code) {
+    impl_->delays.erase(timer);
+    if (!impl_->stopping) task();
   });
 }
 
@@ -414,6 +501,7 @@ void EventLoop::stop(std::function<void()> close_all) {
     impl_->stopping = true;
     stop_listening();
     for (Impl::Visit& visit : impl_->visits) visit.timer.cancel();
+    for (asio::steady_timer& delay : impl_->delays) delay.cancel();
     impl_->timer.cancel();
     impl_->work.reset();
     close_all();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,13 +13,15 @@
 // The little that the control plane needs of Asio, which stays in one translation unit.
 namespace regroup {
 
-/// An ordered stream of messages, one to a line, between two who have proven to each other that
-/// they hold the job's key. A forked child does not keep it open. Use it on its loop's thread.
+/// An ordered stream of messages, one to a line, under TLS between two who hold the job's key. A
+/// forked child does not keep it open. Use it on its loop's thread.
 class Connection {
  public:
   enum class Failure : std::uint8_t {
-    broken,
-    refused,  ///< The host says that nobody listens there.
+    closed,   ///< The peer has hung up, or has died.
+    broken,   ///< By a reset or a timeout, which says nothing of a peer on another machine.
+    refused,  ///< By another machine, or by a firewall on the way there.
+    absent,   ///< This machine's own kernel says that nobody listens there.
     foreign,  ///< Whoever listens there is not of this job.
   };
 
@@ -29,7 +32,7 @@ class Connection {
 
   virtual ~Connection() = default;
 
-  /// Call it before returning to the loop.
+  /// Call it before returning to the loop. A handler may call it again, for what follows.
   virtual void start(Handlers handlers) = 0;
 
   /// Never blocks. A peer that lets too much pile up is dropped.
@@ -37,11 +40,20 @@ class Connection {
 
   /// Stops the handlers, and hangs up once what was sent has left.
   virtual void close() = 0;
+
+  /// Stops the handlers, and drops it at once. The peer finds it broken.
+  virtual void reset() = 0;
+
+  /// Whether TCP has tried twice in vain to reach the peer's machine, and is backing off.
+  virtual bool is_stalled() const = 0;
 };
 
 /// Looks a name up, for `patience` if it is not known yet. Throws UsageError if it cannot, or if
 /// the address is not loopback and there is no `job_key`.
 Address resolve(const Address& address, const std::string& job_key, Duration patience = {});
+
+/// Whether a numeric address is one of this machine's own.
+bool is_on_this_machine(const Address& address);
 
 /// Runs handlers on one background thread. Set it up, then start() it. Addresses are numeric.
 class EventLoop {
@@ -49,7 +61,8 @@ class EventLoop {
   /// Callers that have yet to prove the key. One more drops the oldest.
   static constexpr std::size_t most_strangers = 256;
 
-  enum class Knock : std::uint8_t { answered, refused, unanswered };
+  /// See Connection::Failure.
+  enum class Knock : std::uint8_t { answered, unanswered, refused, absent };
 
   explicit EventLoop(std::string job_key = {});
   ~EventLoop();
@@ -59,8 +72,9 @@ class EventLoop {
   Address listen(const Address& address, std::function<void(std::shared_ptr<Connection>)> accepted);
   void stop_listening();
 
-  /// Returns at once. What is sent waits until both sides have proven the key.
-  std::shared_ptr<Connection> dial(const Address& address);
+  /// Returns at once. What is sent waits until both sides have proven the key. With
+  /// `patience`, it breaks if the peer's machine has not answered by then.
+  std::shared_ptr<Connection> dial(const Address& address, std::optional<Duration> patience = {});
 
   /// Finds out whether anything listens there. Only the host's kernel has to answer. A lack of
   /// descriptors here is held against nobody, and counts as answered.
@@ -68,6 +82,9 @@ class EventLoop {
 
   /// Calls `tick` now and then again, each time after the pause that it returns.
   void repeat(std::function<Duration()> tick);
+
+  /// Nothing is called once the loop is stopping.
+  void after(Duration delay, std::function<void()> task);
 
   /// Any thread.
   void post(std::function<void()> task);

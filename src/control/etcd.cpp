@@ -18,6 +18,8 @@ using Json = nlohmann::json;
 
 constexpr std::size_t max_reply_bytes = std::size_t{8} << 20;
 constexpr time_t patience_seconds = 1;
+/// A server may take 7 s over a write, for a slow disk or an election, before it gives up itself.
+constexpr time_t write_seconds = 8;
 constexpr int not_found = 5;  // A gRPC status.
 
 const unsigned char* bytes_of(const std::string& text) {
@@ -96,7 +98,6 @@ std::unique_ptr<httplib::ClientImpl> client_for(const Address& server, const Opt
     client->enable_server_certificate_verification(true);
   }
   client->set_connection_timeout(patience_seconds);
-  client->set_read_timeout(2 * patience_seconds);
   client->set_write_timeout(patience_seconds);
   client->set_tcp_nodelay(true);
   return client;
@@ -132,6 +133,8 @@ class Etcd::Gateway {
     request.content_receiver = [&](const char* data, std::size_t size, auto... /*progress*/) {
       return text.append(data, size).size() <= max_reply_bytes;
     };
+    const bool is_write = request.path != "/v3/kv/range" && request.path != "/v3/lease/keepalive";
+    clients_[current_]->set_read_timeout(is_write ? write_seconds : 2 * patience_seconds);
     const httplib::Result result = clients_[current_]->send(request);
     // An error comes with HTTP trailers, at which cpp-httplib gives up, so its body has to tell.
     Json reply = Json::parse(text, nullptr, false);

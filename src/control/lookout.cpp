@@ -15,7 +15,11 @@ constexpr std::size_t most_links_watched = 64;
 
 Lookout::Lookout(EventLoop& loop, FaultLatch& latch, const Policy& policy,
                  std::function<void(Request)> tell)
-    : loop_(loop), latch_(latch), timeout_(policy.heartbeat_timeout), tell_(std::move(tell)) {}
+    : loop_(loop),
+      latch_(latch),
+      timeout_(policy.heartbeat_timeout),
+      knock_time_(policy.redial_time()),
+      tell_(std::move(tell)) {}
 
 void Lookout::adopt(const View& view, MemberId self) {
   view_ = view;
@@ -38,9 +42,7 @@ void Lookout::watch_neighbour(int self) {
     if (is_local && next == nullptr) next = &peer;
     spans_machines = spans_machines || !is_local;
   }
-  const std::string& door = view_.peer(self).door;
-  const bool on_loopback = door.starts_with("127.") || door.starts_with("[::1]");
-  if (next == nullptr || (on_loopback && !spans_machines)) return;
+  if (next == nullptr || (is_on_loopback(view_.peer(self).door) && !spans_machines)) return;
   try {
     if (std::optional<LifelineView> lifeline = LifelineView::open(next->lifeline)) {
       neighbour_ = std::make_unique<LifelineWatch>(
@@ -69,17 +71,26 @@ void Lookout::watch(const Heartbeat& heartbeat, bool alone, Time now) {
   if (!heartbeat.awaited.empty()) check_lifelines();
 }
 
+/// Each knock is a new connection, so the end of an outage is noticed at once.
+void Lookout::probe(const Address& door, int tries, Probed done, bool is_first) {
+  using Knock = EventLoop::Knock;
+  loop_.knock(door, knock_time_, [=, this, done = std::move(done)](Knock knock) {
+    if (knock == Knock::answered) return done(true, !is_first);
+    if (knock == Knock::absent || tries == 1) return done(false, false);
+    loop_.after(knock == Knock::refused ? knock_time_ : Duration(),
+                [=, this] { probe(door, tries - 1, done, false); });
+  });
+}
+
 /// Lost packets would otherwise stall the job until the operation's deadline.
 void Lookout::check_link(MemberId id) {
   const std::optional<int> index = view_.index_of(id);
   if (!index || view_.peer(*index).door.empty()) return;
   const Fault fault{Cause::link, view_.generation, id, *index < view_.world() ? *index : -1,
                     "its host does not answer a member that waits for it"};
-  loop_.knock(parse_address(view_.peer(*index).door), timeout_,
-              [this, fault](EventLoop::Knock knock) {
-                const bool still_awaited = awaited_since_.contains(fault.member);
-                if (knock != EventLoop::Knock::answered && still_awaited) latch_.raise(fault);
-              });
+  probe(parse_address(view_.peer(*index).door), knocks_, [this, fault](bool is_reached, bool) {
+    if (!is_reached && awaited_since_.contains(fault.member)) latch_.raise(fault);
+  });
 }
 
 void Lookout::check_lifelines() {
@@ -111,12 +122,12 @@ void Lookout::survey(const Survey& survey) {
     const bool is_named = named.empty() || std::count(named.begin(), named.end(), peer.member) != 0;
     if (!is_named || peer.member == self_ || peer.door.empty()) continue;
     ++tally->open;
-    loop_.knock(parse_address(peer.door), timeout_ / 2,
-                [this, tally, id = peer.member](EventLoop::Knock knock) {
-                  if (knock != EventLoop::Knock::answered)
-                    tally->findings.unreachable.push_back(id);
-                  if (--tally->open == 0) tell_(tally->findings);
-                });
+    probe(parse_address(peer.door), knocks_,
+          [this, tally, id = peer.member](bool is_reached, bool was_slow) {
+            if (!is_reached) tally->findings.unreachable.push_back(id);
+            tally->findings.was_slow = tally->findings.was_slow || was_slow;
+            if (--tally->open == 0) tell_(tally->findings);
+          });
   }
   if (tally->open == 0) tell_(Findings{});
 }

@@ -30,6 +30,10 @@ class Lookout {
   void expel(const protocol::Expel& expel);
 
  private:
+  /// Tells whether the door was reached, and whether that took more than one knock.
+  using Probed = std::function<void(bool is_reached, bool was_slow)>;
+
+  void probe(const Address& door, int tries, Probed done, bool is_first = true);
   void watch_neighbour(int self);
   void check_link(MemberId id);
   void check_lifelines();
@@ -37,6 +41,8 @@ class Lookout {
   EventLoop& loop_;
   FaultLatch& latch_;
   const Duration timeout_;
+  const Duration knock_time_;
+  const int knocks_ = static_cast<int>(timeout_ / knock_time_) + 2;  ///< They outlast the timeout.
   const std::function<void(protocol::Request)> tell_;
   protocol::View view_;
   MemberId self_ = MemberId::none;

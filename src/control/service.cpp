@@ -3,6 +3,7 @@
 #include <future>
 
 #include "base/log.hpp"
+#include "control/elector.hpp"
 #include "control/wire.hpp"
 
 namespace regroup {
@@ -24,20 +25,21 @@ std::int64_t launch_stamp() {
 
 Service::Service(const Address& address, const std::string& job_key,
                  const std::filesystem::path& run_dir)
-    : Service(address, job_key, {}, run_dir, true) {}
+    : Service(address, job_key, run_dir, true) {}
 
-Service::Service(const Address& address, const std::string& job_key, Arbiter arbiter,
+Service::Service(const Address& address, const std::string& job_key, Door /*door*/,
                  const std::filesystem::path& run_dir)
-    : Service(address, job_key, std::move(arbiter), run_dir, false) {}
+    : Service(address, job_key, run_dir, false) {}
 
-Service::Service(const Address& address, const std::string& job_key, Arbiter arbiter,
-                 std::filesystem::path run_dir, bool is_first)
-    : arbiter_(std::move(arbiter)),
+Service::Service(const Address& address, const std::string& job_key, std::filesystem::path run_dir,
+                 bool is_first)
+    : job_key_(job_key),
       run_dir_(std::move(run_dir)),
       loop_(job_key),
       address_(listen(resolve(address, job_key))) {
   if (is_first) {
     coordinator_.emplace(std::nullopt, launch_stamp());
+    if (!is_loopback(address_.host)) coordinator_->seek_arbiter();
     journal_.emplace(run_dir_, trace::Journal::Role::coordinator);
   }
   loop_.repeat([this] { return tick(); });
@@ -47,7 +49,10 @@ Service::Service(const Address& address, const std::string& job_key, Arbiter arb
 Service::~Service() { stop(); }
 
 void Service::stop() {
-  std::call_once(stopped_, [this] { loop_.stop([this] { step_down(); }); });
+  std::call_once(stopped_, [this] {
+    loop_.stop([this] { step_down(); });
+    own_elector_.reset();
+  });
 }
 
 Service::Status Service::status() const {
@@ -90,10 +95,12 @@ void Service::record_failure(const std::string& why) {
   done->get_future().wait_for(1s);
 }
 
-void Service::host(Coordinator coordinator, std::optional<Address> also_at) {
-  loop_.post([this, coordinator = std::move(coordinator), also_at = std::move(also_at)]() mutable {
+void Service::host(Coordinator coordinator, Elector* elector, std::optional<Address> also_at) {
+  loop_.post([this, coordinator = std::move(coordinator), elector,
+              also_at = std::move(also_at)]() mutable {
     if (coordinator_) step_down();
     coordinator_ = std::move(coordinator);
+    elector_ = elector;
     also_at_ = std::move(also_at);
     try {
       if (!journal_) journal_.emplace(run_dir_, trace::Journal::Role::coordinator);
@@ -103,7 +110,7 @@ void Service::host(Coordinator coordinator, std::optional<Address> also_at) {
   });
 }
 
-void Service::ratify(Charter charter) {
+void Service::ratify(std::optional<Charter> charter) {
   post([charter = std::move(charter)](Coordinator& coordinator) {
     coordinator.ratify(charter, control_time());
   });
@@ -112,6 +119,7 @@ void Service::ratify(Charter charter) {
 void Service::depose() {
   loop_.post([this] {
     if (coordinator_) log::warning("another member has been elected coordinator");
+    retired_ = retired_ || own_elector_;  // With no member, it cannot be elected again.
     step_down();
   });
 }
@@ -127,6 +135,8 @@ void Service::step_down() {
   coordinator_.reset();
   while (!sessions_.empty()) close(sessions_.begin()->second);
   if (retired_) loop_.stop_listening();
+  const std::lock_guard lock(mutex_);
+  status_.members = 0;
 }
 
 void Service::post(std::function<void(Coordinator&)> event) {
@@ -140,7 +150,7 @@ Address Service::listen(const Address& address) {
   return loop_.listen(address, [this](auto connection) { accept(std::move(connection)); });
 }
 
-void Service::accept(std::shared_ptr<Connection> connection) {
+Service::Session& Service::accept(std::shared_ptr<Connection> connection) {
   Session& session = sessions_[connection.get()];
   session.connection = std::move(connection);
   session.expires = control_time() + idle_time;
@@ -152,9 +162,29 @@ void Service::accept(std::shared_ptr<Connection> connection) {
                                lose(session, why);
                                apply_effects();
                              }});
+  return session;
+}
+
+/// The connection has been a session of its own until its first message.
+void Service::answer_line(Session& session, const Line::Greeting& greeting) {
+  const std::shared_ptr<Connection> connection = session.connection;
+  sessions_.erase(connection.get());
+  if (!lines_.contains(greeting.token)) {
+    if (!greeting.is_new) {
+      connection->send("unknown");
+      return connection->close();
+    }
+    accept(lines_[greeting.token] = std::make_shared<Line>()).token = greeting.token;
+  } else if (coordinator_) {
+    coordinator_->note_outage();
+  }
+  lines_.at(greeting.token)->answer(connection, greeting);
 }
 
 void Service::receive(Session& session, std::string_view text) {
+  if (session.member == MemberId::none && session.token.empty()) {
+    if (const auto greeting = Line::Greeting::parse(text)) return answer_line(session, *greeting);
+  }
   try {
     Request request = wire::decode_request(text);
     if (session.member == MemberId::none) return greet(session, std::move(request));
@@ -171,9 +201,11 @@ void Service::greet(Session& session, Request request) {
   Coordinator::Admission reply = Deferral{rejoin != nullptr && rejoin->heir_since < heir_since_};
   std::string lifeline;
   if (!coordinator_) {
-    if (std::holds_alternative<Command>(request)) reply = Answer{false, "no coordinator is there"};
+    if (std::holds_alternative<Command>(request))
+      reply = Answer{false, "no coordinator is there", true};
   } else if (auto* hello = std::get_if<Hello>(&request)) {
     lifeline = hello->peer.lifeline;
+    if (master_.empty() || hello->rank == 0) master_ = hello->master;
     reply = coordinator_->join(std::move(*hello), control_time());
   } else if (rejoin != nullptr) {
     lifeline = rejoin->hello.peer.lifeline;
@@ -216,6 +248,7 @@ void Service::lose(Session& session, std::string evidence) {
 void Service::close(Session& session) {
   session.connection->close();
   members_.erase(session.member);
+  lines_.erase(session.token);
   sessions_.erase(session.connection.get());
 }
 
@@ -235,8 +268,10 @@ void Service::probe(MemberId id, const std::string& door, Duration patience) {
   if (!probed_.insert(id).second) return;
   loop_.knock(parse_address(door), patience, [this, id](EventLoop::Knock knock) {
     probed_.erase(id);
-    if (knock != EventLoop::Knock::refused) return;
-    post([id](Coordinator& to) { to.lose(id, "its process ended", control_time()); });
+    post([id, knock](Coordinator& to) {
+      if (knock == EventLoop::Knock::absent) to.lose(id, "its process ended", control_time());
+      if (knock == EventLoop::Knock::refused) to.note_refusal(id, control_time());
+    });
   });
 }
 
@@ -284,24 +319,43 @@ void Service::apply_effects() {
       status_.outcome = coordinator.outcome();
       status_.ended_at = coordinator.members().position();
       status_.has_stepped = coordinator.has_stepped();
-      if (arbiter_.resign) arbiter_.resign(!coordinator.may_have_rival());
+      if (elector_ != nullptr) elector_->resign(!coordinator.may_have_rival());
     }
   }
-  if (also_at_ && coordinator.in_office()) try {
-      listen(*std::exchange(also_at_, std::nullopt));
+  // With no arbiter, members on other machines know no other address.
+  if (also_at_ && (coordinator.in_office() || elector_ == nullptr)) try {
+      if (is_on_this_machine(*also_at_)) listen(*also_at_);
+      also_at_.reset();
     } catch (const std::system_error& error) {
       log::debug("newcomers must call {}: {}", to_string(address_), error.what());
+      if (coordinator.in_office()) also_at_.reset();
     }
   for (const auto& [alarming, text] : effects.notes) {
     if (!silenced_) log::write(alarming ? log::Level::warning : log::Level::info, text);
   }
   send(effects.orders);
   for (const auto& [id, door] : effects.probes) probe(id, door, policy.value().heartbeat_timeout);
-  if (effects.proposal) arbiter_.propose(std::move(*effects.proposal));
+  if (effects.proposal) consult_arbiter(std::move(*effects.proposal));
+  if (elector_ == nullptr) return;
+  elector_->stand_aside(coordinator.stands_aside());
   if (coordinator.outcome() && !coordinator.in_office()) {
-    arbiter_.resign(false);
+    elector_->resign(false);
     step_down();
   }
+}
+
+void Service::consult_arbiter(Charter proposal) {
+  if (elector_ != nullptr) return elector_->propose(std::move(proposal));
+  const Coordinator& coordinator = coordinator_.value();
+  const Options options{.master = master_,
+                        .job_key = job_key_,
+                        .checkpoint_dir = coordinator.known_policy().value().checkpoint_dir};
+  own_elector_ = std::make_unique<Elector>(
+      options, to_string(address_),
+      Elector::Hooks{[this](std::optional<Charter> charter) { ratify(std::move(charter)); },
+                     [this] { depose(); }});
+  elector_ = own_elector_.get();
+  elector_->found(coordinator.launch());
 }
 
 }  // namespace regroup

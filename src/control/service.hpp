@@ -11,11 +11,14 @@
 #include <string>
 
 #include "control/connection.hpp"
+#include "control/line.hpp"
 #include "detect/lifeline.hpp"
 #include "protocol/coordinator.hpp"
 #include "trace/journal.hpp"
 
 namespace regroup {
+
+class Elector;
 
 /// A door, and the protocol::Coordinator behind it if there is one, on a thread of their own. Only
 /// those who prove the job's key are heard. Any thread.
@@ -29,19 +32,14 @@ class Service {
     std::size_t members = 0;
   };
 
-  /// The way to etcd. They run on the service's thread.
-  struct Arbiter {
-    std::function<void(protocol::Charter)> propose;
-    std::function<void(bool job_is_over)> resign;
-  };
-
   /// Runs a job's first coordinator. Throws UsageError for an address that is not loopback if the
   /// key is empty, and std::system_error if it cannot listen. Its journal goes into `run_dir`.
   Service(const Address& address, const std::string& job_key,
           const std::filesystem::path& run_dir = {});
 
   /// A member's door. It defers callers until it is given a coordinator to host().
-  Service(const Address& address, const std::string& job_key, Arbiter arbiter,
+  struct Door {};
+  Service(const Address& address, const std::string& job_key, Door door,
           const std::filesystem::path& run_dir = {});
 
   ~Service();
@@ -67,9 +65,10 @@ class Service {
 
   // For a member's door.
 
-  /// Once in office it listens at `also_at` too, if it can.
-  void host(protocol::Coordinator coordinator, std::optional<Address> also_at = {});
-  void ratify(protocol::Charter charter);
+  /// It listens at `also_at` too, if it can. A coordinator with a charter needs an `elector`, which
+  /// must live until stop().
+  void host(protocol::Coordinator coordinator, Elector* elector, std::optional<Address> also_at);
+  void ratify(std::optional<protocol::Charter> charter);
   void depose();
   /// See protocol::Follower::heir_since().
   void set_heir_since(Generation generation) noexcept { heir_since_ = generation; }
@@ -85,14 +84,17 @@ class Service {
     std::optional<protocol::Time> expires;
     MemberId member = MemberId::none;
     bool is_host = false;  ///< The member shares this process.
+    std::string token;     ///< If the connection is a Line.
     std::unique_ptr<LifelineWatch> watch;
   };
 
-  Service(const Address& address, const std::string& job_key, Arbiter arbiter,
-          std::filesystem::path run_dir, bool is_first);
+  Service(const Address& address, const std::string& job_key, std::filesystem::path run_dir,
+          bool is_first);
 
   Address listen(const Address& address);
-  void accept(std::shared_ptr<Connection> connection);
+  Session& accept(std::shared_ptr<Connection> connection);
+  void answer_line(Session& session, const Line::Greeting& greeting);
+  void consult_arbiter(protocol::Charter proposal);
   void receive(Session& session, std::string_view text);
   void greet(Session& session, protocol::Request request);
   void admit(Session& session, MemberId id, const std::string& lifeline);
@@ -106,7 +108,7 @@ class Service {
   void record(std::vector<trace::Event> events);
   void probe(MemberId id, const std::string& door, Duration patience);
 
-  const Arbiter arbiter_;
+  const std::string job_key_;
   const std::filesystem::path run_dir_;
   EventLoop loop_;
   Address address_;
@@ -114,11 +116,15 @@ class Service {
 
   // The loop's thread alone.
   std::optional<protocol::Coordinator> coordinator_;
+  Elector* elector_ = nullptr;
+  std::unique_ptr<Elector> own_elector_;  ///< Of a first coordinator, which has no member.
+  std::string master_;
   std::optional<trace::Journal> journal_;
   std::optional<Address> also_at_;
   bool retired_ = false;
   std::map<const Connection*, Session> sessions_;
   std::map<MemberId, Session*> members_;
+  std::map<std::string, std::shared_ptr<Line>> lines_;  ///< By token.
   std::set<MemberId> probed_;
 
   std::atomic<bool> silenced_ = false;

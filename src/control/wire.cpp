@@ -15,7 +15,7 @@ namespace {
 using namespace protocol;
 using Json = nlohmann::json;
 
-constexpr int version = 4;
+constexpr int version = 5;
 
 void expect(bool condition, const char* what) {
   if (!condition) throw Malformed(what);
@@ -43,14 +43,15 @@ REGROUP_FIELDS(ViewDelta, base, header, world, runs, fresh)
 REGROUP_FIELDS(Charter, term, generation, ranks, donors)
 REGROUP_FIELDS(Memo::Grant, injection, member)
 REGROUP_FIELDS(Memo, revision, last_id, grants, restarts, has_stepped, paused, stopping, launch,
-               spares)
+               spares, is_arbitrated)
 REGROUP_FIELDS(Fault, cause, generation, member, rank, evidence, group, operation)
 REGROUP_FIELDS(Strategies, retry, recover, elastic)
 REGROUP_FIELDS(Policy, strategies, transport, world, least, most, replicas, heartbeat, op, join,
                grace, folder, every, replace_stragglers)
 REGROUP_FIELDS(StateDeclaration, name, kind, group, type, count, granule, resizable, inherited)
 REGROUP_FIELDS(Declaration, shape, place, states, settings, complete, home)
-REGROUP_FIELDS(Hello, rank, policy, peer, device, pid, process_group, last_run, preferred_rank)
+REGROUP_FIELDS(Hello, rank, policy, peer, device, pid, process_group, last_run, preferred_rank,
+               master, node_size, expects_faults)
 REGROUP_FIELDS(Stall::Channel, group, from, to)
 REGROUP_FIELDS(Stall::Wait, channel, sequence, group, call, awaited, waited, blocks)
 REGROUP_FIELDS(Stall::Count, channel, begun)
@@ -60,15 +61,15 @@ REGROUP_FIELDS(Lap, generation, step, microbatches, own, waited)
 REGROUP_FIELDS(Heartbeat, step, leaving, generation, awaited, sent, phase, reprieve, stall, laps,
                is_stuck, saved_bytes)
 REGROUP_FIELDS(Rejoin, hello, term, view, admitted, offered, finished, vouches, heir_since,
-               declaration, memo)
+               declaration, memo, obituaries)
 REGROUP_FIELDS(Holding, state, seat, range)
 REGROUP_FIELDS(Report, generation, fault, progress, activity, declaration, holdings, leaving,
                retired, reloading, roll_back_to, unreachable, stall, needs_full_size, world_limit,
-               can_undo_opening)
+               can_undo_opening, has_same_states, whole_states)
 REGROUP_FIELDS(StartUpLog, entries)
 REGROUP_FIELDS(Backtrace, text)
 REGROUP_FIELDS(StopRequest, reason)
-REGROUP_FIELDS(Findings, unreachable)
+REGROUP_FIELDS(Findings, unreachable, was_slow)
 REGROUP_FIELDS(Obituary, member)
 REGROUP_FIELDS(Resumed, generation, step)
 REGROUP_FIELDS(Claim, injection)
@@ -78,14 +79,14 @@ REGROUP_FIELDS(Welcome, member, term, memo)
 REGROUP_FIELDS(Deferral, for_good)
 REGROUP_FIELDS(Survey, members)
 REGROUP_FIELDS(Expel, member, lifeline)
-REGROUP_FIELDS(Alive, sent, reprieve)
+REGROUP_FIELDS(Alive, sent, reprieve, patience)
 REGROUP_FIELDS(Introduction, peers)
 REGROUP_FIELDS(Offer, generation, shape, world, rank, position)
 REGROUP_FIELDS(Stop, fault)
 REGROUP_FIELDS(Transfer, from, to, from_state, to_state, seat, range)
 REGROUP_FIELDS(Reload, afresh, deferred, newest_step, why)
 REGROUP_FIELDS(Recollection, decision, view)
-REGROUP_FIELDS(Answer, granted, text)
+REGROUP_FIELDS(Answer, granted, text, is_premature)
 
 // These two each leave a field at home.
 
@@ -203,11 +204,6 @@ void check(const Recollection& recollection) {
 
 void check(const Report& report) {
   expect(report.world_limit >= 0, "a limit on the world is negative");
-  const std::vector<StateDeclaration>& states = report.declaration.states;
-  for (const auto& [state, seat, range] : report.holdings) {
-    expect(state < states.size() && range.begin <= range.end && range.end <= states[state].count,
-           "a holding lies outside its state");
-  }
 }
 
 template <class T, template <class...> class Template>

@@ -11,7 +11,8 @@
 #include "base/units.hpp"
 #include "base/user_key.hpp"
 #include "checkpoint/files.hpp"
-#include "control/handshake.hpp"
+#include "control/elector.hpp"
+#include "control/tls.hpp"
 #include "detect/fault_board.hpp"
 #include "job/job_impl.hpp"
 #include "protocol/exposure.hpp"
@@ -32,6 +33,9 @@ Options complete(Options options) {
     options.checkpoint_dir = std::filesystem::absolute(options.checkpoint_dir).lexically_normal();
   }
   if (!options.run_dir.empty()) options.run_dir = std::filesystem::absolute(options.run_dir);
+  if (options.job_key.empty() && needs_folder_key(options)) {
+    options.job_key = folder_key(options.checkpoint_dir);
+  }
   if (options.rendezvous.empty() && options.coordinator.empty() && options.master.empty()) {
     options.job_key = random_key();
   } else if (::prctl(PR_GET_DUMPABLE) != 1 && options.transport != Transport::ucx) {
@@ -46,6 +50,18 @@ Options complete(Options options) {
 std::filesystem::path working_folder() {
   std::error_code removed;
   return std::filesystem::current_path(removed);
+}
+
+/// Orders the participants so that the first few are on different hosts, where there are several.
+int turn_of(const View& view, int self) {
+  std::map<std::string_view, int> counts;
+  std::vector<int> ordinals(view.participants());
+  for (int i = 0; i < view.participants(); ++i) ordinals[i] = counts[view.peer(i).host]++;
+  int turn = 0;
+  for (int i = 0; i < view.participants(); ++i) {
+    if (std::pair(ordinals[i], i) < std::pair(ordinals[self], self)) ++turn;
+  }
+  return turn;
 }
 
 /// It travels in the clear, so it must not give the key away.
@@ -121,7 +137,7 @@ Address Job::Impl::find_coordinator() {
     return resolve(parse_address(options_.coordinator), key, patience);
   const Address address =
       options_.master.empty() ? Address{"127.0.0.1"} : parse_address(options_.master);
-  if (options_.rank != 0) return resolve(address, key, patience);
+  if (options_.rank != 0 || is_running_in_folder(options_)) return resolve(address, key, patience);
   try {
     service_ = std::make_unique<Service>(address, key, options_.run_dir);
   } catch (const std::system_error& error) {
@@ -138,12 +154,14 @@ void Job::Impl::join() {
   Hello hello{.rank = options_.rank,
               .policy = Policy::of(options_),
               .peer = {.host = options_.host, .address = gate_.address()},
-              // The faults of `regroup chaos` must not get a sound device kept out.
-              .device = FaultBoard::find() ? "" : options_.device,
+              .device = options_.device,
               .pid = ::getpid(),
               .process_group = ::getpgrp(),
               .last_run = archive_ ? archive_->last_run() : 0,
-              .preferred_rank = options_.preferred_rank};
+              .preferred_rank = options_.preferred_rank,
+              .master = options_.master,
+              .node_size = std::atoi(std::string(read_variable("LOCAL_WORLD_SIZE")).c_str()),
+              .expects_faults = FaultBoard::find().has_value()};
   const std::optional<NetworkInterface> route = interface_towards(coordinator_.host);
   const bool uses_etcd = !options_.rendezvous.empty();
   // A launcher listens before its own workers start. Another node's may be a while yet.
@@ -261,7 +279,7 @@ void Job::Impl::install(const View& view) {
     rank_ = self;
     mesh_ = roster.mesh;
   }
-  if (archive_) archive_->keep_folder(self, view.generation);
+  if (archive_) archive_->keep_folder(turn_of(view, self), view.generation);
   acquaintances_ = roster.entries;
   journal_.record(trace::Seated{view.generation, self < view.world() ? self : -1, view.world()});
   pacer_.time_next_step(false);
@@ -281,7 +299,9 @@ void Job::Impl::introduce(const Introduction& introduction) {
   launcher_.update([](WorkerNews& news) { news.rank = -1; });
   acquaintances_.clear();
   for (const Peer& peer : introduction.peers) acquaintances_.push_back({peer.member, peer.address});
-  gate_.warm_up(acquaintances_);
+  // In a large job it will have traffic with only a few, and cannot know which.
+  constexpr std::size_t most_warmed_up = 16;
+  if (acquaintances_.size() <= most_warmed_up) gate_.warm_up(acquaintances_);
 }
 
 /// The program now sees a rank and builds its model, while the latch keeps it from communicating.

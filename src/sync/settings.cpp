@@ -8,7 +8,7 @@
 #include "base/units.hpp"
 #include "base/user_key.hpp"
 #include "control/connection.hpp"
-#include "control/handshake.hpp"
+#include "control/tls.hpp"
 
 namespace regroup::sync {
 namespace {
@@ -53,6 +53,7 @@ Settings::Settings(const SyncOptions& options)
   validate(options);
   const Options environment = defaults();
   key = options.key.value_or(environment.job_key);
+  check_job_key(key);
   id = std::stoull(sign(key.empty() ? user_key() : key, "weights").substr(0, 16), nullptr, 16);
   if (options.transport.value_or(environment.transport) != Transport::ucx) machine = machine_id();
 

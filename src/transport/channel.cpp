@@ -61,8 +61,11 @@ Channel::Channel(Fabric& fabric, const ChannelKey& key, std::span<const int> ent
       self_ = i;
       continue;
     }
-    peer.route = fabric.route(peer.entry);
-    if (peer.route.link != nullptr) peer.inbox = &fabric.network()->inbox(key, peer.entry);
+    if (fabric.is_remote(peer.entry)) {
+      peer.inbox = &fabric.network()->inbox(key, peer.entry);
+    } else {
+      peer.route = fabric.route(peer.entry);
+    }
     (peer.inbox != nullptr ? any_remote_ : any_local) = true;
   }
 
@@ -191,6 +194,13 @@ Envelope Channel::envelope(std::uint32_t round, const Label& label) const noexce
           .label = label};
 }
 
+/// A member connects only to those that it sends to.
+Network::Link& Channel::link(int member) {
+  Peer& peer = peers_[member];
+  if (peer.route.link == nullptr) peer.route = fabric_.route(peer.entry);
+  return *peer.route.link;
+}
+
 void Channel::publish(const Label& label, std::span<const Slice> slices) {
   const std::uint32_t round = published_++;
   if (outbox_) {
@@ -205,8 +215,7 @@ void Channel::publish(const Label& label, std::span<const Slice> slices) {
   // Each starts with its successor, so that they do not all send to the same member at once.
   for (int step = 1; step < size(); ++step) {
     const int i = (self_ + step) % size();
-    if (is_remote(i) && !slices[i].omitted)
-      parcels_.push_back({peers_[i].route.link, slices[i].bytes});
+    if (is_remote(i) && !slices[i].omitted) parcels_.push_back({&link(i), slices[i].bytes});
   }
   fabric_.network()->hand_over(envelope(round, label), parcels_, backlog_);
 }
@@ -229,7 +238,7 @@ bool Channel::arrived() {
     if (peer.inbox == nullptr) continue;
     if (here && (*peer.inbox)[consumed_].envelope.membership != membership_)
       throw other_members(peer.entry);
-    if (!here && !peer.route.link->failure.empty()) {
+    if (!here && peer.route.link != nullptr && !peer.route.link->failure.empty()) {
       throw PeerError(PeerError::Kind::unreachable, peer.entry, peer.route.link->failure);
     }
   }
@@ -274,7 +283,7 @@ void Channel::consume() {
 void Channel::object(int member, const Objection& objection) {
   Envelope notice = envelope(consumed_, objection.label);
   notice.dissenter = objection.member;
-  const Network::Parcel parcel{peers_[member].route.link, {}};
+  const Network::Parcel parcel{&link(member), {}};
   fabric_.network()->hand_over(notice, {&parcel, 1}, backlog_);
 }
 

@@ -44,7 +44,6 @@ class Channel final : SlotPool::Borrower {
   int size() const noexcept { return static_cast<int>(peers_.size()); }
   int self() const noexcept { return self_; }
   int entry(int member) const noexcept { return peers_[member].entry; }
-  std::string_view machine(int member) const { return fabric_.machine(entry(member)); }
 
   bool is_remote(int member) const noexcept { return peers_[member].inbox != nullptr; }
 
@@ -125,6 +124,7 @@ class Channel final : SlotPool::Borrower {
   std::size_t slot_offset(std::uint32_t round) const noexcept;
   const Header& header(const Peer& peer) const noexcept;
   bool has_published(const Peer& peer) const noexcept;
+  Network::Link& link(int member);
   bool attach();
   bool attach(Peer& peer);
   void wake_neighbours();

@@ -53,6 +53,10 @@ std::string_view Fabric::machine(int entry) const {
   return settings_.share_memory ? Address::prefix_of(address) : address;
 }
 
+bool Fabric::is_remote(int entry) const {
+  return network_ && member(entry) != MemberId::none && machine(entry) != machine(self_);
+}
+
 bool Fabric::is_crowded() const {
   // The union of their processors, as members that are each bound to their own do not compete.
   std::bitset<CPU_SETSIZE> cores;

@@ -48,6 +48,9 @@ class Fabric {
   /// Equal for two entries if they share memory. Valid until install().
   std::string_view machine(int entry) const;
 
+  /// Whether route() would give a link. It makes no connection.
+  bool is_remote(int entry) const;
+
   /// Whether this machine's members outnumber the processors that they may use.
   bool crowded() const noexcept { return crowded_; }
 

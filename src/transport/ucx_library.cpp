@@ -1,11 +1,15 @@
 #include "transport/ucx_library.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
+#include <sstream>
 #include <stdexcept>
 #include <utility>
 
 #include "base/log.hpp"
 #include "base/shared_library.hpp"
+#include "base/units.hpp"
 #include "regroup/errors.hpp"
 
 namespace regroup::transport {
@@ -37,6 +41,20 @@ UcxLibrary load_once() try {
 
 }  // namespace
 
+std::string without_shared_memory(std::string_view transports) {
+  if (transports.starts_with('^')) return std::string(transports) + ",sm";
+  constexpr std::array local{"sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem"};
+  std::string kept;
+  std::istringstream names{std::string(transports)};
+  for (std::string name; std::getline(names, name, ',');) {
+    const std::string bare = to_lower(trim(name));
+    if (bare == "all") return "^sm";
+    if (bare.empty() || std::ranges::count(local, bare) != 0) continue;
+    kept += (kept.empty() ? "" : ",") + bare;
+  }
+  return kept.empty() || kept == "self" ? "^sm" : kept;
+}
+
 UcxEnvironment::UcxEnvironment(const NetworkInterface& interface) : lock_(environment_mutex) {
   // No signal handlers, and no patched munmap.
   suggest("UCX_HANDLE_ERRORS", "none");
@@ -44,6 +62,10 @@ UcxEnvironment::UcxEnvironment(const NetworkInterface& interface) : lock_(enviro
   suggest("UCX_MEM_EVENTS", "n");
   // Its shared memory wedges when a sender dies, and its cross-memory copies write late.
   suggest("UCX_TLS", std::getenv("UCX_NET_DEVICES") == nullptr ? "tcp" : "^sm");
+  inherited_transports_ = std::getenv("UCX_TLS");  // Often set for MPI, by a cluster's modules.
+  ::setenv("UCX_TLS", without_shared_memory(inherited_transports_).c_str(), 1);
+  // A host's address may well be on a bridge, which UCX would pass over.
+  suggest("UCX_TCP_BRIDGE_ENABLE", "y");
   // Left to itself it takes any interface, a container bridge that no peer can reach included.
   suggest("UCX_NET_DEVICES", interface.name.c_str());
   if (interface.ipv6()) suggest("UCX_TCP_AF_PRIO", "inet6");
@@ -63,6 +85,7 @@ UcxEnvironment::UcxEnvironment(const NetworkInterface& interface) : lock_(enviro
 }
 
 UcxEnvironment::~UcxEnvironment() {
+  ::setenv("UCX_TLS", inherited_transports_.c_str(), 1);
   for (const char* name : added_) ::unsetenv(name);
 }
 

@@ -3,6 +3,8 @@
 #include <ucp/api/ucp.h>
 
 #include <mutex>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/network_interface.hpp"
@@ -21,7 +23,11 @@ class UcxEnvironment {
 
   std::unique_lock<std::mutex> lock_;
   std::vector<const char*> added_;
+  std::string inherited_transports_;
 };
+
+/// A value for UCX_TLS that allows the same transports between machines, and none within one.
+std::string without_shared_memory(std::string_view transports);
 
 #define REGROUP_UCX_FUNCTIONS(X)    \
   X(ucp_am_send_nbx)                \

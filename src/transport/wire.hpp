@@ -31,7 +31,7 @@ inline constexpr std::uint32_t window = 2;
 inline constexpr std::uint32_t slot_count = 2 * window;
 
 /// Over the network, a round may leave out the messages that would be empty. At least one in this
-/// many is full: nobody gets past it before every other member has published it.
+/// many is full: nobody gets past it before all whom it sends to have published it.
 inline constexpr std::uint32_t full_round_period = 8;
 
 /// So no member has more than this many rounds of another unread.

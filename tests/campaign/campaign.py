@@ -66,7 +66,7 @@ def unexplained(record: Record) -> list[str]:
         texts.append("the job rolled back, though a copy of all state was left")
     if causes.get("memory", 0) > fired("bitflip", "poison"):
         texts.append("more memory was found damaged than was")
-    if causes.get("application", 0) > fired("abort"):
+    if causes.get("application", 0) > fired("abort", "throw"):
         texts.append("more steps were aborted than by a fault")
     return texts
 

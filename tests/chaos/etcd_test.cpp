@@ -9,7 +9,7 @@
 #include "base/network_interface.hpp"
 #include "chaos/scenario.hpp"
 #include "control/client.hpp"
-#include "control/rendezvous.hpp"
+#include "control/etcd_arbiter.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -23,7 +23,7 @@ class WithEtcd : public testing::Test {
     job.config = {.workers = 3,
                   .environment = {{"WORLD_SIZE", "3"}, {"REGROUP_HEARTBEAT_TIMEOUT", "2s"}},
                   .program = worker(0)};
-    options.job_key = job.config.environment["REGROUP_JOB_KEY"] = "secret";
+    options.job_key = job.config.environment["REGROUP_JOB_KEY"] = "a secret of this test";
   }
 
   void start_etcd(int count, const Words& tls = {}) {
@@ -54,7 +54,7 @@ class WithEtcd : public testing::Test {
   }
 
   static bool answers(const Options& options) try {
-    Rendezvous(options).office();
+    EtcdArbiter(options).office();
     return true;
   } catch (const Etcd::Unavailable&) {
     return false;
@@ -64,7 +64,7 @@ class WithEtcd : public testing::Test {
   void start_ranks() {
     for (int rank = 0; rank < 3; ++rank) {
       ranks.push_back(&job.start_worker({{"RANK", std::to_string(rank)}}));
-      await("a coordinator", [&] { return Rendezvous(options).office().has_value(); });
+      await("a coordinator", [&] { return EtcdArbiter(options).office().has_value(); });
     }
     job.await_world(3);
   }
@@ -113,7 +113,7 @@ TEST_F(WithEtcd, AJobOutlivesAServerAndItsCoordinator) {
   EXPECT_EQ(send_command(options, {.verb = protocol::Command::Verb::proceed}).text,
             "the job is not paused");
   expect_finish({ranks[1], ranks[2], &newcomer});
-  EXPECT_FALSE(Rendezvous(options).record());
+  EXPECT_FALSE(EtcdArbiter(options).record());
 }
 
 TEST_F(WithEtcd, ASilentCoordinatorIsReplacedAndChangesNothingWhenItWakes) {
@@ -144,16 +144,17 @@ TEST_F(WithEtcd, TrainingGoesOnWhileItIsDownAndARecoveryWaitsForIt) {
 
 TEST_F(WithEtcd, ALaterTermFencesAnEarlierOne) {
   start_etcd(1);
-  Rendezvous first(options);
-  Rendezvous second(options);
-  ASSERT_TRUE(first.campaign({}, "127.0.0.1:1", 60s));
-  EXPECT_FALSE(second.campaign(second.record(), "127.0.0.1:2", 60s));
+  options.heartbeat_timeout = 60s;
+  EtcdArbiter first(options);
+  EtcdArbiter second(options);
+  ASSERT_TRUE(first.campaign({}, "127.0.0.1:1"));
+  EXPECT_FALSE(second.campaign(second.record(), "127.0.0.1:2"));
 
   second.vacate(second.office().value());
   const auto stale = second.record();
   EXPECT_TRUE(first.amend({1, 1, {MemberId{1}}}));
-  EXPECT_FALSE(second.campaign(stale, "127.0.0.1:2", 60s));
-  EXPECT_EQ(second.campaign(second.record(), "127.0.0.1:2", 60s),
+  EXPECT_FALSE(second.campaign(stale, "127.0.0.1:2"));
+  EXPECT_EQ(second.campaign(second.record(), "127.0.0.1:2"),
             (protocol::Charter{2, 1, {MemberId{1}}}));
   EXPECT_FALSE(first.amend({1, 2, {MemberId{1}}}));
   EXPECT_FALSE(first.renew());
@@ -185,7 +186,7 @@ TEST_F(WithEtcd, TlsChecksBothSides) {
 
   job.config.environment.erase("REGROUP_JOB_KEY");
   job.config.environment["REGROUP_JOB_KEY_FILE"] = "key";
-  std::ofstream(job.folder() / "key") << "secret\n";
+  std::ofstream(job.folder() / "key") << "a secret of this test\n";
   start_ranks();
   EXPECT_EQ(send_command(options, {.verb = protocol::Command::Verb::drain, .rank = 1}).granted,
             true);

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/check.hpp"
-#include "control/handshake.hpp"
+#include "control/tls.hpp"
 #include "control/wire.hpp"
 #include "support/protocol_samples.hpp"
 
@@ -63,10 +63,11 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     base.ranks.resize(4);
     static_cast<void>(apply_delta(&base, decision->delta));
   }
-  for (const auto role : {Handshake::Role::caller, Handshake::Role::listener}) {
-    Handshake handshake(role, "key");
-    handshake.hear(text);
-    REGROUP_CHECK(handshake.state() != Handshake::State::proven);
+  static const TlsContext context("the key of this fuzzer");
+  for (const auto role : {TlsSession::Role::client, TlsSession::Role::server}) {
+    TlsSession session(context, role);
+    REGROUP_CHECK(session.receive(text).empty());
+    REGROUP_CHECK(session.state() != TlsSession::State::established);
   }
   return 0;
 }

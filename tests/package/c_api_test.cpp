@@ -25,7 +25,8 @@ void run_pair(const std::function<void(regroup_job*, regroup_group* world, int r
   const regroup::Service service({"127.0.0.1"}, "test");
   const std::string coordinator = "REGROUP_COORDINATOR=" + to_string(service.address());
   const auto member = [&](int rank) {
-    const std::array<const char*, 5> settings{coordinator.c_str(), "REGROUP_JOB_KEY=test",
+    const std::array<const char*, 5> settings{coordinator.c_str(),
+                                              "REGROUP_JOB_KEY=the key of this test",
                                               "WORLD_SIZE=2", rank == 0 ? "RANK=0" : "RANK=1"};
     regroup_job* job = nullptr;
     regroup_group* world = nullptr;

@@ -10,7 +10,16 @@ import forked_jobs
 import pytest
 import torch
 import torch.distributed as dist
-from loops import adam, assert_all_close, finish, make_net, ordinary_step, start, train_alone, weights
+from loops import (
+    adam,
+    assert_all_close,
+    finish,
+    make_net,
+    ordinary_step,
+    start,
+    train_alone,
+    weights,
+)
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from regroup.torch import ReplicaOptimizer
@@ -23,7 +32,10 @@ def script(in_step=None, in_update=None, between_runs=None, sharded=False):
     def program():
         training, net = start(MICROBATCHES), make_net()
         if sharded:
-            model, optimizer = net, ReplicaOptimizer(net.parameters(), torch.optim.Adam, lr=0.02, eps=1e-3)
+            model, optimizer = (
+                net,
+                ReplicaOptimizer(net.parameters(), torch.optim.Adam, lr=0.02, eps=1e-3),
+            )
         else:
             model, optimizer = DDP(net), adam(net.parameters())
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -90,7 +102,9 @@ def interrupt():
 
 
 @pytest.mark.parametrize("ranks", [[1], [0, 1, 2]])
-@pytest.mark.parametrize("leave", [raise_error, lambda: sys.exit(3), lambda: sys.exit("no"), interrupt])
+@pytest.mark.parametrize(
+    "leave", [raise_error, lambda: sys.exit(3), lambda: sys.exit("no"), interrupt]
+)
 def test_leaving_between_runs_stops_the_job(tmp_path, leave, ranks):
     program = script(between_runs=lambda: dist.get_rank() in ranks and leave(), sharded=True)
     assert end(tmp_path, program, 3, variables=SHARDED).status == 75

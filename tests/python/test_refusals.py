@@ -152,7 +152,10 @@ def test_a_mistake_stops_the_job_and_says_what_to_write(tmp_path, body):
 
     outcome = forked_jobs.run(tmp_path, program, forked_jobs.Launch(3, restarts=3))
     print(outcome.log)
-    assert outcome.status == 1 and "has stopped the job: UsageError" in outcome.log
+    has_stepped = any(tmp_path.glob("regroup-checkpoints-*/step-00000001*"))
+    assert has_stepped or "in step 2" not in outcome.log
+    assert outcome.status == (75 if has_stepped else 1)
+    assert "has stopped the job: UsageError" in outcome.log
     assert MISTAKES[body] in outcome.log
     assert "in step 3" not in outcome.log and outcome.log.count("in step 1") <= 3
 

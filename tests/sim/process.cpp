@@ -12,6 +12,7 @@ using namespace protocol;
 
 void Process::start_as_launcher() {
   coordinator_.emplace();
+  if (world.arbiter) coordinator_->seek_arbiter();
   after(1ms, [this] { tick(); });
 }
 
@@ -32,7 +33,19 @@ void Process::crash() {
   world.trace(*this, "CRASHES");
   world.lose_unsent(*this);
   die();
+  tell_neighbour();
   world.referee.note_loss();
+}
+
+/// The next member on its machine watches its lifeline.
+void Process::tell_neighbour() {
+  const auto& all = world.processes();
+  for (std::size_t step = 1; step < all.size() && member() != MemberId::none; ++step) {
+    Process& other = *all[(index + step) % all.size()];
+    if (other.host != host || !other.follower_ || !other.follower_->admitted()) continue;
+    if (!world.neighbours_can_kill || !world.connected(*this, other)) return;
+    return other.after(world.up_to(2ms), [&other, id = member()] { other.tell(Obituary{id}); });
+  }
 }
 
 void Process::exit() {
@@ -65,8 +78,9 @@ void Process::after(Duration delay, World::Event event) {
   });
 }
 
-void Process::send_to(Process& peer, World::Event arrival) {
-  world.send(*this, peer, [&peer, arrival = std::move(arrival)] { peer.run(arrival); });
+void Process::send_to(Process& peer, World::Event arrival, World::Traffic traffic) {
+  world.send(
+      *this, peer, [&peer, arrival = std::move(arrival)] { peer.run(arrival); }, traffic);
 }
 
 void Process::run(const World::Event& event) {
@@ -121,9 +135,18 @@ void Process::dial(const std::string& to) {
   }
   if (to.empty()) return;
   line_ = std::make_shared<Line>(Line{*this, world.at(to)});
+  if (world.rejects(*this, line_->listener)) {
+    return after(1ms, [this, line = line_] {
+      if (!std::exchange(line->open_at_caller, false)) return;
+      follower_.value().lose_line(Follower::Loss::refused, world.now());
+    });
+  }
   world.send(*this, line_->listener, [line = line_] {
     Process& listener = line->listener;
-    if (!listener.alive_) return listener.hang_up_on(line, true);
+    if (!listener.alive_) {
+      const bool is_local = listener.host == line->caller.host;
+      return listener.hang_up_on(line, is_local ? Follower::Loss::absent : Follower::Loss::refused);
+    }
     line->open_at_listener = true;
     listener.sessions_.push_back(line);
   });
@@ -143,12 +166,21 @@ void Process::survey(const Survey& survey) {
   for (const Peer& peer : succession(follower_.value().last().value().view)) {
     const auto& named = survey.members;
     if (!named.empty() && std::count(named.begin(), named.end(), peer.member) == 0) continue;
-    const Process& other = world.at(peer.door);
-    if (!other.alive_ || !world.connected(*this, other))
-      findings.unreachable.push_back(peer.member);
+    findings.unreachable.push_back(peer.member);
   }
-  after(findings.unreachable.empty() ? 1ms : world.policy.heartbeat_timeout / 2,
-        [this, findings] { tell(findings); });
+  knock(std::move(findings), world.now() + world.policy.heartbeat_timeout + 20ms);
+}
+
+void Process::knock(Findings open, Time deadline) {
+  const std::size_t answered = std::erase_if(open.unreachable, [&](MemberId id) {
+    const Process* other = world.find(id);
+    return other != nullptr && other->alive_ && world.connected(*this, *other);
+  });
+  const bool is_first = world.now() + world.policy.heartbeat_timeout < deadline - 10ms;
+  open.was_slow = open.was_slow || (answered > 0 && !is_first);
+  if (open.unreachable.empty() || world.now() >= deadline)
+    return after(1ms, [this, open] { tell(open); });
+  after(20ms, [this, open, deadline] { knock(open, deadline); });
 }
 
 bool Process::kill(const std::string& lifeline) {
@@ -162,7 +194,8 @@ bool Process::kill(const std::string& lifeline) {
 void Process::take_over(std::optional<Charter> charter) {
   world.trace(*this, "takes over");
   if (const std::optional<Decision>& last = follower_.value().last()) {
-    coordinator_.emplace(world.policy, *last, std::move(charter), world.now());
+    coordinator_.emplace(world.policy, *last, std::move(charter), world.now(),
+                         follower_->patience_left());
     ++world.referee.tally.takeovers;
   } else {
     coordinator_.emplace(std::move(charter));
@@ -202,12 +235,12 @@ void Process::reply(const LinePtr& line, Order order) {
   });
 }
 
-void Process::hang_up_on(const LinePtr& line, bool refused) {
+void Process::hang_up_on(const LinePtr& line, Follower::Loss loss) {
   line->open_at_listener = false;
   std::erase(sessions_, line);
-  send_to(line->caller, [line, refused] {
+  send_to(line->caller, [line, loss] {
     if (!std::exchange(line->open_at_caller, false)) return;
-    line->caller.follower_.value().lose_line(refused, line->caller.world.now());
+    line->caller.follower_.value().lose_line(loss, line->caller.world.now());
   });
   world.insure(*this, line->caller);
 }
@@ -233,13 +266,22 @@ void Process::apply_coordinator_effects() {
   bool is_awkward = false;
   for (auto& [id, order] : effects.orders) {
     is_awkward = is_awkward ||
-                 !(std::holds_alternative<Alive>(order) || std::holds_alternative<Memo>(order));
+                 !(std::holds_alternative<Alive>(order) || std::holds_alternative<Memo>(order) ||
+                   std::holds_alternative<Convening>(order));
     for (const LinePtr& line : sessions_) {
       if (line->member == id) reply(line, order);
     }
   }
   for (const auto& [id, door] : effects.probes) {
-    if (!world.at(door).alive_ && world.connected(*this, world.at(door))) lose_later(id);
+    const Process& other = world.at(door);
+    const bool is_gone = !other.alive_ && world.connected(*this, other);
+    if (is_gone && other.host == host) {
+      lose_later(id);
+    } else if (is_gone || world.rejects(*this, other)) {
+      after(world.up_to(2ms), [this, id = id] {
+        if (coordinator_) coordinator_->note_refusal(id, world.now());
+      });
+    }
   }
   if (effects.proposal) proposal_ = std::move(effects.proposal);
   if (coordinator_->outcome() && !coordinator_->in_office()) {
@@ -253,27 +295,34 @@ void Process::apply_coordinator_effects() {
 
 void Process::consult_arbiter() {
   Arbiter& arbiter = world.arbiter.value();
-  Follower& follower = follower_.value();
-  if (!follower.adrift() || follower.ended()) return;
-  if (world.now() < arbiter.lease_ends && arbiter.holder->door() != follower.dead_door()) {
-    return follower.refer(arbiter.holder->door(), arbiter.charter.value().term, world.now());
-  }
-  if (member() == MemberId::none ? !is_founder_ || arbiter.charter : !follower.admitted()) return;
+  if (!follower_) return;
+  Follower& follower = *follower_;
+  const bool has_joined = member() != MemberId::none;
+  if (!follower.adrift() || follower.ended() || (has_joined && !follower.is_arbitrated())) return;
   Charter charter = arbiter.charter.value_or(Charter{});
-  if (!charter.lists(member()))
+  if (follower.admitted() && !charter.lists(member())) {
     return follower.end({Terminated::Reason::evicted, "by the arbiter"});
+  }
+  if (world.now() < arbiter.lease_ends && arbiter.holder->door() != follower.dead_door()) {
+    return follower.refer(arbiter.holder->door(), charter.term, world.now());
+  }
+  if (has_joined ? !follower.admitted() : !is_founder_ || arbiter.charter || arbiter.is_folder)
+    return;
   if (world.now() < rest_until_) return;
   term_ = ++charter.term;
-  arbiter = {charter, this, world.now() + world.policy.heartbeat_timeout};
+  arbiter = {charter, this, world.now() + world.policy.heartbeat_timeout, true, arbiter.is_folder};
   take_over(charter);
   follower.refer(door(), term_, world.now());
 }
 
 void Process::serve_arbiter() {
   Arbiter& arbiter = world.arbiter.value();
-  if (arbiter.charter.value().term != term_) return step_down();
+  if (!arbiter.charter && !proposal_) return;
+  if (arbiter.charter && arbiter.charter->term != term_) return step_down();
   if (coordinator_.value().outcome()) return;
-  arbiter.lease_ends = world.now() + world.policy.heartbeat_timeout;
+  arbiter.holder = this;
+  arbiter.lease_ends =
+      world.now() + (coordinator_->stands_aside() ? 0ms : world.policy.heartbeat_timeout);
   if (!proposal_) return;
   arbiter.charter = std::exchange(proposal_, std::nullopt);
   after(world.up_to(10ms), [this, charter = *arbiter.charter] {

@@ -27,7 +27,8 @@ class Process {
 
   /// Runs `event` on this process, once it is not paused, and unless it is dead by then.
   void after(Duration delay, World::Event event);
-  void send_to(Process& peer, World::Event arrival);
+  void send_to(Process& peer, World::Event arrival,
+               World::Traffic traffic = World::Traffic::control);
   void tell(protocol::Request request) { follower_.value().send(std::move(request)); }
   void hang_up() { follower_.value().hang_up(); }
   void exit();
@@ -37,7 +38,7 @@ class Process {
   bool coordinates() const noexcept { return alive_ && coordinator_; }
   bool away() const { return follower_.value().away(); }
   MemberId member() const { return follower_ ? follower_->member() : MemberId::none; }
-  std::string door() const { return std::to_string(index); }
+  std::string door() const { return std::to_string(host) + ':' + std::to_string(index); }
 
   World& world;
   const int index;
@@ -63,13 +64,16 @@ class Process {
   void dial(const std::string& door);
   void deliver(protocol::Order order);
   void survey(const protocol::Survey& survey);
+  void knock(protocol::Findings open, protocol::Time deadline);
+  void tell_neighbour();
   bool kill(const std::string& lifeline);
   void take_over(std::optional<protocol::Charter> charter);
 
   void apply_coordinator_effects();
   void hear(const LinePtr& line, protocol::Request request);
   void reply(const LinePtr& line, protocol::Order order);
-  void hang_up_on(const LinePtr& line, bool refused = false);
+  void hang_up_on(const LinePtr& line,
+                  protocol::Follower::Loss loss = protocol::Follower::Loss::closed);
   void step_down();
 
   void consult_arbiter();

@@ -13,13 +13,14 @@ using namespace protocol;
 
 /// Faults begin within this time, and none that heals lasts longer.
 constexpr Duration stormy_time = 700ms;
-constexpr Duration longest_run = 60s;
+constexpr Duration longest_run = 120s;
 
 /// All but the last promise that the job finishes, as long as a copy of its state lives.
 enum class Kind : std::uint8_t {
   crashes,       ///< Of anyone, coordinators at bad moments above all; joins, leaves and pauses.
   broken_links,  ///< Of one member to some others, one way or both. It must cost just one member.
   lost_host,     ///< With an arbiter: one process falls silent, or is cut off from the others.
+  outage,        ///< Of all links between hosts, once or in flaps. A short one must cost no member.
   anything,      ///< The job may stop, but must do no wrong, and must not hang.
 };
 
@@ -38,18 +39,21 @@ class Story {
   void join(std::optional<Rank> rank);
   void break_links();
   void isolate(const std::vector<Process*>& side, bool one_way, std::optional<Duration> time);
+  void black_out();
   void gentle_fault();
   void harsh_fault();
   void judge();
 
   World world_;
   const Kind kind_ =
-      std::array{Kind::crashes,   Kind::crashes,  Kind::crashes,  Kind::broken_links,
-                 Kind::lost_host, Kind::anything, Kind::anything, Kind::anything}[world_.below(8)];
+      std::array{Kind::crashes, Kind::crashes,  Kind::crashes,  Kind::broken_links, Kind::lost_host,
+                 Kind::outage,  Kind::anything, Kind::anything, Kind::anything}[world_.below(9)];
   int hosts_ = 1;
   Process* launcher_ = nullptr;
   int ambushes_ = 0;
   bool excused_ = false;
+  bool has_lost_coordinator_ = false;
+  bool spares_all_ = false;     ///< No member may be evicted.
   std::vector<Process*> lost_;  ///< Cut off for good, also from those who come later.
 };
 
@@ -69,10 +73,13 @@ void Story::set_up() {
   world_.slowest_message = kind_ == Kind::anything && world_.one_in(3) ? 150ms : 15ms;
   world_.neighbours_can_kill = world_.one_in(2);
   world_.program_writes = !world_.one_in(3);
-  hosts_ = 1 + world_.below(4);
-  if (kind_ == Kind::lost_host || (kind_ != Kind::broken_links && world_.one_in(3))) {
-    world_.arbiter.emplace();
-  } else {
+  hosts_ = kind_ == Kind::outage ? 2 + world_.below(6) : 1 + world_.below(4);
+  if (kind_ == Kind::lost_host || (kind_ != Kind::broken_links && world_.one_in(2))) {
+    world_.arbiter.emplace().is_folder = world_.policy.can_save() && !world_.one_in(4);
+  } else if (kind_ == Kind::crashes && !world_.one_in(4)) {
+    hosts_ = 1;
+  }
+  if (!world_.arbiter || world_.arbiter->is_folder) {
     launcher_ = &world_.spawn(0);
     launcher_->start_as_launcher();
   }
@@ -109,6 +116,9 @@ Process& Story::any_member() {
 void Story::crash(Process& victim) {
   // Until a job has formed, it has nobody to take over.
   excused_ = excused_ || !world_.referee.has_stepped();
+  // Nor has one with no arbiter, on several hosts, unless the coordinator's host can tell all.
+  has_lost_coordinator_ = has_lost_coordinator_ || victim.coordinates();
+  excused_ = excused_ || (!world_.arbiter && hosts_ > 1 && has_lost_coordinator_);
   victim.crash();
 }
 
@@ -136,6 +146,7 @@ void Story::break_links() {
 
 void Story::isolate(const std::vector<Process*>& side, bool one_way, std::optional<Duration> time) {
   const bool loses_arbiter = world_.one_in(2);
+  const bool rejects = world_.one_in(2);
   for (Process* inside : side) {
     world_.trace(*inside, fmt::format("IS CUT OFF for {} ms", time.value_or(longest_run) / 1ms));
     if (!time) lost_.push_back(inside);
@@ -143,14 +154,44 @@ void Story::isolate(const std::vector<Process*>& side, bool one_way, std::option
     if (time) world_.after(*time, [inside] { inside->reaches_arbiter = true; });
     for (const auto& process : world_.processes()) {
       if (std::count(side.begin(), side.end(), process.get()) != 0) continue;
-      const auto change = [this, inside, outside = process.get(), one_way](int by) {
-        world_.cut(*inside, *outside, by);
+      const auto change = [this, inside, outside = process.get(), one_way, rejects](int by) {
+        world_.cut(*inside, *outside, by, rejects && inside->host != outside->host);
         if (!one_way) world_.cut(*outside, *inside, by);
       };
       change(+1);
       if (time) world_.after(*time, [change] { change(-1); });
     }
   }
+}
+
+void Story::black_out() {
+  const Duration timeout = world_.policy.heartbeat_timeout;
+  const bool is_short = world_.one_in(2);
+  const Duration time = is_short ? world_.up_to(timeout) : timeout + world_.up_to(stormy_time);
+  const int flaps = 1 + world_.below(4);
+  const bool rejects = world_.one_in(2);
+  if (world_.arbiter && world_.one_in(2)) {
+    world_.arbiter->up = false;
+    world_.after(time, [this] { world_.arbiter.value().up = true; });
+  }
+  std::map<int, int> ranks_on;
+  for (const auto& from : world_.processes()) {
+    if (from->trainer && from->trainer->is_active()) ++ranks_on[from->host];
+    for (const auto& to : world_.processes()) {
+      for (int flap = 0; flap < flaps && from->host != to->host; ++flap) {
+        const auto change = [this, &a = *from, &b = *to, rejects](int by) {
+          return [=, this, &a, &b] { world_.cut(a, b, by, rejects); };
+        };
+        world_.after(time * flap / flaps, change(+1));
+        world_.after(time * (4 * flap + (flap + 1 == flaps ? 4 : 3)) / (4 * flaps), change(-1));
+      }
+    }
+  }
+  // A host with half of the job cannot tell an outage from the loss of the other half.
+  spares_all_ = is_short || (flaps == 1 && std::ranges::all_of(ranks_on, [&](const auto& host) {
+                               return 2 * host.second < world_.policy.world_size;
+                             }));
+  if (world_.verbose()) fmt::print("OUTAGE of {} ms in {} parts\n", time / 1ms, flaps);
 }
 
 void Story::gentle_fault() {
@@ -200,6 +241,7 @@ void Story::harsh_fault() {
 
 void Story::plan_faults() {
   if (kind_ == Kind::broken_links) return once_training(100ms, [this] { break_links(); });
+  if (kind_ == Kind::outage) return once_training(200ms, [this] { black_out(); });
   if (kind_ == Kind::lost_host) {
     return once_training(200ms, [this] {
       Process& victim = anyone();
@@ -228,7 +270,9 @@ Tally Story::play() {
   if (world_.verbose()) {
     fmt::print("kind {}, {} ranks, tp {}, {} copies, {}\n", static_cast<int>(kind_),
                world_.policy.world_size, world_.shape.tp, world_.policy.replicas,
-               world_.arbiter ? "with an arbiter" : "embedded");
+               !world_.arbiter             ? "no arbiter"
+               : world_.arbiter->is_folder ? "a folder"
+                                           : "etcd");
   }
   plan_faults();
   const auto is_busy = [](const auto& process) { return process->trainer && process->alive(); };
@@ -249,6 +293,7 @@ void Story::judge() {
   if (kind_ == Kind::broken_links) {
     require_that(tally.evictions == 1, "a broken link does not cost exactly one member");
   }
+  require_that(tally.evictions == 0 || !spares_all_, "an outage costs a member");
   const bool may_stop = kind_ == Kind::anything || excused_ || world_.referee.was_exposed();
   require_that(tally.finished != 0 || may_stop, "the job stops though it could go on");
 }

@@ -36,10 +36,13 @@ void Trainer::later(Duration most, std::function<void()> action) {
 void Trainer::send(int index, const std::function<void(Inbox&)>& arrival) {
   if (view_.peer(index).door.empty()) return;
   Process& peer = world_.at(view_.peer(index).door);
-  process_.send_to(peer, [&to = peer.trainer.value(), stamp = view_.stamp(), arrival] {
-    arrival(to.inboxes_[stamp]);
-    to.hear_peers();
-  });
+  process_.send_to(
+      peer,
+      [&to = peer.trainer.value(), stamp = view_.stamp(), arrival] {
+        arrival(to.inboxes_[stamp]);
+        to.hear_peers();
+      },
+      World::Traffic::data);
 }
 
 void Trainer::broadcast(int count, const std::function<void(Inbox&)>& arrival) {
@@ -95,7 +98,8 @@ Heartbeat Trainer::pulse() {
   for (const MemberId id : heartbeat.awaited) {
     const Process* peer = world_.find(id);
     const bool is_lost = peer == nullptr || !peer->alive() || !world_.connected(process_, *peer);
-    if (waited > 2 * world_.policy.heartbeat_timeout && is_lost) {
+    const bool is_reset = peer != nullptr && world_.rejects(process_, *peer);
+    if (is_reset || (waited > 2 * world_.policy.heartbeat_timeout && is_lost)) {
       raise({Cause::link, view_.generation, id, -1, "it does not answer"});
     } else if (waited > world_.policy.op_timeout) {
       raise({Cause::timeout, view_.generation, id, -1, "it is late"});

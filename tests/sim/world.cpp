@@ -37,31 +37,36 @@ Process* World::find(MemberId member) const {
   return nullptr;
 }
 
-void World::send(const Process& from, const Process& to, Event arrival) {
-  Channel& channel = channels_[{from.index, to.index}];
+World::Channel& World::control(const Process& from, const Process& to) {
+  return channels_[{from.index, to.index, Traffic::control}];
+}
+
+void World::send(const Process& from, const Process& to, Event arrival, Traffic traffic) {
+  Channel& channel = channels_[{from.index, to.index, traffic}];
   channel.queue.push_back({now_ + up_to(one_in(16) ? slowest_message : 1ms), std::move(arrival)});
   pump(channel, to.index);
 }
 
 void World::pump(Channel& channel, int to) {
   if (channel.queue.empty() || std::exchange(channel.pumping, true)) return;
-  after(std::max(channel.queue.front().due - now_, Duration::zero()), [this, &channel, to] {
-    channel.pumping = false;
-    if (channel.queue.empty() || channel.cuts > 0 || processes_[to]->paused()) return;
-    const Event arrival = std::move(channel.queue.front().arrival);
-    channel.queue.pop_front();
-    arrival();
-    pump(channel, to);
-  });
+  after(std::max({channel.queue.front().due, channel.retries_at, now_}) - now_,
+        [this, &channel, to] {
+          channel.pumping = false;
+          if (channel.queue.empty() || channel.cuts > 0 || processes_[to]->paused()) return;
+          const Event arrival = std::move(channel.queue.front().arrival);
+          channel.queue.pop_front();
+          arrival();
+          pump(channel, to);
+        });
 }
 
 void World::insure(const Process& from, const Process& to) {
-  channels_[{from.index, to.index}].queue.back().insured = true;
+  control(from, to).queue.back().insured = true;
 }
 
 void World::lose_unsent(const Process& from) {
   for (auto& [ends, channel] : channels_) {
-    if (ends.first != from.index) continue;
+    if (std::get<0>(ends) != from.index) continue;
     std::deque<Message>& queue = channel.queue;
     const auto unsent = queue.begin() + below(static_cast<int>(queue.size()) + 1);
     queue.erase(std::remove_if(unsent, queue.end(), [](const Message& m) { return !m.insured; }),
@@ -69,17 +74,29 @@ void World::lose_unsent(const Process& from) {
   }
 }
 
-void World::cut(const Process& from, const Process& to, int change) {
-  channels_[{from.index, to.index}].cuts += change;
-  if (change < 0) wake_channels();
+void World::cut(const Process& from, const Process& to, int change, bool rejects) {
+  for (const Traffic traffic : {Traffic::control, Traffic::data}) {
+    Channel& channel = channels_[{from.index, to.index, traffic}];
+    if (channel.cuts == 0) channel.cut_at = now_;
+    channel.cuts += change;
+    if (rejects) channel.rejections += change;
+    if (channel.cuts > 0) continue;
+    const Duration back_off = now_ - channel.cut_at + 1ns;
+    channel.retries_at = now_ + up_to(traffic == Traffic::data ? back_off : policy.redial_time());
+    pump(channel, to.index);
+  }
 }
 
 bool World::connected(const Process& a, const Process& b) {
-  return channels_[{a.index, b.index}].cuts == 0 && channels_[{b.index, a.index}].cuts == 0;
+  return control(a, b).cuts == 0 && control(b, a).cuts == 0;
+}
+
+bool World::rejects(const Process& a, const Process& b) {
+  return control(a, b).rejections + control(b, a).rejections > 0;
 }
 
 void World::wake_channels() {
-  for (auto& [ends, channel] : channels_) pump(channel, ends.second);
+  for (auto& [ends, channel] : channels_) pump(channel, std::get<1>(ends));
 }
 
 void World::trace(const Process& process, std::string_view text) const {

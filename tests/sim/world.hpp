@@ -19,12 +19,13 @@ using protocol::Time;
 
 class Process;
 
-/// Stands in for etcd.
+/// Stands in for etcd, or for the checkpoint folder.
 struct Arbiter {
   std::optional<protocol::Charter> charter;
   Process* holder = nullptr;
   Time lease_ends{};
   bool up = true;
+  bool is_folder = false;  ///< The first coordinator is a launcher, which nobody has elected.
 };
 
 /// A clock, a network and a source of chance, all following from one seed.
@@ -46,16 +47,24 @@ class World {
 
   Process& spawn(int host);
   const std::vector<std::unique_ptr<Process>>& processes() const noexcept { return processes_; }
-  Process& at(const std::string& door) const { return *processes_[std::stoi(door)]; }
+  Process& at(const std::string& door) const {
+    return *processes_[std::stoi(door.substr(door.find(':') + 1))];
+  }
   Process* find(MemberId member) const;
 
+  /// After an outage, a control line is dialled again at once. Data waits for TCP's back-off.
+  enum class Traffic : std::uint8_t { control, data };
+
   /// In order, and never lost while the sender lives. It waits out cuts, and pauses of `to`.
-  void send(const Process& from, const Process& to, Event arrival);
+  void send(const Process& from, const Process& to, Event arrival,
+            Traffic traffic = Traffic::control);
   /// Keeps what was last sent from being lost: it is the kernel's word that a line has closed.
   void insure(const Process& from, const Process& to);
   /// Loses some of the last things that a dying process has sent.
   void lose_unsent(const Process& from);
-  void cut(const Process& from, const Process& to, int change);
+  /// A cut that `rejects` answers each call with a reset, as some firewalls do.
+  void cut(const Process& from, const Process& to, int change, bool rejects = false);
+  bool rejects(const Process& a, const Process& b);
   bool connected(const Process& a, const Process& b);
   void wake_channels();
 
@@ -82,6 +91,9 @@ class World {
   struct Channel {
     std::deque<Message> queue;
     int cuts = 0;
+    int rejections = 0;
+    Time cut_at{};
+    Time retries_at{};
     bool pumping = false;
   };
 
@@ -95,6 +107,7 @@ class World {
     }
   };
 
+  Channel& control(const Process& from, const Process& to);
   void pump(Channel& channel, int to);
 
   std::mt19937_64 random_;
@@ -102,7 +115,7 @@ class World {
   Time now_ = 1s;
   std::uint64_t events_ = 0;
   std::vector<Timer> timers_;
-  std::map<std::pair<int, int>, Channel> channels_;
+  std::map<std::tuple<int, int, Traffic>, Channel> channels_;
   std::vector<std::unique_ptr<Process>> processes_;
 };
 

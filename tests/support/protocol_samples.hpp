@@ -17,7 +17,7 @@ inline protocol::Policy policy_for(int world) {
 
 inline protocol::Hello hello_from(std::optional<Rank> rank, const protocol::Policy& policy,
                                   const std::string& host = "host") {
-  return {rank, policy, {.host = host, .lifeline = host + " 1 2 3", .door = host + ":1"}};
+  return {rank, policy, {.host = host, .lifeline = host + " 1 2 3", .door = "127.0.0.1:1"}};
 }
 
 /// With `per_host` neighbouring ranks on each host.

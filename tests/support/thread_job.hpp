@@ -12,7 +12,7 @@ namespace regroup::test {
 
 /// Runs a job whose ranks are threads of this process, and rethrows the lowest rank's exception.
 inline void run_ranks(int ranks, Options options, const std::function<void(Job&)>& program) {
-  options.job_key = "test";
+  options.job_key = "the key of this test";
   Service service({"127.0.0.1"}, options.job_key);
   service.expect_newcomers(false);
   options.coordinator = to_string(service.address());

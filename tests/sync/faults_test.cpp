@@ -68,7 +68,7 @@ class Stage : public testing::Test {
 
   Folder folder_;
   std::string address_ = fmt::format("127.0.0.1:{}", free_port());
-  Environment environment_{{"REGROUP_JOB_KEY", "a key"}};
+  Environment environment_{{"REGROUP_JOB_KEY", "the key of this test"}};
   std::list<Process> processes_;
   Process* trainer_ = nullptr;
   int ranks_ = 0;
@@ -92,7 +92,7 @@ class Sync : public Stage, public testing::WithParamInterface<Transport> {
       if (midway_ && is_midway) std::exchange(midway_, nullptr)();
     };
     receiver_.emplace(model_.weights(), SyncOptions{.address = address_,
-                                                    .key = "a key",
+                                                    .key = "the key of this test",
                                                     .transport = GetParam(),
                                                     .timeout = timeout,
                                                     .progress = progress});

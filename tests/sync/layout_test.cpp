@@ -266,7 +266,7 @@ TEST_F(Layouts, AnotherKeyGetsNothingButAnError) {
   publish(
       1, {}, [&](Coordinates) { return std::vector{scalar("w", 1)}; },
       [&] {
-        WeightReceiver receiver({scalar("w")}, {.address = options_.address, .key = "another"});
+        WeightReceiver receiver({scalar("w")}, {.address = options_.address, .key = "the key of another job"});
         EXPECT_THAT(usage_error([&] { receiver.update(50s); }), HasSubstr("has another key"));
       });
 }

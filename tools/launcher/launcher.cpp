@@ -11,6 +11,7 @@
 
 #include "base/log.hpp"
 #include "base/units.hpp"
+#include "control/elector.hpp"
 #include "detect/resources.hpp"
 #include "job_selection.hpp"
 
@@ -295,7 +296,12 @@ void Launcher::tend(Slot& slot) {
 /// a worker before it has joined, nor after the job has ended.
 bool Launcher::may_kill_stopped(Slot& slot) {
   const Process& process = slot.process.value();
-  if (!has_part(process.line.news()) || outcome_) return true;
+  if (outcome_ || process.line.news().end) return true;
+  if (!slot.has_member()) {
+    // It may have been suspended together with the whole job.
+    const auto runs = [](const Slot& each) { return each.has_member() && !each.stopped_since; };
+    return std::ranges::any_of(slots_, runs) || std::ranges::none_of(slots_, &Slot::has_member);
+  }
   if (!slot.membership.valid()) slot.membership = liaison_.ask({.verb = Verb::status});
   if (slot.membership.wait_for(0s) != std::future_status::ready) return false;
   const std::optional<protocol::Answer> answer = slot.membership.get();
@@ -320,7 +326,6 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   const bool died = exit.status != 0 && !has_saved;
   any_saved_ = any_saved_ || has_saved;
   any_deserted_ = any_deserted_ || (exit.status == 0 && news.is_in_call && !news.end);
-  any_drained_ = any_drained_ || news.end == Reason::drained;
   any_failed_ = any_failed_ || died;
   any_misused_ = any_misused_ || exit.status == 2;
   const bool is_wanted = overseer_ != nullptr && !forced_status_ &&
@@ -341,46 +346,63 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   slot.early_deaths = news.joined ? 0 : slot.early_deaths + 1;
 
   const std::string death = fmt::format("process {} {}", pid, to_string(exit));
-  if ((died && !sent_away) || is_wanted) return replace(slot, death);
+  if ((died && !sent_away) || is_wanted) return replace(slot, death, news.end == Reason::evicted);
   if (died && !outcome_) log::info("{}", death);
   vacate(slot);
 }
 
 /// Starts another worker in the slot, if the job allows it.
-void Launcher::replace(Slot& slot, const std::string& death) {
-  if (!may_restart()) {
+void Launcher::replace(Slot& slot, const std::string& death, bool was_evicted) {
+  // A node that is cut off loses all of its workers at once, and that costs the job one restart.
+  const bool is_left_behind = was_evicted && !arguments_.is_only_node();
+  if (is_left_behind && left_behind_at_ &&
+      (!may_return_ || Clock::now() < *left_behind_at_ + latest_.heartbeat_timeout)) {
+    slot.petition = {death, Clock::now(), true, true};
+  } else if (!may_restart()) {
     if (!outcome_) log::info("{}", death);
     vacate(slot);
   } else if (arguments_.is_only_node()) {
     --restarts_left_;
     restart(slot, death);
   } else {
-    slot.petition = {death, Clock::now()};
+    slot.petition = {death, Clock::now(), is_left_behind};
+    if (!is_left_behind) return;
+    left_behind_at_ = Clock::now();
+    may_return_.reset();
   }
 }
 
 void Launcher::pursue(Slot& slot, Petition& petition) {
-  if (!petition.reply.valid()) {
-    petition.reply = liaison_.ask({.verb = Verb::restart, .rank = arguments_.max_restarts});
-  }
-  if (petition.reply.wait_for(0s) != std::future_status::ready) return;
-  const std::optional<protocol::Answer> answer = petition.reply.get();
-  if (!answer && latest_.joined && may_restart()) {
-    // The coordinator may be moving. A living worker will say where to, and so will etcd.
-    const bool can_learn =
-        !options_.rendezvous.empty() || std::ranges::any_of(slots_, &Slot::has_member);
-    if (can_learn && Clock::now() < petition.since + 3 * latest_.heartbeat_timeout + 5s) return;
-  }
-  // Until the job has been reached at all, the node keeps count by itself.
-  const bool granted = (answer ? answer->granted : !latest_.joined) && may_restart();
+  const std::optional<bool> verdict = petition.is_joint ? may_return_ : await_answer(petition);
+  if (!verdict) return;
+  if (petition.is_left_behind) may_return_ = verdict;
+  const bool granted = *verdict && can_use_workers();
+  if (granted && !petition.is_joint) --restarts_left_;
   const std::string death = std::move(petition.death);
   slot.petition.reset();
-  if (granted) {
-    --restarts_left_;
-    return restart(slot, death);
-  }
+  if (granted) return restart(slot, death);
   if (!outcome_) log::info("{}", death);
   vacate(slot);
+}
+
+/// Empty while it is too early to say.
+std::optional<bool> Launcher::await_answer(Petition& petition) {
+  if (!petition.reply.valid()) {
+    if (Clock::now() < petition.ask_at) return std::nullopt;
+    petition.reply = liaison_.ask({.verb = Verb::restart, .rank = arguments_.max_restarts});
+  }
+  if (petition.reply.wait_for(0s) != std::future_status::ready) return std::nullopt;
+  const std::optional<protocol::Answer> answer = petition.reply.get();
+  if (answer && !answer->is_premature) return answer->granted && may_restart();
+  // Until the job has been reached at all, the node keeps count by itself.
+  if (!latest_.joined || !may_restart()) return may_restart();
+  // The coordinator may be moving. A living worker will say where to, and so will an arbiter.
+  const bool has_arbiter = !options_.rendezvous.empty() || may_meet_in_folder(options_);
+  const bool has_workers = std::ranges::any_of(slots_, &Slot::has_member);
+  Duration patience = has_arbiter || has_workers ? 3 * latest_.heartbeat_timeout + 5s : 0s;
+  if (answer || (has_arbiter && petition.is_left_behind)) patience = options_.join_timeout;
+  petition.ask_at = Clock::now() + first_back_off;
+  return Clock::now() < petition.since + patience ? std::nullopt : std::optional(false);
 }
 
 void Launcher::restart(Slot& slot, const std::string& death) {
@@ -403,8 +425,8 @@ void Launcher::vacate(Slot& slot) {
   liaison_.tell({.verb = Verb::absent, .rank = *slot.founder});
 }
 
-bool Launcher::may_restart() const {
-  return restarts_left_ > 0 && latest_.restartable && !outcome_ && !stopping_ && !forced_status_;
+bool Launcher::can_use_workers() const {
+  return latest_.restartable && !outcome_ && !stopping_ && !forced_status_;
 }
 
 /// It may take as long as it likes over the rest of its program. One that the job has left behind
@@ -492,9 +514,6 @@ int Launcher::exit_status() const {
   if (outcome_ == Reason::finished) return failed_at_ >= furthest_ ? 1 : 0;
   if (any_saved_) return 75;
   if (any_misused_ && !latest_.joined) return 2;  // The job may be going on without this node.
-  // Its workers have left in good order, though other nodes may have stopped the job meanwhile.
-  const bool has_left = !outcome_ || (outcome_ == Reason::stopped && !any_failed_);
-  if (stopping_ && any_drained_ && has_left) return 0;
   // A program may exit without destroying its Job, or never join one.
   return any_failed_ || any_deserted_ || stopping_ || outcome_ == Reason::stopped ? 1 : 0;
 }

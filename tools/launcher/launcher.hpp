@@ -35,7 +35,10 @@ class Launcher {
   struct Petition {
     std::string death;
     Clock::time_point since;
+    bool is_left_behind = false;  ///< The job has evicted it, and may be out of reach for long.
+    bool is_joint = false;        ///< It goes with that of another worker that was left behind.
     Liaison::Reply reply = {};
+    Clock::time_point ask_at = {};
   };
 
   /// A place for a worker on this machine. A restarted worker gets the dead one's.
@@ -68,11 +71,13 @@ class Launcher {
   void stop();
   void tend(Slot& slot);
   void on_exit(Slot& slot, const Exit& exit);
-  void replace(Slot& slot, const std::string& death);
+  void replace(Slot& slot, const std::string& death, bool was_evicted = false);
   void pursue(Slot& slot, Petition& petition);
+  std::optional<bool> await_answer(Petition& petition);
   void restart(Slot& slot, const std::string& death);
   void vacate(Slot& slot);
-  bool may_restart() const;
+  bool can_use_workers() const;
+  bool may_restart() const { return restarts_left_ > 0 && can_use_workers(); }
   bool is_finisher(const Slot& slot) const;
   void hear(const Service::Status& status);
   bool serves_others();
@@ -94,6 +99,8 @@ class Launcher {
 
   WorkerNews latest_;  ///< From any worker that has joined.
   int restarts_left_;
+  std::optional<Clock::time_point> left_behind_at_;
+  std::optional<bool> may_return_;  ///< The answer to that petition.
   bool expects_newcomers_ = true;
   bool stopping_ = false;
   std::optional<Clock::time_point> kill_at_;
@@ -103,7 +110,6 @@ class Launcher {
   bool any_saved_ = false;
   bool any_stepped_ = false;
   bool any_deserted_ = false;  ///< A rank has exited with 0 in the middle of a call.
-  bool any_drained_ = false;
   bool any_failed_ = false;
   bool any_misused_ = false;          ///< A worker has exited with 2.
   Reached furthest_{};                ///< Of any worker, or the job's end.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import array
 import copy
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +15,7 @@ from torch.optim import Optimizer
 import regroup
 from regroup import UsageError
 from regroup.torch import _session
+from regroup.torch._exact_sum import exact_sums
 from regroup.torch._gradients import CARRIED_GRADIENTS
 from regroup.torch._layouts import TrainerBuffers
 from regroup.torch._optimizer_state import parameters_of, settings_of
@@ -361,13 +360,14 @@ class ReplicaOptimizer(Optimizer):
                 squares += _row_sums(piece.square_().view(-1, GRANULE))
         # The tensor ranks of a stage all have the same loss.
         losses = self._attempt.losses if job.mesh.coordinates(job.rank).tp == 0 else []
-        return _exact_sum(job.world(), squares), _exact_sum(job.world(), losses)
+        square_sum, loss_sum = exact_sums(job.world(), squares, losses)
+        return square_sum, loss_sum
 
     def _count_zeros(self) -> int:
         """In the whole model's gradient. Every rank calls it, after `step` and in the same body."""
         pieces = (each for shards in self._shards for each in shards.owned())
         zeros = sum(elements - int(piece.count_nonzero()) for piece, elements in pieces)
-        return int(_exact_sum(self._shards[0].job.world(), [zeros]))
+        return int(exact_sums(self._shards[0].job.world(), [zeros])[0])
 
 
 def _row_sums(rows: torch.Tensor) -> list[float]:
@@ -376,16 +376,3 @@ def _row_sums(rows: torch.Tensor) -> list[float]:
         front, back = rows.chunk(2, 1)
         rows = front.add_(back)
     return rows[:, 0].tolist()
-
-
-def _exact_sum(group: regroup.Group, terms: list[float]) -> float:
-    """The sum of every rank's terms, rounded once."""
-    parts = [sum(terms, 0.0)]
-    if math.isfinite(parts[0]):
-        # A few numbers with the same sum, exactly: each is what those before it have left out.
-        parts = []
-        while rest := math.fsum(itertools.chain(terms, (-each for each in parts))):
-            parts.append(rest)
-    everyone = array.array("d", b"".join(group.all_gather_bytes(array.array("d", parts).tobytes())))
-    rough = sum(everyone, 0.0)
-    return math.fsum(everyone) if math.isfinite(rough) else rough

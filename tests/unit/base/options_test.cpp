@@ -199,7 +199,7 @@ TEST_F(Environment, SetsEveryOption) {
                                            "REGROUP_ETCD_CERT=cert.pem",
                                            "REGROUP_ETCD_KEY=key.pem",
                                            "REGROUP_JOB_KEY_FILE=/proc/sys/kernel/ostype",
-                                           "REGROUP_JOB_KEY=key",
+                                           "REGROUP_JOB_KEY=0123456789abcdef",
                                            "REGROUP_RUN_DIR=~/run",
                                            "REGROUP_HOST_ID=rack 1",
                                            "REGROUP_DEVICE_ID=gpu0",
@@ -233,7 +233,7 @@ TEST_F(Environment, SetsEveryOption) {
   EXPECT_EQ(options.etcd_ca, "ca.pem");
   EXPECT_EQ(options.etcd_cert, "cert.pem");
   EXPECT_EQ(options.etcd_key, "key.pem");
-  EXPECT_EQ(options.job_key, "key");
+  EXPECT_EQ(options.job_key, "0123456789abcdef");
   EXPECT_EQ(options.run_dir, "/home/ada/run");
   EXPECT_EQ(options.host, "rack 1");
   EXPECT_EQ(options.device, "gpu0");
@@ -326,6 +326,8 @@ TEST_F(Environment, NamesTheVariableThatItCannotRead) {
   }
   EXPECT_THAT(refusal_of({"REGROUP_JOB_KEY=secret" + std::string(300, 'x')}),
               AllOf(HasSubstr("255"), Not(HasSubstr("secret"))));
+  EXPECT_THAT(refusal_of({"REGROUP_JOB_KEY=secret"}),
+              AllOf(HasSubstr("needs 16 or more"), Not(HasSubstr("secret"))));
 }
 
 TEST_F(Environment, RefusesOptionsThatContradictEachOther) {

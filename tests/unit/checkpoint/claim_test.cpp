@@ -5,6 +5,7 @@
 #include <future>
 #include <list>
 
+#include "checkpoint/record_log.hpp"
 #include "fixture.hpp"
 
 namespace regroup::checkpoint {
@@ -42,9 +43,9 @@ TEST_F(Claiming, OfJobsThatStartTogetherOneWins) {
 
 TEST_F(Claiming, ARecordThatCannotBeReadLapsesLikeAnyOther) {
   fs::create_directories(root / ".regroup");
-  write_file(root / ".regroup/record-0000000000000000007", "\xff not a record");
+  write_file(root / ".regroup/claim-0000000000000000007", "\xff not a record");
   EXPECT_EQ(claim_of(1).acquire(), std::nullopt);
-  EXPECT_TRUE(fs::exists(root / ".regroup/record-0000000000000000008"));
+  EXPECT_TRUE(fs::exists(root / ".regroup/claim-0000000000000000008"));
 }
 
 TEST_F(Claiming, OldRecordsAreRemoved) {
@@ -54,6 +55,17 @@ TEST_F(Claiming, OldRecordsAreRemoved) {
     claim.release();
   }
   EXPECT_EQ(std::distance(fs::directory_iterator(root / ".regroup"), {}), 8);
+}
+
+TEST_F(Claiming, ANumberCannotBeUsedAgainOnceItsRecordIsGone) {
+  fs::create_directories(root / ".regroup");
+  const RecordLog log(root, "test");
+  for (std::uint64_t last = 0; last < 20; ++last) ASSERT_TRUE(log.append(last, "ours"));
+  // A writer that died before it had pruned leaves this behind.
+  write_file(root / ".regroup/test-0000000000000000003", "ours");
+  for (std::uint64_t last = 0; last < 20; ++last) EXPECT_FALSE(log.append(last, "late")) << last;
+  EXPECT_EQ(log.latest().number, 20U);
+  EXPECT_EQ(log.latest().text, "ours");
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ TEST_P(Placements, GiveTheBitsOfASerialReductionInRankOrder) {
   cluster.run([&](Member& member, Rank) {
     std::mt19937_64 random(std::hash<std::string_view>()(GetParam()));
     for (std::size_t i = 0; i < relayed.size() * types.size(); ++i) {
-      const std::size_t bytes = (i < relayed.size() ? 1'200'000 : 170'000) + random() % 100'000;
+      const std::size_t bytes = (i < relayed.size() ? 1'200'000 : 270'000) + random() % 100'000;
       Trial trial =
           trial_of(relayed[i % relayed.size()], cluster.size(), bytes, types[i % types.size()]);
       trial.op = static_cast<ReduceOp>(random() % 5);
@@ -48,14 +48,34 @@ TEST_P(Placements, GiveTheBitsOfASerialReductionInRankOrder) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Of, Placements, testing::Values("aabb", "abbb", "aaabbcc", "abcaba"),
+TEST_P(Placements, GiveThemForEveryPatternOnBothSidesOfTheTreesLimit) {
+  Cluster cluster = placed(GetParam());
+  cluster.run([&](Member& member, Rank) {
+    std::mt19937_64 random(std::hash<std::string_view>()(GetParam()));
+    for (int i = 0; i < 8 * pattern_count; ++i) {
+      constexpr std::array<std::size_t, 4> counts{0, 3, 1500, 30'000};
+      expect_correct({.pattern = static_cast<Pattern>(i % pattern_count),
+                      .size = cluster.size(),
+                      .count = counts[i % counts.size()],
+                      .type = static_cast<DataType>(random() % 8),
+                      .op = static_cast<ReduceOp>(random() % 5),
+                      .root = static_cast<Rank>(random() % cluster.size()),
+                      .in_place = random() % 2 == 0,
+                      .seed = random()},
+                     member.world);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Of, Placements,
+                         testing::Values("aabb", "abbb", "aaabbcc", "abcaba", "abcdefghijkl"),
                          [](const auto& each) { return each.param; });
 
 TEST(Relay, AveragesAsADirectExchangeDoes) {
   Cluster cluster = placed("aab");
   cluster.run([](Member& member, Rank) {
     for (int type = 0; type < 8; ++type) {
-      Trial trial = trial_of(Pattern::all_reduce, 3, 100'000, static_cast<DataType>(type));
+      Trial trial = trial_of(Pattern::all_reduce, 3, 300'000, static_cast<DataType>(type));
       trial.op = ReduceOp::avg;
       expect_correct(trial, member.world);
     }
@@ -76,12 +96,25 @@ TEST(Relay, SendsEachByteBetweenTwoMachinesOnce) {
   };
   EXPECT_EQ(traffic(Pattern::broadcast), 2 * bytes);
   EXPECT_EQ(traffic(Pattern::all_gather), 2 * bytes);
-  EXPECT_EQ(traffic(Pattern::all_reduce), 4 * bytes);                      // There, and back.
-  EXPECT_EQ(traffic(Pattern::reduce_scatter), 2 * bytes + bytes * 2 / 3);  // And to the owners.
+  EXPECT_EQ(traffic(Pattern::all_reduce), 4 * bytes);      // There, and back.
+  EXPECT_EQ(traffic(Pattern::reduce_scatter), 3 * bytes);  // Back as far as the owners.
 }
 
-TEST(Relay, AMismatchWithADirectExchangeIsAnErrorOnEveryRank) {
-  Cluster cluster = placed("aabb");
+TEST(Tree, TakesTwoMessagesForEachFurtherMachineAtItsFirstUse) {
+  Cluster cluster = placed("aabbccddeeffgghhiijjkk");
+  std::atomic<std::uint64_t> total = 0;
+  cluster.run([&](Member& member, Rank rank) {
+    std::array<std::int64_t, 1> value{rank};
+    member.world.all_reduce(value, ReduceOp::max);
+    EXPECT_EQ(value[0], 21);
+    EXPECT_EQ(member.gate.network_bytes() == 0, rank % 2 == 1);
+    total += member.gate.network_bytes();
+  });
+  EXPECT_EQ(total, 2 * 10 * sizeof(std::int64_t));
+}
+
+TEST(Tree, ShowsAMismatchToEveryRank) {
+  Cluster cluster = placed("aabbccddeeffgghhiijj");
   cluster.run([](Member& member, Rank rank) {
     std::vector<float> values(rank == 3 ? 10 : 100'000, 1);
     EXPECT_SAYS(ending_of(Terminated::Reason::mismatch, [&] { member.world.all_reduce(values); }),

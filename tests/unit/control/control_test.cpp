@@ -1,4 +1,4 @@
-// The wire format, the handshake, and a service's manners towards strangers.
+// The wire format, TLS, and a service's manners towards strangers.
 
 #include <arpa/inet.h>
 #include <gtest/gtest.h>
@@ -11,16 +11,17 @@
 #include "base/posix.hpp"
 #include "base/user_key.hpp"
 #include "control/client.hpp"
-#include "control/handshake.hpp"
+#include "control/tls.hpp"
 #include "control/wire.hpp"
+#include "protocol/abridge.hpp"
 #include "support/protocol_samples.hpp"
 
 namespace regroup {
 namespace {
 
 using namespace protocol;
-using Role = Handshake::Role;
-using State = Handshake::State;
+using Role = TlsSession::Role;
+using State = TlsSession::State;
 
 TEST(Wire, MessagesSurviveTheRoundTrip) {
   const View view = test::view_of(4, {.tp = 2});
@@ -37,19 +38,38 @@ TEST(Wire, MessagesSurviveTheRoundTrip) {
   EXPECT_EQ(wire::decode_charter(wire::encode(Charter::of(view))), Charter::of(view));
 }
 
+TEST(Wire, AReportDoesNotGrowWithTheNumberOfTensors) {
+  Report report{.declaration = {.complete = true}};
+  for (std::uint32_t i = 0; i < 50'000; ++i) {
+    report.declaration.states.push_back(
+        {"w" + std::to_string(i), StateKind::replicated, "dp", DataType::float32, 100 + i});
+    report.holdings.push_back({i, no_seat, {i == 777 ? 64U : 0U, 100 + i}});  // One is damaged.
+  }
+  const std::vector<StateDeclaration> known = report.declaration.states;
+  abridge(report, known);
+  const std::string text = wire::encode(Request(report));
+  EXPECT_LT(text.size(), 300U);
+
+  Report back = std::get<Report>(wire::decode_request(text));
+  Report too_many = back;
+  ASSERT_TRUE(expand(back, known));
+  EXPECT_EQ(back.declaration.states, known);
+  ASSERT_EQ(back.holdings.size(), known.size());
+  EXPECT_EQ(back.holdings[776].range, (Range{0, 876}));
+  EXPECT_EQ(back.holdings[777].range, (Range{64, 877}));
+  EXPECT_FALSE(expand(too_many, {known.begin(), known.end() - 1}));
+}
+
 TEST(Wire, TheKeyNeverTravels) {
   EXPECT_EQ(wire::encode(Request(Command{"secret"})).find("secret"), std::string::npos);
 }
 
 TEST(Wire, NonsenseIsRefused) {
   for (const std::string& text : std::vector<std::string>{
-           "", "{}", "[1,5,[]]", "[3,99,[]]", "[3,-1,[]]", "[3,6,[]]", "[3,6,[1.5]]",
-           "[3,6,[4294967296]]", "[3,8,[200,0]]", std::string(100'000, '[')}) {
+           "", "{}", "[1,5,[]]", "[5,99,[]]", "[5,-1,[]]", "[5,6,[]]", "[5,6,[1.5]]",
+           "[5,6,[4294967296]]", "[5,8,[200,0]]", std::string(100'000, '[')}) {
     EXPECT_THROW(wire::decode_request(text), wire::Malformed) << text.substr(0, 40);
   }
-  Report report = test::reports_of(test::view_of(2), 1)[0];
-  report.holdings[0].state = 1;
-  EXPECT_THROW(wire::decode_request(wire::encode(Request(report))), wire::Malformed);
   EXPECT_THROW(
       wire::decode_request(wire::encode(Request(test::hello_from(2, test::policy_for(2))))),
       wire::Malformed);
@@ -57,29 +77,56 @@ TEST(Wire, NonsenseIsRefused) {
                wire::Malformed);
 }
 
-TEST(Handshake, SignsAsRfc4231Does) {
+TEST(Key, SignsAsRfc4231Does) {
   EXPECT_EQ(sign("Jefe", "what do ya want for nothing?"),
             "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
 }
 
-TEST(Handshake, ProvesTheKeyBothWaysAndOnlyOnce) {
-  Handshake caller(Role::caller, "secret");
-  Handshake listener(Role::listener, "secret");
-  const std::string response = caller.hear(listener.challenge());
-  caller.hear(listener.hear(response));
-  EXPECT_EQ(listener.state(), State::proven);
-  EXPECT_EQ(caller.state(), State::proven);
-
-  Handshake later(Role::listener, "secret");
-  EXPECT_EQ(later.hear(response), "no");
-  EXPECT_EQ(later.state(), State::failed);
+/// Returns what passes from one end to the other, and appends what that end reads in it.
+std::string carry(TlsSession& from, TlsSession& to, std::string* text = nullptr) {
+  std::string bytes;
+  from.take_output(bytes);
+  const std::string read = to.receive(bytes);
+  if (text != nullptr) *text += read;
+  return bytes;
 }
 
-TEST(Handshake, ACallerIsNotFooledByItsOwnProof) {
-  Handshake caller(Role::caller, "secret");
-  const std::string response = caller.hear(Handshake(Role::listener, "other").challenge());
-  caller.hear(response.substr(response.find(' ') + 1));
-  EXPECT_EQ(caller.state(), State::failed);
+void shake(TlsSession& client, TlsSession& server) {
+  for (int flights = 0; flights < 3; ++flights) {
+    carry(server, client);
+    carry(client, server);
+  }
+}
+
+TEST(Tls, HidesMessagesAndNoticesAChange) {
+  const TlsContext context("secret");
+  TlsSession client(context, Role::client);
+  TlsSession server(context, Role::server);
+  shake(client, server);
+  ASSERT_EQ(client.state(), State::established);
+  ASSERT_EQ(server.state(), State::established);
+
+  std::string text;
+  client.send("the start-up log");
+  EXPECT_EQ(carry(client, server, &text).find("start-up"), std::string::npos);
+  EXPECT_EQ(text, "the start-up log");
+
+  std::string bytes;
+  server.send("a decision");
+  server.take_output(bytes);
+  bytes[8] ^= 1;
+  EXPECT_EQ(client.receive(bytes), "");
+  EXPECT_EQ(client.state(), State::failed);
+}
+
+TEST(Tls, FailsOnBothEndsIfTheKeysDiffer) {
+  const TlsContext ours("secret");
+  const TlsContext theirs("other");
+  TlsSession client(ours, Role::client);
+  TlsSession server(theirs, Role::server);
+  shake(client, server);
+  EXPECT_EQ(client.state(), State::failed);
+  EXPECT_EQ(server.state(), State::failed);
 }
 
 /// A plain socket to a service of this test. Empty if it is refused.
@@ -150,9 +197,8 @@ TEST(Service, SilentCallersCrowdNobodyOut) {
   std::vector<Fd> crowd(EventLoop::most_strangers + 10);
   for (Fd& socket : crowd) socket = call(service);
   EXPECT_TRUE(obeys(service.address(), "secret"));
-  std::array<char, 256> challenge{};
-  ASSERT_GT(::read(crowd.front().get(), challenge.data(), challenge.size()), 0);
-  EXPECT_EQ(::recv(crowd.front().get(), challenge.data(), 1, MSG_DONTWAIT), 0);
+  char byte = 0;
+  EXPECT_EQ(::recv(crowd.front().get(), &byte, 1, MSG_DONTWAIT), 0);
 }
 
 TEST(Service, AForkedChildDoesNotKeepItsDoorOpen) {

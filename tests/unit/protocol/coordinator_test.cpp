@@ -532,7 +532,7 @@ TEST_F(Conversation, AReprieveDoesNotOutliveItsCoordinator) {
 TEST_F(Conversation, AMemberRefusesAnOlderCoordinator) {
   Follower follower(hello(0), "first:1", 1s, now);
   follower.receive(Welcome{MemberId{1}, 5}, now);
-  follower.lose_line(false, now);
+  follower.lose_line(Follower::Loss::closed, now);
   follower.receive(Welcome{MemberId{1}, 4}, now);
   EXPECT_TRUE(follower.ended());
 }

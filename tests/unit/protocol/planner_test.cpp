@@ -93,6 +93,34 @@ TEST(Seating, SurvivorsOfBrokenCopiesCombine) {
   EXPECT_EQ(former, (std::vector{4, 5, 2, 1}));
 }
 
+/// A letter for each candidate's host. Those after the survivors are spares that have built
+/// nothing.
+std::string hosts_seated(const MeshShape& shape, int world, const std::set<Rank>& dead,
+                         std::string_view hosts) {
+  std::vector<Candidate> candidates = survivors_of(Mesh(world, shape), dead);
+  for (Candidate& survivor : candidates) survivor.home = survivor.rank;
+  candidates.resize(hosts.size());
+  for (std::size_t i = 0; i < hosts.size(); ++i) candidates[i].host = hosts.substr(i, 1);
+  std::string seated;
+  for (const int index : seat(shape, world, candidates, 1, world, world)) seated += hosts[index];
+  return seated;
+}
+
+TEST(Seating, SparesComeHostByHost) { EXPECT_EQ(hosts_seated({}, 4, {2, 3}, "aacdd"), "aadd"); }
+
+TEST(Seating, ATensorGroupStaysOnOneHostIfItCan) {
+  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {3}, "aabcccb"), "aabb");  // The spare beside the survivor.
+  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {3}, "aabcc"), "aacc");    // A whole new group.
+  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {3}, "aabc"), "aabc");     // No other choice.
+  // Survivors of broken copies, of which each host has one of either place.
+  const std::string shrunk = hosts_seated({.tp = 2}, 8, {1, 2, 4, 7}, "abab");
+  EXPECT_TRUE(shrunk == "aabb" || shrunk == "bbaa") << shrunk;
+}
+
+TEST(Seating, AGroupThatWasLaunchedAcrossHostsIsLeftAlone) {
+  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {}, "abbacc"), "abba");
+}
+
 TEST(Seating, NoWorldWithoutEveryPlaceOrBelowTheLeast) {
   EXPECT_TRUE(seat({.tp = 2}, 4, survivors_of(Mesh(4, {.tp = 2}), {0, 2}), 1, 4, 4).empty());
   EXPECT_TRUE(seat({}, 4, survivors_of(Mesh(4), {0}), 4, 4, 4).empty());

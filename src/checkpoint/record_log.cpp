@@ -1,0 +1,80 @@
+#include "checkpoint/record_log.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <fstream>
+#include <utility>
+
+#include "checkpoint/files.hpp"
+#include "checkpoint/names.hpp"
+
+namespace regroup::checkpoint {
+namespace {
+
+constexpr std::uint64_t records_kept = 8;
+
+}  // namespace
+
+RecordLog::RecordLog(const std::filesystem::path& root, std::string_view name)
+    : folder_(folder_in(root)), prefix_(std::string(name) + '-') {}
+
+std::filesystem::path RecordLog::path_of(std::uint64_t number) const {
+  return folder_ / fmt::format("{}{:019}", prefix_, number);
+}
+
+/// In order. Opening the folder makes an NFS client check its cache of it.
+std::vector<std::uint64_t> RecordLog::numbers() const {
+  std::vector<std::uint64_t> all;
+  for (const std::string& name : list_folder(folder_)) {
+    if (!name.starts_with(prefix_)) continue;
+    const std::uint64_t number = std::strtoull(name.c_str() + prefix_.size(), nullptr, 10);
+    if (number != 0 && path_of(number).filename() == name) all.push_back(number);
+  }
+  return all;
+}
+
+RecordLog::Record RecordLog::latest() const {
+  for (std::uint64_t missed = 0;;) {
+    const std::vector<std::uint64_t> all = numbers();
+    if (all.empty()) return {};
+    Record record{all.back()};
+    std::ifstream file(path_of(record.number));
+    if (!file && std::exchange(missed, record.number) != record.number) continue;  // Just pruned.
+    if (!file) throw_errno("cannot read " + path_of(record.number).string());
+    std::array<char, 4096> chunk{};
+    while (record.text.size() < max_bytes && file.read(chunk.data(), chunk.size()).gcount() > 0) {
+      record.text.append(chunk.data(), file.gcount());
+    }
+    return record;
+  }
+}
+
+bool RecordLog::append(std::uint64_t last, std::string_view text) const {
+  const std::uint64_t number = last + 1;
+  const std::filesystem::path draft = folder_ / temporary_name();
+  const std::filesystem::path path = path_of(number);
+  std::ofstream file(draft);
+  file << text;
+  file.close();
+  std::error_code error(file ? 0 : errno, std::generic_category());
+  if (file) std::filesystem::create_hard_link(draft, path, error);
+  // NFS may report a failure for a link that it has made, so the file itself is asked.
+  std::error_code unknown;
+  const bool is_linked = std::filesystem::equivalent(draft, path, unknown);
+  remove_file(draft);
+  if (!is_linked && error && error != std::errc::file_exists) {
+    throw std::system_error(error, "cannot write " + path.string());
+  }
+  if (!is_linked) return false;
+
+  // A number is free again only once the log is that far past it, and then it does not count.
+  const std::vector<std::uint64_t> all = numbers();
+  if (all.empty()) return false;
+  for (const std::uint64_t old : all) {
+    if (old + records_kept <= all.back()) remove_file(path_of(old));
+  }
+  return number + records_kept > all.back();
+}
+
+}  // namespace regroup::checkpoint
