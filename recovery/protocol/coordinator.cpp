@@ -66,6 +66,11 @@ Coordinator::Admission Coordinator::join(Hello hello, Time now) {
 void Coordinator::receive(MemberId from, Request request, Time now) {
   now_ = now;
   if (phase_ == Phase::ended) return;
+  if (std::holds_alternative<Superseded>(request)) {
+    is_deposed_ = true;
+    phase_ = Phase::ended;
+    return;
+  }
   if (takeover_) {
     if (const auto* obituary = std::get_if<Obituary>(&request)) {
       return lose(obituary->member, "its process ended", now);
@@ -267,7 +272,8 @@ void Coordinator::hear_complaints(const Member& member, const Report& report) {
     if (other == nullptr || other == &member || !other->participant) continue;
     links_.suspect(member.id(), id);
     if (!is_lost) continue;
-    links_.strike(member.id(), id, furthest_step_, now_, policy().heartbeat_timeout);
+    links_.strike(member.id(), id, view_.generation, furthest_step_, now_,
+                  policy().heartbeat_timeout);
     ending_.lost_link = true;
   }
 }

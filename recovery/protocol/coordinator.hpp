@@ -95,6 +95,8 @@ class Coordinator {
   /// It is waiting for silent members. They may be well, and able to go on by themselves, so the
   /// arbiter should let them elect a coordinator of their own.
   bool stands_aside() const noexcept { return stands_aside_; }
+  /// The driver must drop it.
+  bool is_deposed() const noexcept { return is_deposed_; }
   std::int64_t launch() const noexcept { return memo_.launch; }
   /// Whether members that it has lost touch with may go on under another coordinator.
   bool may_have_rival() const noexcept { return !outcasts_.empty() || takeover_; }
@@ -245,6 +247,7 @@ class Coordinator {
   Term term_ = charter_ ? charter_->term : 0;
   bool seeks_arbiter_ = false;
   bool stands_aside_ = false;
+  bool is_deposed_ = false;
   std::optional<Takeover> takeover_;
   Phase phase_ = Phase::gathering;
   Time phase_began_{};

@@ -238,15 +238,6 @@ std::variant<Invitations, Plan, End> Coordinator::choose(
     std::span<const Survivor> survivors) const {
   Situation now = situation(survivors);
   now.stop = why_stop(agreed_position(survivors));
-  auto outcome = plan(now);
-  if (!charter_ || outcasts_.empty()) return outcome;
-
-  // Those who are out of reach can elect a coordinator of their own, once this one is out of their
-  // way, and may do better than to wait or to lose steps.
-  const auto* ready = std::get_if<Plan>(&outcome);
-  const auto lead = members_.participants() - std::ssize(outcasts_);
-  if (ready != nullptr ? lead > 0 || !rolls_back(ready->decision) : lead >= 0) return outcome;
-  now.stop = "most members are out of reach, and may go on by themselves";
   return plan(now);
 }
 

@@ -262,6 +262,7 @@ void Follower::refer(const std::string& door, Term term, Time now) {
                            ? term != term_ || doors_.empty() || doors_.front().door != door
                            : term > term_ || (term == term_ && doors_.empty());
   if (!is_news) return;
+  if (line_ != Line::closed && member() != MemberId::none) emit(Superseded{});
   was_hung_up_on_ = false;
   term_ = term;
   doors_ = {Heir{door}};

@@ -105,27 +105,25 @@ void Coordinator::watch_silence() {
     quiet.insert(id);
     longest = std::max(longest, silence);
   }
-  stands_aside_ = false;
+  const bool was_waiting = std::exchange(stands_aside_, false);
   if (!quiet.empty()) links_.excuse_all();
-  if (overdue.empty()) return;
-
   const bool is_needed = !quiet.empty() && depends_on(quiet);
   const bool is_most = 2 * std::ssize(quiet) > members_.participants();
   // A side that has a whole copy must get its turn before this one goes back to a checkpoint.
   const Duration patience =
       patience_with_silence() + (is_needed && charter_ ? limits.election_time() : Duration());
   if ((is_needed || is_most) && longest < patience) {
-    if (now_ > lenient_until_) {
+    lenient_until_ = now_ + limits.heartbeat_timeout;  // Nor will they all wake at one instant.
+    stands_aside_ = !overdue.empty();
+    if (stands_aside_ && !was_waiting) {
       note(true,
            fmt::format("{} of {} members are silent, and the job needs them; waiting up to {}",
                        quiet.size(), members_.participants(), format_duration(patience)));
     }
-    lenient_until_ = now_ + limits.heartbeat_timeout;  // Nor will they all wake at one instant.
-    stands_aside_ = true;
   } else if (is_needed || is_most) {
     lenient_until_ = {};
   }
-  if (now_ < lenient_until_) return;
+  if (overdue.empty() || now_ < lenient_until_) return;
 
   has_sleepers_ = has_sleepers_ || is_needed;
   for (const MemberId id : overdue) {

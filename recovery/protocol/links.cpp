@@ -23,11 +23,12 @@ std::vector<MemberId> cover(std::set<Link> broken) {
   return chosen;
 }
 
-void Links::strike(MemberId from, MemberId to, std::int64_t step, Time now, Duration patience) {
+void Links::strike(MemberId from, MemberId to, Generation generation, std::int64_t step, Time now,
+                   Duration patience) {
   if (step > struck_step_) strikes_.clear();
   struck_step_ = step;
-  const auto first = strikes_.try_emplace(std::minmax(from, to), now).first;
-  if (now > first->second + patience) broken_.insert(first->first);
+  const auto& [link, first] = *strikes_.try_emplace(std::minmax(from, to), generation, now).first;
+  if (first.first != generation && now > first.second + patience) broken_.insert(link);
 }
 
 void Links::excuse_all() {

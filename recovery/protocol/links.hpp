@@ -27,7 +27,8 @@ class Links {
   void suspect(MemberId from, MemberId to) { suspected_[from].push_back(to); }
 
   /// The transport has lost the link. It is broken if that has gone on for `patience`.
-  void strike(MemberId from, MemberId to, std::int64_t step, Time now, Duration patience);
+  void strike(MemberId from, MemberId to, Generation generation, std::int64_t step, Time now,
+              Duration patience);
 
   /// The network itself is failing, so what has been found of single links proves nothing.
   void excuse_all();
@@ -50,7 +51,7 @@ class Links {
   std::set<Link> broken_;
   bool is_void_ = false;  ///< The surveys under way are.
   std::int64_t struck_step_ = -1;
-  std::map<Link, Time> strikes_;  ///< The first in that step.
+  std::map<Link, std::pair<Generation, Time>> strikes_;  ///< The first in that step.
 };
 
 }  // namespace regroup::protocol

@@ -168,6 +168,10 @@ struct Obituary {
   MemberId member = MemberId::none;
 };
 
+/// The arbiter names a later coordinator, to which the sender is about to go. Without this, its
+/// hanging up would read as a death.
+struct Superseded {};
+
 /// No newcomer shall be admitted on the sender's device.
 struct BadDevice {};
 
@@ -368,7 +372,7 @@ struct Answer {
 /// A rank sends its Declaration on reaching its first step, so that spares can be held to it.
 using Request = std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End,
                              Command, Rejoin, Recollection, Findings, Obituary, BadDevice,
-                             Backtrace, StartUpLog, StopRequest, ProgramFailure>;
+                             Backtrace, StartUpLog, StopRequest, ProgramFailure, Superseded>;
 
 using Order =
     std::variant<Welcome, Deferral, Introduction, Offer, Stop, Yield, Decision, Alive, Answer, End,

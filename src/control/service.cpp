@@ -117,11 +117,13 @@ void Service::ratify(std::optional<Charter> charter) {
 }
 
 void Service::depose() {
-  loop_.post([this] {
-    if (coordinator_) log::warning("another member has been elected coordinator");
-    retired_ = retired_ || own_elector_;  // With no member, it cannot be elected again.
-    step_down();
-  });
+  loop_.post([this] { give_way(); });
+}
+
+void Service::give_way() {
+  if (coordinator_) log::warning("another member has been elected coordinator");
+  retired_ = retired_ || own_elector_;  // With no member, it cannot be elected again.
+  step_down();
 }
 
 void Service::retire() {
@@ -303,6 +305,7 @@ void Service::record(std::vector<trace::Event> events) {
 void Service::apply_effects() {
   if (!coordinator_) return;
   Coordinator& coordinator = *coordinator_;
+  if (coordinator.is_deposed()) return give_way();
   Effects effects = coordinator.effects();
   const std::optional<Policy>& policy = coordinator.known_policy();
   record(std::move(effects.events));

@@ -100,6 +100,7 @@ class Service {
   void admit(Session& session, MemberId id, const std::string& lifeline);
   void lose(Session& session, std::string evidence);
   void close(Session& session);
+  void give_way();
   void step_down();
   Duration tick();
   void post(std::function<void(protocol::Coordinator&)> event);

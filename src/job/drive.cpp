@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "base/log.hpp"
 #include "job/job_impl.hpp"
 
 namespace regroup {
@@ -88,7 +89,11 @@ void Job::Impl::drive(const Body& body) {
   examiner_.follow_this_thread();
   launcher_.update([](WorkerNews& news) { news.is_in_call = true; });
   try {
-    while (machine_.task() != Task::none) attempt_task(body);
+    while (machine_.task() != Task::none) {
+      attempt_task(body);
+      if (hook_failure_ && !recovery_)
+        std::rethrow_exception(std::exchange(hook_failure_, nullptr));
+    }
   } catch (const Terminated& ending) {
     end(ending);
   } catch (...) {
@@ -219,15 +224,25 @@ void Job::Impl::roll_back(std::int64_t step, std::string_view reason) {
   std::abort();  // A tripped latch throws.
 }
 
-/// Work that peers count on this member to finish. If it cannot, the member must go.
-void Job::Impl::run_locally(const char* where, const std::function<void()>& work) {
-  const NoOperations local(gate_, where);
+/// Peers count on this member to finish an update. If it cannot, the member must go.
+void Job::Impl::run_update(const std::function<void()>& work) {
+  const NoOperations local(gate_, in_an_update);
   try {
     work();
   } catch (...) {
-    // Outside an update its copy is whole, and the same hook may be failing on every rank.
-    if (machine_.task() != Task::update) save_alone(Duration::zero());
-    throw tear(fmt::format("the program threw {}: {}", where, describe_current_exception()));
+    throw tear(fmt::format("the program threw {}: {}", in_an_update, describe_current_exception()));
+  }
+}
+
+/// Its copy is whole whatever these do, and peers may count on it. So their exception reaches the
+/// program only once the recovery is over.
+void Job::Impl::run_hooks(const char* where, const std::function<void()>& hooks) {
+  const NoOperations local(gate_, where);
+  try {
+    hooks();
+  } catch (...) {
+    log::error("the program threw {}: {}", where, describe_current_exception());
+    if (!hook_failure_) hook_failure_ = std::current_exception();
   }
 }
 

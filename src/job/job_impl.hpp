@@ -104,6 +104,7 @@ class Job::Impl {
 
  private:
   static constexpr std::size_t max_reason_bytes = 1000;
+  static constexpr const char* in_an_update = "in an update";
 
   using Position = protocol::Position;
   using Task = protocol::MemberMachine::Task;
@@ -212,7 +213,8 @@ class Job::Impl {
   void interrupt(const StepAborted& aborted);
   void note_position();
   void halt(std::string why);
-  void run_locally(const char* where, const std::function<void()>& work);
+  void run_update(const std::function<void()>& work);
+  void run_hooks(const char* where, const std::function<void()>& hooks);
   Terminated tear(const std::string& why);
   static std::string describe_current_exception();
 
@@ -380,6 +382,7 @@ class Job::Impl {
   // The program's call.
   std::atomic<bool> is_restoring_ = false;
   std::optional<std::string> thrown_;  ///< What the last one has ended with.
+  std::exception_ptr hook_failure_;
   std::optional<Position> out_of_memory_at_;
   std::int64_t last_step_ = 0;  ///< Of run().
   bool needs_full_size_ = false;

@@ -23,7 +23,7 @@ void Job::Impl::stop_operations() {
   gate_.quiesce();
   if (gate_.device_is_stuck()) request_leave();
   if (is_first) {
-    run_locally("in a recovery hook", [&] { before_recovery.run(recovery_->result.fault); });
+    run_hooks("in a recovery hook", [&] { before_recovery.run(recovery_->result.fault); });
   }
 }
 
@@ -179,7 +179,7 @@ void Job::Impl::resume() {
   last_recovery_.step = step();
   last_recovery_.duration = std::chrono::steady_clock::now() - done.began;
   journal_.record(trace::Recovered{generation_, step(), last_recovery_.bytes_received});
-  run_locally("in a recovery hook", [&] { after_recovery.run(last_recovery_); });
+  run_hooks("in a recovery hook", [&] { after_recovery.run(last_recovery_); });
 }
 
 void Job::Impl::stand_by() {

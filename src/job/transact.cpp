@@ -13,8 +13,6 @@ namespace {
 using namespace protocol;
 using Reason = Terminated::Reason;
 
-constexpr const char* in_an_update = "in an update";
-
 /// Of M microbatches each of d ranks gets M / d, and the first M % d one more.
 std::vector<MicrobatchId> share_of(MicrobatchId first, int microbatches, const Mesh& mesh,
                                    Rank rank) {
@@ -185,7 +183,7 @@ void Job::Impl::begin_update() {
 }
 
 void Job::Impl::run_updates() {
-  run_locally(in_an_update, [&] {
+  run_update([&] {
     // By index, as an update may add another.
     for (std::size_t& next = attempt_.next_update; next < attempt_.step.updates.size();) {
       std::exchange(attempt_.step.updates[next++], nullptr)();
@@ -201,7 +199,7 @@ void Job::Impl::update() {
     const std::optional<std::uint64_t> before = is_step ? std::nullopt : table_.digest();
     if (!attempt_.step.committed) begin_update();
     run_updates();
-    run_locally(in_an_update, [&] {
+    run_update([&] {
       after_update.run();
       if (is_step) counters_ = {counters_.consumed + attempt_.step.global_microbatches};
       table_.end_update(is_step);
@@ -213,7 +211,7 @@ void Job::Impl::update() {
   machine_.done();
   note_position();
 
-  run_locally("in a commit hook", [&] {
+  run_hooks("in a commit hook", [&] {
     const auto commits = std::exchange(attempt_.step.commits, {});
     for (const auto& committed : commits) committed();
   });

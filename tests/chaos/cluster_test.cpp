@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <thread>
+
 #include "chaos/hosts.hpp"
 #include "chaos/nodes.hpp"
 
@@ -80,7 +82,20 @@ class Cluster : public testing::Test {
               .quirks = {"--step-ms", "10"}}};
 };
 
-TEST_F(Cluster, NeedsAKey) {
+TEST_F(Cluster, TakesItsKeyFromTheCheckpointFolder) {
+  job_.config.environment.erase("REGROUP_JOB_KEY");
+  launch(1, saving);
+  job_.expect_success_on({0, 1, 2});
+  const std::filesystem::path key = job_.folder() / "saved/.regroup/key";
+  EXPECT_EQ(status(key).permissions(), std::filesystem::perms(0600));
+
+  permissions(key, std::filesystem::perms(0644));
+  launch_node(0);
+  job_.expect_exits({0}, 2);
+  EXPECT_THAT(job_[0].output(), HasSubstr("only this user can read"));
+}
+
+TEST_F(Cluster, WithNoFolderNeedsAKey) {
   job_.config.environment.erase("REGROUP_JOB_KEY");
   job_.config.flags = {"--master-addr", hosts().ip(0)};
   for (const int host : {0, 1}) {
@@ -139,27 +154,102 @@ TEST_F(Cluster, WarnsOnceIfAllCopiesShareAHost) {
 
 TEST_F(Cluster, TheCoordinatorMovesWhenItsHostsProcessesDieAndLaunchersFollow) {
   job_.config.restarts = 1;
-  launch(2);
+  launch(2, saving);
   job_.crash(0);
   const int moved = job_.await_world(4);
   job_.signal_rank(3, SIGKILL);
   job_.await_world(4, moved + 1);
-  EXPECT_THAT(job_[2].output(), HasSubstr("the coordinator has moved to " + hosts().ip(1)));
+  EXPECT_THAT(job_[2].output(), HasSubstr("the coordinator has moved to "));
   job_.expect_success_on({1, 2});
   expect_one_history();
 }
 
-TEST_F(Cluster, ASilentCoordinatorHostMeansALastGasp) {
-  launch(2, {"--checkpoint-dir", "saved"});
+TEST_F(Cluster, WithNoArbiterTheCoordinatorMovesWithinItsHost) {
+  launch(2);
+  job_[0].signal(SIGKILL);
+  job_.await_output("has taken over as coordinator");
+  job_.signal_rank(4, SIGKILL);
+  job_.await_world(5);
+  job_.expect_success_on({1, 2});
+}
+
+TEST_F(Cluster, WithNoArbiterTheLossOfTheCoordinatorsHostMeansALastGasp) {
+  launch(2, {"--join-timeout", "4s"});
   lose(0);
   job_.expect_exits({1, 2}, 75);
-
-  const std::int64_t saved = job_.last_step();
-  hosts().heal();
-  for (int host = 0; host < 3; ++host) launch_node(host);
-  job_.await_step(saved + 1);
-  job_.expect_success_on({0, 1, 2});
+  EXPECT_EQ(job_.saved_step(), job_.last_step());
 }
+
+TEST_F(Cluster, NodeZeroIsLostAndComesBackInOneGrowth) {
+  launch(2, saving);
+  lose(0);
+  const int shrunk = job_.await_world(4);
+  hosts().heal();
+  launch_node(0);
+  job_.await_world(6, shrunk);
+  job_.expect_success_on({0, 1, 2});
+  expect_one_history();
+  EXPECT_EQ(job_.worlds(), (std::vector{6, 4, 6}));
+}
+
+TEST_F(Cluster, ASecondJobOnTheFolderIsNoReturningNode) {
+  launch(1, saving);
+  Process& second = job_.start(
+      hosts().on(1) + Words{program("regroup"), "run", "-n", "1", "--master-addr", hosts().ip(1)} +
+      saving + Words{"--"} + job_.config.program);
+  EXPECT_EQ(second.wait(), 1);
+  EXPECT_THAT(second.output(), HasSubstr("another job is using the checkpoint folder"));
+  job_.expect_success_on({0, 1, 2});
+  EXPECT_EQ(job_.worlds(), std::vector{3});
+}
+
+/// What the firewalls do with packets, and whether the job has a folder for an arbiter.
+class Outage : public Cluster, public testing::WithParamInterface<std::tuple<bool, bool>> {
+ protected:
+  static const char* verdict() { return std::get<0>(GetParam()) ? Hosts::reject : Hosts::drop; }
+  static Words folder() { return std::get<1>(GetParam()) ? saving : Words{}; }
+};
+
+TEST_P(Outage, OfTheWholeNetworkIsWaitedOut) {
+  launch(2, folder());
+  hosts().black_out(verdict());
+  job_.await_output("the job needs them");
+  if (!folder().empty()) job_.await_output("another member has been elected");
+  hosts().heal();
+  job_.await_step(job_.last_step() + 20);
+  job_.expect_success_on({0, 1, 2});
+  expect_one_history();
+  EXPECT_EQ(job_.worlds(), std::vector{6});
+}
+
+TEST_P(Outage, OfOneNodeLeavesItBehindUntilItComesBackByItself) {
+  const int host = folder().empty() ? 2 : 0;  // With an arbiter, even the coordinator's.
+  job_.config.restarts = 1;
+  launch(2, folder());
+  hosts().isolate(host, verdict());
+  const int shrunk = job_.await_world(4);
+  hosts().heal();
+  job_.await_world(6, shrunk);
+  job_.expect_success_on({0, 1, 2});
+  expect_one_history();
+  EXPECT_EQ(job_.worlds(), (std::vector{6, 4, 6}));
+}
+
+TEST_P(Outage, ShorterThanTheTimeoutCostsNoMemberHoweverOftenItComes) {
+  job_.config.environment["REGROUP_HEARTBEAT_TIMEOUT"] = "30s";
+  launch(2, folder());
+  for (int flaps = 0; flaps < 5; ++flaps) {
+    hosts().isolate(1 + flaps % 2, verdict());
+    std::this_thread::sleep_for(std::chrono::milliseconds(100 + 200 * flaps));
+    hosts().heal();
+  }
+  job_.await_step(job_.last_step() + 20);
+  job_.expect_success_on({0, 1, 2});
+  EXPECT_EQ(job_.worlds(), std::vector{6});
+}
+
+INSTANTIATE_TEST_SUITE_P(RejectsHasFolder, Outage,
+                         testing::Combine(testing::Bool(), testing::Bool()));
 
 TEST_F(Cluster, WithEtcdASilentCoordinatorHostCostsNoStep) {
   if (!has_etcd()) GTEST_SKIP() << "etcd is not installed";

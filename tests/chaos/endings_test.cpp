@@ -114,12 +114,16 @@ TEST(Exception, InAClosingSectionLeavesOnlyThatToDo) {
 }
 
 TEST(Exception, InACommitHookOfEveryRankLeavesThatStepSaved) {
-  for (const char* exits : {"0", "1"}) {
-    Scenario job({.flags = one_copy, .quirks = {"--bad-hook-at", "5", "--hook-exits", exits}});
-    job.launch();
-    EXPECT_NE(job.launcher().wait(), 0);
-    EXPECT_EQ(job.saved_step(), 5);
-  }
+  Scenario job({.flags = one_copy, .quirks = {"--bad-hook-at", "5"}});
+  job.launch();
+  expect_stop_with_nothing_lost(job);
+}
+
+TEST(Exit, InACommitHookLeavesThatStepSaved) {
+  Scenario job({.workers = 1, .quirks = {"--bad-hook-at", "5", "--hook-exits", "1"}});
+  job.launch();
+  job.expect_exit(1);
+  EXPECT_EQ(job.saved_step(), 5);
 }
 
 /// The rank leaves by an exception, by returning, or by exit() with a status.

@@ -72,17 +72,27 @@ std::string Hosts::add_address(int host, const std::string& device) const {
                      name(host), ip(host), ipv6_ ? "64 nodad" : "24", device);
 }
 
-std::string Hosts::drop_rule(int from, int to) const {
-  return fmt::format("ip netns exec {} nft add rule inet faults input {} saddr {} drop\n", name(to),
-                     ipv6_ ? "ip6" : "ip", ip(from));
+std::string Hosts::rule(int from, int to, const char* verdict) const {
+  // Resets pass, or nobody would hear of a rejection.
+  const char* spared = verdict == std::string_view(drop) ? "" : "tcp flags '&' rst == 0";
+  return fmt::format("ip netns exec {} nft add rule inet faults input {} saddr {} {} {}\n",
+                     name(to), ipv6_ ? "ip6" : "ip", ip(from), spared, verdict);
 }
 
-void Hosts::block(int from, int to) const { run(drop_rule(from, to)); }
+void Hosts::block(int from, int to, const char* verdict) const { run(rule(from, to, verdict)); }
 
-void Hosts::isolate(int host) const {
+void Hosts::isolate(int host, const char* verdict) const {
   std::string script;
   for (int other = bridge; other < count_; ++other) {
-    if (other != host) script += drop_rule(host, other) + drop_rule(other, host);
+    if (other != host) script += rule(host, other, verdict) + rule(other, host, verdict);
+  }
+  run(script);
+}
+
+void Hosts::black_out(const char* verdict) const {
+  std::string script;
+  for (int from = 0; from < count_; ++from) {
+    for (int to = 0; to < count_; ++to) script += from == to ? "" : rule(from, to, verdict);
   }
   run(script);
 }

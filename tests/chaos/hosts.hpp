@@ -29,18 +29,24 @@ class Hosts {
   /// Goes before a command to run it there.
   Words on(int host) const;
 
-  /// From now on `to` silently drops what comes from `from`.
-  void block(int from, int to) const;
+  // What a firewall does with a packet, in the words of nft.
+  static constexpr const char* drop = "drop";
+  static constexpr const char* reject = "meta l4proto tcp reject with tcp reset";
+
+  /// From now on `to` does that with what comes from `from`.
+  void block(int from, int to, const char* verdict = drop) const;
 
   /// Blocks both ways between `host` and everyone else.
-  void isolate(int host) const;
+  void isolate(int host, const char* verdict = drop) const;
+
+  void black_out(const char* verdict) const;
 
   void heal() const;
 
  private:
   std::string name(int host) const { return prefix_ + std::to_string(host + 1); }
   std::string add_address(int host, const std::string& device) const;
-  std::string drop_rule(int from, int to) const;
+  std::string rule(int from, int to, const char* verdict) const;
   void run(const std::string& script) const;
   void remove() const noexcept;
 

@@ -58,7 +58,7 @@ TEST(Launch, ALateNodeGrowsTheJobAndASignalledOneLeavesIt) {
   job.launch_node(2);
   const int grown = job.await_world(6);
   job[1].signal(SIGTERM);
-  job.expect_exits({1}, 0);
+  job.expect_exits({1}, 1);  // A scheduler would take a 0 for the end of that node's work.
   job.await_world(4, grown);
   job.expect_success_on({0, 2});
   EXPECT_EQ(occurrences(job.output(), "died"), 0);
@@ -72,7 +72,7 @@ TEST(Launch, ASignalToEveryNodeSavesAndStops) {
   for (const int node : {0, 1}) job[node].signal(SIGTERM);
   // The first may have left before the second has its signal.
   EXPECT_EQ(std::max(job[0].wait(), job[1].wait()), 75);
-  EXPECT_THAT((std::vector{job[0].wait(), job[1].wait()}), testing::Each(testing::AnyOf(0, 75)));
+  EXPECT_THAT((std::vector{job[0].wait(), job[1].wait()}), testing::Each(testing::AnyOf(1, 75)));
 
   const std::int64_t saved = job.last_step();
   for (const int node : {0, 1}) job.launch_node(node);

@@ -22,7 +22,7 @@ constexpr regroup_type int32 = REGROUP_INT32;
 
 /// Two ranks, as threads.
 void run_pair(const std::function<void(regroup_job*, regroup_group* world, int rank)>& program) {
-  const regroup::Service service({"127.0.0.1"}, "test");
+  const regroup::Service service({"127.0.0.1"}, "the key of this test");
   const std::string coordinator = "REGROUP_COORDINATOR=" + to_string(service.address());
   const auto member = [&](int rank) {
     const std::array<const char*, 5> settings{coordinator.c_str(),

@@ -94,6 +94,9 @@ void Process::tick() {
   if (coordinator_) coordinator_->tick(world.now());
   if (world.arbiter && world.arbiter->up && reaches_arbiter) {
     coordinator_ ? serve_arbiter() : consult_arbiter();
+  } else if (proposal_ && !world.arbiter.value().charter && world.one_in(8)) {
+    proposal_.reset();  // The folder has not answered in time, so the job forms without it.
+    coordinator_.value().ratify(std::nullopt, world.now());
   }
   if (follower_) follower_->tick(trainer.value().pulse(), world.now());
 }
@@ -210,6 +213,7 @@ void Process::hear(const LinePtr& line, Request request) {
   if (coordinator_ && line->member != MemberId::none) {
     return coordinator_->receive(line->member, std::move(request), now);
   }
+  if (line->member != MemberId::none) return;
   const auto* rejoin = std::get_if<Rejoin>(&request);
   Coordinator::Admission admission =
       Deferral{follower_ && rejoin != nullptr && rejoin->heir_since < follower_->heir_since()};
@@ -252,7 +256,8 @@ void Process::step_down() {
 }
 
 void Process::apply_coordinator_effects() {
-  Effects effects = coordinator_.value().effects();
+  if (coordinator_.value().is_deposed()) return step_down();
+  Effects effects = coordinator_->effects();
   const auto lose_later = [this](MemberId id) {
     after(world.up_to(2ms), [this, id] {
       if (coordinator_) coordinator_->lose(id, "its process ended", world.now());

@@ -48,7 +48,8 @@ class Layouts : public testing::Test {
 
   static float value_of(const Weight& weight) { return *static_cast<float*>(weight.data.data()); }
 
-  SyncOptions options_{.address = fmt::format("127.0.0.1:{}", free_port()), .key = "test"};
+  SyncOptions options_{.address = fmt::format("127.0.0.1:{}", free_port()),
+                       .key = "the key of this test"};
   std::mutex mutex_;
   std::list<Floats> kept_;
 };

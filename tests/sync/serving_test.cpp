@@ -59,7 +59,7 @@ class Serving : public Layouts {
   }
 
   std::list<sync::Server> servers_;
-  EventLoop loop_{"test"};  // It must outlive its connections.
+  EventLoop loop_{"the key of this test"};  // It must outlive its connections.
   std::list<Caller> callers_;
 };
 

@@ -406,8 +406,10 @@ TEST_F(Conversation, ANeighbourIsAskedToKillTheExcluded) {
   EXPECT_EQ(take<Expel>(5).value().member, MemberId{4});
 }
 
-TEST_F(Conversation, ALinkThatIsLostTwiceCostsOneEndEvenIfItsDoorsAnswer) {
-  for (int round = 0; round < 2; ++round) {
+TEST_F(Conversation, ALinkThatKeepsBeingLostCostsOneEndEvenIfItsDoorsAnswer) {
+  constexpr int flaps = 10;  // They cost nothing, as they are over within the timeout.
+  for (int round = 0; round <= flaps; ++round) {
+    if (round == flaps) pass(policy.heartbeat_timeout + 1s, {1, 2, 3, 4});
     report({2}, Fault{Cause::link}, {MemberId{3}});
     report({1, 3, 4});
     for (int surveys = 0; surveys < 2; ++surveys) {
@@ -415,7 +417,8 @@ TEST_F(Conversation, ALinkThatIsLostTwiceCostsOneEndEvenIfItsDoorsAnswer) {
         if (take<Survey>(member)) say(member, Findings{});
       }
     }
-    ASSERT_EQ(decided(), round == 0);
+    ASSERT_EQ(decided(), round < flaps);
+    ASSERT_EQ(last.action, Decision::Action::resume);
   }
   // The decision waits until the evicted member has heard.
   EXPECT_EQ(take<End>(3).value().reason, Reason::evicted);
