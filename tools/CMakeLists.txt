@@ -9,7 +9,8 @@ regroup_program(regroup_cli
           report/clocks.cpp report/history.cpp report/incidents.cpp report/json.cpp
           report/lanes.cpp report/page.cpp report/page_style.cpp report/sources.cpp
           report/timeline.cpp report/wording.cpp report_commands.cpp
-          chaos/director.cpp chaos/footprint.cpp chaos/summary.cpp chaos_command.cpp
+          chaos/cluster.cpp chaos/director.cpp chaos/footprint.cpp chaos/network.cpp
+          chaos/summary.cpp chaos_command.cpp
   LINKS regroup_base regroup_chaos regroup_checkpoint regroup_control regroup_mesh regroup_trace
         CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::httplib)
 set_target_properties(regroup_cli PROPERTIES OUTPUT_NAME regroup)

@@ -12,6 +12,7 @@
 #include "base/foreign_launchers.hpp"
 #include "base/log.hpp"
 #include "base/units.hpp"
+#include "chaos/cluster.hpp"
 #include "checkpoint/store.hpp"
 #include "control/service.hpp"
 
@@ -56,6 +57,19 @@ void check_files(const ChaosArguments& arguments) {
           quote(arguments.expected.string()));
   require(!exists(result) || !equivalent(result, arguments.expected),
           "--result and --expect are the same file");
+}
+
+void choose_kinds(ChaosArguments& arguments) {
+  using chaos::Kind;
+  const bool has_hosts = arguments.hosts > 1;
+  if (has_hosts && !arguments.has_kinds) {
+    arguments.rules.menu.kinds = {
+        {Kind::drop, 2}, {Kind::reject, 2}, {Kind::flap, 1}, {Kind::lose, 1}};
+  }
+  for (const auto& [kind, weight] : arguments.rules.menu.kinds) {
+    require(strikes_hosts(kind) == has_hosts, "{} is for a job {} --hosts", to_string(kind),
+            has_hosts ? "without" : "with");
+  }
 }
 
 /// Not a ScratchFolder, which later jobs would remove.
@@ -103,6 +117,7 @@ int endure(RunArguments job, const chaos::Rules& rules, chaos::Summary& summary)
 /// Runs the job with no fault and its own checkpoint folder, and moves its result to `expected`.
 int run_calmly(const ChaosArguments& arguments, const fs::path& expected, chaos::Summary& summary) {
   RunArguments job = arguments.job;
+  job.workers *= arguments.hosts;
   job.run_dir = expected.parent_path();
   constexpr const char* variable = "REGROUP_CHECKPOINT_DIR";
   const std::string inherited(read_variable(variable));
@@ -161,7 +176,9 @@ int try_job(const ChaosArguments& arguments, chaos::Summary& summary) {
   job.run_dir = summary.run_dir;
   const std::int64_t first_launch = launch_stamp();
   const protocol::Time began = control_time();
-  const int status = endure(job, arguments.rules, summary);
+  const int status = arguments.hosts == 1
+                         ? endure(job, arguments.rules, summary)
+                         : chaos::run_on_hosts(arguments.hosts, job, arguments.rules, summary);
   summary.duration = control_time() - began;
   summary.read_journals(job.run_dir, first_launch);
   if (!summary.findings.empty()) return status;
@@ -181,7 +198,8 @@ int try_job(const ChaosArguments& arguments, chaos::Summary& summary) {
 
 }  // namespace
 
-int run(const ChaosArguments& arguments) {
+int run(ChaosArguments arguments) {
+  choose_kinds(arguments);
   arguments.rules.menu.validate();
   check_files(arguments);
   chaos::Summary summary;

@@ -14,6 +14,8 @@ namespace regroup::tools {
 struct ChaosArguments {
   RunArguments job{.max_restarts = RunArguments::most_restarts};
   chaos::Rules rules;
+  int hosts = 1;
+  bool has_kinds = false;  ///< The user has named them.
   std::optional<std::uint64_t> seed;
   std::filesystem::path result;
   std::filesystem::path expected;
@@ -21,6 +23,6 @@ struct ChaosArguments {
   std::vector<std::string> typed;  ///< The whole command line.
 };
 
-int run(const ChaosArguments& arguments);
+int run(ChaosArguments arguments);
 
 }  // namespace regroup::tools

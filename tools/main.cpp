@@ -12,6 +12,7 @@
 #include "base/options.hpp"
 #include "base/posix.hpp"
 #include "base/units.hpp"
+#include "chaos/network.hpp"
 #include "chaos_command.hpp"
 #include "checkpoint_command.hpp"
 #include "coordinator_command.hpp"
@@ -154,11 +155,16 @@ void add_chaos(CLI::App& app, Action& action, std::vector<std::string> typed) {
   add_integer(command, "--faults", arguments.rules.faults, 1, INT_MAX,
               "The most to fire (default: until the job ends)");
   add_text(command, "--kinds", "Which, with weights, as in kill:3,bitflip (default: all)",
-           [&menu](const std::string& text) { menu.kinds = chaos::parse_kinds(text); })
+           [&menu, &arguments](const std::string& text) {
+             menu.kinds = chaos::parse_kinds(text);
+             arguments.has_kinds = true;
+           })
       ->type_name("LIST");
   add_text(command, "--at", "Named points, and 'random' for signals from outside (default: all)",
            [&menu](const std::string& text) { menu.moments = chaos::parse_moments(text); })
       ->type_name("LIST");
+  add_integer(command, "--hosts", arguments.hosts, 1, chaos::Network::max_hosts,
+              "Runs -n workers on each of that many make-believe hosts, and strikes their network");
   add_integer(command, "--every", menu.every, 1, 1'000'000,
               "Steps of calm between bursts, on average (default 10)");
   add_integer(command, "--burst", menu.burst, 1, chaos::Menu::largest_burst,

@@ -24,6 +24,17 @@ std::string rank_is_taken(Rank rank) {
 
 }  // namespace
 
+Effects&& Effects::spelt_out() && {
+  for (auto& [to, order] : std::exchange(orders, {})) {
+    if (to != MemberId::none) {
+      orders.emplace_back(to, std::move(order));
+      continue;
+    }
+    for (const MemberId founder : founders) orders.emplace_back(founder, order);
+  }
+  return std::move(*this);
+}
+
 Coordinator::Admission Coordinator::join(Hello hello, Time now) {
   now_ = now;
   const auto refuse = [&](const std::string& why) {

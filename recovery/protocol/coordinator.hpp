@@ -28,13 +28,18 @@ struct Effects {
   std::vector<trace::Event> events;  ///< For the journal.
   /// Excluded while they may still be running. For each that it kills, the driver calls lose().
   std::vector<Peer> kills;
+  /// One for no member is for all of `founders`: the first view is too large to copy for each.
   std::vector<std::pair<MemberId, Order>> orders;
+  std::vector<MemberId> founders;
   /// Doors to knock at. The driver calls lose() for one that its own machine refuses, and
   /// note_refusal() for one that another does.
   std::map<MemberId, std::string> probes;
   /// For the arbiter. The driver calls ratify() once that has it, or drops the coordinator.
   std::optional<Charter> proposal;
   std::vector<Note> notes;
+
+  /// For a driver that would rather have an order for each founder.
+  Effects&& spelt_out() &&;
 };
 
 /// Decides who is in the job. It is not on a step's path: while all is well it only hears

@@ -96,9 +96,10 @@ void Coordinator::found() {
   for (const Rank rank : absent_founders_) {
     interrupt({Cause::died, 0, MemberId::none, rank, "it was gone before the job had formed"});
   }
-  const Decision start{.action = Decision::Action::start, .delta = delta_between(nullptr, view_)};
+  send(MemberId::none,
+       Decision{.action = Decision::Action::start, .delta = delta_between(nullptr, view_)});
   for (const auto& [id, member] : members_) {
-    send(id, member.participant ? Order(start) : Order(introduction()));
+    member.participant ? effects_.founders.push_back(id) : send(id, introduction());
   }
 }
 

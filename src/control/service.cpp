@@ -279,14 +279,19 @@ void Service::probe(MemberId id, const std::string& door, Duration patience) {
 
 /// The host hears last. It may die of what it does next, and take this thread with it, and the
 /// others can take over only a job that they know of.
-void Service::send(const std::vector<std::pair<MemberId, Order>>& orders) {
+void Service::send(const Effects& effects) {
   for (const bool to_host : {false, true}) {
-    for (const auto& [id, order] : orders) {
-      const auto found = members_.find(id);
-      if (found == members_.end() || found->second->is_host != to_host) continue;
-      found->second->connection->send(wire::encode(order));
-      // Left open, as its hanging up shows that it has heard.
-      if (std::holds_alternative<End>(order)) found->second->expires = control_time() + idle_time;
+    for (const auto& [to, order] : effects.orders) {
+      std::string text;
+      for (const MemberId id :
+           to == MemberId::none ? std::span(effects.founders) : std::span(&to, 1)) {
+        const auto found = members_.find(id);
+        if (found == members_.end() || found->second->is_host != to_host) continue;
+        if (text.empty()) text = wire::encode(order);
+        found->second->connection->send(text);
+        // Left open, as its hanging up shows that it has heard.
+        if (std::holds_alternative<End>(order)) found->second->expires = control_time() + idle_time;
+      }
     }
   }
 }
@@ -336,7 +341,7 @@ void Service::apply_effects() {
   for (const auto& [alarming, text] : effects.notes) {
     if (!silenced_) log::write(alarming ? log::Level::warning : log::Level::info, text);
   }
-  send(effects.orders);
+  send(effects);
   for (const auto& [id, door] : effects.probes) probe(id, door, policy.value().heartbeat_timeout);
   if (effects.proposal) consult_arbiter(std::move(*effects.proposal));
   if (elector_ == nullptr) return;

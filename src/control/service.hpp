@@ -105,7 +105,7 @@ class Service {
   Duration tick();
   void post(std::function<void(protocol::Coordinator&)> event);
   void apply_effects();
-  void send(const std::vector<std::pair<MemberId, protocol::Order>>& orders);
+  void send(const protocol::Effects& effects);
   void record(std::vector<trace::Event> events);
   void probe(MemberId id, const std::string& door, Duration patience);
 

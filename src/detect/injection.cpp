@@ -22,9 +22,9 @@ namespace {
 
 constexpr std::size_t most_injections = 4096;
 
-constexpr std::array kind_names{"kill",  "crash", "freeze",  "hang",   "slow",
-                                "abort", "leave", "bitflip", "poison", "diverge",
-                                "throw", "pause", "preempt", "orphan"};
+constexpr std::array kind_names{"kill",    "crash",   "freeze", "hang",    "slow",  "abort",
+                                "leave",   "bitflip", "poison", "diverge", "throw", "pause",
+                                "preempt", "orphan",  "drop",   "reject",  "flap",  "lose"};
 constexpr std::array point_names{"join",   "start",      "compute", "collective", "vote",
                                  "voted",  "update",     "commit",  "publish",    "section",
                                  "report", "decided",    "donate",  "receive",    "repaired",
@@ -210,9 +210,7 @@ void Injector::fire(const Injection& injection) const {
     case Kind::poison:
     case Kind::diverge: hooks_.damage(injection); break;
     case Kind::exception: throw std::runtime_error("an injected exception");
-    case Kind::pause:
-    case Kind::preempt:
-    case Kind::orphan: break;
+    default: REGROUP_CHECK(strikes_the_job(injection.kind));
   }
 }
 

@@ -58,6 +58,11 @@ struct Injection {
     pause,
     preempt,
     orphan,
+    // These need `regroup chaos --hosts`.
+    drop,
+    reject,
+    flap,
+    lose,
   };
 
   std::string text;
@@ -91,6 +96,8 @@ constexpr bool damages_state(Injection::Kind kind) {
 }
 
 constexpr bool strikes_the_job(Injection::Kind kind) { return kind >= Injection::Kind::pause; }
+
+constexpr bool strikes_hosts(Injection::Kind kind) { return kind >= Injection::Kind::drop; }
 
 constexpr bool costs_the_member(Injection::Kind kind) {
   return !strikes_the_job(kind) && !damages_state(kind) && kind != Injection::Kind::abort &&

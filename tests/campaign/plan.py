@@ -9,11 +9,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_TREE", ROOT / "build"))
 
-SEEDS = range(1, 511)
+SEEDS = range(1, 531)
 # From this seed on, jobs have only a few steps, so that faults meet their start and their end.
 FIRST_BRIEF = 251
 # From this one on, they are long again, and their faults are those that end a job or seem to.
 FIRST_ENDING = 451
+# From this one on, they run on several hosts, whose network fails. That needs root.
+FIRST_ON_HOSTS = 511
 # The first seeds are long jobs, in which one worker survives every fault.
 # That over UCX is longer, as its memory takes a thousand recoveries to level off.
 FLATNESS = {1: ("auto", 1320), 2: ("ucx", 4000)}
@@ -126,9 +128,24 @@ def ending_job(seed: int) -> Job:
     return Job(seed, program, ranks, mesh, transport, EVERY_STRATEGY, command, flags, model, quirks)
 
 
+def job_on_hosts(seed: int) -> Job:
+    dice = random.Random(seed)
+    hosts, mesh = dice.choice([2, 3, 3, 4]), dice.choice(["", "", "tp"]).split()
+    workers = 2 if mesh else dice.choice([1, 2, 2])
+    command = words(BUILD / "tests/bin/chaos_worker", "--steps", 1200)
+    command += words("--elements", dice.choice([8000, 40_000]), "--tp", model_size(mesh))
+    flags = words("--hosts", hosts, "--faults", 18, "--every", 2, "--heartbeat-timeout", "1s")
+    quirks = words("--short-step-ms", 40, "--step-ms", 5)
+    program = f"chaos_worker on {hosts} hosts"
+    model = model_size(mesh)
+    return Job(seed, program, workers, mesh, "ucx", EVERY_STRATEGY, command, flags, model, quirks)
+
+
 def draw(seed: int) -> Job:
     if seed in FLATNESS:
         return flatness_job(seed)
+    if seed >= FIRST_ON_HOSTS:
+        return job_on_hosts(seed)
     if seed >= FIRST_ENDING:
         return ending_job(seed)
     if seed % 20 == 3 and seed // 20 < len(TORCH_JOBS):

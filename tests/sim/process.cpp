@@ -257,7 +257,7 @@ void Process::step_down() {
 
 void Process::apply_coordinator_effects() {
   if (coordinator_.value().is_deposed()) return step_down();
-  Effects effects = coordinator_->effects();
+  Effects effects = coordinator_->effects().spelt_out();
   const auto lose_later = [this](MemberId id) {
     after(world.up_to(2ms), [this, id] {
       if (coordinator_) coordinator_->lose(id, "its process ended", world.now());

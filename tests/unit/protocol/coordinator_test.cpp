@@ -34,7 +34,7 @@ class Conversation : public testing::Test {
   }
 
   void collect() {
-    Effects effects = coordinator.effects();
+    Effects effects = coordinator.effects().spelt_out();
     orders.insert(orders.end(), effects.orders.begin(), effects.orders.end());
     if (effects.proposal) proposal = effects.proposal;
   }

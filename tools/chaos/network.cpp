@@ -1,0 +1,127 @@
+#include "chaos/network.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sched.h>
+#include <spawn.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+
+#include "base/check.hpp"
+
+namespace regroup::tools::chaos {
+namespace {
+
+constexpr const char* needs = "--hosts needs root, iproute2 and nftables";
+
+Fd present_namespace() { return Fd(::open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC)); }
+
+Fd enter_new_namespace() {
+  require(::unshare(CLONE_NEWNET) == 0, "{}: {}", needs, std::strerror(errno));
+  return present_namespace();
+}
+
+void enter(const Fd& place) { REGROUP_CHECK(::setns(place.get(), CLONE_NEWNET) == 0); }
+
+std::string path_of(const Fd& fd) { return fmt::format("/proc/{}/fd/{}", ::getpid(), fd.get()); }
+
+}  // namespace
+
+Network::Network(int hosts) : home_(present_namespace()) {
+  for (int host = 0; host < hosts; ++host) hosts_.push_back(enter_new_namespace());
+  switch_ = enter_new_namespace();
+  std::string script = "ip link set lo up; ip link add switch up type bridge\n";
+  script += fmt::format("ip address add {}/24 dev switch\n", ip(max_hosts));
+  for (int host = 0; host < hosts; ++host) {
+    script += fmt::format("ip link add port{} up master switch type veth peer name wire netns {}\n",
+                          host, path_of(hosts_[host]));
+  }
+  run(switch_, script);
+  for (int host = 0; host < hosts; ++host) {
+    run(hosts_[host],
+        fmt::format("ip link set lo up; ip link set wire up; ip address add {}/24 dev wire\n"
+                    "nft 'add table ip faults; add chain ip faults input "
+                    "{{ type filter hook input priority 0; }}'",
+                    ip(host)));
+  }
+}
+
+Network::~Network() {
+  for (int host = 0; host < std::ssize(hosts_); ++host) switch_off(host);
+  enter(home_);
+}
+
+std::string Network::ip(int host) { return fmt::format("10.77.0.{}", host + 1); }
+
+int Network::start(int host, std::span<const std::string> command) const {
+  return start(hosts_.at(host), command);
+}
+
+int Network::start(const Fd& place, std::span<const std::string> command) const {
+  std::vector<char*> argv;
+  for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
+  argv.push_back(nullptr);
+  sigset_t none;
+  sigemptyset(&none);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &none);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+  int pid = 0;
+  enter(place);
+  const int error = posix_spawnp(&pid, argv[0], nullptr, &attributes, argv.data(), environ);
+  enter(switch_);
+  posix_spawnattr_destroy(&attributes);
+  errno = error;
+  if (error != 0) throw_errno("cannot run " + command.front());
+  return pid;
+}
+
+void Network::run(const Fd& place, const std::string& script) const {
+  const std::array<std::string, 3> shell{"sh", "-ec", "PATH=$PATH:/usr/sbin:/sbin\n" + script};
+  int status = 0;
+  ::waitpid(start(place, shell), &status, 0);
+  require(status == 0, "{}, and one of them has failed", needs);
+}
+
+void Network::block(std::span<const Path> paths, bool rejects) const {
+  std::vector<std::string> rules(hosts_.size());
+  // Resets pass, or nobody would hear of a rejection.
+  const char* verdict = rejects ? "tcp flags & rst == 0 reject with tcp reset" : "drop";
+  for (const auto& [from, to] : paths) {
+    rules[to] += fmt::format("add rule ip faults input ip saddr {} {};", ip(from), verdict);
+  }
+  for (std::size_t host = 0; host < hosts_.size(); ++host) {
+    if (!rules[host].empty()) run(hosts_[host], fmt::format("nft '{}'", rules[host]));
+  }
+}
+
+void Network::heal() const {
+  for (const Fd& host : hosts_) run(host, "nft flush chain ip faults input");
+}
+
+/// Only what this process has started, and its offspring, can be in that namespace.
+void Network::switch_off(int host) const {
+  struct stat wanted {};
+  if (::fstat(hosts_[host].get(), &wanted) != 0) return;
+  // Stopped processes start no others, so the second look finds them all.
+  for (const int signal : {SIGSTOP, SIGSTOP, SIGKILL}) {
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc", error)) {
+      const int pid = std::atoi(entry.path().filename().c_str());
+      struct stat found {};
+      if (pid > 0 && pid != ::getpid() && ::stat((entry.path() / "ns/net").c_str(), &found) == 0 &&
+          found.st_dev == wanted.st_dev && found.st_ino == wanted.st_ino) {
+        ::kill(pid, signal);
+      }
+    }
+  }
+}
+
+}  // namespace regroup::tools::chaos
