@@ -8,6 +8,7 @@
 #include <asio/ip/udp.hpp>
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
+#include <deque>
 #include <list>
 #include <optional>
 
@@ -28,6 +29,7 @@ using Failure = Connection::Failure;
 
 constexpr std::size_t most_unsent_bytes = std::size_t{256} << 20;
 constexpr std::size_t most_handshake_bytes = 16384;
+constexpr std::size_t most_encrypted_bytes = 16384;
 constexpr Duration drain_time = 500ms;
 constexpr Duration handshake_time = 10s;
 
@@ -118,11 +120,12 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     handlers_ = std::make_shared<Handlers>(std::move(handlers));
   }
 
-  void send(std::string message) override {
+  void send_shared(std::string head, Text body) override {
     if (closed_) return;
-    if (!proven()) return held_.push_back(std::move(message));
-    if (queued_.size() <= most_unsent_bytes) return put(message);
-    fail_soon("it does not read");
+    if (unsent_bytes_ > most_unsent_bytes) return fail_soon("it does not read");
+    unsent_bytes_ += body->size();
+    unsent_.push_back({std::move(head), std::move(body)});
+    if (sending_.empty()) write();
   }
 
   void close() override {
@@ -149,6 +152,12 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   }
 
  private:
+  struct Unsent {
+    std::string head;
+    Text body;
+    std::size_t taken = 0;
+  };
+
   bool proven() const { return is_proven_; }
 
   void begin(const tcp::endpoint& to, const std::error_code& error) {
@@ -189,19 +198,19 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     if (closed_) return;
     TlsSession& tls = tls_.value();
     const std::string text = tls.receive(bytes);
-    flush();
     if (!proven()) handshake_bytes_ += bytes.size();
     const bool is_established = tls.state() == TlsSession::State::established;
     if (tls.state() == TlsSession::State::failed ||
         (!is_established && handshake_bytes_ > most_handshake_bytes)) {
+      if (sending_.empty()) write();  // The alert.
       return proven() ? fail(Failure::broken, "its bytes were altered on the way")
                       : fail(Failure::foreign, "it is another job's, or has another key");
     }
     if (is_established && !std::exchange(is_proven_, true)) {
       timer_.cancel();
-      for (const std::string& message : std::exchange(held_, {})) put(message);
       if (on_verdict_) std::exchange(on_verdict_, nullptr)(true);
     }
+    if (sending_.empty()) write();
     split(text);
   }
 
@@ -218,34 +227,44 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     }
   }
 
-  void put(const std::string& message) {
-    tls_.value().send(message + '\n');
-    flush();
-  }
-
-  void flush() {
-    tls_.value().take_output(queued_);
-    if (sending_.empty()) write();
-  }
-
-  void write() {
-    std::error_code error;
-    if (sending_.empty()) std::swap(sending_, queued_);
-    if (sending_.empty()) {
-      if (closed_) socket_.shutdown(tcp::socket::shutdown_send, error);
-      return;
+  /// Only as much as the socket may take, so that a long message is not copied whole.
+  void encrypt_more() {
+    if (!tls_) return;
+    std::string text;
+    while (proven() && !unsent_.empty() && text.size() < most_encrypted_bytes) {
+      auto& [head, body, taken] = unsent_.front();
+      const std::size_t bytes = std::min(body->size() - taken, most_encrypted_bytes);
+      text.append(std::exchange(head, {}))
+          .append(*body, std::exchange(taken, taken + bytes), bytes);
+      unsent_bytes_ -= bytes;
+      if (taken < body->size()) break;
+      text += '\n';
+      unsent_.pop_front();
     }
-    // What fits leaves before this returns: the process may be about to die.
-    const ssize_t sent = ::send(socket_.native_handle(), sending_.data(), sending_.size(),
-                                MSG_DONTWAIT | MSG_NOSIGNAL);
-    // A failed write is left for the reader to report, after what the peer last said.
-    if (sent < 0 && errno != EAGAIN && errno != EINTR) return;
-    sending_.erase(0, std::max<ssize_t>(sent, 0));
-    if (sending_.empty()) return write();
-    socket_.async_wait(tcp::socket::wait_write,
-                       [self = shared_from_this()](std::error_code stopped) {
-                         if (!stopped) self->write();
-                       });
+    if (!text.empty()) tls_->send(text);
+    tls_->take_output(sending_);
+  }
+
+  /// What fits leaves before this returns: the process may be about to die.
+  void write() {
+    if (sending_.empty()) encrypt_more();
+    while (!sending_.empty()) {
+      const ssize_t sent = ::send(socket_.native_handle(), sending_.data(), sending_.size(),
+                                  MSG_DONTWAIT | MSG_NOSIGNAL);
+      // A failed write is left for the reader to report, after what the peer last said.
+      if (sent < 0 && errno != EAGAIN && errno != EINTR) return;
+      sending_.erase(0, std::max<ssize_t>(sent, 0));
+      if (!sending_.empty()) {
+        return socket_.async_wait(tcp::socket::wait_write,
+                                  [self = shared_from_this()](std::error_code stopped) {
+                                    if (!stopped) self->write();
+                                  });
+      }
+      encrypt_more();
+    }
+    sending_.shrink_to_fit();
+    std::error_code ignored;
+    if (closed_) socket_.shutdown(tcp::socket::shutdown_send, ignored);
   }
 
   void fail(Failure failure, const std::string& why) {
@@ -289,9 +308,9 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   bool closed_ = false;
   std::array<char, 16384> chunk_{};
   std::string partial_;
-  std::vector<std::string> held_;
-  std::string sending_;
-  std::string queued_;
+  std::deque<Unsent> unsent_;
+  std::size_t unsent_bytes_ = 0;
+  std::string sending_;  ///< Encrypted.
 };
 
 }  // namespace

@@ -25,6 +25,8 @@ class Connection {
     foreign,  ///< Whoever listens there is not of this job.
   };
 
+  using Text = std::shared_ptr<const std::string>;
+
   struct Handlers {
     std::function<void(std::string_view message)> message;
     std::function<void(Failure, const std::string& why)> closed;  ///< Not called after close().
@@ -36,7 +38,12 @@ class Connection {
   virtual void start(Handlers handlers) = 0;
 
   /// Never blocks. A peer that lets too much pile up is dropped.
-  virtual void send(std::string message) = 0;
+  void send(std::string message) {
+    send_shared({}, std::make_shared<const std::string>(std::move(message)));
+  }
+
+  /// One message, of `head` and then `body`, which many connections may be sending.
+  virtual void send_shared(std::string head, Text body) = 0;
 
   /// Stops the handlers, and hangs up once what was sent has left.
   virtual void close() = 0;

@@ -90,16 +90,16 @@ bool Line::attach(std::shared_ptr<Connection> connection, std::uint64_t confirme
                         connection_.reset();
                         if (failure == Failure::closed) fail(failure, why);
                       }});
-  for (const std::string& message : unconfirmed_) {
-    connection_->send(fmt::format("{} {}", received_, message));
+  for (const auto& [head, body] : unconfirmed_) {
+    connection_->send_shared(fmt::format("{} {}", received_, head), body);
   }
   return true;
 }
 
-void Line::send(std::string message) {
+void Line::send_shared(std::string head, Text body) {
   if (is_closed_) return;
-  if (connection_) connection_->send(fmt::format("{} {}", received_, message));
-  unconfirmed_.push_back(std::move(message));
+  if (connection_) connection_->send_shared(fmt::format("{} {}", received_, head), body);
+  unconfirmed_.emplace_back(std::move(head), std::move(body));
 }
 
 void Line::hear(std::string_view text) {

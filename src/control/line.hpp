@@ -39,7 +39,7 @@ class Line final : public Connection, public std::enable_shared_from_this<Line> 
   void answer(std::shared_ptr<Connection> connection, const Greeting& greeting);
 
   void start(Handlers handlers) override { handlers_ = std::move(handlers); }
-  void send(std::string message) override;
+  void send_shared(std::string head, Text body) override;
   void close() override;
   void reset() override;
   bool is_stalled() const override { return !connection_ || connection_->is_stalled(); }
@@ -59,7 +59,7 @@ class Line final : public Connection, public std::enable_shared_from_this<Line> 
   bool is_closed_ = false;
   std::uint64_t received_ = 0;
   std::uint64_t confirmed_ = 0;
-  std::deque<std::string> unconfirmed_;
+  std::deque<std::pair<std::string, Text>> unconfirmed_;
 
   // The caller's.
   EventLoop* loop_ = nullptr;

@@ -282,13 +282,13 @@ void Service::probe(MemberId id, const std::string& door, Duration patience) {
 void Service::send(const Effects& effects) {
   for (const bool to_host : {false, true}) {
     for (const auto& [to, order] : effects.orders) {
-      std::string text;
+      Connection::Text text;
       for (const MemberId id :
            to == MemberId::none ? std::span(effects.founders) : std::span(&to, 1)) {
         const auto found = members_.find(id);
         if (found == members_.end() || found->second->is_host != to_host) continue;
-        if (text.empty()) text = wire::encode(order);
-        found->second->connection->send(text);
+        if (!text) text = std::make_shared<const std::string>(wire::encode(order));
+        found->second->connection->send_shared({}, text);
         // Left open, as its hanging up shows that it has heard.
         if (std::holds_alternative<End>(order)) found->second->expires = control_time() + idle_time;
       }

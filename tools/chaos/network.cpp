@@ -60,7 +60,11 @@ Network::~Network() {
 std::string Network::ip(int host) { return fmt::format("10.77.0.{}", host + 1); }
 
 int Network::start(int host, std::span<const std::string> command) const {
-  return start(hosts_.at(host), command);
+  // UCX looks for its devices in /sys, which shows those of whoever has mounted it.
+  std::vector<std::string> words{
+      "unshare", "--mount", "sh", "-ec", R"(mount -t sysfs sysfs /sys; exec "$@")", "sh"};
+  words.insert(words.end(), command.begin(), command.end());
+  return start(hosts_.at(host), words);
 }
 
 int Network::start(const Fd& place, std::span<const std::string> command) const {
