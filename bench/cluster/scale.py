@@ -142,7 +142,7 @@ def measure_training(hosts: int) -> list[object]:
 def measure(ranks: int) -> None:
     """In namespaces of its own."""
     hosts = ranks // RANKS_A_HOST
-    script = "mount -t tmpfs tmpfs /run; ip link add switch up type bridge\n"
+    script = "mount -t tmpfs tmpfs /run; ip link set lo up; ip link add switch up type bridge\n"
     for host in range(hosts):
         script += f"""ip netns add h{host}
             ip link add p{host} up master switch type veth peer name wire netns h{host}

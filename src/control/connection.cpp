@@ -30,8 +30,12 @@ using Failure = Connection::Failure;
 constexpr std::size_t most_unsent_bytes = std::size_t{256} << 20;
 constexpr std::size_t most_handshake_bytes = 16384;
 constexpr std::size_t most_encrypted_bytes = 16384;
+/// One connection sends no more before the loop serves the others.
+constexpr std::size_t most_bytes_a_turn = std::size_t{96} << 10;
 constexpr Duration drain_time = 500ms;
 constexpr Duration handshake_time = 10s;
+/// A caller has at least this long to prove the key, however many others are waiting.
+constexpr Duration least_handshake_time = 250ms;
 
 /// Port 0 if the host is not numeric, which no connection survives.
 tcp::endpoint endpoint_of(const Address& address) {
@@ -151,6 +155,8 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
            std::max(info.tcpi_retransmits, info.tcpi_probes) >= 2;
   }
 
+  Duration age() const { return std::chrono::steady_clock::now() - made_; }
+
  private:
   struct Unsent {
     std::string head;
@@ -248,19 +254,21 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   /// What fits leaves before this returns: the process may be about to die.
   void write() {
     if (sending_.empty()) encrypt_more();
-    while (!sending_.empty()) {
+    for (std::size_t turn = 0; !sending_.empty();) {
       const ssize_t sent = ::send(socket_.native_handle(), sending_.data(), sending_.size(),
                                   MSG_DONTWAIT | MSG_NOSIGNAL);
       // A failed write is left for the reader to report, after what the peer last said.
       if (sent < 0 && errno != EAGAIN && errno != EINTR) return;
       sending_.erase(0, std::max<ssize_t>(sent, 0));
-      if (!sending_.empty()) {
+      const bool is_full = !sending_.empty();
+      if (!is_full) encrypt_more();
+      turn += std::max<ssize_t>(sent, 0);
+      if (is_full || (turn >= most_bytes_a_turn && !sending_.empty())) {
         return socket_.async_wait(tcp::socket::wait_write,
                                   [self = shared_from_this()](std::error_code stopped) {
                                     if (!stopped) self->write();
                                   });
       }
-      encrypt_more();
     }
     sending_.shrink_to_fit();
     std::error_code ignored;
@@ -295,6 +303,7 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     if (on_verdict_) std::exchange(on_verdict_, nullptr)(false);
   }
 
+  const std::chrono::steady_clock::time_point made_ = std::chrono::steady_clock::now();
   tcp::socket socket_;
   std::optional<ForkGuard> guard_;
   asio::steady_timer timer_;
@@ -376,6 +385,10 @@ struct EventLoop::Impl {
   void accept(Listener& listener) {
     if (!listener.acceptor.is_open()) return;
     const auto again = [this, &listener](std::error_code = {}) { accept(listener); };
+    if (strangers.size() >= most_strangers && strangers.front()->age() < least_handshake_time) {
+      listener.pause.expires_after(1ms);  // The next callers wait in the kernel's backlog.
+      return listener.pause.async_wait(again);
+    }
     auto caller = std::make_shared<TcpConnection>(context, tls(), TlsSession::Role::server);
     const std::error_code error = caller->accept(listener.acceptor);
     if (!error) challenge(listener, std::move(caller));

@@ -70,7 +70,8 @@ TlsContext::TlsContext(std::string_view job_key)
     : secret_(hmac(job_key, "control")), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
   SSL_CTX* context = context_.get();
   REGROUP_CHECK(context != nullptr && SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
-                SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1);
+                SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1 &&
+                SSL_CTX_set1_groups_list(context, "X25519:P-256") == 1);
   SSL_CTX_set_psk_use_session_callback(context, offer_key);
   SSL_CTX_set_psk_find_session_callback(context, find_key);
   SSL_CTX_set_num_tickets(context, 0);

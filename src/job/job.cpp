@@ -20,8 +20,9 @@ StateEntry entry_for(std::string name, Buffer memory, Protection protection) {
 
 Job Job::join(const Options& options) {
   validate(options);
-  // Two peers that connect to each other at the same time have two sockets for a while.
-  require_descriptors(32 + 2 * options.world_size, "to join the job");
+  // Two peers that connect to each other at the same time have two sockets for a while. In a large
+  // job a rank connects to only a few of the others.
+  require_descriptors(32 + 2 * std::min(options.world_size, 64), "to join the job");
   auto impl = std::make_unique<Impl>(options);
   impl->join();
   return Job(std::move(impl));

@@ -299,5 +299,17 @@ TEST_F(Cluster, ALinkBrokenOneWayBetweenTwoWorkersEvictsOne) {
   EXPECT_EQ(job_.worlds(), (std::vector{3, 2}));
 }
 
+TEST_F(Cluster, ChaosOnHostsAndLinksChangesNoBit) {
+  Scenario job({.program = worker(400), .quirks = {"--short-step-ms", "40", "--step-ms", "5"}});
+  Process& command = job.start(
+      Words{program("regroup"), "chaos", "--seed", "1", "--hosts", "3", "-n", "1", "--faults", "5",
+            "--every", "2", "--heartbeat-timeout", "1s", "--result", "result", "--json", "--"} +
+          job.config.program + job.config.quirks,
+      {{"TMPDIR", job.folder().path()}});
+  EXPECT_EQ(command.wait(), 0);
+  EXPECT_THAT(command.output(), HasSubstr(R"("fired":5)"));
+  job.expect_reference_result();
+}
+
 }  // namespace
 }  // namespace regroup::chaos

@@ -10,6 +10,12 @@ for name in set(os.environ) - set(clean_environment()):
     del os.environ[name]
 
 
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path_factory, monkeypatch):
+    """A job that has to save makes a checkpoint folder in the current one."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture
 def alone():
     """Leaves whatever job of one rank the test has joined."""

@@ -15,7 +15,7 @@ bug(takes_office_without_the_silent takeover.cpp
 bug(takes_office_unvouched takeover.cpp "missing_.empty() && is_vouched_for()" "missing_.empty()")
 bug(ignores_a_later_decision takeover.cpp "if (rejoin.view > last_.view.stamp())" "if (false)")
 bug(resends_a_decision_as_new convene.cpp "Decision own = missed" "Decision own = last")
-bug(forgets_an_unanswered_report follower.cpp "if (report_) effects_" "if (false) effects_")
+bug(forgets_an_unanswered_report follower.cpp "if (report_) emit(" "if (false) emit(")
 bug(skips_the_arbiter decide.cpp "if (is_ratified(ready->decision))" "if (true)")
 bug(evicts_before_surveying links.cpp "if (due.empty()) {" "if (false) {")
 

@@ -232,23 +232,25 @@ class Cluster {
     if (!is_over()) start(host);
   }
 
-  /// A node that the last fault has put out of the job may never have come back.
-  int conclude() {
-    const auto has_finished = [&] { return std::ranges::count(nodes_, 0, &Node::status) > 0; };
-    const auto is_excused = [&](int host) { return struck_.contains(host) && has_finished(); };
-    const Clock::time_point deadline = Clock::now() + rules_.patience;
-    for (int host = 0; host < hosts() && summary_.findings.empty(); ++host) {
-      const Node& node = nodes_[host];
-      // The first to finish may have been quicker than those with the rest of its work.
-      const auto is_gone = [&] { return node.status || node.launcher == 0; };
-      while (!is_gone() && Clock::now() < deadline && summary_.findings.empty()) {
-        watch();
-        if (is_excused(host) && !finished_at_) finished_at_ = Clock::now();
-        if (finished_at_ && is_excused(host) &&
-            Clock::now() > *finished_at_ + options_.heartbeat_timeout)
-          break;
-      }
+  /// Whether the job has finished while the last fault may have kept that node out of it.
+  bool is_excused(int host) const {
+    return struck_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
+  }
+
+  /// A node that is left out would wait for a job that has ended, so it gets only a moment.
+  void await_exit(int host, Clock::time_point deadline) {
+    const Node& node = nodes_[host];
+    while (!node.status && node.launcher != 0 && Clock::now() < deadline &&
+           summary_.findings.empty()) {
+      watch();
+      if (is_excused(host))
+        deadline = std::min(deadline, Clock::now() + options_.heartbeat_timeout);
     }
+  }
+
+  int conclude() {
+    const Clock::time_point deadline = Clock::now() + rules_.patience;
+    for (int host = 0; host < hosts(); ++host) await_exit(host, deadline);
     for (int host = 0; host < hosts() && summary_.findings.empty(); ++host) {
       const std::optional<int> status = nodes_[host].status;
       if (status == 0 || is_excused(host)) continue;
@@ -269,7 +271,6 @@ class Cluster {
   sigset_t interrupts_{};
   Options options_;
   std::set<int> struck_;  ///< Until the job is whole again.
-  std::optional<Clock::time_point> finished_at_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <map>
 
 #include "base/units.hpp"
@@ -328,6 +329,18 @@ TEST_F(Environment, NamesTheVariableThatItCannotRead) {
               AllOf(HasSubstr("255"), Not(HasSubstr("secret"))));
   EXPECT_THAT(refusal_of({"REGROUP_JOB_KEY=secret"}),
               AllOf(HasSubstr("needs 16 or more"), Not(HasSubstr("secret"))));
+}
+
+TEST_F(Environment, ReadsAKeyFileAsEditorsSaveIt) {
+  const std::string path = testing::TempDir() + "key-" + std::to_string(::getpid());
+  const std::string key = "0123456789abcdef";
+  for (const std::string& saved : {key, key + "\n", key + "\r\n", "\xef\xbb\xbf" + key + "\r\n"}) {
+    std::ofstream(path) << saved;
+    EXPECT_EQ(read({"REGROUP_JOB_KEY_FILE=" + path}).job_key, key);
+  }
+  std::ofstream(path) << "\xff\xfe" << key;
+  EXPECT_THAT(refusal_of({"REGROUP_JOB_KEY_FILE=" + path}), HasSubstr("byte-order mark"));
+  std::filesystem::remove(path);
 }
 
 TEST_F(Environment, RefusesOptionsThatContradictEachOther) {

@@ -12,11 +12,19 @@
 #include <filesystem>
 
 #include "transport/descriptors.hpp"
+#include "transport/ucx_library.hpp"
 
 namespace regroup::transport {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+TEST(InheritedTransports, LoseSharedMemoryAndKeepTheRest) {
+  EXPECT_EQ(without_shared_memory("rc,sm,cuda_copy"), "rc,cuda_copy");
+  EXPECT_EQ(without_shared_memory(" TCP, posix,sysv,cma"), "tcp");
+  EXPECT_EQ(without_shared_memory("^ud"), "^ud,sm");
+  for (const char* list : {"all", "sm,self", ""}) EXPECT_EQ(without_shared_memory(list), "^sm");
+}
 
 class SilentPeer : public testing::Test {
  protected:
