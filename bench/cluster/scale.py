@@ -20,6 +20,7 @@ BIN = ROOT / "build/bin"
 RANKS_A_HOST = 8
 VOTES = 100
 STEPS = 7
+MTU = 65000  # So that a TCP segment is a message, unless the message is larger.
 PATIENCE_S = 600
 ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -145,8 +146,8 @@ def measure(ranks: int) -> None:
     script = "mount -t tmpfs tmpfs /run; ip link set lo up; ip link add switch up type bridge\n"
     for host in range(hosts):
         script += f"""ip netns add h{host}
-            ip link add p{host} up master switch type veth peer name wire netns h{host}
-            ip -n h{host} link set lo up; ip -n h{host} link set wire up
+            ip link add p{host} up mtu {MTU} master switch type veth peer name wire netns h{host}
+            ip -n h{host} link set lo up; ip -n h{host} link set wire up mtu {MTU}
             ip -n h{host} address add 10.77.0.{host + 1}/24 dev wire\n"""
     shell(script)
     with tempfile.TemporaryDirectory() as folder:
