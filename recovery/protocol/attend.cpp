@@ -131,6 +131,7 @@ void Coordinator::dismiss(MemberId id, End end) {
   send(id, std::move(end));
   members_.remove(id);
   links_.forget(id);
+  share_memo();
 }
 
 void Coordinator::tick(Time now) {

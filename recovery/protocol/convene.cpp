@@ -106,6 +106,7 @@ void Coordinator::take_office(const Takeover& takeover) {
     memo_.last_id = std::max(memo_.last_id, static_cast<std::uint32_t>(peer.member));
     if (members_.find(peer.member) != nullptr) continue;
     const Rank rank = index < view_.world() ? index : -1;
+    has_sleepers_ = true;  // It may have saved its part of the state for want of a coordinator.
     if (takeover.missing().contains(peer.member)) {
       outcasts_[peer.member] = {now_, rank >= 0};
       interrupt({Cause::frozen, 0, peer.member, rank, "it has not answered the new coordinator"});

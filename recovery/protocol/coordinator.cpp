@@ -271,6 +271,11 @@ void Coordinator::handle(Member& member, Report& report) {
       // Deaths reach the coordinator at first hand. Reports only repeat them.
       if (!ending_.fault || fault->cause == Cause::timeout) interrupt(*fault);
     }
+    // Its program has caught what a body threw, and has left the others waiting in that step.
+    if (has_finished && fault && fault->cause == Cause::application &&
+        fault->generation == view_.generation && !members_.all_finished()) {
+      interrupt(*fault);
+    }
     if (halts && phase_ == Phase::running) enter(Phase::collecting);
   }
   advance();

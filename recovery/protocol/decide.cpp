@@ -343,6 +343,7 @@ void Coordinator::announce(Decision decision) {
   next_generation_ = view_.generation + 1;
   members_.adopt(view_);
   stragglers_.adopt(view_);
+  share_memo();  // Or a successor would wait for a spare that has a rank by now.
 
   std::vector<std::vector<Transfer>> shares(view_.participants());
   for (const Transfer& transfer : std::exchange(decision.transfers, {})) {

@@ -64,6 +64,9 @@ class Follower {
     return line_ == Line::closed || time_of(unanswered_) > timeout() ||
            (member() == MemberId::none && !arbitrated_);
   }
+  /// Its coordinator has missed a few heartbeats. It should ask the arbiter whether there is a
+  /// successor, who would wait only one heartbeat timeout for it.
+  bool is_doubtful() const noexcept { return adrift() || time_of(unanswered_) > timeout() / 4; }
   /// It has been adrift for so long that nobody should wait for a decision.
   bool away() const noexcept { return ended_ || time_of(leaderless_) > patience(); }
   /// For a successor that it hosts: how much longer the job waits for silent members.

@@ -13,7 +13,9 @@
 namespace regroup {
 namespace {
 
-constexpr std::array<std::string_view, 6> spaces{" ", "\t", "\r", "\n", "\u00a0", "\u202f"};
+/// The last is the byte-order mark with which some editors begin a UTF-8 file.
+constexpr std::array<std::string_view, 7> spaces{" ",      "\t",     "\r",    "\n",
+                                                 "\u00a0", "\u202f", "\ufeff"};
 constexpr std::size_t longest_quantity = 100;
 
 struct Unit {

@@ -66,7 +66,7 @@ void Client::start_elector(const Options& options) {
   };
   const auto end = [this](const End& ending) {
     post([this, ending] {
-      if (follower_.adrift()) follower_.end(ending);
+      if (follower_.is_doubtful()) follower_.end(ending);
     });
   };
   elector_ = std::make_unique<Elector>(
@@ -141,10 +141,10 @@ void Client::apply_effects() {
   if (follower_.ended() && !std::exchange(retired_, true)) door_.retire();
   if (elector_) {
     const Elector::Plight plight{follower_.member(), follower_.admitted(), follower_.dead_door(),
-                                 follower_.launch()};
+                                 follower_.launch(), follower_.adrift()};
     const bool has_arbiter = follower_.is_arbitrated() || follower_.member() == MemberId::none;
-    elector_->update(has_arbiter && follower_.adrift() && !retired_ ? std::optional(plight)
-                                                                    : std::nullopt);
+    elector_->update(has_arbiter && follower_.is_doubtful() && !retired_ ? std::optional(plight)
+                                                                         : std::nullopt);
   }
   const std::lock_guard lock(mutex_);
   away_ = follower_.away();

@@ -114,6 +114,13 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     socket_.async_connect(
         to, [self = shared_from_this(), to](std::error_code error) { self->begin(to, error); });
     if (!patience) return;
+    // A firewall may reset only the peer's end while this one waits for an answer, with nothing to
+    // send. A keep-alive probe then draws the reset.
+    const int one = 1;
+    ::setsockopt(socket_.native_handle(), SOL_SOCKET, SO_KEEPALIVE, &one, sizeof one);
+    for (const int seconds : {TCP_KEEPIDLE, TCP_KEEPINTVL}) {
+      ::setsockopt(socket_.native_handle(), IPPROTO_TCP, seconds, &one, sizeof one);
+    }
     timer_.expires_after(*patience);
     timer_.async_wait([self = shared_from_this()](std::error_code cancelled) {
       if (!cancelled && !self->tls_) self->fail(Failure::broken, "its host does not answer");
@@ -192,8 +199,8 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     socket_.async_read_some(asio::buffer(chunk_), [self = shared_from_this()](std::error_code error,
                                                                               std::size_t bytes) {
       if (error) {
-        return self->fail(error == asio::error::eof ? Failure::closed : Failure::broken,
-                          "its connection closed");
+        const bool has_hung_up = error == asio::error::eof && !self->was_reset_;
+        return self->fail(has_hung_up ? Failure::closed : Failure::broken, "its connection closed");
       }
       self->deliver({self->chunk_.data(), bytes});
       self->read();
@@ -257,8 +264,13 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
     for (std::size_t turn = 0; !sending_.empty();) {
       const ssize_t sent = ::send(socket_.native_handle(), sending_.data(), sending_.size(),
                                   MSG_DONTWAIT | MSG_NOSIGNAL);
-      // A failed write is left for the reader to report, after what the peer last said.
-      if (sent < 0 && errno != EAGAIN && errno != EINTR) return;
+      if (sent < 0 && errno != EAGAIN && errno != EINTR) {
+        // The reader reports the failure, after what the peer last said. But the kernel tells of a
+        // reset only once, and the reader will now see what looks like an orderly end. EPIPE means
+        // that the peer had closed its end first.
+        was_reset_ = was_reset_ || errno != EPIPE;
+        return;
+      }
       sending_.erase(0, std::max<ssize_t>(sent, 0));
       const bool is_full = !sending_.empty();
       if (!is_full) encrypt_more();
@@ -315,6 +327,7 @@ class TcpConnection final : public Connection, public std::enable_shared_from_th
   std::function<void(bool)> on_verdict_;
   std::shared_ptr<Handlers> handlers_;  ///< A handler may replace itself while it runs.
   bool closed_ = false;
+  bool was_reset_ = false;
   std::array<char, 16384> chunk_{};
   std::string partial_;
   std::deque<Unsent> unsent_;

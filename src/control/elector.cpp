@@ -123,7 +123,7 @@ void Elector::seek_coordinator(const Plight& plight) {
   }
   if (office && office->door != plight.dead_door) return hooks_.refer(office->door, office->term);
   if (office) arbiter_.vacate(*office);
-  if (plight.admitted && Clock::now() >= rest_until_) stand(record);
+  if (plight.admitted && plight.may_stand && Clock::now() >= rest_until_) stand(record);
 }
 
 void Elector::stand(const std::optional<Arbiter::Record>& record) {

@@ -21,12 +21,13 @@ class FolderArbiter;
 /// coordinator and is not that itself, it leaves the arbiter alone. Any thread.
 class Elector {
  public:
-  /// What it needs to know of a member that is adrift.
+  /// What it needs to know of a member whose coordinator does not answer.
   struct Plight {
     MemberId member = MemberId::none;
     bool admitted = false;
     std::string dead_door;
     std::int64_t launch = 0;
+    bool may_stand = false;  ///< Or else it only looks for a successor.
   };
 
   /// They run on the elector's thread.

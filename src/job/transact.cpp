@@ -38,6 +38,21 @@ struct Ballot {
   std::int32_t is_unsaved;
 };
 
+/// Returns what all ranks have said. Throws Terminated if they are not at the same position.
+Ballot cast(const Group& ranks, Ballot ballot) {
+  const std::int32_t own_step = ballot.step;
+  ballot.not_step = ~ballot.step;
+  ballot.not_stage = ~ballot.stage;
+  ranks.all_reduce(Buffer(&ballot, sizeof ballot / sizeof own_step, DataType::int32),
+                   ReduceOp::max);
+  if (ballot.step == ~ballot.not_step && ballot.stage == ~ballot.not_stage) return ballot;
+  throw Terminated(
+      Reason::mismatch,
+      fmt::format("at step {}, ranks disagree on what comes next: their calls of run() "
+                  "and once() differ",
+                  own_step));
+}
+
 }  // namespace
 
 // 1. Compute.
@@ -50,6 +65,9 @@ void Job::Impl::compute(const Body& body) {
   current_step_ = step() + 1;
   if (kind == Kind::opening && has_state) check_adopted_writes();
   if (kind == Kind::closing && has_state) {
+    // A rank with more steps to run is in a vote, and would never come to the checks below. This
+    // ballot meets that one's, and is at a stage that no vote has.
+    cast(vote_lane_, {.step = static_cast<std::int32_t>(step()), .stage = -1});
     checker_.check_closing(step());
     save_at_closing();
   }
@@ -140,27 +158,16 @@ void Job::Impl::vote() {
   }
   latch_.check();
 
-  const auto step = static_cast<std::int32_t>(target.step);
-  const auto stage = static_cast<std::int32_t>(target.stage());
-  Ballot ballot{step,
-                ~step,
-                stage,
-                ~stage,
-                client_->yield_requested() || leaving(),
-                pacer_.is_resting(),
-                checker_.wants_comparison(),
-                !changed.empty(),
-                last_write_ > Position{target.step},
-                saved_step_ != target.step};
+  const Ballot own{.step = static_cast<std::int32_t>(target.step),
+                   .stage = static_cast<std::int32_t>(target.stage()),
+                   .yields = client_->yield_requested() || leaving(),
+                   .rests = pacer_.is_resting(),
+                   .wants_comparison = checker_.wants_comparison(),
+                   .has_changed_early = !changed.empty(),
+                   .has_written_since_step = last_write_ > Position{target.step},
+                   .is_unsaved = saved_step_ != target.step};
   machine_.enter_vote();
-  vote_lane_.all_reduce(Buffer(&ballot, sizeof ballot / sizeof step, DataType::int32),
-                        ReduceOp::max);
-  if (ballot.step != ~ballot.not_step || ballot.stage != ~ballot.not_stage) {
-    throw Terminated(Reason::mismatch,
-                     fmt::format("after step {}, ranks disagree on what comes next: their calls of "
-                                 "run() and once() differ",
-                                 this->step()));
-  }
+  const Ballot ballot = cast(vote_lane_, own);
   if (ballot.has_changed_early != 0) refuse_or_repair(changed, target);
   pacer_.time_next_step(ballot.rests == 0);
   attempt_.compare_next = ballot.wants_comparison != 0;

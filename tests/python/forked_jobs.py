@@ -113,7 +113,10 @@ class _Workers:
             for pid in list(self._running):
                 if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     self._reap(pid)
-        if not self._has_lost_all:
+        if select.select([said], [], [], 0)[0]:
+            with self._log.open("ab") as file:
+                file.write(os.read(said, 1 << 16))
+        if not self._has_lost_all or b"the job ends" in self._log.read_bytes():
             coordinator.wait(PATIENCE_S)
 
     def _has_members(self):

@@ -303,7 +303,8 @@ void Process::consult_arbiter() {
   if (!follower_) return;
   Follower& follower = *follower_;
   const bool has_joined = member() != MemberId::none;
-  if (!follower.adrift() || follower.ended() || (has_joined && !follower.is_arbitrated())) return;
+  if (!follower.is_doubtful() || follower.ended() || (has_joined && !follower.is_arbitrated()))
+    return;
   Charter charter = arbiter.charter.value_or(Charter{});
   if (follower.admitted() && !charter.lists(member())) {
     return follower.end({Terminated::Reason::evicted, "by the arbiter"});
@@ -313,7 +314,7 @@ void Process::consult_arbiter() {
   }
   if (has_joined ? !follower.admitted() : !is_founder_ || arbiter.charter || arbiter.is_folder)
     return;
-  if (world.now() < rest_until_) return;
+  if (world.now() < rest_until_ || !follower.adrift()) return;
   term_ = ++charter.term;
   arbiter = {charter, this, world.now() + world.policy.heartbeat_timeout, true, arbiter.is_folder};
   take_over(charter);

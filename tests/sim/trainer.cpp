@@ -413,6 +413,8 @@ void Trainer::lose_coordinator() {
   machine_.task() == Task::save
       ? machine_.done()
       : machine_.lose_coordinator(world_.policy.can_save(), "no coordinator answers");
+  if (leaving_)
+    world_.referee.note_loss();  // It cannot wait for an election to hand its state over.
   next_task();
 }
 
