@@ -51,7 +51,8 @@ bool Takeover::arrive(Rejoin rejoin, Time now) {
     if (missing_.contains(dead)) lose(dead);
   }
   if (refusing_.contains(id) || (missing_.contains(id) && now >= deadline_)) {
-    // The network is back, and the others are about to call.
+    // The network is back, and the others are about to call. A probe may still bring a refusal.
+    trusts_refusals_ = false;
     refusing_.clear();
     deadline_ = now + policy_.heartbeat_timeout;
   }
@@ -75,7 +76,7 @@ void Takeover::lose(MemberId member) {
 }
 
 void Takeover::note_refusal(MemberId member) {
-  if (missing_.contains(member)) refusing_.insert(member);
+  if (trusts_refusals_ && missing_.contains(member)) refusing_.insert(member);
 }
 
 void Takeover::adopt(Decision decision) {

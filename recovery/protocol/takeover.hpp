@@ -69,6 +69,7 @@ class Takeover {
   Time deadline_;
   Time patient_until_;
   std::set<MemberId> refusing_;  ///< Of the missing.
+  bool trusts_refusals_ = true;
   std::map<MemberId, Rejoin> present_;
   std::map<MemberId, std::string> missing_;
   std::set<MemberId> dead_;

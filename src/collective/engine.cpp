@@ -100,6 +100,7 @@ void Engine::install(const Roster& roster) {
   streams_.clear();
   fabric_->install(roster.generation, std::move(contacts), roster.self);
   installed_ = true;
+  world_ = roster.mesh.world();
   halted_.reset();
   stall_.reset();
   stalled_.clear();
@@ -396,8 +397,20 @@ void Engine::wake_sleeper() {
   if (sleeping_ && !std::exchange(rung_, true)) fabric_->home().ring();
 }
 
+/// A reset may lose a message that has been sent, and only its sender may see that. A donor is free
+/// to go once it has given its state, so only links to ranks count.
+void Engine::check_links() {
+  if (fabric_->network() == nullptr) return;
+  for (auto& [member, failure] : fabric_->network()->check_links()) {
+    for (Rank rank = 0; rank < world_; ++rank) {
+      if (fabric_->member(rank) == member) return raise(Cause::link, rank, std::move(failure));
+    }
+  }
+}
+
 /// Returns how long to sleep at most.
 std::optional<Duration> Engine::check_deadlines() {
+  if (!active_.empty()) check_links();
   if (active_.empty()) return std::nullopt;
   const auto now = Clock::now();
   Duration limit = longest_sleep;

@@ -103,6 +103,7 @@ class Engine {
   bool was_stalled(std::thread::id thread) const;
   void run_midway_hook();
   void sleep();
+  void check_links();
   std::optional<Duration> check_deadlines();
   void wake_sleeper();
   void run_in_background();
@@ -119,6 +120,7 @@ class Engine {
   FaultLatch& latch_;
   const Gate::Settings settings_;
   std::unique_ptr<transport::Fabric> fabric_;
+  int world_ = 0;
   bool installed_ = false;
   bool closed_ = false;
   std::vector<Waiter> stalled_;

@@ -114,6 +114,11 @@ class Network {
   /// Sends and receives what it can, and calls consumers. Returns whether anything happened.
   virtual bool progress() = 0;
 
+  /// Call it at least once a second while something is awaited. It makes a connection anew whose
+  /// set-up has stalled. Returns the members whose links have failed since the last call, and may
+  /// have taken messages of this generation with them.
+  virtual std::vector<std::pair<MemberId, std::string>> check_links() = 0;
+
   /// Returns true if progress() has nothing to do until event_fd() is readable.
   virtual bool arm() = 0;
   virtual int event_fd() const = 0;

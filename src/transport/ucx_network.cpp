@@ -20,6 +20,10 @@ namespace {
 constexpr unsigned message_id = 0;
 constexpr std::size_t least_ports_kept = 16;
 
+using Clock = std::chrono::steady_clock;
+/// How long a connection may take to set up. It doubles with each attempt.
+constexpr Duration first_set_up_time = std::chrono::seconds(1);
+
 /// The start of an address. UCX's own follows.
 struct Listeners {
   std::array<Port, 16> ports{};
@@ -53,6 +57,7 @@ class UcxNetwork final : public Network {
   Inbox& inbox(const ChannelKey& key, int sender) override;
   void release(Inbox::Message& message) override;
   bool progress() override;
+  std::vector<std::pair<MemberId, std::string>> check_links() override;
   bool arm() override { return ucx_.ucp_worker_arm(worker_) == UCS_OK; }
   int event_fd() const override { return event_fd_; }
   std::uint64_t dropped() const override { return dropped_; }
@@ -61,7 +66,10 @@ class UcxNetwork final : public Network {
  private:
   struct Endpoint : Link, std::enable_shared_from_this<Endpoint> {
     UcxNetwork* network = nullptr;
+    MemberId member = MemberId::none;
     ucp_ep_h handle = nullptr;
+    Clock::time_point opened_at;
+    Duration set_up_time = first_set_up_time;
     bool in_use = false;      // A channel of this generation holds it.
     bool was_member = false;  // Otherwise it was only warmed up, as for a spare.
     bool has_left = false;
@@ -77,6 +85,9 @@ class UcxNetwork final : public Network {
     std::shared_ptr<Backlog> backlog;
     std::shared_ptr<std::vector<std::byte>> copy;  // Of the payload, if we made one.
     std::list<Send>::iterator place;
+    std::span<const std::byte> payload = {};
+    bool is_withdrawn =
+        false;  // Its connection was closed before it left, and it goes by the next.
   };
 
   void check(ucs_status_t status, const char* what) const;
@@ -84,7 +95,8 @@ class UcxNetwork final : public Network {
   void open(Endpoint& endpoint, std::string_view address);
   void close(Endpoint& endpoint);
   void forget_ports();
-  void fail(Endpoint& endpoint, ucs_status_t status) const;
+  void reopen(Endpoint& endpoint);
+  void fail(Endpoint& endpoint, ucs_status_t status);
   ucs_status_t send_at_once(Endpoint& endpoint, const Envelope& envelope,
                             std::span<const std::byte> payload);
   void queue(Send waiting, std::span<const std::byte> payload);
@@ -104,6 +116,8 @@ class UcxNetwork final : public Network {
   std::map<MemberId, std::shared_ptr<Endpoint>> endpoints_;
   std::list<Send> sends_;
   std::vector<void*> closing_;
+  std::vector<std::pair<MemberId, std::string>> lost_;
+  Clock::time_point checked_at_;
   std::map<std::tuple<Generation, ChannelKey, int>, Inbox> inboxes_;
   std::vector<std::vector<std::byte>> spare_buffers_;
   std::size_t buffers_ = 0;  // That have been made.
@@ -178,6 +192,7 @@ UcxNetwork::~UcxNetwork() {
 
 void UcxNetwork::begin(Generation generation, std::span<const MemberId> members) {
   generation_ = generation;
+  lost_.clear();
   while (!inboxes_.empty() && std::get<0>(inboxes_.begin()->first) < generation) {
     for (Inbox::Message& message : inboxes_.begin()->second.slots) UcxNetwork::release(message);
     inboxes_.erase(inboxes_.begin());
@@ -216,6 +231,7 @@ UcxNetwork::Endpoint& UcxNetwork::endpoint(MemberId member, std::string_view add
   if (known && (known->failure.empty() || known->in_use)) return *known;
   if (known) close(*known);
   known = std::make_shared<Endpoint>();
+  known->member = member;
   // A peer that comes back under a new name is not silent.
   std::erase_if(endpoints_, [&](const auto& entry) {
     const bool is_former = entry.second->has_left && entry.second->address == address;
@@ -229,6 +245,8 @@ UcxNetwork::Endpoint& UcxNetwork::endpoint(MemberId member, std::string_view add
 void UcxNetwork::open(Endpoint& endpoint, std::string_view address) {
   endpoint.network = this;
   endpoint.address = address;
+  endpoint.opened_at = Clock::now();
+  endpoint.ports.clear();
   Listeners listeners;
   if (address.size() <= sizeof listeners) return fail(endpoint, UCS_ERR_INVALID_ADDR);
   std::memcpy(&listeners, address.data(), sizeof listeners);
@@ -262,9 +280,45 @@ void UcxNetwork::close(Endpoint& endpoint) {
   if (UCS_PTR_IS_PTR(request)) closing_.push_back(request);
 }
 
-void UcxNetwork::fail(Endpoint& endpoint, ucs_status_t status) const {
+/// To set a link up, the peer has to connect back. If a firewall rejects that, UCX tells neither
+/// side, and the first messages would wait for ever. None of them has left yet, so they can all be
+/// sent again.
+void UcxNetwork::reopen(Endpoint& endpoint) {
+  std::vector<Send> waiting;
+  for (auto send = sends_.rbegin(); send != sends_.rend(); ++send) {
+    if (send->endpoint.get() != &endpoint || send->is_withdrawn) continue;
+    // The peer would drop one of an earlier generation.
+    if (send->envelope.generation == generation_ || send->envelope.sender < 0) {
+      waiting.push_back(*send);
+    }
+    send->is_withdrawn = true;
+    --endpoint.sends_under_way;
+    if (send->backlog) --send->backlog->of(send->envelope.round);
+  }
+  close(endpoint);
+  endpoint.set_up_time *= 2;
+  open(endpoint, std::string(endpoint.address));
+  for (const Send& send : waiting) queue(send, send.payload);
+}
+
+std::vector<std::pair<MemberId, std::string>> UcxNetwork::check_links() {
+  const Clock::time_point now = Clock::now();
+  if (now > checked_at_ + first_set_up_time / 4) {
+    checked_at_ = now;
+    for (const auto& [member, link] : endpoints_) {
+      const bool is_setting_up = !link->has_sent && link->sends_under_way != 0;
+      if (is_setting_up && link->failure.empty() && now > link->opened_at + link->set_up_time) {
+        reopen(*link);
+      }
+    }
+  }
+  return std::exchange(lost_, {});
+}
+
+void UcxNetwork::fail(Endpoint& endpoint, ucs_status_t status) {
   if (!endpoint.failure.empty()) return;
   endpoint.failure = fmt::format("UCX reports \"{}\"", ucx_.ucs_status_string(status));
+  if (endpoint.in_use) lost_.emplace_back(endpoint.member, endpoint.failure);
 }
 
 Network::Link& UcxNetwork::connect(MemberId member, std::string_view address) {
@@ -323,6 +377,7 @@ ucs_status_t UcxNetwork::send_at_once(Endpoint& endpoint, const Envelope& envelo
 void UcxNetwork::queue(Send waiting, std::span<const std::byte> payload) {
   Send& send = sends_.emplace_front(std::move(waiting));
   send.place = sends_.begin();
+  send.payload = payload;
   Endpoint& endpoint = *send.endpoint;
   ++endpoint.sends_under_way;
   if (send.backlog) ++send.backlog->of(send.envelope.round);
@@ -343,6 +398,7 @@ void UcxNetwork::queue(Send waiting, std::span<const std::byte> payload) {
 }
 
 void UcxNetwork::finish(Send& send, ucs_status_t status) {
+  if (send.is_withdrawn) return void(sends_.erase(send.place));
   Endpoint& endpoint = *send.endpoint;
   --endpoint.sends_under_way;
   if (status != UCS_OK) fail(endpoint, status);

@@ -302,8 +302,10 @@ TEST_F(Cluster, ALinkBrokenOneWayBetweenTwoWorkersEvictsOne) {
 TEST_F(Cluster, ChaosOnHostsAndLinksChangesNoBit) {
   Scenario job({.program = worker(400), .quirks = {"--short-step-ms", "40", "--step-ms", "5"}});
   Process& command = job.start(
-      Words{program("regroup"), "chaos", "--seed", "1", "--hosts", "3", "-n", "1", "--faults", "5",
-            "--every", "2", "--heartbeat-timeout", "1s", "--result", "result", "--json", "--"} +
+      Words{
+          program("regroup"),      "chaos", "--seed",   "1",        "--hosts", "3",       "--kinds",
+          "drop,reject,flap,lose", "-n",    "1",        "--faults", "5",       "--every", "2",
+          "--heartbeat-timeout",   "1s",    "--result", "result",   "--json",  "--"} +
           job.config.program + job.config.quirks,
       {{"TMPDIR", job.folder().path()}});
   EXPECT_EQ(command.wait(), 0);

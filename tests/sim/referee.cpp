@@ -105,7 +105,10 @@ void Referee::note_loss() {
   for (const auto& process : world_.processes()) {
     const std::optional<Trainer>& trainer = process->trainer;
     if (!process->alive() || !trainer || !trainer->is_active()) continue;
-    if (!trainer->leaving()) staffed.insert(trainer->place().value());
+    // A newcomer may be the only one that has heard of its admission.
+    const bool has_state =
+        std::ranges::any_of(trainer->state(), [](auto each) { return each != 0; });
+    if (!trainer->leaving() && has_state) staffed.insert(trainer->place().value());
     for (std::size_t i = 0; i < State().size(); ++i) {
       if (trainer->state()[i] != 0 && !trainer->is_overwritten())
         held.emplace(trainer->place().value(), i);

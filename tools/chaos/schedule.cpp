@@ -111,7 +111,8 @@ std::map<Kind, int> parse_kinds(std::string_view list) {
   for (const std::string_view entry : entries_of(list)) {
     const std::size_t colon = entry.find(':');
     const Kind kind = parse_kind(trim(entry.substr(0, colon)));
-    require(Menu().kinds.contains(kind), "{} is for REGROUP_INJECT alone", quote(entry));
+    require(Menu().kinds.contains(kind) || strikes_hosts(kind), "{} is for REGROUP_INJECT alone",
+            quote(entry));
     kinds[kind] =
         colon == std::string_view::npos
             ? 1

@@ -148,7 +148,7 @@ int Launcher::play_dead() {
     slot.process->err.close(prefix(slot));
   }
   const auto has_rank = [](const Slot& slot) {
-    return slot.has_member() && slot.process->line.news().rank >= 0;
+    return slot.process && has_part(slot.process->line.news());
   };
   int status = 0;
   while (std::ranges::any_of(slots_, has_rank)) {
@@ -302,11 +302,15 @@ bool Launcher::may_kill_stopped(Slot& slot) {
     const auto runs = [](const Slot& each) { return each.has_member() && !each.stopped_since; };
     return std::ranges::any_of(slots_, runs) || std::ranges::none_of(slots_, &Slot::has_member);
   }
-  if (!slot.membership.valid()) slot.membership = liaison_.ask({.verb = Verb::status});
+  if (!slot.membership.valid()) {
+    slot.membership = liaison_.ask({.verb = Verb::status});
+    slot.asked_about = process.line.news().member;
+  }
   if (slot.membership.wait_for(0s) != std::future_status::ready) return false;
   const std::optional<protocol::Answer> answer = slot.membership.get();
   slot.stopped_since = Clock::now() - latest_.heartbeat_timeout;  // It asks again in a while.
-  if (!answer || !answer->granted) return false;
+  // An answer that was asked for an earlier worker in this slot would not list the present one.
+  if (!answer || !answer->granted || slot.asked_about != process.line.news().member) return false;
   const trace::Status status = trace::parse_status(answer->text);
   const auto is_it = [&](const trace::Status::Member& each) {
     return each.member == process.line.news().member;

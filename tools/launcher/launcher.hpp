@@ -54,6 +54,7 @@ class Launcher {
     std::optional<Clock::time_point> kill_at = {};
     std::optional<Clock::time_point> stopped_since = {};
     Liaison::Reply membership = {};  ///< The job's status, while its worker is stopped.
+    MemberId asked_about = MemberId::none;
     std::optional<Process> process = {};
 
     bool in_use() const noexcept { return process || start_at || petition; }
