@@ -288,7 +288,9 @@ void Coordinator::hear_complaints(const Member& member, const Report& report) {
     if (other == nullptr || other == &member || !other->participant) continue;
     links_.suspect(member.id(), id);
     if (!is_lost) continue;
-    links_.strike(member.id(), id, view_.generation, furthest_step_, now_,
+    // The outage that has cost it the link may have held this report up, too.
+    const Time lost_at = phase_ == Phase::collecting ? phase_began_ : now_;
+    links_.strike(member.id(), id, view_.generation, furthest_step_, lost_at,
                   policy().heartbeat_timeout);
     ending_.lost_link = true;
   }

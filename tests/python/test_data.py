@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from regroup.torch import ElasticSampler, ReplicaOptimizer, Training
+
 SAMPLES = 46
 
 
@@ -116,6 +118,28 @@ def test_each_step_has_the_samples_of_the_first_size(tmp_path, kind):
     larger = finish(tmp_path, program, 4, variables=SAVING | {"STEPS": 10})
     assert larger.results == [drawn_on_gloo(LOADERS[kind], 3, 10)] * 3
     assert "microbatches = 3 (the script has 4)" in larger.log and "stands by" in larger.log
+
+
+def test_a_rank_with_no_microbatch_draws_nothing_from_a_loader_with_workers(tmp_path):
+    def program():
+        dist.init_process_group("regroup")
+        training, model = Training(1), make_net()
+        optimizer = ReplicaOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        data, seen = torch.ones(9, 3), []
+        loader = DataLoader(data, batch_sampler=ElasticSampler(data, 3), num_workers=1)
+        training.protect(model, optimizer)
+
+        def train(step):
+            for batch in step.batches(loader):
+                step.backward(model(batch).mean())
+                seen.append(step.number)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        training.run(2, train)
+        return seen
+
+    assert sorted(finish(tmp_path, program, 2).results) == [[], [1, 2]]
 
 
 def test_a_resume_says_which_settings_it_keeps(tmp_path):

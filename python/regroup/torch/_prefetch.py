@@ -71,6 +71,8 @@ class Prefetcher:
     ) -> Iterator[Any]:
         """Gives the first `count` batches of the schedule. `now` and `following` stand for this
         step's part of it and the next one's. If `now` was not expected, the loader starts anew."""
+        if count == 0:
+            return  # The loader's workers would search an endless schedule for a first batch.
         if self._expected != now or self._batches is None:
             self.stop()
             own = copy_of(loader)

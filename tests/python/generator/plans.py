@@ -67,6 +67,8 @@ def _launch(random, shape, script, world, first_step, last_step, variables):
     # The least that it may have by now. Ranks for which there is no microbatch stand by.
     size = min(world, script.microbatches // shape.unit * shape.unit)
     launch.variables |= {"AWAITED_SIZE": size} if replaces else {}
+    # A start-up collective was written for all ranks, so a death in one needs a replacement.
+    may_die_in_start_up = replaces or not script.has("start_up")
     # Until a script has made its Training, a fault in its collectives ends the job.
     recovers_at_once = not script.has("before_training")
     if (
@@ -87,7 +89,8 @@ def _launch(random, shape, script, world, first_step, last_step, variables):
         # A step that ends with growth is not published as others are.
         points = [each for each in _POINTS if each != "publish" or keeps_size or not replaces]
         choices = [f"{kind}@{where},point={point}" for point in points]
-        if shape.parallelism == "ddp" and size > 1 and (step > 1 or recovers_at_once):
+        is_past_start_up = step > 1 or (recovers_at_once and may_die_in_start_up)
+        if shape.parallelism == "ddp" and size > 1 and is_past_start_up:
             choices += [f"{kind}@{where},op=all_reduce"] * 2
         if kind == "kill":
             choices += [f"die@after step {step}"] * 3 * (step in shape.last_steps[:-1])
