@@ -6,10 +6,10 @@ include(GNUInstallDirs)
 add_library(regroup_shared SHARED)
 add_library(Regroup::regroup ALIAS regroup_shared)
 # Those that define a part of the public API. The linker draws the rest from the archives.
-foreach(folder base mesh device collective checkpoint repair job optimizer sync c_api)
+foreach(folder base mesh device collective checkpoint state job optimizer weight_sync c_api)
   target_sources(regroup_shared PRIVATE $<TARGET_OBJECTS:regroup_${folder}>)
 endforeach()
-target_link_libraries(regroup_shared PRIVATE regroup_c_api regroup_optimizer regroup_sync)
+target_link_libraries(regroup_shared PRIVATE regroup_c_api regroup_optimizer regroup_weight_sync)
 target_compile_features(regroup_shared INTERFACE cxx_std_20)
 target_include_directories(regroup_shared INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

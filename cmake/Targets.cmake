@@ -13,6 +13,7 @@ endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 function(regroup_configure target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_features(${target} PUBLIC cxx_std_20)
   # Exact mode needs a vector body and a scalar tail to round alike, so nothing is fused implicitly.
   target_compile_options(${target} PRIVATE
@@ -34,13 +35,12 @@ function(regroup_configure target)
   endif()
 endfunction()
 
-# regroup_library(NAME SOURCES ... LINKS ...) makes regroup_NAME from one folder. Its headers are
-# included as "FOLDER/header.hpp".
+# regroup_library(NAME SOURCES ... LINKS ...) makes regroup_NAME from one folder. A header is included by
+# its path from the top of the repository.
 function(regroup_library name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
   add_library(regroup_${name} STATIC ${ARG_SOURCES})
-  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH parent)
-  target_include_directories(regroup_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${parent})
+  target_include_directories(regroup_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(regroup_${name} PUBLIC ${ARG_LINKS})
   regroup_configure(regroup_${name})
 endfunction()
@@ -58,7 +58,6 @@ endfunction()
 function(regroup_test name)
   cmake_parse_arguments(ARG "" "LABEL" "SOURCES;LINKS" ${ARGN})
   regroup_program(${name} SOURCES ${ARG_SOURCES} LINKS ${ARG_LINKS} GTest::gmock GTest::gtest_main)
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   # Tests build in half the time unoptimised; what they test is optimised all the same.
   target_compile_options(${name} PRIVATE -O0)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

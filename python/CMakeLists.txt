@@ -20,10 +20,11 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/regroup)
 nanobind_add_module(regroup_python NB_SUPPRESS_WARNINGS
-  src/group.cpp src/job.cpp src/logging.cpp src/module.cpp src/values.cpp src/weight_sync.cpp)
+  src/gradients.cpp src/group.cpp src/job.cpp src/logging.cpp
+  src/module.cpp src/values.cpp src/weight_sync.cpp)
 regroup_configure(regroup_python)
 target_include_directories(regroup_python PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(regroup_python PRIVATE regroup_optimizer regroup_sync)
+target_link_libraries(regroup_python PRIVATE regroup_optimizer regroup_weight_sync)
 # Another extension in the process may bring its own fmt or spdlog.
 target_link_options(regroup_python PRIVATE LINKER:--exclude-libs,ALL)
 set_source_files_properties(src/module.cpp PROPERTIES

@@ -1,4 +1,4 @@
-#include "chaos_command.hpp"
+#include "tools/chaos_command.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -8,13 +8,13 @@
 #include <fstream>
 #include <iterator>
 
-#include "base/check.hpp"
-#include "base/foreign_launchers.hpp"
-#include "base/log.hpp"
-#include "base/units.hpp"
-#include "chaos/cluster.hpp"
-#include "checkpoint/store.hpp"
-#include "control/service.hpp"
+#include "recovery/control/service.hpp"
+#include "src/base/check.hpp"
+#include "src/base/foreign_launchers.hpp"
+#include "src/base/log.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/store.hpp"
+#include "tools/chaos/cluster.hpp"
 
 namespace regroup::tools {
 namespace {
@@ -94,16 +94,16 @@ std::int64_t saved_step(const fs::path& folder) {
 /// Returns its last exit status.
 int endure(RunArguments job, const chaos::Rules& rules, chaos::Summary& summary) {
   while (true) {
-    chaos::Director director(rules, job.max_restarts, job.run_dir, summary);
-    job.variables[FaultBoard::variable] = director.board();
+    chaos::ChaosDriver driver(rules, job.max_restarts, job.run_dir, summary);
+    job.variables[FaultBoard::variable] = driver.board();
     ++summary.launches;
-    const int status = run(job, &director);
-    const bool had_cause = director.conclude();
+    const int status = run(job, &driver);
+    const bool had_cause = driver.conclude();
     if (status == 0 || !summary.findings.empty()) return status;
-    if (status == 1 && director.has_struck_at_the_end()) return status;
+    if (status == 1 && driver.has_struck_at_the_end()) return status;
     if (status == 75 && had_cause) {
       const std::int64_t saved = saved_step(summary.checkpoint_dir);
-      if (summary.step - saved <= director.steps_at_risk()) continue;
+      if (summary.step - saved <= driver.steps_at_risk()) continue;
       summary.findings.push_back(
           {"loss", fmt::format("the job had committed step {}, and has saved step {}", summary.step,
                                saved)});

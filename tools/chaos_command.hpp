@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "chaos/director.hpp"
-#include "run_command.hpp"
+#include "tools/chaos/driver.hpp"
+#include "tools/run_command.hpp"
 
 namespace regroup::tools {
 

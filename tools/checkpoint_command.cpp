@@ -1,19 +1,19 @@
-#include "checkpoint_command.hpp"
+#include "tools/checkpoint_command.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "base/units.hpp"
-#include "checkpoint/export.hpp"
-#include "checkpoint/files.hpp"
-#include "checkpoint/manifest.hpp"
-#include "checkpoint/names.hpp"
-#include "checkpoint/store.hpp"
-#include "table.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/export.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/manifest.hpp"
+#include "src/checkpoint/names.hpp"
+#include "src/checkpoint/store.hpp"
+#include "tools/table.hpp"
 
 namespace regroup::tools {
 namespace {

@@ -1,12 +1,12 @@
-#include "coordinator_command.hpp"
+#include "tools/coordinator_command.hpp"
 
 #include <csignal>
 
-#include "base/log.hpp"
-#include "control/service.hpp"
-#include "job_selection.hpp"
-#include "launcher/run_folder.hpp"
-#include "metrics/server.hpp"
+#include "recovery/control/service.hpp"
+#include "src/base/log.hpp"
+#include "tools/job_selection.hpp"
+#include "tools/launcher/run_folder.hpp"
+#include "tools/metrics/server.hpp"
 
 namespace regroup::tools {
 

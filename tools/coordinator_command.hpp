@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <optional>
 
-#include "base/options.hpp"
-#include "launcher/process.hpp"
+#include "src/base/options.hpp"
+#include "tools/launcher/process.hpp"
 
 namespace regroup::tools {
 

@@ -1,10 +1,10 @@
-#include "ctl_command.hpp"
+#include "tools/ctl_command.hpp"
 
 #include <fmt/core.h>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "control/client.hpp"
+#include "recovery/control/client.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
 
 namespace regroup::tools {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "job_selection.hpp"
-#include "protocol/messages.hpp"
+#include "recovery/protocol/messages.hpp"
+#include "tools/job_selection.hpp"
 
 namespace regroup::tools {
 

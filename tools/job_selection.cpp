@@ -1,7 +1,7 @@
-#include "job_selection.hpp"
+#include "tools/job_selection.hpp"
 
-#include "control/client.hpp"
-#include "launcher/run_folder.hpp"
+#include "recovery/control/client.hpp"
+#include "tools/launcher/run_folder.hpp"
 
 namespace regroup::tools {
 

@@ -2,9 +2,9 @@
 
 #include <filesystem>
 
-#include "launcher/process.hpp"
 #include "regroup/options.hpp"
-#include "trace/status.hpp"
+#include "src/trace/status.hpp"
+#include "tools/launcher/process.hpp"
 
 namespace regroup::tools {
 

@@ -8,21 +8,21 @@
 #include <limits>
 #include <memory>
 
-#include "base/check.hpp"
-#include "base/options.hpp"
-#include "base/posix.hpp"
-#include "base/units.hpp"
-#include "chaos/network.hpp"
-#include "chaos_command.hpp"
-#include "checkpoint_command.hpp"
-#include "coordinator_command.hpp"
-#include "ctl_command.hpp"
-#include "mesh_command.hpp"
-#include "metrics/server.hpp"
-#include "report_commands.hpp"
-#include "run_command.hpp"
-#include "status_commands.hpp"
-#include "trace/flight_recorder.hpp"
+#include "src/base/check.hpp"
+#include "src/base/options.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/units.hpp"
+#include "src/trace/flight_recorder.hpp"
+#include "tools/chaos/network.hpp"
+#include "tools/chaos_command.hpp"
+#include "tools/checkpoint_command.hpp"
+#include "tools/coordinator_command.hpp"
+#include "tools/ctl_command.hpp"
+#include "tools/mesh_command.hpp"
+#include "tools/metrics/server.hpp"
+#include "tools/report_commands.hpp"
+#include "tools/run_command.hpp"
+#include "tools/status_commands.hpp"
 
 namespace regroup::tools {
 namespace {

@@ -1,9 +1,9 @@
-#include "mesh_command.hpp"
+#include "tools/mesh_command.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "table.hpp"
+#include "tools/table.hpp"
 
 namespace regroup::tools {
 namespace {

@@ -1,4 +1,4 @@
-#include "report_commands.hpp"
+#include "tools/report_commands.hpp"
 
 #include <fmt/core.h>
 
@@ -7,14 +7,14 @@
 #include <memory>
 #include <sstream>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "base/units.hpp"
-#include "launcher/scratch_folder.hpp"
-#include "report/json.hpp"
-#include "report/page.hpp"
-#include "report/wording.hpp"
-#include "table.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+#include "src/base/units.hpp"
+#include "tools/launcher/scratch_folder.hpp"
+#include "tools/report/json.hpp"
+#include "tools/report/page.hpp"
+#include "tools/report/wording.hpp"
+#include "tools/table.hpp"
 
 namespace regroup::tools {
 namespace {

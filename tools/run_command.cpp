@@ -1,17 +1,17 @@
-#include "run_command.hpp"
+#include "tools/run_command.hpp"
 
 #include <cstdlib>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "base/network_interface.hpp"
-#include "base/units.hpp"
-#include "base/user_key.hpp"
-#include "control/elector.hpp"
-#include "detect/injection.hpp"
-#include "launcher/launcher.hpp"
-#include "launcher/scratch_folder.hpp"
-#include "trace/format.hpp"
+#include "recovery/control/leader_elector.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+#include "src/base/network_interface.hpp"
+#include "src/base/units.hpp"
+#include "src/base/user_key.hpp"
+#include "src/failpoint/injection.hpp"
+#include "src/trace/format.hpp"
+#include "tools/launcher/launcher.hpp"
+#include "tools/launcher/scratch_folder.hpp"
 
 namespace regroup::tools {
 namespace {
@@ -106,7 +106,7 @@ std::filesystem::path choose_run_dir(const RunArguments& arguments,
 
 }  // namespace
 
-int run(const RunArguments& arguments, Overseer* overseer) {
+int run(const RunArguments& arguments, LauncherObserver* observer) {
   check_sizes(arguments);
   // MASTER_PORT is left to the workers, for PyTorch's store, and the coordinator takes the next.
   const bool any_port = arguments.is_only_node() && !arguments.master_port;
@@ -114,7 +114,7 @@ int run(const RunArguments& arguments, Overseer* overseer) {
       any_port ? free_port() : arguments.master_port.value_or(RunArguments::default_master_port);
   set_torchrun_variables(arguments, master_port);
   Options options = options_of(arguments);
-  require(overseer == nullptr || (arguments.is_only_node() && options.coordinator.empty() &&
+  require(observer == nullptr || (arguments.is_only_node() && options.coordinator.empty() &&
                                   options.rendezvous.empty()),
           "this command runs a job of one node, with no --coordinator or --rendezvous");
   if (options.job_key.empty() && needs_folder_key(options)) {
@@ -144,9 +144,9 @@ int run(const RunArguments& arguments, Overseer* overseer) {
   set("REGROUP_RUN_DIR", options.run_dir.string());
 
   Launcher launcher(arguments, options, listen);
-  const int status = launcher.run(overseer);
+  const int status = launcher.run(observer);
   const bool has_record = !options.run_dir.empty() && exists(options.run_dir / trace::folder_name);
-  if (launcher.any_failed() && has_record && status != 2 && overseer == nullptr) {
+  if (launcher.any_failed() && has_record && status != 2 && observer == nullptr) {
     log::info("for what went wrong, see regroup explain {}", quote(options.run_dir.string()));
   }
   return status;

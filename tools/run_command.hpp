@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "base/options.hpp"
-#include "launcher/process.hpp"
+#include "src/base/options.hpp"
+#include "tools/launcher/process.hpp"
 
 namespace regroup::tools {
 
@@ -33,9 +33,9 @@ struct RunArguments {
   bool is_only_node() const noexcept { return max_nodes == 1; }
 };
 
-class Overseer;
+class LauncherObserver;
 
 /// An overseer needs a job of one node, whose coordinator runs in the launcher.
-int run(const RunArguments& arguments, Overseer* overseer = nullptr);
+int run(const RunArguments& arguments, LauncherObserver* observer = nullptr);
 
 }  // namespace regroup::tools

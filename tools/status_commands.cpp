@@ -1,4 +1,4 @@
-#include "status_commands.hpp"
+#include "tools/status_commands.hpp"
 
 #include <fmt/core.h>
 #include <unistd.h>
@@ -8,14 +8,14 @@
 #include <cstdio>
 #include <thread>
 
-#include "base/log.hpp"
-#include "base/units.hpp"
-#include "launcher/run_folder.hpp"
-#include "launcher/scratch_folder.hpp"
-#include "metrics/exposition.hpp"
-#include "metrics/server.hpp"
-#include "report/wording.hpp"
-#include "table.hpp"
+#include "src/base/log.hpp"
+#include "src/base/units.hpp"
+#include "tools/launcher/run_folder.hpp"
+#include "tools/launcher/scratch_folder.hpp"
+#include "tools/metrics/exposition.hpp"
+#include "tools/metrics/server.hpp"
+#include "tools/report/wording.hpp"
+#include "tools/table.hpp"
 
 namespace regroup::tools {
 namespace {

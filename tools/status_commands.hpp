@@ -3,8 +3,8 @@
 #include <chrono>
 #include <optional>
 
-#include "base/options.hpp"
-#include "job_selection.hpp"
+#include "src/base/options.hpp"
+#include "tools/job_selection.hpp"
 
 // The commands that show a running job.
 

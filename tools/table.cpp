@@ -1,10 +1,10 @@
-#include "table.hpp"
+#include "tools/table.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "base/log.hpp"
+#include "src/base/log.hpp"
 
 namespace regroup::tools {
 

@@ -1,3 +1,2 @@
 regroup_program(regroup-bench-vote SOURCES vote.cpp LINKS regroup)
 regroup_program(regroup-bench-coordinator SOURCES coordinator.cpp LINKS regroup_control)
-target_include_directories(regroup-bench-coordinator PRIVATE ${PROJECT_SOURCE_DIR}/tests)

@@ -11,12 +11,12 @@
 #include <fstream>
 #include <future>
 
-#include "base/check.hpp"
-#include "base/network_interface.hpp"
-#include "control/service.hpp"
-#include "control/wire.hpp"
+#include "recovery/control/service.hpp"
+#include "recovery/control/wire.hpp"
 #include "regroup/regroup.hpp"
-#include "support/protocol_samples.hpp"
+#include "src/base/check.hpp"
+#include "src/base/network_interface.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace regroup::bench {
 namespace {
@@ -91,7 +91,7 @@ class Crowd {
     say(rank, test::hello_from(rank, policy_, view_.peer(rank).host));
   }
 
-  void say(Rank rank, const Request& request) { lines_[rank]->send(wire::encode(request)); }
+  void say(Rank rank, const MemberMessage& request) { lines_[rank]->send(wire::encode(request)); }
 
   void hear(Rank rank, std::string_view text) {
     // Only the first view is this long. Decoding it is the members' work, each on its own core.
@@ -100,7 +100,7 @@ class Crowd {
       say(rank, reports_[rank].declaration);
       return started.add();
     }
-    const Order order = wire::decode_order(text);
+    const CoordinatorMessage order = wire::decode_coordinator_message(text);
     if (std::holds_alternative<Welcome>(order)) stages_[rank] = Stage::welcomed;
     if (std::holds_alternative<Stop>(order)) say(rank, reports_[rank]);
     if (std::holds_alternative<Decision>(order)) decided.add();

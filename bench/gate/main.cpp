@@ -7,7 +7,7 @@
 #include <array>
 #include <vector>
 
-#include "collective/gate.hpp"
+#include "src/collective/comm_context.hpp"
 
 namespace regroup {
 namespace {
@@ -21,7 +21,7 @@ struct Member {
   }
 
   FaultLatch latch;
-  Gate gate{latch, {.job = 1}};
+  CommContext gate{latch, {.job = 1}};
   Group world = gate.group(GroupRule());
   Generation generations = 0;
   std::array<float, 2> values{};

@@ -13,10 +13,10 @@
 #include <memory>
 #include <vector>
 
-#include "base/pages.hpp"
-#include "kernels/optimizer.hpp"
-#include "kernels/reduce.hpp"
-#include "repair/state_entry.hpp"
+#include "recovery/state/state_entry.hpp"
+#include "src/base/pages.hpp"
+#include "src/kernels/optimizer.hpp"
+#include "src/kernels/reduce.hpp"
 
 namespace {
 
@@ -115,7 +115,7 @@ void reduce(benchmark::State& state, DataType type, int ranks) {
 
 void block_checksums(benchmark::State& state) {
   Bench bench(state);
-  Piece piece({.range = {0, bench.count()}}, bench.array(float32), true);
+  ReplicaRange piece({.range = {0, bench.count()}}, bench.array(float32), true);
   bench.run(4, [&] { piece.seal(); });
 }
 
@@ -155,7 +155,7 @@ void adamw(benchmark::State& state, DataType gradient_type, DataType parameter_t
 ShardedState make_state(std::size_t count, bool checksums, std::vector<Buffer> memory = {}) {
   const auto entry = std::make_shared<StateEntry>();
   entry->declaration = {"state", protocol::StateKind::sharded, "dp", float32, count};
-  entry->lodgings = std::move(memory);
+  entry->external_storages = std::move(memory);
   entry->checksums = checksums;
   entry->updating = true;
   entry->wanted = {{.range = {0, count}}};

@@ -1,4 +1,4 @@
-#include "collectives.hpp"
+#include "bench/perf/collectives.hpp"
 
 #include <array>
 

@@ -1,4 +1,4 @@
-#include "command_line.hpp"
+#include "bench/perf/command_line.hpp"
 
 #include <fmt/core.h>
 
@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
-#include "base/units.hpp"
 #include "regroup/errors.hpp"
+#include "src/base/units.hpp"
 
 namespace perf {
 namespace {

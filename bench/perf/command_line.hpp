@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "measure.hpp"
+#include "bench/perf/measure.hpp"
 
 namespace perf {
 

@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "command_line.hpp"
-#include "measure.hpp"
+#include "bench/perf/command_line.hpp"
+#include "bench/perf/measure.hpp"
+#include "bench/perf/report.hpp"
 #include "regroup/job.hpp"
-#include "report.hpp"
 
 namespace perf {
 namespace {

@@ -1,4 +1,4 @@
-#include "measure.hpp"
+#include "bench/perf/measure.hpp"
 
 #include <fmt/core.h>
 
@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "pattern.hpp"
+#include "bench/perf/pattern.hpp"
 
 namespace perf {
 namespace {

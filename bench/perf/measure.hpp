@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "collectives.hpp"
+#include "bench/perf/collectives.hpp"
 #include "regroup/cuda.hpp"
 
 namespace perf {

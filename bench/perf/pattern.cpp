@@ -1,4 +1,4 @@
-#include "pattern.hpp"
+#include "bench/perf/pattern.hpp"
 
 #include <algorithm>
 #include <cstdint>

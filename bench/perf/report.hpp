@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "measure.hpp"
+#include "bench/perf/measure.hpp"
 
 // Every result is one or more whole lines.
 

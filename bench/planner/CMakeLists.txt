@@ -2,5 +2,4 @@ find_package(benchmark QUIET)
 if(TARGET benchmark::benchmark_main)
   regroup_program(regroup-bench-planner SOURCES main.cpp
                   LINKS regroup_control benchmark::benchmark_main)
-  target_include_directories(regroup-bench-planner PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 endif()

@@ -3,9 +3,9 @@
 
 #include <benchmark/benchmark.h>
 
-#include "control/wire.hpp"
-#include "protocol/coordinator.hpp"
-#include "support/protocol_samples.hpp"
+#include "recovery/control/wire.hpp"
+#include "recovery/protocol/coordinator/coordinator.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace {
 
@@ -34,7 +34,7 @@ void planning(benchmark::State& state) {
   for (Rank rank = 0; rank < job.view.world(); ++rank) {
     const Report& report = job.reports[rank];
     if (rank != victim)
-      survivors.push_back({&job.view.peer(rank), rank, &report, report.declaration.place});
+      survivors.push_back({&job.view.peer(rank), rank, &report, report.declaration.model_coords});
   }
   const Situation situation{
       .policy = job.policy, .view = job.view, .shape = job.view.shape, .survivors = survivors};
@@ -59,12 +59,12 @@ void recovery(benchmark::State& state) {
     state.ResumeTiming();
 
     std::size_t bytes = 0;
-    coordinator.lose(founder_id(victim), "its process ended", {});
+    coordinator.lose(initial_member_id(victim), "its process ended", {});
     for (Rank rank = 0; rank < job.view.world(); ++rank) {
       if (rank == victim) continue;
-      Request report = job.reports[rank];
+      MemberMessage report = job.reports[rank];
       bytes += wire::encode(report).size() + 1;
-      coordinator.receive(founder_id(rank), std::move(report), {});
+      coordinator.receive(initial_member_id(rank), std::move(report), {});
     }
     for (const auto& [id, order] : coordinator.effects().orders)
       bytes += wire::encode(order).size() + 1;

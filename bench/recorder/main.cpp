@@ -4,8 +4,8 @@
 
 #include <filesystem>
 
-#include "base/posix.hpp"
-#include "trace/journal.hpp"
+#include "src/base/posix.hpp"
+#include "src/trace/journal.hpp"
 
 namespace regroup::trace {
 namespace {

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "base/check.hpp"
-#include "base/network_interface.hpp"
-#include "base/units.hpp"
 #include "regroup/regroup.hpp"
+#include "src/base/check.hpp"
+#include "src/base/network_interface.hpp"
+#include "src/base/units.hpp"
 #include "sync/model.hpp"
 
 namespace {

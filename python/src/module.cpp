@@ -160,6 +160,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_buffer(module);
   bind_group(module);
   bind_job(module);
+  bind_gradients(module);
   bind_logging(module);
   bind_weight_sync(module);
 }

@@ -1,9 +1,9 @@
-#include "optimizer/gradients.hpp"
+#include "recovery/optimizer/gradients.hpp"
 
 #include <utility>
 
-#include "base/pages.hpp"
-#include "optimizer/passes.hpp"
+#include "recovery/optimizer/passes.hpp"
+#include "src/base/pages.hpp"
 
 namespace regroup::optimizer {
 

@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "base/posix.hpp"
-#include "kernels/elements.hpp"
-#include "optimizer/runs.hpp"
+#include "recovery/optimizer/runs.hpp"
 #include "regroup/cuda.hpp"
+#include "src/base/posix.hpp"
+#include "src/kernels/elements.hpp"
 
 namespace regroup::optimizer {
 

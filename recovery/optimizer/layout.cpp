@@ -1,8 +1,8 @@
-#include "optimizer/layout.hpp"
+#include "recovery/optimizer/layout.hpp"
 
 #include <utility>
 
-#include "optimizer/passes.hpp"
+#include "recovery/optimizer/passes.hpp"
 
 namespace regroup::optimizer {
 

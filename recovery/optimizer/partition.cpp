@@ -1,12 +1,12 @@
-#include "optimizer/partition.hpp"
+#include "recovery/optimizer/partition.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>
 
-#include "base/check.hpp"
-#include "optimizer/passes.hpp"
+#include "recovery/optimizer/passes.hpp"
+#include "src/base/check.hpp"
 
 namespace regroup::optimizer {
 

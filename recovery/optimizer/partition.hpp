@@ -5,11 +5,11 @@
 #include <span>
 #include <string>
 
-#include "kernels/elements.hpp"
-#include "kernels/exact_sum.hpp"
-#include "optimizer/gradients.hpp"
-#include "optimizer/layout.hpp"
-#include "optimizer/publisher.hpp"
+#include "recovery/optimizer/gradients.hpp"
+#include "recovery/optimizer/layout.hpp"
+#include "recovery/optimizer/publisher.hpp"
+#include "src/kernels/elements.hpp"
+#include "src/kernels/exact_sum.hpp"
 
 namespace regroup::optimizer {
 

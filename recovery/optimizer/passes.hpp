@@ -5,8 +5,8 @@
 #include <cstring>
 #include <span>
 
-#include "device/kernels.hpp"
-#include "kernels/optimizer.hpp"
+#include "src/device/kernels.hpp"
+#include "src/kernels/optimizer.hpp"
 
 namespace regroup::optimizer::passes {
 

@@ -1,8 +1,8 @@
-#include "optimizer/publisher.hpp"
+#include "recovery/optimizer/publisher.hpp"
 
 #include <utility>
 
-#include "optimizer/passes.hpp"
+#include "recovery/optimizer/passes.hpp"
 
 namespace regroup::optimizer {
 namespace {

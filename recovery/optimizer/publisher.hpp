@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "optimizer/gradients.hpp"
-#include "optimizer/runs.hpp"
+#include "recovery/optimizer/gradients.hpp"
+#include "recovery/optimizer/runs.hpp"
 
 namespace regroup::optimizer {
 

@@ -6,10 +6,10 @@
 #include <limits>
 #include <utility>
 
-#include "base/check.hpp"
-#include "optimizer/census.hpp"
-#include "optimizer/partition.hpp"
-#include "optimizer/settings.hpp"
+#include "recovery/optimizer/partition.hpp"
+#include "recovery/optimizer/registry.hpp"
+#include "recovery/optimizer/settings.hpp"
+#include "src/base/check.hpp"
 
 namespace regroup {
 namespace {
@@ -82,7 +82,7 @@ class ReplicaOptimizer::Impl {
 
  private:
   /// Where a parameter's state lies. No partition if it is frozen, or all of its kind are empty.
-  struct Place {
+  struct ModelCoords {
     Partition* partition = nullptr;
     std::size_t slot = 0;
   };
@@ -120,13 +120,13 @@ class ReplicaOptimizer::Impl {
 
   Job& job_;
   const Group world_;
-  const optimizer::Census census_;
+  const optimizer::OptimizerRegistry registry_;
   const std::vector<Parameter> parameters_;
   const AdamW adam_;
   const OptimizerOptions options_;
   std::unique_ptr<Partition> dense_;
   std::unique_ptr<Partition> expert_;
-  std::vector<Place> places_;
+  std::vector<ModelCoords> places_;
   std::size_t trained_elements_ = 0;
   std::optional<CudaStream> stream_;
   bool has_gradients_ = false;  // The caller has given Parameter::gradient.
@@ -147,7 +147,7 @@ ReplicaOptimizer::Impl::Impl(Job& job, const Group& group, std::vector<Parameter
                              AdamW adam, OptimizerOptions options)
     : job_(job),
       world_(job.world()),
-      census_(job),
+      registry_(job),
       parameters_(std::move(parameters)),
       adam_(std::move(adam)),
       options_(std::move(options)),
@@ -222,7 +222,7 @@ ReplicaOptimizer::Impl::Attempt ReplicaOptimizer::Impl::begin(const Step& step) 
           .at = mesh.coordinates(job_.rank()),
           .dense_terms = terms_per_microbatch * turns,
           .expert_terms = terms_per_microbatch * turns * mesh.shape().ep,
-          .may_reduce_early = census_.alone()};
+          .may_reduce_early = registry_.alone()};
 }
 
 void ReplicaOptimizer::Impl::abandon() noexcept {

@@ -1,4 +1,4 @@
-#include "optimizer/runs.hpp"
+#include "recovery/optimizer/runs.hpp"
 
 #include <limits>
 #include <numeric>

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "optimizer/layout.hpp"
+#include "recovery/optimizer/layout.hpp"
 
 namespace regroup::optimizer {
 

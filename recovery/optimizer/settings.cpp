@@ -1,4 +1,4 @@
-#include "optimizer/settings.hpp"
+#include "recovery/optimizer/settings.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -7,10 +7,10 @@
 #include <numbers>
 #include <unordered_set>
 
-#include "base/check.hpp"
-#include "base/checksum.hpp"
-#include "base/log.hpp"
-#include "optimizer/layout.hpp"
+#include "recovery/optimizer/layout.hpp"
+#include "src/base/check.hpp"
+#include "src/base/checksum.hpp"
+#include "src/base/log.hpp"
 
 namespace regroup {
 namespace optimizer {

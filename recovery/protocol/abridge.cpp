@@ -1,4 +1,4 @@
-#include "protocol/abridge.hpp"
+#include "recovery/protocol/abridge.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -9,7 +9,8 @@ void abridge(Report& report, const std::vector<StateDeclaration>& known) {
   std::vector<StateDeclaration>& states = report.declaration.states;
   std::vector<Range>& runs = report.whole_states;
   std::erase_if(report.holdings, [&](const Holding& holding) {
-    if (holding.seat != no_seat || holding.range != Range{0, states.at(holding.state).count}) {
+    if (holding.stable_id != no_stable_id ||
+        holding.range != Range{0, states.at(holding.state).count}) {
       return false;
     }
     if (runs.empty() || runs.back().end != holding.state) runs.push_back({holding.state, 0});
@@ -28,7 +29,7 @@ bool expand(Report& report, const std::vector<StateDeclaration>& known) {
     if (run.begin < next || run.end > states.size()) return false;
     for (next = run.begin; next < run.end; ++next) {
       report.holdings.push_back(
-          {static_cast<std::uint32_t>(next), no_seat, {0, states[next].count}});
+          {static_cast<std::uint32_t>(next), no_stable_id, {0, states[next].count}});
     }
   }
   std::ranges::stable_sort(report.holdings, {}, &Holding::state);

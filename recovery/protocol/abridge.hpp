@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "protocol/messages.hpp"
+#include "recovery/protocol/messages.hpp"
 
 // A model may have 100,000 tensors, each a state. A report as it travels does not list them.
 namespace regroup::protocol {

@@ -1,4 +1,4 @@
-#include "protocol/delta.hpp"
+#include "recovery/protocol/delta.hpp"
 
 #include <unordered_map>
 
@@ -7,8 +7,8 @@ namespace {
 
 using Run = ViewDelta::Run;
 
-Seat seat_at(const View& view, int index) {
-  return index < view.world() ? view.ranks[index].seat : Seat{};
+StableId seat_at(const View& view, int index) {
+  return index < view.world() ? view.ranks[index].stable_id : StableId{};
 }
 
 }  // namespace
@@ -46,15 +46,16 @@ std::optional<View> apply_delta(const View* base, const ViewDelta& delta) {
   if (delta.base && (base == nullptr || base->stamp() != *delta.base)) return std::nullopt;
   if (delta.header.participants() != 0 || delta.world < 1) return std::nullopt;
   View view = delta.header;
-  const auto add = [&](const Peer& peer, const Seat& seat) {
-    view.world() < delta.world ? view.ranks.push_back({peer, seat}) : view.donors.push_back(peer);
+  const auto add = [&](const Peer& peer, const StableId& stable_id) {
+    view.world() < delta.world ? view.ranks.push_back({peer, stable_id})
+                               : view.donors.push_back(peer);
   };
   auto fresh = delta.fresh.begin();
   for (const auto [first, count] : delta.runs) {
     if (count < 0 || count > 2 * max_ranks - view.participants()) return std::nullopt;
     if (first == Run::from_fresh) {
       if (count > delta.fresh.end() - fresh) return std::nullopt;
-      for (int i = 0; i < count; ++i, ++fresh) add(fresh->peer, fresh->seat);
+      for (int i = 0; i < count; ++i, ++fresh) add(fresh->peer, fresh->stable_id);
     } else {
       if (!delta.base || first < 0 || count > base->participants() - first) return std::nullopt;
       for (int i = first; i < first + count; ++i) add(base->peer(i), seat_at(*base, i));

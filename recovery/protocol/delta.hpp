@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "protocol/view.hpp"
+#include "recovery/protocol/view.hpp"
 
 namespace regroup::protocol {
 

@@ -9,11 +9,11 @@
 #include <variant>
 #include <vector>
 
-#include "base/stall.hpp"
-#include "protocol/declaration.hpp"
-#include "protocol/delta.hpp"
-#include "protocol/placement.hpp"
+#include "recovery/protocol/declaration.hpp"
+#include "recovery/protocol/delta.hpp"
+#include "recovery/protocol/placement.hpp"
 #include "regroup/errors.hpp"
+#include "src/base/stall.hpp"
 
 /// What members and the coordinator say to each other, over one ordered connection each.
 namespace regroup::protocol {
@@ -22,7 +22,7 @@ namespace regroup::protocol {
 using Time = Duration;
 
 /// What no report would tell a successor. Every member keeps a copy.
-struct Memo {
+struct CoordinatorState {
   struct Grant {
     std::uint32_t injection = 0;
     MemberId member = MemberId::none;
@@ -37,11 +37,11 @@ struct Memo {
   bool has_stepped = false;
   bool paused = false;
   bool stopping = false;
-  std::int64_t launch = 0;     ///< See trace::Joined.
-  int spares = 0;              ///< How many a successor may expect to call.
-  bool is_arbitrated = false;  ///< Only the arbiter's choice may succeed the coordinator.
+  std::int64_t launch = 0;        ///< See trace::Joined.
+  int spares = 0;                 ///< How many a successor may expect to call.
+  bool uses_lease_store = false;  ///< Only the arbiter's choice may succeed the coordinator.
 
-  bool operator==(const Memo&) const = default;
+  bool operator==(const CoordinatorState&) const = default;
 };
 
 // From a member.
@@ -55,7 +55,7 @@ struct Hello {
   int process_group = 0;
   std::uint32_t last_run = 0;          ///< In the checkpoint folder.
   std::optional<Rank> preferred_rank;  ///< See Options::preferred_rank.
-  std::string master = {};             ///< See FolderArbiter.
+  std::string master = {};             ///< See FolderLeaseStore.
   int node_size = 0;                   ///< The workers that its launcher starts, if it is known.
   /// It runs under `regroup chaos`, whose faults must not get a sound host or device kept out.
   bool expects_faults = false;
@@ -70,15 +70,16 @@ struct Rejoin {
   bool offered = false;       ///< It has had a rank, if only a provisional one.
   bool finished = false;
   /// It has been in touch without a break, so no decision has left it out.
-  bool vouches = false;
-  Generation heir_since = 0;  ///< Peer::since of the member that it is calling, as it knows it.
+  bool has_valid_lease = false;
+  Generation successor_since =
+      0;  ///< Peer::since of the member that it is calling, as it knows it.
   Declaration declaration;
-  Memo memo;
-  std::vector<MemberId> obituaries = {};  ///< The deaths that it has seen on its machine.
+  CoordinatorState coordinator_state;
+  std::vector<MemberId> dead_peers = {};  ///< The deaths that it has seen on its machine.
 };
 
 /// How long one step took a member. All ranks time the same steps.
-struct Lap {
+struct StepTiming {
   static constexpr std::array phases{"compute", "vote", "update", "publish"};
   using Times = std::array<Duration, phases.size()>;
 
@@ -96,9 +97,9 @@ struct Heartbeat {
   std::vector<MemberId> awaited = {};  ///< Whom its operations have long been waiting for.
   Time sent{};
   std::string long_phase = {};
-  Duration reprieve{};  ///< For so long, a long phase of its own excuses it.
-  Stall stall = {};     ///< Once a timeout has ended the generation.
-  std::vector<Lap> laps = {};
+  Duration extension{};  ///< For so long, a long phase of its own excuses it.
+  Stall stall = {};      ///< Once a timeout has ended the generation.
+  std::vector<StepTiming> timings = {};
   bool is_stuck = false;          ///< In one step, for too long and with no operation.
   std::uint64_t saved_bytes = 0;  ///< All that it has written to checkpoints.
 };
@@ -106,7 +107,7 @@ struct Heartbeat {
 /// A verified range of one of the member's declared states.
 struct Holding {
   std::uint32_t state = 0;
-  int seat = no_seat;
+  int stable_id = no_stable_id;
   Range range;
 };
 
@@ -150,21 +151,21 @@ struct StartUpLog {
   std::map<std::string, std::string> entries;
 };
 
-/// Answers a Summons.
+/// Answers a DumpStack.
 struct Backtrace {
   static constexpr std::size_t max_bytes = std::size_t{60} << 10;
 
   std::string text;
 };
 
-/// Answers a Survey.
-struct Findings {
+/// Answers a ProbeRequest.
+struct ProbeReply {
   std::vector<MemberId> unreachable;
   bool was_slow = false;  ///< Some member answered, but not at first.
 };
 
 /// A member on the sender's machine is dead.
-struct Obituary {
+struct PeerDied {
   MemberId member = MemberId::none;
 };
 
@@ -184,9 +185,9 @@ struct StopRequest {
 /// The sender's program has thrown, and is ending. It keeps its state and reports, unless the
 /// exception has torn an update.
 struct ProgramFailure {
-  enum class Place : std::uint8_t { body, between_calls, update };
+  enum class Site : std::uint8_t { body, between_calls, update };
 
-  Place place = Place::body;
+  Site site = Site::body;
   std::string text;
   std::int64_t step = 0;  ///< Its last commit.
 };
@@ -248,19 +249,19 @@ struct Command {
 struct Welcome {
   MemberId member = MemberId::none;
   Term term = 0;
-  Memo memo;
+  CoordinatorState coordinator_state;
 };
 
 /// From a door behind which no coordinator is in office.
-struct Deferral {
+struct NotLeader {
   bool for_good = false;  ///< Nor will one ever be.
 };
 
 /// From a successor that is still calling its roll.
-struct Convening {};
+struct FailoverPending {};
 
 /// Lets a spare connect to the participants before it is needed. They come in order of succession.
-struct Introduction {
+struct PeerList {
   std::vector<Peer> peers;
 };
 
@@ -285,18 +286,18 @@ struct Stop {
 /// Report at the next step boundary.
 struct Yield {};
 
-/// Knock at these members' doors, or at every participant's if none is named.
-struct Survey {
+/// ProbeResult at these members' doors, or at every participant's if none is named.
+struct ProbeRequest {
   std::vector<MemberId> members;
 };
 
 /// Say where the training thread is. The recipient is about to be evicted as hung.
-struct Summons {};
+struct DumpStack {};
 
 /// Kill an excluded member that runs on the recipient's machine.
-struct Expel {
+struct Kill {
   MemberId member = MemberId::none;
-  std::string lifeline;
+  std::string liveness_lock;
 };
 
 /// Counts members as View::index_of() does, and states as each member has declared them.
@@ -305,7 +306,7 @@ struct Transfer {
   int to = 0;
   std::uint32_t from_state = 0;
   std::uint32_t to_state = 0;
-  int seat = no_seat;
+  int stable_id = no_stable_id;
   Range range;
 };
 
@@ -320,9 +321,9 @@ struct Reload {
 struct Decision {
   enum class Action : std::uint8_t {
     resume,
-    close,      ///< Some ranks are past their last step, so none needs state any more.
-    last_gasp,  ///< Save, and wait for the End.
-    start,      ///< Generation 0, for the founders.
+    close,                 ///< Some ranks are past their last step, so none needs state any more.
+    emergency_checkpoint,  ///< Save, and wait for the End.
+    start,                 ///< Generation 0, for the founders.
   };
 
   Action action = Action::resume;
@@ -347,10 +348,10 @@ inline Fault lost_in_recovery(Generation generation) {
 }
 
 /// A successor asks for the recipient's last decision.
-struct Recall {};
+struct GetLastDecision {};
 
-/// From a member: answers a Recall.
-struct Recollection {
+/// From a member: answers a GetLastDecision.
+struct LastDecision {
   Decision decision;
   View view;
 };
@@ -358,8 +359,8 @@ struct Recollection {
 /// Answers a Heartbeat.
 struct Alive {
   Time sent{};
-  Duration reprieve{};  ///< The longest that any member has. No operation times out within it.
-  Duration patience{};  ///< How long the job would wait for silent members that it needs.
+  Duration extension{};  ///< The longest that any member has. No operation times out within it.
+  Duration patience{};   ///< How long the job would wait for silent members that it needs.
 };
 
 /// Answers a Claim or a Command.
@@ -370,12 +371,13 @@ struct Answer {
 };
 
 /// A rank sends its Declaration on reaching its first step, so that spares can be held to it.
-using Request = std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End,
-                             Command, Rejoin, Recollection, Findings, Obituary, BadDevice,
-                             Backtrace, StartUpLog, StopRequest, ProgramFailure, Superseded>;
+using MemberMessage =
+    std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End, Command, Rejoin,
+                 LastDecision, ProbeReply, PeerDied, BadDevice, Backtrace, StartUpLog, StopRequest,
+                 ProgramFailure, Superseded>;
 
-using Order =
-    std::variant<Welcome, Deferral, Introduction, Offer, Stop, Yield, Decision, Alive, Answer, End,
-                 Memo, Recall, Survey, Expel, Summons, StartUpLog, Convening>;
+using CoordinatorMessage = std::variant<Welcome, NotLeader, PeerList, Offer, Stop, Yield, Decision,
+                                        Alive, Answer, End, CoordinatorState, GetLastDecision,
+                                        ProbeRequest, Kill, DumpStack, StartUpLog, FailoverPending>;
 
 }  // namespace regroup::protocol

@@ -1,4 +1,4 @@
-#include "protocol/placement.hpp"
+#include "recovery/protocol/placement.hpp"
 
 #include <algorithm>
 #include <numeric>

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "protocol/view.hpp"
+#include "recovery/protocol/view.hpp"
 
 namespace regroup::protocol {
 

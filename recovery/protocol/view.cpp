@@ -1,4 +1,4 @@
-#include "protocol/view.hpp"
+#include "recovery/protocol/view.hpp"
 
 #include <algorithm>
 #include <set>
@@ -6,33 +6,35 @@
 
 namespace regroup::protocol {
 
-Place place_of(const Mesh& mesh, Rank rank) {
+ModelCoords model_coords_of(const Mesh& mesh, Rank rank) {
   const Coordinates at = mesh.coordinates(rank);
   return {at.tp, at.pp, at.ep, at.expert_tp};
 }
 
-std::vector<Place> places_of(const Mesh& mesh) {
-  std::set<Place> places;
-  for (Rank rank = 0; rank < mesh.world(); ++rank) places.insert(place_of(mesh, rank));
+std::vector<ModelCoords> places_of(const Mesh& mesh) {
+  std::set<ModelCoords> places;
+  for (Rank rank = 0; rank < mesh.world(); ++rank) places.insert(model_coords_of(mesh, rank));
   return {places.begin(), places.end()};
 }
 
-std::string_view host_of(std::string_view door) { return door.substr(0, door.rfind(':')); }
+std::string_view host_of(std::string_view endpoint) {
+  return endpoint.substr(0, endpoint.rfind(':'));
+}
 
-bool is_on_loopback(std::string_view door) {
-  return door.starts_with("127.") || door.starts_with("[::1]");
+bool is_on_loopback(std::string_view endpoint) {
+  return endpoint.starts_with("127.") || endpoint.starts_with("[::1]");
 }
 
 bool Peer::is_neighbour_of(const Peer& other) const {
-  const std::size_t end = lifeline.find(' ');
+  const std::size_t end = liveness_lock.find(' ');
   return end != std::string::npos &&
-         other.lifeline.starts_with(std::string_view(lifeline).substr(0, end + 1));
+         other.liveness_lock.starts_with(std::string_view(liveness_lock).substr(0, end + 1));
 }
 
 std::vector<Peer> succession(const View& view) {
   std::vector<Peer> peers;
   for (int index = 0; index < view.participants(); ++index) {
-    if (!view.peer(index).door.empty()) peers.push_back(view.peer(index));
+    if (!view.peer(index).endpoint.empty()) peers.push_back(view.peer(index));
   }
   std::sort(peers.begin(), peers.end(), [](const Peer& a, const Peer& b) {
     return std::pair(a.since, a.member) < std::pair(b.since, b.member);

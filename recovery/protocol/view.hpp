@@ -6,41 +6,41 @@
 #include <string_view>
 #include <vector>
 
-#include "protocol/commit_rule.hpp"
+#include "recovery/protocol/commit_rule.hpp"
 #include "regroup/mesh.hpp"
 
 namespace regroup::protocol {
 
 /// The share of the model that a rank works on. A program builds its model for one place, so a
 /// member keeps it for life.
-struct Place {
+struct ModelCoords {
   int tp = 0;
   int pp = 0;
   int ep = 0;
   int expert_tp = 0;
 
-  auto operator<=>(const Place&) const = default;
+  auto operator<=>(const ModelCoords&) const = default;
 };
 
-Place place_of(const Mesh& mesh, Rank rank);
+ModelCoords model_coords_of(const Mesh& mesh, Rank rank);
 
 /// Every place of `mesh`, in order.
-std::vector<Place> places_of(const Mesh& mesh);
+std::vector<ModelCoords> places_of(const Mesh& mesh);
 
 /// The address in a door, without its port.
-std::string_view host_of(std::string_view door);
+std::string_view host_of(std::string_view endpoint);
 
 /// Whether only its own machine can reach that door.
-bool is_on_loopback(std::string_view door);
+bool is_on_loopback(std::string_view endpoint);
 
 /// A member as its peers know it.
 struct Peer {
   MemberId member = MemberId::none;
   std::string host;
-  std::string address;   ///< Of its data path.
-  std::string lifeline;  ///< Shows its death to processes on its machine. See Lifeline.
-  std::string door;      ///< Where it listens. Empty in a view that has outlived it.
-  Generation since = 0;  ///< From which on it has been a participant.
+  std::string address;        ///< Of its data path.
+  std::string liveness_lock;  ///< Shows its death to processes on its machine. See LivenessLock.
+  std::string endpoint;       ///< Where it listens. Empty in a view that has outlived it.
+  Generation since = 0;       ///< From which on it has been a participant.
 
   /// A lifeline's first word names its machine.
   bool is_neighbour_of(const Peer& other) const;
@@ -49,11 +49,11 @@ struct Peer {
 
 /// A rank's line of succession, which owns the per-rank state. Ranks are renumbered in a resize;
 /// seats are not, and a replacement takes over the seat of the member that it replaces.
-struct Seat {
+struct StableId {
   int number = 0;
   Position since;  ///< Until the job has moved past this, the seat has no state to lose.
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const StableId&) const = default;
 };
 
 /// Counts the job's coordinators.
@@ -71,7 +71,7 @@ struct Stamp {
 struct View {
   struct Slot {
     Peer peer;  ///< Its member is none if the rank's founder never arrived.
-    Seat seat;
+    StableId stable_id;
 
     bool operator==(const Slot&) const = default;
   };

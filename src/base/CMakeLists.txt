@@ -1,6 +1,6 @@
 regroup_library(base
   SOURCES buffer.cpp checksum.cpp environment.cpp errors.cpp fault_latch.cpp log.cpp options.cpp
-          foreign_launchers.cpp launcher_line.cpp
+          foreign_launchers.cpp 
           network_interface.cpp pages.cpp posix.cpp shared_library.cpp shared_region.cpp
           stopwatch.cpp units.cpp user_key.cpp worker_output.cpp
   LINKS fmt::fmt Threads::Threads)

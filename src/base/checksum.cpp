@@ -1,4 +1,4 @@
-#include "base/checksum.hpp"
+#include "src/base/checksum.hpp"
 
 #include <xxhash.h>
 

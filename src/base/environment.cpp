@@ -9,11 +9,11 @@
 #include <utility>
 #include <vector>
 
-#include "base/check.hpp"
-#include "base/foreign_launchers.hpp"
-#include "base/log.hpp"
-#include "base/options.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/foreign_launchers.hpp"
+#include "src/base/log.hpp"
+#include "src/base/options.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup {
 namespace {

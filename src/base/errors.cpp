@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/log.hpp"
+#include "src/base/log.hpp"
 
 namespace regroup {
 

@@ -1,4 +1,4 @@
-#include "base/fault_latch.hpp"
+#include "src/base/fault_latch.hpp"
 
 namespace regroup {
 

@@ -1,10 +1,10 @@
-#include "base/foreign_launchers.hpp"
+#include "src/base/foreign_launchers.hpp"
 
 #include <cstdlib>
 
-#include "base/check.hpp"
-#include "base/checksum.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/checksum.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup {
 namespace {

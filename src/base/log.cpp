@@ -1,4 +1,4 @@
-#include "base/log.hpp"
+#include "src/base/log.hpp"
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
@@ -8,8 +8,8 @@
 #include <memory>
 #include <mutex>
 
-#include "base/check.hpp"
 #include "regroup/logging.hpp"
+#include "src/base/check.hpp"
 
 namespace regroup {
 namespace {

@@ -1,4 +1,4 @@
-#include "base/network_interface.hpp"
+#include "src/base/network_interface.hpp"
 
 #include <ifaddrs.h>
 #include <netdb.h>
@@ -9,9 +9,9 @@
 #include <cerrno>
 #include <memory>
 
-#include "base/check.hpp"
-#include "base/posix.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup {
 namespace {

@@ -1,4 +1,4 @@
-#include "base/options.hpp"
+#include "src/base/options.hpp"
 
 #include <algorithm>
 #include <array>
@@ -6,8 +6,8 @@
 #include <fstream>
 #include <type_traits>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup {
 namespace {

@@ -1,4 +1,4 @@
-#include "base/pages.hpp"
+#include "src/base/pages.hpp"
 
 #include <fmt/core.h>
 #include <sys/mman.h>

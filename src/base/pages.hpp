@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup {
 

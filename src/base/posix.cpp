@@ -1,4 +1,4 @@
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 #include <fmt/core.h>
 #include <pthread.h>

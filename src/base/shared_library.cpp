@@ -1,11 +1,11 @@
-#include "base/shared_library.hpp"
+#include "src/base/shared_library.hpp"
 
 #include <dlfcn.h>
 
 #include <cstdlib>
 #include <vector>
 
-#include "base/check.hpp"
+#include "src/base/check.hpp"
 
 namespace regroup {
 

@@ -1,4 +1,4 @@
-#include "base/shared_region.hpp"
+#include "src/base/shared_region.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup {
 

@@ -1,4 +1,4 @@
-#include "base/stopwatch.hpp"
+#include "src/base/stopwatch.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <thread>
 
-#include "base/posix.hpp"
 #include "regroup/types.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup {
 

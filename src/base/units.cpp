@@ -1,4 +1,4 @@
-#include "base/units.hpp"
+#include "src/base/units.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 #include <optional>
 #include <span>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
 
 namespace regroup {
 namespace {

@@ -1,4 +1,4 @@
-#include "base/user_key.hpp"
+#include "src/base/user_key.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -10,10 +10,10 @@
 #include <fstream>
 #include <optional>
 
-#include "base/check.hpp"
-#include "base/options.hpp"
-#include "base/posix.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/options.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup {
 namespace {

@@ -1,4 +1,4 @@
-#include "base/worker_output.hpp"
+#include "src/base/worker_output.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>

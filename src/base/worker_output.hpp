@@ -3,7 +3,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup {
 

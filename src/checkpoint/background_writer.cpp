@@ -1,4 +1,4 @@
-#include "checkpoint/background_writer.hpp"
+#include "src/checkpoint/background_writer.hpp"
 
 #include <algorithm>
 #include <condition_variable>
@@ -6,10 +6,10 @@
 #include <mutex>
 #include <optional>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "base/pages.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+#include "src/base/pages.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup::checkpoint {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "checkpoint/store.hpp"
+#include "src/checkpoint/store.hpp"
 
 namespace regroup::checkpoint {
 

@@ -1,11 +1,11 @@
-#include "checkpoint/catalog.hpp"
+#include "src/checkpoint/catalog.hpp"
 
 #include <algorithm>
 #include <chrono>
 #include <utility>
 
-#include "checkpoint/files.hpp"
-#include "checkpoint/store.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/store.hpp"
 
 namespace regroup::checkpoint {
 namespace {

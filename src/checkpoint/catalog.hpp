@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "checkpoint/names.hpp"
+#include "src/checkpoint/names.hpp"
 
 namespace regroup::checkpoint {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/claim.hpp"
+#include "src/checkpoint/claim.hpp"
 
 #include <fmt/core.h>
 #include <unistd.h>
@@ -10,11 +10,11 @@
 #include <sstream>
 #include <thread>
 
-#include "base/log.hpp"
-#include "base/posix.hpp"
-#include "base/units.hpp"
-#include "checkpoint/files.hpp"
-#include "checkpoint/record_log.hpp"
+#include "src/base/log.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/record_log.hpp"
 
 namespace regroup::checkpoint {
 namespace {

@@ -1,11 +1,11 @@
-#include "checkpoint/export.hpp"
+#include "src/checkpoint/export.hpp"
 
 #include <algorithm>
 
-#include "base/pages.hpp"
-#include "checkpoint/limits.hpp"
-#include "checkpoint/manifest.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "src/base/pages.hpp"
+#include "src/checkpoint/limits.hpp"
+#include "src/checkpoint/manifest.hpp"
+#include "src/checkpoint/safetensors.hpp"
 
 namespace regroup::checkpoint {
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 
-#include "checkpoint/store.hpp"
+#include "src/checkpoint/store.hpp"
 
 namespace regroup::checkpoint {
 

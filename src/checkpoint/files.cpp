@@ -1,4 +1,4 @@
-#include "checkpoint/files.hpp"
+#include "src/checkpoint/files.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -10,9 +10,9 @@
 #include <cerrno>
 #include <system_error>
 
-#include "checkpoint/limits.hpp"
-#include "checkpoint/names.hpp"
-#include "checkpoint/store.hpp"
+#include "src/checkpoint/limits.hpp"
+#include "src/checkpoint/names.hpp"
+#include "src/checkpoint/store.hpp"
 
 namespace regroup::checkpoint {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 // File operations that keep their meaning through a crash, and beside other processes. They throw
 // std::system_error unless they say otherwise.

@@ -1,17 +1,17 @@
-#include "checkpoint/manifest.hpp"
+#include "src/checkpoint/manifest.hpp"
 
 #include <charconv>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "base/check.hpp"
-#include "base/checksum.hpp"
-#include "base/units.hpp"
-#include "checkpoint/files.hpp"
-#include "checkpoint/limits.hpp"
-#include "checkpoint/names.hpp"
-#include "checkpoint/store.hpp"
+#include "src/base/check.hpp"
+#include "src/base/checksum.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/limits.hpp"
+#include "src/checkpoint/names.hpp"
+#include "src/checkpoint/store.hpp"
 
 namespace regroup::checkpoint {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/part.hpp"
+#include "src/checkpoint/part.hpp"
 
 // The JSON files of a checkpoint. docs/checkpoints.md gives the format.
 

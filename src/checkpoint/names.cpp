@@ -1,4 +1,4 @@
-#include "checkpoint/names.hpp"
+#include "src/checkpoint/names.hpp"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <charconv>
 #include <random>
 
-#include "checkpoint/limits.hpp"
+#include "src/checkpoint/limits.hpp"
 
 namespace regroup::checkpoint {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/part.hpp"
+#include "src/checkpoint/part.hpp"
 
 // The names in a checkpoint folder. They are made of numbers alone, never of a user's text, and a
 // name is ours only if it is spelled exactly as we would spell it.

@@ -1,11 +1,11 @@
-#include "checkpoint/part.hpp"
+#include "src/checkpoint/part.hpp"
 
 #include <set>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "checkpoint/limits.hpp"
-#include "checkpoint/manifest.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/limits.hpp"
+#include "src/checkpoint/manifest.hpp"
 
 namespace regroup::checkpoint {
 

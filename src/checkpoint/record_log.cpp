@@ -1,4 +1,4 @@
-#include "checkpoint/record_log.hpp"
+#include "src/checkpoint/record_log.hpp"
 
 #include <fmt/core.h>
 
@@ -6,8 +6,8 @@
 #include <fstream>
 #include <utility>
 
-#include "checkpoint/files.hpp"
-#include "checkpoint/names.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/names.hpp"
 
 namespace regroup::checkpoint {
 namespace {

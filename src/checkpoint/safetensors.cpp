@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors.hpp"
+#include "src/checkpoint/safetensors.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,11 +9,11 @@
 #include <numeric>
 #include <set>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "checkpoint/limits.hpp"
-#include "checkpoint/manifest.hpp"
 #include "regroup/safetensors.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/limits.hpp"
+#include "src/checkpoint/manifest.hpp"
 
 static_assert(std::endian::native == std::endian::little,
               "values are stored as they lie in memory");

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/files.hpp"
 #include "regroup/buffer.hpp"
+#include "src/checkpoint/files.hpp"
 
 namespace regroup::checkpoint {
 

@@ -1,16 +1,16 @@
-#include "checkpoint/store.hpp"
+#include "src/checkpoint/store.hpp"
 
 #include <algorithm>
 #include <fstream>
 #include <optional>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "checkpoint/catalog.hpp"
-#include "checkpoint/files.hpp"
-#include "checkpoint/limits.hpp"
-#include "checkpoint/manifest.hpp"
-#include "checkpoint/writer.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+#include "src/checkpoint/catalog.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/limits.hpp"
+#include "src/checkpoint/manifest.hpp"
+#include "src/checkpoint/writer.hpp"
 
 namespace regroup::checkpoint {
 namespace {

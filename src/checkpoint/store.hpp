@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/part.hpp"
+#include "src/checkpoint/part.hpp"
 
 namespace regroup::checkpoint {
 

@@ -1,16 +1,16 @@
-#include "checkpoint/writer.hpp"
+#include "src/checkpoint/writer.hpp"
 
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "base/check.hpp"
-#include "base/checksum.hpp"
-#include "base/units.hpp"
-#include "checkpoint/files.hpp"
-#include "checkpoint/manifest.hpp"
-#include "checkpoint/names.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "src/base/check.hpp"
+#include "src/base/checksum.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/manifest.hpp"
+#include "src/checkpoint/names.hpp"
+#include "src/checkpoint/safetensors.hpp"
 
 namespace regroup::checkpoint {
 namespace {

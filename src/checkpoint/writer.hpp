@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <functional>
 
-#include "checkpoint/part.hpp"
+#include "src/checkpoint/part.hpp"
 
 namespace regroup::checkpoint {
 

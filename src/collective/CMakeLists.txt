@@ -1,5 +1,5 @@
 regroup_library(collective
-  SOURCES auditor.cpp batch.cpp device_engine.cpp device_group.cpp device_launch.cpp
-          engine.cpp exchange.cpp gate.cpp group.cpp group_state.cpp launch_log.cpp
-          schedule.cpp relay.cpp signature.cpp stream.cpp topology.cpp tree.cpp validate.cpp
+  SOURCES nccl/mismatch_checker.cpp batch.cpp nccl/device_engine.cpp nccl/device_group.cpp nccl/device_launch.cpp
+          host/engine.cpp host/exchange.cpp comm_context.cpp group.cpp group_state.cpp nccl/launch_log.cpp
+          host/schedule.cpp host/hierarchical.cpp signature.cpp host/task_queue.cpp host/topology.cpp host/tree.cpp validate.cpp
   LINKS regroup_base regroup_device regroup_kernels regroup_mesh regroup_trace regroup_transport)

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <list>
 
-#include "base/check.hpp"
-#include "collective/device_group.hpp"
-#include "collective/group_state.hpp"
-#include "collective/validate.hpp"
 #include "regroup/group.hpp"
+#include "src/base/check.hpp"
+#include "src/collective/group_state.hpp"
+#include "src/collective/nccl/device_group.hpp"
+#include "src/collective/validate.hpp"
 
 namespace regroup {
 namespace {

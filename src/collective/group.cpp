@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "base/check.hpp"
-#include "collective/group_state.hpp"
+#include "src/base/check.hpp"
+#include "src/collective/group_state.hpp"
 
 namespace regroup {
 namespace {

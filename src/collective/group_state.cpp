@@ -1,11 +1,11 @@
-#include "collective/group_state.hpp"
+#include "src/collective/group_state.hpp"
 
 #include <algorithm>
 
-#include "base/check.hpp"
-#include "base/checksum.hpp"
-#include "collective/device_group.hpp"
-#include "collective/validate.hpp"
+#include "src/base/check.hpp"
+#include "src/base/checksum.hpp"
+#include "src/collective/nccl/device_group.hpp"
+#include "src/collective/validate.hpp"
 
 namespace regroup::detail {
 
@@ -39,7 +39,7 @@ void GroupState::run_on_device(const Operation& operation) {
 
 std::shared_ptr<collective::Ticket> GroupState::launch(
     std::span<const Operation> operations, CudaStream stream,
-    std::unique_lock<collective::TurnLock>& lock) {
+    std::unique_lock<collective::FairMutex>& lock) {
   const auto group = device();
   auto site = site_;
   lock.unlock();
@@ -49,8 +49,8 @@ std::shared_ptr<collective::Ticket> GroupState::launch(
 
 std::shared_ptr<collective::DeviceGroup> GroupState::device() {
   if (!device_) {
-    auto shadow =
-        std::make_shared<GroupState>(engine_, index_ | collective::shadow_bit, name_ + " (device)");
+    auto shadow = std::make_shared<GroupState>(engine_, index_ | collective::side_channel_bit,
+                                               name_ + " (device)");
     shadow->assign(ranks_, ranks_[rank_]);
     device_ = std::make_shared<collective::DeviceGroup>(device_engine_, name_, std::move(shadow),
                                                         rank_, static_cast<int>(ranks_.size()));
@@ -75,7 +75,7 @@ Operation GroupState::admit(const Operation& operation) const {
   return collective::validated(operation, rank_, static_cast<int>(ranks_.size()));
 }
 
-collective::Stream& GroupState::stream(const Operation& operation) {
+collective::TaskQueue& GroupState::stream(const Operation& operation) {
   if (!collective::is_point_to_point(operation.kind)) {
     if (collectives_ == nullptr) {
       collectives_ = &engine_->open({name_, {.group = index_}, ranks_, membership_});
@@ -85,7 +85,7 @@ collective::Stream& GroupState::stream(const Operation& operation) {
   // A stream for each pair and direction, so that no message waits behind an unrelated one.
   transport::ChannelKey key{index_, ranks_[rank_], ranks_[operation.peer]};
   if (operation.kind == Kind::recv) std::swap(key.from, key.to);
-  if (collective::Stream* known = engine_->find(key)) return *known;
+  if (collective::TaskQueue* known = engine_->find(key)) return *known;
   std::vector<int> entries{key.from, key.to};
   if (key.from == key.to) entries.pop_back();
   return engine_->open({name_, key, std::move(entries), membership_});

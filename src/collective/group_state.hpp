@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "collective/engine.hpp"
-#include "collective/task.hpp"
+#include "src/collective/host/engine.hpp"
+#include "src/collective/host/task.hpp"
 
 namespace regroup::collective {
 class DeviceEngine;
@@ -42,14 +42,14 @@ class GroupState {
   Operation admit(const Operation& operation) const;
 
   /// Where an admitted operation runs.
-  collective::Stream& stream(const Operation& operation);
+  collective::TaskQueue& stream(const Operation& operation);
 
   /// Where admitted operations on device buffers run, in this generation.
   std::shared_ptr<collective::DeviceGroup> device();
   /// Puts admitted operations on `stream`, and lets go of `lock`.
   std::shared_ptr<collective::Ticket> launch(std::span<const Operation> operations,
                                              CudaStream stream,
-                                             std::unique_lock<collective::TurnLock>& lock);
+                                             std::unique_lock<collective::FairMutex>& lock);
   bool has_used_device() const noexcept { return device_ != nullptr; }
   void forget_device() noexcept { device_.reset(); }
 
@@ -64,7 +64,7 @@ class GroupState {
   std::vector<Rank> ranks_;
   Rank rank_ = -1;
   std::uint32_t membership_ = 0;
-  collective::Stream* collectives_ = nullptr;
+  collective::TaskQueue* collectives_ = nullptr;
   std::shared_ptr<collective::DeviceGroup> device_;
   std::shared_ptr<const collective::LaunchLog::Site> site_;  // Goes with `device_`.
 };

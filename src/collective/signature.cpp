@@ -1,10 +1,10 @@
-#include "collective/signature.hpp"
+#include "src/collective/signature.hpp"
 
 #include <fmt/core.h>
 
 #include <array>
 
-#include "base/checksum.hpp"
+#include "src/base/checksum.hpp"
 
 namespace regroup::collective {
 namespace {

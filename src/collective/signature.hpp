@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "collective/task.hpp"
+#include "src/collective/host/task.hpp"
 
 namespace regroup::collective {
 

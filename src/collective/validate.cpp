@@ -1,8 +1,8 @@
-#include "collective/validate.hpp"
+#include "src/collective/validate.hpp"
 
 #include <cstdint>
 
-#include "base/check.hpp"
+#include "src/base/check.hpp"
 
 namespace regroup::collective {
 namespace {

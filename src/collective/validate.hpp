@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "collective/task.hpp"
+#include "src/collective/host/task.hpp"
 
 namespace regroup::collective {
 

@@ -42,7 +42,7 @@ set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
 add_custom_command(OUTPUT ${fatbin}
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++20 --fmad=false ${targets}
           "$<$<BOOL:${REGROUP_WERROR}>:--Werror=all-warnings>"
-          -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+          -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}
           -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu
   DEPENDS kernels.cu kernel_bodies.hpp ../kernels/elements.hpp
           ${PROJECT_SOURCE_DIR}/include/regroup/buffer.hpp

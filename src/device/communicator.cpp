@@ -1,4 +1,4 @@
-#include "device/communicator.hpp"
+#include "src/device/communicator.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -6,11 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "base/shared_library.hpp"
-#include "device/nccl_library.hpp"
-#include "device/runtime.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+#include "src/base/shared_library.hpp"
+#include "src/device/nccl_library.hpp"
+#include "src/device/runtime.hpp"
 
 namespace regroup::device {
 namespace {

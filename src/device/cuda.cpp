@@ -2,9 +2,9 @@
 
 #include <cstdlib>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "device/launch.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/device/launch.hpp"
 
 namespace regroup::cuda {
 

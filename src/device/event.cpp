@@ -1,4 +1,4 @@
-#include "device/event.hpp"
+#include "src/device/event.hpp"
 
 #include <mutex>
 #include <vector>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/runtime.hpp"
+#include "src/device/runtime.hpp"
 
 namespace regroup::device {
 

@@ -1,17 +1,17 @@
-#include "device/health.hpp"
+#include "src/device/health.hpp"
 
 #include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <optional>
 
-#include "base/check.hpp"
-#include "base/log.hpp"
-#include "base/posix.hpp"
-#include "base/shared_library.hpp"
-#include "device/nvml_library.hpp"
-#include "device/runtime.hpp"
-#include "device/verdicts.hpp"
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/shared_library.hpp"
+#include "src/device/nvml_library.hpp"
+#include "src/device/runtime.hpp"
+#include "src/device/verdicts.hpp"
 
 namespace regroup::device {
 namespace {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "device/errors.hpp"
+#include "src/device/errors.hpp"
 
 namespace regroup::device {
 

@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/elements.hpp"
 #include "regroup/buffer.hpp"
+#include "src/kernels/elements.hpp"
 
 #define REGROUP_KERNELS(X) \
   X(Convert)               \

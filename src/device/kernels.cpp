@@ -1,9 +1,9 @@
-#include "device/kernels.hpp"
+#include "src/device/kernels.hpp"
 
 #include <vector>
 
-#include "base/check.hpp"
-#include "device/launch.hpp"
+#include "src/base/check.hpp"
+#include "src/device/launch.hpp"
 
 namespace regroup::device {
 namespace {

@@ -1,6 +1,6 @@
 // The entry points of the kernels in "device/kernel_bodies.hpp". They are found by name.
 
-#include "device/kernel_bodies.hpp"
+#include "src/device/kernel_bodies.hpp"
 
 using regroup::device::block_threads;
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/optimizer.hpp"
 #include "regroup/buffer.hpp"
+#include "src/kernels/optimizer.hpp"
 
 // The passes of "kernels/optimizer.hpp" and "kernels/reduce.hpp" over device memory, with the same
 // bits but for a NaN's payload. Each goes on the stream of its first buffer, and does not wait

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "device/kernel_bodies.hpp"
-#include "device/memory.hpp"
-#include "device/runtime.hpp"
+#include "src/device/kernel_bodies.hpp"
+#include "src/device/memory.hpp"
+#include "src/device/runtime.hpp"
 
 namespace regroup::device {
 

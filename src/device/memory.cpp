@@ -1,4 +1,4 @@
-#include "device/memory.hpp"
+#include "src/device/memory.hpp"
 
 #include <unistd.h>
 
@@ -10,11 +10,11 @@
 #include <mutex>
 #include <vector>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "device/backoff.hpp"
-#include "device/launch.hpp"
-#include "device/runtime.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/device/backoff.hpp"
+#include "src/device/launch.hpp"
+#include "src/device/runtime.hpp"
 
 namespace regroup::device {
 namespace {

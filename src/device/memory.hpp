@@ -5,8 +5,8 @@
 #include <memory>
 #include <span>
 
-#include "device/errors.hpp"
 #include "regroup/buffer.hpp"
+#include "src/device/errors.hpp"
 
 // Memory on the member's CUDA device. Functions throw device::Error when the device fails them, and
 // UsageError, with the reason, in a build or on a machine without CUDA.

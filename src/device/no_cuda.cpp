@@ -1,8 +1,8 @@
 // What a build without CUDA has in place of runtime.cpp and communicator.cpp.
 
-#include "device/communicator.hpp"
-#include "device/runtime.hpp"
 #include "regroup/errors.hpp"
+#include "src/device/communicator.hpp"
+#include "src/device/runtime.hpp"
 
 namespace regroup::device {
 namespace {

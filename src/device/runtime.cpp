@@ -1,15 +1,15 @@
-#include "device/runtime.hpp"
+#include "src/device/runtime.hpp"
 
 #include <array>
 #include <atomic>
 #include <mutex>
 #include <system_error>
 
-#include "base/check.hpp"
-#include "base/shared_library.hpp"
-#include "device/cuda_library.hpp"
-#include "device/kernel_bodies.hpp"
-#include "device/verdicts.hpp"
+#include "src/base/check.hpp"
+#include "src/base/shared_library.hpp"
+#include "src/device/cuda_library.hpp"
+#include "src/device/kernel_bodies.hpp"
+#include "src/device/verdicts.hpp"
 
 // The kernels, as nvcc made them. Embedding them as data keeps nvcc's start-up code, and with it a
 // link to the CUDA runtime, out of every program.

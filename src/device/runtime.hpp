@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "device/errors.hpp"
 #include "regroup/buffer.hpp"
+#include "src/device/errors.hpp"
 
 // The part of the CUDA runtime that Regroup uses, loaded on first need. Nothing here waits for a
 // stream unless it says so. Any thread: each call makes the member's device the thread's current

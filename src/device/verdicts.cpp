@@ -1,4 +1,4 @@
-#include "device/verdicts.hpp"
+#include "src/device/verdicts.hpp"
 
 #include <fmt/core.h>
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "device/errors.hpp"
+#include "src/device/errors.hpp"
 
 // What each error and event of a device calls for. docs/gpu.md has the same tables.
 namespace regroup::device {

@@ -1,15 +1,15 @@
-#include "kernels/checksum.hpp"
+#include "src/kernels/checksum.hpp"
 
 #include <algorithm>
 #include <cstring>
 
-#include "base/checksum.hpp"
-#include "kernels/highway_config.hpp"
-#include "kernels/prefetch.hpp"
-#include "kernels/xxh3.hpp"
+#include "src/base/checksum.hpp"
+#include "src/kernels/highway_config.hpp"
+#include "src/kernels/prefetch.hpp"
+#include "src/kernels/xxh3.hpp"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/checksum.cpp"
+#define HWY_TARGET_INCLUDE "src/kernels/checksum.cpp"
 #include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>

@@ -1,4 +1,4 @@
-#include "kernels/exact_sum.hpp"
+#include "src/kernels/exact_sum.hpp"
 
 #include <bit>
 #include <cmath>

@@ -10,8 +10,8 @@
 #include <cstdint>
 #include <limits>
 
-#include "kernels/highway_config.hpp"
 #include "regroup/buffer.hpp"
+#include "src/kernels/highway_config.hpp"
 
 #include <hwy/highway.h>
 

@@ -1,18 +1,18 @@
-#include "kernels/optimizer.hpp"
+#include "src/kernels/optimizer.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "base/check.hpp"
-#include "kernels/highway_config.hpp"
-#include "kernels/prefetch.hpp"
+#include "src/base/check.hpp"
+#include "src/kernels/highway_config.hpp"
+#include "src/kernels/prefetch.hpp"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/optimizer.cpp"
+#define HWY_TARGET_INCLUDE "src/kernels/optimizer.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/lanes-inl.hpp"
+#include "src/kernels/lanes-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace regroup::kernels::HWY_NAMESPACE {

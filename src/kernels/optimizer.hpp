@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/elements.hpp"
-#include "kernels/exact_sum.hpp"
 #include "regroup/buffer.hpp"
+#include "src/kernels/elements.hpp"
+#include "src/kernels/exact_sum.hpp"
 
 namespace regroup::kernels {
 

@@ -2,21 +2,21 @@
 // the rest with the same arithmetic. Which NaN an instruction returns depends on the processor and
 // on how the compiler ordered its operands, so both replace every NaN.
 
-#include "kernels/reduce.hpp"
+#include "src/kernels/reduce.hpp"
 
 #include <array>
 #include <bit>
 #include <cstring>
 
-#include "kernels/dispatch.hpp"
-#include "kernels/elements.hpp"
-#include "kernels/highway_config.hpp"
+#include "src/kernels/dispatch.hpp"
+#include "src/kernels/elements.hpp"
+#include "src/kernels/highway_config.hpp"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/reduce.cpp"
+#define HWY_TARGET_INCLUDE "src/kernels/reduce.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/lanes-inl.hpp"
+#include "src/kernels/lanes-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace regroup::kernels::HWY_NAMESPACE {

@@ -1,6 +1,6 @@
-#include "kernels/targets.hpp"
+#include "src/kernels/targets.hpp"
 
-#include "kernels/highway_config.hpp"
+#include "src/kernels/highway_config.hpp"
 
 #include <hwy/targets.h>
 

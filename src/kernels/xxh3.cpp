@@ -1,4 +1,4 @@
-#include "kernels/xxh3.hpp"
+#include "src/kernels/xxh3.hpp"
 
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>

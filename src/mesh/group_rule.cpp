@@ -1,12 +1,12 @@
-#include "mesh/group_rule.hpp"
+#include "src/mesh/group_rule.hpp"
 
 #include <algorithm>
 #include <array>
 #include <numeric>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "mesh/words.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/mesh/words.hpp"
 
 namespace regroup {
 namespace {

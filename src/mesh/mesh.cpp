@@ -4,10 +4,10 @@
 #include <array>
 #include <utility>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "mesh/group_rule.hpp"
-#include "mesh/words.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/mesh/group_rule.hpp"
+#include "src/mesh/words.hpp"
 
 namespace regroup {
 namespace {

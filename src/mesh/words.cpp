@@ -1,4 +1,4 @@
-#include "mesh/words.hpp"
+#include "src/mesh/words.hpp"
 
 namespace regroup {
 

@@ -1,4 +1,4 @@
-#include "trace/events.hpp"
+#include "src/trace/events.hpp"
 
 #include <algorithm>
 #include <cmath>

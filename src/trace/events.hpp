@@ -80,7 +80,7 @@ struct Straggled {
 
 // From a member.
 
-struct Seated {
+struct RankAssigned {
   Generation generation = 0;
   Rank rank = -1;  ///< -1 for a donor or a spare.
   int world = 0;
@@ -136,7 +136,7 @@ struct Discarded {
   Duration duration{};
 };
 
-using Event = std::variant<Joined, Faulted, Stack, Ended, Decided, Straggled, Seated, Entered,
+using Event = std::variant<Joined, Faulted, Stack, Ended, Decided, Straggled, RankAssigned, Entered,
                            Recovered, Marked, Steps, Discarded>;
 
 }  // namespace regroup::trace

@@ -1,4 +1,4 @@
-#include "trace/flight_recorder.hpp"
+#include "src/trace/flight_recorder.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -12,8 +12,8 @@
 #include <fstream>
 #include <stdexcept>
 
-#include "trace/clock.hpp"
-#include "trace/nvtx.hpp"
+#include "src/trace/clock.hpp"
+#include "src/trace/nvtx.hpp"
 
 namespace regroup::trace {
 namespace {

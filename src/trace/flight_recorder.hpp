@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "base/posix.hpp"
 #include "regroup/types.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup::trace {
 

@@ -1,6 +1,6 @@
 // The JSON of journals and of the status. The library is slow to compile, so both are here.
 
-#include "trace/format.hpp"
+#include "src/trace/format.hpp"
 
 #include <fmt/core.h>
 
@@ -9,8 +9,8 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "trace/clock.hpp"
-#include "trace/status.hpp"
+#include "src/trace/clock.hpp"
+#include "src/trace/status.hpp"
 
 namespace regroup::trace {
 namespace {
@@ -55,7 +55,7 @@ void fields(Is<Straggled> auto& v, auto f) {
   f("member", v.member); f("rank", v.rank); f("generation", v.generation); f("step", v.step);
   f("phase", v.phase); f("late", v.late); f("ratio", v.ratio);
 }
-void fields(Is<Seated> auto& v, auto f) {
+void fields(Is<RankAssigned> auto& v, auto f) {
   f("generation", v.generation); f("rank", v.rank); f("world", v.world);
 }
 void fields(Is<Entered> auto& v, auto f) { f("phase", v.phase); }

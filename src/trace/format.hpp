@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "trace/events.hpp"
+#include "src/trace/events.hpp"
 
 /// A journal's files: JSON lines, of which the first is a Preamble and the rest are events. A later
 /// release may add events and fields within a version.

@@ -1,13 +1,13 @@
-#include "trace/journal.hpp"
+#include "src/trace/journal.hpp"
 
 #include <mutex>
 #include <optional>
 
-#include "base/log.hpp"
-#include "trace/clock.hpp"
-#include "trace/journal_writer.hpp"
-#include "trace/nvtx.hpp"
-#include "trace/step_tally.hpp"
+#include "src/base/log.hpp"
+#include "src/trace/clock.hpp"
+#include "src/trace/journal_writer.hpp"
+#include "src/trace/nvtx.hpp"
+#include "src/trace/step_tally.hpp"
 
 namespace regroup::trace {
 namespace {
@@ -33,7 +33,7 @@ class Journal::Impl {
   }
 
   void follow(const Event& event) {
-    if (const auto* seated = std::get_if<Seated>(&event)) {
+    if (const auto* seated = std::get_if<RankAssigned>(&event)) {
       tally.set_generation(seated->generation);
     } else if (const auto* entered = std::get_if<Entered>(&event)) {
       restart(phase_range, fmt::format("recovery: {}", to_string(entered->phase)));
@@ -76,7 +76,7 @@ Journal::~Journal() {
 }
 
 void Journal::record(Event event) {
-  if (const auto* seated = std::get_if<Seated>(&event)) {
+  if (const auto* seated = std::get_if<RankAssigned>(&event)) {
     impl_->flight->set_generation(seated->generation);
   }
   const std::lock_guard lock(impl_->mutex);

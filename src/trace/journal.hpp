@@ -5,8 +5,8 @@
 #include <memory>
 #include <string_view>
 
-#include "trace/events.hpp"
-#include "trace/flight_recorder.hpp"
+#include "src/trace/events.hpp"
+#include "src/trace/flight_recorder.hpp"
 
 namespace regroup::trace {
 

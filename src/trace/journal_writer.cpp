@@ -1,4 +1,4 @@
-#include "trace/journal_writer.hpp"
+#include "src/trace/journal_writer.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -11,8 +11,8 @@
 #include <cstdio>
 #include <fstream>
 
-#include "base/log.hpp"
-#include "trace/clock.hpp"
+#include "src/base/log.hpp"
+#include "src/trace/clock.hpp"
 
 namespace regroup::trace {
 namespace {

@@ -10,9 +10,9 @@
 #include <thread>
 #include <vector>
 
-#include "base/posix.hpp"
-#include "trace/flight_recorder.hpp"
-#include "trace/format.hpp"
+#include "src/base/posix.hpp"
+#include "src/trace/flight_recorder.hpp"
+#include "src/trace/format.hpp"
 
 namespace regroup::trace {
 

@@ -1,4 +1,4 @@
-#include "trace/nvtx.hpp"
+#include "src/trace/nvtx.hpp"
 
 #ifdef REGROUP_NVTX
 #include <nvtx3/nvToolsExt.h>

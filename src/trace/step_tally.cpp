@@ -1,8 +1,8 @@
-#include "trace/step_tally.hpp"
+#include "src/trace/step_tally.hpp"
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "trace/journal.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/trace/journal.hpp"
 
 namespace regroup::trace {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "trace/format.hpp"
+#include "src/trace/format.hpp"
 
 namespace regroup::trace {
 

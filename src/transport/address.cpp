@@ -1,4 +1,4 @@
-#include "transport/address.hpp"
+#include "src/transport/address.hpp"
 
 #include <fmt/core.h>
 
@@ -74,15 +74,16 @@ std::optional<Address> Address::parse(std::string_view text) {
   if (text.size() > max_text_bytes) return std::nullopt;
   Reader reader(text);
   Address address;
-  if (reader.read(address.machine) && reader.read(address.home) && reader.read(address.doorbell) &&
-      reader.read(address.cores) && reader.read(address.ucx) && reader.at_end()) {
+  if (reader.read(address.machine) && reader.read(address.control_block) &&
+      reader.read(address.doorbell) && reader.read(address.cores) && reader.read(address.ucx) &&
+      reader.at_end()) {
     return address;
   }
   return std::nullopt;
 }
 
 std::string Address::to_string() const {
-  return fmt::format("{}{};{};{};{};", prefix(machine), to_text(home), to_text(doorbell),
+  return fmt::format("{}{};{};{};{};", prefix(machine), to_text(control_block), to_text(doorbell),
                      to_hex(cores), to_hex(ucx));
 }
 

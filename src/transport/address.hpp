@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/shared_region.hpp"
+#include "src/base/shared_region.hpp"
 
 namespace regroup::transport {
 
@@ -14,7 +14,7 @@ struct Address {
   static constexpr std::size_t max_text_bytes = std::size_t{64} << 10;
 
   std::string machine;
-  FdHandle home;
+  FdHandle control_block;
   FdHandle doorbell;
   std::string cores;  ///< A bit for each processor that the member may run on.
   std::string ucx;    ///< From Network::address(); empty if the member has not started UCX.

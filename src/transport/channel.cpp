@@ -1,4 +1,4 @@
-#include "transport/channel.hpp"
+#include "src/transport/channel.hpp"
 
 #include <sys/mman.h>
 
@@ -6,7 +6,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "base/check.hpp"
+#include "src/base/check.hpp"
 
 namespace regroup::transport {
 namespace {
@@ -77,7 +77,7 @@ Channel::Channel(Fabric& fabric, const ChannelKey& key, std::span<const int> ent
   }
   if (any_local) {
     outbox_.emplace("regroup-channel", outbox_bytes());
-    fabric.home().list({key, membership, outbox_->handle()});
+    fabric.control_block().list({key, membership, outbox_->handle()});
     wake_neighbours();
   }
   // Last, as only the destructor undoes it.
@@ -159,10 +159,10 @@ bool Channel::writable() {
 }
 
 std::byte* Channel::stage(std::size_t bytes) {
-  if (bytes > line_bytes + most_unpooled_bytes && bytes <= Home::pool_slot_bytes) {
+  if (bytes > line_bytes + most_unpooled_bytes && bytes <= ControlBlock::pool_slot_bytes) {
     if (const std::optional<std::size_t> slot = fabric_.pool().lend(*this, published_)) {
       place_ = *slot + 1;
-      return fabric_.home().pool_slot(*slot);
+      return fabric_.control_block().pool_slot(*slot);
     }
   }
   if (outbox_) return outbox_->data() + slot_offset(published_);
@@ -283,7 +283,7 @@ void Channel::consume() {
 void Channel::object(int member, const Objection& objection) {
   Envelope notice = envelope(consumed_, objection.label);
   notice.dissenter = objection.member;
-  const Network::Parcel parcel{&link(member), {}};
+  const Network::SendDescriptor parcel{&link(member), {}};
   fabric_.network()->hand_over(notice, {&parcel, 1}, backlog_);
 }
 

@@ -7,9 +7,9 @@
 #include <span>
 #include <vector>
 
-#include "transport/fabric.hpp"
-#include "transport/slot_writer.hpp"
-#include "transport/wire.hpp"
+#include "src/transport/fabric.hpp"
+#include "src/transport/shm/slot_writer.hpp"
+#include "src/transport/wire.hpp"
 
 namespace regroup::transport {
 
@@ -143,7 +143,7 @@ class Channel final : SlotPool::Borrower {
   Mapping unshared_;                    // and if none is, once the pool has run out.
   std::uint32_t place_ = 0;             // Of the round that is being written, as in its header.
   std::shared_ptr<Backlog> backlog_;    // If some peer is on another.
-  std::vector<Network::Parcel> parcels_;
+  std::vector<Network::SendDescriptor> parcels_;
   SlotWriter writer_;
   std::uint32_t published_ = 0;  // These two wrap around.
   std::uint32_t consumed_ = 0;

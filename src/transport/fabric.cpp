@@ -1,4 +1,4 @@
-#include "transport/fabric.hpp"
+#include "src/transport/fabric.hpp"
 
 #include <fmt/core.h>
 #include <sched.h>
@@ -20,13 +20,13 @@ std::string usable_cores() {
 
 }  // namespace
 
-Fabric::Fabric(Settings settings) : settings_(std::move(settings)), home_(settings_.job) {
+Fabric::Fabric(Settings settings) : settings_(std::move(settings)), control_block_(settings_.job) {
   if (!settings_.share_memory || settings_.network) {
     network_ =
         Network::start_ucx(settings_.job, settings_.network.value_or(NetworkInterface::loopback()));
   }
-  address_ = Address{settings_.machine, home_.region(), home_.doorbell(), usable_cores(),
-                     network_ ? network_->address() : ""}
+  address_ = Address{settings_.machine, control_block_.region(), control_block_.doorbell(),
+                     usable_cores(), network_ ? network_->address() : ""}
                  .to_string();
 }
 
@@ -36,7 +36,7 @@ void Fabric::install(Generation generation, std::vector<Contact> roster, int sel
   self_ = self;
   crowded_ = is_crowded();
   pool_.recall();
-  home_.begin(generation);
+  control_block_.begin(generation);
 
   std::vector<MemberId> members;
   members.reserve(roster_.size());
@@ -91,7 +91,7 @@ Fabric::Route Fabric::route(int entry) {
   if (!address) throw unreachable("its address is malformed");
 
   if (is_local(*address)) {
-    auto neighbour = Neighbour::open(*address, settings_.job);
+    auto neighbour = LocalPeer::open(*address, settings_.job);
     if (!neighbour) throw unreachable("its shared memory is gone, or closed to this job");
     return {.neighbour = (neighbours_[contact.member] = std::move(neighbour)).get()};
   }

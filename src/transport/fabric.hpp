@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "regroup/types.hpp"
-#include "transport/address.hpp"
-#include "transport/home.hpp"
-#include "transport/network.hpp"
-#include "transport/slot_pool.hpp"
+#include "src/transport/address.hpp"
+#include "src/transport/network.hpp"
+#include "src/transport/shm/control_block.hpp"
+#include "src/transport/shm/slot_pool.hpp"
 
 namespace regroup::transport {
 
@@ -32,7 +32,7 @@ class Fabric {
 
   /// One of the two is set.
   struct Route {
-    Neighbour* neighbour = nullptr;
+    LocalPeer* neighbour = nullptr;
     Network::Link* link = nullptr;
   };
 
@@ -54,7 +54,7 @@ class Fabric {
   /// Whether this machine's members outnumber the processors that they may use.
   bool crowded() const noexcept { return crowded_; }
 
-  Home& home() noexcept { return home_; }
+  ControlBlock& control_block() noexcept { return control_block_; }
   SlotPool& pool() noexcept { return pool_; }
 
   /// Null unless the settings call for one.
@@ -75,7 +75,7 @@ class Fabric {
   bool is_crowded() const;
 
   const Settings settings_;
-  Home home_;
+  ControlBlock control_block_;
   SlotPool pool_;
   std::unique_ptr<Network> network_;
   std::string address_;
@@ -84,7 +84,7 @@ class Fabric {
   std::vector<Contact> roster_;
   int self_ = 0;
   bool crowded_ = false;
-  std::map<MemberId, std::unique_ptr<Neighbour>> neighbours_;
+  std::map<MemberId, std::unique_ptr<LocalPeer>> neighbours_;
 };
 
 }  // namespace regroup::transport

@@ -10,9 +10,9 @@
 #include <string_view>
 #include <vector>
 
-#include "base/network_interface.hpp"
 #include "regroup/types.hpp"
-#include "transport/wire.hpp"
+#include "src/base/network_interface.hpp"
+#include "src/transport/wire.hpp"
 
 namespace regroup::transport {
 
@@ -75,7 +75,7 @@ class Network {
     int sends_under_way = 0;
   };
 
-  struct Parcel {
+  struct SendDescriptor {
     Link* link = nullptr;
     std::span<const std::byte> payload;
   };
@@ -104,7 +104,7 @@ class Network {
                     const std::shared_ptr<Backlog>& backlog) = 0;
 
   /// Reads the payloads only during the call: what cannot leave at once is copied.
-  virtual void hand_over(const Envelope& envelope, std::span<const Parcel> parcels,
+  virtual void hand_over(const Envelope& envelope, std::span<const SendDescriptor> parcels,
                          const std::shared_ptr<Backlog>& backlog) = 0;
 
   /// Valid until begin(). It may already hold messages.

@@ -6,10 +6,10 @@
 #include <csignal>
 #include <sstream>
 
-#include "base/network_interface.hpp"
-#include "chaos/scenario.hpp"
-#include "control/client.hpp"
-#include "trace/status.hpp"
+#include "recovery/control/client.hpp"
+#include "src/base/network_interface.hpp"
+#include "src/trace/status.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

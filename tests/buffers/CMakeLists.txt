@@ -1,5 +1,4 @@
 add_library(buffers_trainer STATIC trainer.cpp)
-target_include_directories(buffers_trainer PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(buffers_trainer PUBLIC regroup)
 target_compile_options(buffers_trainer PRIVATE -O1)
 regroup_configure(buffers_trainer)

@@ -4,8 +4,8 @@
 
 #include <atomic>
 
-#include "buffers/trainer.hpp"
-#include "support/thread_job.hpp"
+#include "tests/buffers/trainer.hpp"
+#include "tests/support/thread_job.hpp"
 
 namespace {
 thread_local std::size_t mapped_bytes = 0;

@@ -1,4 +1,4 @@
-#include "buffers/scenarios.hpp"
+#include "tests/buffers/scenarios.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -1,7 +1,7 @@
 // Jobs whose ranks share one card, and must end on the bits of a run on the host.
 
-#include "buffers/scenarios.hpp"
-#include "gpu/fixture.hpp"
+#include "tests/buffers/scenarios.hpp"
+#include "tests/gpu/fixture.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 

@@ -1,4 +1,4 @@
-#include "buffers/trainer.hpp"
+#include "tests/buffers/trainer.hpp"
 
 #include <algorithm>
 #include <map>

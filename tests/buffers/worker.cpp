@@ -11,8 +11,8 @@
 #include <map>
 #include <set>
 
-#include "buffers/trainer.hpp"
 #include "regroup/regroup.hpp"
+#include "tests/buffers/trainer.hpp"
 
 namespace regroup::test {
 namespace {

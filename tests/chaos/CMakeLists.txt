@@ -1,5 +1,4 @@
 add_library(chaos_harness STATIC process.cpp scenario.cpp)
-target_include_directories(chaos_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(chaos_harness PUBLIC regroup_base GTest::gtest)
 target_compile_options(chaos_harness PRIVATE -O1)
 regroup_configure(chaos_harness)

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <fstream>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

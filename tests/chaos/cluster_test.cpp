@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "chaos/hosts.hpp"
-#include "chaos/nodes.hpp"
+#include "tests/chaos/hosts.hpp"
+#include "tests/chaos/nodes.hpp"
 
 namespace regroup::chaos {
 namespace {

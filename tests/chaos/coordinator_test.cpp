@@ -8,7 +8,7 @@
 #include <array>
 #include <csignal>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -9,8 +9,8 @@
 #include <regex>
 #include <thread>
 
-#include "chaos/scenario.hpp"
-#include "job/step_watch.hpp"
+#include "recovery/job/step_watch.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -6,10 +6,10 @@
 #include <csignal>
 #include <fstream>
 
-#include "base/network_interface.hpp"
-#include "chaos/scenario.hpp"
-#include "control/client.hpp"
-#include "control/etcd_arbiter.hpp"
+#include "recovery/control/client.hpp"
+#include "recovery/control/etcd_lease_store.hpp"
+#include "src/base/network_interface.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -54,7 +54,7 @@ class WithEtcd : public testing::Test {
   }
 
   static bool answers(const Options& options) try {
-    EtcdArbiter(options).office();
+    EtcdLeaseStore(options).leadership();
     return true;
   } catch (const Etcd::Unavailable&) {
     return false;
@@ -64,7 +64,7 @@ class WithEtcd : public testing::Test {
   void start_ranks() {
     for (int rank = 0; rank < 3; ++rank) {
       ranks.push_back(&job.start_worker({{"RANK", std::to_string(rank)}}));
-      await("a coordinator", [&] { return EtcdArbiter(options).office().has_value(); });
+      await("a coordinator", [&] { return EtcdLeaseStore(options).leadership().has_value(); });
     }
     job.await_world(3);
   }
@@ -113,7 +113,7 @@ TEST_F(WithEtcd, AJobOutlivesAServerAndItsCoordinator) {
   EXPECT_EQ(send_command(options, {.verb = protocol::Command::Verb::proceed}).text,
             "the job is not paused");
   expect_finish({ranks[1], ranks[2], &newcomer});
-  EXPECT_FALSE(EtcdArbiter(options).record());
+  EXPECT_FALSE(EtcdLeaseStore(options).record());
 }
 
 TEST_F(WithEtcd, ASilentCoordinatorIsReplacedAndChangesNothingWhenItWakes) {
@@ -145,22 +145,22 @@ TEST_F(WithEtcd, TrainingGoesOnWhileItIsDownAndARecoveryWaitsForIt) {
 TEST_F(WithEtcd, ALaterTermFencesAnEarlierOne) {
   start_etcd(1);
   options.heartbeat_timeout = 60s;
-  EtcdArbiter first(options);
-  EtcdArbiter second(options);
+  EtcdLeaseStore first(options);
+  EtcdLeaseStore second(options);
   ASSERT_TRUE(first.campaign({}, "127.0.0.1:1"));
   EXPECT_FALSE(second.campaign(second.record(), "127.0.0.1:2"));
 
-  second.vacate(second.office().value());
+  second.vacate(second.leadership().value());
   const auto stale = second.record();
   EXPECT_TRUE(first.amend({1, 1, {MemberId{1}}}));
   EXPECT_FALSE(second.campaign(stale, "127.0.0.1:2"));
   EXPECT_EQ(second.campaign(second.record(), "127.0.0.1:2"),
-            (protocol::Charter{2, 1, {MemberId{1}}}));
+            (protocol::EpochRecord{2, 1, {MemberId{1}}}));
   EXPECT_FALSE(first.amend({1, 2, {MemberId{1}}}));
   EXPECT_FALSE(first.renew());
   first.resign(true);
   EXPECT_TRUE(second.renew());
-  EXPECT_EQ(second.office().value().lineage, second.record().value().lineage);
+  EXPECT_EQ(second.leadership().value().lineage, second.record().value().lineage);
 }
 
 TEST_F(WithEtcd, TlsChecksBothSides) {

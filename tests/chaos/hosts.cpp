@@ -1,11 +1,11 @@
-#include "chaos/hosts.hpp"
+#include "tests/chaos/hosts.hpp"
 
 #include <fmt/core.h>
 
 #include <iostream>
 #include <stdexcept>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup::chaos {
 namespace {

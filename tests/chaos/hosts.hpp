@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "chaos/process.hpp"
+#include "tests/chaos/process.hpp"
 
 namespace regroup::chaos {
 

@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include "base/network_interface.hpp"
-#include "chaos/nodes.hpp"
+#include "src/base/network_interface.hpp"
+#include "tests/chaos/nodes.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

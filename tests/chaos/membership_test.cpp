@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <csignal>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <map>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 

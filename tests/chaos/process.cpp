@@ -1,4 +1,4 @@
-#include "chaos/process.hpp"
+#include "tests/chaos/process.hpp"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
@@ -14,7 +14,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -9,8 +9,8 @@
 #include <iostream>
 #include <map>
 
-#include "partings.hpp"
 #include "regroup/regroup.hpp"
+#include "tests/chaos/partings.hpp"
 
 namespace regroup::chaos {
 namespace {

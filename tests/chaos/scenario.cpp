@@ -1,4 +1,4 @@
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include <numeric>
 #include <sstream>
 
-#include "base/network_interface.hpp"
+#include "src/base/network_interface.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <set>
 
-#include "chaos/process.hpp"
+#include "tests/chaos/process.hpp"
 
 namespace regroup::chaos {
 

@@ -1,11 +1,11 @@
 // What `regroup chaos` draws, and what it withholds.
 
-#include "chaos/schedule.hpp"
+#include "tools/chaos/schedule.hpp"
 
 #include <gtest/gtest.h>
 
-#include "chaos/allowance.hpp"
 #include "regroup/errors.hpp"
+#include "tools/chaos/fault_budget.hpp"
 
 namespace regroup::tools::chaos {
 namespace {
@@ -84,13 +84,13 @@ Circumstances training(int spare_copies) {
 std::string allowed(std::initializer_list<Kind> kinds, const Circumstances& job) {
   std::vector<Blow> blows;
   for (const Kind kind : kinds) blows.push_back({kind});
-  const Allowance allowance = allow(blows, job);
+  const FaultBudget budget = allow(blows, job);
   std::string text;
-  for (const Blow& blow : allowance.blows) text += std::string(regroup::to_string(blow.kind)) + ' ';
-  return text + (allowance.overwhelms ? "!" : allowance.may_stop ? "stop" : ".");
+  for (const Blow& blow : budget.blows) text += std::string(regroup::to_string(blow.kind)) + ' ';
+  return text + (budget.overwhelms ? "!" : budget.may_stop ? "stop" : ".");
 }
 
-TEST(Allowance, LeavesACopyUnlessThereIsACheckpoint) {
+TEST(FaultBudget, LeavesACopyUnlessThereIsACheckpoint) {
   using enum Kind;
   EXPECT_EQ(allowed({kill, bitflip, abort}, training(1)), "kill abort .");
   EXPECT_EQ(allowed({kill, bitflip, kill}, training(2)), "kill bitflip .");
@@ -103,7 +103,7 @@ TEST(Allowance, LeavesACopyUnlessThereIsACheckpoint) {
   EXPECT_FALSE(allow({{kill}}, training(1)).may_stop);
 }
 
-TEST(Allowance, FollowsTheStrategies) {
+TEST(FaultBudget, FollowsTheStrategies) {
   using enum Kind;
   Circumstances job = training(2);
   job.policy.strategies = Strategies::parse("recover");
@@ -121,7 +121,7 @@ TEST(Allowance, FollowsTheStrategies) {
   EXPECT_EQ(allowed({leave, leave}, job), "leave .");
 }
 
-TEST(Allowance, WithholdsWhatTheWatchdogWouldNotWaitFor) {
+TEST(FaultBudget, WithholdsWhatTheWatchdogWouldNotWaitFor) {
   using enum Kind;
   Circumstances job = training(2);
   EXPECT_EQ(allowed({hang, hang, abort, abort, abort}, job), "hang abort abort .");

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <regroup/regroup.hpp>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 using regroup::chaos::Scenario;
 

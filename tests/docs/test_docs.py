@@ -74,7 +74,7 @@ class Docs(unittest.TestCase):
             code = f'\n#line {sample.line} "{sample.page}"\n{INCLUDE.sub("", sample.code)}'
             scope = "namespace sample{}" if "int main(" in code else "void sample{}(LOCALS)"
             parts.append(f"{scope.format(number)} {{{code}}}")
-        flags = ["-fsyntax-only", "-Werror", f"-I{ROOT}/include", f"-I{ROOT}/tests", "-"]
+        flags = ["-fsyntax-only", "-Werror", f"-I{ROOT}/include", f"-I{ROOT}", "-"]
         self.succeeds(*command, *flags, input="\n".join(includes + parts))
 
     def test_cpp(self):

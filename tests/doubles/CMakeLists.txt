@@ -3,7 +3,6 @@ set(folder ${PROJECT_BINARY_DIR}/tests/doubles/lib)
 
 add_library(device_doubles MODULE
   cudart.cpp machine.cpp nccl.cpp nvml.cpp nvml_header_check.cpp wires.cpp)
-target_include_directories(device_doubles PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(device_doubles PRIVATE regroup_base regroup_kernels regroup_cuda_headers)
 # The kernels' wide loads alias their elements, as CUDA's do.
 target_compile_options(device_doubles PRIVATE -O1 -fno-strict-aliasing)
@@ -25,7 +24,7 @@ foreach(name libcudart.so.${CUDAToolkit_VERSION_MAJOR} libnccl.so.2 libnvidia-ml
 endforeach()
 
 regroup_test(doubles_test LABEL chaos
-  SOURCES gate_test.cpp job_test.cpp ../unit/collective/cluster.cpp
+  SOURCES comm_context_test.cpp job_test.cpp ../unit/collective/cluster.cpp
   LINKS chaos_harness collective_trials regroup_collective regroup_cuda_headers)
 target_compile_definitions(doubles_test PRIVATE DOUBLES="$<TARGET_FILE:device_doubles>")
 add_dependencies(doubles_test device_doubles regroup_cli regroup-train)

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <utility>
 
-#include "device/kernel_bodies.hpp"
-#include "doubles/machine.hpp"
+#include "src/device/kernel_bodies.hpp"
+#include "tests/doubles/machine.hpp"
 
 using doubles::reach;
 using doubles::sticky_error;

@@ -6,7 +6,7 @@
 
 #include <sstream>
 
-#include "chaos/scenario.hpp"
+#include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -1,4 +1,4 @@
-#include "doubles/machine.hpp"
+#include "tests/doubles/machine.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -12,8 +12,8 @@
 #include <sstream>
 #include <vector>
 
-#include "base/posix.hpp"
-#include "device/verdicts.hpp"
+#include "src/base/posix.hpp"
+#include "src/device/verdicts.hpp"
 
 namespace doubles {
 namespace {

@@ -13,10 +13,10 @@
 #include <set>
 #include <utility>
 
-#include "doubles/machine.hpp"
-#include "doubles/wires.hpp"
-#include "kernels/reduce.hpp"
 #include "regroup/operations.hpp"
+#include "src/kernels/reduce.hpp"
+#include "tests/doubles/machine.hpp"
+#include "tests/doubles/wires.hpp"
 
 using namespace doubles;
 using regroup::DataType;

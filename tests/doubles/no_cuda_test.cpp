@@ -2,8 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include "collective/gate.hpp"
 #include "regroup/cuda.hpp"
+#include "src/collective/comm_context.hpp"
 
 namespace regroup {
 namespace {
@@ -19,7 +19,7 @@ void expect_refusal(const std::function<void()>& call) {
 
 TEST(NoCuda, DeviceCallsSaySoAndTheGateGoesOn) {
   FaultLatch latch;
-  Gate gate(latch, {});
+  CommContext gate(latch, {});
   gate.install({.mesh = Mesh(1, {}), .entries = {{MemberId{1}, gate.address()}}});
   const Group world = gate.group(GroupRule());
   std::array values{1.0F};

@@ -2,9 +2,9 @@
 
 #include <chrono>
 
-#include "device/nvml_library.hpp"
-#include "device/verdicts.hpp"
-#include "doubles/machine.hpp"
+#include "src/device/nvml_library.hpp"
+#include "src/device/verdicts.hpp"
+#include "tests/doubles/machine.hpp"
 
 namespace nvml = regroup::device::nvml;
 namespace events = regroup::device::nvml_event;

@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "device/nvml_library.hpp"
-#include "device/verdicts.hpp"
+#include "src/device/nvml_library.hpp"
+#include "src/device/verdicts.hpp"
 
 namespace regroup::device::nvml {
 namespace {

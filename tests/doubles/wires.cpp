@@ -1,4 +1,4 @@
-#include "doubles/wires.hpp"
+#include "tests/doubles/wires.hpp"
 
 #include <poll.h>
 #include <sys/socket.h>

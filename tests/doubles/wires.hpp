@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace doubles {
 

@@ -5,10 +5,10 @@
 
 #include <cstdint>
 
-#include "base/check.hpp"
-#include "base/posix.hpp"
-#include "checkpoint/manifest.hpp"
-#include "checkpoint/store.hpp"
+#include "src/base/check.hpp"
+#include "src/base/posix.hpp"
+#include "src/checkpoint/manifest.hpp"
+#include "src/checkpoint/store.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -4,10 +4,10 @@
 #include <fstream>
 #include <string_view>
 
-#include "base/check.hpp"
-#include "control/tls.hpp"
-#include "control/wire.hpp"
-#include "support/protocol_samples.hpp"
+#include "recovery/control/tls.hpp"
+#include "recovery/control/wire.hpp"
+#include "src/base/check.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace {
 
@@ -40,13 +40,15 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
   const Decision decision{
       .reload = Reload{}, .transfers = {{0, 2}}, .delta = delta_between(&view, view)};
   const Heartbeat heartbeat{.stall = {{{.group = "tp", .awaited = {MemberId{1}}}}, {{}}},
-                            .laps = {{.step = 1}}};
+                            .timings = {{.step = 1}}};
   int count = 0;
   for (const std::string& text :
-       {wire::encode(Request(report)), wire::encode(Request(heartbeat)),
-        wire::encode(Request(Rejoin{.hello = hello})),
-        wire::encode(Request(Recollection{decision, view})), wire::encode(Order(decision)),
-        wire::encode(Order(Offer{0, view.shape, 4, 1})), wire::encode(Charter::of(view))}) {
+       {wire::encode(MemberMessage(report)), wire::encode(MemberMessage(heartbeat)),
+        wire::encode(MemberMessage(Rejoin{.hello = hello})),
+        wire::encode(MemberMessage(LastDecision{decision, view})),
+        wire::encode(CoordinatorMessage(decision)),
+        wire::encode(CoordinatorMessage(Offer{0, view.shape, 4, 1})),
+        wire::encode(EpochRecord::of(view))}) {
     std::ofstream(std::string((*argv)[1]) + "/sample" + std::to_string(++count)) << text;
   }
   return 0;
@@ -55,9 +57,9 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view text(reinterpret_cast<const char*>(data), size);
-  round_trip(text, wire::decode_request);
-  round_trip(text, wire::decode_charter);
-  const auto order = round_trip(text, wire::decode_order);
+  round_trip(text, wire::decode_member_message);
+  round_trip(text, wire::decode_epoch);
+  const auto order = round_trip(text, wire::decode_coordinator_message);
   if (const auto* decision = order ? std::get_if<protocol::Decision>(&*order) : nullptr) {
     protocol::View base;
     base.ranks.resize(4);

@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include "chaos/scenario.hpp"
-#include "gpu/fixture.hpp"
+#include "tests/chaos/scenario.hpp"
+#include "tests/gpu/fixture.hpp"
 
 namespace regroup::chaos {
 namespace {

@@ -1,13 +1,13 @@
 // The device's kernels give the bits of the host's, at any length and alignment.
 
-#include "device/kernels.hpp"
+#include "src/device/kernels.hpp"
 
 #include <set>
 
-#include "device/memory.hpp"
-#include "gpu/fixture.hpp"
-#include "kernels/reduce.hpp"
-#include "unit/kernels/samples.hpp"
+#include "src/device/memory.hpp"
+#include "src/kernels/reduce.hpp"
+#include "tests/gpu/fixture.hpp"
+#include "tests/unit/kernels/samples.hpp"
 
 namespace regroup::test {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <limits>
 
-#include "gpu/fixture.hpp"
 #include "regroup/regroup.hpp"
-#include "unit/kernels/samples.hpp"
+#include "tests/gpu/fixture.hpp"
+#include "tests/unit/kernels/samples.hpp"
 
 namespace regroup::test {
 namespace {

@@ -8,13 +8,13 @@
 #include <functional>
 #include <random>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
-#include "device/kernels.hpp"
-#include "device/memory.hpp"
-#include "device/nccl_library.hpp"
-#include "device/runtime.hpp"
 #include "regroup/regroup.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
+#include "src/device/kernels.hpp"
+#include "src/device/memory.hpp"
+#include "src/device/nccl_library.hpp"
+#include "src/device/runtime.hpp"
 
 namespace regroup {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <stdexcept>
 
-#include "device/kernels.hpp"
 #include "regroup/regroup.hpp"
-#include "unit/collective/trial.hpp"
+#include "src/device/kernels.hpp"
+#include "tests/unit/collective/trial.hpp"
 
 namespace regroup::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <functional>
 #include <thread>
 
-#include "control/service.hpp"
+#include "recovery/control/service.hpp"
 #include "regroup/regroup.h"
 
 #define EXPECT_OK(call) EXPECT_EQ(call, REGROUP_OK) << regroup_last_error()

@@ -7,8 +7,8 @@
 #include <csignal>
 #include <cstring>
 
-#include "base/units.hpp"
-#include "sim/story.hpp"
+#include "src/base/units.hpp"
+#include "tests/sim/story.hpp"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "sim/process.hpp"
+#include "tests/sim/process.hpp"
 
 #include <fmt/core.h>
 
@@ -12,17 +12,17 @@ using namespace protocol;
 
 void Process::start_as_launcher() {
   coordinator_.emplace();
-  if (world.arbiter) coordinator_->seek_arbiter();
+  if (world.lease_store) coordinator_->seek_lease_store();
   after(1ms, [this] { tick(); });
 }
 
 void Process::start_as_member(std::optional<Rank> rank, const Process* coordinator) {
-  is_founder_ = rank.has_value();
+  is_initial_member_ = rank.has_value();
   const std::string machine = std::to_string(host);
   const Hello hello{
-      rank, world.policy, {MemberId::none, machine, {}, machine + ' ' + door(), door()}};
+      rank, world.policy, {MemberId::none, machine, {}, machine + ' ' + endpoint(), endpoint()}};
   follower_.emplace(hello,
-                    coordinator != nullptr ? std::optional(coordinator->door()) : std::nullopt,
+                    coordinator != nullptr ? std::optional(coordinator->endpoint()) : std::nullopt,
                     world.policy.join_timeout, world.now());
   trainer.emplace(*this);
   after(world.up_to(5ms), [this] { tick(); });
@@ -44,7 +44,7 @@ void Process::tell_neighbour() {
     Process& other = *all[(index + step) % all.size()];
     if (other.host != host || !other.follower_ || !other.follower_->admitted()) continue;
     if (!world.neighbours_can_kill || !world.connected(*this, other)) return;
-    return other.after(world.up_to(2ms), [&other, id = member()] { other.tell(Obituary{id}); });
+    return other.after(world.up_to(2ms), [&other, id = member()] { other.tell(PeerDied{id}); });
   }
 }
 
@@ -92,11 +92,11 @@ void Process::run(const World::Event& event) {
 void Process::tick() {
   after(world.policy.heartbeat_interval(), [this] { tick(); });
   if (coordinator_) coordinator_->tick(world.now());
-  if (world.arbiter && world.arbiter->up && reaches_arbiter) {
-    coordinator_ ? serve_arbiter() : consult_arbiter();
-  } else if (proposal_ && !world.arbiter.value().charter && world.one_in(8)) {
+  if (world.lease_store && world.lease_store->up && reaches_lease_store) {
+    coordinator_ ? serve_lease_store() : consult_lease_store();
+  } else if (proposal_ && !world.lease_store.value().epoch && world.one_in(8)) {
     proposal_.reset();  // The folder has not answered in time, so the job forms without it.
-    coordinator_.value().ratify(std::nullopt, world.now());
+    coordinator_.value().commit_epoch(std::nullopt, world.now());
   }
   if (follower_) follower_->tick(trainer.value().pulse(), world.now());
 }
@@ -108,14 +108,14 @@ void Process::apply_follower_effects() {
        effects = follower_->effects()) {
     for (Follower::Effect& effect : effects) {
       if (!alive_) return;
-      if (auto* request = std::get_if<Request>(&effect)) {
+      if (auto* request = std::get_if<MemberMessage>(&effect)) {
         send_to(line_->listener, [line = line_, request = std::move(*request)] {
           line->listener.hear(line, request);
         });
-      } else if (auto* order = std::get_if<Order>(&effect)) {
+      } else if (auto* order = std::get_if<CoordinatorMessage>(&effect)) {
         deliver(std::move(*order));
       } else if (const auto* call = std::get_if<Follower::Dial>(&effect)) {
-        dial(call->door);
+        dial(call->endpoint);
       } else {
         take_over(std::nullopt);
       }
@@ -155,26 +155,26 @@ void Process::dial(const std::string& to) {
   });
 }
 
-void Process::deliver(Order order) {
-  if (const auto* asked = std::get_if<Survey>(&order)) return survey(*asked);
-  if (const auto* expel = std::get_if<Expel>(&order)) {
-    if (kill(expel->lifeline)) tell(Obituary{expel->member});
+void Process::deliver(CoordinatorMessage order) {
+  if (const auto* asked = std::get_if<ProbeRequest>(&order)) return survey(*asked);
+  if (const auto* expel = std::get_if<Kill>(&order)) {
+    if (kill(expel->liveness_lock)) tell(PeerDied{expel->member});
     return;
   }
   trainer.value().obey(std::move(order));
 }
 
-void Process::survey(const Survey& survey) {
-  Findings findings;
+void Process::survey(const ProbeRequest& survey) {
+  ProbeReply findings;
   for (const Peer& peer : succession(follower_.value().last().value().view)) {
     const auto& named = survey.members;
     if (!named.empty() && std::count(named.begin(), named.end(), peer.member) == 0) continue;
     findings.unreachable.push_back(peer.member);
   }
-  knock(std::move(findings), world.now() + world.policy.heartbeat_timeout + 20ms);
+  probe(std::move(findings), world.now() + world.policy.heartbeat_timeout + 20ms);
 }
 
-void Process::knock(Findings open, Time deadline) {
+void Process::probe(ProbeReply open, Time deadline) {
   const std::size_t answered = std::erase_if(open.unreachable, [&](MemberId id) {
     const Process* other = world.find(id);
     return other != nullptr && other->alive_ && world.connected(*this, *other);
@@ -183,31 +183,31 @@ void Process::knock(Findings open, Time deadline) {
   open.was_slow = open.was_slow || (answered > 0 && !is_first);
   if (open.unreachable.empty() || world.now() >= deadline)
     return after(1ms, [this, open] { tell(open); });
-  after(20ms, [this, open, deadline] { knock(open, deadline); });
+  after(20ms, [this, open, deadline] { probe(open, deadline); });
 }
 
-bool Process::kill(const std::string& lifeline) {
-  Process& victim = world.at(lifeline.substr(lifeline.find(' ') + 1));
+bool Process::kill(const std::string& liveness_lock) {
+  Process& victim = world.at(liveness_lock.substr(liveness_lock.find(' ') + 1));
   if (!world.neighbours_can_kill || victim.host != host || &victim == this) return false;
   if (!world.connected(*this, victim)) return false;  // Then they are not on one machine after all.
   victim.crash();
   return true;
 }
 
-void Process::take_over(std::optional<Charter> charter) {
+void Process::take_over(std::optional<EpochRecord> epoch) {
   world.trace(*this, "takes over");
   if (const std::optional<Decision>& last = follower_.value().last()) {
-    coordinator_.emplace(world.policy, *last, std::move(charter), world.now(),
+    coordinator_.emplace(world.policy, *last, std::move(epoch), world.now(),
                          follower_->patience_left());
     ++world.referee.tally.takeovers;
   } else {
-    coordinator_.emplace(std::move(charter));
+    coordinator_.emplace(std::move(epoch));
   }
 }
 
 // As a coordinator.
 
-void Process::hear(const LinePtr& line, Request request) {
+void Process::hear(const LinePtr& line, MemberMessage request) {
   if (!line->open_at_listener) return;
   const Time now = world.now();
   if (coordinator_ && line->member != MemberId::none) {
@@ -215,8 +215,8 @@ void Process::hear(const LinePtr& line, Request request) {
   }
   if (line->member != MemberId::none) return;
   const auto* rejoin = std::get_if<Rejoin>(&request);
-  Coordinator::Admission admission =
-      Deferral{follower_ && rejoin != nullptr && rejoin->heir_since < follower_->heir_since()};
+  Coordinator::Admission admission = NotLeader{
+      follower_ && rejoin != nullptr && rejoin->successor_since < follower_->successor_since()};
   if (coordinator_) {
     admission = rejoin != nullptr ? coordinator_->rejoin(*rejoin, now)
                                   : coordinator_->join(std::get<Hello>(std::move(request)), now);
@@ -227,12 +227,12 @@ void Process::hear(const LinePtr& line, Request request) {
     if (former != sessions_.end()) hang_up_on(LinePtr(*former));
     line->member = *id;
   } else {
-    reply(line, std::get<Order>(std::move(admission)));
+    reply(line, std::get<CoordinatorMessage>(std::move(admission)));
     hang_up_on(line);
   }
 }
 
-void Process::reply(const LinePtr& line, Order order) {
+void Process::reply(const LinePtr& line, CoordinatorMessage order) {
   send_to(line->caller, [line, order = std::move(order)] {
     if (line->open_at_caller)
       line->caller.follower_.value().receive(order, line->caller.world.now());
@@ -256,7 +256,7 @@ void Process::step_down() {
 }
 
 void Process::apply_coordinator_effects() {
-  if (coordinator_.value().is_deposed()) return step_down();
+  if (coordinator_.value().has_lost_leadership()) return step_down();
   Effects effects = coordinator_->effects().spelt_out();
   const auto lose_later = [this](MemberId id) {
     after(world.up_to(2ms), [this, id] {
@@ -266,19 +266,19 @@ void Process::apply_coordinator_effects() {
   for (const auto& [alarming, text] : effects.notes) world.trace(*this, text);
   for (const auto& [id, order] : effects.orders) world.referee.note_order(id, order);
   for (const Peer& peer : effects.kills) {
-    if (kill(peer.lifeline)) lose_later(peer.member);
+    if (kill(peer.liveness_lock)) lose_later(peer.member);
   }
   bool is_awkward = false;
   for (auto& [id, order] : effects.orders) {
-    is_awkward = is_awkward ||
-                 !(std::holds_alternative<Alive>(order) || std::holds_alternative<Memo>(order) ||
-                   std::holds_alternative<Convening>(order));
+    is_awkward = is_awkward || !(std::holds_alternative<Alive>(order) ||
+                                 std::holds_alternative<CoordinatorState>(order) ||
+                                 std::holds_alternative<FailoverPending>(order));
     for (const LinePtr& line : sessions_) {
       if (line->member == id) reply(line, order);
     }
   }
-  for (const auto& [id, door] : effects.probes) {
-    const Process& other = world.at(door);
+  for (const auto& [id, endpoint] : effects.probes) {
+    const Process& other = world.at(endpoint);
     const bool is_gone = !other.alive_ && world.connected(*this, other);
     if (is_gone && other.host == host) {
       lose_later(id);
@@ -289,7 +289,7 @@ void Process::apply_coordinator_effects() {
     }
   }
   if (effects.proposal) proposal_ = std::move(effects.proposal);
-  if (coordinator_->outcome() && !coordinator_->in_office()) {
+  if (coordinator_->outcome() && !coordinator_->is_leader()) {
     step_down();
     rest_until_ = world.now() + 2 * world.policy.heartbeat_timeout;
   }
@@ -298,41 +298,44 @@ void Process::apply_coordinator_effects() {
 
 // With the arbiter, by the rules of control/elector.cpp.
 
-void Process::consult_arbiter() {
-  Arbiter& arbiter = world.arbiter.value();
+void Process::consult_lease_store() {
+  LeaseStore& lease_store = world.lease_store.value();
   if (!follower_) return;
   Follower& follower = *follower_;
   const bool has_joined = member() != MemberId::none;
-  if (!follower.is_doubtful() || follower.ended() || (has_joined && !follower.is_arbitrated()))
+  if (!follower.is_doubtful() || follower.ended() || (has_joined && !follower.uses_lease_store()))
     return;
-  Charter charter = arbiter.charter.value_or(Charter{});
-  if (follower.admitted() && !charter.lists(member())) {
+  EpochRecord epoch = lease_store.epoch.value_or(EpochRecord{});
+  if (follower.admitted() && !epoch.lists(member())) {
     return follower.end({Terminated::Reason::evicted, "by the arbiter"});
   }
-  if (world.now() < arbiter.lease_ends && arbiter.holder->door() != follower.dead_door()) {
-    return follower.refer(arbiter.holder->door(), charter.term, world.now());
+  if (world.now() < lease_store.lease_ends &&
+      lease_store.holder->endpoint() != follower.dead_endpoint()) {
+    return follower.refer(lease_store.holder->endpoint(), epoch.term, world.now());
   }
-  if (has_joined ? !follower.admitted() : !is_founder_ || arbiter.charter || arbiter.is_folder)
+  if (has_joined ? !follower.admitted()
+                 : !is_initial_member_ || lease_store.epoch || lease_store.is_folder)
     return;
-  if (world.now() < rest_until_ || !follower.adrift()) return;
-  term_ = ++charter.term;
-  arbiter = {charter, this, world.now() + world.policy.heartbeat_timeout, true, arbiter.is_folder};
-  take_over(charter);
-  follower.refer(door(), term_, world.now());
+  if (world.now() < rest_until_ || !follower.is_leaderless()) return;
+  term_ = ++epoch.term;
+  lease_store = {epoch, this, world.now() + world.policy.heartbeat_timeout, true,
+                 lease_store.is_folder};
+  take_over(epoch);
+  follower.refer(endpoint(), term_, world.now());
 }
 
-void Process::serve_arbiter() {
-  Arbiter& arbiter = world.arbiter.value();
-  if (!arbiter.charter && !proposal_) return;
-  if (arbiter.charter && arbiter.charter->term != term_) return step_down();
+void Process::serve_lease_store() {
+  LeaseStore& lease_store = world.lease_store.value();
+  if (!lease_store.epoch && !proposal_) return;
+  if (lease_store.epoch && lease_store.epoch->term != term_) return step_down();
   if (coordinator_.value().outcome()) return;
-  arbiter.holder = this;
-  arbiter.lease_ends =
+  lease_store.holder = this;
+  lease_store.lease_ends =
       world.now() + (coordinator_->stands_aside() ? 0ms : world.policy.heartbeat_timeout);
   if (!proposal_) return;
-  arbiter.charter = std::exchange(proposal_, std::nullopt);
-  after(world.up_to(10ms), [this, charter = *arbiter.charter] {
-    if (coordinator_ && term_ == charter.term) coordinator_->ratify(charter, world.now());
+  lease_store.epoch = std::exchange(proposal_, std::nullopt);
+  after(world.up_to(10ms), [this, epoch = *lease_store.epoch] {
+    if (coordinator_ && term_ == epoch.term) coordinator_->commit_epoch(epoch, world.now());
   });
   world.at_bad_moment(*this);
 }

@@ -5,17 +5,18 @@
 #include <optional>
 #include <string>
 
-#include "protocol/coordinator.hpp"
-#include "protocol/follower.hpp"
-#include "sim/trainer.hpp"
-#include "sim/world.hpp"
+#include "recovery/protocol/coordinator/coordinator.hpp"
+#include "recovery/protocol/member/follower.hpp"
+#include "tests/sim/trainer.hpp"
+#include "tests/sim/world.hpp"
 
 namespace regroup::sim {
 
-/// Does for the production Follower and Coordinator what src/control does on sockets.
+/// Does for the production Follower and Coordinator what recovery/control does on sockets.
 class Process {
  public:
-  Process(World& home, int number, int machine) : world(home), index(number), host(machine) {}
+  Process(World& initial_rank, int number, int machine)
+      : world(initial_rank), index(number), host(machine) {}
 
   void start_as_launcher();
   /// With no `coordinator`, it goes by the arbiter.
@@ -29,22 +30,22 @@ class Process {
   void after(Duration delay, World::Event event);
   void send_to(Process& peer, World::Event arrival,
                World::Traffic traffic = World::Traffic::control);
-  void tell(protocol::Request request) { follower_.value().send(std::move(request)); }
+  void tell(protocol::MemberMessage request) { follower_.value().send(std::move(request)); }
   void hang_up() { follower_.value().hang_up(); }
   void exit();
 
   bool alive() const noexcept { return alive_; }
   bool paused() const noexcept { return alive_ && world.now() < paused_until_; }
   bool coordinates() const noexcept { return alive_ && coordinator_; }
-  bool away() const { return follower_.value().away(); }
+  bool has_given_up() const { return follower_.value().has_given_up(); }
   MemberId member() const { return follower_ ? follower_->member() : MemberId::none; }
-  std::string door() const { return std::to_string(host) + ':' + std::to_string(index); }
+  std::string endpoint() const { return std::to_string(host) + ':' + std::to_string(index); }
 
   World& world;
   const int index;
   const int host;
   std::optional<Trainer> trainer;
-  bool reaches_arbiter = true;
+  bool reaches_lease_store = true;
 
  private:
   struct Line {
@@ -61,33 +62,33 @@ class Process {
   void die();
 
   void apply_follower_effects();
-  void dial(const std::string& door);
-  void deliver(protocol::Order order);
-  void survey(const protocol::Survey& survey);
-  void knock(protocol::Findings open, protocol::Time deadline);
+  void dial(const std::string& endpoint);
+  void deliver(protocol::CoordinatorMessage order);
+  void survey(const protocol::ProbeRequest& survey);
+  void probe(protocol::ProbeReply open, protocol::Time deadline);
   void tell_neighbour();
-  bool kill(const std::string& lifeline);
-  void take_over(std::optional<protocol::Charter> charter);
+  bool kill(const std::string& liveness_lock);
+  void take_over(std::optional<protocol::EpochRecord> epoch);
 
   void apply_coordinator_effects();
-  void hear(const LinePtr& line, protocol::Request request);
-  void reply(const LinePtr& line, protocol::Order order);
+  void hear(const LinePtr& line, protocol::MemberMessage request);
+  void reply(const LinePtr& line, protocol::CoordinatorMessage order);
   void hang_up_on(const LinePtr& line,
                   protocol::Follower::Loss loss = protocol::Follower::Loss::closed);
   void step_down();
 
-  void consult_arbiter();
-  void serve_arbiter();
+  void consult_lease_store();
+  void serve_lease_store();
 
   bool alive_ = true;
   Time paused_until_{};
   std::optional<protocol::Follower> follower_;
-  bool is_founder_ = false;
+  bool is_initial_member_ = false;
   LinePtr line_;
   std::optional<protocol::Coordinator> coordinator_;
   std::vector<LinePtr> sessions_;
   protocol::Term term_ = 0;
-  std::optional<protocol::Charter> proposal_;
+  std::optional<protocol::EpochRecord> proposal_;
   Time rest_until_{};
 };
 

@@ -1,8 +1,8 @@
-#include "sim/referee.hpp"
+#include "tests/sim/referee.hpp"
 
 #include <algorithm>
 
-#include "sim/process.hpp"
+#include "tests/sim/process.hpp"
 
 namespace regroup::sim {
 
@@ -64,8 +64,8 @@ void Referee::note_save(const View& view, Position position, const State& state)
   }
 }
 
-void Referee::note_rank(const View& view, MemberId member, Rank home) {
-  homes_[member] = home;
+void Referee::note_rank(const View& view, MemberId member, Rank initial_rank) {
+  homes_[member] = initial_rank;
   if (view.world() != world_.policy.world_size) return;
   std::set<Rank> homes;
   bool all_at_home = true;
@@ -83,12 +83,12 @@ Referee::Checkpoint Referee::load(const View& view) {
   return loads_.try_emplace(view.stamp(), checkpoint_).first->second;
 }
 
-void Referee::note_order(MemberId to, const Order& order) {
+void Referee::note_order(MemberId to, const CoordinatorMessage& order) {
   if (const auto* decision = std::get_if<Decision>(&order)) {
     if (decision->cut_short) ++tally.decisions_resent;
     if (decision->reload && !decision->reload->may_start_afresh && has_stepped() &&
-        !world_.arbiter) {
-      require_that(exposed_ || gasped_ || tally.evictions > 0,
+        !world_.lease_store) {
+      require_that(exposed_ || has_saved_in_emergency_ || tally.evictions > 0,
                    "the job rolls back while a copy lives");
     }
   } else if (const auto* end = std::get_if<End>(&order)) {
@@ -100,18 +100,18 @@ void Referee::note_order(MemberId to, const Order& order) {
 }
 
 void Referee::note_loss() {
-  std::set<std::pair<Place, std::size_t>> held;
-  std::set<Place> staffed;
+  std::set<std::pair<ModelCoords, std::size_t>> held;
+  std::set<ModelCoords> staffed;
   for (const auto& process : world_.processes()) {
     const std::optional<Trainer>& trainer = process->trainer;
     if (!process->alive() || !trainer || !trainer->is_active()) continue;
     // A newcomer may be the only one that has heard of its admission.
     const bool has_state =
         std::ranges::any_of(trainer->state(), [](auto each) { return each != 0; });
-    if (!trainer->leaving() && has_state) staffed.insert(trainer->place().value());
+    if (!trainer->leaving() && has_state) staffed.insert(trainer->model_coords().value());
     for (std::size_t i = 0; i < State().size(); ++i) {
       if (trainer->state()[i] != 0 && !trainer->is_overwritten())
-        held.emplace(trainer->place().value(), i);
+        held.emplace(trainer->model_coords().value(), i);
     }
   }
   exposed_ = exposed_ || held.size() < world_.shape.tp * State().size() ||

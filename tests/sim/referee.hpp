@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "sim/trainer.hpp"
+#include "tests/sim/trainer.hpp"
 
 namespace regroup::sim {
 
@@ -48,11 +48,12 @@ class Referee {
   bool has_save(const protocol::View& view, protocol::Position position) const {
     return saves_.contains({view.stamp(), position});
   }
-  /// A member has taken its rank in a view. `home` is the one that its program started with.
-  void note_rank(const protocol::View& view, MemberId member, Rank home);
-  void note_order(MemberId to, const protocol::Order& order);
+  /// A member has taken its rank in a view. `initial_rank` is the one that its program started
+  /// with.
+  void note_rank(const protocol::View& view, MemberId member, Rank initial_rank);
+  void note_order(MemberId to, const protocol::CoordinatorMessage& order);
   void note_loss();
-  void note_last_gasp() noexcept { gasped_ = true; }
+  void note_emergency_checkpoint() noexcept { has_saved_in_emergency_ = true; }
 
   Checkpoint load(const protocol::View& view);
 
@@ -84,7 +85,7 @@ class Referee {
   Checkpoint checkpoint_{{}, 1};
   std::map<protocol::Stamp, Checkpoint> loads_;
   bool exposed_ = false;
-  bool gasped_ = false;
+  bool has_saved_in_emergency_ = false;
 };
 
 }  // namespace regroup::sim

@@ -1,10 +1,10 @@
-#include "sim/story.hpp"
+#include "tests/sim/story.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "sim/process.hpp"
+#include "tests/sim/process.hpp"
 
 namespace regroup::sim {
 namespace {
@@ -75,11 +75,11 @@ void Story::set_up() {
   world_.program_writes = !world_.one_in(3);
   hosts_ = kind_ == Kind::outage ? 2 + world_.below(6) : 1 + world_.below(4);
   if (kind_ == Kind::lost_host || (kind_ != Kind::broken_links && world_.one_in(2))) {
-    world_.arbiter.emplace().is_folder = world_.policy.can_save() && !world_.one_in(4);
+    world_.lease_store.emplace().is_folder = world_.policy.can_save() && !world_.one_in(4);
   } else if (kind_ == Kind::crashes && !world_.one_in(4)) {
     hosts_ = 1;
   }
-  if (!world_.arbiter || world_.arbiter->is_folder) {
+  if (!world_.lease_store || world_.lease_store->is_folder) {
     launcher_ = &world_.spawn(0);
     launcher_->start_as_launcher();
   }
@@ -90,7 +90,7 @@ void Story::set_up() {
 void Story::join(std::optional<Rank> rank) {
   const Process* coordinator = launcher_;
   for (const auto& process : world_.processes()) {
-    if (!world_.arbiter && process->coordinates()) coordinator = process.get();
+    if (!world_.lease_store && process->coordinates()) coordinator = process.get();
   }
   Process& newcomer = world_.spawn(world_.below(hosts_));
   for (const Process* lost : lost_) {
@@ -118,7 +118,7 @@ void Story::crash(Process& victim) {
   excused_ = excused_ || !world_.referee.has_stepped();
   // Nor has one with no arbiter, on several hosts, unless the coordinator's host can tell all.
   has_lost_coordinator_ = has_lost_coordinator_ || victim.coordinates();
-  excused_ = excused_ || (!world_.arbiter && hosts_ > 1 && has_lost_coordinator_);
+  excused_ = excused_ || (!world_.lease_store && hosts_ > 1 && has_lost_coordinator_);
   victim.crash();
 }
 
@@ -131,27 +131,27 @@ void Story::once_training(Duration most, World::Event fault) {
 }
 
 void Story::break_links() {
-  const auto founder = [&](int rank) -> Process& { return *world_.processes()[1 + rank]; };
+  const auto initial_member = [&](int rank) -> Process& { return *world_.processes()[1 + rank]; };
   const int world = world_.policy.world_size;
   const int victim = world_.below(world);
   const int count = world_.one_in(2) ? 1 : 1 + world_.below(world - 1);
   for (int i = 1; i <= count; ++i) {
-    Process& other = founder((victim + i) % world);
+    Process& other = initial_member((victim + i) % world);
     const int ways = world_.below(3);
-    if (ways != 0) world_.cut(founder(victim), other, +1);
-    if (ways != 1) world_.cut(other, founder(victim), +1);
-    world_.trace(founder(victim), fmt::format("LOSES ITS LINK to process {}", other.index));
+    if (ways != 0) world_.cut(initial_member(victim), other, +1);
+    if (ways != 1) world_.cut(other, initial_member(victim), +1);
+    world_.trace(initial_member(victim), fmt::format("LOSES ITS LINK to process {}", other.index));
   }
 }
 
 void Story::isolate(const std::vector<Process*>& side, bool one_way, std::optional<Duration> time) {
-  const bool loses_arbiter = world_.one_in(2);
+  const bool loses_lease_store = world_.one_in(2);
   const bool rejects = world_.one_in(2);
   for (Process* inside : side) {
     world_.trace(*inside, fmt::format("IS CUT OFF for {} ms", time.value_or(longest_run) / 1ms));
     if (!time) lost_.push_back(inside);
-    if (loses_arbiter) inside->reaches_arbiter = false;
-    if (time) world_.after(*time, [inside] { inside->reaches_arbiter = true; });
+    if (loses_lease_store) inside->reaches_lease_store = false;
+    if (time) world_.after(*time, [inside] { inside->reaches_lease_store = true; });
     for (const auto& process : world_.processes()) {
       if (std::count(side.begin(), side.end(), process.get()) != 0) continue;
       const auto change = [this, inside, outside = process.get(), one_way, rejects](int by) {
@@ -170,9 +170,9 @@ void Story::black_out() {
   const Duration time = is_short ? world_.up_to(timeout) : timeout + world_.up_to(stormy_time);
   const int flaps = 1 + world_.below(4);
   const bool rejects = world_.one_in(2);
-  if (world_.arbiter && world_.one_in(2)) {
-    world_.arbiter->up = false;
-    world_.after(time, [this] { world_.arbiter.value().up = true; });
+  if (world_.lease_store && world_.one_in(2)) {
+    world_.lease_store->up = false;
+    world_.after(time, [this] { world_.lease_store.value().up = true; });
   }
   std::map<int, int> ranks_on;
   for (const auto& from : world_.processes()) {
@@ -232,10 +232,10 @@ void Story::harsh_fault() {
       for (Process* process : side) crash(*process);
       return;
     default:
-      if (!world_.arbiter) return break_links();
-      world_.arbiter->up = false;
+      if (!world_.lease_store) return break_links();
+      world_.lease_store->up = false;
       return world_.after(world_.up_to(3 * stormy_time),
-                          [this] { world_.arbiter.value().up = true; });
+                          [this] { world_.lease_store.value().up = true; });
   }
 }
 
@@ -270,9 +270,9 @@ Tally Story::play() {
   if (world_.verbose()) {
     fmt::print("kind {}, {} ranks, tp {}, {} copies, {}\n", static_cast<int>(kind_),
                world_.policy.world_size, world_.shape.tp, world_.policy.replicas,
-               !world_.arbiter             ? "no arbiter"
-               : world_.arbiter->is_folder ? "a folder"
-                                           : "etcd");
+               !world_.lease_store             ? "no arbiter"
+               : world_.lease_store->is_folder ? "a folder"
+                                               : "etcd");
   }
   plan_faults();
   const auto is_busy = [](const auto& process) { return process->trainer && process->alive(); };

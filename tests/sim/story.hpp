@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "sim/referee.hpp"
+#include "tests/sim/referee.hpp"
 
 namespace regroup::sim {
 

@@ -1,11 +1,11 @@
-#include "sim/trainer.hpp"
+#include "tests/sim/trainer.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "mesh/group_rule.hpp"
-#include "sim/process.hpp"
+#include "src/mesh/group_rule.hpp"
+#include "tests/sim/process.hpp"
 
 namespace regroup::sim {
 
@@ -34,8 +34,8 @@ void Trainer::later(Duration most, std::function<void()> action) {
 }
 
 void Trainer::send(int index, const std::function<void(Inbox&)>& arrival) {
-  if (view_.peer(index).door.empty()) return;
-  Process& peer = world_.at(view_.peer(index).door);
+  if (view_.peer(index).endpoint.empty()) return;
+  Process& peer = world_.at(view_.peer(index).endpoint);
   process_.send_to(
       peer,
       [&to = peer.trainer.value(), stamp = view_.stamp(), arrival] {
@@ -80,8 +80,11 @@ std::vector<Range> Trainer::wanted() const {
 
 Declaration Trainer::declaration() const {
   const StateDeclaration weights{"w", StateKind::sharded, "dp", DataType::int64, state_.size()};
-  return {
-      .shape = world_.shape, .place = place_, .states = {weights}, .complete = true, .home = home_};
+  return {.shape = world_.shape,
+          .model_coords = place_,
+          .states = {weights},
+          .complete = true,
+          .initial_rank = home_};
 }
 
 void Trainer::change_state(Position target, Generation computed_in) {
@@ -105,7 +108,7 @@ Heartbeat Trainer::pulse() {
       raise({Cause::timeout, view_.generation, id, -1, "it is late"});
     }
   }
-  if (wait_ == Wait::coordinator && process_.away()) lose_coordinator();
+  if (wait_ == Wait::coordinator && process_.has_given_up()) lose_coordinator();
   return heartbeat;
 }
 
@@ -209,7 +212,7 @@ void Trainer::report(bool has_finished) {
   report.leaving = leaving_;
   if (machine_.is_admitted()) report.fault = fault_;
   for (std::uint64_t i = 0; i < state_.size(); ++i) {
-    if (state_[i] != 0) report.holdings.push_back({0, no_seat, {i, i + 1}});
+    if (state_[i] != 0) report.holdings.push_back({0, no_stable_id, {i, i + 1}});
   }
   process_.tell(std::move(report));
 }
@@ -218,9 +221,9 @@ void Trainer::install(const View& view) {
   view_ = view;
   self_ = view.index_of(process_.member()).value();
   if (self_ >= view.world()) return;
-  const Place place = place_of(Mesh(view.world(), world_.shape), self_);
-  require_that(place_.value_or(place) == place, "a member is given another place");
-  place_ = place;
+  const ModelCoords model_coords = model_coords_of(Mesh(view.world(), world_.shape), self_);
+  require_that(place_.value_or(model_coords) == model_coords, "a member is given another place");
+  place_ = model_coords;
   home_ = home_.value_or(self_);
   world_.referee.note_rank(view, process_.member(), *home_);
 }
@@ -339,13 +342,13 @@ void Trainer::raise(Fault fault) {
   });
 }
 
-void Trainer::obey(Order order) {
+void Trainer::obey(CoordinatorMessage order) {
   if (has_ended()) return;
   if (auto* stop = std::get_if<Stop>(&order)) {
     raise(std::move(stop->fault));
   } else if (std::holds_alternative<Yield>(order)) {
     yield_ = true;
-  } else if (std::holds_alternative<Summons>(order)) {
+  } else if (std::holds_alternative<DumpStack>(order)) {
     process_.tell(Backtrace{});
   } else if (auto* ending = std::get_if<End>(&order)) {
     end(std::move(*ending));
@@ -363,7 +366,7 @@ void Trainer::accept(const Offer& offer) {
   if (!machine_.is_admitted()) {
     // Every founder has died before declaring the mesh. Job::set_mesh() is not modelled.
     if (!offer.shape && !fits(world_.shape, offer.world)) return end({});
-    place_ = place_of(Mesh(offer.world, world_.shape), offer.rank);
+    place_ = model_coords_of(Mesh(offer.world, world_.shape), offer.rank);
     home_ = offer.rank;
   }
   machine_.accept(offer);
@@ -404,7 +407,7 @@ void Trainer::follow(Decision decision) {
 }
 
 void Trainer::lose_coordinator() {
-  world_.referee.note_last_gasp();
+  world_.referee.note_emergency_checkpoint();
   if (machine_.task() == Task::none) {
     return end({has_finished_ ? Terminated::Reason::finished : Terminated::Reason::failed,
                 "no coordinator answers"});

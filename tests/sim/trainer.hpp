@@ -7,7 +7,7 @@
 #include <optional>
 #include <set>
 
-#include "protocol/member.hpp"
+#include "recovery/protocol/member/member.hpp"
 
 namespace regroup::sim {
 
@@ -40,7 +40,7 @@ class Trainer {
   explicit Trainer(Process& process);
 
   protocol::Heartbeat pulse();
-  void obey(protocol::Order order);
+  void obey(protocol::CoordinatorMessage order);
   void request_leave() { leaving_ = true; }
 
   /// It takes part in a view, and has not given up.
@@ -49,7 +49,7 @@ class Trainer {
   }
   bool leaving() const noexcept { return leaving_; }
   protocol::Position position() const noexcept { return machine_.position(); }
-  const std::optional<protocol::Place>& place() const noexcept { return place_; }
+  const std::optional<protocol::ModelCoords>& model_coords() const noexcept { return place_; }
   const State& state() const noexcept { return state_; }
   /// Its program has written the state on its way to the job's call.
   bool is_overwritten() const noexcept { return is_overwritten_; }
@@ -119,7 +119,7 @@ class Trainer {
 
   protocol::View view_;
   int self_ = -1;
-  std::optional<protocol::Place> place_;
+  std::optional<protocol::ModelCoords> place_;
   std::optional<Rank> home_;
   std::map<protocol::Stamp, Inbox> inboxes_;
   std::vector<int> donors_;  ///< One for each transfer that it receives.

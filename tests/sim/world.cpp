@@ -1,10 +1,10 @@
-#include "sim/world.hpp"
+#include "tests/sim/world.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "sim/process.hpp"
+#include "tests/sim/process.hpp"
 
 namespace regroup::sim {
 

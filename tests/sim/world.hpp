@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "protocol/takeover.hpp"
-#include "sim/referee.hpp"
+#include "recovery/protocol/coordinator/takeover.hpp"
+#include "tests/sim/referee.hpp"
 
 namespace regroup::sim {
 
@@ -20,8 +20,8 @@ using protocol::Time;
 class Process;
 
 /// Stands in for etcd, or for the checkpoint folder.
-struct Arbiter {
-  std::optional<protocol::Charter> charter;
+struct LeaseStore {
+  std::optional<protocol::EpochRecord> epoch;
   Process* holder = nullptr;
   Time lease_ends{};
   bool up = true;
@@ -47,8 +47,8 @@ class World {
 
   Process& spawn(int host);
   const std::vector<std::unique_ptr<Process>>& processes() const noexcept { return processes_; }
-  Process& at(const std::string& door) const {
-    return *processes_[std::stoi(door.substr(door.find(':') + 1))];
+  Process& at(const std::string& endpoint) const {
+    return *processes_[std::stoi(endpoint.substr(endpoint.find(':') + 1))];
   }
   Process* find(MemberId member) const;
 
@@ -73,7 +73,7 @@ class World {
 
   protocol::Policy policy;
   MeshShape shape;
-  std::optional<Arbiter> arbiter;
+  std::optional<LeaseStore> lease_store;
   Duration slowest_message = 2ms;
   bool neighbours_can_kill = true;
   bool program_writes = true;  ///< To its state, between its calls.

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "mesh/group_rule.hpp"
-#include "protocol/messages.hpp"
+#include "recovery/protocol/messages.hpp"
+#include "src/mesh/group_rule.hpp"
 
 // What the members of a healthy job would say.
 namespace regroup::test {
@@ -17,7 +17,8 @@ inline protocol::Policy policy_for(int world) {
 
 inline protocol::Hello hello_from(std::optional<Rank> rank, const protocol::Policy& policy,
                                   const std::string& host = "host") {
-  return {rank, policy, {.host = host, .lifeline = host + " 1 2 3", .door = "127.0.0.1:1"}};
+  return {
+      rank, policy, {.host = host, .liveness_lock = host + " 1 2 3", .endpoint = "127.0.0.1:1"}};
 }
 
 /// With `per_host` neighbouring ranks on each host.
@@ -48,11 +49,11 @@ inline std::vector<protocol::Report> reports_of(const protocol::View& view, std:
   for (const std::vector<Rank>& group : mesh.groups("dp")) {
     const Placement placement(view, group, replicas);
     for (Rank owner = 0; owner < placement.size(); ++owner) {
-      reports[group[owner]].declaration.place = place_of(mesh, group[owner]);
+      reports[group[owner]].declaration.model_coords = model_coords_of(mesh, group[owner]);
       for (const Rank holder : placement.holders(owner)) {
         for (std::uint32_t i = 0; i < arrays; ++i) {
           reports[group[holder]].holdings.push_back(
-              {i, no_seat, shard_range(count, 1, placement.size(), owner)});
+              {i, no_stable_id, shard_range(count, 1, placement.size(), owner)});
         }
       }
     }

@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "control/service.hpp"
+#include "recovery/control/service.hpp"
 #include "regroup/job.hpp"
 
 namespace regroup::test {

@@ -1,4 +1,4 @@
-#include "chaos/cluster.hpp"
+#include "tools/chaos/cluster.hpp"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -6,10 +6,10 @@
 #include <csignal>
 #include <random>
 
-#include "base/log.hpp"
-#include "base/units.hpp"
-#include "chaos/network.hpp"
-#include "job_selection.hpp"
+#include "src/base/log.hpp"
+#include "src/base/units.hpp"
+#include "tools/chaos/network.hpp"
+#include "tools/job_selection.hpp"
 
 namespace regroup::tools::chaos {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "chaos/director.hpp"
-#include "run_command.hpp"
+#include "tools/chaos/driver.hpp"
+#include "tools/run_command.hpp"
 
 namespace regroup::tools::chaos {
 

@@ -1,4 +1,4 @@
-#include "chaos/footprint.hpp"
+#include "tools/chaos/footprint.hpp"
 
 #include <fmt/core.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "chaos/network.hpp"
+#include "tools/chaos/network.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -13,7 +13,7 @@
 #include <cstring>
 #include <filesystem>
 
-#include "base/check.hpp"
+#include "src/base/check.hpp"
 
 namespace regroup::tools::chaos {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup::tools::chaos {
 

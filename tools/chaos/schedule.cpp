@@ -1,10 +1,10 @@
-#include "chaos/schedule.hpp"
+#include "tools/chaos/schedule.hpp"
 
 #include <algorithm>
 #include <random>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup::tools::chaos {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "detect/fault_board.hpp"
+#include "src/failpoint/fault_board.hpp"
 
 /// Which faults a seed stands for. Nothing here depends on the job, a clock or the platform.
 namespace regroup::tools::chaos {

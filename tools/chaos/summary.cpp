@@ -1,13 +1,13 @@
-#include "chaos/summary.hpp"
+#include "tools/chaos/summary.hpp"
 
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
 
-#include "base/units.hpp"
-#include "report/sources.hpp"
-#include "report/wording.hpp"
-#include "table.hpp"
+#include "src/base/units.hpp"
+#include "tools/report/sources.hpp"
+#include "tools/report/wording.hpp"
+#include "tools/table.hpp"
 
 namespace regroup::tools::chaos {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "chaos/schedule.hpp"
+#include "tools/chaos/schedule.hpp"
 
 namespace regroup::tools::chaos {
 

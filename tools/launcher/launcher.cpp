@@ -1,4 +1,4 @@
-#include "launcher/launcher.hpp"
+#include "tools/launcher/launcher.hpp"
 
 #include <poll.h>
 #include <sys/prctl.h>
@@ -9,11 +9,11 @@
 #include <csignal>
 #include <thread>
 
-#include "base/log.hpp"
-#include "base/units.hpp"
-#include "control/elector.hpp"
-#include "detect/resources.hpp"
-#include "job_selection.hpp"
+#include "recovery/control/leader_elector.hpp"
+#include "src/base/log.hpp"
+#include "src/base/units.hpp"
+#include "src/health/resources.hpp"
+#include "tools/job_selection.hpp"
 
 namespace regroup::tools {
 namespace {
@@ -63,20 +63,20 @@ Fd capture_signals() {
 }
 
 /// Whether a worker's end is the whole job's. A spare is only told that it is not needed.
-bool ends_the_job(const WorkerNews& news) {
+bool ends_the_job(const WorkerStatus& news) {
   using enum Terminated::Reason;
   return news.end == stopped || news.end == mismatch || news.end == state_lost ||
          (news.end == finished && news.rank >= 0);
 }
 
 /// It has a rank, and the job has not ended its part in any other way than by finishing.
-bool has_part(const WorkerNews& news) {
+bool has_part(const WorkerStatus& news) {
   using enum Terminated::Reason;
   return news.joined && news.rank >= 0 && news.end.value_or(finished) == finished;
 }
 
 /// One that has stayed to the job's end is behind nobody, even if a recovery came without it.
-decltype(WorkerNews::reached) standing_of(const WorkerNews& news) {
+decltype(WorkerStatus::reached) standing_of(const WorkerStatus& news) {
   return news.end == Terminated::Reason::finished ? decltype(news.reached){INT64_MAX}
                                                   : news.reached;
 }
@@ -88,20 +88,20 @@ Launcher::Launcher(const RunArguments& arguments, Options options,
     : arguments_(affordable(arguments)),
       options_(std::move(options)),
       signals_(capture_signals()),
-      liaison_(options_, listen),
-      latest_(WorkerNews::of(options_)),
+      coordinator_(options_, listen),
+      latest_(WorkerStatus::of(options_)),
       restarts_left_(arguments.max_restarts) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   // Nodes may share a folder that the user has named, so only one keeps the contact.
   const bool is_named = !arguments.run_dir.empty();
   if (is_named ? arguments.node() == 0 : !options_.run_dir.empty()) try {
-      run_folder_.emplace(options_.run_dir, Contact{liaison_.address(), options_.job_key});
+      run_folder_.emplace(options_.run_dir, Contact{coordinator_.address(), options_.job_key});
     } catch (const std::exception& error) {
       if (is_named) throw;
       log::warning("{}", error.what());
     }
   if (arguments.metrics) {
-    metrics_.emplace(*arguments.metrics, [this] { return query_status(liaison_.located()); });
+    metrics_.emplace(*arguments.metrics, [this] { return query_status(coordinator_.located()); });
   }
   for (int index = 0; index < arguments.workers + arguments.spares; ++index) {
     Slot& slot = slots_.emplace_back();
@@ -110,37 +110,37 @@ Launcher::Launcher(const RunArguments& arguments, Options options,
     // node's last, since rank 0 often has extra work, such as writing files.
     slot.rank = arguments.node() * arguments.workers + std::min(index, arguments.workers - 1);
     if (index < arguments.workers && arguments.node() < arguments.min_nodes) {
-      slot.founder = slot.rank;
+      slot.initial_member = slot.rank;
     }
     slot.start_at = Clock::now();
   }
 }
 
-int Launcher::run(Overseer* overseer) {
-  overseer_ = overseer;
+int Launcher::run(LauncherObserver* observer) {
+  observer_ = observer;
   while (true) {
     for (Slot& slot : slots_) tend(slot);
     update_job();
     if (std::ranges::none_of(slots_, &Slot::in_use) && !serves_others()) return conclude();
-    wait(oversee());
-    if (overseer_ != nullptr && overseer_->wants_launcher_dead()) return play_dead();
+    wait(observe());
+    if (observer_ != nullptr && observer_->wants_launcher_dead()) return play_dead();
   }
 }
 
-Duration Launcher::oversee() {
-  if (overseer_ == nullptr || forced_status_) return Duration::max();
+Duration Launcher::observe() {
+  if (observer_ == nullptr || forced_status_) return Duration::max();
   std::vector<const Process*> workers;
   for (const Slot& slot : slots_) {
     if (slot.process) workers.push_back(&*slot.process);
   }
-  const Duration pause = overseer_->oversee(workers, *liaison_.service());
-  if (const std::string why = overseer_->objection(); !why.empty()) abandon(1, why);
+  const Duration pause = observer_->observe(workers, *coordinator_.service());
+  if (const std::string why = observer_->objection(); !why.empty()) abandon(1, why);
   return pause;
 }
 
 /// Workers know a launcher only by its sockets and pipes, so to them this is its death.
 int Launcher::play_dead() {
-  liaison_.service()->stop();
+  coordinator_.service()->stop();
   for (Slot& slot : slots_) {
     if (!slot.process) continue;
     slot.process->line.hang_up();
@@ -152,11 +152,11 @@ int Launcher::play_dead() {
   };
   int status = 0;
   while (std::ranges::any_of(slots_, has_rank)) {
-    overseer_->oversee_orphans(liaison_.located());
+    observer_->observe_orphans(coordinator_.located());
     signalfd_siginfo info{};
     const bool is_told =
         ::read(signals_.get(), &info, sizeof info) > 0 && info.ssi_signo != SIGCHLD;
-    if (is_told || !overseer_->objection().empty()) return 1;
+    if (is_told || !observer_->objection().empty()) return 1;
     for (Slot& slot : slots_) {
       const std::optional<Exit> exit = has_rank(slot) ? slot.process.value().poll() : std::nullopt;
       if (!exit) continue;
@@ -170,12 +170,13 @@ int Launcher::play_dead() {
 
 void Launcher::start(Slot& slot) {
   const std::string rank = std::to_string(slot.rank);
-  const Variables variables{{"REGROUP_COORDINATOR", liaison_.address()},
-                            {"REGROUP_SPARE", slot.founder ? std::nullopt : std::optional("1")},
-                            {"RANK", rank},
-                            {"ROLE_RANK", rank},
-                            {"LOCAL_RANK", std::to_string(slot.local_rank)},
-                            {"TORCHELASTIC_RESTART_COUNT", std::to_string(slot.restarts)}};
+  const Variables variables{
+      {"REGROUP_COORDINATOR", coordinator_.address()},
+      {"REGROUP_SPARE", slot.initial_member ? std::nullopt : std::optional("1")},
+      {"RANK", rank},
+      {"ROLE_RANK", rank},
+      {"LOCAL_RANK", std::to_string(slot.local_rank)},
+      {"TORCHELASTIC_RESTART_COUNT", std::to_string(slot.restarts)}};
   slot.start_at.reset();
   slot.kill_at.reset();
   try {
@@ -216,11 +217,11 @@ void Launcher::wait(Duration longest) {
 }
 
 void Launcher::hear(Slot& slot) {
-  WorkerLine& line = slot.process.value().line;
+  WorkerIpc& line = slot.process.value().line;
   const std::string known = line.news().coordinator;
   const std::uint64_t saved_bytes = line.news().saved_bytes;
   if (!line.listen()) return;
-  const WorkerNews& news = line.news();
+  const WorkerStatus& news = line.news();
   if (news.joined) latest_ = news;
   furthest_ = std::max(furthest_, news.reached);
   any_stepped_ = any_stepped_ || news.has_stepped;
@@ -234,16 +235,16 @@ void Launcher::hear(Slot& slot) {
   }
   if (ends_the_job(news) && !outcome_) outcome_ = news.end;
   if (news.coordinator.empty() || news.coordinator == known) return;
-  if (news.coordinator == liaison_.address()) return;
+  if (news.coordinator == coordinator_.address()) return;
   if (!known.empty()) log::info("the coordinator has moved to {}", news.coordinator);
-  liaison_.follow(news.coordinator);
+  coordinator_.follow(news.coordinator);
   if (run_folder_) run_folder_->write({news.coordinator, options_.job_key});
 }
 
 void Launcher::handle_signal(int number) {
-  const bool has_steps_to_save = any_stepped_ && !stopping_ && !outcome_ && overseer_ == nullptr;
-  if (overseer_ != nullptr && number != SIGCHLD && number != SIGTSTP) {
-    std::exchange(overseer_, nullptr)->on_interruption();
+  const bool has_steps_to_save = any_stepped_ && !stopping_ && !outcome_ && observer_ == nullptr;
+  if (observer_ != nullptr && number != SIGCHLD && number != SIGTSTP) {
+    std::exchange(observer_, nullptr)->on_interruption();
   }
   if (number == SIGINT && has_steps_to_save) {
     log::info("interrupted; press Ctrl-C again to kill the workers before they have saved");
@@ -264,7 +265,7 @@ void Launcher::handle_signal(int number) {
 /// only if all do.
 void Launcher::stop() {
   kill_at_ = Clock::now() + latest_.grace_period;
-  Service* service = arguments_.is_only_node() ? liaison_.service() : nullptr;
+  Service* service = arguments_.is_only_node() ? coordinator_.service() : nullptr;
   if (service != nullptr) service->stop_job();
   for (Slot& slot : slots_) {
     if (!slot.process) continue;
@@ -303,7 +304,7 @@ bool Launcher::may_kill_stopped(Slot& slot) {
     return std::ranges::any_of(slots_, runs) || std::ranges::none_of(slots_, &Slot::has_member);
   }
   if (!slot.membership.valid()) {
-    slot.membership = liaison_.ask({.verb = Verb::status});
+    slot.membership = coordinator_.ask({.verb = Verb::status});
     slot.asked_about = process.line.news().member;
   }
   if (slot.membership.wait_for(0s) != std::future_status::ready) return false;
@@ -324,7 +325,7 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   hear(slot);
   process.out.close(prefix(slot));
   process.err.close(prefix(slot));
-  const WorkerNews news = process.line.news();
+  const WorkerStatus news = process.line.news();
   // A member's 75 counts only if the job has stopped, and is not just its program's choice.
   const bool has_saved = exit.status == 75 && (!news.joined || news.has_saved);
   const bool died = exit.status != 0 && !has_saved;
@@ -332,8 +333,8 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   any_deserted_ = any_deserted_ || (exit.status == 0 && news.is_in_call && !news.end);
   any_failed_ = any_failed_ || died;
   any_misused_ = any_misused_ || exit.status == 2;
-  const bool is_wanted = overseer_ != nullptr && !forced_status_ &&
-                         overseer_->on_exit(process, exit, outcome_.has_value());
+  const bool is_wanted = observer_ != nullptr && !forced_status_ &&
+                         observer_->on_exit(process, exit, outcome_.has_value());
   const bool sent_away = news.end == Reason::refused || news.end == Reason::drained;
   if (died && news.joined && news.rank >= 0 && !sent_away) {
     failed_at_ = std::max(failed_at_.value_or(Reached{}), standing_of(news));
@@ -342,11 +343,11 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   slot.stopped_since.reset();
 
   // Once there are steps to lose, and from any newcomer, that status is a death like any other.
-  if (exit.status == 2 && slot.founder && !any_stepped_)
+  if (exit.status == 2 && slot.initial_member && !any_stepped_)
     abandon(2, fmt::format("process {} reports wrong usage", pid));
   if (forced_status_) return;
-  if (news.joined) slot.founder.reset();
-  if (news.home >= 0) slot.rank = news.home;
+  if (news.joined) slot.initial_member.reset();
+  if (news.initial_rank >= 0) slot.rank = news.initial_rank;
   slot.early_deaths = news.joined ? 0 : slot.early_deaths + 1;
 
   const std::string death = fmt::format("process {} {}", pid, to_string(exit));
@@ -393,7 +394,7 @@ void Launcher::pursue(Slot& slot, Petition& petition) {
 std::optional<bool> Launcher::await_answer(Petition& petition) {
   if (!petition.reply.valid()) {
     if (Clock::now() < petition.ask_at) return std::nullopt;
-    petition.reply = liaison_.ask({.verb = Verb::restart, .rank = arguments_.max_restarts});
+    petition.reply = coordinator_.ask({.verb = Verb::restart, .rank = arguments_.max_restarts});
   }
   if (petition.reply.wait_for(0s) != std::future_status::ready) return std::nullopt;
   const std::optional<protocol::Answer> answer = petition.reply.get();
@@ -401,10 +402,10 @@ std::optional<bool> Launcher::await_answer(Petition& petition) {
   // Until the job has been reached at all, the node keeps count by itself.
   if (!latest_.joined || !may_restart()) return may_restart();
   // The coordinator may be moving. A living worker will say where to, and so will an arbiter.
-  const bool has_arbiter = !options_.rendezvous.empty() || may_meet_in_folder(options_);
+  const bool has_lease_store = !options_.rendezvous.empty() || may_meet_in_folder(options_);
   const bool has_workers = std::ranges::any_of(slots_, &Slot::has_member);
-  Duration patience = has_arbiter || has_workers ? 3 * latest_.heartbeat_timeout + 5s : 0s;
-  if (answer || (has_arbiter && petition.is_left_behind)) patience = options_.join_timeout;
+  Duration patience = has_lease_store || has_workers ? 3 * latest_.heartbeat_timeout + 5s : 0s;
+  if (answer || (has_lease_store && petition.is_left_behind)) patience = options_.join_timeout;
   petition.ask_at = Clock::now() + first_back_off;
   return Clock::now() < petition.since + patience ? std::nullopt : std::optional(false);
 }
@@ -424,9 +425,10 @@ void Launcher::restart(Slot& slot, const std::string& death) {
 /// No worker will start in the slot, so nobody should wait for it.
 void Launcher::vacate(Slot& slot) {
   slot.start_at.reset();
-  if (!slot.founder) return;
-  if (Service* service = liaison_.service()) return service->lose_founder(*slot.founder);
-  liaison_.tell({.verb = Verb::absent, .rank = *slot.founder});
+  if (!slot.initial_member) return;
+  if (Service* service = coordinator_.service())
+    return service->lose_initial_member(*slot.initial_member);
+  coordinator_.tell({.verb = Verb::absent, .rank = *slot.initial_member});
 }
 
 bool Launcher::can_use_workers() const {
@@ -437,7 +439,7 @@ bool Launcher::can_use_workers() const {
 /// is none, though it may still be exiting.
 bool Launcher::is_finisher(const Slot& slot) const {
   if (outcome_ != Reason::finished || !slot.process) return false;
-  const WorkerNews& news = slot.process->line.news();
+  const WorkerStatus& news = slot.process->line.news();
   return has_part(news) && standing_of(news) >= furthest_;
 }
 
@@ -449,7 +451,7 @@ void Launcher::hear(const Service::Status& status) {
 
 /// A coordinator stays for workers that others have started, though all of this node's are gone.
 bool Launcher::serves_others() {
-  const Service* service = liaison_.service();
+  const Service* service = coordinator_.service();
   if (service == nullptr || stopping_ || forced_status_) return false;
   const Service::Status status = service->status();
   hear(status);
@@ -458,7 +460,7 @@ bool Launcher::serves_others() {
 
 /// Keeps the coordinator informed, and sees that a job which is over ends.
 void Launcher::update_job() {
-  if (Service* service = liaison_.service()) {
+  if (Service* service = coordinator_.service()) {
     hear(service->status());
     const auto is_coming = [](const Slot& slot) { return slot.in_use() && !slot.has_member(); };
     // Another node can always come back.
@@ -485,8 +487,8 @@ void Launcher::abandon(int status, const std::string& why) {
   forced_status_ = status;
   const bool ends_all = arguments_.is_only_node() || status == 2;
   log::error("{}; ending {}", why, ends_all ? "the job" : "this node's workers");
-  if (Service* service = liaison_.service()) service->silence();
-  if (ends_all && !arguments_.is_only_node()) liaison_.tell({.verb = Verb::abandon});
+  if (Service* service = coordinator_.service()) service->silence();
+  if (ends_all && !arguments_.is_only_node()) coordinator_.tell({.verb = Verb::abandon});
   signal_all(SIGKILL);
 }
 
@@ -498,7 +500,7 @@ void Launcher::signal_all(int number) {
 
 std::string Launcher::prefix(const Slot& slot) {
   const Rank rank =
-      slot.has_member() ? slot.process.value().line.news().rank : slot.founder.value_or(-1);
+      slot.has_member() ? slot.process.value().line.news().rank : slot.initial_member.value_or(-1);
   return rank < 0 ? "[spare] " : fmt::format("[{}] ", rank);
 }
 
@@ -508,7 +510,7 @@ int Launcher::conclude() {
     const char* why =
         "a rank has died after its last call, and nobody has redone the rest of its work";
     log::error("{}", why);
-    if (Service* service = liaison_.service()) service->record_failure(why);
+    if (Service* service = coordinator_.service()) service->record_failure(why);
   }
   return status;
 }

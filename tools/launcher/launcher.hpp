@@ -5,12 +5,12 @@
 #include <optional>
 #include <string>
 
-#include "launcher/liaison.hpp"
-#include "launcher/overseer.hpp"
-#include "launcher/process.hpp"
-#include "launcher/run_folder.hpp"
-#include "metrics/server.hpp"
-#include "run_command.hpp"
+#include "tools/launcher/coordinator_handle.hpp"
+#include "tools/launcher/observer.hpp"
+#include "tools/launcher/process.hpp"
+#include "tools/launcher/run_folder.hpp"
+#include "tools/metrics/server.hpp"
+#include "tools/run_command.hpp"
 
 namespace regroup::tools {
 
@@ -22,14 +22,14 @@ class Launcher {
   Launcher(const RunArguments& arguments, Options options, const std::optional<Address>& listen);
 
   /// Returns the exit status, once no worker is left.
-  int run(Overseer* overseer = nullptr);
+  int run(LauncherObserver* observer = nullptr);
 
   bool any_failed() const noexcept { return any_failed_; }
 
  private:
   using Clock = std::chrono::steady_clock;
   using Reason = Terminated::Reason;
-  using Reached = decltype(WorkerNews::reached);
+  using Reached = decltype(WorkerStatus::reached);
 
   /// A dead worker's wish for a successor. The coordinator keeps the budget of a job of many nodes.
   struct Petition {
@@ -37,7 +37,7 @@ class Launcher {
     Clock::time_point since;
     bool is_left_behind = false;  ///< The job has evicted it, and may be out of reach for long.
     bool is_joint = false;        ///< It goes with that of another worker that was left behind.
-    Liaison::Reply reply = {};
+    CoordinatorHandle::Reply reply = {};
     Clock::time_point ask_at = {};
   };
 
@@ -46,14 +46,14 @@ class Launcher {
     int local_rank = 0;
     /// The next worker's RANK: that of the last one that had a rank in this slot, if any has.
     Rank rank = 0;
-    std::optional<Rank> founder;  ///< Until a process in it has joined the job.
+    std::optional<Rank> initial_member;  ///< Until a process in it has joined the job.
     int restarts = 0;
     int early_deaths = 0;
     std::optional<Petition> petition = {};
     std::optional<Clock::time_point> start_at = {};
     std::optional<Clock::time_point> kill_at = {};
     std::optional<Clock::time_point> stopped_since = {};
-    Liaison::Reply membership = {};  ///< The job's status, while its worker is stopped.
+    CoordinatorHandle::Reply membership = {};  ///< The job's status, while its worker is stopped.
     MemberId asked_about = MemberId::none;
     std::optional<Process> process = {};
 
@@ -62,7 +62,7 @@ class Launcher {
   };
 
   void start(Slot& slot);
-  Duration oversee();
+  Duration observe();
   int play_dead();
   bool may_kill_stopped(Slot& slot);
   int conclude();
@@ -92,13 +92,13 @@ class Launcher {
   const Options options_;
   const Fd signals_;
   const Outlet outlet_;
-  Liaison liaison_;
+  CoordinatorHandle coordinator_;
   std::optional<RunFolder> run_folder_;
   std::optional<metrics::Server> metrics_;
   std::list<Slot> slots_;
-  Overseer* overseer_ = nullptr;
+  LauncherObserver* observer_ = nullptr;
 
-  WorkerNews latest_;  ///< From any worker that has joined.
+  WorkerStatus latest_;  ///< From any worker that has joined.
   int restarts_left_;
   std::optional<Clock::time_point> left_behind_at_;
   std::optional<bool> may_return_;  ///< The answer to that petition.

@@ -1,4 +1,4 @@
-#include "launcher/outlet.hpp"
+#include "tools/launcher/outlet.hpp"
 
 #include <fmt/chrono.h>
 #include <poll.h>
@@ -12,8 +12,8 @@
 #include <mutex>
 #include <utility>
 
-#include "base/posix.hpp"
 #include "regroup/logging.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup::tools {
 namespace {

@@ -1,4 +1,4 @@
-#include "launcher/output.hpp"
+#include "tools/launcher/output.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -3,8 +3,8 @@
 #include <string>
 #include <string_view>
 
-#include "base/posix.hpp"
-#include "launcher/outlet.hpp"
+#include "src/base/posix.hpp"
+#include "tools/launcher/outlet.hpp"
 
 namespace regroup::tools {
 

@@ -1,4 +1,4 @@
-#include "launcher/process.hpp"
+#include "tools/launcher/process.hpp"
 
 #include <fcntl.h>
 #include <spawn.h>
@@ -11,8 +11,8 @@
 #include <cstring>
 #include <vector>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup::tools {
 namespace {

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
-#include "base/launcher_line.hpp"
-#include "launcher/output.hpp"
+#include "recovery/control/launcher_ipc.hpp"
+#include "tools/launcher/output.hpp"
 
 namespace regroup::tools {
 
@@ -50,7 +50,7 @@ class Process {
 
   Output out;
   Output err;
-  WorkerLine line;
+  WorkerIpc line;
 
  private:
   void bury() noexcept;

@@ -1,4 +1,4 @@
-#include "launcher/run_folder.hpp"
+#include "tools/launcher/run_folder.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -9,8 +9,8 @@
 #include <fstream>
 #include <iomanip>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup::tools {
 namespace {

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup::tools {
 

@@ -1,4 +1,4 @@
-#include "launcher/scratch_folder.hpp"
+#include "tools/launcher/scratch_folder.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -11,8 +11,8 @@
 #include <ctime>
 #include <vector>
 
-#include "base/check.hpp"
-#include "base/user_key.hpp"
+#include "src/base/check.hpp"
+#include "src/base/user_key.hpp"
 
 namespace regroup::tools {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "base/posix.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup::tools {
 

@@ -1,4 +1,4 @@
-#include "metrics/exposition.hpp"
+#include "tools/metrics/exposition.hpp"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "regroup/errors.hpp"
-#include "trace/clock.hpp"
+#include "src/trace/clock.hpp"
 
 namespace regroup::metrics {
 namespace {

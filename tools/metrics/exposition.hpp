@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "trace/status.hpp"
+#include "src/trace/status.hpp"
 
 namespace regroup::metrics {
 

@@ -1,4 +1,4 @@
-#include "metrics/server.hpp"
+#include "tools/metrics/server.hpp"
 
 #include <httplib.h>
 
@@ -6,10 +6,10 @@
 #include <mutex>
 #include <thread>
 
-#include "base/log.hpp"
-#include "base/posix.hpp"
-#include "base/units.hpp"
-#include "metrics/exposition.hpp"
+#include "src/base/log.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/units.hpp"
+#include "tools/metrics/exposition.hpp"
 
 namespace regroup::metrics {
 namespace {

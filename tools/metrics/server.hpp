@@ -4,8 +4,8 @@
 #include <memory>
 #include <string_view>
 
-#include "base/options.hpp"
-#include "trace/status.hpp"
+#include "src/base/options.hpp"
+#include "src/trace/status.hpp"
 
 namespace regroup::metrics {
 

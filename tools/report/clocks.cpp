@@ -1,10 +1,10 @@
-#include "report/clocks.hpp"
+#include "tools/report/clocks.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <tuple>
 
-#include "trace/clock.hpp"
+#include "src/trace/clock.hpp"
 
 namespace regroup::report {
 namespace {
@@ -38,8 +38,8 @@ std::vector<Clock> gather(std::span<const Source> sources, Seconds epoch) {
                           Duration time, Generation generation, std::int64_t step) {
       readings.emplace(Instant{source.identity.launch, generation, step}, seconds(time));
     };
-    source.each<Seated>(
-        [&](Duration t, const Seated& e) { note(t, e.generation, generation_start); });
+    source.each<RankAssigned>(
+        [&](Duration t, const RankAssigned& e) { note(t, e.generation, generation_start); });
     source.each<Decided>(
         [&](Duration t, const Decided& e) { note(t, e.generation, generation_start); });
     source.each<Steps>([&](Duration t, const Steps& e) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "report/sources.hpp"
+#include "tools/report/sources.hpp"
 
 namespace regroup::report {
 

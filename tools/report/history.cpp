@@ -1,11 +1,11 @@
-#include "report/history.hpp"
+#include "tools/report/history.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <limits>
 
-#include "report/launch.hpp"
+#include "tools/report/launch.hpp"
 
 namespace regroup::report {
 namespace {
@@ -50,7 +50,7 @@ std::size_t drop_other_jobs(std::vector<Source>& sources) {
 /// In each generation, the member that has seen most of it speaks for the job.
 void add_progress(const Launch& launch, std::vector<Progress>& progress) {
   std::map<Generation, int> worlds;
-  launch.each<Seated>([&](const Source&, Seconds, const Seated& seated) {
+  launch.each<RankAssigned>([&](const Source&, Seconds, const RankAssigned& seated) {
     worlds[seated.generation] = seated.world;
   });
   const auto steps_in = [](const std::vector<Progress>& runs) {

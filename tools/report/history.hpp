@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "report/clocks.hpp"
-#include "report/sources.hpp"
+#include "tools/report/clocks.hpp"
+#include "tools/report/sources.hpp"
 
 /// What happened in a run, as pieced together from its journals and flight rings.
 namespace regroup::report {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "base/units.hpp"
-#include "report/launch.hpp"
+#include "src/base/units.hpp"
+#include "tools/report/launch.hpp"
 
 namespace regroup::report {
 namespace {
@@ -106,7 +106,7 @@ class Finder {
     }
     count_steps(incident, span);
     const Seconds stopped = time_phases(incident, span).value_or(incident.time);
-    for (Culprit& culprit : incident.culprits) examine(culprit, incident, stopped);
+    for (Culprit& culprit : incident.culprits) dump(culprit, incident, stopped);
 
     if (back != returns_.end()) {
       conclude(incident, back->second);
@@ -200,7 +200,7 @@ class Finder {
   }
 
   /// Asks the ring of a member that never came back where it was, and when it was last at work.
-  void examine(Culprit& culprit, Incident& incident, Seconds stopped) const {
+  void dump(Culprit& culprit, Incident& incident, Seconds stopped) const {
     const Faulted& fault = culprit.fault;
     if (const auto stack = stacks_.find({fault.member, fault.generation}); stack != stacks_.end()) {
       culprit.stack = stack->second;
@@ -233,8 +233,9 @@ class Finder {
 
   static bool was_seated_after(const Source& source, Generation generation) {
     bool found = false;
-    source.each<Seated>(
-        [&](Duration, const Seated& seated) { found = found || seated.generation > generation; });
+    source.each<RankAssigned>([&](Duration, const RankAssigned& seated) {
+      found = found || seated.generation > generation;
+    });
     return found;
   }
 
@@ -254,7 +255,7 @@ class Finder {
     if (next == decisions_.end() || next->second.second.strategy != "replace") return incident;
     bool keeps_rank = false;
     if (lane != nullptr && lane->source != nullptr) {
-      lane->source->each<Seated>([&](Duration, const Seated& seated) {
+      lane->source->each<RankAssigned>([&](Duration, const RankAssigned& seated) {
         keeps_rank = keeps_rank || (seated.generation == next->first && seated.rank >= 0);
       });
     }

@@ -1,4 +1,4 @@
-#include "report/json.hpp"
+#include "tools/report/json.hpp"
 
 #include <fmt/core.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "report/wording.hpp"
+#include "tools/report/wording.hpp"
 
 namespace regroup::report {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "report/history.hpp"
+#include "tools/report/history.hpp"
 
 namespace regroup::report {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "report/launch.hpp"
+#include "tools/report/launch.hpp"
 
 namespace regroup::report {
 namespace {
@@ -38,7 +38,7 @@ class LaneMaker {
 
   void follow(const auto& /*other*/) {}
 
-  void follow(const Seated& seated) {
+  void follow(const RankAssigned& seated) {
     generation_ = seated.generation;
     rank_ = seated.rank;
     if (rank_ >= 0 && (lane_.ranks.empty() || lane_.ranks.back() != rank_)) {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "report/history.hpp"
+#include "tools/report/history.hpp"
 
 // The stages in which a History is made, one launch at a time.
 

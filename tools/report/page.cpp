@@ -1,12 +1,12 @@
-#include "report/page.hpp"
+#include "tools/report/page.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "base/log.hpp"
-#include "report/json.hpp"
-#include "report/wording.hpp"
+#include "src/base/log.hpp"
+#include "tools/report/json.hpp"
+#include "tools/report/wording.hpp"
 
 namespace regroup::report {
 namespace {

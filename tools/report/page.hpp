@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "report/history.hpp"
+#include "tools/report/history.hpp"
 
 namespace regroup::report {
 

@@ -1,4 +1,4 @@
-#include "report/page.hpp"
+#include "tools/report/page.hpp"
 
 namespace regroup::report {
 

@@ -1,11 +1,11 @@
-#include "report/sources.hpp"
+#include "tools/report/sources.hpp"
 
 #include <algorithm>
 #include <fstream>
 #include <set>
 
-#include "base/check.hpp"
-#include "base/units.hpp"
+#include "src/base/check.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup::report {
 namespace {

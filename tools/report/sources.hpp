@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "trace/flight_recorder.hpp"
-#include "trace/format.hpp"
+#include "src/trace/flight_recorder.hpp"
+#include "src/trace/format.hpp"
 
 namespace regroup::report {
 

@@ -7,8 +7,8 @@
 #include <cmath>
 #include <set>
 
-#include "report/page.hpp"
-#include "report/wording.hpp"
+#include "tools/report/page.hpp"
+#include "tools/report/wording.hpp"
 
 namespace regroup::report {
 namespace {

@@ -1,4 +1,4 @@
-#include "report/wording.hpp"
+#include "tools/report/wording.hpp"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <cmath>
 #include <ctime>
 
-#include "base/units.hpp"
+#include "src/base/units.hpp"
 
 namespace regroup::report {
 namespace {

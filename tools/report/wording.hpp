@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "report/history.hpp"
+#include "tools/report/history.hpp"
 
 // The words that `regroup explain`, the page and the trace have in common. Texts from a job pass
 // through as they are, so whoever shows the result must escape it.

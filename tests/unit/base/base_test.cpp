@@ -9,12 +9,12 @@
 #include <csignal>
 #include <vector>
 
-#include "base/checksum.hpp"
-#include "base/fault_latch.hpp"
-#include "base/pages.hpp"
-#include "base/shared_region.hpp"
-#include "base/stopwatch.hpp"
 #include "regroup/buffer.hpp"
+#include "src/base/checksum.hpp"
+#include "src/base/fault_latch.hpp"
+#include "src/base/pages.hpp"
+#include "src/base/shared_region.hpp"
+#include "src/base/stopwatch.hpp"
 
 namespace regroup {
 namespace {

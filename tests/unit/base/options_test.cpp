@@ -1,4 +1,4 @@
-#include "base/options.hpp"
+#include "src/base/options.hpp"
 
 #include <gmock/gmock.h>
 #include <unistd.h>
@@ -7,9 +7,9 @@
 #include <fstream>
 #include <map>
 
-#include "base/units.hpp"
 #include "regroup/errors.hpp"
-#include "support/thrown.hpp"
+#include "src/base/units.hpp"
+#include "tests/support/thrown.hpp"
 
 namespace regroup {
 namespace {

@@ -1,12 +1,12 @@
 // The record that keeps a second job out of a folder.
 
-#include "checkpoint/claim.hpp"
+#include "src/checkpoint/claim.hpp"
 
 #include <future>
 #include <list>
 
-#include "checkpoint/record_log.hpp"
-#include "fixture.hpp"
+#include "src/checkpoint/record_log.hpp"
+#include "tests/unit/checkpoint/fixture.hpp"
 
 namespace regroup::checkpoint {
 namespace {

@@ -10,12 +10,12 @@
 #include <numeric>
 #include <sstream>
 
-#include "checkpoint/files.hpp"
-#include "checkpoint/manifest.hpp"
-#include "checkpoint/names.hpp"
-#include "checkpoint/store.hpp"
 #include "regroup/errors.hpp"
-#include "support/thrown.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/manifest.hpp"
+#include "src/checkpoint/names.hpp"
+#include "src/checkpoint/store.hpp"
+#include "tests/support/thrown.hpp"
 
 namespace regroup::checkpoint {
 

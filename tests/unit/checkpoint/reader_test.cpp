@@ -4,11 +4,11 @@
 
 #include <fmt/core.h>
 
-#include "base/checksum.hpp"
-#include "checkpoint/export.hpp"
-#include "checkpoint/limits.hpp"
-#include "fixture.hpp"
 #include "regroup/safetensors.hpp"
+#include "src/base/checksum.hpp"
+#include "src/checkpoint/export.hpp"
+#include "src/checkpoint/limits.hpp"
+#include "tests/unit/checkpoint/fixture.hpp"
 
 namespace regroup::checkpoint {
 namespace {

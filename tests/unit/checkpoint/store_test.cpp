@@ -5,8 +5,8 @@
 
 #include <future>
 
-#include "checkpoint/background_writer.hpp"
-#include "fixture.hpp"
+#include "src/checkpoint/background_writer.hpp"
+#include "tests/unit/checkpoint/fixture.hpp"
 
 namespace regroup::checkpoint {
 namespace {

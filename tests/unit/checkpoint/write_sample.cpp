@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "base/check.hpp"
-#include "checkpoint/store.hpp"
+#include "src/base/check.hpp"
+#include "src/checkpoint/store.hpp"
 
 namespace regroup::checkpoint {
 namespace {

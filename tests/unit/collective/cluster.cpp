@@ -1,4 +1,4 @@
-#include "unit/collective/cluster.hpp"
+#include "tests/unit/collective/cluster.hpp"
 
 #include <gtest/gtest.h>
 
@@ -28,7 +28,7 @@ void Cluster::run(const std::function<void(Member&, Rank)>& body) {
 }
 
 void Cluster::add() {
-  Gate::Settings settings = settings_for(wiring_, created_);
+  CommContext::Settings settings = settings_for(wiring_, created_);
   if (adjust_) adjust_(settings, created_);
   members_.push_back(std::make_unique<Member>(MemberId(++created_), std::move(settings)));
 }

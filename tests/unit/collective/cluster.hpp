@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "collective/gate.hpp"
-#include "unit/collective/trial.hpp"
+#include "src/collective/comm_context.hpp"
+#include "tests/unit/collective/trial.hpp"
 
 #define EXPECT_SAYS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
 
@@ -20,22 +20,22 @@ enum class Wiring { shared_memory, ucx, mixed };
 std::string to_string(Wiring wiring);
 
 /// For the member that was the `index`th to be created. UCX stays on loopback.
-Gate::Settings settings_for(Wiring wiring, int index);
+CommContext::Settings settings_for(Wiring wiring, int index);
 
 struct Member {
-  Member(MemberId member, Gate::Settings settings)
+  Member(MemberId member, CommContext::Settings settings)
       : id(member), gate(latch, std::move(settings)), world(gate.group(GroupRule())) {}
 
   MemberId id;
   FaultLatch latch;
-  Gate gate;
+  CommContext gate;
   Group world;
 };
 
 /// The members of a job in one process. The test is their control plane.
 class Cluster {
  public:
-  using Adjust = std::function<void(Gate::Settings& settings, int index)>;
+  using Adjust = std::function<void(CommContext::Settings& settings, int index)>;
 
   /// Installs generation 0.
   Cluster(Wiring wiring, int size, Adjust adjust = {});

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "unit/collective/cluster.hpp"
+#include "tests/unit/collective/cluster.hpp"
 
 namespace regroup::test {
 namespace {
@@ -79,9 +79,10 @@ TEST(Groups, ADonorIsOnlyInTheRepairLane) {
   roster.mesh = Mesh(2);
   cluster.install(roster);
   cluster.run([](Member& member, Rank rank) {
-    EXPECT_EQ(roll_call(member.gate.group(Lane::repair), rank), (Ranks{0, 1, 2}));
-    for (const Group& group : {member.world, member.gate.group(Lane::vote),
-                               member.gate.group(Lane::state), member.gate.group({0, 1, 2})}) {
+    EXPECT_EQ(roll_call(member.gate.group(InternalGroup::repair), rank), (Ranks{0, 1, 2}));
+    for (const Group& group :
+         {member.world, member.gate.group(InternalGroup::vote),
+          member.gate.group(InternalGroup::state), member.gate.group({0, 1, 2})}) {
       EXPECT_EQ(group.is_member(), rank < 2);
       if (rank < 2) {
         EXPECT_EQ(roll_call(group, rank), (Ranks{0, 1}));
@@ -142,7 +143,7 @@ TEST(Groups, AnAddressThatCannotBeUsedIsNamed) {
     EXPECT_EQ(fault_of([&] { cluster[0].world.barrier(); }).evidence, "its address is malformed");
   }
 
-  Cluster apart(Wiring::shared_memory, 2, [](Gate::Settings& settings, int index) {
+  Cluster apart(Wiring::shared_memory, 2, [](CommContext::Settings& settings, int index) {
     settings.machine = std::to_string(index);
   });
   EXPECT_SAYS(ending_of(Terminated::Reason::failed, [&] { apart[0].world.barrier(); }),
@@ -175,7 +176,7 @@ TEST(Misuse, ForbiddingHoldsForOneThread) {
 
 TEST(Misuse, BadLists) {
   Cluster cluster(Wiring::shared_memory, 1);
-  Gate& gate = cluster[0].gate;
+  CommContext& gate = cluster[0].gate;
   const int first = gate.group(Ranks{0}).index();
   EXPECT_REFUSED(gate.group(Ranks{}), "at least one");
   EXPECT_REFUSED(gate.group({0, -1}), "rank -1");

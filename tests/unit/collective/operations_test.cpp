@@ -7,9 +7,9 @@
 #include <list>
 #include <random>
 
-#include "base/pages.hpp"
-#include "unit/collective/cluster.hpp"
-#include "unit/collective/trial.hpp"
+#include "src/base/pages.hpp"
+#include "tests/unit/collective/cluster.hpp"
+#include "tests/unit/collective/trial.hpp"
 
 namespace regroup::test {
 namespace {
@@ -107,7 +107,7 @@ TEST_P(Operations, MatchTheReferenceInBatchesOnSeveralGroupsAtOnce) {
 
 TEST_P(Operations, SmallAllReducesInABatchTravelAsOne) {
   std::array<int, 3> operations{};
-  Cluster cluster(GetParam(), 3, [&](Gate::Settings& settings, int index) {
+  Cluster cluster(GetParam(), 3, [&](CommContext::Settings& settings, int index) {
     settings.midway = [&, index](std::string_view, std::string_view) { ++operations.at(index); };
   });
   cluster.run([&](Member& member, Rank rank) {

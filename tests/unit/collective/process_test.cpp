@@ -19,10 +19,10 @@
 #include <set>
 #include <thread>
 
-#include "base/check.hpp"
-#include "base/posix.hpp"
-#include "unit/collective/cluster.hpp"
-#include "unit/collective/trial.hpp"
+#include "src/base/check.hpp"
+#include "src/base/posix.hpp"
+#include "tests/unit/collective/cluster.hpp"
+#include "tests/unit/collective/trial.hpp"
 
 namespace regroup::test {
 namespace {

@@ -7,8 +7,8 @@
 #include <latch>
 #include <list>
 
-#include "unit/collective/cluster.hpp"
-#include "unit/collective/trial.hpp"
+#include "tests/unit/collective/cluster.hpp"
+#include "tests/unit/collective/trial.hpp"
 
 namespace regroup::test {
 namespace {
@@ -107,7 +107,7 @@ TEST(Pool, MoreGroupsAtOnceThanItHasSlotsUseTheirOwn) {
 
 TEST(Pool, WhatIsReadAfterItsOwnerHasMovedOnIsNotTrusted) {
   std::latch moved_on(1);
-  Cluster cluster(Wiring::shared_memory, 2, [&](Gate::Settings& settings, int index) {
+  Cluster cluster(Wiring::shared_memory, 2, [&](CommContext::Settings& settings, int index) {
     if (index == 1) settings.midway = [&](std::string_view, std::string_view) { moved_on.wait(); };
   });
   cluster.run([&](Member& member, Rank rank) {

@@ -1,4 +1,4 @@
-#include "unit/collective/cluster.hpp"
+#include "tests/unit/collective/cluster.hpp"
 
 namespace regroup::test {
 
@@ -7,8 +7,8 @@ std::string to_string(Wiring wiring) {
   return wiring == Wiring::ucx ? "ucx" : "shared_memory";
 }
 
-Gate::Settings settings_for(Wiring wiring, int index) {
-  Gate::Settings settings{.job = 42, .op_timeout = std::chrono::minutes(1)};
+CommContext::Settings settings_for(Wiring wiring, int index) {
+  CommContext::Settings settings{.job = 42, .op_timeout = std::chrono::minutes(1)};
   if (wiring == Wiring::ucx) settings.transport = Transport::ucx;
   if (wiring == Wiring::mixed) {
     settings.network = NetworkInterface::loopback();

@@ -1,4 +1,4 @@
-#include "unit/collective/trial.hpp"
+#include "tests/unit/collective/trial.hpp"
 
 #include <fmt/core.h>
 

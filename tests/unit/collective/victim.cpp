@@ -9,8 +9,8 @@
 #include <iostream>
 #include <utility>
 
-#include "unit/collective/cluster.hpp"
-#include "unit/collective/trial.hpp"
+#include "tests/unit/collective/cluster.hpp"
+#include "tests/unit/collective/trial.hpp"
 
 int main() {
   using namespace regroup;
@@ -19,7 +19,7 @@ int main() {
     int wiring = 0;
     int signal = 0;
     std::cin >> wiring >> signal;
-    Gate::Settings settings = test::settings_for(static_cast<test::Wiring>(wiring), 2);
+    CommContext::Settings settings = test::settings_for(static_cast<test::Wiring>(wiring), 2);
     settings.midway = [&](std::string_view, std::string_view) {
       if (signal != 0) std::raise(std::exchange(signal, 0));
     };

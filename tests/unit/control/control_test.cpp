@@ -8,13 +8,13 @@
 #include <array>
 #include <csignal>
 
-#include "base/posix.hpp"
-#include "base/user_key.hpp"
-#include "control/client.hpp"
-#include "control/tls.hpp"
-#include "control/wire.hpp"
-#include "protocol/abridge.hpp"
-#include "support/protocol_samples.hpp"
+#include "recovery/control/client.hpp"
+#include "recovery/control/tls.hpp"
+#include "recovery/control/wire.hpp"
+#include "recovery/protocol/abridge.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/user_key.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace regroup {
 namespace {
@@ -26,16 +26,18 @@ using State = TlsSession::State;
 TEST(Wire, MessagesSurviveTheRoundTrip) {
   const View view = test::view_of(4, {.tp = 2});
   const Report report = test::reports_of(view, 10)[1];
-  const auto back = std::get<Report>(wire::decode_request(wire::encode(Request(report))));
+  const auto back =
+      std::get<Report>(wire::decode_member_message(wire::encode(MemberMessage(report))));
   EXPECT_EQ(back.declaration, report.declaration);
   EXPECT_EQ(back.holdings.at(1).range, report.holdings[1].range);
 
   const Decision decision{.fault = {.evidence = "two\nlines \xff"},
                           .delta = delta_between(nullptr, view)};
-  const std::string text = wire::encode(Order(decision));
+  const std::string text = wire::encode(CoordinatorMessage(decision));
   EXPECT_EQ(text.find('\n'), std::string::npos);
-  EXPECT_EQ(apply_delta(nullptr, std::get<Decision>(wire::decode_order(text)).delta), view);
-  EXPECT_EQ(wire::decode_charter(wire::encode(Charter::of(view))), Charter::of(view));
+  EXPECT_EQ(apply_delta(nullptr, std::get<Decision>(wire::decode_coordinator_message(text)).delta),
+            view);
+  EXPECT_EQ(wire::decode_epoch(wire::encode(EpochRecord::of(view))), EpochRecord::of(view));
 }
 
 TEST(Wire, AReportDoesNotGrowWithTheNumberOfTensors) {
@@ -43,14 +45,15 @@ TEST(Wire, AReportDoesNotGrowWithTheNumberOfTensors) {
   for (std::uint32_t i = 0; i < 50'000; ++i) {
     report.declaration.states.push_back(
         {"w" + std::to_string(i), StateKind::replicated, "dp", DataType::float32, 100 + i});
-    report.holdings.push_back({i, no_seat, {i == 777 ? 64U : 0U, 100 + i}});  // One is damaged.
+    report.holdings.push_back(
+        {i, no_stable_id, {i == 777 ? 64U : 0U, 100 + i}});  // One is damaged.
   }
   const std::vector<StateDeclaration> known = report.declaration.states;
   abridge(report, known);
-  const std::string text = wire::encode(Request(report));
+  const std::string text = wire::encode(MemberMessage(report));
   EXPECT_LT(text.size(), 300U);
 
-  Report back = std::get<Report>(wire::decode_request(text));
+  Report back = std::get<Report>(wire::decode_member_message(text));
   Report too_many = back;
   ASSERT_TRUE(expand(back, known));
   EXPECT_EQ(back.declaration.states, known);
@@ -61,19 +64,20 @@ TEST(Wire, AReportDoesNotGrowWithTheNumberOfTensors) {
 }
 
 TEST(Wire, TheKeyNeverTravels) {
-  EXPECT_EQ(wire::encode(Request(Command{"secret"})).find("secret"), std::string::npos);
+  EXPECT_EQ(wire::encode(MemberMessage(Command{"secret"})).find("secret"), std::string::npos);
 }
 
 TEST(Wire, NonsenseIsRefused) {
   for (const std::string& text : std::vector<std::string>{
            "", "{}", "[1,5,[]]", "[5,99,[]]", "[5,-1,[]]", "[5,6,[]]", "[5,6,[1.5]]",
            "[5,6,[4294967296]]", "[5,8,[200,0]]", std::string(100'000, '[')}) {
-    EXPECT_THROW(wire::decode_request(text), wire::Malformed) << text.substr(0, 40);
+    EXPECT_THROW(wire::decode_member_message(text), wire::Malformed) << text.substr(0, 40);
   }
-  EXPECT_THROW(
-      wire::decode_request(wire::encode(Request(test::hello_from(2, test::policy_for(2))))),
-      wire::Malformed);
-  EXPECT_THROW(wire::decode_order(wire::encode(Order(Decision{.transfers = {{0, 5}}}))),
+  EXPECT_THROW(wire::decode_member_message(
+                   wire::encode(MemberMessage(test::hello_from(2, test::policy_for(2))))),
+               wire::Malformed);
+  EXPECT_THROW(wire::decode_coordinator_message(
+                   wire::encode(CoordinatorMessage(Decision{.transfers = {{0, 5}}}))),
                wire::Malformed);
 }
 

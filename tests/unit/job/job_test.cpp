@@ -6,8 +6,8 @@
 #include <atomic>
 #include <limits>
 
-#include "support/thread_job.hpp"
-#include "support/thrown.hpp"
+#include "tests/support/thread_job.hpp"
+#include "tests/support/thrown.hpp"
 
 namespace regroup {
 namespace {

@@ -6,8 +6,8 @@
 #include <array>
 #include <atomic>
 
-#include "support/thread_job.hpp"
-#include "support/thrown.hpp"
+#include "tests/support/thread_job.hpp"
+#include "tests/support/thrown.hpp"
 
 namespace regroup {
 namespace {

@@ -1,9 +1,9 @@
-#include "kernels/checksum.hpp"
+#include "src/kernels/checksum.hpp"
 
 #include <algorithm>
 
-#include "base/checksum.hpp"
-#include "unit/kernels/samples.hpp"
+#include "src/base/checksum.hpp"
+#include "tests/unit/kernels/samples.hpp"
 
 namespace regroup::kernels {
 namespace {

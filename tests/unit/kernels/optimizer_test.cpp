@@ -1,8 +1,8 @@
-#include "kernels/optimizer.hpp"
+#include "src/kernels/optimizer.hpp"
 
 #include <algorithm>
 
-#include "unit/kernels/samples.hpp"
+#include "tests/unit/kernels/samples.hpp"
 
 namespace regroup::test {
 namespace {

@@ -1,8 +1,8 @@
-#include "kernels/reduce.hpp"
+#include "src/kernels/reduce.hpp"
 
 #include <array>
 
-#include "unit/kernels/samples.hpp"
+#include "tests/unit/kernels/samples.hpp"
 
 namespace regroup::test {
 namespace {

@@ -10,8 +10,8 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/targets.hpp"
 #include "regroup/buffer.hpp"
+#include "src/kernels/targets.hpp"
 
 namespace regroup::test {
 

@@ -8,9 +8,9 @@
 #include <functional>
 #include <set>
 
-#include "mesh/group_rule.hpp"
 #include "regroup/errors.hpp"
-#include "support/thrown.hpp"
+#include "src/mesh/group_rule.hpp"
+#include "tests/support/thrown.hpp"
 
 namespace regroup {
 namespace {

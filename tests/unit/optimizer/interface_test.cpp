@@ -4,9 +4,9 @@
 #include <cmath>
 #include <limits>
 
-#include "support/thread_job.hpp"
-#include "support/thrown.hpp"
-#include "unit/optimizer/model.hpp"
+#include "tests/support/thread_job.hpp"
+#include "tests/support/thrown.hpp"
+#include "tests/unit/optimizer/model.hpp"
 
 namespace regroup::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "unit/optimizer/model.hpp"
+#include "tests/unit/optimizer/model.hpp"
 
 #include <algorithm>
 #include <cmath>

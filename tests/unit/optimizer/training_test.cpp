@@ -5,8 +5,8 @@
 #include <cmath>
 #include <limits>
 
-#include "support/thread_job.hpp"
-#include "unit/optimizer/model.hpp"
+#include "tests/support/thread_job.hpp"
+#include "tests/unit/optimizer/model.hpp"
 
 namespace regroup::test {
 namespace {

@@ -6,10 +6,10 @@
 #include <functional>
 #include <random>
 
-#include "protocol/exposure.hpp"
-#include "protocol/stragglers.hpp"
-#include "protocol/wait_graph.hpp"
-#include "support/protocol_samples.hpp"
+#include "recovery/protocol/coordinator/stragglers.hpp"
+#include "recovery/protocol/coordinator/wait_graph.hpp"
+#include "recovery/protocol/planner/host_loss_risk.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace regroup::protocol {
 namespace {
@@ -132,7 +132,7 @@ TEST_F(Graph, TakesACycleOfTwentyThousand) {
 class Pace : public testing::Test {
  protected:
   /// Each microbatch takes 10 ms, before `change`. Returns the ranks that are newly named.
-  std::vector<Rank> run(int steps, const std::function<void(Rank, Lap&)>& change) {
+  std::vector<Rank> run(int steps, const std::function<void(Rank, StepTiming&)>& change) {
     std::vector<Rank> named;
     const Mesh mesh(world, shape);
     for (const std::int64_t last = step + steps; step < last;) {
@@ -140,7 +140,7 @@ class Pace : public testing::Test {
       for (Rank rank = 0; rank < world; ++rank) {
         const int dp = mesh.coordinates(rank).dp;
         const int share = microbatches / mesh.dp() + (dp < microbatches % mesh.dp() ? 1 : 0);
-        Lap lap{0, step, share, {2ms + share * 10ms, 100us, 3ms, 1ms}};
+        StepTiming lap{0, step, share, {2ms + share * 10ms, 100us, 3ms, 1ms}};
         change(rank, lap);
         for (const auto& news : stragglers.hear(id(rank), rank, lap, world, shape)) {
           if (news.lateness) named.push_back(static_cast<Rank>(news.member) - 1);
@@ -154,8 +154,8 @@ class Pace : public testing::Test {
     time = std::chrono::duration_cast<Duration>(time * factor);
   }
 
-  static std::function<void(Rank, Lap&)> slower(Rank slow, double factor) {
-    return [=](Rank rank, Lap& lap) {
+  static std::function<void(Rank, StepTiming&)> slower(Rank slow, double factor) {
+    return [=](Rank rank, StepTiming& lap) {
       for (Duration& time : lap.own) stretch(time, rank == slow ? factor : 1);
     };
   }
@@ -183,12 +183,12 @@ TEST_F(Pace, ThirtyPercentIsNamedOnceAndClearedWhenItEnds) {
 }
 
 TEST_F(Pace, ThePhaseIsTheOneThatHasGrown) {
-  run(40, [](Rank rank, Lap& lap) { lap.own[2] += rank == 0 ? 6ms : 0ms; });
+  run(40, [](Rank rank, StepTiming& lap) { lap.own[2] += rank == 0 ? 6ms : 0ms; });
   EXPECT_EQ(stragglers.named().at(id(0)).phase, "update");
 }
 
 TEST_F(Pace, ThirtyPercentIsFoundThroughNoise) {
-  const auto noisy = [&](Rank rank, Lap& lap) {
+  const auto noisy = [&](Rank rank, StepTiming& lap) {
     stretch(lap.own[0], (rank == 1 ? 1.3 : 1) * (0.9 + 0.2 * draw()) * (draw() < 0.05 ? 3 : 1));
   };
   EXPECT_THAT(run(100, noisy), ElementsAre(1));
@@ -196,17 +196,17 @@ TEST_F(Pace, ThirtyPercentIsFoundThroughNoise) {
 
 TEST_F(Pace, NoiseNamesNobodyHoweverLoud) {
   world = 2;  // The worst case: each is the later one in half of the steps.
-  EXPECT_THAT(run(50'000, [&](Rank, Lap& lap) { stretch(lap.own[0], 1 + 20 * draw()); }),
+  EXPECT_THAT(run(50'000, [&](Rank, StepTiming& lap) { stretch(lap.own[0], 1 + 20 * draw()); }),
               IsEmpty());
 }
 
 TEST_F(Pace, BurstsAndSmallDifferencesNameNobody) {
-  const auto bursts = [](Rank rank, Lap& lap) {
+  const auto bursts = [](Rank rank, StepTiming& lap) {
     stretch(lap.own[0], rank == 0 && lap.step % 40 < 25 ? 5 : 1);
   };
   EXPECT_THAT(run(400, bursts), IsEmpty());
   EXPECT_THAT(run(400, slower(1, 1.12)), IsEmpty());
-  const auto hidden_by_a_device = [](Rank rank, Lap& lap) {
+  const auto hidden_by_a_device = [](Rank rank, StepTiming& lap) {
     slower(2, 1.3)(rank, lap);
     lap.waited = 1s;
   };
@@ -226,7 +226,7 @@ TEST_F(Pace, AHeavierStageIsNoLatenessAndHidesNone) {
   world = 8;
   shape = {.tp = 2, .pp = 2};
   const auto staged = [](double factor) {
-    return [=](Rank rank, Lap& lap) {
+    return [=](Rank rank, StepTiming& lap) {
       stretch(lap.own[0], rank >= 4 ? 3 : 1);
       slower(1, factor)(rank, lap);
     };

@@ -1,12 +1,12 @@
 // Scripted conversations. tests/sim covers their interleavings.
 
-#include "protocol/coordinator.hpp"
+#include "recovery/protocol/coordinator/coordinator.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "protocol/follower.hpp"
-#include "support/protocol_samples.hpp"
+#include "recovery/protocol/member/follower.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace regroup::protocol {
 namespace {
@@ -20,8 +20,8 @@ class Conversation : public testing::Test {
  protected:
   void SetUp() override { start({}); }
 
-  void start(std::optional<Charter> charter) {
-    coordinator = Coordinator(std::move(charter));
+  void start(std::optional<EpochRecord> epoch) {
+    coordinator = Coordinator(std::move(epoch));
     for (Rank rank = 0; rank < 4; ++rank) coordinator.join(hello(rank), now);
     view = {};
     last = take<Decision>(1).value();
@@ -62,7 +62,7 @@ class Conversation : public testing::Test {
     return true;
   }
 
-  void say(int member, Request request) {
+  void say(int member, MemberMessage request) {
     coordinator.receive(MemberId(member), std::move(request), now);
   }
 
@@ -95,13 +95,16 @@ class Conversation : public testing::Test {
     say(member, report);
   }
 
-  Coordinator::Admission rejoin(int member, const View& known, bool vouches,
-                                const Memo& memo = {}) {
+  Coordinator::Admission rejoin(int member, const View& known, bool has_valid_lease,
+                                const CoordinatorState& coordinator_state = {}) {
     Hello again = hello(member - 1);
     again.peer.member = MemberId(member);
-    return coordinator.rejoin(
-        {.hello = again, .view = known.stamp(), .admitted = true, .vouches = vouches, .memo = memo},
-        now);
+    return coordinator.rejoin({.hello = again,
+                               .view = known.stamp(),
+                               .admitted = true,
+                               .has_valid_lease = has_valid_lease,
+                               .coordinator_state = coordinator_state},
+                              now);
   }
 
   Policy policy = [] {
@@ -113,8 +116,8 @@ class Conversation : public testing::Test {
   Coordinator coordinator;
   View view;
   Decision last;
-  std::vector<std::pair<MemberId, Order>> orders;
-  std::optional<Charter> proposal;
+  std::vector<std::pair<MemberId, CoordinatorMessage>> orders;
+  std::optional<EpochRecord> proposal;
 };
 
 TEST(Heartbeats, AreRarerInALargeJobButNeverTooRareForTheTimeout) {
@@ -145,7 +148,8 @@ TEST_F(Conversation, TheSilentAreEvictedAndNeverHeardAgain) {
   ASSERT_TRUE(decided());
   EXPECT_EQ(last.position.step, 10);
   say(4, End{Reason::mismatch});
-  EXPECT_EQ(std::get<End>(std::get<Order>(rejoin(4, old, true))).reason, Reason::evicted);
+  EXPECT_EQ(std::get<End>(std::get<CoordinatorMessage>(rejoin(4, old, true))).reason,
+            Reason::evicted);
   EXPECT_FALSE(coordinator.outcome());
 }
 
@@ -232,16 +236,16 @@ TEST_F(Conversation, TheSilentHoldersOfALastCopyAreEvictedLateAndLeftAlive) {
   pass(10s, {2, 4});
   EXPECT_TRUE(take<End>(1).value().save);
   EXPECT_TRUE(take<End>(3).value().save);
-  EXPECT_FALSE(take<Expel>(2) || take<Expel>(4));
+  EXPECT_FALSE(take<Kill>(2) || take<Kill>(4));
 }
 
 TEST_F(Conversation, AStepThatKeepsFailingEndsInALastGasp) {
   for (int tries = 0; tries < 4; ++tries) {
-    EXPECT_NE(last.action, Decision::Action::last_gasp);
+    EXPECT_NE(last.action, Decision::Action::emergency_checkpoint);
     report({1, 2, 3, 4}, Fault{Cause::application});
     ASSERT_TRUE(decided());
   }
-  EXPECT_EQ(last.action, Decision::Action::last_gasp);
+  EXPECT_EQ(last.action, Decision::Action::emergency_checkpoint);
   for (const int member : {1, 2, 3}) say(member, Saved{});
   EXPECT_FALSE(coordinator.outcome());
   say(4, Saved{});
@@ -253,14 +257,14 @@ TEST_F(Conversation, OnlyTheRootOfAHangIsEvictedThoughAnotherStillComputes) {
   EXPECT_EQ(take<Stop>(2).value().fault.member, MemberId::none);
   time_out(2, 4, policy.op_timeout);
   pass(policy.heartbeat_timeout + 100ms, {1, 2, 3, 4});
-  ASSERT_TRUE(take<Summons>(4));
+  ASSERT_TRUE(take<DumpStack>(4));
   EXPECT_FALSE(take<End>(4));
   say(4, Backtrace{"#0 stuck()"});
   EXPECT_EQ(take<End>(4).value().reason, Reason::evicted);
   coordinator.lose(MemberId{4}, "it was killed", now);
 
   pass(3 * policy.heartbeat_timeout, {1, 2, 3});
-  EXPECT_FALSE(take<Summons>(3));
+  EXPECT_FALSE(take<DumpStack>(3));
   report({3});
   ASSERT_TRUE(decided());
   EXPECT_EQ(view.world(), 3);
@@ -273,7 +277,7 @@ TEST_F(Conversation, AHungMemberThatGivesNoStackIsEvictedAllTheSame) {
   coordinator.lose(MemberId{4}, "gone", now);
   report({1, 2});
   pass(policy.op_timeout + 100ms, {1, 2, 3});
-  EXPECT_TRUE(take<Summons>(3));
+  EXPECT_TRUE(take<DumpStack>(3));
   pass(4s, {1, 2, 3});
   EXPECT_EQ(take<End>(3).value().reason, Reason::evicted);
 }
@@ -297,17 +301,17 @@ TEST_F(Conversation, ACycleEndsTheJob) {
 }
 
 TEST_F(Conversation, ALongPhaseReprievesAllAndExcusesItsMemberFromARecovery) {
-  const auto evaluate = [&] { say(3, Heartbeat{.long_phase = "evaluation", .reprieve = 1h}); };
+  const auto evaluate = [&] { say(3, Heartbeat{.long_phase = "evaluation", .extension = 1h}); };
   evaluate();
   say(1, Heartbeat{});
-  EXPECT_EQ(take<Alive>(1).value().reprieve, 1h);
+  EXPECT_EQ(take<Alive>(1).value().extension, 1h);
   coordinator.lose(MemberId{4}, "gone", now);
   report({1, 2});
   for (const Time end = now + 2 * policy.op_timeout; now < end;) {
     evaluate();
     pass(policy.heartbeat_interval(), {1, 2});
   }
-  EXPECT_FALSE(take<Summons>(3));
+  EXPECT_FALSE(take<DumpStack>(3));
   report({3});
   EXPECT_TRUE(decided());
 }
@@ -319,7 +323,7 @@ TEST_F(Conversation, AStragglerLeavesOnlyOnceASpareIsReady) {
   for (const int member : {1, 2, 3, 4}) say(member, declaration);
   for (int step = 1; step <= Stragglers::naming_score; ++step) {
     for (const int member : {1, 2, 3, 4}) {
-      say(member, Heartbeat{.step = step, .laps = {{0, step, 1, {member == 3 ? 13ms : 10ms}}}});
+      say(member, Heartbeat{.step = step, .timings = {{0, step, 1, {member == 3 ? 13ms : 10ms}}}});
     }
   }
   EXPECT_EQ(coordinator.status(now).members.at(2).late, 3ms);
@@ -392,18 +396,18 @@ TEST_F(Conversation, OtherOptionsAndBadDevicesAreRefused) {
   const auto id = std::get<MemberId>(coordinator.join(newcomer, now));
   coordinator.receive(id, BadDevice{}, now);
   coordinator.lose(id, "gone", now);
-  EXPECT_TRUE(std::holds_alternative<Order>(coordinator.join(newcomer, now)));
+  EXPECT_TRUE(std::holds_alternative<CoordinatorMessage>(coordinator.join(newcomer, now)));
   newcomer.device = "gpu1";
   EXPECT_TRUE(std::holds_alternative<MemberId>(coordinator.join(newcomer, now)));
   newcomer.policy.replicas = 3;
-  EXPECT_EQ(std::get<End>(std::get<Order>(coordinator.join(newcomer, now))).reason,
+  EXPECT_EQ(std::get<End>(std::get<CoordinatorMessage>(coordinator.join(newcomer, now))).reason,
             Reason::refused);
 }
 
 TEST_F(Conversation, ANeighbourIsAskedToKillTheExcluded) {
   coordinator.join(test::hello_from(std::nullopt, policy, "host3"), now);
   pass(policy.heartbeat_timeout + 100ms, {1, 2, 3, 5});
-  EXPECT_EQ(take<Expel>(5).value().member, MemberId{4});
+  EXPECT_EQ(take<Kill>(5).value().member, MemberId{4});
 }
 
 TEST_F(Conversation, ALinkThatKeepsBeingLostCostsOneEndEvenIfItsDoorsAnswer) {
@@ -414,7 +418,7 @@ TEST_F(Conversation, ALinkThatKeepsBeingLostCostsOneEndEvenIfItsDoorsAnswer) {
     report({1, 3, 4});
     for (int surveys = 0; surveys < 2; ++surveys) {
       for (const int member : {2, 3}) {
-        if (take<Survey>(member)) say(member, Findings{});
+        if (take<ProbeRequest>(member)) say(member, ProbeReply{});
       }
     }
     ASSERT_EQ(decided(), round < flaps);
@@ -429,11 +433,12 @@ TEST_F(Conversation, ALinkThatKeepsBeingLostCostsOneEndEvenIfItsDoorsAnswer) {
 
 TEST_F(Conversation, ASuccessorWaitsForTheSilentAndKeepsInjectionsSpent) {
   say(2, Claim{7});
-  const Memo memo = take<Memo>(3).value();
+  const CoordinatorState coordinator_state = take<CoordinatorState>(3).value();
   coordinator = Coordinator(policy, last, {}, now);
-  for (const int member : {1, 2, 3}) rejoin(member, view, true, member == 3 ? memo : Memo{});
+  for (const int member : {1, 2, 3})
+    rejoin(member, view, true, member == 3 ? coordinator_state : CoordinatorState{});
   pass(3 * policy.heartbeat_timeout, {});
-  EXPECT_FALSE(coordinator.in_office());
+  EXPECT_FALSE(coordinator.is_leader());
   rejoin(4, view, true);
   EXPECT_EQ(take<Welcome>(4).value().term, 1U);
   EXPECT_FALSE(take<Stop>(4));
@@ -451,9 +456,9 @@ TEST_F(Conversation, ASuccessorCompletesAHalfDeliveredDecision) {
   rejoin(1, first.view, true);
   rejoin(2, view, true);
   rejoin(3, first.view, true);
-  ASSERT_TRUE(take<Recall>(2));
+  ASSERT_TRUE(take<GetLastDecision>(2));
   last.transfers.clear();
-  say(2, Recollection{last, view});
+  say(2, LastDecision{last, view});
   const Decision missed = take<Decision>(3).value();
   EXPECT_TRUE(missed.cut_short);
   EXPECT_EQ(apply_delta(&first.view, missed.delta), view);
@@ -464,24 +469,24 @@ TEST_F(Conversation, AMemberThatWasOutOfTouchCannotTakeOverAlone) {
   coordinator = Coordinator(policy, last, {}, now);
   rejoin(1, view, false);
   for (const int member : {2, 3, 4}) coordinator.lose(MemberId(member), "gone", now);
-  EXPECT_FALSE(coordinator.in_office());
+  EXPECT_FALSE(coordinator.is_leader());
 }
 
 TEST_F(Conversation, WithAnArbiterNoGenerationBeginsUnratified) {
-  start(Charter{1});
+  start(EpochRecord{1});
   coordinator.lose(MemberId{4}, "gone", now);
   report({1, 2, 3});
   EXPECT_FALSE(decided());
-  coordinator.ratify(proposal.value(), now);
+  coordinator.commit_epoch(proposal.value(), now);
   ASSERT_TRUE(decided());
-  EXPECT_EQ(Charter::of(view), proposal);
+  EXPECT_EQ(EpochRecord::of(view), proposal);
 }
 
 TEST_F(Conversation, ALongPhaseLeavesTheWholeWaitForAReplacement) {
   policy.strategies.elastic = false;
   policy.join_timeout = 10s;
   start({});
-  say(3, Heartbeat{.long_phase = "evaluation", .reprieve = 1h});
+  say(3, Heartbeat{.long_phase = "evaluation", .extension = 1h});
   coordinator.lose(MemberId{4}, "gone", now);
   report({1, 2});
   pass(2 * policy.join_timeout, {1, 2, 3});
@@ -498,9 +503,9 @@ class Succession : public Conversation {
   void SetUp() override {
     start({});
     spare.peer.member = std::get<MemberId>(coordinator.join(spare, now));
-    const Memo memo = take<Memo>(1).value();
+    const CoordinatorState coordinator_state = take<CoordinatorState>(1).value();
     coordinator = Coordinator(policy, last, {}, now);
-    for (const int member : {1, 2, 3}) rejoin(member, view, true, memo);
+    for (const int member : {1, 2, 3}) rejoin(member, view, true, coordinator_state);
     coordinator.lose(MemberId{4}, "gone", now);
     report({1, 2, 3});
     pass(policy.heartbeat_timeout / 2, {1, 2, 3});
@@ -526,10 +531,10 @@ TEST_F(Conversation, AReprieveDoesNotOutliveItsCoordinator) {
   follower.receive(Welcome{MemberId{1}}, now);
   follower.receive(Alive{now, 1h}, now);
   follower.tick({}, now);
-  EXPECT_EQ(follower.reprieved_until(), now + 1h);
-  while (!follower.away()) follower.tick({}, now += policy.heartbeat_interval());
+  EXPECT_EQ(follower.extended_deadline(), now + 1h);
+  while (!follower.has_given_up()) follower.tick({}, now += policy.heartbeat_interval());
   follower.tick({}, now + 1s);
-  EXPECT_EQ(follower.reprieved_until(), now + policy.op_timeout);
+  EXPECT_EQ(follower.extended_deadline(), now + policy.op_timeout);
 }
 
 TEST_F(Conversation, AMemberRefusesAnOlderCoordinator) {

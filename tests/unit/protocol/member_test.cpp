@@ -1,10 +1,10 @@
 // The member's state machine, driven by hand through the cases that its rules are for.
 
-#include "protocol/member.hpp"
+#include "recovery/protocol/member/member.hpp"
 
 #include <gtest/gtest.h>
 
-#include "support/protocol_samples.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace regroup::protocol {
 namespace {
@@ -69,7 +69,7 @@ TEST_F(MemberInRun, DiscardsAStepThatNobodyHasCommitted) {
 
 TEST_F(MemberInRun, AppliesTheAgreedStepBeforeAnEmergencyCheckpoint) {
   lose_vote();
-  decide({2}, Decision::Action::last_gasp);
+  decide({2}, Decision::Action::emergency_checkpoint);
   machine.done();
   EXPECT_EQ(machine.task(), Task::save);
   EXPECT_EQ(machine.position(), Position{2});

@@ -1,6 +1,6 @@
 // Placement, seating, the inventory, the planner, deltas and covers: the pure functions.
 
-#include "protocol/planner.hpp"
+#include "recovery/protocol/planner/planner.hpp"
 
 #include <gtest/gtest.h>
 
@@ -8,10 +8,10 @@
 #include <random>
 #include <set>
 
-#include "protocol/inventory.hpp"
-#include "protocol/links.hpp"
-#include "protocol/seating.hpp"
-#include "support/protocol_samples.hpp"
+#include "recovery/protocol/coordinator/links.hpp"
+#include "recovery/protocol/planner/inventory.hpp"
+#include "recovery/protocol/planner/rank_assignment.hpp"
+#include "tests/support/protocol_samples.hpp"
 
 namespace regroup::protocol {
 namespace {
@@ -74,7 +74,7 @@ TEST(Placement, EvenHostsShareTheLoadEvenly) {
 std::vector<Candidate> survivors_of(const Mesh& mesh, const std::set<Rank>& dead) {
   std::vector<Candidate> candidates;
   for (Rank rank = 0; rank < mesh.world(); ++rank) {
-    if (!dead.contains(rank)) candidates.push_back({place_of(mesh, rank), rank});
+    if (!dead.contains(rank)) candidates.push_back({model_coords_of(mesh, rank), rank});
   }
   return candidates;
 }
@@ -82,13 +82,13 @@ std::vector<Candidate> survivors_of(const Mesh& mesh, const std::set<Rank>& dead
 TEST(Seating, ASpareTakesTheVacantRankAndNobodyMoves) {
   std::vector<Candidate> candidates = survivors_of(Mesh(4, {.tp = 2}), {1});
   candidates.emplace_back();
-  EXPECT_EQ(seat({.tp = 2}, 4, candidates, 1, 4, 4), (std::vector{0, 3, 1, 2}));
+  EXPECT_EQ(stable_id({.tp = 2}, 4, candidates, 1, 4, 4), (std::vector{0, 3, 1, 2}));
 }
 
 TEST(Seating, SurvivorsOfBrokenCopiesCombine) {
   const std::vector<Candidate> candidates = survivors_of(Mesh(6, {.tp = 2}), {0, 3});
   std::vector<Rank> former;
-  for (const int index : seat({.tp = 2}, 6, candidates, 1, 6, 6))
+  for (const int index : stable_id({.tp = 2}, 6, candidates, 1, 6, 6))
     former.push_back(candidates[index].rank);
   EXPECT_EQ(former, (std::vector{4, 5, 2, 1}));
 }
@@ -98,11 +98,12 @@ TEST(Seating, SurvivorsOfBrokenCopiesCombine) {
 std::string hosts_seated(const MeshShape& shape, int world, const std::set<Rank>& dead,
                          std::string_view hosts) {
   std::vector<Candidate> candidates = survivors_of(Mesh(world, shape), dead);
-  for (Candidate& survivor : candidates) survivor.home = survivor.rank;
+  for (Candidate& survivor : candidates) survivor.initial_rank = survivor.rank;
   candidates.resize(hosts.size());
   for (std::size_t i = 0; i < hosts.size(); ++i) candidates[i].host = hosts.substr(i, 1);
   std::string seated;
-  for (const int index : seat(shape, world, candidates, 1, world, world)) seated += hosts[index];
+  for (const int index : stable_id(shape, world, candidates, 1, world, world))
+    seated += hosts[index];
   return seated;
 }
 
@@ -122,8 +123,8 @@ TEST(Seating, AGroupThatWasLaunchedAcrossHostsIsLeftAlone) {
 }
 
 TEST(Seating, NoWorldWithoutEveryPlaceOrBelowTheLeast) {
-  EXPECT_TRUE(seat({.tp = 2}, 4, survivors_of(Mesh(4, {.tp = 2}), {0, 2}), 1, 4, 4).empty());
-  EXPECT_TRUE(seat({}, 4, survivors_of(Mesh(4), {0}), 4, 4, 4).empty());
+  EXPECT_TRUE(stable_id({.tp = 2}, 4, survivors_of(Mesh(4, {.tp = 2}), {0, 2}), 1, 4, 4).empty());
+  EXPECT_TRUE(stable_id({}, 4, survivors_of(Mesh(4), {0}), 4, 4, 4).empty());
 }
 
 /// A job after step 10.
@@ -140,7 +141,7 @@ struct Job {
     for (Rank rank = 0; rank < view.world(); ++rank) {
       if (dead.contains(rank)) continue;
       survivors.push_back(
-          {&view.peer(rank), rank, &reports[rank], reports[rank].declaration.place});
+          {&view.peer(rank), rank, &reports[rank], reports[rank].declaration.model_coords});
     }
     return plan({.policy = policy,
                  .view = view,
@@ -182,8 +183,8 @@ void expect_exact_repair(const Job& job, const Decision& decision) {
     EXPECT_TRUE(subtract(transfer.range, held[transfer.from]).empty()) << "the donor lacks it";
     EXPECT_EQ(subtract(transfer.range, after[transfer.to]), std::vector{transfer.range})
         << "the receiver has it";
-    EXPECT_EQ(job.report_of(view.peer(transfer.from)).declaration.place,
-              job.report_of(view.peer(transfer.to)).declaration.place);
+    EXPECT_EQ(job.report_of(view.peer(transfer.from)).declaration.model_coords,
+              job.report_of(view.peer(transfer.to)).declaration.model_coords);
     after[transfer.to].push_back(transfer.range);
   }
   const std::vector<Report> wanted = reports_of(view, 10);
@@ -212,7 +213,7 @@ TEST(Planner, AHoleIsFilledInPlace) {
   Job job(4);
   const Range shard = job.reports[1].holdings[0].range;
   job.reports[1].holdings[0].range.end = shard.begin + 10;
-  job.reports[1].holdings.push_back({0, no_seat, {shard.begin + 20, shard.end}});
+  job.reports[1].holdings.push_back({0, no_stable_id, {shard.begin + 20, shard.end}});
   const Decision decision = job.decide_without({}, Cause::memory);
   ASSERT_EQ(decision.transfers.size(), 1U);
   expect_exact_repair(job, decision);
@@ -241,7 +242,7 @@ TEST(Planner, WhatIsForbiddenEndsInALastGasp) {
   job.policy.strategies = Strategies::parse("retry");
   EXPECT_EQ(job.decide_without({}, Cause::link).action, Decision::Action::resume);
   const Decision gasp = job.decide_without({3});
-  EXPECT_EQ(gasp.action, Decision::Action::last_gasp);
+  EXPECT_EQ(gasp.action, Decision::Action::emergency_checkpoint);
   EXPECT_EQ(succession(gasp.view).size(), 3U);
 }
 
@@ -271,7 +272,7 @@ TEST(Delta, RebuildsAnyView) {
     view.generation = 1;
     for (int i = 0; i < round % 7; ++i)
       std::swap(view.ranks[random() % 24], view.ranks[random() % 24]);
-    view.ranks[random() % 24].seat.since = {3};
+    view.ranks[random() % 24].stable_id.since = {3};
     view.donors.push_back(view.ranks.back().peer);
     view.ranks.resize(1 + random() % 23);
     ASSERT_EQ(apply_delta(&base, delta_between(&base, view)), view);

@@ -14,15 +14,15 @@
 #include <sstream>
 #include <thread>
 
-#include "base/log.hpp"
-#include "chaos/process.hpp"
 #include "regroup/logging.hpp"
-#include "trace/clock.hpp"
-#include "trace/format.hpp"
-#include "trace/journal.hpp"
-#include "trace/journal_writer.hpp"
-#include "trace/status.hpp"
-#include "trace/step_tally.hpp"
+#include "src/base/log.hpp"
+#include "src/trace/clock.hpp"
+#include "src/trace/format.hpp"
+#include "src/trace/journal.hpp"
+#include "src/trace/journal_writer.hpp"
+#include "src/trace/status.hpp"
+#include "src/trace/step_tally.hpp"
+#include "tests/chaos/process.hpp"
 
 static std::atomic<bool> disk_stalls = false;
 static const bool has_started = ::getpid() != 0;  // A sanitizer makes folders before it is ready.
@@ -214,7 +214,7 @@ TEST(Journal, GivesScalarsToTheirStepAndDropsThoseOfADiscardedOne) {
   journal.begin_step(1);
   journal.scalar("loss", 99);
   journal.discard_step();
-  journal.record(Seated{1, 0, 1});
+  journal.record(RankAssigned{1, 0, 1});
   journal.begin_step(1);
   journal.scalar("loss", 2);
   journal.commit_step();
@@ -321,7 +321,7 @@ TEST_F(Logs, SayThatAStalledFolderIsLeftBehindAndItCatchesUpIfItWakes) {
   disk_stalls = true;
   writer->start();
   writer->await_flight(1ms)->begin({"barrier", "world"});
-  writer->append({now(), Seated{5}}, true);
+  writer->append({now(), RankAssigned{5}}, true);
   writer->close(1ms);
   EXPECT_FALSE(fs::exists(folder.path() / folder_name));
   disk_stalls = false;
@@ -329,7 +329,7 @@ TEST_F(Logs, SayThatAStalledFolderIsLeftBehindAndItCatchesUpIfItWakes) {
   writer->flush(1min);
 
   EXPECT_THAT(lines.at(0).second, HasSubstr("does not answer"));
-  EXPECT_EQ(events_in<Seated>(folder).size(), 1u);
+  EXPECT_EQ(events_in<RankAssigned>(folder).size(), 1u);
   EXPECT_EQ(flight_in(contents(folder, flight_suffix)).operations.size(), 1u);
 }
 
@@ -346,7 +346,7 @@ TEST_F(Logs, SayOnceThatTheDiskIsFullAndTheJournalGoesOnWhenThereIsRoom) {
     journal.flush(1min);
   }
   ::setrlimit(RLIMIT_FSIZE, &before);
-  journal.record(Seated{5});
+  journal.record(RankAssigned{5});
   journal.flush(1min);
 
   ASSERT_EQ(lines.size(), 1u);

@@ -11,7 +11,7 @@
 #include <functional>
 #include <string>
 
-#include "support/thrown.hpp"
+#include "tests/support/thrown.hpp"
 #include "train/data.hpp"
 #include "train/save.hpp"
 #include "train/step_log.hpp"

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "support/thread_job.hpp"
+#include "tests/support/thread_job.hpp"
 #include "train/experts.hpp"
 #include "train/layers.hpp"
 #include "train/model.hpp"

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "support/thread_job.hpp"
+#include "tests/support/thread_job.hpp"
 #include "train/pipeline.hpp"
 
 namespace train {

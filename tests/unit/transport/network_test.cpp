@@ -1,6 +1,6 @@
 // UCX's blocking goodbye, towards a peer that has stopped reading. If it blocks, so does the test.
 
-#include "transport/network.hpp"
+#include "src/transport/network.hpp"
 
 #include <gtest/gtest.h>
 #include <netinet/in.h>
@@ -11,8 +11,8 @@
 #include <cstring>
 #include <filesystem>
 
-#include "transport/descriptors.hpp"
-#include "transport/ucx_library.hpp"
+#include "src/transport/ucx/descriptors.hpp"
+#include "src/transport/ucx/ucx_library.hpp"
 
 namespace regroup::transport {
 namespace {

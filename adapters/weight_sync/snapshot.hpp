@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "adapters/weight_sync/catalog.hpp"
+#include "src/base/shared_region.hpp"
+
+// A snapshot is a sender's buckets of one version, in one region of shared memory: a count, a table
+// that is sorted by id, and the bytes. The messages that hand it over carry the format's version.
+namespace regroup::sync {
+
+struct StoredBucket {
+  std::span<const std::byte> bytes;
+  std::uint64_t checksum = 0;  ///< Taken when the bytes were copied in.
+};
+
+/// Empty if the snapshot has no such bucket, or its table is damaged.
+std::optional<StoredBucket> find_bucket(std::span<const std::byte> snapshot, std::uint64_t id);
+
+/// Memory for a snapshot, in huge pages where the system grants them. Throws std::system_error.
+std::shared_ptr<SharedRegion> allocate_snapshot(std::size_t bytes);
+
+/// Copies one rank's buckets into snapshots. It never changes, and pack() brings its own threads.
+class Packer {
+ public:
+  /// Summed over all ranks, `first` depends on the model's contents alone, and `others` is 0 if the
+  /// copies of each bucket are equal.
+  struct Digest {
+    std::uint64_t first = 0;
+    std::uint64_t others = 0;
+  };
+
+  /// `own` is the manifest of `weights`, with the names of the catalog.
+  Packer(const Catalog& catalog, Rank rank, const Manifest& own, std::span<const Weight> weights);
+
+  std::size_t snapshot_bytes() const noexcept { return bytes_; }
+  Digest pack(std::span<const Weight> weights, std::byte* snapshot) const;
+
+ private:
+  struct Item {
+    std::uint64_t id = 0;
+    Box box;
+    std::size_t weight = 0;
+    std::size_t range = 0;
+    bool is_first = false;    // Of the bucket's holders,
+    std::size_t holders = 0;  // who are so many.
+    std::size_t row = 0;
+    std::size_t offset = 0;
+  };
+
+  static void store(const Item& item, const Weight& weight, const std::byte* window,
+                    std::size_t window_start, std::byte* snapshot);
+  static void store_from_device(std::span<const Item> items, const Weight& weight,
+                                std::vector<std::byte>& window, std::byte* snapshot);
+
+  std::vector<Item> items_;  // By weight.
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace regroup::sync

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "recovery/control/etcd.hpp"
+#include "recovery/control/lease_store.hpp"
+
+namespace regroup {
+
+/// A job's two keys in etcd, under /regroup/JOB/. `leadership` lives on a lease. A job's lineage is
+/// the revision in which its `epoch` was created.
+class EtcdLeaseStore final : public LeaseStore {
+ public:
+  /// Throws UsageError for options that it cannot use.
+  explicit EtcdLeaseStore(const Options& options);
+
+  const char* name() const override { return "etcd"; }
+  std::optional<Leadership> leadership() override;
+  std::optional<Record> record() override;
+  std::optional<protocol::EpochRecord> campaign(const std::optional<Record>& last,
+                                                const std::string& endpoint) override;
+  void vacate(const Leadership& leadership) override { etcd_.revoke(leadership.lease); }
+  Lineage own_lineage() const override { return own_.lineage; }
+  bool renew() override;
+  bool amend(const protocol::EpochRecord& epoch) override;
+  bool stand_aside() override;
+  void resign(bool job_is_over) override;
+
+  /// For what a job that was killed has left.
+  void erase(const Record& record);
+
+ private:
+  std::optional<Record> own_record();
+  Etcd::Lease grant();
+  void revoke_stray_lease();
+
+  const EtcdUrl url_;
+  const std::string leader_key_ = "/regroup/" + url_.job + "/office";
+  const std::string epoch_key_ = "/regroup/" + url_.job + "/charter";
+  const Duration lease_time_;
+  Etcd etcd_;
+  Leadership own_;
+  /// It may hold the office in etcd, by a write whose answer never came.
+  std::optional<Etcd::Lease> stray_lease_;
+};
+
+}  // namespace regroup

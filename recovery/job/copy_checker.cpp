@@ -1,0 +1,160 @@
+#include "recovery/job/copy_checker.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "src/base/checksum.hpp"
+#include "src/base/units.hpp"
+
+namespace regroup {
+namespace {
+
+/// Below the number of tries that the coordinator gives a step.
+constexpr int most_repeats = 2;
+
+std::string name_of(const Difference& difference) {
+  return quote(difference.entry->declaration.name);
+}
+
+}  // namespace
+
+CopyChecker::CopyChecker(StateTable& table, const Options& options, Group world, GroupOf group_of)
+    : table_(table),
+      every_(options.verify_state ? options.compare_every : 0),
+      world_(std::move(world)),
+      group_of_(std::move(group_of)) {}
+
+void CopyChecker::note_step(bool compare_next) noexcept {
+  has_stepped_ = true;
+  is_due_ = compare_next;
+}
+
+void CopyChecker::note_recovery(bool has_new_state) noexcept {
+  is_due_ = false;
+  if (!has_new_state) return;
+  is_unproven_ = true;
+  has_stepped_ = false;
+}
+
+std::string CopyChecker::check_before_step(std::int64_t committed_steps) {
+  const bool was_asked = std::exchange(is_due_, false);
+  if (every_ == 0 || committed_steps == 0 || !(was_asked || committed_steps % every_ == 0)) {
+    return {};
+  }
+  // A copy that fails its own checksums is to blame, whatever its twins say.
+  table_.verify_all();
+  table_.raise_damage();
+  return compare(committed_steps, !was_asked);
+}
+
+void CopyChecker::check_closing(std::int64_t committed_steps) {
+  is_due_ = false;
+  if (every_ != 0 && committed_steps != 0) compare(committed_steps, false);
+}
+
+std::string CopyChecker::compare(std::int64_t committed_steps, bool may_be_fault) {
+  using Verdict = Difference::Verdict;
+  const std::vector<Difference> differences = compare_copies(table_, group_of_);
+  const bool was_outvoted = outvoted_after_ && *outvoted_after_ < committed_steps;
+  std::string mistake;
+  std::string disputed;
+  for (const Difference& each : differences) {
+    if (each.entry->is(protocol::StateKind::rewound)) {
+      mistake = fmt::format(
+          "after step {}, {} differs between ranks. Change it alike on every rank, or protect it "
+          "per rank",
+          committed_steps, name_of(each));
+    } else if (each.verdict == Verdict::disputed && may_be_fault) {
+      disputed = fmt::format("{} [{}, {})", name_of(each), each.piece->range().begin,
+                             each.piece->range().end);
+    } else if (each.verdict == Verdict::disputed ||
+               (each.verdict == Verdict::outvoted && was_outvoted)) {
+      mistake = fmt::format(
+          "after step {}, the copies of {} differ. Either the update is not the same on every "
+          "rank, as when gradients are not reduced or it uses state that is not protected, or a "
+          "processor has computed wrongly",
+          committed_steps, name_of(each));
+    }
+    if (!mistake.empty()) break;
+  }
+  refuse_copies(mistake, differences);
+
+  if (was_outvoted) outvoted_after_.reset();
+  for (const Difference& each : differences) {
+    if (each.verdict != Verdict::outvoted) continue;
+    each.piece->mark_corrupt(each.piece->range());
+    outvoted_after_ = committed_steps;
+  }
+  is_unproven_ = !has_stepped_ || outvoted_after_;
+  table_.raise_damage();
+  return disputed;
+}
+
+void CopyChecker::check_opening() {
+  const std::vector<Difference> differences = compare_copies(table_, group_of_);
+  // No majority can tell the two causes apart, so none may overrule a copy here.
+  refuse_copies(differences.empty()
+                    ? ""
+                    : fmt::format("the copies of {} have changed differently outside a step. "
+                                  "Either the program has written it on some ranks only, as in "
+                                  "`if rank == 0: load()`, and must write it alike on all; or "
+                                  "memory is damaged",
+                                  name_of(differences.front())),
+                differences);
+}
+
+void CopyChecker::check_early_write(const std::string& changed, protocol::Position target) {
+  const bool is_repeat = changed == last_changed_ && target == last_target_;
+  repeats_ = is_repeat ? repeats_ + 1 : 0;
+  last_changed_ = changed;
+  last_target_ = target;
+
+  // Hardware does not hit the same state on every rank that has a copy.
+  const Group twins = group_of_("dp-cp");
+  const auto name = static_cast<std::int64_t>(checksum(changed.data(), changed.size()));
+  std::array extremes{name, ~name};
+  twins.all_reduce(extremes, ReduceOp::max);
+  const bool is_step = target.section == 0;
+  const bool is_everywhere =
+      extremes[0] == ~extremes[1] && (twins.size() > 1 || !has_stepped_ || !is_step);
+
+  std::string mistake;
+  if (!changed.empty() && (is_everywhere || repeats_ >= most_repeats)) {
+    mistake = fmt::format(
+        "the program has written {} {}, where a fault could not undo it. Write it after a step's "
+        "commit point, or between two calls of run() or once()",
+        quote(changed),
+        is_step ? fmt::format("before the commit point of step {}", target.step) : "in a section");
+  }
+  refuse_together(mistake);
+}
+
+void CopyChecker::refuse_copies(const std::string& mistake,
+                                const std::vector<Difference>& differences) const {
+  try {
+    refuse_together(mistake);
+  } catch (const UsageError&) {
+    for (const Difference& each : differences) each.piece->withdraw(each.piece->range());
+    throw;
+  }
+}
+
+void CopyChecker::refuse_together(const std::string& mistake) const {
+  Rank witness = mistake.empty() ? world_.size() : world_.rank();
+  world_.all_reduce({&witness, 1}, ReduceOp::min);
+  if (witness == world_.size()) return;
+  const std::string message = world_.broadcast_bytes(mistake, witness);
+  static_cast<void>(table_.take_damage());  // It is no damage, and no report shall say so.
+  // The first to throw ends the generation, which must not overtake the message.
+  try {
+    world_.barrier();
+  } catch (const StepAborted&) {
+    throw UsageError(message);
+  }
+  throw UsageError(message);
+}
+
+}  // namespace regroup

@@ -1,0 +1,181 @@
+// The public Job and Step, which only pass calls on.
+
+#include "recovery/job/job_impl.hpp"
+#include "src/health/resources.hpp"
+
+namespace regroup {
+namespace {
+
+StateEntry entry_for(std::string name, Buffer memory, Protection protection) {
+  using protocol::StateKind;
+  const StateKind kind = protection == Protection::replicated ? StateKind::replicated
+                         : protection == Protection::rewound  ? StateKind::rewound
+                                                              : StateKind::per_rank;
+  StateEntry entry{{std::move(name), kind, {}, memory.type(), memory.count()}, memory};
+  entry.declaration.inherited = protection == Protection::inherited;
+  return entry;
+}
+
+}  // namespace
+
+Job Job::join(const Options& options) {
+  validate(options);
+  // Two peers that connect to each other at the same time have two sockets for a while. In a large
+  // job a rank connects to only a few of the others.
+  require_descriptors(32 + 2 * std::min(options.world_size, 64), "to join the job");
+  auto impl = std::make_unique<Impl>(options);
+  impl->join();
+  return Job(std::move(impl));
+}
+
+Job::Job(std::unique_ptr<Impl> impl) noexcept : impl_(std::move(impl)) {}
+Job::Job(Job&& other) noexcept = default;
+
+Job& Job::operator=(Job&& other) noexcept {
+  const Job previous(std::exchange(impl_, std::move(other.impl_)));
+  return *this;
+}
+
+Job::~Job() {
+  if (!impl_) return;
+  std::uncaught_exceptions() == 0 ? impl_->finish() : impl_->fail("an exception ends the program");
+}
+
+void Job::fail(std::string_view reason) noexcept {
+  impl_->fail(reason);
+  impl_.reset();
+}
+
+void Job::abandon() noexcept { impl_.reset(); }
+
+const Options& Job::options() const noexcept { return impl_->options(); }
+MemberId Job::member() const noexcept { return impl_->member(); }
+Generation Job::generation() const noexcept { return impl_->generation(); }
+Rank Job::rank() const noexcept { return impl_->rank(); }
+int Job::world_size() const noexcept { return impl_->mesh().world(); }
+Mesh Job::mesh() const { return impl_->mesh(); }
+std::int64_t Job::step() const noexcept { return impl_->step(); }
+std::int64_t Job::consumed_microbatches() const noexcept { return impl_->consumed(); }
+bool Job::catching_up() const noexcept { return impl_->catching_up(); }
+
+void Job::set_mesh(const MeshShape& shape) { impl_->set_mesh(shape); }
+Group Job::world() { return impl_->group("world"); }
+Group Job::group(std::string_view name) { return impl_->group(name); }
+Group Job::group(std::vector<Rank> ranks) { return impl_->group(std::move(ranks)); }
+
+Registration Job::protect(std::string name, Buffer memory, Protection protection,
+                          const Group& group) {
+  require(memory.data() != nullptr || memory.count() == 0, "state '{}' has no memory", name);
+  if (protection == Protection::derived) return impl_->declare_derived(std::move(name), memory);
+  return Registration(impl_->declare(entry_for(std::move(name), memory, protection), group));
+}
+
+ResizableState Job::protect_resizable(std::string name, Buffer memory,
+                                      ResizableState::Resize resize, Protection protection,
+                                      const Group& group) {
+  require(protection != Protection::derived && resize,
+          "resizable state '{}' needs a resize function, and cannot be derived", name);
+  require(memory.data() != nullptr || memory.count() == 0, "state '{}' has no memory", name);
+  StateEntry entry = entry_for(std::move(name), memory, protection);
+  entry.declaration.count = 1;
+  entry.declaration.resizable = true;
+  entry.resize = std::move(resize);
+  entry.is_optional = memory.count() == 0;
+  return ResizableState(impl_->declare(std::move(entry), group));
+}
+
+void Job::set_batching(Batching batching) { impl_->set_batching(std::move(batching)); }
+
+void Job::require_same(std::string_view name, std::string value) {
+  impl_->require_same(name, std::move(value));
+}
+
+Registration Job::on_start(std::function<void()> hook) {
+  impl_->require_unsealed("a start hook");
+  return impl_->on_start.add(std::move(hook));
+}
+
+Registration Job::on_publish(std::function<void()> hook) {
+  impl_->require_unsealed("a publish hook");
+  return impl_->on_publish.add(std::move(hook));
+}
+
+Registration Job::after_update(std::function<void()> hook) {
+  return impl_->after_update.add(std::move(hook));
+}
+
+Registration Job::after_restore(std::function<void()> hook) {
+  return impl_->after_restore.add(std::move(hook));
+}
+
+Registration Job::before_recovery(std::function<void(const Fault&)> hook) {
+  return impl_->before_recovery.add(std::move(hook));
+}
+
+Registration Job::after_recovery(std::function<void(const Recovery&)> hook) {
+  return impl_->after_recovery.add(std::move(hook));
+}
+
+Registration Job::on_hang(std::function<std::string()> hook) {
+  return impl_->stack_dumper().add(std::move(hook));
+}
+
+void Job::remember(std::string key, std::string value) {
+  impl_->remember(std::move(key), std::move(value));
+}
+
+std::optional<std::string> Job::recall(const std::string& key) const { return impl_->recall(key); }
+void Job::limit_world_size(int ranks) { impl_->limit_world_size(ranks); }
+Recovery Job::recover_at_full_size() { return impl_->recover(true); }
+void Job::missed_start_up() noexcept { impl_->missed_start_up(); }
+
+void Job::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
+  impl_->run(last_step, body);
+}
+
+bool Job::once(const std::function<void()>& body) { return impl_->once(body); }
+
+Registration Job::long_phase(std::string name, Duration limit) {
+  return impl_->long_phase(std::move(name), limit);
+}
+
+void Job::log_scalar(std::string_view name, double value) { impl_->journal().scalar(name, value); }
+Recovery Job::recover() { return impl_->recover(false); }
+void Job::stop(std::string_view reason) { impl_->stop(reason); }
+void Job::abort(std::string_view reason) { impl_->abort(Cause::application, reason); }
+void Job::roll_back(std::int64_t step, std::string_view reason) { impl_->roll_back(step, reason); }
+void Job::report_damage(ConstBuffer memory, std::string_view reason) {
+  impl_->report_damage(memory, reason);
+}
+void Job::request_stop(std::string_view reason) { impl_->request_stop(reason); }
+void Job::handle_signals() { impl_->handle_signals(); }
+void Job::request_leave() noexcept { impl_->request_leave(); }
+
+std::int64_t Step::number() const noexcept { return state_.number; }
+std::span<const MicrobatchId> Step::microbatches() const noexcept { return state_.microbatches; }
+int Step::global_microbatches() const noexcept { return state_.global_microbatches; }
+
+std::uint64_t Step::seed(MicrobatchId id) const noexcept {
+  // SplitMix64's finaliser. Resumed jobs depend on these values, so they can never change.
+  const auto mix = [](std::uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+    return x ^ (x >> 31);
+  };
+  return mix(mix(state_.seed) + 0x9e3779b97f4a7c15 * (static_cast<std::uint64_t>(id) + 1));
+}
+
+void Step::commit() { state_.commit(); }
+bool Step::committed() const noexcept { return state_.committed; }
+
+void Step::on_update(std::function<void()> update) {
+  require(update != nullptr, "an update cannot be empty");
+  state_.updates.push_back(std::move(update));
+}
+
+void Step::on_commit(std::function<void()> committed) {
+  require(committed != nullptr, "a commit hook cannot be empty");
+  state_.commits.push_back(std::move(committed));
+}
+
+}  // namespace regroup

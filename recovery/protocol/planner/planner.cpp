@@ -1,0 +1,406 @@
+#include "recovery/protocol/planner/planner.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <set>
+
+#include "recovery/protocol/planner/inventory.hpp"
+#include "recovery/protocol/planner/rank_assignment.hpp"
+#include "src/base/options.hpp"
+#include "src/mesh/group_rule.hpp"
+
+namespace regroup::protocol {
+namespace {
+
+using Lineup = std::vector<const Survivor*>;  // By new rank. Empty if there is none.
+using Outcome = std::variant<Invitations, Plan, End>;
+
+bool takes_part(const Survivor& survivor) {
+  return survivor.report != nullptr && survivor.report->progress;
+}
+
+bool has_finished(const Survivor& survivor) {
+  return survivor.report != nullptr && survivor.report->activity == Activity::finished;
+}
+
+bool is_ready(const Survivor& survivor) {
+  return !survivor.leaving && (survivor.rank >= 0 || survivor.report != nullptr);
+}
+
+bool is_staying(const Survivor& survivor) { return !survivor.leaving; }
+
+template <class Predicate>
+bool any_participant(const Situation& situation, Predicate predicate) {
+  return std::any_of(situation.survivors.begin(), situation.survivors.end(),
+                     [&](const Survivor& s) { return takes_part(s) && predicate(*s.report); });
+}
+
+MeshShape shape_of(const Situation& situation) { return situation.shape.value_or(MeshShape{}); }
+
+Lineup line_up(const Situation& situation, bool (*eligible)(const Survivor&), int least, int most) {
+  if (situation.world_limit != 0) most = std::min(most, situation.world_limit);
+  const MeshShape shape = shape_of(situation);
+  const int world = situation.view.world();
+  const auto mesh = fits(shape, world) ? std::optional(Mesh(world, shape)) : std::nullopt;
+  Lineup pool;
+  std::vector<Candidate> candidates;
+  for (const Survivor& survivor : situation.survivors) {
+    if (!eligible(survivor)) continue;
+    std::optional<ModelCoords> model_coords = survivor.model_coords;
+    if (!model_coords && survivor.rank >= 0 && mesh)
+      model_coords = model_coords_of(*mesh, survivor.rank);
+    pool.push_back(&survivor);
+    candidates.push_back({model_coords, survivor.rank, survivor.initial_rank, survivor.peer->host});
+  }
+  Lineup lineup;
+  for (const int index :
+       stable_id(shape, world, candidates, least, most, situation.policy.world_size)) {
+    lineup.push_back(pool[index]);
+  }
+  return lineup;
+}
+
+/// How many tensor-parallel groups it spreads over several hosts.
+std::ptrdiff_t split_groups(const Situation& situation, const Lineup& lineup) {
+  const Mesh mesh(static_cast<int>(lineup.size()), shape_of(situation));
+  return std::ranges::count_if(mesh.groups("tp"), [&](const std::vector<Rank>& group) {
+    return std::ranges::any_of(
+        group, [&](Rank rank) { return lineup[rank]->peer->host != lineup[group[0]]->peer->host; });
+  });
+}
+
+/// A newcomer builds its model as the rank that it will have once the job is whole, in a world of
+/// the job's first size at least. What its program keeps from its start is then true, and the
+/// results of start-up collectives fit.
+Invitations invite(const Situation& situation, const Lineup& lineup, Position position) {
+  const auto needs_offer = [](const Survivor* s) { return !is_ready(*s) && !s->invited; };
+  Invitations invitations;
+  if (std::ranges::none_of(lineup, needs_offer)) return invitations;
+
+  const Mesh next(static_cast<int>(lineup.size()), shape_of(situation));
+  const Mesh whole(std::max(next.world(), situation.policy.world_size), next.shape());
+  std::set<Rank> taken;
+  for (const Survivor& survivor : situation.survivors) {
+    if (!survivor.leaving && survivor.initial_rank && !needs_offer(&survivor))
+      taken.insert(*survivor.initial_rank);
+  }
+  for (Rank rank = 0; rank < next.world(); ++rank) {
+    if (!needs_offer(lineup[rank])) continue;
+    const auto suits = [&](Rank initial_rank) {
+      return initial_rank < whole.world() && !taken.contains(initial_rank) &&
+             model_coords_of(whole, initial_rank) == model_coords_of(next, rank);
+    };
+    Rank initial_rank =
+        next.world() == whole.world() ? rank : lineup[rank]->initial_rank.value_or(rank);
+    if (!suits(initial_rank)) initial_rank = 0;
+    while (initial_rank < whole.world() && !suits(initial_rank)) ++initial_rank;
+    Offer offer{situation.view.generation, situation.shape, next.world(), rank, position};
+    if (initial_rank < whole.world())
+      std::tie(offer.world, offer.rank) = std::pair(whole.world(), initial_rank);
+    taken.insert(offer.rank);
+    invitations.offers.emplace_back(lineup[rank]->peer->member, offer);
+  }
+  return invitations;
+}
+
+/// Participants that have yet to leave the call which ended just before `position`.
+Invitations send_on_laggards(const Situation& situation, Position position) {
+  Invitations invitations;
+  for (const Survivor& survivor : situation.survivors) {
+    if (!position.opened || !takes_part(survivor)) continue;
+    const Report& report = *survivor.report;
+    const bool is_in_call = report.activity <= Activity::section && !report.reloading;
+    if (is_in_call && standing(report.progress, position.before_opening()) != Standing::stale) {
+      invitations.offers.emplace_back(
+          survivor.peer->member,
+          Offer{situation.view.generation, situation.shape, 0, Offer::same_rank, position});
+    }
+  }
+  return invitations;
+}
+
+/// Survivors keep their seats. A newcomer takes one that was vacated in its place, else a new one.
+std::vector<StableId> assign_seats(const Situation& situation, const Lineup& lineup, Position now) {
+  const View& last = situation.view;
+  const Mesh mesh(static_cast<int>(lineup.size()), shape_of(situation));
+  std::vector<bool> kept(last.world());
+  std::vector<bool> used(last.ranks.size() + lineup.size());
+  for (const Survivor* survivor : lineup) {
+    if (survivor->rank >= 0) kept[survivor->rank] = true;
+  }
+  std::map<ModelCoords, std::deque<StableId>> vacated;
+  const bool same_shape = fits(mesh.shape(), last.world());
+  const Mesh last_mesh = same_shape ? Mesh(last.world(), mesh.shape()) : mesh;
+  for (Rank rank = 0; rank < last.world(); ++rank) {
+    const StableId& stable_id = last.ranks[rank].stable_id;
+    if (stable_id.number < std::ssize(used)) used[stable_id.number] = true;
+    if (!kept[rank] && same_shape) vacated[model_coords_of(last_mesh, rank)].push_back(stable_id);
+  }
+
+  std::vector<StableId> seats;
+  int unused = 0;
+  for (Rank rank = 0; rank < mesh.world(); ++rank) {
+    if (lineup[rank]->rank >= 0) {
+      seats.push_back(last.ranks[lineup[rank]->rank].stable_id);
+    } else if (std::deque<StableId>& free = vacated[model_coords_of(mesh, rank)]; !free.empty()) {
+      seats.push_back(free.front());
+      free.pop_front();
+    } else {
+      // A job that resumes seats rank r at seat r, so the numbers are kept alike where possible.
+      const Rank initial_rank = lineup[rank]->initial_rank.value_or(rank);
+      while (used[unused]) ++unused;
+      const int number =
+          initial_rank < std::ssize(used) && !used[initial_rank] ? initial_rank : unused;
+      used[number] = true;
+      seats.push_back({number, now});
+    }
+  }
+  return seats;
+}
+
+/// A view, and the report of each of its participants.
+struct Roll {
+  View view;
+  std::vector<const Report*> reports;
+};
+
+Roll next_view(const Situation& situation, const Lineup& lineup, Position position) {
+  Roll roll{{situation.view.run, situation.generation, shape_of(situation)}};
+  const std::vector<StableId> seats = assign_seats(situation, lineup, position);
+  std::vector<bool> seated(situation.survivors.size());
+  roll.view.ranks.reserve(lineup.size());
+  for (std::size_t rank = 0; rank < lineup.size(); ++rank) {
+    roll.view.ranks.push_back({*lineup[rank]->peer, seats[rank]});
+    roll.reports.push_back(lineup[rank]->report);
+    seated[lineup[rank] - situation.survivors.data()] = true;
+  }
+  for (std::size_t i = 0; i < seated.size(); ++i) {
+    const Survivor& survivor = situation.survivors[i];
+    if (seated[i] || !takes_part(survivor) || has_finished(survivor)) continue;
+    roll.view.donors.push_back(*survivor.peer);
+    roll.reports.push_back(survivor.report);
+  }
+  return roll;
+}
+
+/// The last view under the next number, gaps and all.
+Roll same_view(const Situation& situation) {
+  Roll roll{situation.view, std::vector<const Report*>(situation.view.ranks.size())};
+  roll.view.generation = situation.generation;
+  if (fits(shape_of(situation), roll.view.world())) roll.view.shape = shape_of(situation);
+  roll.view.donors.clear();
+  for (const Survivor& survivor : situation.survivors) {
+    if (survivor.rank >= 0) {
+      roll.reports[survivor.rank] = survivor.report;
+    } else if (takes_part(survivor)) {
+      roll.view.donors.push_back(*survivor.peer);
+      roll.reports.push_back(survivor.report);
+    }
+  }
+  for (Rank rank = 0; rank < roll.view.world(); ++rank) {
+    if (roll.reports[rank] == nullptr) roll.view.ranks[rank].peer.endpoint.clear();
+  }
+  return roll;
+}
+
+bool is_reloading(const Situation& situation) {
+  return any_participant(situation, [](const Report& report) { return report.reloading; });
+}
+
+std::optional<std::int64_t> roll_back_target(const Situation& situation) {
+  std::optional<std::int64_t> target;
+  for (const Survivor& survivor : situation.survivors) {
+    if (!takes_part(survivor) || !survivor.report->roll_back_to) continue;
+    const std::int64_t step = *survivor.report->roll_back_to;
+    target = std::min(target.value_or(step), step);
+  }
+  return target;
+}
+
+Outcome emergency_checkpoint(const Situation& situation, Position position,
+                             const std::string& why) {
+  const bool witnessed = any_participant(situation, [](const Report&) { return true; });
+  if (!witnessed)
+    return End{Terminated::Reason::state_lost, why + "; no member that held state is left"};
+  if (position.step == 0 || is_reloading(situation) || roll_back_target(situation)) {
+    return End{Terminated::Reason::stopped, why};
+  }
+  Roll roll = same_view(situation);
+  const std::string lost =
+      Inventory(roll.view, roll.reports, position, situation.policy.replicas).lost();
+  if (!lost.empty()) {
+    return End{Terminated::Reason::state_lost, fmt::format("{}; no copy is left of {}", why, lost)};
+  }
+  // With nowhere to save it is still a decision: a step that one has committed, all commit.
+  return Plan{
+      {Decision::Action::emergency_checkpoint, situation.fault, std::move(roll.view), position},
+      why};
+}
+
+/// Lets the ranks that are still busy run to their end. Others have let go of their state, so there
+/// is nothing to repair.
+Plan close(Situation situation, Position position) {
+  const auto is_busy = [](const Survivor& s) { return s.rank >= 0 && !has_finished(s); };
+  situation.world_limit = 0;  // It is for steps, and they are over.
+  const Lineup lineup = line_up(situation, is_busy, 1, situation.view.world());
+  const auto busy = std::count_if(situation.survivors.begin(), situation.survivors.end(), is_busy);
+  const bool stranded = lineup.empty() || std::ssize(lineup) < busy;
+  Roll roll = stranded ? same_view(situation) : next_view(situation, lineup, position);
+  return {{.action = Decision::Action::close,
+           .fault = situation.fault,
+           .view = std::move(roll.view),
+           .position = position,
+           .stranded = stranded},
+          "the ranks that have not finished go on alone"};
+}
+
+std::string summarise(const View& last, const View& next, const Lineup& lineup) {
+  if (next.world() != last.world()) {
+    return fmt::format("{} from {} to {} ranks", next.world() < last.world() ? "shrank" : "grew",
+                       last.world(), next.world());
+  }
+  const auto newcomers =
+      std::count_if(lineup.begin(), lineup.end(), [](const Survivor* s) { return s->rank < 0; });
+  return newcomers == 0 ? fmt::format("kept all {} ranks", next.world())
+                        : fmt::format("replaced {} of {} ranks", newcomers, next.world());
+}
+
+/// Finds the state for a new view: on peers if it is whole there, else in a checkpoint.
+Outcome restore(const Situation& situation, const Lineup& lineup, Position position) {
+  Roll roll = next_view(situation, lineup, position);
+  Plan result{{Decision::Action::resume, situation.fault, {}, position},
+              summarise(situation.view, roll.view, lineup)};
+  Reload reload{
+      .may_start_afresh = position.step == 0 && !situation.has_stepped,
+      .deferred = std::any_of(lineup.begin(), lineup.end(),
+                              [](const Survivor* s) { return !s->report->declaration.complete; }),
+  };
+  if (const auto target = roll_back_target(situation)) {
+    reload.newest_step = *target;
+    reload.why = fmt::format("the state after step {} is not to be trusted", *target);
+  } else if (position.step == 0 || is_reloading(situation)) {
+    reload.why = "no member holds state";
+  } else {
+    Inventory inventory(roll.view, roll.reports, position, situation.policy.replicas);
+    if (const std::string lost = inventory.lost(); !lost.empty()) {
+      reload.why = "no copy is left of " + lost;
+    } else {
+      result.decision.transfers = inventory.transfers();
+    }
+  }
+  if (!reload.why.empty()) {
+    if (!reload.may_start_afresh && !situation.policy.can_roll_back()) {
+      return End{Terminated::Reason::state_lost,
+                 fmt::format("{}; {}", to_string(situation.fault), reload.why)};
+    }
+    result.decision.reload = std::move(reload);
+  }
+  result.decision.view = std::move(roll.view);
+  return result;
+}
+
+/// Whether waiting for a newcomer could lead anywhere.
+bool can_be_restored(const Situation& situation, Position position) {
+  if (situation.policy.can_roll_back()) return true;
+  if (position.step == 0) return !situation.has_stepped;
+  const Roll roll = same_view(situation);
+  return Inventory(roll.view, roll.reports, position, situation.policy.replicas).lost().empty();
+}
+
+}  // namespace
+
+Position agreed_position(std::span<const Survivor> survivors) {
+  Position furthest;
+  for (const Survivor& survivor : survivors) {
+    if (takes_part(survivor)) furthest = std::max(furthest, survivor.report->progress->committed);
+  }
+  return furthest;
+}
+
+Outcome plan(const Situation& situation) {
+  const Policy& policy = situation.policy;
+  const Strategies& allowed = policy.strategies;
+  const std::span<const Survivor> survivors = situation.survivors;
+  const Position position = agreed_position(survivors);
+  const auto give_up = [&](std::string_view why) {
+    return emergency_checkpoint(situation, position,
+                                fmt::format("{}; {}", to_string(situation.fault), why));
+  };
+  const std::string forbidden = fmt::format("HIGH_AVAILABILITY is '{}'", to_string(allowed));
+
+  if (Invitations laggards = send_on_laggards(situation, position); !laggards.offers.empty()) {
+    return laggards;
+  }
+  if (any_participant(situation, [](const Report& report) {
+        return report.retired || report.activity == Activity::finished;
+      })) {
+    return close(situation, position);
+  }
+  if (!situation.stop.empty()) return emergency_checkpoint(situation, position, situation.stop);
+
+  const int world = situation.view.world();
+  const auto staying = std::count_if(survivors.begin(), survivors.end(),
+                                     [](const Survivor& s) { return s.rank >= 0 && !s.leaving; });
+  const bool is_plain_retry = situation.fault.cause != Cause::membership &&
+                              situation.fault.cause != Cause::died && !roll_back_target(situation);
+  if (staying == world ? is_plain_retry && !allowed.retry : !allowed.recover && !allowed.elastic) {
+    return give_up(forbidden);
+  }
+
+  const bool needs_full_size =
+      !situation.has_stepped && std::ranges::any_of(survivors, [](const Survivor& s) {
+        return s.report != nullptr && s.report->needs_full_size;
+      });
+  const int least = needs_full_size   ? policy.world_size
+                    : allowed.elastic ? policy.min_world_size
+                                      : world;
+  const Lineup ready =
+      line_up(situation, is_ready, least, allowed.elastic ? policy.max_world_size : world);
+  if (std::ssize(ready) < world && (allowed.recover || ready.empty())) {
+    const Lineup hoped = line_up(situation, is_staying, least, std::max(least, world));
+    const bool could_wait =
+        hoped.size() > ready.size() || (ready.empty() && situation.expects_newcomers);
+    if (could_wait && can_be_restored(situation, position)) {
+      return invite(situation, hoped, position);
+    }
+  }
+  const auto is_spare = [](const Survivor* s) { return s->rank < 0; };
+  if (shape_of(situation).tp > 1 && std::ranges::any_of(ready, is_spare) && staying < world) {
+    // The first spare to be ready must not split a group that the rest of its host is about to
+    // fill.
+    const int size = static_cast<int>(ready.size());
+    const Lineup hoped = line_up(situation, is_staying, size, size);
+    const bool is_on_its_way =
+        !std::ranges::all_of(hoped, [](const Survivor* s) { return is_ready(*s); });
+    if (is_on_its_way && split_groups(situation, hoped) < split_groups(situation, ready)) {
+      return invite(situation, hoped, position);
+    }
+  }
+  if (ready.empty() && needs_full_size) {
+    return give_up(
+        "the program's start-up collectives need every rank, and no replacement has come");
+  }
+  if (ready.empty()) {
+    return give_up(allowed.elastic
+                       ? fmt::format("too few members are left for a world of {} or more ({})",
+                                     least, to_string(shape_of(situation)))
+                       : "no replacement has come, and " + forbidden);
+  }
+  return restore(situation, ready, position);
+}
+
+bool can_grow(const Situation& situation) {
+  return !line_up(situation, is_ready, situation.view.world() + 1, situation.policy.max_world_size)
+              .empty();
+}
+
+Invitations invite_to_grow(const Situation& situation, Position position) {
+  const int least = situation.view.world() + 1;
+  return invite(situation, line_up(situation, is_staying, least, situation.policy.max_world_size),
+                position);
+}
+
+}  // namespace regroup::protocol

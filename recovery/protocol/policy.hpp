@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "regroup/options.hpp"
+
+namespace regroup::protocol {
+
+/// The options that the members of a job must share.
+struct Policy {
+  Strategies strategies;
+  Transport transport = Transport::automatic;
+  int world_size = 1;  ///< At the start.
+  int min_world_size = 1;
+  int max_world_size = 1;
+  int replicas = 2;
+  Duration heartbeat_timeout{};
+  Duration op_timeout{};
+  Duration join_timeout{};
+  Duration grace_period{};
+  std::string checkpoint_dir;
+  std::int64_t checkpoint_every = 0;
+  bool replace_stragglers = false;
+
+  static Policy of(const Options& options);
+  bool operator==(const Policy&) const = default;
+
+  Duration heartbeat_interval() const noexcept;
+  /// How long one attempt to reach another machine lasts, while the network is down.
+  Duration redial_time() const noexcept;
+  /// How long the job waits at the least for silent members that it cannot do without.
+  Duration least_patience() const noexcept;
+  /// How long a coordinator's lease in etcd lasts, and a change of coordinator by an arbiter may.
+  Duration lease_time() const noexcept;
+  Duration election_time() const noexcept { return 4 * lease_time() + 3 * heartbeat_timeout; }
+  bool can_save() const noexcept { return !checkpoint_dir.empty(); }
+  bool can_roll_back() const noexcept {
+    return can_save() && (strategies.retry || strategies.recover || strategies.elastic);
+  }
+};
+
+/// The first way in which `own` differs from `job`, as "replicas is 3, but 2 in the job".
+std::optional<std::string> difference(const Policy& own, const Policy& job);
+
+}  // namespace regroup::protocol

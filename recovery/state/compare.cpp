@@ -1,0 +1,103 @@
+#include "recovery/state/compare.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <numeric>
+
+#include "src/base/checksum.hpp"
+
+namespace regroup {
+namespace {
+
+using protocol::StateKind;
+using Digests = std::vector<std::int64_t>;
+
+/// State that every rank of its group holds whole, by that group's name. A model can have tens of
+/// thousands of tensors, so each group takes one operation and not one for each.
+std::map<std::string, std::vector<StateEntry*>> whole_states_by_group(StateTable& table) {
+  std::map<std::string, std::vector<StateEntry*>> groups;
+  for (const auto& entry : table.entries()) {
+    const bool is_whole = entry->is(StateKind::replicated) || entry->is(StateKind::rewound);
+    if (is_whole && entry->group.size() > 1)
+      groups[entry->declaration.group].push_back(entry.get());
+  }
+  return groups;
+}
+
+/// For each shard that this member holds, the digests of all its holders.
+std::vector<Digests> gather_shard_digests(StateEntry& entry, const Group& group) {
+  std::vector<Digests> all(entry.wanted.size());
+  Digests own;
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    own.push_back(static_cast<std::int64_t>(entry.held(index)->digest()));
+  }
+
+  // Two ranks may share several shards, so both must go through them in the same order.
+  std::vector<std::size_t> order(all.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t index) { return entry.copies[index].owner; });
+  Batch batch = group.batch();
+  for (const std::size_t index : order) {
+    const std::vector<Rank>& holders = entry.shards[entry.copies[index].owner].holders;
+    all[index].assign(holders.size(), own[index]);
+    for (std::size_t i = 0; i < holders.size(); ++i) {
+      if (holders[i] == entry.rank) continue;
+      batch.send({&own[index], 1}, holders[i]).recv({&all[index][i], 1}, holders[i]);
+    }
+  }
+  batch.run();
+  return all;
+}
+
+/// `digests` are those of all copies, the piece's own included.
+void judge(StateEntry& entry, ReplicaRange& piece, Digests digests,
+           std::vector<Difference>& found) {
+  using enum Difference::Verdict;
+  const auto own = static_cast<std::int64_t>(piece.digest());
+  if (std::ranges::count(digests, own) == std::ssize(digests)) return;
+  const auto middle = digests.begin() + std::ssize(digests) / 2;
+  std::ranges::nth_element(digests, middle);
+  const bool has_majority = 2 * std::ranges::count(digests, *middle) > std::ssize(digests);
+  found.push_back({&entry, &piece, !has_majority ? disputed : *middle == own ? upheld : outvoted});
+}
+
+void compare_whole_states(std::span<StateEntry* const> entries, const Group& group,
+                          std::vector<Difference>& found) {
+  Digests own;
+  for (StateEntry* entry : entries)
+    own.push_back(static_cast<std::int64_t>(entry->held(0)->digest()));
+
+  // The greatest of a value and of its complement show whether all ranks gave the same.
+  const auto summary = static_cast<std::int64_t>(checksum(own.data(), own.size() * sizeof own[0]));
+  std::array extremes{summary, ~summary};
+  group.all_reduce(extremes, ReduceOp::max);
+  if (extremes[0] == ~extremes[1]) return;
+
+  Digests all(own.size() * group.size());
+  group.all_gather(own, all);
+  for (std::size_t index = 0; index < entries.size(); ++index) {
+    Digests copies;
+    for (std::size_t at = index; at < all.size(); at += own.size()) copies.push_back(all[at]);
+    judge(*entries[index], *entries[index]->held(0), std::move(copies), found);
+  }
+}
+
+}  // namespace
+
+std::vector<Difference> compare_copies(StateTable& table, const GroupOf& group_of) {
+  std::vector<Difference> found;
+  for (const auto& [name, entries] : whole_states_by_group(table)) {
+    compare_whole_states(entries, group_of(name), found);
+  }
+  for (const auto& entry : table.entries()) {
+    if (!entry->is(StateKind::sharded)) continue;
+    std::vector<Digests> digests = gather_shard_digests(*entry, group_of(entry->declaration.group));
+    for (std::size_t index = 0; index < digests.size(); ++index) {
+      judge(*entry, *entry->held(index), std::move(digests[index]), found);
+    }
+  }
+  return found;
+}
+
+}  // namespace regroup

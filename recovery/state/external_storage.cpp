@@ -1,0 +1,172 @@
+#include "recovery/state/external_storage.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "src/device/kernels.hpp"
+#include "src/kernels/optimizer.hpp"
+
+namespace regroup {
+namespace {
+
+using protocol::overlap;
+using protocol::Range;
+
+/// Unlike copy(), it waits for no device.
+void enqueue_copy(ConstBuffer from, Buffer to) {
+  from.on_device() ? device::convert(from, to) : copy(from, to);
+}
+
+/// The memory of `tensors` in the order of its addresses, with neighbours merged.
+std::vector<std::span<std::byte>> regions_of(std::span<const Buffer> tensors) {
+  std::vector<Buffer> sorted(tensors.begin(), tensors.end());
+  std::erase_if(sorted, [](Buffer tensor) { return tensor.count() == 0; });
+  std::ranges::sort(sorted, {}, &Buffer::data);
+  std::vector<std::span<std::byte>> regions;
+  for (const Buffer tensor : sorted) {
+    auto* const data = static_cast<std::byte*>(tensor.data());
+    if (regions.empty() || regions.back().data() + regions.back().size() != data) {
+      regions.emplace_back(data, 0);
+    }
+    regions.back() = {regions.back().data(), regions.back().size() + tensor.bytes()};
+  }
+  return regions;
+}
+
+}  // namespace
+
+ExternalStorage::ExternalStorage(Range range, DataType type, std::span<const Buffer> tensors)
+    : range_(range),
+      tensors_(tensors.begin(), tensors.end()),
+      outline_(nullptr, range.size(), type) {
+  std::optional<CudaStream> stream;
+  Range whole;
+  for (const Buffer tensor : tensors) {
+    if (tensor.count() != 0 && tensor.on_device()) stream = tensor.stream();
+    whole = {whole.end, whole.end + tensor.count()};
+    const Range part = overlap(whole, range);
+    if (part.empty()) continue;
+    segments_.push_back({part, tensor.slice(part.begin - whole.begin, part.size()), split_count_});
+    if (is_split(segments_.back())) split_count_ += part.size();
+  }
+  rest_ = Storage::allocate(2 * split_count_ + (split_count_ + 7) / 8, DataType::uint8, stream);
+  if (stream) {
+    outline_ = outline_.on(*stream);
+  } else {
+    guard(tensors);
+  }
+}
+
+/// A guard takes only whole pages, and a segment may share its first and last with its neighbours.
+/// So it is the region around each that is guarded.
+void ExternalStorage::guard(std::span<const Buffer> tensors) {
+  constexpr std::size_t none = std::numeric_limits<std::size_t>::max();
+  const std::vector<std::span<std::byte>> regions = regions_of(tensors);
+  std::vector<std::size_t> guard_of(regions.size(), none);
+  for (Segment& segment : segments_) {
+    const auto* const data = static_cast<const std::byte*>(segment.memory.data());
+    const auto region =
+        std::ranges::upper_bound(regions, data, {}, &std::span<std::byte>::data) - 1;
+    std::size_t& index = guard_of[region - regions.begin()];
+    if (index == none) {
+      index = guards_.size();
+      guards_.emplace_back(*region);
+    }
+    segment.guard = index;
+  }
+}
+
+Buffer ExternalStorage::sample() const noexcept {
+  return split_count_ != 0 || segments_.empty() ? rest_.values : segments_.front().memory;
+}
+
+std::span<const ExternalStorage::Segment> ExternalStorage::segments_in(Range range) const {
+  if (range.empty()) return {};
+  const auto ends_before = [&](const Segment& each) { return each.range.end <= range.begin; };
+  const auto begins_within = [&](const Segment& each) { return each.range.begin < range.end; };
+  return {std::ranges::partition_point(segments_, ends_before),
+          std::ranges::partition_point(segments_, begins_within)};
+}
+
+bool ExternalStorage::is_split(const Segment& segment) const noexcept {
+  return segment.memory.type() != outline_.type();
+}
+
+kernels::SplitFloats ExternalStorage::parts_of(const Segment& segment,
+                                               std::uint64_t element) const noexcept {
+  const std::size_t skipped = element - segment.range.begin;
+  const std::size_t rest = segment.first_rest + skipped;
+  return {static_cast<BFloat16*>(segment.memory.data()) + skipped,
+          static_cast<std::uint16_t*>(rest_.values.data()) + rest,
+          static_cast<std::uint8_t*>(rest_.values.data()) + 2 * split_count_ + rest / 8, rest % 8};
+}
+
+void ExternalStorage::read(Range range, Buffer values) const {
+  for (const Segment& segment : segments_in(range)) {
+    const Range part = overlap(segment.range, range);
+    const Buffer to = values.slice(part.begin - range.begin, part.size());
+    if (is_split(segment)) {
+      (to.on_device() ? device::join : kernels::join)(parts_of(segment, part.begin), to);
+    } else {
+      enqueue_copy(segment.memory.slice(part.begin - segment.range.begin, part.size()), to);
+    }
+  }
+}
+
+void ExternalStorage::write(Range range, ConstBuffer values) const {
+  for (const Segment& segment : segments_in(range)) {
+    const Range part = overlap(segment.range, range);
+    const ConstBuffer from = values.slice(part.begin - range.begin, part.size());
+    if (is_split(segment)) {
+      (from.on_device() ? device::split : kernels::split)(from, parts_of(segment, part.begin));
+    } else {
+      enqueue_copy(from, segment.memory.slice(part.begin - segment.range.begin, part.size()));
+    }
+  }
+}
+
+std::vector<Range> ExternalStorage::made_from(ConstBuffer memory) const {
+  std::vector<Range> found;
+  for (const Segment& segment : segments_) {
+    const auto [first, end] = segment.range;
+    found.push_back(elements_in(segment.memory, first, memory));
+    if (!is_split(segment)) continue;
+    const kernels::SplitFloats parts = parts_of(segment, first);
+    found.push_back(elements_in({parts.low, end - first, DataType::bfloat16}, first, memory));
+    // One byte of carries serves eight elements.
+    const Range bytes =
+        elements_in({parts.carries, (parts.first_bit + end - first + 7) / 8}, 0, memory);
+    if (bytes.empty()) continue;
+    found.push_back({first + std::max(8 * bytes.begin, parts.first_bit) - parts.first_bit,
+                     std::min(end, first + 8 * bytes.end - parts.first_bit)});
+  }
+  std::erase_if(found, [](Range range) { return range.empty(); });
+  return found;
+}
+
+std::vector<Range> ExternalStorage::others_in(ConstBuffer memory) const {
+  std::vector<Range> found;
+  std::uint64_t first = 0;
+  for (const Buffer tensor : tensors_) {
+    const Range hit = elements_in(tensor, first, memory);
+    if (!hit.empty())
+      std::ranges::copy(protocol::subtract(hit, {range_}), std::back_inserter(found));
+    first += tensor.count();
+  }
+  return found;
+}
+
+std::vector<ConstBuffer> ExternalStorage::take_lost(Range range) {
+  std::vector<ConstBuffer> lost;
+  const auto take = [&](PoisonGuard& guard) {
+    if (const std::span<std::byte> pages = guard.take_lost(); !pages.empty()) {
+      lost.emplace_back(pages);
+    }
+  };
+  if (outline_.on_device()) return lost;
+  take(rest_.guard);
+  for (const Segment& segment : segments_in(range)) take(guards_[segment.guard]);
+  return lost;
+}
+
+}  // namespace regroup

@@ -1,0 +1,154 @@
+#include "recovery/state/mirrors.hpp"
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <utility>
+
+#include "src/base/checksum.hpp"
+
+namespace regroup {
+namespace {
+
+/// Stands for a state's size, where it is as it was last sent.
+constexpr std::int64_t unchanged = -1;
+
+std::uint64_t sum_of(ConstBuffer values) { return checksum(values.data(), values.bytes()); }
+
+/// One state's part in an exchange.
+struct Outgoing {
+  StateEntry* entry = nullptr;
+  ConstBuffer values;         ///< On the host.
+  bool is_announced = false;  ///< Its size goes first, since the receiver cannot know it.
+  bool is_unchanged = false;
+};
+
+void add_values(Batch& batch, const Outgoing& state) {
+  if (!state.is_unchanged && state.values.count() != 0) {
+    for (const Rank holder : state.entry->mirror_holders) batch.send(state.values, holder);
+  }
+  for (const StateEntry::Mirror& mirror : state.entry->mirrors) {
+    if (mirror.is_arriving && mirror.next.values().count() != 0) {
+      batch.recv(mirror.next.values(), mirror.source);
+    }
+  }
+}
+
+/// The first round carries the sizes, and all values that need none. Usually that is all.
+void send_and_receive(const std::vector<Outgoing>& states, const Group& lane) {
+  std::map<Rank, std::vector<std::int64_t>> sizes_to;
+  std::map<Rank, std::vector<std::int64_t>> sizes_from;
+  Batch first = lane.batch();
+  for (const Outgoing& state : states) {
+    for (StateEntry::Mirror& mirror : state.entry->mirrors) {
+      mirror.is_arriving = !state.is_announced;
+      if (state.is_announced) sizes_from[mirror.source].push_back(0);
+    }
+    if (!state.is_announced) {
+      add_values(first, state);
+      continue;
+    }
+    const auto size = static_cast<std::int64_t>(state.values.count());
+    for (const Rank holder : state.entry->mirror_holders) {
+      sizes_to[holder].push_back(state.is_unchanged ? unchanged : size);
+    }
+  }
+  for (auto& [holder, sizes] : sizes_to) first.send(sizes, holder);
+  for (auto& [source, sizes] : sizes_from) first.recv(sizes, source);
+  first.run();
+
+  std::map<Rank, std::size_t> taken;
+  std::optional<Batch> second;
+  for (const Outgoing& state : states) {
+    if (!state.is_announced) continue;
+    bool has_values = !state.is_unchanged && state.values.count() != 0;
+    for (StateEntry::Mirror& mirror : state.entry->mirrors) {
+      const std::int64_t size = sizes_from[mirror.source][taken[mirror.source]++];
+      mirror.is_arriving = size != unchanged;
+      if (mirror.is_arriving) state.entry->fit(mirror.next, size);
+      has_values = has_values || size > 0;
+    }
+    if (!has_values) continue;
+    if (!second) second = lane.batch();
+    add_values(*second, state);
+  }
+  if (second) second->run();
+
+  for (const Outgoing& state : states) {
+    if (!state.is_unchanged) state.entry->mirrored_sum = sum_of(state.values);
+    for (StateEntry::Mirror& mirror : state.entry->mirrors) {
+      if (!mirror.is_arriving) continue;
+      mirror.next.seal();
+      mirror.next_sum = sum_of(mirror.next.values());
+    }
+  }
+}
+
+bool is_mirrored(const StateEntry& entry) {
+  return !entry.mirror_holders.empty() || !entry.mirrors.empty();
+}
+
+void swap_in(StateEntry& entry, StateEntry::Mirror& mirror) {
+  const Extent extent = mirror.next.extent();
+  if (entry.find(extent) == nullptr) entry.pieces.push_back(entry.make_piece(extent));
+  std::swap(*entry.find(extent), mirror.next);
+}
+
+}  // namespace
+
+void exchange_mirrors(StateTable& table, const Group& lane) {
+  std::vector<Outgoing> states;
+  std::list<std::vector<std::byte>> staging;
+  for (StateEntry* entry : table.per_rank_entries()) {
+    if (!is_mirrored(*entry)) continue;
+    Buffer own = entry->memory;
+    if (own.on_device()) {
+      own = {staging.emplace_back(own.bytes()).data(), own.count(), own.type()};
+      copy(entry->memory, own);
+    }
+    states.push_back({entry, own, entry->declaration.resizable});
+  }
+  if (!states.empty()) send_and_receive(states, lane);
+}
+
+void commit_mirrors(StateTable& table) {
+  for (StateEntry* entry : table.per_rank_entries()) {
+    for (StateEntry::Mirror& mirror : entry->mirrors) {
+      // An extrapolation that its owner has not borne out goes back, as `next` has the real values.
+      const bool was_extrapolated = std::exchange(mirror.is_extrapolated, false);
+      if (mirror.is_arriving || was_extrapolated) swap_in(*entry, mirror);
+      if (std::exchange(mirror.is_arriving, false)) mirror.sum = mirror.next_sum;
+    }
+  }
+}
+
+void extrapolate_mirrors(StateTable& table) {
+  for (StateEntry* entry : table.per_rank_entries()) {
+    const auto was_equal = [&](const auto& mirror) { return mirror.sum == entry->mirrored_sum; };
+    if (std::ranges::none_of(entry->mirrors, was_equal) || entry->held(0) == nullptr) continue;
+    const ConstBuffer own = entry->held(0)->values();
+    if (sum_of(own) == entry->mirrored_sum) continue;
+    for (StateEntry::Mirror& mirror : entry->mirrors) {
+      if (!was_equal(mirror)) continue;
+      if (!std::exchange(mirror.is_extrapolated, true)) swap_in(*entry, mirror);
+      ReplicaRange& piece = *entry->find(mirror.next.extent());
+      entry->fit(piece, own.count());
+      copy(own, piece.values());
+      piece.seal();
+    }
+  }
+}
+
+void refresh_mirrors(StateTable& table, const Group& lane) {
+  std::vector<Outgoing> states;
+  for (StateEntry* entry : table.per_rank_entries()) {
+    if (!is_mirrored(*entry)) continue;
+    const ConstBuffer own = entry->held(0)->values();
+    states.push_back({entry, own, true, sum_of(own) == entry->mirrored_sum});
+  }
+  if (states.empty()) return;
+  send_and_receive(states, lane);
+  commit_mirrors(table);
+}
+
+}  // namespace regroup

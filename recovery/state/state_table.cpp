@@ -1,0 +1,377 @@
+#include "recovery/state/state_table.hpp"
+
+#include <algorithm>
+
+#include "src/base/check.hpp"
+#include "src/base/checksum.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/part.hpp"
+#include "src/device/memory.hpp"
+
+namespace regroup {
+namespace {
+
+using namespace protocol;
+
+constexpr int most_damages_named = 4;
+
+bool is_dropped(const std::shared_ptr<StateEntry>& entry) { return entry->is_dropped; }
+
+/// The piece that the caller's memory is saved to, if it is saved and there is one yet.
+ReplicaRange* saved_copy(const std::shared_ptr<StateEntry>& entry) {
+  return entry->is_saved_each_step() && !is_dropped(entry) ? entry->held(0) : nullptr;
+}
+
+/// The piece that is the caller's memory, if there is one.
+ReplicaRange* in_place(const std::shared_ptr<StateEntry>& entry) {
+  return entry->is(StateKind::replicated) && !is_dropped(entry) ? entry->held(0) : nullptr;
+}
+
+void check_external_storages(const StateEntry& entry, const std::string& name) {
+  const StateDeclaration& state = entry.declaration;
+  require(!entry.initialize, "state {} starts from its memory, so it takes no initialize", name);
+  std::uint64_t count = 0;
+  std::vector<Range> spans;
+  for (const Buffer tensor : entry.external_storages) {
+    if (tensor.count() == 0) continue;
+    require(tensor.count() <= state.count - count, "state {} has {} elements, but its memory more",
+            name, state.count);
+    count += tensor.count();
+    require(tensor.type() == state.type ||
+                (state.type == DataType::float32 && tensor.type() == DataType::bfloat16),
+            "state {} is {}, and cannot lie in {}", name, to_string(state.type),
+            to_string(tensor.type()));
+    require(
+        tensor.on_device() == entry.memory.on_device() && tensor.stream() == entry.memory.stream(),
+        "the memory of state {} must all lie on {}", name,
+        entry.memory.on_device() ? "its device, with its stream" : "the host");
+    spans.push_back(addresses_of(tensor));
+    require(tensor.data() != nullptr && spans.back().begin % size_of(tensor.type()) == 0,
+            "some memory of state {} is null or misaligned", name);
+  }
+  require(count == state.count, "state {} has {} elements, but its memory {}", name, state.count,
+          count);
+  std::ranges::sort(spans);
+  const auto collide = [](Range a, Range b) { return a.end > b.begin; };
+  require(std::ranges::adjacent_find(spans, collide) == spans.end(),
+          "the memory of state {} overlaps itself", name);
+}
+
+}  // namespace
+
+StateTable::StateTable(bool checksums, std::function<void()> raise_damage,
+                       std::function<void()> before_release)
+    : checksums_(checksums),
+      raise_damage_(std::move(raise_damage)),
+      before_release_(std::move(before_release)) {}
+
+StateTable::~StateTable() {
+  for (const auto& entry : entries_) entry->raise_damage = entry->before_release = nullptr;
+}
+
+template <class Function>
+void StateTable::for_each_derived(Function function) const {
+  for (const auto& weak : derived_) {
+    if (const std::shared_ptr<Derived> derived = weak.lock())
+      function(derived->name, derived->piece);
+  }
+}
+
+template <class Function>
+void StateTable::for_each_piece(Function function) const {
+  for (const auto& entry : entries_) {
+    if (is_dropped(entry)) continue;
+    for (ReplicaRange& piece : entry->pieces) function(entry->declaration.name, piece);
+  }
+  for_each_derived(function);
+}
+
+std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
+  if (entries_.size() == max_states) std::erase_if(entries_, is_dropped);
+  const StateDeclaration& state = entry.declaration;
+  const std::string name = quote(state.name);
+  require(!state.name.empty() && state.name.size() <= max_name_bytes &&
+              state.name.find('@') == std::string::npos,
+          "state {} needs a name of 1 to {} bytes, without '@'", name, max_name_bytes);
+  require(entries_.size() < max_states, "state {} is past the limit of {} states", name,
+          max_states);
+  require(std::max(state.count, state.granule) <= max_state_count && state.granule > 0,
+          "state {} needs a granule of 1 or more, and at most 2^48 elements", name);
+  std::weak_ptr<void>& namesake = names_[state.name];
+  require(namesake.expired(), "state {} is already declared", name);
+  checkpoint::validate({state.name, state.type, state.count, entry.contents});
+  if (!entry.external_storages.empty()) check_external_storages(entry, name);
+
+  entry.checksums = checksums_;
+  entry.raise_damage = raise_damage_;
+  entry.before_release = before_release_;
+  if (entry.is_saved_each_step() && !entry.memory.on_device() && !state.resizable) {
+    entry.live_guard =
+        PoisonGuard({static_cast<std::byte*>(entry.memory.data()), entry.memory.bytes()});
+  }
+  StateEntry* added = entries_.emplace_back(std::make_shared<StateEntry>(std::move(entry))).get();
+  // Once it is let go, the caller's memory may be anything, and the rest is of no use.
+  std::shared_ptr<StateEntry> registration(added, [owner = entries_.back()](StateEntry*) mutable {
+    if (owner->before_release) owner->before_release();
+    owner->is_dropped = true;
+    owner->live_guard = {};
+    owner->pieces.clear();
+    owner.reset();
+  });
+  namesake = registration;
+  return registration;
+}
+
+std::shared_ptr<void> StateTable::add_derived(std::string name, Buffer memory) {
+  auto derived = std::make_shared<Derived>(Derived{
+      std::move(name), ReplicaRange({no_stable_id, {0, memory.count()}}, memory, checksums_)});
+  derived_.push_back(derived);
+  return derived;
+}
+
+void StateTable::close() {
+  std::erase_if(entries_, is_dropped);
+  names_.clear();
+  for (const auto& entry : entries_) {
+    if (entry->is(StateKind::per_rank)) per_rank_.push_back(entry.get());
+  }
+}
+
+bool StateTable::retired() const {
+  return std::any_of(entries_.begin(), entries_.end(), is_dropped);
+}
+
+std::vector<StateDeclaration> StateTable::declarations() const {
+  std::vector<StateDeclaration> all;
+  all.reserve(entries_.size());
+  for (const auto& entry : entries_) all.push_back(entry->declaration);
+  return all;
+}
+
+std::vector<Holding> StateTable::holdings() const {
+  std::vector<Holding> all;
+  for (std::uint32_t state = 0; state < entries_.size(); ++state) {
+    for (const ReplicaRange& piece : entries_[state]->pieces) {
+      const int stable_id = piece.extent().stable_id;
+      if (!entries_[state]->declaration.resizable) {
+        for (const Range range : piece.good(piece.range()))
+          all.push_back({state, stable_id, range});
+      } else if (piece.bad(piece.range()).empty()) {
+        all.push_back({state, stable_id, {0, 1}});
+      }
+    }
+  }
+  return all;
+}
+
+void StateTable::lay_out(const View& view, int self, int replicas) {
+  for (const auto& entry : entries_) entry->lay_out(view, self, replicas);
+}
+
+void StateTable::settle() {
+  for (const auto& entry : entries_) entry->settle();
+}
+
+void StateTable::drop_ranges() {
+  for (const auto& entry : entries_) {
+    entry->copies.clear();
+    entry->wanted.clear();
+    entry->pieces.clear();
+  }
+}
+
+void StateTable::initialize() {
+  for (const auto& entry : entries_) {
+    for (const Extent& extent : entry->wanted) {
+      ReplicaRange& piece = entry->pieces.emplace_back(entry->make_piece(extent));
+      if (entry->is_saved_each_step()) copy(entry->memory, piece.values());
+      if (entry->initialize) entry->initialize(extent.range.begin, piece.values());
+      piece.seal();
+    }
+  }
+}
+
+void StateTable::save() {
+  for (const auto& entry : entries_) {
+    ReplicaRange* saved = saved_copy(entry);
+    if (saved == nullptr) continue;
+    entry->fit(*saved, entry->memory.count());
+    copy(entry->memory, saved->values());
+    saved->seal();
+    if (!entry->live_guard.take_lost().empty()) saved->mark_corrupt(saved->range());
+  }
+}
+
+bool StateTable::restore() {
+  bool all_good = true;
+  for (const auto& entry : entries_) {
+    // A bad copy is put back all the same: no step can commit before it has been repaired.
+    ReplicaRange* saved = saved_copy(entry);
+    if (saved == nullptr) continue;
+    all_good = saved->verify() && all_good;
+    entry->fit_memory(saved->range().size());
+    copy(saved->values(), entry->memory);
+    static_cast<void>(entry->live_guard.take_lost());
+  }
+  return all_good;
+}
+
+void StateTable::keep_saved() {
+  for (const auto& entry : entries_) {
+    ReplicaRange* saved = saved_copy(entry);
+    if (saved == nullptr) continue;
+    ReplicaRange& earlier = entry->earlier.emplace(entry->make_piece(saved->extent()));
+    earlier.copy_from(*saved, saved->range());
+    if (saved->verify()) earlier.seal();
+  }
+}
+
+void StateTable::put_back_saved() {
+  for (const auto& entry : entries_) {
+    ReplicaRange* saved = saved_copy(entry);
+    if (saved != nullptr && entry->earlier) *saved = std::move(*entry->earlier);
+  }
+  forget_saved();
+}
+
+void StateTable::forget_saved() {
+  for (const auto& entry : entries_) entry->earlier.reset();
+}
+
+std::string StateTable::verify_in_place() {
+  std::string changed;
+  const auto verify = [&](const std::string& name, ReplicaRange& piece) {
+    if (!piece.verify() && changed.empty()) changed = name;
+  };
+  for (const auto& entry : entries_) {
+    if (ReplicaRange* piece = in_place(entry)) verify(entry->declaration.name, *piece);
+  }
+  for_each_derived(verify);
+  return changed;
+}
+
+void StateTable::withdraw_in_place() {
+  for (const auto& entry : entries_) {
+    if (!entry->is(StateKind::replicated) && entry->external_storages.empty()) continue;
+    for (ReplicaRange& piece : entry->pieces) piece.withdraw(piece.range());
+  }
+}
+
+void StateTable::begin_update() {
+  for (const auto& entry : entries_) entry->updating = true;
+}
+
+void StateTable::end_update(bool is_step) {
+  drain();
+  for (const auto& entry : entries_) {
+    entry->updating = false;
+    ReplicaRange* piece = in_place(entry);
+    if (piece == nullptr) continue;
+    // Any of its elements may have gone into any other.
+    piece->whole() ? piece->seal() : piece->mark_corrupt(piece->range());
+  }
+  if (is_step) withdraw_derived();  // Updates may write it ahead of the publish.
+  save();
+}
+
+void StateTable::trust_in_place() {
+  for (const auto& entry : entries_) {
+    if (ReplicaRange* piece = in_place(entry)) piece->seal();
+  }
+}
+
+std::optional<std::uint64_t> StateTable::digest(bool with_saved) {
+  if (!checksums_) return std::nullopt;
+  std::vector<std::uint64_t> digests;
+  for (const auto& entry : entries_) {
+    if (!with_saved && entry->is_saved_each_step()) continue;
+    if (const ReplicaRange* piece = entry->held(0)) digests.push_back(piece->digest());
+  }
+  return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));
+}
+
+std::optional<std::uint64_t> StateTable::adopt_derived() {
+  const std::uint64_t before = derived_digest();
+  for_each_derived([](const std::string&, ReplicaRange& piece) {
+    if (piece.whole()) piece.seal();
+  });
+  const std::uint64_t now = derived_digest();
+  return now != before ? std::optional(now) : std::nullopt;
+}
+
+std::uint64_t StateTable::derived_digest() const {
+  std::vector<std::uint64_t> digests;
+  for_each_derived(
+      [&](const std::string&, ReplicaRange& piece) { digests.push_back(piece.digest()); });
+  return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));
+}
+
+void StateTable::withdraw_derived() {
+  for_each_derived([](const std::string&, ReplicaRange& piece) { piece.withdraw(piece.range()); });
+}
+
+void StateTable::publish(const std::function<void()>& hooks) {
+  withdraw_derived();
+  hooks();
+  for_each_derived([](const std::string&, ReplicaRange& piece) { piece.seal(); });
+}
+
+void StateTable::drain() const {
+  std::vector<CudaStream> drained;
+  const auto drain_once = [&](ConstBuffer memory) {
+    if (!memory.on_device() || std::ranges::count(drained, memory.stream()) != 0) return;
+    device::drain(drained.emplace_back(memory.stream()));
+  };
+  for (const auto& entry : entries_) {
+    if (!is_dropped(entry)) drain_once(entry->memory);
+  }
+  for_each_derived([&](const std::string&, ReplicaRange& piece) { drain_once(piece.values()); });
+}
+
+void StateTable::verify_all() {
+  for_each_piece([](const std::string&, ReplicaRange& piece) { piece.verify(); });
+}
+
+void StateTable::report(ConstBuffer memory) {
+  const std::lock_guard lock(mutex_);
+  reported_.push_back(memory);
+}
+
+std::string StateTable::take_damage() {
+  std::vector<ConstBuffer> reported;
+  {
+    const std::lock_guard lock(mutex_);
+    reported.swap(reported_);
+  }
+  std::string text;
+  int named = 0;
+  const auto add = [&](const std::string& name, Range range) {
+    if (++named > most_damages_named) return;
+    text +=
+        fmt::format("{}{} [{}, {})", text.empty() ? "" : ", ", quote(name), range.begin, range.end);
+  };
+  for_each_piece([&](const std::string& name, ReplicaRange& piece) {
+    for (const ConstBuffer memory : reported) piece.mark_corrupt(memory);
+    if (const Range range = piece.take_damage(); !range.empty()) add(name, range);
+  });
+  for (const auto& entry : entries_) {
+    if (!entry->live_guard.take_lost().empty())
+      add(entry->declaration.name, {0, entry->declaration.count});
+  }
+  return named > most_damages_named ? text + " and more" : text;
+}
+
+ReplicaRange* StateTable::target(std::string_view name) {
+  ReplicaRange* best = nullptr;
+  for (const auto& entry : entries_) {
+    ReplicaRange* piece = entry->held(0);
+    if (piece == nullptr || (!name.empty() && entry->declaration.name != name)) continue;
+    if (best == nullptr || piece->values().bytes() > best->values().bytes()) best = piece;
+  }
+  for_each_derived([&](const std::string& own, ReplicaRange& piece) {
+    if (best == nullptr && own == name) best = &piece;
+  });
+  return best;
+}
+
+}  // namespace regroup

@@ -1,0 +1,505 @@
+#include "src/collective/host/engine.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <system_error>
+
+#include "src/base/check.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/units.hpp"
+
+namespace regroup::collective {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Fruitless passes before a waiter starts to yield, and before it sleeps.
+struct Patience {
+  int spins;
+  int passes;
+};
+
+// A pass over shared memory takes some tens of nanoseconds. One over the network is a system call,
+// so a yield adds little to it, and saves much if the kernel has put the peer on the same core.
+constexpr Patience crowded_patience{0, 50};
+constexpr Patience shared_memory_patience{2000, 2050};
+constexpr Patience network_patience{10, 210};
+
+constexpr unsigned passes_between_clock_reads = 4096;
+
+/// A peer that has other members in a group may not know that it should ring us.
+constexpr Duration longest_sleep = 1s;
+
+/// How soon the background thread takes the network over once the waiters have gone.
+constexpr Duration handover = 5ms;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+std::string describe_wait(const TaskQueue& stream, const std::vector<int>& awaited,
+                          Duration limit) {
+  std::string text = fmt::format("{} on group {} was unfinished after {}",
+                                 to_string(stream.current()->operation.kind), stream.group(),
+                                 format_duration(limit));
+  constexpr std::size_t most_shown = 8;
+  for (std::size_t i = 0; i < std::min(awaited.size(), most_shown); ++i) {
+    const char* lead = awaited.size() == 1 ? ", waiting for rank " : ", waiting for ranks ";
+    text += fmt::format("{}{}", i == 0 ? lead : ", ", awaited[i]);
+  }
+  if (awaited.size() > most_shown) text += fmt::format(" and {} more", awaited.size() - most_shown);
+  return text;
+}
+
+}  // namespace
+
+Engine::Engine(FaultLatch& latch, CommContext::Settings settings)
+    : latch_(latch),
+      settings_(std::move(settings)),
+      fabric_(std::make_unique<transport::Fabric>(transport::Fabric::Settings{
+          .job = settings_.job,
+          .machine = settings_.machine.empty() ? machine_id() : settings_.machine,
+          .share_memory = settings_.transport != Transport::ucx,
+          .network = settings_.network})) {
+  // Peers need our answer to connect, even while the application computes.
+  if (fabric_->network() != nullptr) {
+    background_ = start_thread("regroup-gate", [this] { run_in_background(); });
+  }
+  latch_.on_trip([control_block = &fabric_->control_block()] { control_block->ring(); });
+}
+
+void Engine::close(std::unique_lock<FairMutex>& lock) {
+  latch_.on_trip(nullptr);
+  closed_ = true;
+  fail_tasks();
+  background_needed_.notify_all();
+  lock.unlock();
+  if (background_.joinable()) background_.join();
+  lock.lock();
+  while (waiters_ != 0) {
+    background_awaits_waiters_ = true;
+    background_needed_.wait(lock);
+  }
+  streams_.clear();
+  fabric_.reset();
+}
+
+void Engine::install(const Roster& roster) {
+  require(
+      !installed_ || roster.generation > fabric_->generation() ||
+          (roster.generation == fabric_->generation() && (streams_.empty() || latch_.tripped())),
+      "generation {} cannot follow generation {}", roster.generation, fabric_->generation());
+  std::vector<transport::Contact> contacts;
+  contacts.reserve(roster.entries.size());
+  for (const auto& [member, address] : roster.entries) contacts.push_back({member, address});
+
+  if (!active_.empty()) quiesce();
+  streams_.clear();
+  fabric_->install(roster.generation, std::move(contacts), roster.self);
+  installed_ = true;
+  world_ = roster.mesh.world();
+  halted_.reset();
+  stall_.reset();
+  stalled_.clear();
+  went_on_ = false;
+  wake_sleeper();
+}
+
+void Engine::quiesce() {
+  halt({.cause = Cause::membership,
+        .generation = fabric_->generation(),
+        .evidence = "the group is being rebuilt"});
+}
+
+void Engine::warm_up(const std::vector<Roster::Entry>& peers) {
+  for (const auto& [member, address] : peers) fabric_->warm_up({member, address});
+  wake_sleeper();
+}
+
+void Engine::forbid(const char* reason) {
+  const auto thread = std::this_thread::get_id();
+  std::erase_if(forbidden_, [&](const auto& entry) { return entry.first == thread; });
+  if (reason != nullptr) forbidden_.emplace_back(thread, reason);
+}
+
+std::vector<MemberId> Engine::awaited(Duration patience) const {
+  const auto now = Clock::now();
+  std::vector<MemberId> members;
+  for (const TaskQueue* stream : active_) {
+    if (now - stream->stalled_at().value_or(now) < patience) continue;
+    for (const int entry : stream->awaited()) members.push_back(fabric_->member(entry));
+  }
+  std::sort(members.begin(), members.end());
+  members.erase(std::unique(members.begin(), members.end()), members.end());
+  return members;
+}
+
+/// That a thread waits need not mean that the program does: it may be one that completes futures.
+/// If the caller, which runs the program, was waiting itself, only its own waits count. If not, it
+/// may have been waiting for those threads, unless it has gone on to another operation.
+Stall Engine::stall() const {
+  Stall stall = stall_ ? *stall_ : survey();
+  if (stall_) {
+    for (Stall::Wait& wait : stall.waits) wait.waited += Clock::now() - halted_at_;
+  }
+  const auto caller = std::this_thread::get_id();
+  if (went_on_ || was_stalled(caller)) {
+    for (Stall::Wait& wait : stall.waits) wait.blocks = false;
+    for (const auto& [thread, wait] : stalled_) stall.waits[wait].blocks |= thread == caller;
+  }
+  launches_.describe(stall, went_on_, [this](int entry) { return fabric_->member(entry); });
+  return stall;
+}
+
+Stall Engine::survey() const {
+  Stall stall;
+  for (const TaskQueue* stream : active_) stall.waits.push_back(stream->wait(Clock::now()));
+  for (const auto& [key, stream] : streams_) {
+    stall.counts.push_back({{key.group, key.from, key.to}, stream.pushed()});
+  }
+  return stall;
+}
+
+void Engine::note_stall() {
+  stall_ = survey();
+  for (std::size_t i = 0; i < active_.size(); ++i) {
+    for (const Task* task = active_[i]->current(); task != nullptr; task = task->next) {
+      if (task->outcome->waiter != std::thread::id())
+        stalled_.push_back({task->outcome->waiter, i});
+    }
+  }
+}
+
+bool Engine::was_stalled(std::thread::id thread) const {
+  return std::ranges::count(stalled_, thread, &Waiter::thread) != 0;
+}
+
+void Engine::admit(std::string_view group, std::string_view operation) {
+  admitted_.store(admitted_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  try {
+    check(group, operation);
+  } catch (const StepAborted&) {
+    went_on_ = went_on_ || !was_stalled(std::this_thread::get_id());
+    throw;
+  }
+}
+
+void Engine::check(std::string_view group, std::string_view operation) const {
+  if (closed_) throw_failure(nullptr, group, operation);
+  for (const auto& [thread, reason] : forbidden_) {
+    require(thread != std::this_thread::get_id(), "{} is not allowed {}", operation, reason);
+  }
+  if (halted_) throw_failure(halted_.get(), group, operation);
+  if (latch_.tripped()) latch_.check(group, operation);
+  require(installed_, "{} on group {}: this member has no rank yet", operation, group);
+}
+
+TaskQueue* Engine::find(const transport::ChannelKey& key) {
+  const auto found = streams_.find(key);
+  return found == streams_.end() ? nullptr : &found->second;
+}
+
+TaskQueue& Engine::open(TaskQueue::Spec&& spec) {
+  const transport::ChannelKey key = spec.key;
+  const bool pauses_midway = settings_.midway != nullptr && (key.group & side_channel_bit) == 0;
+  active_.reserve(std::bit_ceil(streams_.size() + 1));  // So that start() cannot fail half-way.
+  return streams_.try_emplace(key, *fabric_, std::move(spec), pauses_midway).first->second;
+}
+
+bool Engine::has_used(int group) const {
+  const auto first = streams_.lower_bound({.group = group});
+  return first != streams_.end() && first->first.group == group;
+}
+
+void Engine::start(std::span<Task> tasks, Outcome& outcome) {
+  for (Task& task : tasks) {
+    task.outcome = &outcome;
+    if (task.stream->current() == nullptr) active_.push_back(task.stream);
+    task.stream->push(task);
+    if (settings_.flight && (task.stream->key().group & side_channel_bit) == 0) {
+      task.record = settings_.flight->begin(
+          flight_call(task.operation, task.stream->group(), task.stream->pushed()));
+    }
+  }
+  outcome.unfinished = tasks.size();
+  just_started_ = true;
+}
+
+void Engine::leave_running() {
+  pass();  // The first round need not wait for a thread to wake.
+  wake_sleeper();
+  if (waiters_ == 0 && !active_.empty()) need_background();
+}
+
+void Engine::need_background() {
+  background_needed_.notify_all();
+  if (background_.joinable()) return;
+  try {
+    background_ = start_thread("regroup-gate", [this] { run_in_background(); });
+  } catch (const std::system_error& error) {
+    end(Terminated::Reason::failed, fmt::format("cannot start a thread: {}", error.what()));
+  }
+}
+
+void Engine::wait(const Outcome& outcome, std::string_view group) {
+  if (outcome.unfinished != 0) {
+    const Stopwatch::Pause pause(stopwatch());
+    outcome.waiter = std::this_thread::get_id();
+    ++waiters_;
+    ++waits_;
+    const auto [spins, passes] = fabric_->crowded()              ? crowded_patience
+                                 : fabric_->network() != nullptr ? network_patience
+                                                                 : shared_memory_patience;
+    for (int fruitless = 0; outcome.unfinished != 0;) {
+      if (step()) {
+        fruitless = 0;
+      } else if (++fruitless <= spins) {
+        relax();
+      } else if (fruitless <= passes) {
+        const Unlocked unlocked(lock_);
+        std::this_thread::yield();
+      } else {
+        fruitless = passes;
+        sleep();
+      }
+      if (outcome.unfinished != 0) lock_.give_way();
+    }
+    if (--waiters_ == 0 && (std::exchange(background_awaits_waiters_, false) || !idle())) {
+      closed_ ? background_needed_.notify_all() : need_background();
+    }
+  }
+  if (outcome.failed) throw_failure(outcome.fault.get(), group, outcome.operation);
+}
+
+bool Engine::done(const Outcome& outcome) {
+  if (outcome.unfinished != 0 && latch_.tripped()) quiesce();
+  return outcome.unfinished == 0;
+}
+
+void Engine::cancel(const Outcome& outcome, std::string_view group) {
+  if (done(outcome)) return;
+  raise(Cause::application, fabric_->self(),
+        fmt::format("unfinished work on group {} was dropped", group));
+}
+
+bool Engine::step() {
+  const bool moved = pass();
+  if (moved) wake_sleeper();
+  if (++passes_ % passes_between_clock_reads == 0) check_deadlines();
+  if (midway_.empty()) return moved;
+  run_midway_hook();
+  return true;
+}
+
+/// Advances every stream once, and turns what goes wrong into a state of the latch.
+bool Engine::pass() {
+  if (!active_.empty() && latch_.tripped()) {
+    quiesce();
+    return true;
+  }
+  const TaskQueue* at = nullptr;
+  try {
+    bool moved = fabric_->network() != nullptr && poll_network();
+    for (std::size_t i = 0; i < active_.size();) {
+      at = active_[i];
+      moved = advance(*active_[i]) || moved;
+      if (at->current() != nullptr) {
+        ++i;
+      } else {
+        active_[i] = active_.back();
+        active_.pop_back();
+      }
+    }
+    return moved;
+  } catch (const transport::PeerError& error) {
+    if (error.kind() == transport::PeerError::Kind::unreachable) {
+      raise(Cause::link, error.entry(), error.what());
+    } else {
+      end(Terminated::Reason::mismatch,
+          fmt::format(
+              "world ranks {} and {} disagree on the members of group {}, which is {} here; "
+              "all must declare the same mesh, and the same lists in the same order",
+              fabric_->self(), error.entry(), at->key().group, at->group()));
+    }
+  } catch (const Disagreement& error) {
+    end(Terminated::Reason::mismatch, fmt::format("ranks disagree on operation {} of group {}: {}",
+                                                  at->sequence(), at->group(), error.what()));
+  } catch (const std::exception& error) {
+    end(Terminated::Reason::failed,
+        fmt::format("cannot communicate{}: {}", at ? " on group " + at->group() : "",
+                    error.what()));
+  }
+  return true;
+}
+
+/// A new task's first message goes before the system call of a poll, though never twice running.
+bool Engine::poll_network() {
+  put_off_polling_ = std::exchange(just_started_, false) && !put_off_polling_;
+  return put_off_polling_ || fabric_->network()->progress();
+}
+
+bool Engine::advance(TaskQueue& stream) {
+  const TaskQueue::Step step = stream.advance();
+  if (step == TaskQueue::Step::finished) {
+    retire(stream.pop(), trace::FlightRecorder::Outcome::done);
+  } else if (step == TaskQueue::Step::midway) {
+    midway_.push_back({&stream, stream.group(), to_string(stream.current()->operation.kind)});
+  }
+  return step != TaskQueue::Step::stalled;
+}
+
+Outcome& Engine::retire(const Task& task, trace::FlightRecorder::Outcome fate) const {
+  if (settings_.flight) settings_.flight->end(task.record, fate);
+  --task.outcome->unfinished;
+  return *task.outcome;
+}
+
+void Engine::run_midway_hook() {
+  const Midway paused = std::move(midway_.back());
+  midway_.pop_back();
+  const std::uint64_t halts = halts_;
+  [&]() noexcept {
+    const Unlocked unlocked(lock_);
+    settings_.midway(paused.group, paused.operation);
+  }();
+  if (halts != halts_) return;  // The task has been failed, and the stream may be gone.
+  paused.stream->resume();
+  wake_sleeper();
+}
+
+void Engine::sleep() {
+  if (sleeping_) {
+    sleeper_woke_.wait(lock_);
+    return;
+  }
+  transport::ControlBlock& control_block = fabric_->control_block();
+  transport::Network* network = fabric_->network();
+  const std::uint64_t halts = halts_;
+  const std::optional<Duration> limit = check_deadlines();
+  control_block.announce_sleep();
+  if (halts == halts_ && !pass() && (network == nullptr || network->arm())) {
+    const int event_fd = network != nullptr ? network->event_fd() : -1;
+    sleeping_ = true;
+    {
+      const Unlocked unlocked(lock_);
+      control_block.sleep(event_fd, limit);
+    }
+    sleeping_ = rung_ = false;
+    sleeper_woke_.notify_all();
+  }
+  control_block.announce_awake();
+}
+
+void Engine::wake_sleeper() {
+  if (sleeping_ && !std::exchange(rung_, true)) fabric_->control_block().ring();
+}
+
+/// A reset may lose a message that has been sent, and only its sender may see that. A donor is free
+/// to go once it has given its state, so only links to ranks count.
+void Engine::check_links() {
+  if (fabric_->network() == nullptr) return;
+  for (auto& [member, failure] : fabric_->network()->check_links()) {
+    for (Rank rank = 0; rank < world_; ++rank) {
+      if (fabric_->member(rank) == member) return raise(Cause::link, rank, std::move(failure));
+    }
+  }
+}
+
+/// Returns how long to sleep at most.
+std::optional<Duration> Engine::check_deadlines() {
+  if (!active_.empty()) check_links();
+  if (active_.empty()) return std::nullopt;
+  const auto now = Clock::now();
+  Duration limit = longest_sleep;
+  for (TaskQueue* stream : active_) {
+    stream->note_time(now);
+    const auto began = stream->started_at().value_or(now);
+    const auto deadline = std::max(began + settings_.op_timeout, extended_deadline());
+    limit = std::min(limit, deadline - now);
+    if (limit > 0s) continue;
+    const std::vector<int> awaited = stream->awaited();
+    raise(Cause::timeout, awaited.empty() ? fabric_->self() : awaited.front(),
+          describe_wait(*stream, awaited, deadline - began));
+    break;
+  }
+  return limit;
+}
+
+void Engine::run_in_background() {
+  auto guard = lock();
+  const bool has_network = fabric_->network() != nullptr;
+  for (std::uint64_t waits = 0; !closed_;) {
+    const bool recently_waited = std::exchange(waits, waits_) != waits_;
+    if (has_network && recently_waited && (waiters_ != 0 || idle())) {
+      // Sleeping on the network now would cost each of the waiters' messages a wake-up.
+      background_needed_.wait_for(guard, handover);
+    } else if (waiters_ != 0 || (idle() && !has_network)) {
+      background_awaits_waiters_ = has_network;
+      background_needed_.wait(guard);
+    } else {
+      // It never spins: the application is computing, perhaps on this core.
+      if (!step()) sleep();
+      lock_.give_way();
+    }
+  }
+}
+
+void Engine::raise(Cause cause, int entry, std::string evidence) {
+  const Fault fault{.cause = cause,
+                    .generation = fabric_->generation(),
+                    .member = fabric_->member(entry),
+                    .rank = entry,
+                    .evidence = std::move(evidence)};
+  latch_.raise(fault);
+  halt(fault);
+}
+
+void Engine::end(Terminated::Reason reason, const std::string& message) {
+  latch_.end(Terminated(reason, message));
+  quiesce();
+}
+
+/// `fallback` serves if the latch holds no fault, as when it is already open for a later
+/// generation.
+void Engine::halt(const Fault& fallback) {
+  if (!halted_) {
+    halted_ = std::make_shared<const Fault>(latch_.fault().value_or(fallback));
+    halted_at_ = Clock::now();
+    if (halted_->cause == Cause::timeout) note_stall();
+  }
+  fail_tasks();
+}
+
+void Engine::fail_tasks() {
+  for (TaskQueue* stream : active_) {
+    while (stream->current() != nullptr) {
+      const Task& task = stream->pop();
+      Outcome& outcome = retire(task, trace::FlightRecorder::Outcome::failed);
+      if (std::exchange(outcome.failed, true)) continue;
+      outcome.fault = halted_;
+      outcome.operation = to_string(task.operation.kind);
+    }
+  }
+  active_.clear();
+  midway_.clear();
+  ++halts_;
+  wake_sleeper();
+}
+
+void Engine::throw_failure(const Fault* fault, std::string_view group,
+                           std::string_view operation) const {
+  if (!closed_) {
+    if (auto ending = latch_.ending()) throw Terminated(*ending);
+  }
+  require(fault != nullptr, "{} on group {}: its job no longer exists", operation, group);
+  Fault seen = *fault;
+  seen.group = group;
+  seen.operation = operation;
+  throw StepAborted(std::move(seen));
+}
+
+}  // namespace regroup::collective

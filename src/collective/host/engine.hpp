@@ -1,0 +1,158 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "src/base/fault_latch.hpp"
+#include "src/collective/comm_context.hpp"
+#include "src/collective/host/fair_mutex.hpp"
+#include "src/collective/host/task_queue.hpp"
+#include "src/collective/nccl/launch_log.hpp"
+#include "src/transport/fabric.hpp"
+
+namespace regroup::collective {
+
+/// Marks the index of a group's shadow, which carries the host's part of its device operations.
+inline constexpr int side_channel_bit = 1 << 30;
+
+/// Drives a member's tasks. Any thread that waits for one advances them all; while none waits, a
+/// background thread does. Buffers are touched only under the lock, so a task that has been failed
+/// under it is at rest.
+///
+/// Every function but lock() needs the lock, and those that block let go of it meanwhile.
+class Engine {
+ public:
+  /// Throws std::runtime_error if a transport cannot start.
+  Engine(FaultLatch& latch, CommContext::Settings settings);
+
+  [[nodiscard]] std::unique_lock<FairMutex> lock() { return std::unique_lock(lock_); }
+
+  /// The result may not own the lock.
+  [[nodiscard]] std::unique_lock<FairMutex> try_lock(Duration patience) {
+    return {lock_, patience};
+  }
+
+  /// Fails what is under way, and lets go of the latch and the transports. Of the functions below,
+  /// only those that take an Outcome, check() and admit() may then be called.
+  void close(std::unique_lock<FairMutex>& lock);
+
+  void install(const Roster& roster);
+  void quiesce();
+  void warm_up(const std::vector<Roster::Entry>& peers);
+  void forbid(const char* reason);
+  bool idle() const noexcept { return active_.empty(); }
+  std::vector<MemberId> awaited(Duration patience) const;
+  Stall stall() const;
+  const transport::Fabric& fabric() const noexcept { return *fabric_; }
+
+  // These need no lock.
+  Stopwatch* stopwatch() const noexcept { return settings_.stopwatch.get(); }
+  LaunchLog& launches() noexcept { return launches_; }
+  void extension(Clock::time_point until) noexcept { extended_deadline_ = until; }
+  Clock::time_point extended_deadline() const noexcept { return extended_deadline_; }
+
+  /// Throws unless the calling thread may start an operation now.
+  void check(std::string_view group, std::string_view operation) const;
+  /// The same, when it is about to.
+  void admit(std::string_view group, std::string_view operation);
+
+  /// Valid until install(). Null if there is none yet.
+  TaskQueue* find(const transport::ChannelKey& key);
+  TaskQueue& open(TaskQueue::Spec&& spec);
+  bool has_used(int group) const;
+
+  /// Queues tasks that know their stream. Follow with wait() or leave_running(), under one lock.
+  void start(std::span<Task> tasks, Outcome& outcome);
+  void leave_running();
+
+  /// Throws if the tasks failed.
+  void wait(const Outcome& outcome, std::string_view group);
+  bool done(const Outcome& outcome);
+
+  /// Tasks cannot stop alone, since peers may have seen half of them: this ends the generation.
+  void cancel(const Outcome& outcome, std::string_view group);
+
+  /// How many operations have been called. It needs no lock.
+  std::uint64_t admitted() const noexcept { return admitted_; }
+
+ private:
+  /// A thread that was waiting when the timeout came, and its index in Stall::waits.
+  struct Waiter {
+    std::thread::id thread;
+    std::size_t wait;
+  };
+
+  struct Midway {
+    TaskQueue* stream;
+    std::string group;
+    std::string_view operation;
+  };
+
+  bool step();
+  bool pass();
+  bool poll_network();
+  bool advance(TaskQueue& stream);
+  Outcome& retire(const Task& task, trace::FlightRecorder::Outcome fate) const;
+  Stall survey() const;
+  void note_stall();
+  bool was_stalled(std::thread::id thread) const;
+  void run_midway_hook();
+  void sleep();
+  void check_links();
+  std::optional<Duration> check_deadlines();
+  void wake_sleeper();
+  void run_in_background();
+  void need_background();
+
+  void raise(Cause cause, int entry, std::string evidence);
+  void end(Terminated::Reason reason, const std::string& message);
+  void halt(const Fault& fallback);
+  void fail_tasks();
+  [[noreturn]] void throw_failure(const Fault* fault, std::string_view group,
+                                  std::string_view operation) const;
+
+  FairMutex lock_;
+  FaultLatch& latch_;
+  const CommContext::Settings settings_;
+  std::unique_ptr<transport::Fabric> fabric_;
+  int world_ = 0;
+  bool installed_ = false;
+  bool closed_ = false;
+  std::vector<Waiter> stalled_;
+  bool went_on_ = false;  // Since the fault, some other thread has come to start more.
+  std::shared_ptr<const Fault> halted_;  // Outlasts the latch's fault, until install().
+  std::optional<Stall> stall_;           // As it stood then, if that was a timeout.
+  Clock::time_point halted_at_;
+  std::vector<std::pair<std::thread::id, const char*>> forbidden_;
+  std::atomic<Clock::time_point> extended_deadline_{};
+  LaunchLog launches_{settings_.flight};
+  std::atomic<std::uint64_t> admitted_ = 0;
+
+  std::map<transport::ChannelKey, TaskQueue> streams_;
+  std::vector<TaskQueue*> active_;  // Those with tasks.
+  std::vector<Midway> midway_;      // Those that have paused for the hook.
+  std::uint64_t halts_ = 0;
+  unsigned passes_ = 0;
+  bool just_started_ = false;
+  bool put_off_polling_ = false;
+
+  // One thread sleeps on the doorbell, and the others until it wakes.
+  bool sleeping_ = false;
+  bool rung_ = false;
+  std::condition_variable_any sleeper_woke_;
+
+  int waiters_ = 0;
+  std::uint64_t waits_ = 0;
+  bool background_awaits_waiters_ = false;
+  std::condition_variable_any background_needed_;
+  std::thread background_;
+};
+
+}  // namespace regroup::collective

@@ -1,0 +1,132 @@
+#include "src/collective/host/exchange.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "src/kernels/reduce.hpp"
+
+namespace regroup::collective {
+
+Exchange::Exchange(transport::Channel& channel)
+    : channel_(channel),
+      legs_(channel.size()),
+      slices_(channel.size()),
+      offsets_(channel.size()),
+      terms_(channel.size()) {}
+
+std::span<Exchange::Leg> Exchange::reset() noexcept {
+  std::fill(legs_.begin(), legs_.end(), Leg{});
+  rounds_ = in_delay_ = out_delay_ = 0;
+  reduces_ = false;
+  return legs_;
+}
+
+void Exchange::reduce(DataType type, ReduceOp op) noexcept {
+  reduces_ = true;
+  type_ = type;
+  op_ = op;
+}
+
+void Exchange::cut(Layout layout, std::size_t longest,
+                   std::span<const std::size_t> counts) noexcept {
+  layout_ = layout;
+  std::size_t slices = 1;
+  if (layout == Layout::personal) {
+    slices = legs_.size() - std::count(counts.begin(), counts.end(), 0);
+  }
+  piece_bytes_ = std::min(channel_.piece_bytes(slices), longest);
+  // Even with nothing to give, members take one round, to meet and compare signatures.
+  rounds_ = longest == piece_bytes_ ? 1 : (longest + piece_bytes_ - 1) / piece_bytes_;
+  place_slices(slices, counts);
+}
+
+void Exchange::cut_like(const Exchange& other) noexcept {
+  layout_ = Layout::common;
+  piece_bytes_ = other.piece_bytes_;
+  rounds_ = other.rounds_;
+  place_slices(1, {});
+}
+
+void Exchange::delay(std::uint64_t in, std::uint64_t out, std::uint64_t extra) noexcept {
+  in_delay_ = in;
+  out_delay_ = out;
+  rounds_ += extra;
+}
+
+void Exchange::place_slices(std::size_t slices, std::span<const std::size_t> counts) noexcept {
+  std::size_t offset = transport::Channel::payload_offset(slices * piece_bytes_);
+  slot_bytes_ = offset + slices * piece_bytes_;
+  for (std::size_t i = 0; i < offsets_.size(); ++i) {
+    offsets_[i] = offset;
+    if (layout_ == Layout::personal && (counts.empty() || counts[i] != 0)) offset += piece_bytes_;
+  }
+}
+
+template <class Byte>
+std::span<Byte> Exchange::piece(std::span<Byte> whole, std::uint64_t round) const noexcept {
+  const std::size_t start = std::min(round * piece_bytes_, whole.size());
+  return whole.subspan(start, std::min(piece_bytes_, whole.size() - start));
+}
+
+ConstBytes Exchange::out(int member, std::uint64_t round) const noexcept {
+  return round < out_delay_ ? ConstBytes() : piece(legs_[member].out, round - out_delay_);
+}
+
+Bytes Exchange::in(int member, std::uint64_t round) const noexcept {
+  return round < in_delay_ ? Bytes() : piece(legs_[member].in, round - in_delay_);
+}
+
+void Exchange::send(std::uint64_t round, const transport::Label& label, Reach reach) {
+  std::byte* slot = nullptr;
+  for (int i = 0; i < channel_.size(); ++i) {
+    if (i == channel_.self()) continue;
+    const ConstBytes bytes = out(i, round);
+    if (channel_.is_remote(i)) {
+      slices_[i] = {bytes,
+                    reach == Reach::hub ? i != hub_ : reach == Reach::needed && bytes.empty()};
+    } else if (!bytes.empty() && (slot == nullptr || layout_ == Layout::personal)) {
+      if (slot == nullptr) slot = channel_.stage(slot_bytes_);
+      channel_.write(slot + offsets_[i], bytes);
+    }
+  }
+  channel_.publish(label, slices_);
+}
+
+void Exchange::expect(std::uint64_t round, Reach reach) noexcept {
+  for (int i = 0; reach != Reach::full && i < channel_.size(); ++i) {
+    if (!channel_.is_remote(i)) continue;
+    if (reach == Reach::hub ? i != hub_ : in(reduces_ ? channel_.self() : i, round).empty()) {
+      channel_.excuse(i);
+    }
+  }
+}
+
+void Exchange::receive(std::uint64_t round) {
+  const int self = channel_.self();
+  const auto source = [&](int member) {
+    return member == self ? out(self, round).data() : channel_.payload(member, offsets_[self]);
+  };
+  if (reduces_) {
+    const Bytes result = in(self, round);
+    if (result.empty()) return;
+    for (int i = 0; i < channel_.size(); ++i) terms_[i] = source(i);
+    const std::size_t count = result.size() >> std::countr_zero(size_of(type_));
+    return kernels::reduce(terms_, result.data(), count, type_, op_);
+  }
+  for (int i = 0; i < channel_.size(); ++i) {
+    const Bytes target = in(i, round);
+    if (target.empty() || channel_.is_excused(i)) continue;
+    const std::byte* bytes = source(i);
+    if (bytes != target.data()) std::memcpy(target.data(), bytes, target.size());
+  }
+}
+
+void Exchange::receive(std::uint64_t round, int member) {
+  const Bytes target = in(member, round);
+  if (reduces_ || target.empty() || !channel_.arrived(member)) return;
+  std::memcpy(target.data(), channel_.payload(member, 0), target.size());
+  channel_.consume(member);
+}
+
+}  // namespace regroup::collective

@@ -1,0 +1,406 @@
+#include "src/collective/host/schedule.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "src/base/checksum.hpp"
+
+namespace regroup::collective {
+namespace {
+
+using Layout = Exchange::Layout;
+using Reach = Exchange::Reach;
+
+/// The middle of a star, which hears the first round of every operation from every member.
+constexpr int hub = 0;
+
+/// Walks a buffer's blocks in rank order.
+template <class Byte>
+class Blocks {
+ public:
+  /// With no `counts`, each block has `even_bytes`, as far as the buffer goes.
+  Blocks(std::span<Byte> whole, std::size_t even_bytes, Counts counts = {}, std::size_t element = 1)
+      : rest_(whole), even_bytes_(even_bytes), counts_(counts), element_(element) {}
+
+  std::span<Byte> next() {
+    const std::size_t bytes = counts_.empty() ? even_bytes_ : counts_[rank_++] * element_;
+    const std::span<Byte> block = rest_.first(std::min(bytes, rest_.size()));
+    rest_ = rest_.subspan(block.size());
+    longest_ = std::max(longest_, block.size());
+    return block;
+  }
+
+  std::size_t longest() const { return longest_; }
+
+ private:
+  std::span<Byte> rest_;
+  std::size_t even_bytes_;
+  Counts counts_;
+  std::size_t element_;
+  std::size_t rank_ = 0;
+  std::size_t longest_ = 0;
+};
+
+/// Whether giving everything to everyone beats a reduce-scatter and an all-gather, which move fewer
+/// bytes but take twice the rounds.
+bool one_shot_is_faster(std::size_t bytes, int size, bool all_local) {
+  const std::size_t bytes_worth_a_round = all_local ? 16 << 10 : 64 << 10;
+  return bytes * (size - 2) <= bytes_worth_a_round;
+}
+
+/// Over the network a small message costs nearly the same whatever it holds, and a star takes
+/// 2 (size - 1) of them in place of size (size - 1). But all its bytes pass through one member.
+bool star_is_faster(std::size_t bytes, int size) {
+  return size >= 4 && bytes * (size - 2) <= 128 << 10;
+}
+
+std::uint64_t hash_message(std::uint64_t from, std::uint64_t to, std::uint64_t count) {
+  const std::array message{from, to, count};
+  return checksum(message.data(), sizeof message);
+}
+
+}  // namespace
+
+Schedule::Schedule(transport::Channel& channel, const Topology* wide)
+    : channel_(channel),
+      size_(channel.size()),
+      self_(channel.self()),
+      exchanges_{Exchange(channel), Exchange(channel)},
+      hierarchy_(wide != nullptr ? std::make_unique<Hierarchy>(channel, *wide) : nullptr),
+      scattered_(!channel.all_local() && !hierarchy_) {}
+
+void Schedule::begin(const Task& task) {
+  const Operation& operation = task.operation;
+  operation_ = &operation;
+  input_ = {static_cast<const std::byte*>(operation.input.data()), operation.input.bytes()};
+  output_ = {static_cast<std::byte*>(operation.output.data()), operation.output.bytes()};
+  signature_ = Signature::of(task, size_);
+  rounds_ = sent_ = received_ = {};
+  if (plan_relay()) return;
+  is_star_ = plan_star();
+  if (!is_star_ && !plan_tree()) plan_exchanges();
+  exchanges_[0].set_hub(hierarchy_ && has_root(operation.kind) ? operation.peer : hub);
+  rounds_[0] = exchanges_[0].rounds();
+  expect_next();
+}
+
+void Schedule::plan_exchanges() {
+  const Operation& operation = *operation_;
+  switch (operation.kind) {
+    case Kind::barrier:
+    case Kind::send:
+    case Kind::recv: plan_one_to_all(0); break;  // The sender is its channel's member 0.
+    case Kind::broadcast: plan_one_to_all(operation.peer); break;
+    case Kind::reduce:
+    case Kind::gather: plan_all_to_one(); break;
+    case Kind::all_reduce: plan_all_reduce(); break;
+    case Kind::all_gather: plan_all_gather(); break;
+    case Kind::reduce_scatter: plan_reduce_scatter(); break;
+    case Kind::scatter: plan_scatter(); break;
+    case Kind::all_to_all: operation.uneven ? plan_splits() : plan_all_to_all(); break;
+  }
+  if (reduces(operation.kind)) exchanges_[0].reduce(signature_.type, operation.op);
+}
+
+/// One round, which the hub publishes last: it holds the result, and shows that all have agreed.
+bool Schedule::plan_star() {
+  const Kind kind = operation_->kind;
+  if (!scattered_ || !has_met_ || (kind != Kind::all_reduce && kind != Kind::barrier) ||
+      !star_is_faster(input_.size(), size_)) {
+    return false;
+  }
+  const auto legs = exchanges_[0].reset();
+  if (self_ == hub) {
+    for (Exchange::Leg& leg : legs) leg.out = output_;
+    exchanges_[0].reduce(signature_.type, operation_->op);
+  }
+  legs[hub] = {input_, output_};
+  exchanges_[0].cut(Layout::common, input_.size());
+  return true;
+}
+
+bool Schedule::serve_star() {
+  if (!channel_.arrived() || !channel_.writable()) return false;
+  compare_signatures();
+  exchanges_[0].receive(0);
+  exchanges_[0].send(0, std::bit_cast<transport::Label>(signature_), Reach::full);
+  channel_.consume();
+  sent_ = received_ = rounds_;
+  return true;
+}
+
+/// A broadcast whose pieces are passed on, so that the root does not send each to everyone: along a
+/// chain if there are enough to keep all members busy, else down a binary tree.
+bool Schedule::plan_tree() {
+  if (!scattered_ || operation_->kind != Kind::broadcast) return false;
+  const std::size_t pieces = output_.size() / channel_.piece_bytes(1);
+  if (pieces < 2) return false;
+  const int fan = pieces >= static_cast<std::size_t>(size_) ? 1 : 2;
+  const auto parent = [&](int node) { return (node - 1) / fan; };
+  const auto member = [&](int node) { return (node + operation_->peer) % size_; };
+  const auto depth = [&](int node) {
+    std::uint64_t levels = 0;
+    for (; node != 0; node = parent(node)) ++levels;
+    return levels;
+  };
+
+  const int own = (self_ + size_ - operation_->peer) % size_;
+  const auto legs = exchanges_[0].reset();
+  if (own != 0) legs[member(parent(own))].in = output_;
+  for (int child = own * fan + 1; child <= own * fan + fan && child < size_; ++child) {
+    legs[member(child)].out = output_;
+  }
+  exchanges_[0].cut(Layout::common, output_.size());
+  // Whoever may publish a round has consumed the one that is a window earlier.
+  constexpr std::uint64_t lag = transport::window;
+  exchanges_[0].delay(own != 0 ? lag * (depth(own) - 1) : 0, lag * depth(own),
+                      lag * (depth(size_ - 1) - 1));
+  return true;
+}
+
+bool Schedule::plan_relay() {
+  relay_ = hierarchy_ ? hierarchy_->relay_for(operation_->kind) : nullptr;
+  if (relay_ != nullptr) rounds_[0] = relay_->plan(*operation_, signature_.type);
+  if (rounds_[0] == 0) relay_ = nullptr;
+  return relay_ != nullptr;
+}
+
+/// Takes the next turn, which ends one round and begins another.
+bool Schedule::advance_relay() {
+  const std::uint64_t turn = sent_[0];
+  if (turn > 0 && (done() || !channel_.arrived())) return false;
+  if (turn == 1) compare_signatures();
+  const bool is_last = turn == rounds_[0];
+  if (!is_last && !channel_.writable()) return false;
+  std::byte* slot = is_last ? nullptr : channel_.stage(channel_.slot_bytes());
+  relay_->turn(turn, slot, std::bit_cast<transport::Label>(signature_));
+  received_[0] = turn;
+  if (!is_last) ++sent_[0];
+  return true;
+}
+
+void Schedule::plan_all_reduce() {
+  const auto terms = exchanges_[0].reset();
+  if (one_shot_is_faster(input_.size(), size_, channel_.all_local())) {
+    for (Exchange::Leg& leg : terms) leg.out = input_;
+    terms[self_].in = output_;
+    exchanges_[0].cut(Layout::common, input_.size());
+    return;
+  }
+
+  constexpr std::size_t line = 64;
+  const std::size_t block = (input_.size() + size_ * line - 1) / (size_ * line) * line;
+  const auto results = exchanges_[1].reset();
+  Blocks inputs(input_, block);
+  Blocks outputs(output_, block);
+  for (int i = 0; i < size_; ++i) {
+    terms[i].out = inputs.next();
+    results[i].in = outputs.next();
+  }
+  terms[self_].in = results[self_].in;
+  for (Exchange::Leg& leg : results) leg.out = results[self_].in;
+  exchanges_[0].cut(Layout::personal, block);
+  exchanges_[1].cut_like(exchanges_[0]);
+  rounds_[1] = exchanges_[1].rounds();
+}
+
+void Schedule::plan_one_to_all(int root) {
+  const auto legs = exchanges_[0].reset();
+  if (self_ == root) {
+    for (Exchange::Leg& leg : legs) leg.out = input_;
+  } else {
+    legs[root].in = output_;
+  }
+  exchanges_[0].cut(Layout::common, self_ == root ? input_.size() : output_.size());
+}
+
+void Schedule::plan_all_to_one() {
+  const auto legs = exchanges_[0].reset();
+  legs[operation_->peer].out = input_;
+  if (operation_->kind == Kind::reduce) {
+    legs[self_].in = output_;
+  } else {
+    Blocks outputs(output_, input_.size());
+    for (Exchange::Leg& leg : legs) leg.in = outputs.next();
+  }
+  exchanges_[0].cut(Layout::common, input_.size());
+}
+
+void Schedule::plan_all_gather() {
+  Blocks outputs(output_, input_.size(), operation_->output_counts, size_of(signature_.type));
+  for (Exchange::Leg& leg : exchanges_[0].reset()) leg = {input_, outputs.next()};
+  exchanges_[0].cut(Layout::common, outputs.longest());
+}
+
+void Schedule::plan_reduce_scatter() {
+  const auto legs = exchanges_[0].reset();
+  Blocks inputs(input_, output_.size(), operation_->input_counts, size_of(signature_.type));
+  for (Exchange::Leg& leg : legs) leg.out = inputs.next();
+  legs[self_].in = output_;
+  exchanges_[0].cut(Layout::personal, inputs.longest(), operation_->input_counts);
+}
+
+void Schedule::plan_scatter() {
+  const auto legs = exchanges_[0].reset();
+  Blocks inputs(input_, output_.size());
+  for (Exchange::Leg& leg : legs) leg.out = inputs.next();
+  legs[operation_->peer].in = output_;
+  exchanges_[0].cut(Layout::personal, output_.size());
+}
+
+void Schedule::plan_all_to_all() {
+  const std::size_t block = input_.size() / size_;
+  Blocks inputs(input_, block);
+  Blocks outputs(output_, block);
+  for (Exchange::Leg& leg : exchanges_[0].reset()) leg = {inputs.next(), outputs.next()};
+  exchanges_[0].cut(Layout::personal, block);
+}
+
+void Schedule::plan_splits() {
+  const Counts sends = operation_->input_counts;
+  const Counts expects = operation_->output_counts;
+  const std::uint64_t longest = *std::max_element(sends.begin(), sends.end());
+  std::uint64_t balance = 0;
+  for (int i = 0; i < size_; ++i) {
+    balance += hash_message(self_, i, sends[i]) - hash_message(i, self_, expects[i]);
+  }
+  splits_.resize(2 * sends.size());
+  const auto legs = exchanges_[0].reset();
+  for (int i = 0; i < size_; ++i) {
+    splits_[i] = {sends[i], expects[i], longest, balance};
+    legs[i] = {std::as_bytes(std::span(&splits_[i], 1)),
+               std::as_writable_bytes(std::span(&splits_[size_ + i], 1))};
+  }
+  exchanges_[0].cut(Layout::personal, sizeof(Split));
+  awaits_splits_ = true;
+}
+
+void Schedule::compare_splits() const {
+  const auto unequal = [&](int from, std::uint64_t sends, int to, std::uint64_t expects) {
+    return Disagreement(
+        fmt::format("in all_to_all, rank {} sends {} {} to rank {}, which expects {}", from, sends,
+                    to_string(signature_.type), to, expects));
+  };
+  std::uint64_t balance = 0;
+  for (int i = 0; i < size_; ++i) {
+    const Split& ours = splits_[i];
+    const Split& theirs = splits_[size_ + i];
+    if (ours.sends != theirs.expects) throw unequal(self_, ours.sends, i, theirs.expects);
+    if (theirs.sends != ours.expects) throw unequal(i, theirs.sends, self_, ours.expects);
+    balance += theirs.balance;
+  }
+  if (balance == 0) return;
+  throw Disagreement("in all_to_all, one of the other ranks expects more or less than it is sent");
+}
+
+void Schedule::plan_uneven_all_to_all() {
+  const std::size_t element = size_of(signature_.type);
+  Blocks inputs(input_, 0, operation_->input_counts, element);
+  Blocks outputs(output_, 0, operation_->output_counts, element);
+  for (Exchange::Leg& leg : exchanges_[1].reset()) leg = {inputs.next(), outputs.next()};
+  std::uint64_t longest = 0;
+  for (int i = 0; i < size_; ++i) longest = std::max(longest, splits_[size_ + i].longest);
+  exchanges_[1].cut(Layout::personal, longest * element);
+  rounds_[1] = exchanges_[1].rounds();
+}
+
+/// Which exchange the next round is of. The first stays a window ahead, so that a round of the
+/// second never has to wait for the one that it feeds on.
+int Schedule::next(const Cursor& cursor) const noexcept {
+  const bool far_ahead = cursor[1] < rounds_[1] && cursor[0] >= cursor[1] + transport::window;
+  return cursor[0] == rounds_[0] || far_ahead ? 1 : 0;
+}
+
+/// The first round is full, so that all compare signatures, unless the hub of a star does it for
+/// them. In a wide group a Tree has, so members that deal only with a root need hear no other.
+Reach Schedule::reach(const Cursor& cursor) const noexcept {
+  if (is_star_ && self_ != hub) return Reach::hub;
+  if (total(cursor) % transport::full_round_period != 0) return Reach::needed;
+  const bool is_spoke = hierarchy_ && has_root(operation_->kind) && operation_->peer != self_;
+  return is_spoke ? Reach::hub : Reach::full;
+}
+
+void Schedule::expect_next() noexcept {
+  if (channel_.all_local() || done()) return;
+  const int which = next(received_);
+  exchanges_[which].expect(received_[which], reach(received_));
+}
+
+bool Schedule::send() {
+  if (relay_ != nullptr) return !has_sent() && advance_relay();
+  if (total(sent_) == total(rounds_)) return false;
+  if (is_star_ && self_ == hub) return serve_star();
+  const int which = next(sent_);
+  if (which == 1 && received_[0] <= sent_[1] && received_[0] < rounds_[0]) return false;
+  if (!channel_.writable()) return false;
+  exchanges_[which].send(sent_[which], std::bit_cast<transport::Label>(signature_), reach(sent_));
+  ++sent_[which];
+  return true;
+}
+
+bool Schedule::receive() {
+  if (relay_ != nullptr) return has_sent() && advance_relay();
+  if (total(received_) == total(sent_)) return false;
+  if (scattered_) {
+    if (const auto objection = channel_.objection()) {
+      throw disagreement(objection->member, objection->label);
+    }
+  }
+  if (!channel_.arrived()) return false;
+  if (received_[0] == 0) compare_signatures();
+  const int which = next(received_);
+  exchanges_[which].receive(received_[which]++);
+  channel_.consume();
+  if (std::exchange(awaits_splits_, false)) {
+    compare_splits();
+    plan_uneven_all_to_all();
+  }
+  expect_next();
+  return true;
+}
+
+void Schedule::receive_from(int member) {
+  if (relay_ != nullptr) return;
+  while (receive()) continue;
+  // In the first round, the members have yet to be seen to agree.
+  if (received_[0] == 0 || total(received_) == total(sent_)) return;
+  const int which = next(received_);
+  exchanges_[which].receive(received_[which], member);
+}
+
+bool Schedule::done() const noexcept { return total(received_) == total(rounds_); }
+
+void Schedule::compare_signatures() {
+  const auto differs = [&](int member) {
+    return member != self_ && !channel_.is_excused(member) &&
+           std::bit_cast<Signature>(channel_.label(member)) != signature_;
+  };
+  for (int odd = 0; odd < size_; ++odd) {
+    if (!differs(odd)) continue;
+    // Those that have begun a star send nothing to the others, who could wait for ever.
+    for (int i = 1; self_ == hub && scattered_ && has_met_ && i < size_; ++i) {
+      using Objection = transport::Channel::Objection;
+      channel_.object(i, differs(i) ? Objection{hub, std::bit_cast<transport::Label>(signature_)}
+                                    : Objection{odd, channel_.label(odd)});
+    }
+    throw disagreement(odd, channel_.label(odd));
+  }
+  has_met_ = true;
+}
+
+Disagreement Schedule::disagreement(int member, const transport::Label& label) const {
+  const auto theirs = std::bit_cast<Signature>(label);
+  const Signature& first = member < self_ ? theirs : signature_;
+  const Signature& second = member < self_ ? signature_ : theirs;
+  if (is_point_to_point(operation_->kind)) {
+    const std::string_view send = to_string(Kind::send);
+    return Disagreement(fmt::format("world rank {} called {}, but world rank {} called recv{}",
+                                    channel_.entry(0), to_string(first), channel_.entry(1),
+                                    to_string(second).substr(send.size())));
+  }
+  return Disagreement::between(self_, signature_, member, theirs);
+}
+
+}  // namespace regroup::collective

@@ -1,0 +1,166 @@
+#include "src/collective/host/task_queue.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace regroup::collective {
+namespace {
+
+void pack(Bundle& bundle) {
+  std::byte* at = bundle.packed.data();
+  for (const Operation& part : bundle.parts) {
+    at = std::copy_n(static_cast<const std::byte*>(part.input.data()), part.input.bytes(), at);
+  }
+}
+
+void unpack(const Bundle& bundle) {
+  const std::byte* at = bundle.packed.data();
+  for (const Operation& part : bundle.parts) {
+    std::copy_n(at, part.output.bytes(), static_cast<std::byte*>(part.output.data()));
+    at += part.output.bytes();
+  }
+}
+
+}  // namespace
+
+TaskQueue::TaskQueue(transport::Fabric& fabric, Spec spec, bool pauses_midway)
+    : fabric_(fabric), spec_(std::move(spec)), pauses_midway_(pauses_midway) {}
+
+void TaskQueue::push(Task& task) noexcept {
+  ++pushed_;
+  task.next = nullptr;
+  (head_ == nullptr ? head_ : tail_->next) = &task;
+  tail_ = &task;
+}
+
+Task& TaskQueue::pop() noexcept {
+  ++finished_;
+  state_ = State::fresh;
+  started_at_.reset();
+  stalled_at_.reset();
+  return *std::exchange(head_, head_->next);
+}
+
+/// pop() ends the running state, so the buffers of a task that has failed are left alone.
+void TaskQueue::read(int member) noexcept {
+  if (state_ != State::running || is_in_tree_ || failure_) return;
+  stalled_at_.reset();
+  try {
+    schedule_->receive_from(member);
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+TaskQueue::Step TaskQueue::advance() {
+  if (failure_) std::rethrow_exception(failure_);
+  if (state_ == State::paused) return Step::stalled;
+  const bool fresh = state_ == State::fresh;
+  if (fresh) begin();
+  const Step step = is_in_tree_ ? climb() : schedule_ ? exchange() : copy();
+  if (step == Step::stalled) return fresh ? Step::moved : step;
+  stalled_at_.reset();
+  if (step == Step::midway) state_ = State::paused;
+  if (step == Step::finished && head_->bundle != nullptr) unpack(*head_->bundle);
+  return step;
+}
+
+void TaskQueue::begin() {
+  if (!topology_ && fabric_.network() != nullptr) topology_.emplace(fabric_, spec_.entries);
+  if (!tree_ && topology_ && topology_->is_wide()) {
+    tree_.emplace(fabric_, spec_.key.group, spec_.entries, spec_.membership, *topology_);
+  }
+  if (head_->bundle != nullptr) pack(*head_->bundle);
+  is_in_tree_ = tree_.has_value();
+  if (tree_) {
+    tree_->begin(*head_);
+  } else if (spec_.entries.size() > 1) {
+    begin_schedule();
+  }
+  copied_ = 0;
+  state_ = pauses_midway_ ? State::before_midway : State::running;
+}
+
+void TaskQueue::begin_schedule() {
+  if (!schedule_) {
+    schedule_.emplace(channel_.emplace(fabric_, spec_.key, spec_.entries, spec_.membership,
+                                       static_cast<Consumer&>(*this)),
+                      tree_ ? &topology_.value() : nullptr);
+  }
+  schedule_->begin(*head_);
+}
+
+TaskQueue::Step TaskQueue::climb() {
+  Tree& tree = tree_.value();
+  if (state_ == State::before_midway && tree.carries_operation() && tree.has_sent()) {
+    return tree.flushed() ? Step::midway : Step::stalled;
+  }
+  const bool moved = tree.send() || tree.receive();
+  if (!tree.done() || !tree.flushed()) return moved ? Step::moved : Step::stalled;
+  if (tree.carries_operation()) return Step::finished;
+  begin_schedule();
+  is_in_tree_ = false;
+  return Step::moved;
+}
+
+TaskQueue::Step TaskQueue::exchange() {
+  if (state_ == State::before_midway) {
+    if (!schedule_->has_sent()) return schedule_->send() ? Step::moved : Step::stalled;
+    return channel_->flushed() ? Step::midway : Step::stalled;
+  }
+  // Over the network it goes as far as it can, so that the next poll's messages find their rounds
+  // ready and need no copy. Nothing arrives meanwhile, so a full round ends the loop.
+  const auto take_round = [&] {
+    const bool sent = schedule_->send();
+    return schedule_->receive() || sent;
+  };
+  const bool moved = take_round();
+  while (moved && !channel_->all_local() && take_round()) continue;
+  if (schedule_->done() && channel_->flushed()) return Step::finished;
+  return moved ? Step::moved : Step::stalled;
+}
+
+/// Alone, every operation copies its input to its output. In steps, to keep an eye on the latch.
+TaskQueue::Step TaskQueue::copy() {
+  if (state_ == State::before_midway) return Step::midway;
+  constexpr std::size_t step_bytes = std::size_t{4} << 20;
+  const Operation& operation = head_->operation;
+  const std::size_t bytes = std::min(operation.input.bytes() - copied_, step_bytes);
+  if (bytes == 0 || operation.input.data() == operation.output.data()) return Step::finished;
+  std::memcpy(static_cast<std::byte*>(operation.output.data()) + copied_,
+              static_cast<const std::byte*>(operation.input.data()) + copied_, bytes);
+  copied_ += bytes;
+  return copied_ == operation.input.bytes() ? Step::finished : Step::moved;
+}
+
+std::vector<int> TaskQueue::awaited() const {
+  if (state_ == State::fresh || state_ == State::paused) return {};
+  if (is_in_tree_) return tree_.value().awaited();
+  return channel_ ? channel_->awaited() : std::vector<int>();
+}
+
+Stall::Wait TaskQueue::wait(Clock::time_point now) const {
+  const Signature signature = Signature::of(*head_, static_cast<int>(spec_.entries.size()));
+  Stall::Wait wait{.channel = {key().group, key().from, key().to},
+                   .sequence = sequence(),
+                   .group = group(),
+                   .call = describe(signature, head_->operation.kind),
+                   .waited = now - started_at_.value_or(now),
+                   .blocks = false};
+  for (const int entry : awaited()) {
+    if (wait.awaited.size() < Stall::Wait::most_awaited) {
+      wait.awaited.push_back(fabric_.member(entry));
+    }
+  }
+  for (const Task* task = head_; task != nullptr; task = task->next) {
+    wait.blocks = wait.blocks || task->outcome->waiter != std::thread::id();
+  }
+  return wait;
+}
+
+void TaskQueue::note_time(Clock::time_point now) noexcept {
+  if (!started_at_) started_at_ = now;
+  if (!stalled_at_) stalled_at_ = now;
+}
+
+}  // namespace regroup::collective

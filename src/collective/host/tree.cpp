@@ -1,0 +1,303 @@
+#include "src/collective/host/tree.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "src/kernels/reduce.hpp"
+
+namespace regroup::collective {
+namespace {
+
+using transport::Channel;
+using transport::Label;
+
+constexpr int fan_out = 8;
+
+/// Past this, the work is better shared among all members than left to the leaders.
+constexpr std::size_t most_combined_bytes = 64 << 10;
+
+/// Stands in a ChannelKey for sender and receiver. The edges can share one key, since each has
+/// another peer.
+constexpr int tree_end = -2;
+
+/// No signature has these bits.
+constexpr Label dissent_label{UINT64_MAX, UINT64_MAX, UINT64_MAX};
+
+bool is_integer(DataType type) {
+  return type == DataType::int8 || type == DataType::uint8 || type == DataType::int32 ||
+         type == DataType::int64;
+}
+
+}  // namespace
+
+Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
+           std::uint32_t membership, const Topology& topology)
+    : topology_(topology),
+      neighbours_(topology.members[topology.machine_of[topology.self]]),
+      is_leader_(neighbours_.front() == topology.self) {
+  const auto open = [&](std::optional<Channel>& channel, std::vector<int> members) {
+    for (int& member : members) member = entries[member];
+    channel.emplace(fabric, transport::ChannelKey{group, tree_end, tree_end}, members, membership,
+                    static_cast<Consumer&>(*this));
+  };
+  if (neighbours_.size() > 1) open(local_, neighbours_);
+  if (!is_leader_) return;
+
+  // An edge's channel has the parent first.
+  const auto leader = [&](int machine) { return topology.members[machine].front(); };
+  const auto branch = [](Subtree tree, int index) {
+    const int rest = tree.end - tree.first - 1;
+    return Subtree{tree.first + 1 + rest * index / fan_out,
+                   tree.first + 1 + rest * (index + 1) / fan_out};
+  };
+  const int machine = topology.machine_of[topology.self];
+  Subtree own{0, topology.machines()};
+  while (own.first != machine) {
+    int index = 0;
+    while (branch(own, index).end <= machine) ++index;
+    const Subtree above = std::exchange(own, branch(own, index));
+    if (own.first == machine) open(parent_, {leader(above.first), topology.self});
+  }
+  for (int index = 0; index < fan_out; ++index) {
+    const Subtree below = branch(own, index);
+    if (below.first == below.end) continue;
+    Child& child = children_.emplace_back();
+    child.subtree = below;
+    open(child.channel, {topology.self, leader(below.first)});
+  }
+}
+
+void Tree::begin(const Task& task) {
+  const Operation& operation = task.operation;
+  operation_ = &operation;
+  signature_ = Signature::of(task, topology_.size());
+  phase_ = Phase::up;
+  dissent_.reset();
+
+  const bool is_reduction = reduces(operation.kind);
+  result_bytes_ = operation.input.bytes();
+  mode_ = Mode::combine;
+  if (operation.kind == Kind::barrier ||
+      (is_reduction && is_integer(signature_.type) && operation.op != ReduceOp::avg &&
+       result_bytes_ <= most_combined_bytes)) {
+    return;
+  }
+  mode_ = Mode::gather;
+  const std::size_t all_terms = term_bytes({0, topology_.machines()});
+  if (!is_reduction) result_bytes_ = all_terms;
+  if (operation.kind != Kind::all_to_all && all_terms <= transport::max_piece_bytes) return;
+  mode_ = Mode::agree;
+  result_bytes_ = 0;
+}
+
+std::size_t Tree::term_bytes(int member) const noexcept {
+  if (mode_ == Mode::agree) return 0;
+  const Operation& operation = *operation_;
+  const std::size_t element = size_of(signature_.type);
+  switch (operation.kind) {
+    case Kind::broadcast: return member == operation.peer ? signature_.count * element : 0;
+    case Kind::scatter:
+      return member == operation.peer ? signature_.count * element * topology_.size() : 0;
+    case Kind::all_gather:
+      return operation.uneven ? operation.output_counts[member] * element : operation.input.bytes();
+    default: return operation.input.bytes();
+  }
+}
+
+/// What its leader sends up.
+std::size_t Tree::term_bytes(Subtree subtree) const noexcept {
+  if (mode_ != Mode::gather) return result_bytes_;
+  std::size_t bytes = 0;
+  for (int machine = subtree.first; machine < subtree.end; ++machine) {
+    for (const int member : topology_.members[machine]) bytes += term_bytes(member);
+  }
+  return bytes;
+}
+
+Label Tree::label() const noexcept {
+  return dissent_ ? dissent_label : std::bit_cast<Label>(signature_);
+}
+
+ConstBytes Tree::or_dissent(ConstBytes payload) const noexcept {
+  return dissent_ ? std::as_bytes(std::span(&*dissent_, 1)) : payload;
+}
+
+void Tree::publish(Channel& edge, ConstBytes payload) const {
+  const std::array<Channel::Slice, 2> slices{{{payload}, {payload}}};
+  edge.publish(label(), slices);
+}
+
+void Tree::publish_locally(ConstBytes payload) {
+  Channel& local = local_.value();
+  if (!payload.empty()) {
+    const std::size_t offset = Channel::payload_offset(payload.size());
+    std::memcpy(local.stage(offset + payload.size()) + offset, payload.data(), payload.size());
+  }
+  local.publish(label(), {});
+}
+
+// Up.
+
+bool Tree::send() {
+  if (phase_ != Phase::up) return false;
+  if (is_leader_ ? !has_all_terms() : !local_.value().writable()) return false;
+  phase_ = Phase::down;
+  if (!is_leader_) {
+    const auto* own = static_cast<const std::byte*>(operation_->input.data());
+    publish_locally({own, term_bytes(topology_.self)});
+    return true;
+  }
+  collect();
+  if (parent_) {
+    publish(*parent_, or_dissent(collected_));
+  } else {
+    if (!dissent_) finish_at_root();
+    pass_down(result_);
+  }
+  return true;
+}
+
+/// It asks every channel, so that each knows whom it awaits.
+bool Tree::has_all_terms() {
+  bool has_all = !parent_ || parent_->writable();
+  const auto ask = [&](Channel& channel) {
+    has_all = channel.writable() && channel.arrived() && has_all;
+  };
+  if (local_) ask(*local_);
+  for (Child& child : children_) ask(child.channel.value());
+  return has_all;
+}
+
+void Tree::compare(int member, const Label& label, const std::byte* payload) {
+  if (dissent_) return;
+  if (label == dissent_label) {
+    std::memcpy(static_cast<void*>(&dissent_.emplace(Dissent{})), payload, sizeof(Dissent));
+  } else if (const auto theirs = std::bit_cast<Signature>(label); theirs != signature_) {
+    dissent_ = {{topology_.self, member}, {signature_, theirs}};
+  }
+}
+
+/// Combines the terms of this member's subtree, or lines them up machine by machine.
+void Tree::collect() {
+  for (int i = 1; i < std::ssize(neighbours_); ++i) {
+    compare(neighbours_[i], local_.value().label(i), nullptr);
+  }
+  for (const Child& child : children_) {
+    const Channel& edge = child.channel.value();
+    compare(topology_.members[child.subtree.first].front(), edge.label(1), edge.payload(1, 0));
+  }
+  terms_.clear();
+  collected_.clear();
+  if (dissent_) return;
+
+  const auto add = [&](const void* term, std::size_t bytes) {
+    const auto* start = static_cast<const std::byte*>(term);
+    if (mode_ == Mode::combine) return terms_.push_back(term);
+    collected_.insert(collected_.end(), start, start + bytes);
+  };
+  add(operation_->input.data(), term_bytes(topology_.self));
+  for (int i = 1; i < std::ssize(neighbours_); ++i) {
+    const std::size_t bytes = term_bytes(neighbours_[i]);
+    add(local_.value().payload(i, Channel::payload_offset(bytes)), bytes);
+  }
+  for (const Child& child : children_) {
+    add(child.channel.value().payload(1, 0), term_bytes(child.subtree));
+  }
+  if (mode_ != Mode::combine || result_bytes_ == 0) return;
+  collected_.resize(result_bytes_);
+  kernels::reduce(terms_, collected_.data(), operation_->input.count(), signature_.type,
+                  operation_->op);
+}
+
+void Tree::finish_at_root() {
+  if (mode_ != Mode::gather || result_bytes_ == 0) return result_.swap(collected_);
+  terms_.resize(topology_.size());
+  const std::byte* next = collected_.data();
+  for (const std::vector<int>& machine : topology_.members) {
+    for (const int member : machine)
+      terms_[member] = std::exchange(next, next + term_bytes(member));
+  }
+  result_.resize(result_bytes_);
+  if (reduces(operation_->kind)) {
+    return kernels::reduce(terms_, result_.data(), operation_->input.count(), signature_.type,
+                           operation_->op);
+  }
+  std::byte* place = result_.data();
+  for (int member = 0; member < topology_.size(); ++member) {
+    place = std::copy_n(static_cast<const std::byte*>(terms_[member]), term_bytes(member), place);
+  }
+}
+
+// Down.
+
+bool Tree::receive() {
+  if (phase_ != Phase::down) return false;
+  if (is_leader_ && !parent_) {
+    deliver(result_);
+    return true;
+  }
+  Channel& above = is_leader_ ? *parent_ : local_.value();
+  if (!above.arrived()) return false;
+  const bool is_dissent = above.label(0) == dissent_label;
+  const std::size_t bytes = is_dissent ? sizeof(Dissent) : result_bytes_;
+  const ConstBytes result{above.payload(0, Channel::payload_offset(bytes)), bytes};
+  dissent_.reset();  // All tell of the one that the root has chosen.
+  if (is_dissent) compare(0, dissent_label, result.data());
+  if (is_leader_) pass_down(result);
+  deliver(result);
+  above.consume();
+  return true;
+}
+
+void Tree::pass_down(ConstBytes result) {
+  for (Child& child : children_) {
+    publish(child.channel.value(), or_dissent(result));
+    child.channel->consume();
+  }
+  if (!local_) return;
+  publish_locally(or_dissent(result));
+  local_->consume();
+}
+
+void Tree::deliver(ConstBytes result) {
+  if (dissent_) {
+    const auto& [members, signatures] = *dissent_;
+    throw Disagreement::between(members[0], signatures[0], members[1], signatures[1]);
+  }
+  phase_ = Phase::done;
+  const Operation& operation = *operation_;
+  const bool is_source = operation.kind == Kind::broadcast && operation.peer == topology_.self;
+  if (mode_ == Mode::agree || is_source || operation.output.bytes() == 0) return;
+  std::size_t offset = 0;
+  if (operation.kind == Kind::scatter || operation.kind == Kind::reduce_scatter) {
+    const Counts before = operation.input_counts.first(operation.uneven ? topology_.self : 0);
+    offset = operation.uneven ? std::reduce(before.begin(), before.end()) * size_of(signature_.type)
+                              : topology_.self * operation.output.bytes();
+  }
+  std::memcpy(operation.output.data(), result.data() + offset, operation.output.bytes());
+}
+
+template <class Visit>
+void Tree::for_each_channel(Visit visit) const {
+  if (local_) visit(*local_);
+  if (parent_) visit(*parent_);
+  for (const Child& child : children_) visit(child.channel.value());
+}
+
+bool Tree::flushed() const {
+  bool is_flushed = true;
+  for_each_channel([&](const Channel& channel) { is_flushed = channel.flushed() && is_flushed; });
+  return is_flushed;
+}
+
+std::vector<int> Tree::awaited() const {
+  std::vector<int> entries;
+  for_each_channel([&](const Channel& channel) {
+    std::ranges::copy(channel.awaited(), std::back_inserter(entries));
+  });
+  return entries;
+}
+
+}  // namespace regroup::collective

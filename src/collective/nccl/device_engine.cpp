@@ -1,0 +1,337 @@
+#include "src/collective/nccl/device_engine.hpp"
+
+#include <algorithm>
+
+#include "src/base/log.hpp"
+#include "src/base/posix.hpp"
+#include "src/base/units.hpp"
+#include "src/device/backoff.hpp"
+#include "src/device/memory.hpp"
+
+namespace regroup::collective {
+namespace {
+
+using namespace std::chrono_literals;
+using Reason = Terminated::Reason;
+using State = Ticket::State;
+
+constexpr Duration poll_interval = 5ms;
+
+/// An abort can hang on a frozen neighbour, which takes one heartbeat timeout to be found and
+/// killed; the abort's own time comes after that. But after a timeout the coordinator waits only
+/// one for this member's report.
+Duration abort_limit(Duration heartbeat_timeout, const Fault& fault) {
+  return fault.cause == Cause::timeout ? heartbeat_timeout * 3 / 4 : heartbeat_timeout * 2;
+}
+
+}  // namespace
+
+DeviceEngine::DeviceEngine(std::shared_ptr<Engine> host, FaultLatch& latch,
+                           CommContext::Settings settings)
+    : host_(std::move(host)), latch_(latch), settings_(std::move(settings)) {}
+
+bool DeviceEngine::idle() const {
+  const auto is_finished = [](const auto& ticket) { return ticket->state == State::finished; };
+  if (!checker_.idle()) return false;
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(tickets_, is_finished);
+}
+
+void DeviceEngine::install(Generation generation) {
+  const std::lock_guard lock(mutex_);
+  generation_ = generation;
+  if (phase_ == Phase::stopped) phase_ = Phase::running;
+}
+
+void DeviceEngine::quiesce() {
+  if (!used_) return;
+  std::unique_lock lock(mutex_);
+  if (phase_ == Phase::running) phase_ = Phase::stopping;
+  changed_.notify_all();
+  changed_.wait(lock, [&] { return phase_ != Phase::stopping; });
+  lock.unlock();
+  checker_.clear();
+}
+
+void DeviceEngine::close() {
+  quiesce();
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  changed_.notify_all();
+  if (guard_.joinable()) guard_.join();
+  if (watcher_.joinable()) hung() ? watcher_.detach() : watcher_.join();
+}
+
+void DeviceEngine::drain() {
+  if (!used_) return;
+  for (const device::Backoff backoff;; backoff.pause()) {
+    std::shared_ptr<Ticket> pending;
+    bool agreed = false;
+    absorb(
+        [&] {
+          agreed = checker_.advance();
+          pending = reap();
+        },
+        generation_);
+    if (halting())
+      pending ? throw_failure(pending->group, pending->operation) : throw_failure({}, {});
+    if (agreed && !pending) return;
+  }
+}
+
+void DeviceEngine::prepare(const Ticket& ticket, const std::function<void()>& check) {
+  absorb(check, generation_);
+  if (latch_.tripped()) throw_failure(ticket.group, ticket.operation);
+}
+
+void DeviceEngine::run(const std::shared_ptr<Ticket>& ticket, const std::function<void()>& launch) {
+  enter(ticket);
+  try {
+    absorb(
+        [&] {
+          launch();
+          ticket->event.emplace(ticket->stream);
+          ticket->state = State::launched;
+        },
+        generation_);
+  } catch (...) {
+    // Peers may have seen half of it.
+    raise(Cause::device, fmt::format("{} could not be launched", ticket->operation), generation_);
+    leave();
+    throw;
+  }
+  leave();
+  if (ticket->state == State::launching) throw_failure(ticket->group, ticket->operation);
+}
+
+void DeviceEngine::enter(const std::shared_ptr<Ticket>& ticket) {
+  std::unique_lock lock(mutex_);
+  if (phase_ != Phase::running || ticket->generation != generation_) {
+    lock.unlock();
+    if (phase_ == Phase::hung) end(Reason::failed, "NCCL's abort has hung, so the device is lost");
+    throw_failure(ticket->group, ticket->operation);
+  }
+  if (!guard_.joinable()) guard_ = start_thread("regroup-guard", [this] { run_guard(); });
+  used_ = true;
+  if (!watcher_.joinable()) {
+    watcher_ = start_thread("regroup-device", [self = shared_from_this()] { self->run_watcher(); });
+  }
+  tickets_.push_back(ticket);
+  ++launching_;
+}
+
+void DeviceEngine::leave() {
+  const std::lock_guard lock(mutex_);
+  if (--launching_ == 0 && phase_ != Phase::running) changed_.notify_all();
+}
+
+std::shared_ptr<device::Communicator> DeviceEngine::make_communicator() {
+  const std::lock_guard lock(mutex_);
+  if (phase_ != Phase::running) throw Halted();
+  return communicators_.emplace_back(std::make_shared<device::Communicator>());
+}
+
+void DeviceEngine::await(device::Communicator& communicator) const try {
+  for (const device::Backoff backoff; !communicator.ready(); backoff.pause()) {
+    if (halting()) throw Halted();
+  }
+} catch (...) {
+  // Unwinding frees buffers in stream order, so no launch may reach the stream afterwards.
+  for (const device::Backoff backoff; communicator.is_launching() && !hung();) backoff.pause();
+  throw;
+}
+
+void DeviceEngine::wait(Ticket& ticket) {
+  for (const device::Backoff backoff; !done(ticket);) backoff.pause();
+  if (ticket.state == State::finished) return;
+  std::unique_lock lock(mutex_);
+  if (closed_ || !ticket.fault || latch_.ending()) {
+    lock.unlock();
+    throw_failure(ticket.group, ticket.operation);
+  }
+  Fault seen = *ticket.fault;
+  seen.group = ticket.group;
+  seen.operation = ticket.operation;
+  throw StepAborted(std::move(seen));
+}
+
+bool DeviceEngine::done(Ticket& ticket) {
+  const auto has_failed = [&] {
+    const std::lock_guard lock(mutex_);
+    return ticket.fault != nullptr || halting();
+  };
+  if (ticket.state == State::finished || has_failed()) return true;
+  absorb([&] { check(ticket); }, generation_);
+  return ticket.state == State::finished;
+}
+
+/// An aborted kernel ends as if it had succeeded, so an event counts only if no abort has begun by
+/// the time that it is seen.
+void DeviceEngine::check(Ticket& ticket) {
+  if (ticket.state != State::launched || !ticket.event->has_happened()) return;
+  const std::lock_guard lock(mutex_);
+  if (phase_ == Phase::running && !ticket.fault) ticket.state = State::finished;
+}
+
+/// Forgets the tickets that have finished, and returns the oldest that has not.
+std::shared_ptr<Ticket> DeviceEngine::reap() {
+  for (std::shared_ptr<Ticket> checked;;) {
+    std::unique_lock lock(mutex_);
+    while (!tickets_.empty() && tickets_.front()->state == State::finished) tickets_.pop_front();
+    if (tickets_.empty()) return nullptr;
+    if (tickets_.front() == checked) return checked;
+    checked = tickets_.front();
+    lock.unlock();
+    check(*checked);
+  }
+}
+
+/// Turns what goes wrong in `work` into a state of the latch.
+void DeviceEngine::absorb(const std::function<void()>& work, Generation generation) {
+  using Failure = device::NcclError::Kind;
+  try {
+    work();
+  } catch (const Halted&) {
+    return;
+  } catch (const StepAborted&) {
+    return;  // From the host path, which has seen to the latch.
+  } catch (const Terminated&) {
+    return;
+  } catch (const Disagreement& error) {
+    end(Reason::mismatch, error.what());
+  } catch (const device::Error& error) {
+    lose(error.finding());
+  } catch (const device::NcclError& error) {
+    if (phase_ != Phase::running) return;  // Our own abort.
+    if (const auto loss = device::runtime::probe()) return lose(*loss);
+    if (error.kind() == Failure::refusal) return end(Reason::failed, error.what());
+    raise(error.kind() == Failure::link ? Cause::link : Cause::device, error.what(), generation);
+  }
+}
+
+/// NCCL does not say which peer is at fault, so nobody is named.
+void DeviceEngine::raise(Cause cause, std::string evidence, Generation generation) {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) latch_.raise({cause, generation, MemberId::none, -1, std::move(evidence)});
+}
+
+void DeviceEngine::end(Reason reason, const std::string& message) {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) latch_.end(Terminated(reason, message));
+}
+
+void DeviceEngine::lose(const device::Finding& finding) {
+  end(Reason::failed, "the device has failed: " + finding.evidence);
+}
+
+void DeviceEngine::throw_failure(std::string_view group, std::string_view operation) {
+  const auto lock = host_->lock();
+  host_->check(group, operation);
+  // Another thread has been through a whole recovery meanwhile.
+  throw StepAborted({Cause::membership, generation_, MemberId::none, -1, "the group was rebuilt",
+                     std::string(group), std::string(operation)});
+}
+
+void DeviceEngine::run_watcher() {
+  std::unique_lock lock(mutex_);
+  while (!changed_.wait_for(lock, poll_interval, [&] { return closed_; })) {
+    if (halting()) continue;
+    const Communicators communicators = communicators_;
+    const Generation generation = generation_;
+    watching_ = true;
+    lock.unlock();
+    try {
+      absorb([&] { watch(communicators); }, generation);
+    } catch (const std::exception& error) {
+      end(Reason::failed, fmt::format("cannot watch the device: {}", error.what()));
+    }
+    lock.lock();
+    watching_ = false;
+    if (phase_ != Phase::running) changed_.notify_all();
+  }
+}
+
+void DeviceEngine::watch(const Communicators& communicators) {
+  if (const auto loss = device::runtime::loss()) throw device::Error(*loss);
+  checker_.advance();
+  for (const auto& communicator : communicators) communicator->ready();
+  reap();
+}
+
+void DeviceEngine::run_guard() {
+  std::unique_lock lock(mutex_);
+  while (!closed_) {
+    if (phase_ == Phase::running) check_deadline();
+    if (phase_ == Phase::running && latch_.tripped() && !communicators_.empty()) {
+      phase_ = Phase::stopping;
+    }
+    if (phase_ == Phase::stopping) stop(lock);
+    changed_.wait_for(lock, poll_interval);
+  }
+}
+
+void DeviceEngine::check_deadline() {
+  const auto oldest = std::ranges::find_if(
+      tickets_, [](const auto& ticket) { return ticket->state != State::finished; });
+  if (oldest == tickets_.end()) return;
+  const Ticket& ticket = **oldest;
+  const auto deadline = std::max(ticket.began + settings_.op_timeout, host_->extended_deadline());
+  if (Clock::now() < deadline) return;
+  latch_.raise(
+      {Cause::timeout, generation_, MemberId::none, -1,
+       fmt::format("{} on group {} was unfinished on the device after {}", ticket.operation,
+                   ticket.group, format_duration(settings_.op_timeout))});
+}
+
+/// Ends in `stopped` once nothing of this generation is left in NCCL or on a stream, else `hung`.
+void DeviceEngine::stop(std::unique_lock<std::mutex>& lock) {
+  const auto fault = std::make_shared<const Fault>(latch_.fault().value_or(
+      Fault{Cause::membership, generation_, MemberId::none, -1, "the group is being rebuilt"}));
+  std::erase_if(tickets_, [](const auto& ticket) { return ticket->state == State::finished; });
+  for (const auto& ticket : tickets_) ticket->fault = fault;
+
+  aborting_ = true;
+  start_thread("regroup-abort", [self = shared_from_this(),
+                                 all = std::exchange(communicators_, {})] {
+    self->abort_all(all);
+  }).detach();
+  const Duration limit = abort_limit(settings_.heartbeat_timeout, *fault);
+  if (changed_.wait_for(lock, limit, [&] { return !aborting_ && !watching_; })) {
+    phase_ = Phase::stopped;
+  } else {
+    log::error("NCCL's abort has not returned in {}", format_duration(limit));
+    std::vector<CudaStream> stuck;
+    for (const auto& ticket : tickets_) stuck.push_back(ticket->stream);
+    device::abandon(stuck);
+    phase_ = Phase::hung;
+  }
+  tickets_.clear();
+  changed_.notify_all();
+}
+
+void DeviceEngine::abort_all(const Communicators& communicators) {
+  device::Communicator::abort(communicators);
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return launching_ == 0; });
+  const auto tickets = tickets_;
+  lock.unlock();
+  // Our own copies and kernels may lie behind NCCL's.
+  absorb(
+      [&] {
+        for (const auto& ticket : tickets) {
+          if (!ticket->event) continue;
+          for (const device::Backoff backoff;
+               phase_ != Phase::hung && !ticket->event->has_happened();) {
+            backoff.pause();
+          }
+        }
+      },
+      generation_);
+  lock.lock();
+  aborting_ = false;
+  changed_.notify_all();
+}
+
+}  // namespace regroup::collective

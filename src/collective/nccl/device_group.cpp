@@ -1,0 +1,175 @@
+#include "src/collective/nccl/device_group.hpp"
+
+#include <algorithm>
+
+#include "src/base/check.hpp"
+#include "src/collective/group_state.hpp"
+#include "src/device/kernels.hpp"
+
+namespace regroup::collective {
+namespace {
+
+using device::Communicator;
+
+ConstBuffer payload(const Operation& message) {
+  return message.kind == Kind::send ? message.input : ConstBuffer(message.output);
+}
+
+/// A wrong pointer would cost the process its context, and an argument that NCCL refuses would cost
+/// the communicator.
+void check_launchable(std::span<const Operation> operations, CudaStream stream) {
+  Communicator::load();
+  require(!device::runtime::is_capturing(stream),
+          "an operation cannot be captured in a CUDA graph, which would outlive its communicator");
+  for (const Operation& operation : operations) {
+    const auto check = [&](ConstBuffer buffer, std::string_view role) {
+      require(buffer.count() == 0 || device::runtime::is_reachable(buffer.data()),
+              "{}: the {} is not memory of this member's device", to_string(operation.kind), role);
+    };
+    check(operation.input, "input");
+    if (operation.output.data() != operation.input.data()) check(operation.output, "output");
+  }
+}
+
+}  // namespace
+
+std::optional<CudaStream> device_stream(const Operation& given, const Operation& admitted) {
+  const ConstBuffer input = given.input.slice(0, admitted.input.count());
+  const ConstBuffer output = given.output.slice(0, admitted.output.count());
+  if (!input.on_device() && !output.on_device()) return std::nullopt;
+  const ConstBuffer first = input.on_device() ? input : output;
+  const ConstBuffer other = input.on_device() ? output : input;
+  require(other.on_device() || other.count() == 0,
+          "{}: one buffer is on the device, but the other is on the host", to_string(given.kind));
+  require(!other.on_device() || other.stream() == first.stream(),
+          "{}: the input and the output have different streams", to_string(given.kind));
+  return first.stream();
+}
+
+DeviceGroup::DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
+                         std::shared_ptr<detail::GroupState> shadow, Rank self, int size)
+    : engine_(std::move(engine)),
+      name_(std::move(name)),
+      shadow_(std::move(shadow)),
+      self_(self),
+      size_(size) {}
+
+std::shared_ptr<Ticket> DeviceGroup::launch(std::span<const Operation> operations,
+                                            CudaStream stream) {
+  auto ticket = std::make_shared<Ticket>();
+  ticket->generation = generation_;
+  ticket->group = name_;
+  ticket->operation = to_string(operations.front().kind);
+  ticket->stream = stream;
+  engine_->prepare(*ticket, [&] { check_launchable(operations, stream); });
+
+  const auto messages = std::ranges::find_if(
+      operations, [](const Operation& each) { return is_point_to_point(each.kind); });
+  {
+    const std::lock_guard lock(turn_);
+    engine_->run(ticket, [&] {
+      launch_collectives({operations.begin(), messages}, stream);
+      launch_messages({messages, operations.end()}, stream);
+    });
+  }
+  if (const auto& midway = engine_->settings().midway) midway(ticket->group, ticket->operation);
+  return ticket;
+}
+
+void DeviceGroup::launch_collectives(std::span<const Operation> operations, CudaStream stream) {
+  const DeviceLauncher::Issue issue_calls = [this, stream](std::span<const Operation> calls) {
+    issue(*whole_, calls, stream);
+  };
+  const DeviceLauncher launcher(self_, size_, stream, engine_->settings().ordered_reductions,
+                                issue_calls);
+  while (!operations.empty()) {
+    const auto together = operations.first(launcher.coalescible(operations));
+    if (size_ > 1) {
+      for (const Operation& each : together) {
+        claim_collective(each, launcher.needs_order(each) ? 0 : together.size());
+      }
+      connect_whole();
+    }
+    launcher.launch(together);
+    operations = operations.subspan(together.size());
+  }
+}
+
+/// The group's communicator carries all messages at once, but only all ranks together can build it.
+/// Until a collective has, each pair builds its own. Both ends agree on which, since a collective
+/// comes before a message either on both or on neither.
+void DeviceGroup::launch_messages(std::span<const Operation> operations, CudaStream stream) {
+  constexpr Rank everyone = -1;
+  // One stream runs the pairs' launches in turn. With the lower peer first they cannot deadlock.
+  std::map<Rank, std::vector<Operation>> calls;
+  for (const Operation& message : operations) {
+    if (message.peer == self_) {
+      device::convert(message.input.on(stream), message.output);
+    } else {
+      calls[whole_ ? everyone : message.peer].push_back(message);
+    }
+  }
+  for (auto& [peer, messages] : calls) {
+    Communicator& communicator = whole_ ? *whole_ : pair(peer);
+    for (Operation& message : messages) {
+      claim_message(message.peer, message.kind == Kind::send, payload(message));
+      if (!whole_) message.peer = peer > self_ ? 1 : 0;
+    }
+    std::erase_if(messages, [](const Operation& each) { return payload(each).count() == 0; });
+    issue(communicator, messages, stream);
+  }
+}
+
+/// NCCL launches from a thread of its own. Until it has, nothing else may go on the stream.
+void DeviceGroup::issue(Communicator& communicator, std::span<const Operation> calls,
+                        CudaStream stream) const {
+  if (calls.empty()) return;
+  communicator.issue(calls, stream);
+  engine_->await(communicator);
+}
+
+/// If each rank agrees with the one before it, all agree.
+void DeviceGroup::claim_collective(const Operation& operation, std::size_t launched_with) const {
+  Signature signature = Signature::of({operation}, size_);
+  signature.layout += launched_with;
+  engine_->checker().add({shadow_, self_, (self_ + 1) % size_, true, signature});
+  engine_->checker().add({shadow_, self_, (self_ + size_ - 1) % size_, false, signature});
+  if (operation.kind != Kind::all_to_all || !operation.uneven) return;
+  for (Rank peer = 0; peer < size_; ++peer) {
+    if (peer == self_) continue;
+    claim_message(peer, true, {nullptr, operation.input_counts[peer], signature.type});
+    claim_message(peer, false, {nullptr, operation.output_counts[peer], signature.type});
+  }
+}
+
+void DeviceGroup::claim_message(Rank peer, bool outgoing, ConstBuffer values) const {
+  engine_->checker().add(
+      {shadow_, self_, peer, outgoing, Signature::of({{Kind::send, values}}, size_)});
+}
+
+void DeviceGroup::connect_whole() {
+  if (whole_) return;
+  Communicator::Id id = self_ == 0 ? Communicator::fresh_id() : Communicator::Id();
+  Group(shadow_).broadcast(id, 0);
+  whole_ = connect(id, size_, self_);
+}
+
+Communicator& DeviceGroup::pair(Rank peer) {
+  std::shared_ptr<Communicator>& known = pairs_[peer];
+  if (known) return *known;
+  const bool leads = self_ < peer;
+  Communicator::Id id = leads ? Communicator::fresh_id() : Communicator::Id();
+  leads ? Group(shadow_).send(id, peer) : Group(shadow_).recv(id, peer);
+  known = connect(id, 2, leads ? 0 : 1);
+  return *known;
+}
+
+std::shared_ptr<Communicator> DeviceGroup::connect(const Communicator::Id& id, int size,
+                                                   Rank rank) const {
+  std::shared_ptr<Communicator> communicator = engine_->make_communicator();
+  communicator->connect(id, size, rank);
+  engine_->await(*communicator);
+  return communicator;
+}
+
+}  // namespace regroup::collective

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "src/collective/nccl/device_engine.hpp"
+#include "src/collective/nccl/device_launch.hpp"
+
+namespace regroup::collective {
+
+/// The stream of an operation whose buffers are on the device. Throws UsageError if they differ in
+/// side or stream. A buffer that is empty, or that admission has dropped, may be on the host.
+std::optional<CudaStream> device_stream(const Operation& given, const Operation& admitted);
+
+/// A group on the device, for one generation. Its communicators are built on first use. Any thread:
+/// launches take turns.
+class DeviceGroup {
+ public:
+  /// `shadow` has the same ranks on the host path. It carries NCCL's ids and the auditor's claims.
+  DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
+              std::shared_ptr<detail::GroupState> shadow, Rank self, int size);
+
+  /// Puts validated operations on `stream`, and returns when they are there. Collectives must come
+  /// before messages, and a send to this rank itself must have its output. Throws UsageError
+  /// with nothing sent, or StepAborted or Terminated, after which the stream may hold part of them.
+  std::shared_ptr<Ticket> launch(std::span<const Operation> operations, CudaStream stream);
+
+ private:
+  void launch_collectives(std::span<const Operation> operations, CudaStream stream);
+  void launch_messages(std::span<const Operation> operations, CudaStream stream);
+  void issue(device::Communicator& communicator, std::span<const Operation> calls,
+             CudaStream stream) const;
+
+  void claim_collective(const Operation& operation, std::size_t launched_with) const;
+  void claim_message(Rank peer, bool outgoing, ConstBuffer values) const;
+
+  void connect_whole();
+  device::Communicator& pair(Rank peer);
+  std::shared_ptr<device::Communicator> connect(const device::Communicator::Id& id, int size,
+                                                Rank rank) const;
+
+  const std::shared_ptr<DeviceEngine> engine_;
+  const Generation generation_ = engine_->generation();
+  const std::string name_;
+  const std::shared_ptr<detail::GroupState> shadow_;
+  const Rank self_;
+  const int size_;
+
+  std::mutex turn_;
+  std::shared_ptr<device::Communicator> whole_;
+  std::map<Rank, std::shared_ptr<device::Communicator>> pairs_;
+};
+
+}  // namespace regroup::collective

@@ -1,0 +1,160 @@
+#include "src/collective/nccl/device_launch.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "src/collective/validate.hpp"
+#include "src/device/kernels.hpp"
+#include "src/device/memory.hpp"
+
+namespace regroup::collective {
+namespace {
+
+/// Bounds the search for overlaps, which is quadratic.
+constexpr std::size_t max_coalesced = 64;
+
+bool is_floating(DataType type) {
+  return type == DataType::float32 || type == DataType::float64 || type == DataType::float16 ||
+         type == DataType::bfloat16;
+}
+
+bool all_equal(const std::vector<std::size_t>& sizes) {
+  return std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end();
+}
+
+/// Calls visit(rank, block) for each block that has elements.
+template <class Whole, class Visit>
+void for_each_block(Whole whole, const std::vector<std::size_t>& sizes, Visit visit) {
+  std::size_t offset = 0;
+  for (Rank rank = 0; rank < std::ssize(sizes); offset += sizes[rank++]) {
+    if (sizes[rank] != 0) visit(rank, whole.slice(offset, sizes[rank]));
+  }
+}
+
+}  // namespace
+
+bool DeviceLauncher::needs_order(const Operation& operation) const noexcept {
+  return reduces(operation.kind) && is_floating(operation.input.type()) &&
+         (ordered_ || operation.op == ReduceOp::min || operation.op == ReduceOp::max);
+}
+
+std::size_t DeviceLauncher::coalescible(std::span<const Operation> operations) const {
+  const auto is_plain = [&](const Operation& each) {
+    return each.kind == Kind::all_reduce && !needs_order(each);
+  };
+  if (size_ == 1 || !is_plain(operations.front())) return 1;
+  std::size_t count = 1;
+  for (; count < std::min(operations.size(), max_coalesced); ++count) {
+    const Operation& next = operations[count];
+    const auto precedes = [&](const Operation& earlier) {
+      return overlap(earlier.output, next.input) || overlap(earlier.output, next.output) ||
+             overlap(earlier.input, next.output);
+    };
+    if (!is_plain(next) || std::ranges::any_of(operations.first(count), precedes)) break;
+  }
+  return count;
+}
+
+void DeviceLauncher::launch(std::span<const Operation> collectives) const {
+  const Operation& operation = collectives.front();
+  const ConstBuffer input = operation.input;
+  const Buffer output = operation.output;
+  if (size_ == 1) return copy(input, output);
+  if (needs_order(operation)) return reduce_in_order(operation);
+  switch (operation.kind) {
+    case Kind::all_gather:
+      return all_gather(input, output, sizes(operation.output_counts, output.count()));
+    case Kind::reduce_scatter: return reduce_scatter(operation);
+    case Kind::gather:
+      return exchange(input, only(operation.peer, input.count()), output,
+                      sizes({}, output.count()));
+    case Kind::scatter:
+      return exchange(input, sizes({}, input.count()), output,
+                      only(operation.peer, output.count()));
+    case Kind::all_to_all: return all_to_all(operation);
+    default: return issue_(collectives);
+  }
+}
+
+/// Without counts, the shares are as even as they can be.
+DeviceLauncher::Sizes DeviceLauncher::sizes(Counts counts, std::size_t total) const {
+  if (!counts.empty()) return {counts.begin(), counts.end()};
+  Sizes shares(size_, total / size_);
+  std::fill_n(shares.begin(), total % size_, total / size_ + 1);
+  return shares;
+}
+
+DeviceLauncher::Sizes DeviceLauncher::only(Rank rank, std::size_t count) const {
+  Sizes shares(size_);
+  shares[rank] = count;
+  return shares;
+}
+
+void DeviceLauncher::copy(ConstBuffer from, Buffer to) const {
+  device::convert(from.on(stream_), to);
+}
+
+void DeviceLauncher::all_gather(ConstBuffer block, Buffer whole, const Sizes& sizes) const {
+  if (all_equal(sizes)) return issue_(std::array{Operation{Kind::all_gather, block, whole}});
+  Calls calls;
+  for_each_block(whole, sizes, [&](Rank rank, Buffer part) {
+    calls.push_back({Kind::broadcast, rank == self_ ? block : ConstBuffer(part), part, {}, rank});
+  });
+  issue_(calls);
+}
+
+void DeviceLauncher::reduce_scatter(const Operation& operation) const {
+  const Sizes shares = sizes(operation.input_counts, operation.input.count());
+  if (all_equal(shares)) return issue_({&operation, 1});
+  Calls calls;
+  for_each_block(operation.input, shares, [&](Rank rank, ConstBuffer part) {
+    const Buffer output = rank == self_ ? operation.output : Buffer();
+    calls.push_back({Kind::reduce, part, output, operation.op, rank});
+  });
+  issue_(calls);
+}
+
+void DeviceLauncher::all_to_all(const Operation& operation) const {
+  const ConstBuffer input = operation.input;
+  const Sizes sent = sizes(operation.input_counts, input.count());
+  const Sizes received = sizes(operation.output_counts, operation.output.count());
+  if (!overlap(input, operation.output)) return exchange(input, sent, operation.output, received);
+  const device::Scratch scratch(input.bytes(), stream_);
+  const Buffer saved(scratch.data<void>(), input.count(), input.type());
+  copy(input, saved);
+  exchange(saved, sent, operation.output, received);
+}
+
+void DeviceLauncher::exchange(ConstBuffer input, const Sizes& sent, Buffer output,
+                              const Sizes& received) const {
+  Calls calls;
+  ConstBuffer kept;
+  for_each_block(input, sent, [&](Rank rank, ConstBuffer part) {
+    rank == self_ ? void(kept = part) : calls.push_back({Kind::send, part, {}, {}, rank});
+  });
+  for_each_block(output, received, [&](Rank rank, Buffer part) {
+    rank == self_ ? copy(kept, part) : calls.push_back({Kind::recv, {}, part, {}, rank});
+  });
+  issue_(calls);
+}
+
+/// Each rank collects all terms of its share and combines them itself. That moves as many bytes as
+/// a ring does.
+void DeviceLauncher::reduce_in_order(const Operation& operation) const {
+  const ConstBuffer input = operation.input;
+  const Sizes shares = operation.kind == Kind::reduce
+                           ? only(operation.peer, input.count())
+                           : sizes(operation.input_counts, input.count());
+  const std::size_t own = shares[self_];
+  const std::size_t before = std::reduce(shares.begin(), shares.begin() + self_);
+  const Buffer result =
+      operation.kind == Kind::all_reduce ? operation.output.slice(before, own) : operation.output;
+
+  const device::Scratch scratch(own * size_ * size_of(input.type()), stream_);
+  const Buffer terms = Buffer(scratch.data<void>(), own * size_, input.type()).on(stream_);
+  exchange(input, shares, terms, Sizes(size_, own));
+  device::reduce(terms, result, operation.op);
+  if (operation.kind == Kind::all_reduce) all_gather(result, operation.output, shares);
+}
+
+}  // namespace regroup::collective

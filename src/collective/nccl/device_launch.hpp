@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "src/collective/host/task.hpp"
+
+namespace regroup::collective {
+
+/// Turns validated operations on device buffers into what NCCL has, with copies and kernels before
+/// and after. It all goes on one stream.
+class DeviceLauncher {
+ public:
+  /// Gives NCCL the calls as one launch, and returns once that is on the stream.
+  using Issue = std::function<void(std::span<const Operation> calls)>;
+
+  /// With `ordered`, floating-point reductions give the host's bits. `issue` must outlive this.
+  DeviceLauncher(Rank self, int size, CudaStream stream, bool ordered, const Issue& issue)
+      : self_(self), size_(size), stream_(stream), ordered_(ordered), issue_(issue) {}
+
+  /// Whether NCCL's own reduction will not do, for its order or because it drops NaNs.
+  bool needs_order(const Operation& operation) const noexcept;
+
+  /// How many collectives at the start of `operations` can be one launch.
+  std::size_t coalescible(std::span<const Operation> operations) const;
+
+  /// Takes what coalescible() has counted.
+  void launch(std::span<const Operation> collectives) const;
+
+ private:
+  using Calls = std::vector<Operation>;
+  using Sizes = std::vector<std::size_t>;
+
+  Sizes sizes(Counts counts, std::size_t total) const;
+  Sizes only(Rank rank, std::size_t count) const;
+  void copy(ConstBuffer from, Buffer to) const;
+
+  void all_gather(ConstBuffer block, Buffer whole, const Sizes& sizes) const;
+  void reduce_scatter(const Operation& operation) const;
+  void all_to_all(const Operation& operation) const;
+  void exchange(ConstBuffer input, const Sizes& sent, Buffer output, const Sizes& received) const;
+  void reduce_in_order(const Operation& operation) const;
+
+  const Rank self_;
+  const int size_;
+  const CudaStream stream_;
+  const bool ordered_;
+  const Issue& issue_;
+};
+
+}  // namespace regroup::collective

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "regroup/group.hpp"
+#include "src/collective/signature.hpp"
+
+namespace regroup::collective {
+
+/// NCCL does not check that ranks agree on an operation: it hangs, or gives garbage. So each rank
+/// tells a neighbour over the host path what it has issued, and compares what it hears with what it
+/// has issued itself. Nobody waits for that until a vote. Any thread.
+class MismatchChecker {
+ public:
+  struct Claim {
+    std::shared_ptr<detail::GroupState> channel;  ///< The group's shadow.
+    Rank self = 0;
+    Rank peer = 0;
+    bool outgoing = false;  ///< To be told to the peer, or else to be heard from it.
+    Signature signature;
+  };
+
+  /// Only takes note, so that the caller's thread pays for no message.
+  void add(Claim claim);
+
+  /// Sends, receives and compares what it can. Returns whether all claims are settled. Throws
+  /// Disagreement, and what a host operation does.
+  bool advance();
+
+  bool idle() const;
+
+  /// Forgets everything. The host path must have been halted.
+  void clear();
+
+ private:
+  struct Open {
+    Claim claim;
+    Signature heard = {};
+    Work work = {};
+  };
+
+  static void start(Open& open);
+  static bool settle(Open& open);
+
+  mutable std::mutex noted_mutex_;
+  std::vector<Claim> noted_;
+  mutable std::mutex open_mutex_;  // Taken first.
+  std::list<Open> open_;
+};
+
+}  // namespace regroup::collective

@@ -1,0 +1,1 @@
+regroup_library(failpoint SOURCES fault_board.cpp injection.cpp LINKS regroup_base regroup_mesh)

@@ -1,0 +1,119 @@
+#include "src/health/liveness_lock.hpp"
+
+#include <fmt/core.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <csignal>
+#include <sstream>
+
+#include "src/base/check.hpp"
+
+namespace regroup {
+namespace {
+
+// glibc and the kernel keep a robust mutex's state in its first word: the holder's thread id, and
+// the bits FUTEX_WAITERS and FUTEX_OWNER_DIED.
+static_assert(offsetof(pthread_mutex_t, __data.__lock) == 0);
+
+std::atomic<std::uint32_t>& word_of(std::byte* mutex) {
+  return *reinterpret_cast<std::atomic<std::uint32_t>*>(mutex);
+}
+
+bool is_held(std::uint32_t word) { return (word & FUTEX_TID_MASK) != 0; }
+
+}  // namespace
+
+LivenessLock::LivenessLock() : region_("regroup-lifeline", sizeof(pthread_mutex_t)) {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  auto* mutex = reinterpret_cast<pthread_mutex_t*>(region_.data());
+  REGROUP_CHECK(pthread_mutex_init(mutex, &attributes) == 0);
+  pthread_mutexattr_destroy(&attributes);
+}
+
+std::string LivenessLock::address() const {
+  const FdHandle& handle = region_.handle();
+  return fmt::format("{} {} {} {}", machine_id(), handle.pid, handle.fd, handle.inode);
+}
+
+void LivenessLock::hold() {
+  REGROUP_CHECK(pthread_mutex_lock(reinterpret_cast<pthread_mutex_t*>(region_.data())) == 0);
+  // Watchers map it read-only, and so cannot ask for the wake-up themselves.
+  word_of(region_.data()) |= FUTEX_WAITERS;
+}
+
+void LivenessLock::release() {
+  pthread_mutex_unlock(reinterpret_cast<pthread_mutex_t*>(region_.data()));
+}
+
+bool LivenessLockView::is_on_this_machine(const std::string& address) {
+  return address.starts_with(machine_id() + ' ');
+}
+
+bool LivenessLockView::is_of_this_process(const std::string& address) {
+  return address.starts_with(fmt::format("{} {} ", machine_id(), ::getpid()));
+}
+
+std::optional<LivenessLockView> LivenessLockView::open(const std::string& address) {
+  std::istringstream fields(address);
+  std::string machine;
+  FdHandle handle;
+  if (!(fields >> machine >> handle.pid >> handle.fd >> handle.inode) || machine != machine_id()) {
+    return std::nullopt;
+  }
+  std::optional<Mapping> mapping = SharedRegion::map(handle, sizeof(pthread_mutex_t));
+  if (!mapping) return std::nullopt;
+  return LivenessLockView(std::move(*mapping));
+}
+
+bool LivenessLockView::kill_owner(const std::string& address) noexcept try {
+  std::string machine;
+  pid_t pid = 0;
+  std::istringstream(address) >> machine >> pid;
+  if (pid <= 0 || pid == ::getpid()) return false;
+  // In this order: a lifeline that still opens shows that the pidfd is of its owner.
+  const Fd process(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+  if (!open(address)) return false;
+  return (process ? ::syscall(SYS_pidfd_send_signal, process.get(), SIGKILL, nullptr, 0)
+                  : ::kill(pid, SIGKILL)) == 0;
+} catch (const std::exception&) {
+  return false;  // Out of descriptors.
+}
+
+bool LivenessLockView::cut() const noexcept { return !is_held(word_of(mapping_.data())); }
+
+void LivenessLockView::wait() const noexcept {
+  const std::uint32_t word = word_of(mapping_.data());
+  if (is_held(word)) ::syscall(SYS_futex, mapping_.data(), FUTEX_WAIT, word, nullptr);
+}
+
+void LivenessLockView::wake() const noexcept {
+  ::syscall(SYS_futex, mapping_.data(), FUTEX_WAKE, INT_MAX);
+}
+
+LivenessWatch::LivenessWatch(LivenessLockView liveness_lock, std::function<void()> on_cut)
+    : liveness_lock_(std::move(liveness_lock)),
+      thread_(start_thread("regroup-watch", [this, on_cut = std::move(on_cut)] {
+        while (!cancelled_ && !liveness_lock_.cut()) liveness_lock_.wait();
+        liveness_lock_.wake();  // The kernel wakes only one watcher.
+        returned_ = true;
+        if (!cancelled_) on_cut();
+      })) {}
+
+LivenessWatch::~LivenessWatch() {
+  cancelled_ = true;
+  // The word is not ours to change, so a wake-up just before the thread sleeps would be lost.
+  while (!returned_) {
+    liveness_lock_.wake();
+    std::this_thread::yield();
+  }
+  thread_.join();
+}
+
+}  // namespace regroup

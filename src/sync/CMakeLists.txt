@@ -1,5 +1,0 @@
-regroup_library(sync
-  SOURCES box.cpp catalog.cpp download.cpp names.cpp plan.cpp receiver.cpp sender.cpp server.cpp
-          settings.cpp snapshot.cpp sources.cpp weights.cpp wire.cpp
-  LINKS regroup_job)
-target_link_libraries(regroup_sync PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "src/base/network_interface.hpp"
+
+namespace regroup::transport {
+
+/// While one lives, the environment holds our settings for UCX, wherever the user has none. UCX
+/// takes some of them, such as to leave signal handlers alone, from nowhere else.
+class UcxEnvironment {
+ public:
+  explicit UcxEnvironment(const NetworkInterface& interface);
+  ~UcxEnvironment();
+
+ private:
+  void suggest(const char* name, const char* value);
+
+  std::unique_lock<std::mutex> lock_;
+  std::vector<const char*> added_;
+  std::string inherited_transports_;
+};
+
+/// A value for UCX_TLS that allows the same transports between machines, and none within one.
+std::string without_shared_memory(std::string_view transports);
+
+#define REGROUP_UCX_FUNCTIONS(X)    \
+  X(ucp_am_send_nbx)                \
+  X(ucp_cleanup)                    \
+  X(ucp_ep_close_nbx)               \
+  X(ucp_ep_create)                  \
+  X(ucp_get_version)                \
+  X(ucp_init_version)               \
+  X(ucp_request_check_status)       \
+  X(ucp_request_free)               \
+  X(ucp_worker_arm)                 \
+  X(ucp_worker_create)              \
+  X(ucp_worker_destroy)             \
+  X(ucp_worker_get_address)         \
+  X(ucp_worker_get_efd)             \
+  X(ucp_worker_progress)            \
+  X(ucp_worker_release_address)     \
+  X(ucp_worker_set_am_recv_handler) \
+  X(ucs_status_string)
+
+/// UCX's entry points. It is never linked, so a job that does not need it runs without it.
+struct UcxLibrary {
+  /// Loads it once for the process. Throws std::runtime_error, naming what it tried.
+  static const UcxLibrary& load(const UcxEnvironment& environment);
+
+#define REGROUP_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)
+  REGROUP_UCX_FUNCTIONS(REGROUP_DECLARE)
+#undef REGROUP_DECLARE
+};
+
+}  // namespace regroup::transport

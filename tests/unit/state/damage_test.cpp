@@ -1,0 +1,232 @@
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <numeric>
+
+#include "recovery/state/replica_range.hpp"
+#include "recovery/state/transfer.hpp"
+#include "src/base/pages.hpp"
+#include "tests/support/thread_job.hpp"
+
+namespace regroup {
+namespace {
+
+using protocol::Range;
+using Ranges = std::vector<Range>;
+
+constexpr std::uint64_t block = ReplicaRange::block;
+const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+
+/// It begins and ends in the middle of a block.
+ReplicaRange make_piece(bool checksums = true) {
+  ReplicaRange piece({.range = {100, 4 * block + 7}}, DataType::int32, std::nullopt, checksums);
+  std::iota(static_cast<int*>(piece.values().data()),
+            static_cast<int*>(piece.values().data()) + piece.values().count(), 1);
+  return piece;
+}
+
+int& element(ReplicaRange& piece, std::uint64_t index) {
+  return *static_cast<int*>(piece.slice({index, index + 1}).data());
+}
+
+TEST(ReplicaRange, IsBadUntilItIsSealed) {
+  ReplicaRange piece = make_piece();
+  EXPECT_EQ(piece.good(piece.range()), Ranges{});
+  piece.seal(piece.whole_blocks_in({100, block + 5}));
+  EXPECT_EQ(piece.good(piece.range()), (Ranges{{100, block}}));
+  piece.seal();
+  EXPECT_TRUE(piece.verify());
+  EXPECT_TRUE(piece.take_damage().empty());
+}
+
+TEST(ReplicaRange, OneFlippedBitCondemnsItsBlockAlone) {
+  for (const auto& [index, expected] : {std::pair<std::uint64_t, Range>{100, {100, block}},
+                                        {block, {block, 2 * block}},
+                                        {3 * block - 1, {2 * block, 3 * block}},
+                                        {4 * block + 6, {4 * block, 4 * block + 7}}}) {
+    ReplicaRange piece = make_piece();
+    piece.seal();
+    element(piece, index) ^= 1 << 17;
+    EXPECT_FALSE(piece.verify());
+    EXPECT_EQ(piece.bad(piece.range()), Ranges{expected});
+    EXPECT_EQ(piece.take_damage(), expected);
+    EXPECT_TRUE(piece.take_damage().empty()) << "it is news only once";
+  }
+}
+
+TEST(ReplicaRange, AVerifiedReadCopiesItsRangeAndFindsDamageInAnyBlockOfIt) {
+  const Range range{200, 3 * block + 9};
+  std::vector<int> expected(range.size());
+  std::iota(expected.begin(), expected.end(), 101);
+  for (const std::uint64_t index : {range.begin, 2 * block, range.end - 1}) {
+    ReplicaRange piece = make_piece();
+    piece.seal();
+    std::vector<int> values(range.size());
+    EXPECT_TRUE(piece.read_verified(range, values));
+    EXPECT_EQ(values, expected);
+    element(piece, index) ^= 1;
+    EXPECT_FALSE(piece.read_verified(range, values));
+    EXPECT_EQ(piece.bad({index, index + 1}), (Ranges{{index, index + 1}}));
+  }
+}
+
+TEST(ReplicaRange, APoisonedPageIsKnownEvenWithoutChecksums) {
+  ReplicaRange piece = make_piece(false);
+  piece.seal();
+  PoisonGuard::poison(&element(piece, 2 * block + block / 2));
+  EXPECT_EQ(*static_cast<volatile int*>(&element(piece, 2 * block + block / 2)), 0);
+  EXPECT_FALSE(piece.whole());
+  EXPECT_EQ(piece.bad({2 * block, 3 * block}), (Ranges{{2 * block, 3 * block}}));
+  EXPECT_EQ(piece.bad({100, block}), Ranges{});
+}
+
+TEST(ReplicaRange, APoisonedPageBesideALodgedRangeIsNews) {
+  const Mapping memory = allocate_pages(4 * page);
+  const std::uint64_t per_page = page / sizeof(int);
+  const std::array tensors{Buffer(memory.data(), 4 * per_page, DataType::int32)};
+  const Range held{0, per_page};
+  ReplicaRange piece({.range = held}, ExternalStorage(held, DataType::int32, tensors), true);
+  piece.seal();
+  PoisonGuard::poison(memory.data() + 2 * page);
+  EXPECT_EQ(*reinterpret_cast<volatile int*>(memory.data() + 2 * page), 0);
+  EXPECT_TRUE(piece.whole());
+  EXPECT_EQ(piece.take_damage(), (Range{2 * per_page, 3 * per_page}));
+  EXPECT_TRUE(piece.take_damage().empty());
+}
+
+std::shared_ptr<StateEntry> add_shards(StateTable& table, Range wanted) {
+  StateEntry declared;
+  declared.declaration.name = "state";
+  declared.declaration.kind = protocol::StateKind::sharded;
+  declared.declaration.type = DataType::int32;
+  declared.declaration.count = wanted.end + 2 * block;
+  declared.wanted = {{.range = wanted}};
+  return table.add(std::move(declared));
+}
+
+TEST(Transfer, AnOldShardGivesUpOnlyTheBlocksThatANewOneHas) {
+  test::run_ranks(1, {}, [](Job& job) {
+    constexpr std::uint64_t far = 1500 * block;  // Several huge pages.
+    const Range before{100, far + 2 * block};
+    const Range after{block + 5, far + 5};
+    StateTable table(true, [] { FAIL() << "nothing is damaged"; });
+    const auto entry = add_shards(table, after);
+    ReplicaRange& old = entry->pieces.emplace_back(entry->make_piece({.range = before}));
+    std::iota(&element(old, 100), &element(old, 100) + before.size(), 100);
+    old.seal();
+
+    FaultLatch latch;
+    transfer_state(table, {}, {}, job.world(), latch);
+    EXPECT_TRUE(entry->held(0)->verify());
+    std::vector<int> expected(after.size());
+    std::iota(expected.begin(), expected.end(), after.begin);
+    EXPECT_TRUE(std::equal(expected.begin(), expected.end(), &element(*entry->held(0), block + 5)));
+    old.verify();
+    EXPECT_EQ(old.good(before), (Ranges{{100, 2 * block}, {far, before.end}}));
+    EXPECT_EQ(element(old, far / 2), 0) << "its page has gone back";
+    EXPECT_EQ(table.take_damage(), "");
+  });
+}
+
+TEST(Transfer, APoisonedPageIsNotCopiedAsGoodEvenWithoutChecksums) {
+  test::run_ranks(1, {}, [](Job& job) {
+    struct Raised {};
+    StateTable table(false, [] { throw Raised(); });
+    const auto entry = add_shards(table, {block, 3 * block});
+    ReplicaRange& old = entry->pieces.emplace_back(make_piece(false));
+    old.seal();
+    PoisonGuard::poison(&element(old, 2 * block));
+
+    FaultLatch latch;
+    EXPECT_THROW(transfer_state(table, {}, {}, job.world(), latch), Raised);
+    EXPECT_EQ(entry->held(0)->good({block, 3 * block}), Ranges{});
+  });
+}
+
+void touch_poisoned(std::byte* address) {
+  PoisonGuard::poison(address);
+  *reinterpret_cast<volatile char*>(address) = 1;
+}
+
+class PoisonGuardDeathTest : public testing::Test {
+  // In a fresh process, since only the first guard looks at the handler before it.
+  void SetUp() override { testing::FLAGS_gtest_death_test_style = "threadsafe"; }
+};
+
+TEST_F(PoisonGuardDeathTest, AnyOtherBusErrorGoesToThePreviousHandler) {
+  const auto program = [] {
+    std::signal(SIGBUS, [](int) { ::_exit(42); });
+    const Mapping memory = allocate_pages(3 * page);
+    const PoisonGuard guard({memory.data(), 2 * page + page / 2});
+    touch_poisoned(memory.data() + page);
+    std::fputs("survived\n", stderr);
+    touch_poisoned(memory.data() + 2 * page);  // Half of this page is somebody else's.
+  };
+  EXPECT_EXIT(program(), testing::ExitedWithCode(42), "survived");
+}
+
+TEST_F(PoisonGuardDeathTest, MemoryThatIsNoLongerGuardedKills) {
+  const auto program = [] {
+    std::signal(SIGBUS, SIG_DFL);
+    const Mapping memory = allocate_pages(page);
+    { const PoisonGuard guard({memory.data(), page}); }
+    touch_poisoned(memory.data());
+  };
+  EXPECT_EXIT(program(), testing::KilledBySignal(SIGBUS), "");
+}
+
+/// Counts steps in `weights`. In step 3, rank 1 calls `harm` once. Returns the bytes repaired.
+std::uint64_t train_with(const std::function<void(Job&, std::vector<int>&)>& harm) {
+  std::atomic<std::uint64_t> repaired = 0;
+  test::run_ranks(3, {.verify_state = false}, [&](Job& job) {
+    std::vector<int> weights(3 * block);
+    const Registration kept = job.protect("weights", weights, Protection::replicated, job.world());
+    const Registration hook = job.after_recovery([&](const Recovery& recovery) {
+      EXPECT_EQ(recovery.fault.cause, Cause::memory);
+      EXPECT_EQ(recovery.fault.rank, 1);
+      EXPECT_EQ(recovery.step, 2);
+      repaired += recovery.bytes_received;
+    });
+    job.run(5, [&](Step& step) {
+      if (step.number() == 3 && job.rank() == 1 && job.generation() == 0) harm(job, weights);
+      step.on_update([&] {
+        for (int& weight : weights) ++weight;
+      });
+    });
+    EXPECT_EQ(job.generation(), 1);
+    EXPECT_EQ(weights, std::vector<int>(3 * block, 5));
+  });
+  return repaired;
+}
+
+TEST(ReportedDamage, InProtectedStateMovesOnlyItsBlock) {
+  const std::uint64_t repaired = train_with([](Job& job, std::vector<int>& weights) {
+    weights[block + 9] = -1;
+    job.report_damage({&weights[block + 9], 1}, "the driver says so");
+  });
+  EXPECT_EQ(repaired, block * sizeof(int));
+}
+
+TEST(ReportedDamage, ElsewhereOnlyRedoesTheStep) {
+  const std::uint64_t repaired = train_with([](Job& job, std::vector<int>& /*weights*/) {
+    const std::vector<float> activations(100);
+    job.report_damage(activations, "the driver says so");
+  });
+  EXPECT_EQ(repaired, 0);
+}
+
+TEST(ShardedState, ChangesOnlyInAnUpdate) {
+  test::run_ranks(1, {}, [](Job& job) {
+    const ShardedState state = job.shard("state", {.count = 10}, job.world());
+    const auto nothing = [](std::size_t, std::span<const Buffer>) {};
+    job.run(1, [&](Step&) {
+      EXPECT_THROW(ShardedState::update({&state, 1}, 0, nothing), UsageError);
+    });
+    EXPECT_THROW(state.verify(1), UsageError);
+  });
+}
+
+}  // namespace
+}  // namespace regroup
