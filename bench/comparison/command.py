@@ -1,4 +1,4 @@
-"""Installs the peers, runs each in turn beside Regroup, and writes docs/performance.md.
+"""Installs the peers, runs each in turn beside Regroup, and writes bench/RESULTS.md.
 
 A full run takes about ten minutes on two cores, which should have nothing else to do. Sections that
 are not named keep their results. The exit status is 1 if a section could not be measured; a missed

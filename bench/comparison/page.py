@@ -19,7 +19,7 @@ def fill(page: str, name: str, text: str) -> str:
 def conditions(name: str, result: Result) -> str:
     command = f"bench/compare {'--quick ' if result.quick else ''}{name}"
     peers = f", against {', '.join(result.peers)}" if result.peers else ""
-    text = f"`{command}` at `{result.revision}`{peers}, on {result.machine}, {result.date}."
+    text = f"`{command}`{peers}, on {result.machine}, {result.date}."
     if result.other_work > QUIET:
         text += f" **Other work took {result.other_work:.0%} of the processors meanwhile.**"
     return text

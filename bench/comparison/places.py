@@ -12,7 +12,7 @@ PEERS = ROOT / ".deps/peers"
 TORCHFT = PEERS / "torchft"
 MATPLOTLIB = PEERS / "matplotlib"
 
-DOCS = ROOT / "docs"
+DOCS = ROOT / "bench"  # The folder of the page.
 QUICK_DOCS = ROOT / "build/compare"
-PAGE = "performance.md"
-FIGURES = "performance"  # Beside the page: the results, and the plots.
+PAGE = "RESULTS.md"
+FIGURES = "results"  # A folder beside the page, with the stored samples and the plots.

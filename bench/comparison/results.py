@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .install import version_of
 from .lab import Failure, Lab, Samples
-from .places import ROOT
+from .places import DOCS, FIGURES, PAGE, ROOT
 from .report import Section
 
 VERSION = 1
@@ -41,13 +41,14 @@ def describe_machine() -> str:
 
 
 def describe_revision() -> str:
-    """With a plus if anything but the docs has changed since."""
+    """The commit, with a plus if any file but the docs and the results has been edited."""
 
     def git(*words: str) -> str:
         done = subprocess.run(["git", "-C", ROOT, *words], capture_output=True, check=False)
         return done.stdout.decode().strip()
 
-    changed = git("status", "--porcelain", "--untracked-files=no", "--", ":!docs")
+    ignored = [f":(exclude){path}" for path in (ROOT / "docs", DOCS / PAGE, DOCS / FIGURES)]
+    changed = git("status", "--porcelain", "--untracked-files=no", "--", *ignored)
     return (git("rev-parse", "--short", "HEAD") or "unknown") + ("+" if changed else "")
 
 

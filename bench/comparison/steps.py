@@ -1,4 +1,4 @@
-"""Trainers, and what their step logs say. docs/trainer.md has the format."""
+"""Trainers, and what their step logs say. examples/train/README.md has the format."""
 
 import json
 import signal

@@ -8,6 +8,4 @@ extern regroup_group* group;
 extern float *input, *output;
 extern size_t count;
 
-void evaluate(void);
-
 #define LOCALS void

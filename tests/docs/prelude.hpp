@@ -1,15 +1,9 @@
 // The names that the C++ samples take for granted.
 #pragma once
 
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <regroup/regroup.hpp>
-
-#include "tests/chaos/scenario.hpp"
-
-using regroup::chaos::Scenario;
 
 struct Microbatch {};
 
@@ -30,7 +24,6 @@ extern regroup::Job job;
 extern regroup::Group pp;
 extern regroup::Rank next;
 extern regroup::ReplicaOptimizer optimizer;
-extern regroup::StepResult result;
 extern regroup::Buffer param_buffer, grad_buffer;
 extern std::vector<regroup::Parameter> parameters;
 extern std::vector<float> activations, bias, bucket, gradients, weight;

@@ -1,4 +1,4 @@
-"""Checks the samples and links in README.md and docs/ against the product."""
+"""Checks the samples and links in the project's Markdown pages against the product."""
 
 import functools
 import importlib.util
@@ -14,7 +14,9 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BUILD = Path(os.environ.get("BUILD_TREE", ROOT / "build"))
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+OUTSIDE_DOCS = ["CHANGELOG.md", "STATUS.md", "bench/RESULTS.md", "examples/train/README.md"]
+PAGES = [README, *sorted(ROOT.glob("docs/*.md")), *(ROOT / name for name in OUTSIDE_DOCS)]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 INCLUDE = re.compile(r"^#include.*$", re.MULTILINE)
 
@@ -74,7 +76,7 @@ class Docs(unittest.TestCase):
             code = f'\n#line {sample.line} "{sample.page}"\n{INCLUDE.sub("", sample.code)}'
             scope = "namespace sample{}" if "int main(" in code else "void sample{}(LOCALS)"
             parts.append(f"{scope.format(number)} {{{code}}}")
-        flags = ["-fsyntax-only", "-Werror", f"-I{ROOT}/include", f"-I{ROOT}", "-"]
+        flags = ["-fsyntax-only", "-Werror", f"-I{ROOT}/include", "-"]
         self.succeeds(*command, *flags, input="\n".join(includes + parts))
 
     def test_cpp(self):
@@ -112,7 +114,7 @@ class Docs(unittest.TestCase):
     def test_links(self):
         for page in PAGES:
             for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
-                with self.subTest(page=page.name, link=link):
+                with self.subTest(page=page.relative_to(ROOT), link=link):
                     path, _, anchor = link.partition("#")
                     target = page.parent / path if path else page
                     self.assertTrue(target.exists())
@@ -121,4 +123,4 @@ class Docs(unittest.TestCase):
 
     def test_the_readme_lists_every_page(self):
         for page in PAGES[1:]:
-            self.assertTrue(f"(docs/{page.name})" in PAGES[0].read_text(), page.name)
+            self.assertTrue(f"({page.relative_to(ROOT)})" in README.read_text(), page)

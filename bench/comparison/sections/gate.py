@@ -13,4 +13,4 @@ def report(samples: Samples) -> Report:
     return Report([google_benchmark.nanoseconds(samples)])
 
 
-SECTION = Section("gate", "What the gate adds to an operation", measure, report)
+SECTION = Section("gate", "The fixed cost of an operation, with no transport", measure, report)

@@ -48,7 +48,7 @@ def report(samples: Samples) -> Report:
         "All that Regroup does in a step: sums, collectives, AdamW": Estimate.of(
             samples["defaults"]
         ),
-        "Vote, gate and heartbeats": fixed,
+        "Vote, calls and heartbeats": fixed,
         "The second copy, against `--replicas 1`": copy,
         "Checksums, against `--verify-state off`": checks,
         "`--exact`, against the default": difference("exact", "defaults"),
@@ -60,7 +60,7 @@ def report(samples: Samples) -> Report:
     targets = [
         at_most(f"{name}, of a small step", cost * (100 / (step - cost.mean)), bound, "%")
         for name, cost, bound in [
-            ("Vote, gate and heartbeats", fixed, 1),
+            ("Vote, calls and heartbeats", fixed, 1),
             ("Second copy of the optimizer", copy, 10),
             ("Checksums of the state", checks, 2),
         ]
