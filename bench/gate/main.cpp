@@ -17,12 +17,12 @@ struct Member {
 
   void install_next() {
     latch.open(generations);
-    gate.install({generations++, Mesh(1), {{MemberId{1}, gate.address()}}});
+    comm.install({generations++, Mesh(1), {{MemberId{1}, comm.address()}}});
   }
 
   FaultLatch latch;
-  CommContext gate{latch, {.job = 1}};
-  Group world = gate.group(GroupRule());
+  CommContext comm{latch, {.job = 1}};
+  Group world = comm.group(GroupRule());
   Generation generations = 0;
   std::array<float, 2> values{};
 };
@@ -56,7 +56,7 @@ BENCHMARK(batch)->Arg(64);
 /// By the number of groups that the member has declared.
 void new_generation(benchmark::State& state) {
   Member member;
-  for (int i = 1; i < state.range(0); ++i) member.gate.group(std::vector<Rank>{0});
+  for (int i = 1; i < state.range(0); ++i) member.comm.group(std::vector<Rank>{0});
   for ([[maybe_unused]] const auto round : state) member.install_next();
 }
 BENCHMARK(new_generation)->Arg(1)->Arg(100);

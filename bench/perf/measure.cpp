@@ -55,7 +55,7 @@ Measurement Bench::measure(const Case& test, bool in_place) const {
   set_bytes(call.input, 0);
   set_bytes(call.output, 0);
   upload(call);
-  result.microseconds = 1e6 * median_seconds(collective, placed(call), result.bytes);
+  result.microseconds = 1e6 * median_seconds(collective, on_chosen_device(call), result.bytes);
   return result;
 }
 
@@ -76,7 +76,7 @@ Call Bench::prepare(const Case& test, std::size_t count, bool in_place) const {
 }
 
 /// What an operation gets in place of a part of the host's buffers.
-Buffer Bench::placed(Buffer host) const {
+Buffer Bench::on_chosen_device(Buffer host) const {
   if (!method_.cuda) return host;
   const auto distance = [&](const void* start) {
     return reinterpret_cast<std::uintptr_t>(host.data()) - reinterpret_cast<std::uintptr_t>(start);
@@ -85,15 +85,16 @@ Buffer Bench::placed(Buffer host) const {
   return Buffer(device_.buffer().slice(offset, 0).data(), host.count(), host.type()).on({});
 }
 
-Call Bench::placed(Call call) const {
-  call.input = placed(call.input);
-  call.output = placed(call.output);
+Call Bench::on_chosen_device(Call call) const {
+  call.input = on_chosen_device(call.input);
+  call.output = on_chosen_device(call.output);
   return call;
 }
 
 void Bench::upload(const Call& call) const {
   if (!method_.cuda) return;
-  for (const Buffer host : {call.input, call.output}) regroup::cuda::copy(host, placed(host));
+  for (const Buffer host : {call.input, call.output})
+    regroup::cuda::copy(host, on_chosen_device(host));
 }
 
 std::int64_t Bench::check(const Collective& collective, const Call& call) const {
@@ -104,8 +105,8 @@ std::int64_t Bench::check(const Collective& collective, const Call& call) const 
                             : Pattern::payload(type, group_.rank());
   input.fill(call.input);
   upload(call);
-  collective.run(group_, placed(call));
-  if (method_.cuda) regroup::cuda::copy(placed(call.output), call.output);
+  collective.run(group_, on_chosen_device(call));
+  if (method_.cuda) regroup::cuda::copy(on_chosen_device(call.output), call.output);
 
   std::array wrong{static_cast<std::int64_t>(count_wrong(collective, call))};
   group_.all_reduce(wrong);

@@ -57,8 +57,8 @@ class Bench {
   };
 
   Call prepare(const Case& test, std::size_t count, bool in_place) const;
-  regroup::Buffer placed(regroup::Buffer host) const;
-  Call placed(Call call) const;
+  regroup::Buffer on_chosen_device(regroup::Buffer host) const;
+  Call on_chosen_device(Call call) const;
   void upload(const Call& call) const;
   std::int64_t check(const Collective& collective, const Call& call) const;
   std::size_t count_wrong(const Collective& collective, const Call& call) const;

@@ -74,7 +74,7 @@ class detail::BatchState {
   ~BatchState() {
     if (tasks_.empty()) return;
     const auto lock = engine().lock();
-    engine().cancel(outcome_, group_->name());
+    engine().cancel(completion_, group_->name());
   }
 
   void add(Operation operation) {
@@ -87,7 +87,7 @@ class detail::BatchState {
     if (on_device()) return launch();
     const auto lock = engine().lock();
     queue();
-    engine().wait(outcome_, group_->name());
+    engine().wait(completion_, group_->name());
   }
 
   void start() {
@@ -98,18 +98,18 @@ class detail::BatchState {
   }
 
   void wait() {
-    if (ticket_) {
+    if (launch_) {
       const Stopwatch::Pause pause(engine().stopwatch());
-      return group_->device_engine().wait(*ticket_);
+      return group_->device_engine().wait(*launch_);
     }
     const auto lock = engine().lock();
-    engine().wait(outcome_, group_->name());
+    engine().wait(completion_, group_->name());
   }
 
   bool done() {
-    if (ticket_) return group_->device_engine().done(*ticket_);
+    if (launch_) return group_->device_engine().done(*launch_);
     const auto lock = engine().lock();
-    return engine().done(outcome_);
+    return engine().done(completion_);
   }
 
  private:
@@ -137,7 +137,7 @@ class detail::BatchState {
       operation = admitted;
     }
     arrange();
-    ticket_ = group_->launch(operations_, stream.value(), lock);
+    launch_ = group_->launch(operations_, stream.value(), lock);
   }
 
   void arrange() {
@@ -154,10 +154,10 @@ class detail::BatchState {
     for (std::span<const Operation> rest = operations_; !rest.empty();) {
       const std::size_t count = coalescible(rest);
       tasks_.push_back(count == 1 ? Task{rest.front()} : coalesce(rest.first(count)));
-      tasks_.back().stream = &group_->stream(rest.front());
+      tasks_.back().queue = &group_->stream(rest.front());
       rest = rest.subspan(count);
     }
-    engine().start(tasks_, outcome_);
+    engine().start(tasks_, completion_);
   }
 
   Task coalesce(std::span<const Operation> parts) {
@@ -177,8 +177,8 @@ class detail::BatchState {
   std::list<std::vector<std::size_t>> counts_;
   std::list<collective::Bundle> bundles_;
   std::vector<Task> tasks_;
-  collective::Outcome outcome_;
-  std::shared_ptr<collective::Ticket> ticket_;
+  collective::Completion completion_;
+  std::shared_ptr<collective::Launch> launch_;
 };
 
 Work::Work() noexcept = default;

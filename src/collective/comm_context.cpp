@@ -17,28 +17,28 @@ namespace {
 
 using Rule = std::variant<GroupRule, InternalGroup, std::vector<Rank>>;
 
-constexpr std::array<const char*, 3> lane_names{"vote", "state", "repair"};
-constexpr int first_lane_index = GroupRule::index_limit;
-constexpr int first_list_index = first_lane_index + lane_names.size();
+constexpr std::array<const char*, 3> internal_names{"vote", "state", "repair"};
+constexpr int first_internal_index = GroupRule::index_limit;
+constexpr int first_list_index = first_internal_index + internal_names.size();
 
 /// The engine's lock can be held for long, as by a store to the flight ring that waits for the
 /// disk.
 constexpr Duration snapshot_timeout = std::chrono::milliseconds(20);
 
 /// What decides who is in a group.
-struct Layout {
+struct RankLayout {
   Mesh mesh;
   int entries = 0;
   int self = 0;
 };
 
-std::vector<Rank> resolve(const Rule& rule, const Layout& layout) {
+std::vector<Rank> resolve(const Rule& rule, const RankLayout& layout) {
   const int world = layout.mesh.world();
   std::vector<Rank> ranks;
   if (const auto* axes = std::get_if<GroupRule>(&rule)) {
     if (layout.self < world) ranks = axes->members(layout.mesh, layout.self);
-  } else if (const auto* lane = std::get_if<InternalGroup>(&rule)) {
-    ranks.resize(*lane == InternalGroup::repair ? layout.entries : world);
+  } else if (const auto* internal = std::get_if<InternalGroup>(&rule)) {
+    ranks.resize(*internal == InternalGroup::repair ? layout.entries : world);
     std::iota(ranks.begin(), ranks.end(), 0);
   } else {
     ranks = std::get<std::vector<Rank>>(rule);
@@ -96,14 +96,14 @@ class CommContext::Impl {
     return Group(std::move(state));
   }
 
-  void lay_out(const Layout& next) {
+  void lay_out(const RankLayout& next) {
     layout = next;
     for (auto& [index, group] : groups) group.state->assign(resolve(group.rule, next), next.self);
   }
 
   std::shared_ptr<collective::Engine> engine;
   std::shared_ptr<collective::DeviceEngine> device;
-  std::optional<Layout> layout;
+  std::optional<RankLayout> layout;
   std::map<int, Declared> groups;
   int lists = 0;
 };
@@ -136,10 +136,10 @@ Group CommContext::group(std::vector<Rank> ranks) {
   return impl_->declare(first_list_index + impl_->lists++, std::move(ranks), std::move(name));
 }
 
-Group CommContext::group(InternalGroup lane) {
+Group CommContext::group(InternalGroup internal) {
   const auto lock = impl_->engine->lock();
-  const int number = static_cast<int>(lane);
-  return impl_->declare(first_lane_index + number, lane, lane_names.at(number));
+  const int number = static_cast<int>(internal);
+  return impl_->declare(first_internal_index + number, internal, internal_names.at(number));
 }
 
 void CommContext::install(Roster roster) {
@@ -157,7 +157,7 @@ void CommContext::install(Roster roster) {
 void CommContext::set_mesh(const Mesh& mesh) {
   const auto lock = impl_->engine->lock();
   if (!impl_->layout) throw UsageError("cannot set the mesh: this member has no rank yet");
-  Layout next = *impl_->layout;
+  RankLayout next = *impl_->layout;
   require(mesh.world() == next.mesh.world(), "a mesh of {} ranks does not fit a world of {}",
           mesh.world(), next.mesh.world());
   next.mesh = mesh;
@@ -197,9 +197,9 @@ bool CommContext::idle() const {
   return impl_->engine->idle();
 }
 
-std::vector<MemberId> CommContext::awaited(Duration patience) const {
+std::vector<MemberId> CommContext::awaited(Duration min_wait) const {
   const auto lock = impl_->engine->try_lock(snapshot_timeout);
-  return lock ? impl_->engine->awaited(patience) : std::vector<MemberId>();
+  return lock ? impl_->engine->awaited(min_wait) : std::vector<MemberId>();
 }
 
 Stall CommContext::try_snapshot() const {

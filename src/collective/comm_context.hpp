@@ -80,7 +80,7 @@ class CommContext {
   /// Declaring a rule again gives the same group. Lists take indices in the order of declaration.
   Group group(const GroupRule& rule);
   Group group(std::vector<Rank> ranks);
-  Group group(InternalGroup lane);
+  Group group(InternalGroup internal);
 
   /// Moves every group to `roster`, and drops the links to members that are not in it. Channels are
   /// built on first use. Waits for no peer. Operations that were under way fail. A generation that
@@ -116,7 +116,7 @@ class CommContext {
 
   /// The members that some operation has been waiting on for at least `patience`. Never blocks for
   /// long, as the heartbeat thread calls it: while another thread is stuck in here, it gives none.
-  std::vector<MemberId> awaited(Duration patience) const;
+  std::vector<MemberId> awaited(Duration min_wait) const;
 
   /// What this member waits for, or did when a timeout failed its operations. For the thread
   /// that runs the program, whose own waits count most.

@@ -22,10 +22,10 @@ void GroupState::run(const Operation& operation, collective::Form form) {
   collective::Task task{admit(operation), form};
   require(!collective::is_point_to_point(operation.kind) || operation.peer != rank_,
           "rank {} can only send to itself in a Batch that also holds the recv", rank_);
-  task.stream = &stream(operation);
-  collective::Outcome outcome;
-  engine_->start({&task, 1}, outcome);
-  engine_->wait(outcome, name_);
+  task.queue = &stream(operation);
+  collective::Completion completion;
+  engine_->start({&task, 1}, completion);
+  engine_->wait(completion, name_);
 }
 
 void GroupState::run_on_device(const Operation& operation) {
@@ -37,7 +37,7 @@ void GroupState::run_on_device(const Operation& operation) {
   launch({&admitted, 1}, stream, lock);
 }
 
-std::shared_ptr<collective::Ticket> GroupState::launch(
+std::shared_ptr<collective::Launch> GroupState::launch(
     std::span<const Operation> operations, CudaStream stream,
     std::unique_lock<collective::FairMutex>& lock) {
   const auto group = device();

@@ -47,7 +47,7 @@ class GroupState {
   /// Where admitted operations on device buffers run, in this generation.
   std::shared_ptr<collective::DeviceGroup> device();
   /// Puts admitted operations on `stream`, and lets go of `lock`.
-  std::shared_ptr<collective::Ticket> launch(std::span<const Operation> operations,
+  std::shared_ptr<collective::Launch> launch(std::span<const Operation> operations,
                                              CudaStream stream,
                                              std::unique_lock<collective::FairMutex>& lock);
   bool has_used_device() const noexcept { return device_ != nullptr; }

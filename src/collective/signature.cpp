@@ -78,11 +78,11 @@ std::string to_string(const Signature& signature) {
   return text;
 }
 
-Disagreement Disagreement::between(int rank, const Signature& call, int other,
-                                   const Signature& others) {
+MismatchError MismatchError::between(int rank, const Signature& call, int other,
+                                     const Signature& others) {
   if (other < rank) return between(other, others, rank, call);
-  return Disagreement(fmt::format("rank {} called {}, but rank {} called {}", rank, to_string(call),
-                                  other, to_string(others)));
+  return MismatchError(fmt::format("rank {} called {}, but rank {} called {}", rank,
+                                   to_string(call), other, to_string(others)));
 }
 
 std::string describe(const Signature& signature, Kind kind) {

@@ -33,11 +33,11 @@ std::string to_string(const Signature& signature);
 std::string describe(const Signature& signature, Kind kind);
 
 /// Ranks disagree; what() shows how. Never leaves the library: the gate ends the latch with it.
-class Disagreement : public std::runtime_error {
+class MismatchError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 
-  static Disagreement between(int rank, const Signature& call, int other, const Signature& others);
+  static MismatchError between(int rank, const Signature& call, int other, const Signature& others);
 };
 
 }  // namespace regroup::collective

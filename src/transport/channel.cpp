@@ -16,9 +16,9 @@ constexpr std::size_t kib = 1024;
 /// A round through shared memory should stay in a core's own cache; one over the network must
 /// outweigh its system calls.
 struct Sizes {
-  std::size_t piece;
+  std::size_t chunk;
   std::size_t slot;
-  std::size_t least_piece;  // Slots grow for a group so large that pieces would be smaller.
+  std::size_t least_chunk;  // Slots grow for a group so large that pieces would be smaller.
 };
 constexpr Sizes local_sizes{128 * kib, 512 * kib, 4 * kib};
 constexpr Sizes remote_sizes{max_piece_bytes, 1024 * kib, 16 * kib};
@@ -27,7 +27,7 @@ constexpr Sizes remote_sizes{max_piece_bytes, 1024 * kib, 16 * kib};
 constexpr std::size_t most_unpooled_bytes = 4 * kib;
 
 /// An outbox starts with this, on a cache line of its own: the rounds that its owner has consumed.
-using Receipt = std::atomic<std::uint32_t>;
+using ConsumedCount = std::atomic<std::uint32_t>;
 
 /// Unlike huge pages, these cost a channel that carries only small messages next to nothing.
 Mapping map_small_pages(std::size_t bytes) {
@@ -45,7 +45,8 @@ PeerError other_members(int entry) {
 
 struct Channel::Header {
   std::atomic<std::uint32_t> stamp;  // One more than the round in this slot.
-  std::uint32_t place;  // 0 if the payload is here too, else one more than its slot in the pool.
+  std::uint32_t
+      pool_slot;  // 0 if the payload is here too, else one more than its slot in the pool.
   Label label;
 };
 
@@ -70,15 +71,15 @@ Channel::Channel(Fabric& fabric, const ChannelKey& key, std::span<const int> ent
   }
 
   const Sizes& sizes = any_remote_ ? remote_sizes : local_sizes;
-  capacity_ = std::max(sizes.slot, sizes.least_piece * peers_.size());
+  capacity_ = std::max(sizes.slot, sizes.least_chunk * peers_.size());
   if (any_remote_) {
     backlog_ = std::make_shared<Backlog>();
-    parcels_.reserve(peers_.size());
+    descriptors_.reserve(peers_.size());
   }
   if (any_local) {
     outbox_.emplace("regroup-channel", outbox_bytes());
-    fabric.control_block().list({key, membership, outbox_->handle()});
-    wake_neighbours();
+    fabric.control_block().add_outbox({key, membership, outbox_->handle()});
+    wake_local_peers();
   }
   // Last, as only the destructor undoes it.
   for (int i = 0; i < size(); ++i) {
@@ -94,8 +95,8 @@ Channel::~Channel() {
   }
 }
 
-std::size_t Channel::piece_bytes(std::size_t slices) const noexcept {
-  const std::size_t most = (any_remote_ ? remote_sizes : local_sizes).piece;
+std::size_t Channel::chunk_bytes(std::size_t slices) const noexcept {
+  const std::size_t most = (any_remote_ ? remote_sizes : local_sizes).chunk;
   return slices * most <= capacity_ ? most : capacity_ / slices / line_bytes * line_bytes;
 }
 
@@ -110,7 +111,7 @@ const Channel::Header& Channel::header(const Peer& peer) const noexcept {
 bool Channel::attach() {
   attached_ = true;
   for (Peer& peer : peers_) {
-    if (peer.route.neighbour != nullptr && peer.outbox.data() == nullptr && !attach(peer)) {
+    if (peer.route.local_peer != nullptr && peer.outbox.data() == nullptr && !attach(peer)) {
       attached_ = false;
     }
   }
@@ -118,23 +119,23 @@ bool Channel::attach() {
 }
 
 bool Channel::attach(Peer& peer) {
-  const auto listing = peer.route.neighbour->find(fabric_.generation(), key_);
-  if (!listing) return false;
-  if (listing->membership != membership_) throw other_members(peer.entry);
-  if (auto outbox = SharedRegion::map(listing->region, outbox_bytes())) {
+  const auto outbox_entry = peer.route.local_peer->find(fabric_.generation(), key_);
+  if (!outbox_entry) return false;
+  if (outbox_entry->membership != membership_) throw other_members(peer.entry);
+  if (auto outbox = SharedRegion::map(outbox_entry->region, outbox_bytes())) {
     peer.outbox = std::move(*outbox);
-    peer.epoch = listing->epoch;
+    peer.pool_version = outbox_entry->pool_version;
     return true;
   }
   // One that has moved on is not to blame, and we are about to hear of the new generation.
-  if (!peer.route.neighbour->find(fabric_.generation(), key_)) return false;
+  if (!peer.route.local_peer->find(fabric_.generation(), key_)) return false;
   throw PeerError(PeerError::Kind::unreachable, peer.entry, "its shared memory is gone");
 }
 
-void Channel::wake_neighbours() {
+void Channel::wake_local_peers() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (const Peer& peer : peers_) {
-    if (peer.route.neighbour != nullptr) peer.route.neighbour->wake();
+    if (peer.route.local_peer != nullptr) peer.route.local_peer->wake();
   }
 }
 
@@ -153,21 +154,21 @@ bool Channel::writable() {
   if (!attached_ && !attach()) return false;
   if (any_remote_) {
     check_sends();
-    if (backlog_->of(published_) != 0) return false;
+    if (backlog_->of(posted_) != 0) return false;
   }
-  return published_ - consumed_ < window;
+  return posted_ - consumed_ < window;
 }
 
 std::byte* Channel::stage(std::size_t bytes) {
   if (bytes > line_bytes + most_unpooled_bytes && bytes <= ControlBlock::pool_slot_bytes) {
-    if (const std::optional<std::size_t> slot = fabric_.pool().lend(*this, published_)) {
-      place_ = *slot + 1;
+    if (const std::optional<std::size_t> slot = fabric_.pool().lend(*this, posted_)) {
+      pool_slot_ = *slot + 1;
       return fabric_.control_block().pool_slot(*slot);
     }
   }
-  if (outbox_) return outbox_->data() + slot_offset(published_);
+  if (outbox_) return outbox_->data() + slot_offset(posted_);
   if (unshared_.data() == nullptr) unshared_ = map_small_pages(outbox_bytes());
-  return unshared_.data() + slot_offset(published_);
+  return unshared_.data() + slot_offset(posted_);
 }
 
 bool Channel::has_been_read(std::uint32_t round) const noexcept {
@@ -175,8 +176,8 @@ bool Channel::has_been_read(std::uint32_t round) const noexcept {
     return static_cast<std::int32_t>(consumed - round) > 0;
   };
   return is_past(consumed_) && std::ranges::all_of(peers_, [&](const Peer& peer) {
-           const auto* receipt = reinterpret_cast<const Receipt*>(peer.outbox.data());
-           return receipt == nullptr || is_past(receipt->load(std::memory_order_acquire));
+           const auto* count = reinterpret_cast<const ConsumedCount*>(peer.outbox.data());
+           return count == nullptr || is_past(count->load(std::memory_order_acquire));
          });
 }
 
@@ -201,39 +202,39 @@ Network::Link& Channel::link(int member) {
   return *peer.route.link;
 }
 
-void Channel::publish(const Label& label, std::span<const Slice> slices) {
-  const std::uint32_t round = published_++;
+void Channel::post(const Label& label, std::span<const Slice> slices) {
+  const std::uint32_t round = posted_++;
   if (outbox_) {
     auto& header = *reinterpret_cast<Header*>(outbox_->data() + slot_offset(round));
-    header.place = std::exchange(place_, 0);
+    header.pool_slot = std::exchange(pool_slot_, 0);
     header.label = label;
     header.stamp.store(round + 1, std::memory_order_release);
-    wake_neighbours();
+    wake_local_peers();
   }
   if (!any_remote_) return;
-  parcels_.clear();
+  descriptors_.clear();
   // Each starts with its successor, so that they do not all send to the same member at once.
   for (int step = 1; step < size(); ++step) {
     const int i = (self_ + step) % size();
-    if (is_remote(i) && !slices[i].omitted) parcels_.push_back({&link(i), slices[i].bytes});
+    if (is_remote(i) && !slices[i].omitted) descriptors_.push_back({&link(i), slices[i].bytes});
   }
-  fabric_.network()->hand_over(envelope(round, label), parcels_, backlog_);
+  fabric_.network()->hand_over(envelope(round, label), descriptors_, backlog_);
 }
 
-bool Channel::has_published(const Peer& peer) const noexcept {
+bool Channel::has_posted(const Peer& peer) const noexcept {
   if (peer.inbox != nullptr) {
     const Inbox::Message& message = (*peer.inbox)[consumed_];
     return message.present && message.envelope.round == consumed_;
   }
-  if (peer.route.neighbour == nullptr) return true;
+  if (peer.route.local_peer == nullptr) return true;
   return header(peer).stamp.load(std::memory_order_acquire) == consumed_ + 1;
 }
 
 bool Channel::arrived() {
   bool all = true;
   for (const Peer& peer : peers_) {
-    if (peer.excused) continue;
-    const bool here = has_published(peer);
+    if (peer.skipped) continue;
+    const bool here = has_posted(peer);
     all = all && here;
     if (peer.inbox == nullptr) continue;
     if (here && (*peer.inbox)[consumed_].envelope.membership != membership_)
@@ -242,7 +243,7 @@ bool Channel::arrived() {
       throw PeerError(PeerError::Kind::unreachable, peer.entry, peer.route.link->failure);
     }
   }
-  listening_ = !all;
+  awaits_round_ = !all;
   return all;
 }
 
@@ -254,44 +255,44 @@ const Label& Channel::label(int member) const noexcept {
 const std::byte* Channel::payload(int member, std::size_t offset) const noexcept {
   const Peer& peer = peers_[member];
   if (peer.inbox != nullptr) return (*peer.inbox)[consumed_].payload;
-  const std::uint32_t place = header(peer).place;
-  if (place != 0) return peer.route.neighbour->pool_slot(place - 1) + offset;
+  const std::uint32_t pool_slot = header(peer).pool_slot;
+  if (pool_slot != 0) return peer.route.local_peer->pool_slot(pool_slot - 1) + offset;
   return peer.outbox.data() + slot_offset(consumed_) + offset;
 }
 
 void Channel::consume(int member) {
   fabric_.network()->release((*peers_[member].inbox)[consumed_]);
-  excuse(member);
+  skip(member);
 }
 
 void Channel::consume() {
-  REGROUP_CHECK(consumed_ != published_);
+  REGROUP_CHECK(consumed_ != posted_);
   for (Peer& peer : peers_) {
     if (peer.inbox != nullptr) {
-      if (!std::exchange(peer.excused, false)) fabric_.network()->release((*peer.inbox)[consumed_]);
-    } else if (peer.route.neighbour != nullptr && header(peer).place != 0 &&
-               !peer.route.neighbour->is_still_in(peer.epoch)) {
+      if (!std::exchange(peer.skipped, false)) fabric_.network()->release((*peer.inbox)[consumed_]);
+    } else if (peer.route.local_peer != nullptr && header(peer).pool_slot != 0 &&
+               !peer.route.local_peer->has_pool_version(peer.pool_version)) {
       // Only a member that has been excluded gets here: the rest stop before any moves on.
       throw PeerError(PeerError::Kind::unreachable, peer.entry, "it has left this generation");
     }
   }
   ++consumed_;
   if (outbox_)
-    reinterpret_cast<Receipt*>(outbox_->data())->store(consumed_, std::memory_order_release);
+    reinterpret_cast<ConsumedCount*>(outbox_->data())->store(consumed_, std::memory_order_release);
 }
 
-void Channel::object(int member, const Objection& objection) {
-  Envelope notice = envelope(consumed_, objection.label);
-  notice.dissenter = objection.member;
-  const Network::SendDescriptor parcel{&link(member), {}};
-  fabric_.network()->hand_over(notice, {&parcel, 1}, backlog_);
+void Channel::send_mismatch_notice(int member, const MismatchNotice& mismatch_notice) {
+  Envelope notice = envelope(consumed_, mismatch_notice.label);
+  notice.mismatched_member = mismatch_notice.member;
+  const Network::SendDescriptor descriptor{&link(member), {}};
+  fabric_.network()->hand_over(notice, {&descriptor, 1}, backlog_);
 }
 
-std::optional<Channel::Objection> Channel::objection() const noexcept {
+std::optional<Channel::MismatchNotice> Channel::mismatch_notice() const noexcept {
   const Inbox* inbox = peers_[0].inbox;
-  if (inbox == nullptr || !inbox->objection || inbox->objection->round != consumed_)
+  if (inbox == nullptr || !inbox->mismatch_notice || inbox->mismatch_notice->round != consumed_)
     return std::nullopt;
-  return Objection{inbox->objection->dissenter, inbox->objection->label};
+  return MismatchNotice{inbox->mismatch_notice->mismatched_member, inbox->mismatch_notice->label};
 }
 
 bool Channel::flushed() const {
@@ -304,8 +305,8 @@ std::vector<int> Channel::awaited() const {
   std::vector<int> entries;
   for (const Peer& peer : peers_) {
     const bool absent =
-        attached_ ? (listening_ || consumed_ != published_) && !peer.excused && !has_published(peer)
-                  : peer.route.neighbour != nullptr && peer.outbox.data() == nullptr;
+        attached_ ? (awaits_round_ || consumed_ != posted_) && !peer.skipped && !has_posted(peer)
+                  : peer.route.local_peer != nullptr && peer.outbox.data() == nullptr;
     if (absent) entries.push_back(peer.entry);
   }
   if (!entries.empty()) return entries;

@@ -28,7 +28,7 @@ class Channel final : SlotPool::Borrower {
   };
 
   /// Member 0 has seen that `member` gave a round this label, which is not ours.
-  struct Objection {
+  struct MismatchNotice {
     int member = 0;
     Label label{};
   };
@@ -51,7 +51,7 @@ class Channel final : SlotPool::Borrower {
   bool all_local() const noexcept { return !any_remote_; }
 
   /// The most bytes that each may have if a slot holds `slices`. The same on every member.
-  std::size_t piece_bytes(std::size_t slices) const noexcept;
+  std::size_t chunk_bytes(std::size_t slices) const noexcept;
 
   /// Where in a slot a payload of that size starts. A small one shares the header's cache line.
   static constexpr std::size_t payload_offset(std::size_t bytes) noexcept {
@@ -70,16 +70,16 @@ class Channel final : SlotPool::Borrower {
   void write(std::byte* to, std::span<const std::byte> bytes) noexcept;
 
   /// `slices` has an element for each member, and its bytes are not read after the call.
-  void publish(const Label& label, std::span<const Slice> slices);
+  void post(const Label& label, std::span<const Slice> slices);
 
   // The rest is about the next round to be consumed.
 
   /// Expects nothing in it from `member`, which is on another machine.
-  void excuse(int member) noexcept { peers_[member].excused = true; }
-  bool is_excused(int member) const noexcept { return peers_[member].excused; }
+  void skip(int member) noexcept { peers_[member].skipped = true; }
+  bool is_skipped(int member) const noexcept { return peers_[member].skipped; }
 
   /// Whether it is here, from one member or from all who are not excused.
-  bool arrived(int member) const noexcept { return has_published(peers_[member]); }
+  bool arrived(int member) const noexcept { return has_posted(peers_[member]); }
   bool arrived();
 
   /// Once it has arrived. `offset` is that of this member's slice in the peer's slot. A payload
@@ -94,8 +94,8 @@ class Channel final : SlotPool::Borrower {
   void consume();
 
   /// For member 0, to tell a member on another machine of a label that it may never be sent.
-  void object(int member, const Objection& objection);
-  std::optional<Objection> objection() const noexcept;
+  void send_mismatch_notice(int member, const MismatchNotice& mismatch_notice);
+  std::optional<MismatchNotice> mismatch_notice() const noexcept;
 
   /// Whether all that was published has left this member.
   bool flushed() const;
@@ -112,10 +112,10 @@ class Channel final : SlotPool::Borrower {
   struct Peer {
     int entry = 0;
     Fabric::Route route;
-    Mapping outbox;           // A neighbour's, once attached,
-    std::uint32_t epoch = 0;  // and that of its listing.
-    Inbox* inbox = nullptr;   // For any other peer.
-    bool excused = false;
+    Mapping outbox;                  // A neighbour's, once attached,
+    std::uint32_t pool_version = 0;  // and that of its listing.
+    Inbox* inbox = nullptr;          // For any other peer.
+    bool skipped = false;
   };
 
   bool has_been_read(std::uint32_t round) const noexcept override;
@@ -123,11 +123,11 @@ class Channel final : SlotPool::Borrower {
   std::size_t outbox_bytes() const noexcept { return line_bytes + slot_count * slot_bytes(); }
   std::size_t slot_offset(std::uint32_t round) const noexcept;
   const Header& header(const Peer& peer) const noexcept;
-  bool has_published(const Peer& peer) const noexcept;
+  bool has_posted(const Peer& peer) const noexcept;
   Network::Link& link(int member);
   bool attach();
   bool attach(Peer& peer);
-  void wake_neighbours();
+  void wake_local_peers();
   void check_sends() const;
 
   Fabric& fabric_;
@@ -137,15 +137,15 @@ class Channel final : SlotPool::Borrower {
   int self_ = 0;
   bool any_remote_ = false;
   bool attached_ = false;
-  bool listening_ = false;              // arrived() has said no.
+  bool awaits_round_ = false;           // arrived() has said no.
   std::size_t capacity_ = 0;            // Of a slot, without its header.
   std::optional<SharedRegion> outbox_;  // If some peer is on this machine,
   Mapping unshared_;                    // and if none is, once the pool has run out.
-  std::uint32_t place_ = 0;             // Of the round that is being written, as in its header.
+  std::uint32_t pool_slot_ = 0;         // Of the round that is being written, as in its header.
   std::shared_ptr<Backlog> backlog_;    // If some peer is on another.
-  std::vector<Network::SendDescriptor> parcels_;
+  std::vector<Network::SendDescriptor> descriptors_;
   SlotWriter writer_;
-  std::uint32_t published_ = 0;  // These two wrap around.
+  std::uint32_t posted_ = 0;  // These two wrap around.
   std::uint32_t consumed_ = 0;
 };
 

@@ -34,15 +34,15 @@ void Fabric::install(Generation generation, std::vector<Contact> roster, int sel
   generation_ = generation;
   roster_ = std::move(roster);
   self_ = self;
-  crowded_ = is_crowded();
-  pool_.recall();
+  oversubscribed_ = is_oversubscribed();
+  pool_.reset();
   control_block_.begin(generation);
 
   std::vector<MemberId> members;
   members.reserve(roster_.size());
   for (const Contact& contact : roster_) members.push_back(contact.member);
   std::sort(members.begin(), members.end());
-  std::erase_if(neighbours_, [&](const auto& known) {
+  std::erase_if(local_peers_, [&](const auto& known) {
     return !std::binary_search(members.begin(), members.end(), known.first);
   });
   if (network_) network_->begin(generation, members);
@@ -57,7 +57,7 @@ bool Fabric::is_remote(int entry) const {
   return network_ && member(entry) != MemberId::none && machine(entry) != machine(self_);
 }
 
-bool Fabric::is_crowded() const {
+bool Fabric::is_oversubscribed() const {
   // The union of their processors, as members that are each bound to their own do not compete.
   std::bitset<CPU_SETSIZE> cores;
   std::size_t members = 0;
@@ -80,8 +80,8 @@ bool Fabric::is_local(const Address& address) const {
 
 Fabric::Route Fabric::route(int entry) {
   const Contact& contact = roster_.at(entry);
-  if (const auto known = neighbours_.find(contact.member); known != neighbours_.end()) {
-    return {.neighbour = known->second.get()};
+  if (const auto known = local_peers_.find(contact.member); known != local_peers_.end()) {
+    return {.local_peer = known->second.get()};
   }
   const auto unreachable = [&](const char* evidence) {
     return PeerError(PeerError::Kind::unreachable, entry, evidence);
@@ -91,9 +91,9 @@ Fabric::Route Fabric::route(int entry) {
   if (!address) throw unreachable("its address is malformed");
 
   if (is_local(*address)) {
-    auto neighbour = LocalPeer::open(*address, settings_.job);
-    if (!neighbour) throw unreachable("its shared memory is gone, or closed to this job");
-    return {.neighbour = (neighbours_[contact.member] = std::move(neighbour)).get()};
+    auto local_peer = LocalPeer::open(*address, settings_.job);
+    if (!local_peer) throw unreachable("its shared memory is gone, or closed to this job");
+    return {.local_peer = (local_peers_[contact.member] = std::move(local_peer)).get()};
   }
   if (!network_ || address->ucx.empty()) {
     throw std::runtime_error(

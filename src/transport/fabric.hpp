@@ -32,7 +32,7 @@ class Fabric {
 
   /// One of the two is set.
   struct Route {
-    LocalPeer* neighbour = nullptr;
+    LocalPeer* local_peer = nullptr;
     Network::Link* link = nullptr;
   };
 
@@ -52,7 +52,7 @@ class Fabric {
   bool is_remote(int entry) const;
 
   /// Whether this machine's members outnumber the processors that they may use.
-  bool crowded() const noexcept { return crowded_; }
+  bool oversubscribed() const noexcept { return oversubscribed_; }
 
   ControlBlock& control_block() noexcept { return control_block_; }
   SlotPool& pool() noexcept { return pool_; }
@@ -72,7 +72,7 @@ class Fabric {
 
  private:
   bool is_local(const Address& address) const;
-  bool is_crowded() const;
+  bool is_oversubscribed() const;
 
   const Settings settings_;
   ControlBlock control_block_;
@@ -83,8 +83,8 @@ class Fabric {
   Generation generation_ = 0;
   std::vector<Contact> roster_;
   int self_ = 0;
-  bool crowded_ = false;
-  std::map<MemberId, std::unique_ptr<LocalPeer>> neighbours_;
+  bool oversubscribed_ = false;
+  std::map<MemberId, std::unique_ptr<LocalPeer>> local_peers_;
 };
 
 }  // namespace regroup::transport

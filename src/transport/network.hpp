@@ -26,7 +26,7 @@ struct Envelope {
   std::uint32_t round = 0;
   /// Unless negative, the message is no round but an objection to one, and `label` is that of the
   /// member with this place in the channel.
-  std::int32_t dissenter = -1;
+  std::int32_t mismatched_member = -1;
   Label label{};
 };
 
@@ -53,7 +53,7 @@ struct Inbox {
   Message& operator[](std::uint32_t round) noexcept { return slots[round % inbox_rounds]; }
 
   std::array<Message, inbox_rounds> slots;
-  std::optional<Envelope> objection;
+  std::optional<Envelope> mismatch_notice;
   Consumer* consumer = nullptr;
   int member = 0;  ///< The peer's place in the channel.
 };
@@ -104,7 +104,7 @@ class Network {
                     const std::shared_ptr<Backlog>& backlog) = 0;
 
   /// Reads the payloads only during the call: what cannot leave at once is copied.
-  virtual void hand_over(const Envelope& envelope, std::span<const SendDescriptor> parcels,
+  virtual void hand_over(const Envelope& envelope, std::span<const SendDescriptor> descriptors,
                          const std::shared_ptr<Backlog>& backlog) = 0;
 
   /// Valid until begin(). It may already hold messages.

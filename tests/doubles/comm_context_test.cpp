@@ -25,9 +25,9 @@ namespace {
 using Floats = std::vector<float>;
 using Reason = Terminated::Reason;
 
-class DeviceGate : public testing::Test {
+class DeviceOperations : public testing::Test {
  protected:
-  DeviceGate() {
+  DeviceOperations() {
     ::setenv("REGROUP_CUDART_LIBRARY", DOUBLES, 1);
     ::setenv("REGROUP_NCCL_LIBRARY", DOUBLES, 1);
   }
@@ -69,7 +69,7 @@ class DeviceGate : public testing::Test {
     cluster.run([&](Member& member, Rank /*rank*/) {
       const Buffer values = upload({1, 2});
       member.world.all_reduce(values);
-      member.gate.drain();
+      member.comm.drain();
       const auto size = static_cast<float>(cluster.size());
       EXPECT_EQ(download(values), (Floats{size, 2 * size}));
     });
@@ -80,7 +80,7 @@ class DeviceGate : public testing::Test {
   std::vector<cuda::Array> arrays_;
 };
 
-TEST_F(DeviceGate, ACallReturnsOnceEnqueuedAndWorkEndsWithItsEvent) {
+TEST_F(DeviceOperations, ACallReturnsOnceEnqueuedAndWorkEndsWithItsEvent) {
   Cluster cluster(Wiring::shared_memory, 2);
   expect_working(cluster);
   const Buffer first = upload({1});
@@ -88,17 +88,17 @@ TEST_F(DeviceGate, ACallReturnsOnceEnqueuedAndWorkEndsWithItsEvent) {
   cluster[0].world.all_reduce(first);
   Work work = cluster[0].world.batch().all_reduce(first).start();
   EXPECT_FALSE(work.done());
-  EXPECT_FALSE(cluster[0].gate.idle());
+  EXPECT_FALSE(cluster[0].comm.idle());
 
   cluster[1].world.all_reduce(second);
   cluster[1].world.all_reduce(second);
   work.wait();
   EXPECT_EQ(download(first), Floats{6});
-  cluster.run([](Member& member, Rank /*rank*/) { member.gate.drain(); });
-  EXPECT_TRUE(cluster[0].gate.idle());
+  cluster.run([](Member& member, Rank /*rank*/) { member.comm.drain(); });
+  EXPECT_TRUE(cluster[0].comm.idle());
 }
 
-TEST_F(DeviceGate, ABatchKeepsTheOrderOfOperationsThatFeedEachOther) {
+TEST_F(DeviceOperations, ABatchKeepsTheOrderOfOperationsThatFeedEachOther) {
   Cluster cluster(Wiring::shared_memory, 3);
   cluster.run([&](Member& member, Rank /*rank*/) {
     const Buffer all = upload({1, 0, 5});
@@ -109,19 +109,19 @@ TEST_F(DeviceGate, ABatchKeepsTheOrderOfOperationsThatFeedEachOther) {
   });
 }
 
-TEST_F(DeviceGate, MessagesNeedOnlyTheirTwoRanks) {
+TEST_F(DeviceOperations, MessagesNeedOnlyTheirTwoRanks) {
   Cluster cluster(Wiring::shared_memory, 3);
   cluster.run([&](Member& member, Rank rank) {
     if (rank == 1) return;
     const Buffer values = upload({static_cast<float>(rank)});
     rank == 2 ? member.world.send(values, 0) : member.world.recv(values, 2);
-    member.gate.drain();
+    member.comm.drain();
     EXPECT_EQ(download(values), Floats{2});
   });
   expect_working(cluster);
 }
 
-TEST_F(DeviceGate, MinAndMaxKeepNaNsThoughNcclDropsThem) {
+TEST_F(DeviceOperations, MinAndMaxKeepNaNsThoughNcclDropsThem) {
   Cluster cluster(Wiring::shared_memory, 2);
   cluster.run([&](Member& member, Rank rank) {
     const Buffer values = upload({rank == 0 ? NAN : 1.0F, static_cast<float>(rank)});
@@ -131,14 +131,14 @@ TEST_F(DeviceGate, MinAndMaxKeepNaNsThoughNcclDropsThem) {
   });
 }
 
-TEST_F(DeviceGate, AFaultFreesEveryStreamWhileTheApplicationWaitsInCuda) {
+TEST_F(DeviceOperations, AFaultFreesEveryStreamWhileTheApplicationWaitsInCuda) {
   Cluster cluster(Wiring::shared_memory, 2);
-  const std::array other{cluster[0].gate.group({0, 1}), cluster[1].gate.group({0, 1})};
+  const std::array other{cluster[0].comm.group({0, 1}), cluster[1].comm.group({0, 1})};
   const std::array values{upload({1}), upload({1})};
   cluster.run([&](Member& member, Rank rank) {
     member.world.all_reduce(values[rank]);
     other[rank].all_reduce(values[rank]);
-    member.gate.drain();
+    member.comm.drain();
   });
 
   // Aborted by itself, the older communicator would wait for the newer one's kernel.
@@ -147,23 +147,23 @@ TEST_F(DeviceGate, AFaultFreesEveryStreamWhileTheApplicationWaitsInCuda) {
   raise_alone(cluster[0]);
   cuda::synchronize(values[0].stream());
   EXPECT_EQ(fault_of([&] { work.wait(); }).operation, "all_reduce");
-  EXPECT_EQ(fault_of([&] { cluster[0].gate.drain(); }).evidence, "a test");
+  EXPECT_EQ(fault_of([&] { cluster[0].comm.drain(); }).evidence, "a test");
 
   cluster.raise(Cause::died, "a test");
   cluster.recover();
-  EXPECT_FALSE(cluster[0].gate.device_is_stuck());
+  EXPECT_FALSE(cluster[0].comm.device_is_stuck());
   EXPECT_EQ(fault_of([&] { work.wait(); }).evidence, "a test");
   expect_working(cluster);
 }
 
-TEST_F(DeviceGate, AnAbortFreesALaunchThatIsBlockedBehindAnotherGroupsKernel) {
+TEST_F(DeviceOperations, AnAbortFreesALaunchThatIsBlockedBehindAnotherGroupsKernel) {
   Cluster cluster(Wiring::shared_memory, 2);
   expect_working(cluster);
-  const std::array other{cluster[0].gate.group({0, 1}), cluster[1].gate.group({0, 1})};
+  const std::array other{cluster[0].comm.group({0, 1}), cluster[1].comm.group({0, 1})};
   const std::array values{upload({1}), upload({1})};
   cluster.run([&](Member& member, Rank rank) {
     other[rank].all_reduce(values[rank]);
-    member.gate.drain();
+    member.comm.drain();
   });
 
   other[0].all_reduce(values[0]);
@@ -180,11 +180,11 @@ TEST_F(DeviceGate, AnAbortFreesALaunchThatIsBlockedBehindAnotherGroupsKernel) {
   });
   cluster.raise(Cause::died, "a test");
   cluster.recover();
-  ASSERT_FALSE(cluster[0].gate.device_is_stuck());
+  ASSERT_FALSE(cluster[0].comm.device_is_stuck());
   expect_working(cluster);
 }
 
-TEST_F(DeviceGate, ALaunchThatSleepsThroughARecoveryStaysOutOfTheNextGeneration) {
+TEST_F(DeviceOperations, ALaunchThatSleepsThroughARecoveryStaysOutOfTheNextGeneration) {
   Cluster cluster(Wiring::shared_memory, 2);
   expect_working(cluster);
   const Buffer values = upload({1});
@@ -198,7 +198,7 @@ TEST_F(DeviceGate, ALaunchThatSleepsThroughARecoveryStaysOutOfTheNextGeneration)
   expect_working(cluster);
 }
 
-TEST_F(DeviceGate, WatchingSpoilsNoCaptureOfTheApplicationsOwnWork) {
+TEST_F(DeviceOperations, WatchingSpoilsNoCaptureOfTheApplicationsOwnWork) {
   Cluster cluster(Wiring::shared_memory, 2);
   expect_working(cluster);
   const std::array values{upload({1}), upload({2})};
@@ -210,20 +210,20 @@ TEST_F(DeviceGate, WatchingSpoilsNoCaptureOfTheApplicationsOwnWork) {
       stream, cudaStreamCaptureModeGlobal);
   EXPECT_SAYS(misuse_of([&] { cluster[0].world.all_reduce(captured); }), "cannot be captured");
   cluster[1].world.all_reduce(values[1]);
-  EXPECT_TRUE(eventually([&] { return cluster[0].gate.idle(); }));
+  EXPECT_TRUE(eventually([&] { return cluster[0].comm.idle(); }));
   EXPECT_FALSE(device::runtime::probe());
   EXPECT_EQ(entry_point<decltype(cudaStreamEndCapture)>("cudaStreamEndCapture")(stream, nullptr),
             cudaSuccess);
   expect_working(cluster);
 }
 
-TEST_F(DeviceGate, AFaultEndsTheBuildingOfACommunicator) {
+TEST_F(DeviceOperations, AFaultEndsTheBuildingOfACommunicator) {
   Cluster cluster(Wiring::shared_memory, 3);
   cluster.run([&](Member& member, Rank rank) {
     if (rank != 2) {
       EXPECT_EQ(fault_of([&] { member.world.all_reduce(upload({1})); }).cause, Cause::died);
     } else {
-      EXPECT_TRUE(eventually([&] { return !cluster[0].gate.idle() && !cluster[1].gate.idle(); }));
+      EXPECT_TRUE(eventually([&] { return !cluster[0].comm.idle() && !cluster[1].comm.idle(); }));
       cluster.raise(Cause::died, "a test");
     }
   });
@@ -232,7 +232,7 @@ TEST_F(DeviceGate, AFaultEndsTheBuildingOfACommunicator) {
   expect_working(cluster);
 }
 
-TEST_F(DeviceGate, ARankWhosePeerAbortedGetsGarbageAndNoError) {
+TEST_F(DeviceOperations, ARankWhosePeerAbortedGetsGarbageAndNoError) {
   Cluster cluster(Wiring::shared_memory, 2);
   expect_working(cluster);
   const Buffer values = upload({1, 2});
@@ -241,26 +241,26 @@ TEST_F(DeviceGate, ARankWhosePeerAbortedGetsGarbageAndNoError) {
   work.wait();
   EXPECT_NE(download(values), (Floats{2, 4}));
   // Which is why only the vote counts: the rank that aborted cannot enter it.
-  EXPECT_EQ(fault_of([&] { cluster[0].gate.drain(); }).cause, Cause::application);
+  EXPECT_EQ(fault_of([&] { cluster[0].comm.drain(); }).cause, Cause::application);
 }
 
-TEST_F(DeviceGate, AKernelThatNeverEndsTimesOut) {
+TEST_F(DeviceOperations, AKernelThatNeverEndsTimesOut) {
   Cluster cluster(Wiring::shared_memory, 2, [](CommContext::Settings& settings, int index) {
     if (index == 0) settings.op_timeout = std::chrono::seconds(2);
   });
   expect_working(cluster);
   const std::array values{upload({1}), upload({1})};
   // Both ranks issue it, but on rank 1 it lies behind a message that never comes.
-  const std::array other{cluster[0].gate.group({0, 1}), cluster[1].gate.group({0, 1})};
+  const std::array other{cluster[0].comm.group({0, 1}), cluster[1].comm.group({0, 1})};
   cluster.run([&](Member& /*member*/, Rank rank) { other[rank].all_reduce(values[rank]); });
   other[1].recv(values[1], 0);
   for (const Rank rank : {0, 1}) cluster[rank].world.all_reduce(values[rank]);
-  const Fault fault = fault_of([&] { cluster[0].gate.drain(); });
+  const Fault fault = fault_of([&] { cluster[0].comm.drain(); });
   EXPECT_EQ(fault.cause, Cause::timeout);
   EXPECT_SAYS(fault.evidence, "all_reduce on group world was unfinished on the device");
 }
 
-TEST_F(DeviceGate, AStallShowsWhereTheDeviceStandsAndAReprieveOutlastsTheTimeout) {
+TEST_F(DeviceOperations, AStallShowsTheOldestLaunchAndADeadlineExtensionOutlastsTheTimeout) {
   const auto begun = [](const Stall& stall, const Stall::Wait& wait) {
     const auto count = std::ranges::find(stall.counts, wait.channel, &Stall::Count::channel);
     return count != stall.counts.end() && count->begun >= wait.sequence;
@@ -269,13 +269,13 @@ TEST_F(DeviceGate, AStallShowsWhereTheDeviceStandsAndAReprieveOutlastsTheTimeout
     settings.op_timeout = std::chrono::milliseconds(1);
   });
   for (const Rank rank : {0, 1})
-    cluster[rank].gate.extension(std::chrono::steady_clock::time_point::max());
+    cluster[rank].comm.extension(std::chrono::steady_clock::time_point::max());
   expect_working(cluster);
   const std::array values{upload({1}), upload({1})};
-  const std::array other{cluster[0].gate.group({0, 1}), cluster[1].gate.group({0, 1})};
+  const std::array other{cluster[0].comm.group({0, 1}), cluster[1].comm.group({0, 1})};
   cluster.run([&](Member& member, Rank rank) {
     other[rank].all_reduce(values[rank]);
-    member.gate.drain();
+    member.comm.drain();
   });
   cluster[0].world.all_reduce(values[0]);
   other[0].all_reduce(values[0]);
@@ -284,25 +284,25 @@ TEST_F(DeviceGate, AStallShowsWhereTheDeviceStandsAndAReprieveOutlastsTheTimeout
   EXPECT_FALSE(cluster[0].latch.tripped());
 
   for (const Rank rank : {0, 1}) {
-    const Stall stall = cluster[rank].gate.stall();
+    const Stall stall = cluster[rank].comm.stall();
     const Stall::Wait& wait = stall.waits.at(stall.waits.size() - 1);
     EXPECT_EQ(wait.group, rank == 0 ? "world" : "[0,1]");
     EXPECT_EQ(wait.call, "all_reduce(sum) of 1 float32 on the device");
     EXPECT_TRUE(begun(stall, wait));
-    EXPECT_FALSE(begun(cluster[1 - rank].gate.stall(), wait));
+    EXPECT_FALSE(begun(cluster[1 - rank].comm.stall(), wait));
   }
-  cluster[0].gate.extension({});
-  EXPECT_EQ(fault_of([&] { cluster[0].gate.drain(); }).cause, Cause::timeout);
+  cluster[0].comm.extension({});
+  EXPECT_EQ(fault_of([&] { cluster[0].comm.drain(); }).cause, Cause::timeout);
 }
 
 /// Returns what the first rank to notice is told.
-std::string disagreement(Cluster& cluster, const std::function<void(Member&, Rank)>& body) {
+std::string mismatch_message(Cluster& cluster, const std::function<void(Member&, Rank)>& body) {
   std::once_flag first;
   std::string message;
   cluster.run([&](Member& member, Rank rank) {
     try {
       body(member, rank);
-      member.gate.drain();
+      member.comm.drain();
     } catch (const Terminated& end) {
       EXPECT_EQ(end.reason(), Reason::mismatch);
       std::call_once(first, [&] { message = end.what(); });
@@ -314,9 +314,9 @@ std::string disagreement(Cluster& cluster, const std::function<void(Member&, Ran
   return message;
 }
 
-TEST_F(DeviceGate, RanksThatDisagreeAreToldThoughNcclHangs) {
+TEST_F(DeviceOperations, AMismatchIsReportedThoughNcclHangs) {
   Cluster cluster(Wiring::shared_memory, 3);
-  const std::string message = disagreement(cluster, [&](Member& member, Rank rank) {
+  const std::string message = mismatch_message(cluster, [&](Member& member, Rank rank) {
     const Buffer values = upload(Floats(rank == 1 ? 5 : 4));
     member.world.all_reduce(values);
     cuda::synchronize(values.stream());
@@ -324,17 +324,17 @@ TEST_F(DeviceGate, RanksThatDisagreeAreToldThoughNcclHangs) {
   EXPECT_SAYS(message, "rank 1 has all_reduce(sum) of 5 float32");
 }
 
-TEST_F(DeviceGate, RanksThatDisagreeAreToldThoughNcclSucceeds) {
+TEST_F(DeviceOperations, AMismatchIsReportedThoughNcclSucceeds) {
   Cluster cluster(Wiring::shared_memory, 2);
-  const std::string message = disagreement(cluster, [&](Member& member, Rank rank) {
+  const std::string message = mismatch_message(cluster, [&](Member& member, Rank rank) {
     member.world.all_reduce(upload({1}), rank == 0 ? ReduceOp::sum : ReduceOp::prod);
   });
   EXPECT_SAYS(message, "rank 1 has all_reduce(prod)");
 }
 
-TEST_F(DeviceGate, UnevenBlocksMustMatchPairByPair) {
+TEST_F(DeviceOperations, UnevenBlocksMustMatchPairByPair) {
   Cluster cluster(Wiring::shared_memory, 2);
-  const std::string message = disagreement(cluster, [&](Member& member, Rank rank) {
+  const std::string message = mismatch_message(cluster, [&](Member& member, Rank rank) {
     const std::array<std::size_t, 2> sent{1, 1};
     const std::array<std::size_t, 2> expected{rank == 0 ? 1U : 2U, 1};
     const Buffer input = upload({1, 2});
@@ -343,7 +343,7 @@ TEST_F(DeviceGate, UnevenBlocksMustMatchPairByPair) {
   EXPECT_SAYS(message, "rank 0 has send of 1 float32");
 }
 
-TEST_F(DeviceGate, MisplacedBuffersAreRefusedAndCostNothing) {
+TEST_F(DeviceOperations, MisplacedBuffersAreRefusedAndCostNothing) {
   Cluster cluster(Wiring::shared_memory, 2);
   const Group& world = cluster[0].world;
   Floats host{1};
@@ -362,7 +362,7 @@ TEST_F(DeviceGate, MisplacedBuffersAreRefusedAndCostNothing) {
   expect_working(cluster);
 }
 
-TEST_F(DeviceGate, HandlesOutliveTheirGate) {
+TEST_F(DeviceOperations, HandlesOutliveTheirContext) {
   auto cluster = std::make_unique<Cluster>(Wiring::shared_memory, 2);
   expect_working(*cluster);
   const Group world = (*cluster)[0].world;
@@ -374,9 +374,9 @@ TEST_F(DeviceGate, HandlesOutliveTheirGate) {
   EXPECT_SAYS(misuse_of([&] { world.all_reduce(values); }), "no longer exists");
 }
 
-using DeviceGateDeathTest = DeviceGate;
+using DeviceOperationsDeathTest = DeviceOperations;
 
-TEST_F(DeviceGateDeathTest, TheDeviceIsChosenAsMegatronDoes) {
+TEST_F(DeviceOperationsDeathTest, TheDeviceIsChosenAsMegatronDoes) {
   testing::FLAGS_gtest_death_test_style = "threadsafe";
   const auto choose = [](const char* local_rank) {
     ::setenv("LOCAL_RANK", local_rank, 1);
@@ -390,7 +390,7 @@ TEST_F(DeviceGateDeathTest, TheDeviceIsChosenAsMegatronDoes) {
   EXPECT_EXIT(choose("x"), testing::ExitedWithCode(102), "LOCAL_RANK");
 }
 
-TEST_F(DeviceGateDeathTest, HostCodeCannotTouchTheDoublesDeviceMemory) {
+TEST_F(DeviceOperationsDeathTest, HostCodeCannotTouchTheDoublesDeviceMemory) {
   testing::FLAGS_gtest_death_test_style = "threadsafe";
   EXPECT_DEATH(*static_cast<volatile float*>(upload({1}).data()) = 2, "");
 }

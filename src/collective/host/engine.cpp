@@ -14,16 +14,16 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Fruitless passes before a waiter starts to yield, and before it sleeps.
-struct Patience {
+struct SpinBudget {
   int spins;
   int passes;
 };
 
 // A pass over shared memory takes some tens of nanoseconds. One over the network is a system call,
 // so a yield adds little to it, and saves much if the kernel has put the peer on the same core.
-constexpr Patience crowded_patience{0, 50};
-constexpr Patience shared_memory_patience{2000, 2050};
-constexpr Patience network_patience{10, 210};
+constexpr SpinBudget oversubscribed_budget{0, 50};
+constexpr SpinBudget shared_memory_budget{2000, 2050};
+constexpr SpinBudget network_budget{10, 210};
 
 constexpr unsigned passes_between_clock_reads = 4096;
 
@@ -41,10 +41,10 @@ void relax() {
 #endif
 }
 
-std::string describe_wait(const TaskQueue& stream, const std::vector<int>& awaited,
-                          Duration limit) {
+std::string timeout_evidence(const TaskQueue& queue, const std::vector<int>& awaited,
+                             Duration limit) {
   std::string text = fmt::format("{} on group {} was unfinished after {}",
-                                 to_string(stream.current()->operation.kind), stream.group(),
+                                 to_string(queue.current()->operation.kind), queue.group(),
                                  format_duration(limit));
   constexpr std::size_t most_shown = 8;
   for (std::size_t i = 0; i < std::min(awaited.size(), most_shown); ++i) {
@@ -67,7 +67,7 @@ Engine::Engine(FaultLatch& latch, CommContext::Settings settings)
           .network = settings_.network})) {
   // Peers need our answer to connect, even while the application computes.
   if (fabric_->network() != nullptr) {
-    background_ = start_thread("regroup-gate", [this] { run_in_background(); });
+    background_ = start_thread("regroup-comm", [this] { run_in_background(); });
   }
   latch_.on_trip([control_block = &fabric_->control_block()] { control_block->ring(); });
 }
@@ -84,21 +84,20 @@ void Engine::close(std::unique_lock<FairMutex>& lock) {
     background_awaits_waiters_ = true;
     background_needed_.wait(lock);
   }
-  streams_.clear();
+  queues_.clear();
   fabric_.reset();
 }
 
 void Engine::install(const Roster& roster) {
-  require(
-      !installed_ || roster.generation > fabric_->generation() ||
-          (roster.generation == fabric_->generation() && (streams_.empty() || latch_.tripped())),
-      "generation {} cannot follow generation {}", roster.generation, fabric_->generation());
+  require(!installed_ || roster.generation > fabric_->generation() ||
+              (roster.generation == fabric_->generation() && (queues_.empty() || latch_.tripped())),
+          "generation {} cannot follow generation {}", roster.generation, fabric_->generation());
   std::vector<transport::Contact> contacts;
   contacts.reserve(roster.entries.size());
   for (const auto& [member, address] : roster.entries) contacts.push_back({member, address});
 
   if (!active_.empty()) quiesce();
-  streams_.clear();
+  queues_.clear();
   fabric_->install(roster.generation, std::move(contacts), roster.self);
   installed_ = true;
   world_ = roster.mesh.world();
@@ -106,7 +105,7 @@ void Engine::install(const Roster& roster) {
   stall_.reset();
   stalled_.clear();
   went_on_ = false;
-  wake_sleeper();
+  wake_sleeping_thread();
 }
 
 void Engine::quiesce() {
@@ -117,7 +116,7 @@ void Engine::quiesce() {
 
 void Engine::warm_up(const std::vector<Roster::Entry>& peers) {
   for (const auto& [member, address] : peers) fabric_->warm_up({member, address});
-  wake_sleeper();
+  wake_sleeping_thread();
 }
 
 void Engine::forbid(const char* reason) {
@@ -126,12 +125,12 @@ void Engine::forbid(const char* reason) {
   if (reason != nullptr) forbidden_.emplace_back(thread, reason);
 }
 
-std::vector<MemberId> Engine::awaited(Duration patience) const {
+std::vector<MemberId> Engine::awaited(Duration timeout) const {
   const auto now = Clock::now();
   std::vector<MemberId> members;
-  for (const TaskQueue* stream : active_) {
-    if (now - stream->stalled_at().value_or(now) < patience) continue;
-    for (const int entry : stream->awaited()) members.push_back(fabric_->member(entry));
+  for (const TaskQueue* queue : active_) {
+    if (now - queue->stalled_at().value_or(now) < timeout) continue;
+    for (const int entry : queue->awaited()) members.push_back(fabric_->member(entry));
   }
   std::sort(members.begin(), members.end());
   members.erase(std::unique(members.begin(), members.end()), members.end());
@@ -157,9 +156,9 @@ Stall Engine::stall() const {
 
 Stall Engine::survey() const {
   Stall stall;
-  for (const TaskQueue* stream : active_) stall.waits.push_back(stream->wait(Clock::now()));
-  for (const auto& [key, stream] : streams_) {
-    stall.counts.push_back({{key.group, key.from, key.to}, stream.pushed()});
+  for (const TaskQueue* queue : active_) stall.waits.push_back(queue->describe_wait(Clock::now()));
+  for (const auto& [key, queue] : queues_) {
+    stall.counts.push_back({{key.group, key.from, key.to}, queue.pushed()});
   }
   return stall;
 }
@@ -168,8 +167,8 @@ void Engine::note_stall() {
   stall_ = survey();
   for (std::size_t i = 0; i < active_.size(); ++i) {
     for (const Task* task = active_[i]->current(); task != nullptr; task = task->next) {
-      if (task->outcome->waiter != std::thread::id())
-        stalled_.push_back({task->outcome->waiter, i});
+      if (task->completion->waiter != std::thread::id())
+        stalled_.push_back({task->completion->waiter, i});
     }
   }
 }
@@ -199,39 +198,39 @@ void Engine::check(std::string_view group, std::string_view operation) const {
 }
 
 TaskQueue* Engine::find(const transport::ChannelKey& key) {
-  const auto found = streams_.find(key);
-  return found == streams_.end() ? nullptr : &found->second;
+  const auto found = queues_.find(key);
+  return found == queues_.end() ? nullptr : &found->second;
 }
 
 TaskQueue& Engine::open(TaskQueue::Spec&& spec) {
   const transport::ChannelKey key = spec.key;
-  const bool pauses_midway = settings_.midway != nullptr && (key.group & side_channel_bit) == 0;
-  active_.reserve(std::bit_ceil(streams_.size() + 1));  // So that start() cannot fail half-way.
-  return streams_.try_emplace(key, *fabric_, std::move(spec), pauses_midway).first->second;
+  const bool has_failpoint = settings_.midway != nullptr && (key.group & side_channel_bit) == 0;
+  active_.reserve(std::bit_ceil(queues_.size() + 1));  // So that start() cannot fail half-way.
+  return queues_.try_emplace(key, *fabric_, std::move(spec), has_failpoint).first->second;
 }
 
 bool Engine::has_used(int group) const {
-  const auto first = streams_.lower_bound({.group = group});
-  return first != streams_.end() && first->first.group == group;
+  const auto first = queues_.lower_bound({.group = group});
+  return first != queues_.end() && first->first.group == group;
 }
 
-void Engine::start(std::span<Task> tasks, Outcome& outcome) {
+void Engine::start(std::span<Task> tasks, Completion& completion) {
   for (Task& task : tasks) {
-    task.outcome = &outcome;
-    if (task.stream->current() == nullptr) active_.push_back(task.stream);
-    task.stream->push(task);
-    if (settings_.flight && (task.stream->key().group & side_channel_bit) == 0) {
+    task.completion = &completion;
+    if (task.queue->current() == nullptr) active_.push_back(task.queue);
+    task.queue->push(task);
+    if (settings_.flight && (task.queue->key().group & side_channel_bit) == 0) {
       task.record = settings_.flight->begin(
-          flight_call(task.operation, task.stream->group(), task.stream->pushed()));
+          flight_call(task.operation, task.queue->group(), task.queue->pushed()));
     }
   }
-  outcome.unfinished = tasks.size();
+  completion.unfinished = tasks.size();
   just_started_ = true;
 }
 
 void Engine::leave_running() {
-  pass();  // The first round need not wait for a thread to wake.
-  wake_sleeper();
+  advance_all();  // The first round need not wait for a thread to wake.
+  wake_sleeping_thread();
   if (waiters_ == 0 && !active_.empty()) need_background();
 }
 
@@ -239,64 +238,64 @@ void Engine::need_background() {
   background_needed_.notify_all();
   if (background_.joinable()) return;
   try {
-    background_ = start_thread("regroup-gate", [this] { run_in_background(); });
+    background_ = start_thread("regroup-comm", [this] { run_in_background(); });
   } catch (const std::system_error& error) {
     end(Terminated::Reason::failed, fmt::format("cannot start a thread: {}", error.what()));
   }
 }
 
-void Engine::wait(const Outcome& outcome, std::string_view group) {
-  if (outcome.unfinished != 0) {
+void Engine::wait(const Completion& completion, std::string_view group) {
+  if (completion.unfinished != 0) {
     const Stopwatch::Pause pause(stopwatch());
-    outcome.waiter = std::this_thread::get_id();
+    completion.waiter = std::this_thread::get_id();
     ++waiters_;
     ++waits_;
-    const auto [spins, passes] = fabric_->crowded()              ? crowded_patience
-                                 : fabric_->network() != nullptr ? network_patience
-                                                                 : shared_memory_patience;
-    for (int fruitless = 0; outcome.unfinished != 0;) {
-      if (step()) {
-        fruitless = 0;
-      } else if (++fruitless <= spins) {
+    const auto [spins, passes] = fabric_->oversubscribed()       ? oversubscribed_budget
+                                 : fabric_->network() != nullptr ? network_budget
+                                                                 : shared_memory_budget;
+    for (int idle_passes = 0; completion.unfinished != 0;) {
+      if (progress()) {
+        idle_passes = 0;
+      } else if (++idle_passes <= spins) {
         relax();
-      } else if (fruitless <= passes) {
+      } else if (idle_passes <= passes) {
         const Unlocked unlocked(lock_);
         std::this_thread::yield();
       } else {
-        fruitless = passes;
+        idle_passes = passes;
         sleep();
       }
-      if (outcome.unfinished != 0) lock_.give_way();
+      if (completion.unfinished != 0) lock_.yield();
     }
     if (--waiters_ == 0 && (std::exchange(background_awaits_waiters_, false) || !idle())) {
       closed_ ? background_needed_.notify_all() : need_background();
     }
   }
-  if (outcome.failed) throw_failure(outcome.fault.get(), group, outcome.operation);
+  if (completion.failed) throw_failure(completion.fault.get(), group, completion.operation);
 }
 
-bool Engine::done(const Outcome& outcome) {
-  if (outcome.unfinished != 0 && latch_.tripped()) quiesce();
-  return outcome.unfinished == 0;
+bool Engine::done(const Completion& completion) {
+  if (completion.unfinished != 0 && latch_.tripped()) quiesce();
+  return completion.unfinished == 0;
 }
 
-void Engine::cancel(const Outcome& outcome, std::string_view group) {
-  if (done(outcome)) return;
+void Engine::cancel(const Completion& completion, std::string_view group) {
+  if (done(completion)) return;
   raise(Cause::application, fabric_->self(),
         fmt::format("unfinished work on group {} was dropped", group));
 }
 
-bool Engine::step() {
-  const bool moved = pass();
-  if (moved) wake_sleeper();
+bool Engine::progress() {
+  const bool moved = advance_all();
+  if (moved) wake_sleeping_thread();
   if (++passes_ % passes_between_clock_reads == 0) check_deadlines();
-  if (midway_.empty()) return moved;
-  run_midway_hook();
+  if (paused_.empty()) return moved;
+  run_failpoint();
   return true;
 }
 
 /// Advances every stream once, and turns what goes wrong into a state of the latch.
-bool Engine::pass() {
+bool Engine::advance_all() {
   if (!active_.empty() && latch_.tripped()) {
     quiesce();
     return true;
@@ -325,7 +324,7 @@ bool Engine::pass() {
               "all must declare the same mesh, and the same lists in the same order",
               fabric_->self(), error.entry(), at->key().group, at->group()));
     }
-  } catch (const Disagreement& error) {
+  } catch (const MismatchError& error) {
     end(Terminated::Reason::mismatch, fmt::format("ranks disagree on operation {} of group {}: {}",
                                                   at->sequence(), at->group(), error.what()));
   } catch (const std::exception& error) {
@@ -338,42 +337,42 @@ bool Engine::pass() {
 
 /// A new task's first message goes before the system call of a poll, though never twice running.
 bool Engine::poll_network() {
-  put_off_polling_ = std::exchange(just_started_, false) && !put_off_polling_;
-  return put_off_polling_ || fabric_->network()->progress();
+  skipped_poll_ = std::exchange(just_started_, false) && !skipped_poll_;
+  return skipped_poll_ || fabric_->network()->progress();
 }
 
-bool Engine::advance(TaskQueue& stream) {
-  const TaskQueue::Step step = stream.advance();
-  if (step == TaskQueue::Step::finished) {
-    retire(stream.pop(), trace::FlightRecorder::Outcome::done);
-  } else if (step == TaskQueue::Step::midway) {
-    midway_.push_back({&stream, stream.group(), to_string(stream.current()->operation.kind)});
+bool Engine::advance(TaskQueue& queue) {
+  const TaskQueue::Status status = queue.advance();
+  if (status == TaskQueue::Status::finished) {
+    retire(queue.pop(), trace::FlightRecorder::Outcome::done);
+  } else if (status == TaskQueue::Status::at_failpoint) {
+    paused_.push_back({&queue, queue.group(), to_string(queue.current()->operation.kind)});
   }
-  return step != TaskQueue::Step::stalled;
+  return status != TaskQueue::Status::waiting;
 }
 
-Outcome& Engine::retire(const Task& task, trace::FlightRecorder::Outcome fate) const {
-  if (settings_.flight) settings_.flight->end(task.record, fate);
-  --task.outcome->unfinished;
-  return *task.outcome;
+Completion& Engine::retire(const Task& task, trace::FlightRecorder::Outcome outcome) const {
+  if (settings_.flight) settings_.flight->end(task.record, outcome);
+  --task.completion->unfinished;
+  return *task.completion;
 }
 
-void Engine::run_midway_hook() {
-  const Midway paused = std::move(midway_.back());
-  midway_.pop_back();
+void Engine::run_failpoint() {
+  const PausedTask paused = std::move(paused_.back());
+  paused_.pop_back();
   const std::uint64_t halts = halts_;
   [&]() noexcept {
     const Unlocked unlocked(lock_);
     settings_.midway(paused.group, paused.operation);
   }();
   if (halts != halts_) return;  // The task has been failed, and the stream may be gone.
-  paused.stream->resume();
-  wake_sleeper();
+  paused.queue->resume();
+  wake_sleeping_thread();
 }
 
 void Engine::sleep() {
   if (sleeping_) {
-    sleeper_woke_.wait(lock_);
+    sleep_ended_.wait(lock_);
     return;
   }
   transport::ControlBlock& control_block = fabric_->control_block();
@@ -381,21 +380,21 @@ void Engine::sleep() {
   const std::uint64_t halts = halts_;
   const std::optional<Duration> limit = check_deadlines();
   control_block.announce_sleep();
-  if (halts == halts_ && !pass() && (network == nullptr || network->arm())) {
+  if (halts == halts_ && !advance_all() && (network == nullptr || network->arm())) {
     const int event_fd = network != nullptr ? network->event_fd() : -1;
     sleeping_ = true;
     {
       const Unlocked unlocked(lock_);
       control_block.sleep(event_fd, limit);
     }
-    sleeping_ = rung_ = false;
-    sleeper_woke_.notify_all();
+    sleeping_ = doorbell_rung_ = false;
+    sleep_ended_.notify_all();
   }
   control_block.announce_awake();
 }
 
-void Engine::wake_sleeper() {
-  if (sleeping_ && !std::exchange(rung_, true)) fabric_->control_block().ring();
+void Engine::wake_sleeping_thread() {
+  if (sleeping_ && !std::exchange(doorbell_rung_, true)) fabric_->control_block().ring();
 }
 
 /// A reset may lose a message that has been sent, and only its sender may see that. A donor is free
@@ -415,15 +414,15 @@ std::optional<Duration> Engine::check_deadlines() {
   if (active_.empty()) return std::nullopt;
   const auto now = Clock::now();
   Duration limit = longest_sleep;
-  for (TaskQueue* stream : active_) {
-    stream->note_time(now);
-    const auto began = stream->started_at().value_or(now);
+  for (TaskQueue* queue : active_) {
+    queue->note_time(now);
+    const auto began = queue->started_at().value_or(now);
     const auto deadline = std::max(began + settings_.op_timeout, extended_deadline());
     limit = std::min(limit, deadline - now);
     if (limit > 0s) continue;
-    const std::vector<int> awaited = stream->awaited();
+    const std::vector<int> awaited = queue->awaited();
     raise(Cause::timeout, awaited.empty() ? fabric_->self() : awaited.front(),
-          describe_wait(*stream, awaited, deadline - began));
+          timeout_evidence(*queue, awaited, deadline - began));
     break;
   }
   return limit;
@@ -442,8 +441,8 @@ void Engine::run_in_background() {
       background_needed_.wait(guard);
     } else {
       // It never spins: the application is computing, perhaps on this core.
-      if (!step()) sleep();
-      lock_.give_way();
+      if (!progress()) sleep();
+      lock_.yield();
     }
   }
 }
@@ -475,19 +474,19 @@ void Engine::halt(const Fault& fallback) {
 }
 
 void Engine::fail_tasks() {
-  for (TaskQueue* stream : active_) {
-    while (stream->current() != nullptr) {
-      const Task& task = stream->pop();
-      Outcome& outcome = retire(task, trace::FlightRecorder::Outcome::failed);
-      if (std::exchange(outcome.failed, true)) continue;
-      outcome.fault = halted_;
-      outcome.operation = to_string(task.operation.kind);
+  for (TaskQueue* queue : active_) {
+    while (queue->current() != nullptr) {
+      const Task& task = queue->pop();
+      Completion& completion = retire(task, trace::FlightRecorder::Outcome::failed);
+      if (std::exchange(completion.failed, true)) continue;
+      completion.fault = halted_;
+      completion.operation = to_string(task.operation.kind);
     }
   }
   active_.clear();
-  midway_.clear();
+  paused_.clear();
   ++halts_;
-  wake_sleeper();
+  wake_sleeping_thread();
 }
 
 void Engine::throw_failure(const Fault* fault, std::string_view group,

@@ -35,12 +35,10 @@ class Engine {
   [[nodiscard]] std::unique_lock<FairMutex> lock() { return std::unique_lock(lock_); }
 
   /// The result may not own the lock.
-  [[nodiscard]] std::unique_lock<FairMutex> try_lock(Duration patience) {
-    return {lock_, patience};
-  }
+  [[nodiscard]] std::unique_lock<FairMutex> try_lock(Duration timeout) { return {lock_, timeout}; }
 
   /// Fails what is under way, and lets go of the latch and the transports. Of the functions below,
-  /// only those that take an Outcome, check() and admit() may then be called.
+  /// only those that take an Completion, check() and admit() may then be called.
   void close(std::unique_lock<FairMutex>& lock);
 
   void install(const Roster& roster);
@@ -48,7 +46,7 @@ class Engine {
   void warm_up(const std::vector<Roster::Entry>& peers);
   void forbid(const char* reason);
   bool idle() const noexcept { return active_.empty(); }
-  std::vector<MemberId> awaited(Duration patience) const;
+  std::vector<MemberId> awaited(Duration timeout) const;
   Stall stall() const;
   const transport::Fabric& fabric() const noexcept { return *fabric_; }
 
@@ -69,15 +67,15 @@ class Engine {
   bool has_used(int group) const;
 
   /// Queues tasks that know their stream. Follow with wait() or leave_running(), under one lock.
-  void start(std::span<Task> tasks, Outcome& outcome);
+  void start(std::span<Task> tasks, Completion& completion);
   void leave_running();
 
   /// Throws if the tasks failed.
-  void wait(const Outcome& outcome, std::string_view group);
-  bool done(const Outcome& outcome);
+  void wait(const Completion& completion, std::string_view group);
+  bool done(const Completion& completion);
 
   /// Tasks cannot stop alone, since peers may have seen half of them: this ends the generation.
-  void cancel(const Outcome& outcome, std::string_view group);
+  void cancel(const Completion& completion, std::string_view group);
 
   /// How many operations have been called. It needs no lock.
   std::uint64_t admitted() const noexcept { return admitted_; }
@@ -89,25 +87,25 @@ class Engine {
     std::size_t wait;
   };
 
-  struct Midway {
-    TaskQueue* stream;
+  struct PausedTask {
+    TaskQueue* queue;
     std::string group;
     std::string_view operation;
   };
 
-  bool step();
-  bool pass();
+  bool progress();
+  bool advance_all();
   bool poll_network();
-  bool advance(TaskQueue& stream);
-  Outcome& retire(const Task& task, trace::FlightRecorder::Outcome fate) const;
+  bool advance(TaskQueue& queue);
+  Completion& retire(const Task& task, trace::FlightRecorder::Outcome outcome) const;
   Stall survey() const;
   void note_stall();
   bool was_stalled(std::thread::id thread) const;
-  void run_midway_hook();
+  void run_failpoint();
   void sleep();
   void check_links();
   std::optional<Duration> check_deadlines();
-  void wake_sleeper();
+  void wake_sleeping_thread();
   void run_in_background();
   void need_background();
 
@@ -135,18 +133,18 @@ class Engine {
   LaunchLog launches_{settings_.flight};
   std::atomic<std::uint64_t> admitted_ = 0;
 
-  std::map<transport::ChannelKey, TaskQueue> streams_;
+  std::map<transport::ChannelKey, TaskQueue> queues_;
   std::vector<TaskQueue*> active_;  // Those with tasks.
-  std::vector<Midway> midway_;      // Those that have paused for the hook.
+  std::vector<PausedTask> paused_;  // Those that have paused for the hook.
   std::uint64_t halts_ = 0;
   unsigned passes_ = 0;
   bool just_started_ = false;
-  bool put_off_polling_ = false;
+  bool skipped_poll_ = false;
 
   // One thread sleeps on the doorbell, and the others until it wakes.
   bool sleeping_ = false;
-  bool rung_ = false;
-  std::condition_variable_any sleeper_woke_;
+  bool doorbell_rung_ = false;
+  std::condition_variable_any sleep_ended_;
 
   int waiters_ = 0;
   std::uint64_t waits_ = 0;

@@ -28,22 +28,22 @@ void Exchange::reduce(DataType type, ReduceOp op) noexcept {
   op_ = op;
 }
 
-void Exchange::cut(Layout layout, std::size_t longest,
+void Exchange::cut(SlotLayout layout, std::size_t longest,
                    std::span<const std::size_t> counts) noexcept {
   layout_ = layout;
   std::size_t slices = 1;
-  if (layout == Layout::personal) {
+  if (layout == SlotLayout::per_receiver) {
     slices = legs_.size() - std::count(counts.begin(), counts.end(), 0);
   }
-  piece_bytes_ = std::min(channel_.piece_bytes(slices), longest);
+  chunk_bytes_ = std::min(channel_.chunk_bytes(slices), longest);
   // Even with nothing to give, members take one round, to meet and compare signatures.
-  rounds_ = longest == piece_bytes_ ? 1 : (longest + piece_bytes_ - 1) / piece_bytes_;
+  rounds_ = longest == chunk_bytes_ ? 1 : (longest + chunk_bytes_ - 1) / chunk_bytes_;
   place_slices(slices, counts);
 }
 
 void Exchange::cut_like(const Exchange& other) noexcept {
-  layout_ = Layout::common;
-  piece_bytes_ = other.piece_bytes_;
+  layout_ = SlotLayout::shared;
+  chunk_bytes_ = other.chunk_bytes_;
   rounds_ = other.rounds_;
   place_slices(1, {});
 }
@@ -55,49 +55,50 @@ void Exchange::delay(std::uint64_t in, std::uint64_t out, std::uint64_t extra) n
 }
 
 void Exchange::place_slices(std::size_t slices, std::span<const std::size_t> counts) noexcept {
-  std::size_t offset = transport::Channel::payload_offset(slices * piece_bytes_);
-  slot_bytes_ = offset + slices * piece_bytes_;
+  std::size_t offset = transport::Channel::payload_offset(slices * chunk_bytes_);
+  slot_bytes_ = offset + slices * chunk_bytes_;
   for (std::size_t i = 0; i < offsets_.size(); ++i) {
     offsets_[i] = offset;
-    if (layout_ == Layout::personal && (counts.empty() || counts[i] != 0)) offset += piece_bytes_;
+    if (layout_ == SlotLayout::per_receiver && (counts.empty() || counts[i] != 0))
+      offset += chunk_bytes_;
   }
 }
 
 template <class Byte>
-std::span<Byte> Exchange::piece(std::span<Byte> whole, std::uint64_t round) const noexcept {
-  const std::size_t start = std::min(round * piece_bytes_, whole.size());
-  return whole.subspan(start, std::min(piece_bytes_, whole.size() - start));
+std::span<Byte> Exchange::chunk(std::span<Byte> whole, std::uint64_t round) const noexcept {
+  const std::size_t start = std::min(round * chunk_bytes_, whole.size());
+  return whole.subspan(start, std::min(chunk_bytes_, whole.size() - start));
 }
 
 ConstBytes Exchange::out(int member, std::uint64_t round) const noexcept {
-  return round < out_delay_ ? ConstBytes() : piece(legs_[member].out, round - out_delay_);
+  return round < out_delay_ ? ConstBytes() : chunk(legs_[member].out, round - out_delay_);
 }
 
 Bytes Exchange::in(int member, std::uint64_t round) const noexcept {
-  return round < in_delay_ ? Bytes() : piece(legs_[member].in, round - in_delay_);
+  return round < in_delay_ ? Bytes() : chunk(legs_[member].in, round - in_delay_);
 }
 
-void Exchange::send(std::uint64_t round, const transport::Label& label, Reach reach) {
+void Exchange::send(std::uint64_t round, const transport::Label& label, Fanout fanout) {
   std::byte* slot = nullptr;
   for (int i = 0; i < channel_.size(); ++i) {
     if (i == channel_.self()) continue;
     const ConstBytes bytes = out(i, round);
     if (channel_.is_remote(i)) {
       slices_[i] = {bytes,
-                    reach == Reach::hub ? i != hub_ : reach == Reach::needed && bytes.empty()};
-    } else if (!bytes.empty() && (slot == nullptr || layout_ == Layout::personal)) {
+                    fanout == Fanout::hub ? i != hub_ : fanout == Fanout::needed && bytes.empty()};
+    } else if (!bytes.empty() && (slot == nullptr || layout_ == SlotLayout::per_receiver)) {
       if (slot == nullptr) slot = channel_.stage(slot_bytes_);
       channel_.write(slot + offsets_[i], bytes);
     }
   }
-  channel_.publish(label, slices_);
+  channel_.post(label, slices_);
 }
 
-void Exchange::expect(std::uint64_t round, Reach reach) noexcept {
-  for (int i = 0; reach != Reach::full && i < channel_.size(); ++i) {
+void Exchange::expect(std::uint64_t round, Fanout fanout) noexcept {
+  for (int i = 0; fanout != Fanout::all && i < channel_.size(); ++i) {
     if (!channel_.is_remote(i)) continue;
-    if (reach == Reach::hub ? i != hub_ : in(reduces_ ? channel_.self() : i, round).empty()) {
-      channel_.excuse(i);
+    if (fanout == Fanout::hub ? i != hub_ : in(reduces_ ? channel_.self() : i, round).empty()) {
+      channel_.skip(i);
     }
   }
 }
@@ -116,7 +117,7 @@ void Exchange::receive(std::uint64_t round) {
   }
   for (int i = 0; i < channel_.size(); ++i) {
     const Bytes target = in(i, round);
-    if (target.empty() || channel_.is_excused(i)) continue;
+    if (target.empty() || channel_.is_skipped(i)) continue;
     const std::byte* bytes = source(i);
     if (bytes != target.data()) std::memcpy(target.data(), bytes, target.size());
   }

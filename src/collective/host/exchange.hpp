@@ -25,14 +25,14 @@ class Exchange {
   };
 
   /// How senders lay out their slots. All members of a channel choose the same.
-  enum class Layout : std::uint8_t {
-    common,    ///< A sender gives the same bytes to everyone to whom it gives any.
-    personal,  ///< A slice for each receiver.
+  enum class SlotLayout : std::uint8_t {
+    shared,        ///< A sender gives the same bytes to everyone to whom it gives any.
+    per_receiver,  ///< A slice for each receiver.
   };
 
   /// Between which members on different machines a round sends a message.
-  enum class Reach : std::uint8_t {
-    full,    ///< All.
+  enum class Fanout : std::uint8_t {
+    all,     ///< All.
     needed,  ///< Those that have a piece to pass.
     hub,     ///< This one and the hub.
   };
@@ -47,7 +47,8 @@ class Exchange {
 
   /// Call once the legs are filled. `longest` is the longest leg on any member. If `counts` is
   /// given, the members for which it is 0 get nothing from anyone, and need no slice.
-  void cut(Layout layout, std::size_t longest, std::span<const std::size_t> counts = {}) noexcept;
+  void cut(SlotLayout layout, std::size_t longest,
+           std::span<const std::size_t> counts = {}) noexcept;
 
   /// Like cut() for the common layout, into the same pieces as `other`.
   void cut_like(const Exchange& other) noexcept;
@@ -60,10 +61,10 @@ class Exchange {
   std::uint64_t rounds() const noexcept { return rounds_; }
 
   /// The channel must be writable.
-  void send(std::uint64_t round, const transport::Label& label, Reach reach);
+  void send(std::uint64_t round, const transport::Label& label, Fanout fanout);
 
   /// Tells the channel whom not to wait for, in what must be its next round to consume.
-  void expect(std::uint64_t round, Reach reach) noexcept;
+  void expect(std::uint64_t round, Fanout fanout) noexcept;
 
   /// Uses a round that has arrived. The caller consumes it.
   void receive(std::uint64_t round);
@@ -76,7 +77,7 @@ class Exchange {
   void place_slices(std::size_t slices, std::span<const std::size_t> counts) noexcept;
 
   template <class Byte>
-  std::span<Byte> piece(std::span<Byte> whole, std::uint64_t round) const noexcept;
+  std::span<Byte> chunk(std::span<Byte> whole, std::uint64_t round) const noexcept;
 
   ConstBytes out(int member, std::uint64_t round) const noexcept;
   Bytes in(int member, std::uint64_t round) const noexcept;
@@ -86,8 +87,8 @@ class Exchange {
   std::vector<transport::Channel::Slice> slices_;
   std::vector<std::size_t> offsets_;  // Of each member's slice in a slot.
   std::vector<const void*> terms_;
-  Layout layout_ = Layout::common;
-  std::size_t piece_bytes_ = 0;
+  SlotLayout layout_ = SlotLayout::shared;
+  std::size_t chunk_bytes_ = 0;
   std::size_t slot_bytes_ = 0;
   std::uint64_t rounds_ = 0;
   std::uint64_t in_delay_ = 0;

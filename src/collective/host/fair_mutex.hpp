@@ -19,10 +19,10 @@ class FairMutex {
     turns_.fetch_add(1, std::memory_order_relaxed);
   }
 
-  bool try_lock_for(std::chrono::nanoseconds patience) {
+  bool try_lock_for(std::chrono::nanoseconds timeout) {
     if (mutex_.try_lock()) return true;
     queued_.fetch_add(1, std::memory_order_relaxed);
-    const bool locked = mutex_.try_lock_until(Timer::now() + patience);
+    const bool locked = mutex_.try_lock_until(Timer::now() + timeout);
     queued_.fetch_sub(1, std::memory_order_relaxed);
     if (locked) turns_.fetch_add(1, std::memory_order_relaxed);
     return locked;
@@ -31,7 +31,7 @@ class FairMutex {
   void unlock() { mutex_.unlock(); }
 
   /// Lets one waiting thread go first, if there is one. The caller holds the lock.
-  void give_way() {
+  void yield() {
     if (queued_.load(std::memory_order_relaxed) == 0) return;
     const unsigned turn = turns_.load(std::memory_order_relaxed);
     unlock();

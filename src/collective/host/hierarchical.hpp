@@ -19,9 +19,9 @@ namespace regroup::collective {
 ///
 /// Members move in step. Turn t reads round t - 1, if there is one, and fills the slot of round t,
 /// if there is one; so there is one turn more than there are rounds, and no scratch memory.
-class Relay {
+class HierarchicalAlgorithm {
  public:
-  virtual ~Relay() = default;
+  virtual ~HierarchicalAlgorithm() = default;
 
   /// Returns the rounds that it needs, or 0 if it cannot run `operation`. All members return the
   /// same. `operation` stays valid until the last turn.
@@ -31,7 +31,7 @@ class Relay {
   void turn(std::uint64_t number, std::byte* slot, const transport::Label& label);
 
  protected:
-  Relay(transport::Channel& channel, const Topology& topology);
+  HierarchicalAlgorithm(transport::Channel& channel, const Topology& topology);
 
   virtual void work(std::int64_t turn, std::byte* slot) = 0;
 
@@ -44,13 +44,13 @@ class Relay {
     slices_[member].bytes = {start, bytes};
   }
 
-  int agent(int machine, int rail) const noexcept { return topology_.members[machine][rail]; }
+  int node_leader(int machine, int rail) const noexcept { return topology_.members[machine][rail]; }
 
   transport::Channel& channel_;
   const Topology& topology_;
   const int self_;
   const int machine_;
-  const std::vector<int>& neighbours_;  ///< This member among them.
+  const std::vector<int>& local_members_;  ///< This member among them.
   const int rails_;
   const int rail_;  ///< This member's, if below `rails_`.
   /// On other machines. They get a message in every round, so that none runs far ahead.
@@ -62,9 +62,9 @@ class Relay {
 };
 
 /// all_gather and broadcast. Each source's pieces travel round the ring of machines on one rail.
-class Ring final : public Relay {
+class RingGather final : public HierarchicalAlgorithm {
  public:
-  Ring(transport::Channel& channel, const Topology& topology);
+  RingGather(transport::Channel& channel, const Topology& topology);
 
   std::uint64_t plan(const Operation& operation, DataType type) override;
 
@@ -78,7 +78,7 @@ class Ring final : public Relay {
 
   void list_sources(const Operation& operation, std::size_t element);
   void work(std::int64_t turn, std::byte* slot) override;
-  void pass_on(std::int64_t turn, std::byte* slot);
+  void forward(std::int64_t turn, std::byte* slot);
   void collect(std::int64_t turn);
 
   /// A slot holds a piece of its member's own block, and then one of each source on its rail.
@@ -89,16 +89,16 @@ class Ring final : public Relay {
   std::vector<Source> sources_;       // Nearest first.
   std::vector<std::size_t> offsets_;  // For each rail.
   ConstBytes input_;
-  std::size_t piece_bytes_ = 0;
+  std::size_t chunk_bytes_ = 0;
 };
 
 /// all_reduce and reduce_scatter. Each machine adds its terms to the partial result of the one
 /// before it, which keeps rank order where ranks are contiguous. The results then travel back along
 /// the chain, as far as they are wanted. Every chunk is split among the rails, so that a machine's
 /// members share the work.
-class Chain final : public Relay {
+class ChainReduce final : public HierarchicalAlgorithm {
  public:
-  Chain(transport::Channel& channel, const Topology& topology);
+  ChainReduce(transport::Channel& channel, const Topology& topology);
 
   std::uint64_t plan(const Operation& operation, DataType type) override;
 
@@ -112,7 +112,7 @@ class Chain final : public Relay {
     Range within(Range other) const noexcept;
   };
 
-  Range piece(std::int64_t chunk, int rail) const noexcept;
+  Range chunk(std::int64_t stripe, int rail) const noexcept;
   Range block(int member) const noexcept { return {bounds_[member], bounds_[member + 1]}; }
   std::size_t wanted_up_to(int machine) const noexcept;
 
@@ -122,10 +122,10 @@ class Chain final : public Relay {
   std::size_t result_at() const noexcept { return terms_at(rails_ + 1); }
 
   void work(std::int64_t turn, std::byte* slot) override;
-  void offer_terms(std::int64_t chunk, std::byte* slot);
-  void add_terms(std::int64_t chunk, std::byte* slot);
-  void pass_back(std::int64_t chunk, std::byte* slot);
-  void collect(std::int64_t chunk, Range wanted);
+  void stage_terms(std::int64_t stripe, std::byte* slot);
+  void add_terms(std::int64_t stripe, std::byte* slot);
+  void return_results(std::int64_t stripe, std::byte* slot);
+  void collect(std::int64_t stripe, Range wanted);
 
   const int last_;  // The machine that finishes the reduction.
   std::vector<const void*> terms_;
@@ -136,9 +136,9 @@ class Chain final : public Relay {
   DataType type_ = DataType::uint8;
   ReduceOp op_ = ReduceOp::sum;
   bool scatters_ = false;
-  Range taken_;      // Of the result, from the next machine,
-  Range passed_on_;  // and to the one before.
-  std::size_t piece_bytes_ = 0;
+  Range from_next_;    // Of the result, from the next machine,
+  Range to_previous_;  // and to the one before.
+  std::size_t chunk_bytes_ = 0;
 };
 
 /// The relays of one channel.
@@ -151,11 +151,11 @@ class Hierarchy {
   Hierarchy& operator=(const Hierarchy&) = delete;
 
   /// Null for a kind in which no two ranks need the same bytes.
-  Relay* relay_for(Kind kind) noexcept;
+  HierarchicalAlgorithm* relay_for(Kind kind) noexcept;
 
  private:
-  Ring ring_;
-  Chain chain_;
+  RingGather ring_;
+  ChainReduce chain_;
 };
 
 }  // namespace regroup::collective

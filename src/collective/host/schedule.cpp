@@ -10,8 +10,8 @@
 namespace regroup::collective {
 namespace {
 
-using Layout = Exchange::Layout;
-using Reach = Exchange::Reach;
+using SlotLayout = Exchange::SlotLayout;
+using Fanout = Exchange::Fanout;
 
 /// The middle of a star, which hears the first round of every operation from every member.
 constexpr int hub = 0;
@@ -63,13 +63,13 @@ std::uint64_t hash_message(std::uint64_t from, std::uint64_t to, std::uint64_t c
 
 }  // namespace
 
-Schedule::Schedule(transport::Channel& channel, const Topology* wide)
+Schedule::Schedule(transport::Channel& channel, const Topology* topology)
     : channel_(channel),
       size_(channel.size()),
       self_(channel.self()),
       exchanges_{Exchange(channel), Exchange(channel)},
-      hierarchy_(wide != nullptr ? std::make_unique<Hierarchy>(channel, *wide) : nullptr),
-      scattered_(!channel.all_local() && !hierarchy_) {}
+      hierarchy_(topology != nullptr ? std::make_unique<Hierarchy>(channel, *topology) : nullptr),
+      one_per_machine_(!channel.all_local() && !hierarchy_) {}
 
 void Schedule::begin(const Task& task) {
   const Operation& operation = task.operation;
@@ -78,9 +78,9 @@ void Schedule::begin(const Task& task) {
   output_ = {static_cast<std::byte*>(operation.output.data()), operation.output.bytes()};
   signature_ = Signature::of(task, size_);
   rounds_ = sent_ = received_ = {};
-  if (plan_relay()) return;
+  if (plan_hierarchical()) return;
   is_star_ = plan_star();
-  if (!is_star_ && !plan_tree()) plan_exchanges();
+  if (!is_star_ && !plan_forwarded_broadcast()) plan_exchanges();
   exchanges_[0].set_hub(hierarchy_ && has_root(operation.kind) ? operation.peer : hub);
   rounds_[0] = exchanges_[0].rounds();
   expect_next();
@@ -107,7 +107,8 @@ void Schedule::plan_exchanges() {
 /// One round, which the hub publishes last: it holds the result, and shows that all have agreed.
 bool Schedule::plan_star() {
   const Kind kind = operation_->kind;
-  if (!scattered_ || !has_met_ || (kind != Kind::all_reduce && kind != Kind::barrier) ||
+  if (!one_per_machine_ || !has_matched_once_ ||
+      (kind != Kind::all_reduce && kind != Kind::barrier) ||
       !star_is_faster(input_.size(), size_)) {
     return false;
   }
@@ -117,7 +118,7 @@ bool Schedule::plan_star() {
     exchanges_[0].reduce(signature_.type, operation_->op);
   }
   legs[hub] = {input_, output_};
-  exchanges_[0].cut(Layout::common, input_.size());
+  exchanges_[0].cut(SlotLayout::shared, input_.size());
   return true;
 }
 
@@ -125,7 +126,7 @@ bool Schedule::serve_star() {
   if (!channel_.arrived() || !channel_.writable()) return false;
   compare_signatures();
   exchanges_[0].receive(0);
-  exchanges_[0].send(0, std::bit_cast<transport::Label>(signature_), Reach::full);
+  exchanges_[0].send(0, std::bit_cast<transport::Label>(signature_), Fanout::all);
   channel_.consume();
   sent_ = received_ = rounds_;
   return true;
@@ -133,11 +134,11 @@ bool Schedule::serve_star() {
 
 /// A broadcast whose pieces are passed on, so that the root does not send each to everyone: along a
 /// chain if there are enough to keep all members busy, else down a binary tree.
-bool Schedule::plan_tree() {
-  if (!scattered_ || operation_->kind != Kind::broadcast) return false;
-  const std::size_t pieces = output_.size() / channel_.piece_bytes(1);
-  if (pieces < 2) return false;
-  const int fan = pieces >= static_cast<std::size_t>(size_) ? 1 : 2;
+bool Schedule::plan_forwarded_broadcast() {
+  if (!one_per_machine_ || operation_->kind != Kind::broadcast) return false;
+  const std::size_t chunks = output_.size() / channel_.chunk_bytes(1);
+  if (chunks < 2) return false;
+  const int fan = chunks >= static_cast<std::size_t>(size_) ? 1 : 2;
   const auto parent = [&](int node) { return (node - 1) / fan; };
   const auto member = [&](int node) { return (node + operation_->peer) % size_; };
   const auto depth = [&](int node) {
@@ -152,7 +153,7 @@ bool Schedule::plan_tree() {
   for (int child = own * fan + 1; child <= own * fan + fan && child < size_; ++child) {
     legs[member(child)].out = output_;
   }
-  exchanges_[0].cut(Layout::common, output_.size());
+  exchanges_[0].cut(SlotLayout::shared, output_.size());
   // Whoever may publish a round has consumed the one that is a window earlier.
   constexpr std::uint64_t lag = transport::window;
   exchanges_[0].delay(own != 0 ? lag * (depth(own) - 1) : 0, lag * depth(own),
@@ -160,22 +161,22 @@ bool Schedule::plan_tree() {
   return true;
 }
 
-bool Schedule::plan_relay() {
-  relay_ = hierarchy_ ? hierarchy_->relay_for(operation_->kind) : nullptr;
-  if (relay_ != nullptr) rounds_[0] = relay_->plan(*operation_, signature_.type);
-  if (rounds_[0] == 0) relay_ = nullptr;
-  return relay_ != nullptr;
+bool Schedule::plan_hierarchical() {
+  hierarchical_ = hierarchy_ ? hierarchy_->relay_for(operation_->kind) : nullptr;
+  if (hierarchical_ != nullptr) rounds_[0] = hierarchical_->plan(*operation_, signature_.type);
+  if (rounds_[0] == 0) hierarchical_ = nullptr;
+  return hierarchical_ != nullptr;
 }
 
 /// Takes the next turn, which ends one round and begins another.
-bool Schedule::advance_relay() {
+bool Schedule::advance_hierarchical() {
   const std::uint64_t turn = sent_[0];
   if (turn > 0 && (done() || !channel_.arrived())) return false;
   if (turn == 1) compare_signatures();
   const bool is_last = turn == rounds_[0];
   if (!is_last && !channel_.writable()) return false;
   std::byte* slot = is_last ? nullptr : channel_.stage(channel_.slot_bytes());
-  relay_->turn(turn, slot, std::bit_cast<transport::Label>(signature_));
+  hierarchical_->turn(turn, slot, std::bit_cast<transport::Label>(signature_));
   received_[0] = turn;
   if (!is_last) ++sent_[0];
   return true;
@@ -186,7 +187,7 @@ void Schedule::plan_all_reduce() {
   if (one_shot_is_faster(input_.size(), size_, channel_.all_local())) {
     for (Exchange::Leg& leg : terms) leg.out = input_;
     terms[self_].in = output_;
-    exchanges_[0].cut(Layout::common, input_.size());
+    exchanges_[0].cut(SlotLayout::shared, input_.size());
     return;
   }
 
@@ -201,7 +202,7 @@ void Schedule::plan_all_reduce() {
   }
   terms[self_].in = results[self_].in;
   for (Exchange::Leg& leg : results) leg.out = results[self_].in;
-  exchanges_[0].cut(Layout::personal, block);
+  exchanges_[0].cut(SlotLayout::per_receiver, block);
   exchanges_[1].cut_like(exchanges_[0]);
   rounds_[1] = exchanges_[1].rounds();
 }
@@ -213,7 +214,7 @@ void Schedule::plan_one_to_all(int root) {
   } else {
     legs[root].in = output_;
   }
-  exchanges_[0].cut(Layout::common, self_ == root ? input_.size() : output_.size());
+  exchanges_[0].cut(SlotLayout::shared, self_ == root ? input_.size() : output_.size());
 }
 
 void Schedule::plan_all_to_one() {
@@ -225,13 +226,13 @@ void Schedule::plan_all_to_one() {
     Blocks outputs(output_, input_.size());
     for (Exchange::Leg& leg : legs) leg.in = outputs.next();
   }
-  exchanges_[0].cut(Layout::common, input_.size());
+  exchanges_[0].cut(SlotLayout::shared, input_.size());
 }
 
 void Schedule::plan_all_gather() {
   Blocks outputs(output_, input_.size(), operation_->output_counts, size_of(signature_.type));
   for (Exchange::Leg& leg : exchanges_[0].reset()) leg = {input_, outputs.next()};
-  exchanges_[0].cut(Layout::common, outputs.longest());
+  exchanges_[0].cut(SlotLayout::shared, outputs.longest());
 }
 
 void Schedule::plan_reduce_scatter() {
@@ -239,7 +240,7 @@ void Schedule::plan_reduce_scatter() {
   Blocks inputs(input_, output_.size(), operation_->input_counts, size_of(signature_.type));
   for (Exchange::Leg& leg : legs) leg.out = inputs.next();
   legs[self_].in = output_;
-  exchanges_[0].cut(Layout::personal, inputs.longest(), operation_->input_counts);
+  exchanges_[0].cut(SlotLayout::per_receiver, inputs.longest(), operation_->input_counts);
 }
 
 void Schedule::plan_scatter() {
@@ -247,7 +248,7 @@ void Schedule::plan_scatter() {
   Blocks inputs(input_, output_.size());
   for (Exchange::Leg& leg : legs) leg.out = inputs.next();
   legs[operation_->peer].in = output_;
-  exchanges_[0].cut(Layout::personal, output_.size());
+  exchanges_[0].cut(SlotLayout::per_receiver, output_.size());
 }
 
 void Schedule::plan_all_to_all() {
@@ -255,7 +256,7 @@ void Schedule::plan_all_to_all() {
   Blocks inputs(input_, block);
   Blocks outputs(output_, block);
   for (Exchange::Leg& leg : exchanges_[0].reset()) leg = {inputs.next(), outputs.next()};
-  exchanges_[0].cut(Layout::personal, block);
+  exchanges_[0].cut(SlotLayout::per_receiver, block);
 }
 
 void Schedule::plan_splits() {
@@ -273,13 +274,13 @@ void Schedule::plan_splits() {
     legs[i] = {std::as_bytes(std::span(&splits_[i], 1)),
                std::as_writable_bytes(std::span(&splits_[size_ + i], 1))};
   }
-  exchanges_[0].cut(Layout::personal, sizeof(Split));
+  exchanges_[0].cut(SlotLayout::per_receiver, sizeof(Split));
   awaits_splits_ = true;
 }
 
 void Schedule::compare_splits() const {
   const auto unequal = [&](int from, std::uint64_t sends, int to, std::uint64_t expects) {
-    return Disagreement(
+    return MismatchError(
         fmt::format("in all_to_all, rank {} sends {} {} to rank {}, which expects {}", from, sends,
                     to_string(signature_.type), to, expects));
   };
@@ -292,7 +293,7 @@ void Schedule::compare_splits() const {
     balance += theirs.balance;
   }
   if (balance == 0) return;
-  throw Disagreement("in all_to_all, one of the other ranks expects more or less than it is sent");
+  throw MismatchError("in all_to_all, one of the other ranks expects more or less than it is sent");
 }
 
 void Schedule::plan_uneven_all_to_all() {
@@ -302,7 +303,7 @@ void Schedule::plan_uneven_all_to_all() {
   for (Exchange::Leg& leg : exchanges_[1].reset()) leg = {inputs.next(), outputs.next()};
   std::uint64_t longest = 0;
   for (int i = 0; i < size_; ++i) longest = std::max(longest, splits_[size_ + i].longest);
-  exchanges_[1].cut(Layout::personal, longest * element);
+  exchanges_[1].cut(SlotLayout::per_receiver, longest * element);
   rounds_[1] = exchanges_[1].rounds();
 }
 
@@ -315,37 +316,37 @@ int Schedule::next(const Cursor& cursor) const noexcept {
 
 /// The first round is full, so that all compare signatures, unless the hub of a star does it for
 /// them. In a wide group a Tree has, so members that deal only with a root need hear no other.
-Reach Schedule::reach(const Cursor& cursor) const noexcept {
-  if (is_star_ && self_ != hub) return Reach::hub;
-  if (total(cursor) % transport::full_round_period != 0) return Reach::needed;
+Fanout Schedule::fanout(const Cursor& cursor) const noexcept {
+  if (is_star_ && self_ != hub) return Fanout::hub;
+  if (total(cursor) % transport::full_round_period != 0) return Fanout::needed;
   const bool is_spoke = hierarchy_ && has_root(operation_->kind) && operation_->peer != self_;
-  return is_spoke ? Reach::hub : Reach::full;
+  return is_spoke ? Fanout::hub : Fanout::all;
 }
 
 void Schedule::expect_next() noexcept {
   if (channel_.all_local() || done()) return;
   const int which = next(received_);
-  exchanges_[which].expect(received_[which], reach(received_));
+  exchanges_[which].expect(received_[which], fanout(received_));
 }
 
 bool Schedule::send() {
-  if (relay_ != nullptr) return !has_sent() && advance_relay();
+  if (hierarchical_ != nullptr) return !has_sent() && advance_hierarchical();
   if (total(sent_) == total(rounds_)) return false;
   if (is_star_ && self_ == hub) return serve_star();
   const int which = next(sent_);
   if (which == 1 && received_[0] <= sent_[1] && received_[0] < rounds_[0]) return false;
   if (!channel_.writable()) return false;
-  exchanges_[which].send(sent_[which], std::bit_cast<transport::Label>(signature_), reach(sent_));
+  exchanges_[which].send(sent_[which], std::bit_cast<transport::Label>(signature_), fanout(sent_));
   ++sent_[which];
   return true;
 }
 
 bool Schedule::receive() {
-  if (relay_ != nullptr) return has_sent() && advance_relay();
+  if (hierarchical_ != nullptr) return has_sent() && advance_hierarchical();
   if (total(received_) == total(sent_)) return false;
-  if (scattered_) {
-    if (const auto objection = channel_.objection()) {
-      throw disagreement(objection->member, objection->label);
+  if (one_per_machine_) {
+    if (const auto mismatch_notice = channel_.mismatch_notice()) {
+      throw mismatch_error(mismatch_notice->member, mismatch_notice->label);
     }
   }
   if (!channel_.arrived()) return false;
@@ -362,7 +363,7 @@ bool Schedule::receive() {
 }
 
 void Schedule::receive_from(int member) {
-  if (relay_ != nullptr) return;
+  if (hierarchical_ != nullptr) return;
   while (receive()) continue;
   // In the first round, the members have yet to be seen to agree.
   if (received_[0] == 0 || total(received_) == total(sent_)) return;
@@ -374,33 +375,34 @@ bool Schedule::done() const noexcept { return total(received_) == total(rounds_)
 
 void Schedule::compare_signatures() {
   const auto differs = [&](int member) {
-    return member != self_ && !channel_.is_excused(member) &&
+    return member != self_ && !channel_.is_skipped(member) &&
            std::bit_cast<Signature>(channel_.label(member)) != signature_;
   };
-  for (int odd = 0; odd < size_; ++odd) {
-    if (!differs(odd)) continue;
+  for (int other = 0; other < size_; ++other) {
+    if (!differs(other)) continue;
     // Those that have begun a star send nothing to the others, who could wait for ever.
-    for (int i = 1; self_ == hub && scattered_ && has_met_ && i < size_; ++i) {
-      using Objection = transport::Channel::Objection;
-      channel_.object(i, differs(i) ? Objection{hub, std::bit_cast<transport::Label>(signature_)}
-                                    : Objection{odd, channel_.label(odd)});
+    for (int i = 1; self_ == hub && one_per_machine_ && has_matched_once_ && i < size_; ++i) {
+      using MismatchNotice = transport::Channel::MismatchNotice;
+      channel_.send_mismatch_notice(
+          i, differs(i) ? MismatchNotice{hub, std::bit_cast<transport::Label>(signature_)}
+                        : MismatchNotice{other, channel_.label(other)});
     }
-    throw disagreement(odd, channel_.label(odd));
+    throw mismatch_error(other, channel_.label(other));
   }
-  has_met_ = true;
+  has_matched_once_ = true;
 }
 
-Disagreement Schedule::disagreement(int member, const transport::Label& label) const {
+MismatchError Schedule::mismatch_error(int member, const transport::Label& label) const {
   const auto theirs = std::bit_cast<Signature>(label);
   const Signature& first = member < self_ ? theirs : signature_;
   const Signature& second = member < self_ ? signature_ : theirs;
   if (is_point_to_point(operation_->kind)) {
     const std::string_view send = to_string(Kind::send);
-    return Disagreement(fmt::format("world rank {} called {}, but world rank {} called recv{}",
-                                    channel_.entry(0), to_string(first), channel_.entry(1),
-                                    to_string(second).substr(send.size())));
+    return MismatchError(fmt::format("world rank {} called {}, but world rank {} called recv{}",
+                                     channel_.entry(0), to_string(first), channel_.entry(1),
+                                     to_string(second).substr(send.size())));
   }
-  return Disagreement::between(self_, signature_, member, theirs);
+  return MismatchError::between(self_, signature_, member, theirs);
 }
 
 }  // namespace regroup::collective

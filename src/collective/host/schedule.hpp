@@ -18,7 +18,7 @@ namespace regroup::collective {
 class Schedule {
  public:
   /// A `wide` group has agreed on each operation through its Tree before it comes here.
-  Schedule(transport::Channel& channel, const Topology* wide);
+  Schedule(transport::Channel& channel, const Topology* topology);
 
   /// `task` has been validated, and stays valid until done().
   void begin(const Task& task);
@@ -50,9 +50,9 @@ class Schedule {
 
   bool plan_star();
   bool serve_star();
-  bool plan_tree();
-  bool plan_relay();
-  bool advance_relay();
+  bool plan_forwarded_broadcast();
+  bool plan_hierarchical();
+  bool advance_hierarchical();
 
   void plan_exchanges();
   void plan_all_reduce();
@@ -66,10 +66,10 @@ class Schedule {
   void plan_uneven_all_to_all();
 
   int next(const Cursor& cursor) const noexcept;
-  Exchange::Reach reach(const Cursor& cursor) const noexcept;
+  Exchange::Fanout fanout(const Cursor& cursor) const noexcept;
   void expect_next() noexcept;
   void compare_signatures();
-  Disagreement disagreement(int member, const transport::Label& label) const;
+  MismatchError mismatch_error(int member, const transport::Label& label) const;
   void compare_splits() const;
 
   transport::Channel& channel_;
@@ -77,12 +77,13 @@ class Schedule {
   const int self_;
   std::array<Exchange, 2> exchanges_;
   const std::unique_ptr<Hierarchy> hierarchy_;
-  const bool scattered_;  // A few members, of which no two share memory.
-  bool has_met_ = false;  // All have been seen to agree on the members, and so on who is the hub.
+  const bool one_per_machine_;  // A few members, of which no two share memory.
+  bool has_matched_once_ =
+      false;  // All have been seen to agree on the members, and so on who is the hub.
   std::vector<Split> splits_;  // Those for the others, then those from them.
 
   const Operation* operation_ = nullptr;
-  Relay* relay_ = nullptr;  // Runs in place of the exchanges.
+  HierarchicalAlgorithm* hierarchical_ = nullptr;  // Runs in place of the exchanges.
   ConstBytes input_;
   Bytes output_;
   Signature signature_;

@@ -24,7 +24,7 @@ class TaskQueue;
 enum class Form : std::uint8_t { plain, coalesced, bytes };
 
 /// How the tasks of one call or batch have fared.
-struct Outcome {
+struct Completion {
   std::size_t unfinished = 0;
   bool failed = false;
   mutable std::thread::id waiter;      ///< The last that has come to wait for it, if any.
@@ -43,8 +43,8 @@ struct Task {
   Operation operation;
   Form form = Form::plain;
   Bundle* bundle = nullptr;  ///< If coalesced; `operation` then works on its packed bytes.
-  TaskQueue* stream = nullptr;
-  Outcome* outcome = nullptr;
+  TaskQueue* queue = nullptr;
+  Completion* completion = nullptr;
   Task* next = nullptr;
   trace::FlightRecorder::Ticket record = {};
 };

@@ -23,8 +23,8 @@ void unpack(const Bundle& bundle) {
 
 }  // namespace
 
-TaskQueue::TaskQueue(transport::Fabric& fabric, Spec spec, bool pauses_midway)
-    : fabric_(fabric), spec_(std::move(spec)), pauses_midway_(pauses_midway) {}
+TaskQueue::TaskQueue(transport::Fabric& fabric, Spec spec, bool has_failpoint)
+    : fabric_(fabric), spec_(std::move(spec)), has_failpoint_(has_failpoint) {}
 
 void TaskQueue::push(Task& task) noexcept {
   ++pushed_;
@@ -52,22 +52,24 @@ void TaskQueue::read(int member) noexcept {
   }
 }
 
-TaskQueue::Step TaskQueue::advance() {
+TaskQueue::Status TaskQueue::advance() {
   if (failure_) std::rethrow_exception(failure_);
-  if (state_ == State::paused) return Step::stalled;
+  if (state_ == State::paused) return Status::waiting;
   const bool fresh = state_ == State::fresh;
   if (fresh) begin();
-  const Step step = is_in_tree_ ? climb() : schedule_ ? exchange() : copy();
-  if (step == Step::stalled) return fresh ? Step::moved : step;
+  const Status status = is_in_tree_ ? advance_tree()
+                        : schedule_ ? advance_schedule()
+                                    : advance_copy();
+  if (status == Status::waiting) return fresh ? Status::moved : status;
   stalled_at_.reset();
-  if (step == Step::midway) state_ = State::paused;
-  if (step == Step::finished && head_->bundle != nullptr) unpack(*head_->bundle);
-  return step;
+  if (status == Status::at_failpoint) state_ = State::paused;
+  if (status == Status::finished && head_->bundle != nullptr) unpack(*head_->bundle);
+  return status;
 }
 
 void TaskQueue::begin() {
   if (!topology_ && fabric_.network() != nullptr) topology_.emplace(fabric_, spec_.entries);
-  if (!tree_ && topology_ && topology_->is_wide()) {
+  if (!tree_ && topology_ && topology_->is_hierarchical()) {
     tree_.emplace(fabric_, spec_.key.group, spec_.entries, spec_.membership, *topology_);
   }
   if (head_->bundle != nullptr) pack(*head_->bundle);
@@ -78,7 +80,7 @@ void TaskQueue::begin() {
     begin_schedule();
   }
   copied_ = 0;
-  state_ = pauses_midway_ ? State::before_midway : State::running;
+  state_ = has_failpoint_ ? State::before_failpoint : State::running;
 }
 
 void TaskQueue::begin_schedule() {
@@ -90,23 +92,23 @@ void TaskQueue::begin_schedule() {
   schedule_->begin(*head_);
 }
 
-TaskQueue::Step TaskQueue::climb() {
+TaskQueue::Status TaskQueue::advance_tree() {
   Tree& tree = tree_.value();
-  if (state_ == State::before_midway && tree.carries_operation() && tree.has_sent()) {
-    return tree.flushed() ? Step::midway : Step::stalled;
+  if (state_ == State::before_failpoint && tree.carries_operation() && tree.has_sent()) {
+    return tree.flushed() ? Status::at_failpoint : Status::waiting;
   }
   const bool moved = tree.send() || tree.receive();
-  if (!tree.done() || !tree.flushed()) return moved ? Step::moved : Step::stalled;
-  if (tree.carries_operation()) return Step::finished;
+  if (!tree.done() || !tree.flushed()) return moved ? Status::moved : Status::waiting;
+  if (tree.carries_operation()) return Status::finished;
   begin_schedule();
   is_in_tree_ = false;
-  return Step::moved;
+  return Status::moved;
 }
 
-TaskQueue::Step TaskQueue::exchange() {
-  if (state_ == State::before_midway) {
-    if (!schedule_->has_sent()) return schedule_->send() ? Step::moved : Step::stalled;
-    return channel_->flushed() ? Step::midway : Step::stalled;
+TaskQueue::Status TaskQueue::advance_schedule() {
+  if (state_ == State::before_failpoint) {
+    if (!schedule_->has_sent()) return schedule_->send() ? Status::moved : Status::waiting;
+    return channel_->flushed() ? Status::at_failpoint : Status::waiting;
   }
   // Over the network it goes as far as it can, so that the next poll's messages find their rounds
   // ready and need no copy. Nothing arrives meanwhile, so a full round ends the loop.
@@ -116,21 +118,21 @@ TaskQueue::Step TaskQueue::exchange() {
   };
   const bool moved = take_round();
   while (moved && !channel_->all_local() && take_round()) continue;
-  if (schedule_->done() && channel_->flushed()) return Step::finished;
-  return moved ? Step::moved : Step::stalled;
+  if (schedule_->done() && channel_->flushed()) return Status::finished;
+  return moved ? Status::moved : Status::waiting;
 }
 
 /// Alone, every operation copies its input to its output. In steps, to keep an eye on the latch.
-TaskQueue::Step TaskQueue::copy() {
-  if (state_ == State::before_midway) return Step::midway;
-  constexpr std::size_t step_bytes = std::size_t{4} << 20;
+TaskQueue::Status TaskQueue::advance_copy() {
+  if (state_ == State::before_failpoint) return Status::at_failpoint;
+  constexpr std::size_t most_bytes_at_once = std::size_t{4} << 20;
   const Operation& operation = head_->operation;
-  const std::size_t bytes = std::min(operation.input.bytes() - copied_, step_bytes);
-  if (bytes == 0 || operation.input.data() == operation.output.data()) return Step::finished;
+  const std::size_t bytes = std::min(operation.input.bytes() - copied_, most_bytes_at_once);
+  if (bytes == 0 || operation.input.data() == operation.output.data()) return Status::finished;
   std::memcpy(static_cast<std::byte*>(operation.output.data()) + copied_,
               static_cast<const std::byte*>(operation.input.data()) + copied_, bytes);
   copied_ += bytes;
-  return copied_ == operation.input.bytes() ? Step::finished : Step::moved;
+  return copied_ == operation.input.bytes() ? Status::finished : Status::moved;
 }
 
 std::vector<int> TaskQueue::awaited() const {
@@ -139,7 +141,7 @@ std::vector<int> TaskQueue::awaited() const {
   return channel_ ? channel_->awaited() : std::vector<int>();
 }
 
-Stall::Wait TaskQueue::wait(Clock::time_point now) const {
+Stall::Wait TaskQueue::describe_wait(Clock::time_point now) const {
   const Signature signature = Signature::of(*head_, static_cast<int>(spec_.entries.size()));
   Stall::Wait wait{.channel = {key().group, key().from, key().to},
                    .sequence = sequence(),
@@ -153,7 +155,7 @@ Stall::Wait TaskQueue::wait(Clock::time_point now) const {
     }
   }
   for (const Task* task = head_; task != nullptr; task = task->next) {
-    wait.blocks = wait.blocks || task->outcome->waiter != std::thread::id();
+    wait.blocks = wait.blocks || task->completion->waiter != std::thread::id();
   }
   return wait;
 }

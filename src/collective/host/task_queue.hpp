@@ -28,15 +28,15 @@ class TaskQueue final : transport::Consumer {
     std::uint32_t membership = 0;
   };
 
-  enum class Step : std::uint8_t {
-    stalled,
+  enum class Status : std::uint8_t {
+    waiting,
     moved,
-    midway,    ///< The task stays paused until resume().
-    finished,  ///< Call pop().
+    at_failpoint,  ///< The task stays paused until resume().
+    finished,      ///< Call pop().
   };
 
   /// With `pauses_midway`, each task stops once, after its first round has left.
-  TaskQueue(transport::Fabric& fabric, Spec spec, bool pauses_midway);
+  TaskQueue(transport::Fabric& fabric, Spec spec, bool has_failpoint);
 
   const std::string& group() const noexcept { return spec_.group; }
   const transport::ChannelKey& key() const noexcept { return spec_.key; }
@@ -52,7 +52,7 @@ class TaskQueue final : transport::Consumer {
   Task& pop() noexcept;
 
   /// Takes a few rounds at most. After it throws, the stream is only good for pop().
-  Step advance();
+  Status advance();
 
   void resume() noexcept { state_ = State::running; }
 
@@ -60,7 +60,7 @@ class TaskQueue final : transport::Consumer {
   std::vector<int> awaited() const;
 
   /// Describes the current task.
-  Stall::Wait wait(Clock::time_point now) const;
+  Stall::Wait describe_wait(Clock::time_point now) const;
 
   /// Tasks read no clock. Their times are those of the first call that saw them so.
   void note_time(Clock::time_point now) noexcept;
@@ -68,18 +68,18 @@ class TaskQueue final : transport::Consumer {
   std::optional<Clock::time_point> stalled_at() const noexcept { return stalled_at_; }
 
  private:
-  enum class State : std::uint8_t { fresh, before_midway, paused, running };
+  enum class State : std::uint8_t { fresh, before_failpoint, paused, running };
 
   void read(int member) noexcept override;
   void begin();
   void begin_schedule();
-  Step climb();
-  Step exchange();
-  Step copy();
+  Status advance_tree();
+  Status advance_schedule();
+  Status advance_copy();
 
   transport::Fabric& fabric_;
   const Spec spec_;
-  const bool pauses_midway_;
+  const bool has_failpoint_;
   std::optional<Topology> topology_;
   std::optional<Tree> tree_;  // For a wide group, whose channel waits for a large operation.
   std::optional<transport::Channel> channel_;

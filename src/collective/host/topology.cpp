@@ -16,7 +16,7 @@ Topology::Topology(const transport::Fabric& fabric, std::span<const int> entries
   }
 }
 
-bool Topology::is_wide() const noexcept {
+bool Topology::is_hierarchical() const noexcept {
   constexpr int most_in_a_mesh = 8;
   return machines() > 1 && (size() > machines() || size() > most_in_a_mesh);
 }

@@ -17,7 +17,7 @@ struct Topology {
 
   /// Whether the group needs a Tree and Relays. If not, it is on one machine, or has so few members
   /// that a message from each to each is quicker than a second hop.
-  bool is_wide() const noexcept;
+  bool is_hierarchical() const noexcept;
 
   std::vector<std::vector<int>> members;  ///< Of each machine, in the order of their first.
   std::vector<int> machine_of;

@@ -23,7 +23,7 @@ constexpr std::size_t most_combined_bytes = 64 << 10;
 constexpr int tree_end = -2;
 
 /// No signature has these bits.
-constexpr Label dissent_label{UINT64_MAX, UINT64_MAX, UINT64_MAX};
+constexpr Label mismatch_label{UINT64_MAX, UINT64_MAX, UINT64_MAX};
 
 bool is_integer(DataType type) {
   return type == DataType::int8 || type == DataType::uint8 || type == DataType::int32 ||
@@ -35,18 +35,18 @@ bool is_integer(DataType type) {
 Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
            std::uint32_t membership, const Topology& topology)
     : topology_(topology),
-      neighbours_(topology.members[topology.machine_of[topology.self]]),
-      is_leader_(neighbours_.front() == topology.self) {
+      local_members_(topology.members[topology.machine_of[topology.self]]),
+      is_node_leader_(local_members_.front() == topology.self) {
   const auto open = [&](std::optional<Channel>& channel, std::vector<int> members) {
     for (int& member : members) member = entries[member];
     channel.emplace(fabric, transport::ChannelKey{group, tree_end, tree_end}, members, membership,
                     static_cast<Consumer&>(*this));
   };
-  if (neighbours_.size() > 1) open(local_, neighbours_);
-  if (!is_leader_) return;
+  if (local_members_.size() > 1) open(local_, local_members_);
+  if (!is_node_leader_) return;
 
   // An edge's channel has the parent first.
-  const auto leader = [&](int machine) { return topology.members[machine].front(); };
+  const auto node_leader = [&](int machine) { return topology.members[machine].front(); };
   const auto branch = [](Subtree tree, int index) {
     const int rest = tree.end - tree.first - 1;
     return Subtree{tree.first + 1 + rest * index / fan_out,
@@ -58,14 +58,14 @@ Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
     int index = 0;
     while (branch(own, index).end <= machine) ++index;
     const Subtree above = std::exchange(own, branch(own, index));
-    if (own.first == machine) open(parent_, {leader(above.first), topology.self});
+    if (own.first == machine) open(parent_, {node_leader(above.first), topology.self});
   }
   for (int index = 0; index < fan_out; ++index) {
     const Subtree below = branch(own, index);
     if (below.first == below.end) continue;
     Child& child = children_.emplace_back();
     child.subtree = below;
-    open(child.channel, {topology.self, leader(below.first)});
+    open(child.channel, {topology.self, node_leader(below.first)});
   }
 }
 
@@ -74,7 +74,7 @@ void Tree::begin(const Task& task) {
   operation_ = &operation;
   signature_ = Signature::of(task, topology_.size());
   phase_ = Phase::up;
-  dissent_.reset();
+  mismatch_.reset();
 
   const bool is_reduction = reduces(operation.kind);
   result_bytes_ = operation.input.bytes();
@@ -117,43 +117,43 @@ std::size_t Tree::term_bytes(Subtree subtree) const noexcept {
 }
 
 Label Tree::label() const noexcept {
-  return dissent_ ? dissent_label : std::bit_cast<Label>(signature_);
+  return mismatch_ ? mismatch_label : std::bit_cast<Label>(signature_);
 }
 
-ConstBytes Tree::or_dissent(ConstBytes payload) const noexcept {
-  return dissent_ ? std::as_bytes(std::span(&*dissent_, 1)) : payload;
+ConstBytes Tree::payload_or_notice(ConstBytes payload) const noexcept {
+  return mismatch_ ? std::as_bytes(std::span(&*mismatch_, 1)) : payload;
 }
 
-void Tree::publish(Channel& edge, ConstBytes payload) const {
+void Tree::post(Channel& edge, ConstBytes payload) const {
   const std::array<Channel::Slice, 2> slices{{{payload}, {payload}}};
-  edge.publish(label(), slices);
+  edge.post(label(), slices);
 }
 
-void Tree::publish_locally(ConstBytes payload) {
+void Tree::post_locally(ConstBytes payload) {
   Channel& local = local_.value();
   if (!payload.empty()) {
     const std::size_t offset = Channel::payload_offset(payload.size());
     std::memcpy(local.stage(offset + payload.size()) + offset, payload.data(), payload.size());
   }
-  local.publish(label(), {});
+  local.post(label(), {});
 }
 
 // Up.
 
 bool Tree::send() {
   if (phase_ != Phase::up) return false;
-  if (is_leader_ ? !has_all_terms() : !local_.value().writable()) return false;
+  if (is_node_leader_ ? !has_all_terms() : !local_.value().writable()) return false;
   phase_ = Phase::down;
-  if (!is_leader_) {
+  if (!is_node_leader_) {
     const auto* own = static_cast<const std::byte*>(operation_->input.data());
-    publish_locally({own, term_bytes(topology_.self)});
+    post_locally({own, term_bytes(topology_.self)});
     return true;
   }
   collect();
   if (parent_) {
-    publish(*parent_, or_dissent(collected_));
+    post(*parent_, payload_or_notice(collected_));
   } else {
-    if (!dissent_) finish_at_root();
+    if (!mismatch_) finish_at_root();
     pass_down(result_);
   }
   return true;
@@ -171,18 +171,19 @@ bool Tree::has_all_terms() {
 }
 
 void Tree::compare(int member, const Label& label, const std::byte* payload) {
-  if (dissent_) return;
-  if (label == dissent_label) {
-    std::memcpy(static_cast<void*>(&dissent_.emplace(Dissent{})), payload, sizeof(Dissent));
+  if (mismatch_) return;
+  if (label == mismatch_label) {
+    std::memcpy(static_cast<void*>(&mismatch_.emplace(MismatchNotice{})), payload,
+                sizeof(MismatchNotice));
   } else if (const auto theirs = std::bit_cast<Signature>(label); theirs != signature_) {
-    dissent_ = {{topology_.self, member}, {signature_, theirs}};
+    mismatch_ = {{topology_.self, member}, {signature_, theirs}};
   }
 }
 
 /// Combines the terms of this member's subtree, or lines them up machine by machine.
 void Tree::collect() {
-  for (int i = 1; i < std::ssize(neighbours_); ++i) {
-    compare(neighbours_[i], local_.value().label(i), nullptr);
+  for (int i = 1; i < std::ssize(local_members_); ++i) {
+    compare(local_members_[i], local_.value().label(i), nullptr);
   }
   for (const Child& child : children_) {
     const Channel& edge = child.channel.value();
@@ -190,7 +191,7 @@ void Tree::collect() {
   }
   terms_.clear();
   collected_.clear();
-  if (dissent_) return;
+  if (mismatch_) return;
 
   const auto add = [&](const void* term, std::size_t bytes) {
     const auto* start = static_cast<const std::byte*>(term);
@@ -198,8 +199,8 @@ void Tree::collect() {
     collected_.insert(collected_.end(), start, start + bytes);
   };
   add(operation_->input.data(), term_bytes(topology_.self));
-  for (int i = 1; i < std::ssize(neighbours_); ++i) {
-    const std::size_t bytes = term_bytes(neighbours_[i]);
+  for (int i = 1; i < std::ssize(local_members_); ++i) {
+    const std::size_t bytes = term_bytes(local_members_[i]);
     add(local_.value().payload(i, Channel::payload_offset(bytes)), bytes);
   }
   for (const Child& child : children_) {
@@ -234,18 +235,18 @@ void Tree::finish_at_root() {
 
 bool Tree::receive() {
   if (phase_ != Phase::down) return false;
-  if (is_leader_ && !parent_) {
+  if (is_node_leader_ && !parent_) {
     deliver(result_);
     return true;
   }
-  Channel& above = is_leader_ ? *parent_ : local_.value();
+  Channel& above = is_node_leader_ ? *parent_ : local_.value();
   if (!above.arrived()) return false;
-  const bool is_dissent = above.label(0) == dissent_label;
-  const std::size_t bytes = is_dissent ? sizeof(Dissent) : result_bytes_;
+  const bool is_notice = above.label(0) == mismatch_label;
+  const std::size_t bytes = is_notice ? sizeof(MismatchNotice) : result_bytes_;
   const ConstBytes result{above.payload(0, Channel::payload_offset(bytes)), bytes};
-  dissent_.reset();  // All tell of the one that the root has chosen.
-  if (is_dissent) compare(0, dissent_label, result.data());
-  if (is_leader_) pass_down(result);
+  mismatch_.reset();  // All tell of the one that the root has chosen.
+  if (is_notice) compare(0, mismatch_label, result.data());
+  if (is_node_leader_) pass_down(result);
   deliver(result);
   above.consume();
   return true;
@@ -253,18 +254,18 @@ bool Tree::receive() {
 
 void Tree::pass_down(ConstBytes result) {
   for (Child& child : children_) {
-    publish(child.channel.value(), or_dissent(result));
+    post(child.channel.value(), payload_or_notice(result));
     child.channel->consume();
   }
   if (!local_) return;
-  publish_locally(or_dissent(result));
+  post_locally(payload_or_notice(result));
   local_->consume();
 }
 
 void Tree::deliver(ConstBytes result) {
-  if (dissent_) {
-    const auto& [members, signatures] = *dissent_;
-    throw Disagreement::between(members[0], signatures[0], members[1], signatures[1]);
+  if (mismatch_) {
+    const auto& [members, signatures] = *mismatch_;
+    throw MismatchError::between(members[0], signatures[0], members[1], signatures[1]);
   }
   phase_ = Phase::done;
   const Operation& operation = *operation_;

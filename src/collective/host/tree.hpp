@@ -63,7 +63,7 @@ class Tree final : transport::Consumer {
   };
 
   /// Travels in place of terms or a result.
-  struct Dissent {
+  struct MismatchNotice {
     std::array<int, 2> members;
     std::array<Signature, 2> signatures;
   };
@@ -76,19 +76,19 @@ class Tree final : transport::Consumer {
   void compare(int member, const transport::Label& label, const std::byte* payload);
   void collect();
   void finish_at_root();
-  void publish_locally(ConstBytes payload);
-  void publish(transport::Channel& edge, ConstBytes payload) const;
+  void post_locally(ConstBytes payload);
+  void post(transport::Channel& edge, ConstBytes payload) const;
   void pass_down(ConstBytes result);
   void deliver(ConstBytes result);
   transport::Label label() const noexcept;
-  ConstBytes or_dissent(ConstBytes payload) const noexcept;
+  ConstBytes payload_or_notice(ConstBytes payload) const noexcept;
 
   template <class Visit>
   void for_each_channel(Visit visit) const;
 
   const Topology& topology_;
-  const std::vector<int>& neighbours_;  ///< This member among them.
-  const bool is_leader_;
+  const std::vector<int>& local_members_;  ///< This member among them.
+  const bool is_node_leader_;
   std::optional<transport::Channel> local_;
   std::optional<transport::Channel> parent_;
   std::list<Child> children_;
@@ -98,7 +98,7 @@ class Tree final : transport::Consumer {
   Mode mode_ = Mode::agree;
   Phase phase_ = Phase::done;
   std::size_t result_bytes_ = 0;
-  std::optional<Dissent> dissent_;
+  std::optional<MismatchNotice> mismatch_;
   std::vector<const void*> terms_;
   std::vector<std::byte> collected_;
   std::vector<std::byte> result_;

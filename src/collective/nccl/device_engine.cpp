@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Reason = Terminated::Reason;
-using State = Ticket::State;
+using State = Launch::State;
 
 constexpr Duration poll_interval = 5ms;
 
@@ -31,10 +31,10 @@ DeviceEngine::DeviceEngine(std::shared_ptr<Engine> host, FaultLatch& latch,
     : host_(std::move(host)), latch_(latch), settings_(std::move(settings)) {}
 
 bool DeviceEngine::idle() const {
-  const auto is_finished = [](const auto& ticket) { return ticket->state == State::finished; };
+  const auto is_finished = [](const auto& launch) { return launch->state == State::finished; };
   if (!checker_.idle()) return false;
   const std::lock_guard lock(mutex_);
-  return std::ranges::all_of(tickets_, is_finished);
+  return std::ranges::all_of(launches_, is_finished);
 }
 
 void DeviceEngine::install(Generation generation) {
@@ -67,12 +67,12 @@ void DeviceEngine::close() {
 void DeviceEngine::drain() {
   if (!used_) return;
   for (const device::Backoff backoff;; backoff.pause()) {
-    std::shared_ptr<Ticket> pending;
+    std::shared_ptr<Launch> pending;
     bool agreed = false;
-    absorb(
+    latch_errors(
         [&] {
           agreed = checker_.advance();
-          pending = reap();
+          pending = oldest_unfinished();
         },
         generation_);
     if (halting())
@@ -81,50 +81,51 @@ void DeviceEngine::drain() {
   }
 }
 
-void DeviceEngine::prepare(const Ticket& ticket, const std::function<void()>& check) {
-  absorb(check, generation_);
-  if (latch_.tripped()) throw_failure(ticket.group, ticket.operation);
+void DeviceEngine::prepare(const Launch& launch, const std::function<void()>& check) {
+  latch_errors(check, generation_);
+  if (latch_.tripped()) throw_failure(launch.group, launch.operation);
 }
 
-void DeviceEngine::run(const std::shared_ptr<Ticket>& ticket, const std::function<void()>& launch) {
-  enter(ticket);
+void DeviceEngine::run(const std::shared_ptr<Launch>& launch,
+                       const std::function<void()>& enqueue) {
+  enter(launch);
   try {
-    absorb(
+    latch_errors(
         [&] {
-          launch();
-          ticket->event.emplace(ticket->stream);
-          ticket->state = State::launched;
+          enqueue();
+          launch->event.emplace(launch->stream);
+          launch->state = State::launched;
         },
         generation_);
   } catch (...) {
     // Peers may have seen half of it.
-    raise(Cause::device, fmt::format("{} could not be launched", ticket->operation), generation_);
+    raise(Cause::device, fmt::format("{} could not be launched", launch->operation), generation_);
     leave();
     throw;
   }
   leave();
-  if (ticket->state == State::launching) throw_failure(ticket->group, ticket->operation);
+  if (launch->state == State::launching) throw_failure(launch->group, launch->operation);
 }
 
-void DeviceEngine::enter(const std::shared_ptr<Ticket>& ticket) {
+void DeviceEngine::enter(const std::shared_ptr<Launch>& launch) {
   std::unique_lock lock(mutex_);
-  if (phase_ != Phase::running || ticket->generation != generation_) {
+  if (phase_ != Phase::running || launch->generation != generation_) {
     lock.unlock();
     if (phase_ == Phase::hung) end(Reason::failed, "NCCL's abort has hung, so the device is lost");
-    throw_failure(ticket->group, ticket->operation);
+    throw_failure(launch->group, launch->operation);
   }
   if (!guard_.joinable()) guard_ = start_thread("regroup-guard", [this] { run_guard(); });
   used_ = true;
   if (!watcher_.joinable()) {
     watcher_ = start_thread("regroup-device", [self = shared_from_this()] { self->run_watcher(); });
   }
-  tickets_.push_back(ticket);
-  ++launching_;
+  launches_.push_back(launch);
+  ++enqueuing_;
 }
 
 void DeviceEngine::leave() {
   const std::lock_guard lock(mutex_);
-  if (--launching_ == 0 && phase_ != Phase::running) changed_.notify_all();
+  if (--enqueuing_ == 0 && phase_ != Phase::running) changed_.notify_all();
 }
 
 std::shared_ptr<device::Communicator> DeviceEngine::make_communicator() {
@@ -143,53 +144,53 @@ void DeviceEngine::await(device::Communicator& communicator) const try {
   throw;
 }
 
-void DeviceEngine::wait(Ticket& ticket) {
-  for (const device::Backoff backoff; !done(ticket);) backoff.pause();
-  if (ticket.state == State::finished) return;
+void DeviceEngine::wait(Launch& launch) {
+  for (const device::Backoff backoff; !done(launch);) backoff.pause();
+  if (launch.state == State::finished) return;
   std::unique_lock lock(mutex_);
-  if (closed_ || !ticket.fault || latch_.ending()) {
+  if (closed_ || !launch.fault || latch_.ending()) {
     lock.unlock();
-    throw_failure(ticket.group, ticket.operation);
+    throw_failure(launch.group, launch.operation);
   }
-  Fault seen = *ticket.fault;
-  seen.group = ticket.group;
-  seen.operation = ticket.operation;
+  Fault seen = *launch.fault;
+  seen.group = launch.group;
+  seen.operation = launch.operation;
   throw StepAborted(std::move(seen));
 }
 
-bool DeviceEngine::done(Ticket& ticket) {
+bool DeviceEngine::done(Launch& launch) {
   const auto has_failed = [&] {
     const std::lock_guard lock(mutex_);
-    return ticket.fault != nullptr || halting();
+    return launch.fault != nullptr || halting();
   };
-  if (ticket.state == State::finished || has_failed()) return true;
-  absorb([&] { check(ticket); }, generation_);
-  return ticket.state == State::finished;
+  if (launch.state == State::finished || has_failed()) return true;
+  latch_errors([&] { poll(launch); }, generation_);
+  return launch.state == State::finished;
 }
 
 /// An aborted kernel ends as if it had succeeded, so an event counts only if no abort has begun by
 /// the time that it is seen.
-void DeviceEngine::check(Ticket& ticket) {
-  if (ticket.state != State::launched || !ticket.event->has_happened()) return;
+void DeviceEngine::poll(Launch& launch) {
+  if (launch.state != State::launched || !launch.event->has_happened()) return;
   const std::lock_guard lock(mutex_);
-  if (phase_ == Phase::running && !ticket.fault) ticket.state = State::finished;
+  if (phase_ == Phase::running && !launch.fault) launch.state = State::finished;
 }
 
 /// Forgets the tickets that have finished, and returns the oldest that has not.
-std::shared_ptr<Ticket> DeviceEngine::reap() {
-  for (std::shared_ptr<Ticket> checked;;) {
+std::shared_ptr<Launch> DeviceEngine::oldest_unfinished() {
+  for (std::shared_ptr<Launch> polled;;) {
     std::unique_lock lock(mutex_);
-    while (!tickets_.empty() && tickets_.front()->state == State::finished) tickets_.pop_front();
-    if (tickets_.empty()) return nullptr;
-    if (tickets_.front() == checked) return checked;
-    checked = tickets_.front();
+    while (!launches_.empty() && launches_.front()->state == State::finished) launches_.pop_front();
+    if (launches_.empty()) return nullptr;
+    if (launches_.front() == polled) return polled;
+    polled = launches_.front();
     lock.unlock();
-    check(*checked);
+    poll(*polled);
   }
 }
 
 /// Turns what goes wrong in `work` into a state of the latch.
-void DeviceEngine::absorb(const std::function<void()>& work, Generation generation) {
+void DeviceEngine::latch_errors(const std::function<void()>& work, Generation generation) {
   using Failure = device::NcclError::Kind;
   try {
     work();
@@ -199,13 +200,13 @@ void DeviceEngine::absorb(const std::function<void()>& work, Generation generati
     return;  // From the host path, which has seen to the latch.
   } catch (const Terminated&) {
     return;
-  } catch (const Disagreement& error) {
+  } catch (const MismatchError& error) {
     end(Reason::mismatch, error.what());
   } catch (const device::Error& error) {
-    lose(error.finding());
+    end_on_device_loss(error.finding());
   } catch (const device::NcclError& error) {
     if (phase_ != Phase::running) return;  // Our own abort.
-    if (const auto loss = device::runtime::probe()) return lose(*loss);
+    if (const auto loss = device::runtime::probe()) return end_on_device_loss(*loss);
     if (error.kind() == Failure::refusal) return end(Reason::failed, error.what());
     raise(error.kind() == Failure::link ? Cause::link : Cause::device, error.what(), generation);
   }
@@ -222,7 +223,7 @@ void DeviceEngine::end(Reason reason, const std::string& message) {
   if (!closed_) latch_.end(Terminated(reason, message));
 }
 
-void DeviceEngine::lose(const device::Finding& finding) {
+void DeviceEngine::end_on_device_loss(const device::Finding& finding) {
   end(Reason::failed, "the device has failed: " + finding.evidence);
 }
 
@@ -243,7 +244,7 @@ void DeviceEngine::run_watcher() {
     watching_ = true;
     lock.unlock();
     try {
-      absorb([&] { watch(communicators); }, generation);
+      latch_errors([&] { watch(communicators); }, generation);
     } catch (const std::exception& error) {
       end(Reason::failed, fmt::format("cannot watch the device: {}", error.what()));
     }
@@ -257,7 +258,7 @@ void DeviceEngine::watch(const Communicators& communicators) {
   if (const auto loss = device::runtime::loss()) throw device::Error(*loss);
   checker_.advance();
   for (const auto& communicator : communicators) communicator->ready();
-  reap();
+  oldest_unfinished();
 }
 
 void DeviceEngine::run_guard() {
@@ -274,23 +275,23 @@ void DeviceEngine::run_guard() {
 
 void DeviceEngine::check_deadline() {
   const auto oldest = std::ranges::find_if(
-      tickets_, [](const auto& ticket) { return ticket->state != State::finished; });
-  if (oldest == tickets_.end()) return;
-  const Ticket& ticket = **oldest;
-  const auto deadline = std::max(ticket.began + settings_.op_timeout, host_->extended_deadline());
+      launches_, [](const auto& launch) { return launch->state != State::finished; });
+  if (oldest == launches_.end()) return;
+  const Launch& launch = **oldest;
+  const auto deadline = std::max(launch.began + settings_.op_timeout, host_->extended_deadline());
   if (Clock::now() < deadline) return;
   latch_.raise(
       {Cause::timeout, generation_, MemberId::none, -1,
-       fmt::format("{} on group {} was unfinished on the device after {}", ticket.operation,
-                   ticket.group, format_duration(settings_.op_timeout))});
+       fmt::format("{} on group {} was unfinished on the device after {}", launch.operation,
+                   launch.group, format_duration(settings_.op_timeout))});
 }
 
 /// Ends in `stopped` once nothing of this generation is left in NCCL or on a stream, else `hung`.
 void DeviceEngine::stop(std::unique_lock<std::mutex>& lock) {
   const auto fault = std::make_shared<const Fault>(latch_.fault().value_or(
       Fault{Cause::membership, generation_, MemberId::none, -1, "the group is being rebuilt"}));
-  std::erase_if(tickets_, [](const auto& ticket) { return ticket->state == State::finished; });
-  for (const auto& ticket : tickets_) ticket->fault = fault;
+  std::erase_if(launches_, [](const auto& launch) { return launch->state == State::finished; });
+  for (const auto& launch : launches_) launch->fault = fault;
 
   aborting_ = true;
   start_thread("regroup-abort", [self = shared_from_this(),
@@ -303,27 +304,27 @@ void DeviceEngine::stop(std::unique_lock<std::mutex>& lock) {
   } else {
     log::error("NCCL's abort has not returned in {}", format_duration(limit));
     std::vector<CudaStream> stuck;
-    for (const auto& ticket : tickets_) stuck.push_back(ticket->stream);
+    for (const auto& launch : launches_) stuck.push_back(launch->stream);
     device::abandon(stuck);
     phase_ = Phase::hung;
   }
-  tickets_.clear();
+  launches_.clear();
   changed_.notify_all();
 }
 
 void DeviceEngine::abort_all(const Communicators& communicators) {
   device::Communicator::abort(communicators);
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return launching_ == 0; });
-  const auto tickets = tickets_;
+  changed_.wait(lock, [&] { return enqueuing_ == 0; });
+  const auto launches = launches_;
   lock.unlock();
   // Our own copies and kernels may lie behind NCCL's.
-  absorb(
+  latch_errors(
       [&] {
-        for (const auto& ticket : tickets) {
-          if (!ticket->event) continue;
+        for (const auto& launch : launches) {
+          if (!launch->event) continue;
           for (const device::Backoff backoff;
-               phase_ != Phase::hung && !ticket->event->has_happened();) {
+               phase_ != Phase::hung && !launch->event->has_happened();) {
             backoff.pause();
           }
         }

@@ -17,7 +17,7 @@
 namespace regroup::collective {
 
 /// The operations of one call or batch, from before their launch until they have run.
-struct Ticket {
+struct Launch {
   enum class State : std::uint8_t { launching, launched, finished };
 
   Generation generation = 0;  ///< That its group was built in.
@@ -47,18 +47,19 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   bool hung() const noexcept { return phase_ == Phase::hung; }
   bool idle() const;
 
-  /// As CommContext's. The host engine must have been halted before quiesce() and close().
+  /// As CommContext's. The host engine must have been halted before quiesce() and
+  /// close().
   void install(Generation generation);
   void quiesce();
   void close();
   void drain();
 
   /// Calls `check`, which sends nothing. Throws as an operation does.
-  void prepare(const Ticket& ticket, const std::function<void()>& check);
+  void prepare(const Launch& launch, const std::function<void()>& check);
 
   /// Calls `launch`, which puts operations on the ticket's stream, and notes when they end. Throws
   /// as an operation does.
-  void run(const std::shared_ptr<Ticket>& ticket, const std::function<void()>& launch);
+  void run(const std::shared_ptr<Launch>& launch, const std::function<void()>& enqueue);
 
   /// For `launch`: a communicator that is aborted with the others, and a wait until it is ready.
   /// Even if that throws, nothing more reaches a stream afterwards, unless the abort has hung.
@@ -66,24 +67,24 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   void await(device::Communicator& communicator) const;
 
   /// Throws if the operations failed.
-  void wait(Ticket& ticket);
-  bool done(Ticket& ticket);
+  void wait(Launch& launch);
+  bool done(Launch& launch);
 
  private:
   struct Halted : std::exception {};
   enum class Phase : std::uint8_t { running, stopping, stopped, hung };
   using Communicators = std::vector<std::shared_ptr<device::Communicator>>;
 
-  void enter(const std::shared_ptr<Ticket>& ticket);
+  void enter(const std::shared_ptr<Launch>& launch);
   void leave();
   bool halting() const noexcept { return phase_ != Phase::running || latch_.tripped(); }
-  void check(Ticket& ticket);
-  std::shared_ptr<Ticket> reap();
+  void poll(Launch& launch);
+  std::shared_ptr<Launch> oldest_unfinished();
 
-  void absorb(const std::function<void()>& work, Generation generation);
+  void latch_errors(const std::function<void()>& work, Generation generation);
   void raise(Cause cause, std::string evidence, Generation generation);
   void end(Terminated::Reason reason, const std::string& message);
-  void lose(const device::Finding& finding);
+  void end_on_device_loss(const device::Finding& finding);
   [[noreturn]] void throw_failure(std::string_view group, std::string_view operation);
 
   void run_watcher();
@@ -106,9 +107,9 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   bool closed_ = false;
   bool aborting_ = false;
   bool watching_ = false;
-  int launching_ = 0;
+  int enqueuing_ = 0;
   Communicators communicators_;
-  std::deque<std::shared_ptr<Ticket>> tickets_;  // Oldest first.
+  std::deque<std::shared_ptr<Launch>> launches_;  // Oldest first.
   std::thread watcher_;
   std::thread guard_;
 };

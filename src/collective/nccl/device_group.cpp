@@ -47,38 +47,38 @@ std::optional<CudaStream> device_stream(const Operation& given, const Operation&
 }
 
 DeviceGroup::DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
-                         std::shared_ptr<detail::GroupState> shadow, Rank self, int size)
+                         std::shared_ptr<detail::GroupState> side_channel, Rank self, int size)
     : engine_(std::move(engine)),
       name_(std::move(name)),
-      shadow_(std::move(shadow)),
+      side_channel_(std::move(side_channel)),
       self_(self),
       size_(size) {}
 
-std::shared_ptr<Ticket> DeviceGroup::launch(std::span<const Operation> operations,
+std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operations,
                                             CudaStream stream) {
-  auto ticket = std::make_shared<Ticket>();
-  ticket->generation = generation_;
-  ticket->group = name_;
-  ticket->operation = to_string(operations.front().kind);
-  ticket->stream = stream;
-  engine_->prepare(*ticket, [&] { check_launchable(operations, stream); });
+  auto launch = std::make_shared<Launch>();
+  launch->generation = generation_;
+  launch->group = name_;
+  launch->operation = to_string(operations.front().kind);
+  launch->stream = stream;
+  engine_->prepare(*launch, [&] { check_launchable(operations, stream); });
 
   const auto messages = std::ranges::find_if(
       operations, [](const Operation& each) { return is_point_to_point(each.kind); });
   {
-    const std::lock_guard lock(turn_);
-    engine_->run(ticket, [&] {
+    const std::lock_guard lock(launch_mutex_);
+    engine_->run(launch, [&] {
       launch_collectives({operations.begin(), messages}, stream);
       launch_messages({messages, operations.end()}, stream);
     });
   }
-  if (const auto& midway = engine_->settings().midway) midway(ticket->group, ticket->operation);
-  return ticket;
+  if (const auto& midway = engine_->settings().midway) midway(launch->group, launch->operation);
+  return launch;
 }
 
 void DeviceGroup::launch_collectives(std::span<const Operation> operations, CudaStream stream) {
   const DeviceLauncher::Issue issue_calls = [this, stream](std::span<const Operation> calls) {
-    issue(*whole_, calls, stream);
+    issue(*group_communicator_, calls, stream);
   };
   const DeviceLauncher launcher(self_, size_, stream, engine_->settings().ordered_reductions,
                                 issue_calls);
@@ -86,9 +86,9 @@ void DeviceGroup::launch_collectives(std::span<const Operation> operations, Cuda
     const auto together = operations.first(launcher.coalescible(operations));
     if (size_ > 1) {
       for (const Operation& each : together) {
-        claim_collective(each, launcher.needs_order(each) ? 0 : together.size());
+        check_collective(each, launcher.needs_order(each) ? 0 : together.size());
       }
-      connect_whole();
+      connect_group();
     }
     launcher.launch(together);
     operations = operations.subspan(together.size());
@@ -106,14 +106,14 @@ void DeviceGroup::launch_messages(std::span<const Operation> operations, CudaStr
     if (message.peer == self_) {
       device::convert(message.input.on(stream), message.output);
     } else {
-      calls[whole_ ? everyone : message.peer].push_back(message);
+      calls[group_communicator_ ? everyone : message.peer].push_back(message);
     }
   }
   for (auto& [peer, messages] : calls) {
-    Communicator& communicator = whole_ ? *whole_ : pair(peer);
+    Communicator& communicator = group_communicator_ ? *group_communicator_ : pair(peer);
     for (Operation& message : messages) {
-      claim_message(message.peer, message.kind == Kind::send, payload(message));
-      if (!whole_) message.peer = peer > self_ ? 1 : 0;
+      check_message(message.peer, message.kind == Kind::send, payload(message));
+      if (!group_communicator_) message.peer = peer > self_ ? 1 : 0;
     }
     std::erase_if(messages, [](const Operation& each) { return payload(each).count() == 0; });
     issue(communicator, messages, stream);
@@ -129,37 +129,37 @@ void DeviceGroup::issue(Communicator& communicator, std::span<const Operation> c
 }
 
 /// If each rank agrees with the one before it, all agree.
-void DeviceGroup::claim_collective(const Operation& operation, std::size_t launched_with) const {
+void DeviceGroup::check_collective(const Operation& operation, std::size_t launched_with) const {
   Signature signature = Signature::of({operation}, size_);
   signature.layout += launched_with;
-  engine_->checker().add({shadow_, self_, (self_ + 1) % size_, true, signature});
-  engine_->checker().add({shadow_, self_, (self_ + size_ - 1) % size_, false, signature});
+  engine_->checker().add({side_channel_, self_, (self_ + 1) % size_, true, signature});
+  engine_->checker().add({side_channel_, self_, (self_ + size_ - 1) % size_, false, signature});
   if (operation.kind != Kind::all_to_all || !operation.uneven) return;
   for (Rank peer = 0; peer < size_; ++peer) {
     if (peer == self_) continue;
-    claim_message(peer, true, {nullptr, operation.input_counts[peer], signature.type});
-    claim_message(peer, false, {nullptr, operation.output_counts[peer], signature.type});
+    check_message(peer, true, {nullptr, operation.input_counts[peer], signature.type});
+    check_message(peer, false, {nullptr, operation.output_counts[peer], signature.type});
   }
 }
 
-void DeviceGroup::claim_message(Rank peer, bool outgoing, ConstBuffer values) const {
+void DeviceGroup::check_message(Rank peer, bool outgoing, ConstBuffer values) const {
   engine_->checker().add(
-      {shadow_, self_, peer, outgoing, Signature::of({{Kind::send, values}}, size_)});
+      {side_channel_, self_, peer, outgoing, Signature::of({{Kind::send, values}}, size_)});
 }
 
-void DeviceGroup::connect_whole() {
-  if (whole_) return;
+void DeviceGroup::connect_group() {
+  if (group_communicator_) return;
   Communicator::Id id = self_ == 0 ? Communicator::fresh_id() : Communicator::Id();
-  Group(shadow_).broadcast(id, 0);
-  whole_ = connect(id, size_, self_);
+  Group(side_channel_).broadcast(id, 0);
+  group_communicator_ = connect(id, size_, self_);
 }
 
 Communicator& DeviceGroup::pair(Rank peer) {
-  std::shared_ptr<Communicator>& known = pairs_[peer];
+  std::shared_ptr<Communicator>& known = pair_communicators_[peer];
   if (known) return *known;
   const bool leads = self_ < peer;
   Communicator::Id id = leads ? Communicator::fresh_id() : Communicator::Id();
-  leads ? Group(shadow_).send(id, peer) : Group(shadow_).recv(id, peer);
+  leads ? Group(side_channel_).send(id, peer) : Group(side_channel_).recv(id, peer);
   known = connect(id, 2, leads ? 0 : 1);
   return *known;
 }

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "src/collective/nccl/device_engine.hpp"
-#include "src/collective/nccl/device_launch.hpp"
+#include "src/collective/nccl/device_launcher.hpp"
 
 namespace regroup::collective {
 
@@ -21,12 +21,12 @@ class DeviceGroup {
  public:
   /// `shadow` has the same ranks on the host path. It carries NCCL's ids and the auditor's claims.
   DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
-              std::shared_ptr<detail::GroupState> shadow, Rank self, int size);
+              std::shared_ptr<detail::GroupState> side_channel, Rank self, int size);
 
   /// Puts validated operations on `stream`, and returns when they are there. Collectives must come
   /// before messages, and a send to this rank itself must have its output. Throws UsageError
   /// with nothing sent, or StepAborted or Terminated, after which the stream may hold part of them.
-  std::shared_ptr<Ticket> launch(std::span<const Operation> operations, CudaStream stream);
+  std::shared_ptr<Launch> launch(std::span<const Operation> operations, CudaStream stream);
 
  private:
   void launch_collectives(std::span<const Operation> operations, CudaStream stream);
@@ -34,10 +34,10 @@ class DeviceGroup {
   void issue(device::Communicator& communicator, std::span<const Operation> calls,
              CudaStream stream) const;
 
-  void claim_collective(const Operation& operation, std::size_t launched_with) const;
-  void claim_message(Rank peer, bool outgoing, ConstBuffer values) const;
+  void check_collective(const Operation& operation, std::size_t launched_with) const;
+  void check_message(Rank peer, bool outgoing, ConstBuffer values) const;
 
-  void connect_whole();
+  void connect_group();
   device::Communicator& pair(Rank peer);
   std::shared_ptr<device::Communicator> connect(const device::Communicator::Id& id, int size,
                                                 Rank rank) const;
@@ -45,13 +45,13 @@ class DeviceGroup {
   const std::shared_ptr<DeviceEngine> engine_;
   const Generation generation_ = engine_->generation();
   const std::string name_;
-  const std::shared_ptr<detail::GroupState> shadow_;
+  const std::shared_ptr<detail::GroupState> side_channel_;
   const Rank self_;
   const int size_;
 
-  std::mutex turn_;
-  std::shared_ptr<device::Communicator> whole_;
-  std::map<Rank, std::shared_ptr<device::Communicator>> pairs_;
+  std::mutex launch_mutex_;
+  std::shared_ptr<device::Communicator> group_communicator_;
+  std::map<Rank, std::shared_ptr<device::Communicator>> pair_communicators_;
 };
 
 }  // namespace regroup::collective

@@ -7,44 +7,44 @@
 namespace regroup::collective {
 namespace {
 
-using Fate = trace::FlightRecorder::Outcome;
+using Outcome = trace::FlightRecorder::Outcome;
 
 /// Parts a group's channels on the device from those on the host.
 constexpr int device_bit = side_channel_bit >> 1;
 
-bool has_finished(const Ticket& ticket) { return ticket.state == Ticket::State::finished; }
+bool has_finished(const Launch& launch) { return launch.state == Launch::State::finished; }
 
 }  // namespace
 
-std::shared_ptr<Ticket> LaunchLog::record(std::shared_ptr<const Site> site,
+std::shared_ptr<Launch> LaunchLog::record(std::shared_ptr<const Site> site,
                                           std::span<const Operation> operations,
-                                          const Launch& launch) {
+                                          const Enqueue& enqueue) {
   std::vector<Call> calls = number(*site, operations);
   // Outside the lock, which the heartbeat takes, as a store to the ring can wait for the disk.
   for (std::size_t i = 0; flight_ && i < calls.size(); ++i) {
     calls[i].record = flight_->begin(flight_call(operations[i], site->name, calls[i].sequence));
   }
-  std::shared_ptr<Ticket> ticket;
+  std::shared_ptr<Launch> launch;
   try {
-    ticket = launch();
+    launch = enqueue();
   } catch (const UsageError&) {
-    end(calls, Fate::failed);
+    end(calls, Outcome::failed);
     const std::lock_guard lock(mutex_);
     for (const Call& call : calls) --counts_[call.channel];  // Nothing was sent.
     throw;
   } catch (...) {
-    end(calls, Fate::failed);
+    end(calls, Outcome::failed);
     throw;
   }
-  end(calls, Fate::enqueued);
+  end(calls, Outcome::enqueued);
 
-  std::vector<std::shared_ptr<Ticket>> spent;  // Destroying one calls CUDA, which may block.
+  std::vector<std::shared_ptr<Launch>> spent;  // Destroying one calls CUDA, which may block.
   const std::lock_guard lock(mutex_);
-  for (; !entries_.empty() && has_finished(*entries_.front().ticket); entries_.pop_front()) {
-    spent.push_back(std::move(entries_.front().ticket));
+  for (; !entries_.empty() && has_finished(*entries_.front().launch); entries_.pop_front()) {
+    spent.push_back(std::move(entries_.front().launch));
   }
-  entries_.push_back({std::move(site), std::move(calls), ticket});
-  return ticket;
+  entries_.push_back({std::move(site), std::move(calls), launch});
+  return launch;
 }
 
 std::vector<LaunchLog::Call> LaunchLog::number(const Site& site,
@@ -66,7 +66,7 @@ std::vector<LaunchLog::Call> LaunchLog::number(const Site& site,
   return calls;
 }
 
-void LaunchLog::end(std::span<const Call> calls, Fate outcome) const {
+void LaunchLog::end(std::span<const Call> calls, Outcome outcome) const {
   if (!flight_) return;
   for (const Call& call : calls) flight_->end(call.record, outcome);
 }
@@ -85,10 +85,10 @@ void LaunchLog::describe(Stall& stall, bool went_on,
   const Entry* head = nullptr;
   bool blocks = !went_on;
   for (const Entry& entry : entries_) {
-    if (has_finished(*entry.ticket)) continue;
+    if (has_finished(*entry.launch)) continue;
     if (head == nullptr) {
       head = &entry;
-    } else if (entry.ticket->stream == head->ticket->stream) {
+    } else if (entry.launch->stream == head->launch->stream) {
       blocks = true;
       for (const Call& call : entry.calls) --begun[call.channel];
     }
@@ -102,7 +102,7 @@ void LaunchLog::describe(Stall& stall, bool went_on,
                      .sequence = call.sequence,
                      .group = site.name,
                      .call = collective::describe(call.signature, call.kind) + " on the device",
-                     .waited = Clock::now() - head->ticket->began,
+                     .waited = Clock::now() - head->launch->began,
                      .blocks = blocks};
     for (const Rank entry : site.ranks) {
       const auto [group, from, to] = call.channel;

@@ -13,7 +13,7 @@
 
 namespace regroup::collective {
 
-struct Ticket;
+struct Launch;
 
 /// Numbers the operations on a member's device, records them, and knows at which of them the device
 /// stands. NCCL says none of that. Any thread.
@@ -27,13 +27,13 @@ class LaunchLog {
     Rank self = 0;
   };
 
-  using Launch = std::function<std::shared_ptr<Ticket>()>;
+  using Enqueue = std::function<std::shared_ptr<Launch>()>;
 
   explicit LaunchLog(std::shared_ptr<trace::FlightRecorder> flight) : flight_(std::move(flight)) {}
 
   /// Calls `launch`, which puts `operations` on a stream.
-  std::shared_ptr<Ticket> record(std::shared_ptr<const Site> site,
-                                 std::span<const Operation> operations, const Launch& launch);
+  std::shared_ptr<Launch> record(std::shared_ptr<const Site> site,
+                                 std::span<const Operation> operations, const Enqueue& enqueue);
 
   /// For a new generation.
   void clear();
@@ -55,7 +55,7 @@ class LaunchLog {
   struct Entry {
     std::shared_ptr<const Site> site;
     std::vector<Call> calls;
-    std::shared_ptr<Ticket> ticket;
+    std::shared_ptr<Launch> launch;
   };
 
   std::vector<Call> number(const Site& site, std::span<const Operation> operations);

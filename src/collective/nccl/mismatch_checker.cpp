@@ -13,53 +13,53 @@ Buffer bytes_of(Signature& signature) { return {&signature, sizeof signature, Da
 
 }  // namespace
 
-void MismatchChecker::add(Claim claim) {
-  const std::lock_guard lock(noted_mutex_);
-  noted_.push_back(std::move(claim));
+void MismatchChecker::add(Check check) {
+  const std::lock_guard lock(queued_mutex_);
+  queued_.push_back(std::move(check));
 }
 
 bool MismatchChecker::advance() {
-  const std::lock_guard lock(open_mutex_);
-  std::vector<Claim> fresh;
+  const std::lock_guard lock(started_mutex_);
+  std::vector<Check> fresh;
   {
-    const std::lock_guard noted_lock(noted_mutex_);
-    fresh.swap(noted_);
+    const std::lock_guard queued_lock(queued_mutex_);
+    fresh.swap(queued_);
   }
-  for (Claim& claim : fresh) start(open_.emplace_back(Open{std::move(claim)}));
-  for (auto open = open_.begin(); open != open_.end();) {
-    open = settle(*open) ? open_.erase(open) : std::next(open);
+  for (Check& check : fresh) start(started_.emplace_back(Started{std::move(check)}));
+  for (auto started = started_.begin(); started != started_.end();) {
+    started = try_finish(*started) ? started_.erase(started) : std::next(started);
   }
-  return open_.empty();
+  return started_.empty();
 }
 
 bool MismatchChecker::idle() const {
-  const std::scoped_lock lock(open_mutex_, noted_mutex_);
-  return open_.empty() && noted_.empty();
+  const std::scoped_lock lock(started_mutex_, queued_mutex_);
+  return started_.empty() && queued_.empty();
 }
 
 void MismatchChecker::clear() {
-  const std::scoped_lock lock(open_mutex_, noted_mutex_);
-  noted_.clear();
-  open_.clear();
+  const std::scoped_lock lock(started_mutex_, queued_mutex_);
+  queued_.clear();
+  started_.clear();
 }
 
-void MismatchChecker::start(Open& open) {
-  Claim& claim = open.claim;
-  Batch batch(claim.channel);
-  open.work = claim.outgoing ? batch.send(bytes_of(claim.signature), claim.peer).start()
-                             : batch.recv(bytes_of(open.heard), claim.peer).start();
+void MismatchChecker::start(Started& started) {
+  Check& check = started.check;
+  Batch batch(check.channel);
+  started.work = check.outgoing ? batch.send(bytes_of(check.signature), check.peer).start()
+                                : batch.recv(bytes_of(started.received), check.peer).start();
 }
 
-bool MismatchChecker::settle(Open& open) {
-  if (!open.work.done()) return false;
-  open.work.wait();
-  const Claim& claim = open.claim;
-  if (claim.outgoing || open.heard == claim.signature) return true;
-  const bool looks_alike = to_string(claim.signature) == to_string(open.heard);
-  throw Disagreement(fmt::format(
+bool MismatchChecker::try_finish(Started& started) {
+  if (!started.work.done()) return false;
+  started.work.wait();
+  const Check& check = started.check;
+  if (check.outgoing || started.received == check.signature) return true;
+  const bool looks_alike = to_string(check.signature) == to_string(started.received);
+  throw MismatchError(fmt::format(
       "ranks disagree on an operation of group {}: rank {} has {}, but rank {} has {}{}",
-      claim.channel->name(), claim.self, to_string(claim.signature), claim.peer,
-      to_string(open.heard),
+      check.channel->name(), check.self, to_string(check.signature), check.peer,
+      to_string(started.received),
       looks_alike ? " in another batch, or with another REGROUP_ORDERED_REDUCTIONS" : ""));
 }
 

@@ -16,7 +16,7 @@ namespace regroup::collective {
 /// has issued itself. Nobody waits for that until a vote. Any thread.
 class MismatchChecker {
  public:
-  struct Claim {
+  struct Check {
     std::shared_ptr<detail::GroupState> channel;  ///< The group's shadow.
     Rank self = 0;
     Rank peer = 0;
@@ -25,7 +25,7 @@ class MismatchChecker {
   };
 
   /// Only takes note, so that the caller's thread pays for no message.
-  void add(Claim claim);
+  void add(Check check);
 
   /// Sends, receives and compares what it can. Returns whether all claims are settled. Throws
   /// Disagreement, and what a host operation does.
@@ -37,19 +37,19 @@ class MismatchChecker {
   void clear();
 
  private:
-  struct Open {
-    Claim claim;
-    Signature heard = {};
+  struct Started {
+    Check check;
+    Signature received = {};
     Work work = {};
   };
 
-  static void start(Open& open);
-  static bool settle(Open& open);
+  static void start(Started& started);
+  static bool try_finish(Started& started);
 
-  mutable std::mutex noted_mutex_;
-  std::vector<Claim> noted_;
-  mutable std::mutex open_mutex_;  // Taken first.
-  std::list<Open> open_;
+  mutable std::mutex queued_mutex_;
+  std::vector<Check> queued_;
+  mutable std::mutex started_mutex_;  // Taken first.
+  std::list<Started> started_;
 };
 
 }  // namespace regroup::collective

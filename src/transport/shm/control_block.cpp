@@ -14,36 +14,36 @@ namespace regroup::transport {
 struct ControlPage {
   struct alignas(8) Extent {
     Generation generation;
-    std::uint32_t listings;
+    std::uint32_t outboxes;
   };
 
   std::uint64_t job;
   std::atomic<Extent> extent;
-  std::atomic<std::uint32_t> epoch;  ///< Counts ControlBlock::begin().
+  std::atomic<std::uint32_t> pool_version;  ///< Counts ControlBlock::begin().
   /// Odd while the member sleeps. It counts, so that one sleep costs a neighbour one system call.
-  alignas(64) std::atomic<std::uint32_t> naps;
-  alignas(64) std::array<Listing, ControlBlock::max_listings> directory;
+  alignas(64) std::atomic<std::uint32_t> sleep_count;
+  alignas(64) std::array<OutboxEntry, ControlBlock::max_outboxes> directory;
   alignas(64) std::array<std::array<std::byte, ControlBlock::pool_slot_bytes>,
                          ControlBlock::pool_slots> pool;
 };
 
 namespace {
 
-void ring_bell(const Fd& bell) noexcept {
+void ring_doorbell(const Fd& doorbell) noexcept {
   // It fails only if the pipe is full, which wakes the sleeper just as well.
-  std::ignore = ::write(bell.get(), "", 1);
+  std::ignore = ::write(doorbell.get(), "", 1);
 }
 
 }  // namespace
 
 ControlBlock::ControlBlock(std::uint64_t job)
-    : region_("regroup-home", sizeof(ControlPage)),
+    : region_("regroup-control-block", sizeof(ControlPage)),
       page_(reinterpret_cast<ControlPage*>(region_.data())) {
   page_->job = job;
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) throw_errno("cannot create a pipe");
-  bell_out_ = Fd(ends[0]);
-  bell_in_ = Fd(ends[1]);
+  doorbell_read_end_ = Fd(ends[0]);
+  doorbell_write_end_ = Fd(ends[1]);
 }
 
 std::byte* ControlBlock::pool_slot(std::size_t index) const noexcept {
@@ -51,43 +51,43 @@ std::byte* ControlBlock::pool_slot(std::size_t index) const noexcept {
 }
 
 void ControlBlock::begin(Generation generation) noexcept {
-  page_->epoch.fetch_add(1, std::memory_order_relaxed);
+  page_->pool_version.fetch_add(1, std::memory_order_relaxed);
   page_->extent.store({generation, 0}, std::memory_order_relaxed);
   std::atomic_thread_fence(
       std::memory_order_seq_cst);  // Unlike a release, it orders streaming too.
 }
 
-void ControlBlock::list(Listing listing) {
+void ControlBlock::add_outbox(OutboxEntry outbox_entry) {
   const auto [generation, count] = page_->extent.load(std::memory_order_relaxed);
-  if (count == max_listings) {
+  if (count == max_outboxes) {
     throw std::length_error(fmt::format(
-        "a member can use at most {} shared-memory channels in a generation", max_listings));
+        "a member can use at most {} shared-memory channels in a generation", max_outboxes));
   }
-  listing.epoch = page_->epoch.load(std::memory_order_relaxed);
-  page_->directory[count] = listing;
+  outbox_entry.pool_version = page_->pool_version.load(std::memory_order_relaxed);
+  page_->directory[count] = outbox_entry;
   page_->extent.store({generation, count + 1}, std::memory_order_release);
 }
 
 void ControlBlock::announce_sleep() noexcept {
-  page_->naps.fetch_add(1, std::memory_order_relaxed);
+  page_->sleep_count.fetch_add(1, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void ControlBlock::announce_awake() noexcept {
-  page_->naps.fetch_add(1, std::memory_order_relaxed);
+  page_->sleep_count.fetch_add(1, std::memory_order_relaxed);
 }
 
 void ControlBlock::sleep(int other_fd, std::optional<Duration> limit) const noexcept {
-  std::array<pollfd, 2> watched{{{bell_out_.get(), POLLIN, 0}, {other_fd, POLLIN, 0}}};
+  std::array<pollfd, 2> watched{{{doorbell_read_end_.get(), POLLIN, 0}, {other_fd, POLLIN, 0}}};
   const std::int64_t nanoseconds = std::max(limit.value_or(Duration{}), Duration{}).count();
   const timespec timeout{nanoseconds / std::nano::den, nanoseconds % std::nano::den};
   ::ppoll(watched.data(), watched.size(), limit ? &timeout : nullptr, nullptr);
   if (watched[0].revents == 0) return;
   std::array<char, 256> rings{};
-  std::ignore = ::read(bell_out_.get(), rings.data(), rings.size());
+  std::ignore = ::read(doorbell_read_end_.get(), rings.data(), rings.size());
 }
 
-void ControlBlock::ring() const noexcept { ring_bell(bell_in_); }
+void ControlBlock::ring() const noexcept { ring_doorbell(doorbell_write_end_); }
 
 std::unique_ptr<LocalPeer> LocalPeer::open(const Address& address, std::uint64_t job) {
   auto page = SharedRegion::map(address.control_block, sizeof(ControlPage));
@@ -105,19 +105,19 @@ const ControlPage& LocalPeer::page() const noexcept {
   return *reinterpret_cast<const ControlPage*>(page_.data());
 }
 
-std::optional<Listing> LocalPeer::find(Generation generation,
-                                       const ChannelKey& key) const noexcept {
+std::optional<OutboxEntry> LocalPeer::find(Generation generation,
+                                           const ChannelKey& key) const noexcept {
   const ControlPage::Extent extent = page().extent.load(std::memory_order_acquire);
   if (extent.generation != generation) return std::nullopt;
   // The channel that we look for is most likely its newest.
-  for (std::size_t i = std::min<std::size_t>(extent.listings, ControlBlock::max_listings);
+  for (std::size_t i = std::min<std::size_t>(extent.outboxes, ControlBlock::max_outboxes);
        i-- > 0;) {
-    const Listing listing = page().directory[i];
-    if (listing.key != key) continue;
+    const OutboxEntry outbox_entry = page().directory[i];
+    if (outbox_entry.key != key) continue;
     // The next generation overwrites the directory, and may have begun while we read.
     std::atomic_thread_fence(std::memory_order_acquire);
     if (page().extent.load(std::memory_order_relaxed).generation != generation) break;
-    return listing;
+    return outbox_entry;
   }
   return std::nullopt;
 }
@@ -126,16 +126,16 @@ const std::byte* LocalPeer::pool_slot(std::size_t index) const noexcept {
   return page().pool[index % ControlBlock::pool_slots].data();
 }
 
-bool LocalPeer::is_still_in(std::uint32_t epoch) const noexcept {
+bool LocalPeer::has_pool_version(std::uint32_t pool_version) const noexcept {
   std::atomic_thread_fence(std::memory_order_acquire);
-  return page().epoch.load(std::memory_order_relaxed) == epoch;
+  return page().pool_version.load(std::memory_order_relaxed) == pool_version;
 }
 
 void LocalPeer::wake() noexcept {
-  const std::uint32_t nap = page().naps.load(std::memory_order_relaxed);
-  if (nap % 2 == 0 || nap == woken_from_) return;
-  woken_from_ = nap;
-  ring_bell(doorbell_);
+  const std::uint32_t sleep_count = page().sleep_count.load(std::memory_order_relaxed);
+  if (sleep_count % 2 == 0 || sleep_count == last_woken_sleep_) return;
+  last_woken_sleep_ = sleep_count;
+  ring_doorbell(doorbell_);
 }
 
 }  // namespace regroup::transport

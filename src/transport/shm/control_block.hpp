@@ -13,11 +13,11 @@
 namespace regroup::transport {
 
 /// Where a member keeps its outbox for one channel.
-struct Listing {
+struct OutboxEntry {
   ChannelKey key;
   std::uint32_t membership = 0;
   FdHandle region;
-  std::uint32_t epoch = 0;  ///< ControlBlock::list() fills it in.
+  std::uint32_t pool_version = 0;  ///< ControlBlock::list() fills it in.
 };
 
 struct ControlPage;
@@ -26,7 +26,7 @@ struct ControlPage;
 /// directory of this generation's outboxes, and a pool of slots for their large payloads.
 class ControlBlock {
  public:
-  static constexpr std::size_t max_listings = 4096;
+  static constexpr std::size_t max_outboxes = 4096;
   static constexpr std::size_t pool_slots = 16;
   static constexpr std::size_t pool_slot_bytes = (std::size_t{1} << 20) + 64;
 
@@ -34,7 +34,7 @@ class ControlBlock {
   explicit ControlBlock(std::uint64_t job);
 
   const FdHandle& region() const noexcept { return region_.handle(); }
-  FdHandle doorbell() const { return FdHandle::of(bell_out_); }
+  FdHandle doorbell() const { return FdHandle::of(doorbell_read_end_); }
 
   std::byte* pool_slot(std::size_t index) const noexcept;
 
@@ -42,7 +42,7 @@ class ControlBlock {
   void begin(Generation generation) noexcept;
 
   /// Throws std::length_error past max_listings.
-  void list(Listing listing);
+  void add_outbox(OutboxEntry outbox_entry);
 
   /// Between these two, neighbours ring when they publish. Look for work once more after the first.
   void announce_sleep() noexcept;
@@ -57,8 +57,8 @@ class ControlBlock {
  private:
   SharedRegion region_;
   ControlPage* page_;
-  Fd bell_out_;
-  Fd bell_in_;
+  Fd doorbell_read_end_;
+  Fd doorbell_write_end_;
 };
 
 /// The home of another member on this machine.
@@ -70,12 +70,12 @@ class LocalPeer {
   LocalPeer(Mapping page, Fd doorbell) noexcept;
 
   /// Empty if it has not opened that channel yet, or is in another generation.
-  std::optional<Listing> find(Generation generation, const ChannelKey& key) const noexcept;
+  std::optional<OutboxEntry> find(Generation generation, const ChannelKey& key) const noexcept;
 
   const std::byte* pool_slot(std::size_t index) const noexcept;
 
   /// Whether what has just been read from its pool can be trusted, for a listing of that epoch.
-  bool is_still_in(std::uint32_t epoch) const noexcept;
+  bool has_pool_version(std::uint32_t pool_version) const noexcept;
 
   /// Rings if it sleeps. A sequentially consistent fence must follow the news and precede this.
   void wake() noexcept;
@@ -85,7 +85,7 @@ class LocalPeer {
 
   Mapping page_;
   Fd doorbell_;
-  std::uint32_t woken_from_ = 0;
+  std::uint32_t last_woken_sleep_ = 0;
 };
 
 }  // namespace regroup::transport

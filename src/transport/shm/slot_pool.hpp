@@ -26,7 +26,7 @@ class SlotPool {
   std::optional<std::size_t> lend(const Borrower& borrower, std::uint32_t round) noexcept;
 
   /// Ends every loan, whoever may still be reading. Follow with ControlBlock::begin().
-  void recall() noexcept { loans_ = {}; }
+  void reset() noexcept { loans_ = {}; }
 
  private:
   struct Loan {

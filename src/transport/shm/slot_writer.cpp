@@ -19,13 +19,14 @@ constexpr std::size_t least_streamed_bytes = std::size_t{16} << 10;
 
 // Writes are counted in laps, of one for each slot. A cycle starts with a trial: a timed lap of the
 // current kind of store, a lap of the other kind to settle the caches, and a timed lap of that.
-constexpr unsigned laps_per_cycle = 128;
-constexpr unsigned first_trial_lap = 2;  // A new channel's first laps fault its pages in.
-constexpr unsigned last_trial_lap = first_trial_lap + 2;
+constexpr unsigned sweeps_per_cycle = 128;
+constexpr unsigned first_trial_sweep = 2;  // A new channel's first laps fault its pages in.
+constexpr unsigned last_trial_sweep = first_trial_sweep + 2;
 
-void copy(std::byte* to, std::span<const std::byte> from, [[maybe_unused]] bool stream) noexcept {
+void copy(std::byte* to, std::span<const std::byte> from,
+          [[maybe_unused]] bool streaming) noexcept {
 #if defined(__x86_64__)
-  if (stream) {
+  if (streaming) {
     constexpr std::size_t line = 64;
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % line;
     const std::size_t tail = from.size() - (from.size() - head) % line;
@@ -48,21 +49,22 @@ void copy(std::byte* to, std::span<const std::byte> from, [[maybe_unused]] bool 
 
 void SlotWriter::write(std::byte* to, std::span<const std::byte> from) noexcept {
   if (from.size() < least_streamed_bytes) return copy(to, from, false);
-  const unsigned turn = writes_++ % (laps_per_cycle * slot_count);
-  const unsigned lap = turn / slot_count;
-  const bool stream = streams_ != (lap > first_trial_lap && lap <= last_trial_lap);
-  if (lap != first_trial_lap && lap != last_trial_lap) return copy(to, from, stream);
+  const unsigned write_number = writes_++ % (sweeps_per_cycle * slot_count);
+  const unsigned sweep = write_number / slot_count;
+  const bool streaming =
+      prefers_streaming_ != (sweep > first_trial_sweep && sweep <= last_trial_sweep);
+  if (sweep != first_trial_sweep && sweep != last_trial_sweep) return copy(to, from, streaming);
 
   const auto start = std::chrono::steady_clock::now();
-  copy(to, from, stream);
+  copy(to, from, streaming);
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  double& best = best_seconds_per_byte_[stream ? 1 : 0];
-  if (turn % slot_count == 0) best = std::numeric_limits<double>::infinity();
+  double& best = best_seconds_per_byte_[streaming ? 1 : 0];
+  if (write_number % slot_count == 0) best = std::numeric_limits<double>::infinity();
   best = std::min(best, time.count() / static_cast<double>(from.size()));
 
-  if (turn + 1 < (last_trial_lap + 1) * slot_count) return;
+  if (write_number + 1 < (last_trial_sweep + 1) * slot_count) return;
   // Streaming also sends the readers to memory, so it has to win clearly.
-  streams_ = 1.5 * best_seconds_per_byte_[1] < best_seconds_per_byte_[0];
+  prefers_streaming_ = 1.5 * best_seconds_per_byte_[1] < best_seconds_per_byte_[0];
 }
 
 }  // namespace regroup::transport

@@ -17,7 +17,7 @@ class SlotWriter {
 
  private:
   unsigned writes_ = 0;
-  bool streams_ = false;
+  bool prefers_streaming_ = false;
   std::array<double, 2> best_seconds_per_byte_{};  // Of ordinary stores, and of streaming ones.
 };
 

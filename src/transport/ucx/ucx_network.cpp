@@ -52,7 +52,7 @@ class UcxNetwork final : public Network {
   void warm_up(MemberId member, std::string_view address) override;
   void send(Link& link, const Envelope& envelope, std::span<const std::byte> payload,
             const std::shared_ptr<Backlog>& backlog) override;
-  void hand_over(const Envelope& envelope, std::span<const SendDescriptor> parcels,
+  void hand_over(const Envelope& envelope, std::span<const SendDescriptor> descriptors,
                  const std::shared_ptr<Backlog>& backlog) override;
   Inbox& inbox(const ChannelKey& key, int sender) override;
   void release(Inbox::Message& message) override;
@@ -84,7 +84,7 @@ class UcxNetwork final : public Network {
     std::shared_ptr<Endpoint> endpoint;
     std::shared_ptr<Backlog> backlog;
     std::shared_ptr<std::vector<std::byte>> copy;  // Of the payload, if we made one.
-    std::list<Send>::iterator place;
+    std::list<Send>::iterator list_position;
     std::span<const std::byte> payload = {};
     bool is_withdrawn =
         false;  // Its connection was closed before it left, and it goes by the next.
@@ -116,10 +116,10 @@ class UcxNetwork final : public Network {
   std::map<MemberId, std::shared_ptr<Endpoint>> endpoints_;
   std::list<Send> sends_;
   std::vector<void*> closing_;
-  std::vector<std::pair<MemberId, std::string>> lost_;
+  std::vector<std::pair<MemberId, std::string>> newly_failed_;
   Clock::time_point checked_at_;
   std::map<std::tuple<Generation, ChannelKey, int>, Inbox> inboxes_;
-  std::vector<std::vector<std::byte>> spare_buffers_;
+  std::vector<std::vector<std::byte>> free_buffers_;
   std::size_t buffers_ = 0;  // That have been made.
   std::uint64_t dropped_ = 0;
   std::uint64_t sent_bytes_ = 0;
@@ -192,7 +192,7 @@ UcxNetwork::~UcxNetwork() {
 
 void UcxNetwork::begin(Generation generation, std::span<const MemberId> members) {
   generation_ = generation;
-  lost_.clear();
+  newly_failed_.clear();
   while (!inboxes_.empty() && std::get<0>(inboxes_.begin()->first) < generation) {
     for (Inbox::Message& message : inboxes_.begin()->second.slots) UcxNetwork::release(message);
     inboxes_.erase(inboxes_.begin());
@@ -312,13 +312,13 @@ std::vector<std::pair<MemberId, std::string>> UcxNetwork::check_links() {
       }
     }
   }
-  return std::exchange(lost_, {});
+  return std::exchange(newly_failed_, {});
 }
 
 void UcxNetwork::fail(Endpoint& endpoint, ucs_status_t status) {
   if (!endpoint.failure.empty()) return;
   endpoint.failure = fmt::format("UCX reports \"{}\"", ucx_.ucs_status_string(status));
-  if (endpoint.in_use) lost_.emplace_back(endpoint.member, endpoint.failure);
+  if (endpoint.in_use) newly_failed_.emplace_back(endpoint.member, endpoint.failure);
 }
 
 Network::Link& UcxNetwork::connect(MemberId member, std::string_view address) {
@@ -340,11 +340,11 @@ void UcxNetwork::send(Link& link, const Envelope& envelope, std::span<const std:
   queue({envelope, static_cast<Endpoint&>(link).shared_from_this(), backlog, nullptr, {}}, payload);
 }
 
-void UcxNetwork::hand_over(const Envelope& envelope, std::span<const SendDescriptor> parcels,
+void UcxNetwork::hand_over(const Envelope& envelope, std::span<const SendDescriptor> descriptors,
                            const std::shared_ptr<Backlog>& backlog) {
   std::span<const std::byte> copied;
   std::shared_ptr<std::vector<std::byte>> copy;
-  for (const auto& [link, payload] : parcels) {
+  for (const auto& [link, payload] : descriptors) {
     auto& endpoint = static_cast<Endpoint&>(*link);
     sent_bytes_ += payload.size();
     const ucs_status_t status = send_at_once(endpoint, envelope, payload);
@@ -376,7 +376,7 @@ ucs_status_t UcxNetwork::send_at_once(Endpoint& endpoint, const Envelope& envelo
 
 void UcxNetwork::queue(Send waiting, std::span<const std::byte> payload) {
   Send& send = sends_.emplace_front(std::move(waiting));
-  send.place = sends_.begin();
+  send.list_position = sends_.begin();
   send.payload = payload;
   Endpoint& endpoint = *send.endpoint;
   ++endpoint.sends_under_way;
@@ -398,7 +398,7 @@ void UcxNetwork::queue(Send waiting, std::span<const std::byte> payload) {
 }
 
 void UcxNetwork::finish(Send& send, ucs_status_t status) {
-  if (send.is_withdrawn) return void(sends_.erase(send.place));
+  if (send.is_withdrawn) return void(sends_.erase(send.list_position));
   Endpoint& endpoint = *send.endpoint;
   --endpoint.sends_under_way;
   if (status != UCS_OK) fail(endpoint, status);
@@ -408,17 +408,17 @@ void UcxNetwork::finish(Send& send, ucs_status_t status) {
     if (status != UCS_OK) send.backlog->failed = true;
   }
   if (send.copy.use_count() == 1) recycle(*send.copy);
-  sends_.erase(send.place);
+  sends_.erase(send.list_position);
 }
 
 /// The result may be longer than `payload`.
 std::vector<std::byte> UcxNetwork::copy_of(std::span<const std::byte> payload) {
   std::vector<std::byte> buffer;
-  if (spare_buffers_.empty()) {
-    spare_buffers_.reserve(std::bit_ceil(++buffers_));  // So that recycling cannot fail.
+  if (free_buffers_.empty()) {
+    free_buffers_.reserve(std::bit_ceil(++buffers_));  // So that recycling cannot fail.
   } else {
-    buffer = std::move(spare_buffers_.back());
-    spare_buffers_.pop_back();
+    buffer = std::move(free_buffers_.back());
+    free_buffers_.pop_back();
   }
   if (buffer.size() < payload.size()) buffer.resize(payload.size());
   std::memcpy(buffer.data(), payload.data(), payload.size());
@@ -426,7 +426,7 @@ std::vector<std::byte> UcxNetwork::copy_of(std::span<const std::byte> payload) {
 }
 
 void UcxNetwork::recycle(std::vector<std::byte>& buffer) noexcept {
-  if (!buffer.empty()) spare_buffers_.push_back(std::exchange(buffer, {}));
+  if (!buffer.empty()) free_buffers_.push_back(std::exchange(buffer, {}));
 }
 
 void UcxNetwork::deliver(std::span<const std::byte> header, std::span<const std::byte> payload) {
@@ -446,8 +446,8 @@ void UcxNetwork::deliver(std::span<const std::byte> header, std::span<const std:
   }
   try {
     Inbox& inbox = inboxes_[{envelope.generation, envelope.key, envelope.sender}];
-    if (envelope.dissenter >= 0) {
-      inbox.objection = envelope;
+    if (envelope.mismatched_member >= 0) {
+      inbox.mismatch_notice = envelope;
       return;
     }
     Inbox::Message& message = inbox[envelope.round];

@@ -48,16 +48,16 @@ void Cluster::raise(Cause cause, const std::string& evidence) {
 Roster Cluster::next_roster() {
   Roster roster{.generation = next_generation_++, .mesh = Mesh(size())};
   for (const auto& member : members_)
-    roster.entries.push_back({member->id, member->gate.address()});
+    roster.entries.push_back({member->id, member->comm.address()});
   return roster;
 }
 
 void Cluster::install(int rank, Roster roster) {
   Member& member = (*this)[rank];
-  if (member.latch.tripped()) member.gate.quiesce();
+  if (member.latch.tripped()) member.comm.quiesce();
   member.latch.open(roster.generation);
   roster.self = rank;
-  member.gate.install(std::move(roster));
+  member.comm.install(std::move(roster));
 }
 
 void Cluster::install(const Roster& roster) {

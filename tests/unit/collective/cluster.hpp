@@ -24,11 +24,11 @@ CommContext::Settings settings_for(Wiring wiring, int index);
 
 struct Member {
   Member(MemberId member, CommContext::Settings settings)
-      : id(member), gate(latch, std::move(settings)), world(gate.group(GroupRule())) {}
+      : id(member), comm(latch, std::move(settings)), world(comm.group(GroupRule())) {}
 
   MemberId id;
   FaultLatch latch;
-  CommContext gate;
+  CommContext comm;
   Group world;
 };
 

@@ -20,7 +20,7 @@ std::int32_t sum_of(std::int32_t term, const Group& group) {
   return term;
 }
 
-class Gates : public testing::TestWithParam<Wiring> {
+class CommContexts : public testing::TestWithParam<Wiring> {
  protected:
   /// Rank 2 is the odd one out. Returns how each rank ended.
   using Call = std::function<void(const Group& world, Buffer floats, bool odd)>;
@@ -46,7 +46,7 @@ class Gates : public testing::TestWithParam<Wiring> {
   }
 };
 
-TEST_P(Gates, EveryRankSeesBothSidesOfAMismatch) {
+TEST_P(CommContexts, EveryRankSeesBothSidesOfAMismatch) {
   expect_both_sides("barrier", "all_reduce", [](const Group& world, Buffer floats, bool odd) {
     odd ? world.all_reduce(floats) : world.barrier();
   });
@@ -85,7 +85,7 @@ TEST_P(Gates, EveryRankSeesBothSidesOfAMismatch) {
                     });
 }
 
-TEST_P(Gates, EveryRankSeesAPairDisagreeInAnUnevenAllToAll) {
+TEST_P(CommContexts, EveryRankSeesAPairDisagreeInAnUnevenAllToAll) {
   const auto messages = disagree([](const Group& world, Buffer floats, bool odd) {
     world.all_to_all(floats.slice(0, 3), floats.slice(9, odd ? 7 : 3), Sizes{1, 1, 1},
                      odd ? Sizes{5, 1, 1} : Sizes{1, 1, 1});
@@ -95,7 +95,7 @@ TEST_P(Gates, EveryRankSeesAPairDisagreeInAnUnevenAllToAll) {
   EXPECT_EQ(messages[2], messages[0]);
 }
 
-TEST_P(Gates, BothEndsSeeAMessageMismatch) {
+TEST_P(CommContexts, BothEndsSeeAMessageMismatch) {
   Cluster cluster(GetParam(), 2);
   cluster.run([](Member& member, Rank rank) {
     std::vector<float> values(3 + rank);
@@ -107,44 +107,44 @@ TEST_P(Gates, BothEndsSeeAMessageMismatch) {
   });
 }
 
-TEST_P(Gates, ListsThatDifferAreAMismatch) {
+TEST_P(CommContexts, ListsThatDifferAreAMismatch) {
   Cluster cluster(GetParam(), 2);
   cluster.run([](Member& member, Rank rank) {
-    const Group group = member.gate.group({rank, 1 - rank});
+    const Group group = member.comm.group({rank, 1 - rank});
     EXPECT_SAYS(ending_of(Terminated::Reason::mismatch, [&] { group.barrier(); }),
                 "disagree on the members of group");
   });
 }
 
-TEST_P(Gates, WorkProgressesWhileNobodyWaits) {
+TEST_P(CommContexts, WorkProgressesWhileNobodyWaits) {
   Cluster cluster(GetParam(), 3);
   const Trial trial{.size = 3, .count = 1'000'000};
   std::vector<Part> parts;
   std::vector<Work> works;
   parts.reserve(6);
   for (Rank rank = 0; rank < 3; ++rank) {
-    for (const Group& group : {cluster[rank].world, cluster[rank].gate.group({2, 0, 1})}) {
+    for (const Group& group : {cluster[rank].world, cluster[rank].comm.group({2, 0, 1})}) {
       Batch batch = group.batch();
       parts.emplace_back(trial, group.rank()).add_to(batch);
       works.push_back(batch.start());
     }
     if (rank == 0) {
       EXPECT_FALSE(works[0].done());
-      EXPECT_FALSE(cluster[0].gate.idle());
+      EXPECT_FALSE(cluster[0].comm.idle());
     }
   }
   for (Rank rank = 0; rank < 3; ++rank)
-    EXPECT_TRUE(eventually([&] { return cluster[rank].gate.idle(); }));
+    EXPECT_TRUE(eventually([&] { return cluster[rank].comm.idle(); }));
   for (const Work& work : works) EXPECT_TRUE(work.done());
   for (const Part& part : parts) EXPECT_TRUE(part.correct());
 }
 
-TEST_P(Gates, ThreadsUseDifferentGroupsAtOnce) {
+TEST_P(CommContexts, ThreadsUseDifferentGroupsAtOnce) {
   Cluster cluster(GetParam(), 2);
   cluster.run([](Member& member, Rank) {
     std::array<std::jthread, 3> threads;
     for (std::jthread& thread : threads) {
-      thread = std::jthread([group = member.gate.group({0, 1})] {
+      thread = std::jthread([group = member.comm.group({0, 1})] {
         for (int i = 0; i < 200; ++i) {
           std::array term{i + group.index()};
           i % 3 == 0 ? group.batch().all_reduce(term).start().wait() : group.all_reduce(term);
@@ -155,14 +155,14 @@ TEST_P(Gates, ThreadsUseDifferentGroupsAtOnce) {
   });
 }
 
-TEST_P(Gates, DroppingUnfinishedWorkAbortsTheStep) {
+TEST_P(CommContexts, DroppingUnfinishedWorkAbortsTheStep) {
   Cluster cluster(GetParam(), 2);
   auto values = std::make_unique<std::vector<float>>(1'000'000);
-  Work other = cluster[0].gate.group({0, 1}).batch().barrier().start();
+  Work other = cluster[0].comm.group({0, 1}).batch().barrier().start();
   { const Work dropped = cluster[0].world.batch().all_reduce(*values).start(); }
   values.reset();
 
-  EXPECT_TRUE(cluster[0].gate.idle());
+  EXPECT_TRUE(cluster[0].comm.idle());
   const Fault fault = fault_of([&] { other.wait(); });
   EXPECT_EQ(fault.cause, Cause::application);
   EXPECT_EQ(fault.member, cluster[0].id);
@@ -172,12 +172,12 @@ TEST_P(Gates, DroppingUnfinishedWorkAbortsTheStep) {
   cluster.run([](Member& member, Rank) { EXPECT_EQ(sum_of(1, member.world), 2); });
 }
 
-TEST_P(Gates, TheLatchEndsEveryWait) {
+TEST_P(CommContexts, TheLatchEndsEveryWait) {
   Cluster cluster(GetParam(), 3);
   Member& member = cluster[0];
   std::array<std::jthread, 2> threads;
   for (const Rank peer : {1, 2}) {
-    threads.at(peer - 1) = std::jthread([group = member.gate.group({0, peer})] {
+    threads.at(peer - 1) = std::jthread([group = member.comm.group({0, peer})] {
       const Fault fault = fault_of([&] { group.barrier(); });
       EXPECT_EQ(fault.evidence, "the first");
       EXPECT_EQ(fault.group, group.name());
@@ -185,8 +185,8 @@ TEST_P(Gates, TheLatchEndsEveryWait) {
     });
   }
   const std::vector absent{cluster[1].id, cluster[2].id};
-  EXPECT_TRUE(eventually([&] { return member.gate.awaited(5ms) == absent; }));
-  EXPECT_TRUE(member.gate.awaited(1h).empty());
+  EXPECT_TRUE(eventually([&] { return member.comm.awaited(5ms) == absent; }));
+  EXPECT_TRUE(member.comm.awaited(1h).empty());
   cluster.raise(Cause::died, "the first");
   cluster.raise(Cause::died, "the second");
 }
@@ -195,20 +195,20 @@ TEST(FairMutex, AThreadThatHasGivenUpIsOwedNoTurn) {
   collective::FairMutex lock;
   lock.lock();
   std::jthread([&] { EXPECT_FALSE(lock.try_lock_for(1ms)); }).join();
-  lock.give_way();
+  lock.yield();
   std::atomic<bool> had_it = false;
   const std::jthread patient([&] {
     const std::unique_lock held(lock, 1min);
     had_it = held.owns_lock();
   });
-  while (!had_it) lock.give_way();
+  while (!had_it) lock.yield();
   lock.unlock();
 }
 
-TEST_P(Gates, ATimeoutNamesWhoWasAwaited) {
+TEST_P(CommContexts, ATimeoutNamesWhoWasAwaited) {
   Cluster cluster(GetParam(), 3,
                   [](CommContext::Settings& settings, int) { settings.op_timeout = 30ms; });
-  const Group pair = cluster[0].gate.group({2, 0});
+  const Group pair = cluster[0].comm.group({2, 0});
   const Fault fault = fault_of([&] { pair.barrier(); });
   EXPECT_EQ(fault.cause, Cause::timeout);
   EXPECT_EQ(fault.member, cluster[2].id);
@@ -219,7 +219,7 @@ TEST_P(Gates, ATimeoutNamesWhoWasAwaited) {
   EXPECT_TRUE(eventually([&] { return cluster[1].latch.tripped(); }));
 }
 
-TEST_P(Gates, APeerThatIsGoneIsALinkFault) {
+TEST_P(CommContexts, APeerThatIsGoneIsALinkFault) {
   Cluster cluster(GetParam(), 2);
   const MemberId gone = cluster.remove(1)->id;
   const Fault fault = fault_of([&] { cluster[0].world.barrier(); });
@@ -227,7 +227,7 @@ TEST_P(Gates, APeerThatIsGoneIsALinkFault) {
   EXPECT_EQ(fault.member, gone);
 }
 
-TEST_P(Gates, AMemberThatWasLeftOutCanComeBack) {
+TEST_P(CommContexts, AMemberThatWasLeftOutCanComeBack) {
   Cluster cluster(GetParam(), 3);
   for (int i = 0; i < 3; ++i) {
     cluster.run([](Member& member, Rank) { EXPECT_EQ(sum_of(1, member.world), 3); });
@@ -243,12 +243,12 @@ TEST_P(Gates, AMemberThatWasLeftOutCanComeBack) {
   }
 }
 
-TEST_P(Gates, TrafficOfAnotherGenerationIsNeverTakenForThisOnes) {
+TEST_P(CommContexts, TrafficOfAnotherGenerationIsNeverTakenForThisOnes) {
   std::atomic<int> sent = 0;
   Cluster cluster(GetParam(), 2, [&](CommContext::Settings& settings, int) {
     settings.midway = [&](std::string_view, std::string_view) { ++sent; };
   });
-  cluster.run([](Member& member, Rank) { member.gate.group(InternalGroup::vote).barrier(); });
+  cluster.run([](Member& member, Rank) { member.comm.group(InternalGroup::vote).barrier(); });
   const Roster next = cluster.next_roster();
   cluster.install(0, next);
 
@@ -258,7 +258,7 @@ TEST_P(Gates, TrafficOfAnotherGenerationIsNeverTakenForThisOnes) {
   Work ahead = cluster[0].world.batch().all_reduce(current).start();
   Work behind = cluster[1].world.batch().all_reduce(stale).start();
   if (GetParam() == Wiring::ucx) {
-    EXPECT_TRUE(eventually([&] { return sent == 4 && cluster[0].gate.dropped_messages() == 1; }));
+    EXPECT_TRUE(eventually([&] { return sent == 4 && cluster[0].comm.dropped_messages() == 1; }));
   }
   EXPECT_FALSE(ahead.done());
   EXPECT_FALSE(behind.done());
@@ -271,20 +271,20 @@ TEST_P(Gates, TrafficOfAnotherGenerationIsNeverTakenForThisOnes) {
   EXPECT_EQ(stale[0], 100);
 }
 
-TEST_P(Gates, AnotherJobIsKeptOut) {
+TEST_P(CommContexts, AnotherJobIsKeptOut) {
   Cluster cluster(GetParam(), 2,
                   [](CommContext::Settings& settings, int index) { settings.job = index; });
   std::array<Work, 2> works{cluster[0].world.batch().barrier().start(),
                             cluster[1].world.batch().barrier().start()};
   if (GetParam() == Wiring::ucx) {
-    EXPECT_TRUE(eventually([&] { return cluster[0].gate.dropped_messages() == 1; }));
+    EXPECT_TRUE(eventually([&] { return cluster[0].comm.dropped_messages() == 1; }));
     EXPECT_FALSE(works[0].done());
   } else {
     EXPECT_EQ(fault_of([&] { works[0].wait(); }).cause, Cause::link);
   }
 }
 
-TEST_P(Gates, ABlockedMidwayHookBlocksNothingElse) {
+TEST_P(CommContexts, ABlockedFailpointBlocksNothingElse) {
   std::latch entered(1);
   std::latch released(1);
   Cluster cluster(GetParam(), 2, [&](CommContext::Settings& settings, int index) {
@@ -299,12 +299,12 @@ TEST_P(Gates, ABlockedMidwayHookBlocksNothingElse) {
   const std::jthread hung([&] { EXPECT_THROW(sum_of(1, cluster[0].world), StepAborted); });
   EXPECT_EQ(sum_of(2, cluster[1].world), 3);  // The first message has left.
   entered.wait();
-  EXPECT_TRUE(cluster[0].gate.awaited({}).empty());
+  EXPECT_TRUE(cluster[0].comm.awaited({}).empty());
   cluster.recover();
   released.count_down();
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Gates, testing::Values(Wiring::shared_memory, Wiring::ucx),
+INSTANTIATE_TEST_SUITE_P(On, CommContexts, testing::Values(Wiring::shared_memory, Wiring::ucx),
                          [](const auto& each) { return to_string(each.param); });
 
 }  // namespace

@@ -15,7 +15,7 @@ using Sizes = std::vector<std::size_t>;
 #define EXPECT_REFUSED(call, part) EXPECT_SAYS(misuse_of([&] { call; }), part)
 
 /// The world ranks of a group, as its members report them.
-Ranks roll_call(const Group& group, Rank world_rank) {
+Ranks gather_world_ranks(const Group& group, Rank world_rank) {
   Ranks ranks(group.size());
   group.all_gather({&world_rank, 1}, ranks);
   return ranks;
@@ -25,16 +25,16 @@ TEST(Groups, HandlesFollowTheRosterThroughAShrinkAndAGrowth) {
   Cluster cluster(Wiring::shared_memory, 4);
   std::vector<Group> lists;
   lists.reserve(5);
-  for (Rank rank = 0; rank < 4; ++rank) lists.push_back(cluster[rank].gate.group({3, 0, 2}));
+  for (Rank rank = 0; rank < 4; ++rank) lists.push_back(cluster[rank].comm.group({3, 0, 2}));
   const auto expect_list = [&](const Ranks& expected) {
     cluster.run([&](Member& member, Rank rank) {
       EXPECT_EQ(member.world.rank(), rank);
-      EXPECT_EQ(roll_call(member.world, rank), member.world.ranks());
+      EXPECT_EQ(gather_world_ranks(member.world, rank), member.world.ranks());
       EXPECT_EQ(lists[rank].index(), lists[0].index());
       EXPECT_EQ(lists[rank].ranks(), expected);
       EXPECT_EQ(lists[rank].source_rank(), expected[0]);
       if (rank != 1) {
-        EXPECT_EQ(roll_call(lists[rank], rank), expected);
+        EXPECT_EQ(gather_world_ranks(lists[rank], rank), expected);
         return;
       }
       EXPECT_FALSE(lists[rank].is_member());
@@ -51,7 +51,7 @@ TEST(Groups, HandlesFollowTheRosterThroughAShrinkAndAGrowth) {
   expect_list({0, 2});
 
   cluster.add();
-  lists.push_back(cluster[3].gate.group({3, 0, 2}));
+  lists.push_back(cluster[3].comm.group({3, 0, 2}));
   cluster.recover();
   expect_list({3, 0, 2});
 }
@@ -59,33 +59,33 @@ TEST(Groups, HandlesFollowTheRosterThroughAShrinkAndAGrowth) {
 TEST(Groups, TheMeshCanChangeUntilAGroupThatItMovesHasBeenUsed) {
   Cluster cluster(Wiring::shared_memory, 4);
   cluster.run([](Member& member, Rank rank) {
-    const Group dp = member.gate.group(GroupRule::parse("dp"));
+    const Group dp = member.comm.group(GroupRule::parse("dp"));
     EXPECT_EQ(dp.size(), 4);
     member.world.barrier();
-    member.gate.set_mesh(Mesh(4, {.tp = 2}));
+    member.comm.set_mesh(Mesh(4, {.tp = 2}));
     member.world.barrier();
-    EXPECT_EQ(roll_call(dp, rank), (Ranks{rank % 2, rank % 2 + 2}));
-    EXPECT_EQ(member.gate.group(GroupRule::parse("dp")).index(), dp.index());
+    EXPECT_EQ(gather_world_ranks(dp, rank), (Ranks{rank % 2, rank % 2 + 2}));
+    EXPECT_EQ(member.comm.group(GroupRule::parse("dp")).index(), dp.index());
 
-    EXPECT_REFUSED(member.gate.set_mesh(Mesh(4)), "change group dp");
-    EXPECT_REFUSED(member.gate.set_mesh(Mesh(2)), "world of 4");
-    EXPECT_EQ(roll_call(dp, rank).size(), 2U);
+    EXPECT_REFUSED(member.comm.set_mesh(Mesh(4)), "change group dp");
+    EXPECT_REFUSED(member.comm.set_mesh(Mesh(2)), "world of 4");
+    EXPECT_EQ(gather_world_ranks(dp, rank).size(), 2U);
   });
 }
 
-TEST(Groups, ADonorIsOnlyInTheRepairLane) {
+TEST(Groups, ADonorIsOnlyInTheRepairGroup) {
   Cluster cluster(Wiring::shared_memory, 3);
   Roster roster = cluster.next_roster();
   roster.mesh = Mesh(2);
   cluster.install(roster);
   cluster.run([](Member& member, Rank rank) {
-    EXPECT_EQ(roll_call(member.gate.group(InternalGroup::repair), rank), (Ranks{0, 1, 2}));
+    EXPECT_EQ(gather_world_ranks(member.comm.group(InternalGroup::repair), rank), (Ranks{0, 1, 2}));
     for (const Group& group :
-         {member.world, member.gate.group(InternalGroup::vote),
-          member.gate.group(InternalGroup::state), member.gate.group({0, 1, 2})}) {
+         {member.world, member.comm.group(InternalGroup::vote),
+          member.comm.group(InternalGroup::state), member.comm.group({0, 1, 2})}) {
       EXPECT_EQ(group.is_member(), rank < 2);
       if (rank < 2) {
-        EXPECT_EQ(roll_call(group, rank), (Ranks{0, 1}));
+        EXPECT_EQ(gather_world_ranks(group, rank), (Ranks{0, 1}));
       }
     }
   });
@@ -98,7 +98,7 @@ TEST(Groups, AHundredWorkAtOnce) {
     std::vector<Work> works;
     for (int i = 0; i < 100; ++i) {
       values.at(i) = i * rank;
-      works.push_back(member.gate.group({0, 1, 2}).batch().all_reduce({&values.at(i), 1}).start());
+      works.push_back(member.comm.group({0, 1, 2}).batch().all_reduce({&values.at(i), 1}).start());
     }
     for (int i = 0; i < 100; ++i) {
       works[i].wait();
@@ -112,7 +112,7 @@ TEST(Groups, AFaultHoldsFromQuiesceUntilInstallEvenAlone) {
   Member& member = cluster[0];
   cluster.raise(Cause::died, "killed");
   EXPECT_EQ(fault_of([&] { member.world.barrier(); }).evidence, "killed");
-  member.gate.quiesce();
+  member.comm.quiesce();
   member.latch.open(1);
   EXPECT_EQ(fault_of([&] { member.world.batch().barrier().run(); }).evidence, "killed");
   cluster.recover();
@@ -134,7 +134,7 @@ TEST(Groups, DroppingFinishedWorkIsNoFault) {
 
 TEST(Groups, AnAddressThatCannotBeUsedIsNamed) {
   Cluster cluster(Wiring::shared_memory, 2);
-  const std::string whole = cluster[1].gate.address();
+  const std::string whole = cluster[1].comm.address();
   for (const std::string& address : {std::string(), whole.substr(0, whole.size() - 1), whole + "0",
                                      "zz" + whole, std::string(100'000, ';')}) {
     Roster roster = cluster.next_roster();
@@ -150,7 +150,7 @@ TEST(Groups, AnAddressThatCannotBeUsedIsNamed) {
               "rank 1 can only be reached through UCX");
 }
 
-TEST(Misuse, BeforeTheFirstRosterAndAfterTheGate) {
+TEST(Misuse, BeforeTheFirstRosterAndAfterTheContextIsGone) {
   Cluster cluster(Wiring::shared_memory, 2);
   cluster.add();
   EXPECT_FALSE(cluster[2].world.is_member());
@@ -167,22 +167,22 @@ TEST(Misuse, BeforeTheFirstRosterAndAfterTheGate) {
 
 TEST(Misuse, ForbiddingHoldsForOneThread) {
   Cluster cluster(Wiring::shared_memory, 1);
-  cluster[0].gate.forbid("during the update");
+  cluster[0].comm.forbid("during the update");
   EXPECT_REFUSED(cluster[0].world.barrier(), "barrier is not allowed during the update");
   cluster.run([](Member& member, Rank) { member.world.barrier(); });
-  cluster[0].gate.forbid(nullptr);
+  cluster[0].comm.forbid(nullptr);
   cluster[0].world.barrier();
 }
 
 TEST(Misuse, BadLists) {
   Cluster cluster(Wiring::shared_memory, 1);
-  CommContext& gate = cluster[0].gate;
-  const int first = gate.group(Ranks{0}).index();
-  EXPECT_REFUSED(gate.group(Ranks{}), "at least one");
-  EXPECT_REFUSED(gate.group({0, -1}), "rank -1");
-  EXPECT_REFUSED(gate.group({0, max_ranks}), "rank 65536");
-  EXPECT_REFUSED(gate.group({1, 0, 1}), "rank 1 twice");
-  EXPECT_EQ(gate.group(Ranks{0}).index(), first + 1);
+  CommContext& comm = cluster[0].comm;
+  const int first = comm.group(Ranks{0}).index();
+  EXPECT_REFUSED(comm.group(Ranks{}), "at least one");
+  EXPECT_REFUSED(comm.group({0, -1}), "rank -1");
+  EXPECT_REFUSED(comm.group({0, max_ranks}), "rank 65536");
+  EXPECT_REFUSED(comm.group({1, 0, 1}), "rank 1 twice");
+  EXPECT_EQ(comm.group(Ranks{0}).index(), first + 1);
 }
 
 TEST(Misuse, BadArgumentsSendNothing) {
@@ -229,7 +229,7 @@ TEST(Misuse, BadArgumentsSendNothing) {
   EXPECT_REFUSED(world.send_bytes(too_long, 1), "the limit is");
 
   cluster.run([](Member& member, Rank rank) {
-    EXPECT_EQ(roll_call(member.world, rank), (Ranks{0, 1}));
+    EXPECT_EQ(gather_world_ranks(member.world, rank), (Ranks{0, 1}));
   });
 }
 

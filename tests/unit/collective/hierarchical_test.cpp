@@ -12,9 +12,9 @@
 namespace regroup::test {
 namespace {
 
-constexpr std::array relayed{Pattern::all_reduce,     Pattern::broadcast,
-                             Pattern::all_gather,     Pattern::uneven_all_gather,
-                             Pattern::reduce_scatter, Pattern::uneven_reduce_scatter};
+constexpr std::array hierarchical_patterns{Pattern::all_reduce,     Pattern::broadcast,
+                                           Pattern::all_gather,     Pattern::uneven_all_gather,
+                                           Pattern::reduce_scatter, Pattern::uneven_reduce_scatter};
 
 /// A letter for each rank's machine.
 Cluster placed(const std::string& machines) {
@@ -37,10 +37,11 @@ TEST_P(Placements, GiveTheBitsOfASerialReductionInRankOrder) {
   Cluster cluster = placed(GetParam());
   cluster.run([&](Member& member, Rank) {
     std::mt19937_64 random(std::hash<std::string_view>()(GetParam()));
-    for (std::size_t i = 0; i < relayed.size() * types.size(); ++i) {
-      const std::size_t bytes = (i < relayed.size() ? 1'200'000 : 270'000) + random() % 100'000;
-      Trial trial =
-          trial_of(relayed[i % relayed.size()], cluster.size(), bytes, types[i % types.size()]);
+    for (std::size_t i = 0; i < hierarchical_patterns.size() * types.size(); ++i) {
+      const std::size_t bytes =
+          (i < hierarchical_patterns.size() ? 1'200'000 : 270'000) + random() % 100'000;
+      Trial trial = trial_of(hierarchical_patterns[i % hierarchical_patterns.size()],
+                             cluster.size(), bytes, types[i % types.size()]);
       trial.op = static_cast<ReduceOp>(random() % 5);
       trial.root = static_cast<Rank>(random() % trial.size);
       trial.in_place = random() % 2 == 0;
@@ -50,7 +51,7 @@ TEST_P(Placements, GiveTheBitsOfASerialReductionInRankOrder) {
   });
 }
 
-TEST_P(Placements, GiveThemForEveryPatternOnBothSidesOfTheTreesLimit) {
+TEST_P(Placements, MatchTheReferenceForEveryPatternOnBothSidesOfTheTreesLimit) {
   Cluster cluster = placed(GetParam());
   cluster.run([&](Member& member, Rank) {
     std::mt19937_64 random(std::hash<std::string_view>()(GetParam()));
@@ -73,7 +74,7 @@ INSTANTIATE_TEST_SUITE_P(Of, Placements,
                          testing::Values("aabb", "abbb", "aaabbcc", "abcaba", "abcdefghijkl"),
                          [](const auto& each) { return each.param; });
 
-TEST(Relay, AveragesAsADirectExchangeDoes) {
+TEST(Hierarchical, AveragesAsADirectExchangeDoes) {
   Cluster cluster = placed("aab");
   cluster.run([](Member& member, Rank) {
     for (int type = 0; type < 8; ++type) {
@@ -84,15 +85,15 @@ TEST(Relay, AveragesAsADirectExchangeDoes) {
   });
 }
 
-TEST(Relay, SendsEachByteBetweenTwoMachinesOnce) {
+TEST(Hierarchical, SendsEachByteBetweenTwoMachinesOnce) {
   constexpr std::size_t bytes = 6 * 65'536;
   Cluster cluster = placed("aabbcc");
   const auto traffic = [&](Pattern pattern) {
     std::atomic<std::uint64_t> total = 0;
     cluster.run([&](Member& member, Rank) {
-      const std::uint64_t before = member.gate.network_bytes();
+      const std::uint64_t before = member.comm.network_bytes();
       expect_correct(trial_of(pattern, 6, bytes, DataType::float32), member.world);
-      total += member.gate.network_bytes() - before;
+      total += member.comm.network_bytes() - before;
     });
     return total.load();
   };
@@ -109,8 +110,8 @@ TEST(Tree, TakesTwoMessagesForEachFurtherMachineAtItsFirstUse) {
     std::array<std::int64_t, 1> value{rank};
     member.world.all_reduce(value, ReduceOp::max);
     EXPECT_EQ(value[0], 21);
-    EXPECT_EQ(member.gate.network_bytes() == 0, rank % 2 == 1);
-    total += member.gate.network_bytes();
+    EXPECT_EQ(member.comm.network_bytes() == 0, rank % 2 == 1);
+    total += member.comm.network_bytes();
   });
   EXPECT_EQ(total, 2 * 10 * sizeof(std::int64_t));
 }
@@ -125,13 +126,13 @@ TEST(Tree, ShowsAMismatchToEveryRank) {
   });
 }
 
-TEST(Relay, DropsMessagesFromAnotherJobsMachine) {
+TEST(Hierarchical, DropsMessagesFromAnotherJobsMachine) {
   Cluster cluster(Wiring::mixed, 2,
                   [](CommContext::Settings& settings, int index) { settings.job = index; });
   std::array<std::array<int, 1>, 2> values{{{1}, {2}}};
   std::array<Work, 2> works{cluster[0].world.batch().broadcast(values[0], 1).start(),
                             cluster[1].world.batch().broadcast(values[1], 1).start()};
-  EXPECT_TRUE(eventually([&] { return cluster[0].gate.dropped_messages() == 1; }));
+  EXPECT_TRUE(eventually([&] { return cluster[0].comm.dropped_messages() == 1; }));
   EXPECT_FALSE(works[0].done());
   EXPECT_EQ(values[0][0], 1);
 }

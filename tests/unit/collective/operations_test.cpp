@@ -83,8 +83,8 @@ TEST_P(Operations, ReduceEveryTypeWithEveryOpInRankOrder) {
 TEST_P(Operations, MatchTheReferenceInBatchesOnSeveralGroupsAtOnce) {
   Cluster cluster(GetParam(), 4);
   cluster.run([](Member& member, Rank) {
-    const std::array groups{member.world, member.gate.group({3, 1, 0}), member.gate.group({2, 3}),
-                            member.gate.group(std::vector{1})};
+    const std::array groups{member.world, member.comm.group({3, 1, 0}), member.comm.group({2, 3}),
+                            member.comm.group(std::vector{1})};
     for (std::uint64_t seed = first_seed(); seed < first_seed() + 10'000; seed += 1000) {
       std::list<std::pair<Trial, Part>> parts;
       std::vector<Work> works;

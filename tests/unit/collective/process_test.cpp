@@ -44,7 +44,7 @@ class Victim {
     REGROUP_CHECK(
         posix_spawn(&pid_, program.c_str(), &actions, nullptr, arguments.data(), environ) == 0);
     posix_spawn_file_actions_destroy(&actions);
-    tell(fmt::format("{} {}\n", static_cast<int>(wiring), signal));
+    send_text(fmt::format("{} {}\n", static_cast<int>(wiring), signal));
   }
 
   ~Victim() {
@@ -59,10 +59,10 @@ class Victim {
   }
 
   void start(const Trial& trial, const Roster& roster) const {
-    tell(fmt::format("{} {} {} {}\n", static_cast<int>(trial.pattern), trial.count, trial.root,
-                     roster.generation));
+    send_text(fmt::format("{} {} {} {}\n", static_cast<int>(trial.pattern), trial.count, trial.root,
+                          roster.generation));
     for (const auto& [member, address] : roster.entries) {
-      tell(fmt::format("{} {}\n", static_cast<std::uint32_t>(member), address));
+      send_text(fmt::format("{} {}\n", static_cast<std::uint32_t>(member), address));
     }
   }
 
@@ -76,7 +76,7 @@ class Victim {
   void resume() const { ::kill(pid_, SIGCONT); }
 
  private:
-  void tell(const std::string& text) const {
+  void send_text(const std::string& text) const {
     EXPECT_EQ(::send(socket_.get(), text.data(), text.size(), MSG_NOSIGNAL), std::ssize(text));
   }
 
@@ -145,7 +145,7 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
       if (signal == SIGSTOP) {
         for (const Rank rank : {0, 1}) {
           EXPECT_TRUE(eventually([&] {
-            const std::vector<MemberId> awaited = cluster[rank].gate.awaited({});
+            const std::vector<MemberId> awaited = cluster[rank].comm.awaited({});
             return !awaited.empty() && awaited.back() == victim_id;
           }));
         }
@@ -203,7 +203,7 @@ void in_fresh_process(const std::function<void()>& body) {
               "");
 }
 
-void meet(Cluster& cluster) {
+void run_barrier(Cluster& cluster) {
   cluster.run([](Member& member, Rank) { member.world.barrier(); });
 }
 
@@ -241,11 +241,11 @@ bool is_connected(int fd) {
   return ::getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size) == 0;
 }
 
-TEST(BrokenLink, IsAFaultAndIsMendedInTheNextGeneration) {
+TEST(BrokenLink, IsAFaultAndIsReconnectedInTheNextGeneration) {
   const std::set<int> not_ours = descriptors(is_connected);
   Cluster cluster(Wiring::ucx, 2);
   for (int i = 0; i < 5; ++i) {
-    meet(cluster);
+    run_barrier(cluster);
     for (const int fd : descriptors(is_connected)) {
       if (!not_ours.contains(fd)) ::shutdown(fd, SHUT_RDWR);
     }
@@ -256,7 +256,7 @@ TEST(BrokenLink, IsAFaultAndIsMendedInTheNextGeneration) {
     });
     cluster.recover();
   }
-  meet(cluster);
+  run_barrier(cluster);
 }
 
 TEST(HostProcess, UcxIsLoadedOnlyOnNeedAndLeavesSignalsAndTheEnvironmentAlone) {
@@ -265,10 +265,10 @@ TEST(HostProcess, UcxIsLoadedOnlyOnNeedAndLeavesSignalsAndTheEnvironmentAlone) {
     ::unsetenv("UCX_HANDLE_ERRORS");
     const auto handlers = signal_handlers();
     Cluster local(Wiring::shared_memory, 2);
-    meet(local);
+    run_barrier(local);
     EXPECT_FALSE(ucx_is_loaded());
     Cluster remote(Wiring::ucx, 2);
-    meet(remote);
+    run_barrier(remote);
     EXPECT_TRUE(ucx_is_loaded());
     EXPECT_EQ(signal_handlers(), handlers);
     EXPECT_STREQ(std::getenv("UCX_TCP_CONN_NB"), "yes");
@@ -288,7 +288,7 @@ TEST(HostProcess, AMissingUcxIsNamed) {
 TEST(HostProcess, NoSocketIsLeftToAChild) {
   const std::set<int> before = descriptors(is_inheritable_socket);
   Cluster cluster(Wiring::mixed, 4);
-  meet(cluster);
+  run_barrier(cluster);
   EXPECT_TRUE(eventually([&] { return descriptors(is_inheritable_socket) == before; }));
 }
 
@@ -296,21 +296,21 @@ TEST(HostProcess, WarmingUpConnectsWithoutAnOperation) {
   Cluster cluster(Wiring::ucx, 1);
   cluster.add();
   const auto before = descriptors(is_connected).size();
-  cluster[0].gate.warm_up({{cluster[1].id, cluster[1].gate.address()}, {MemberId{9}, "garbage"}});
+  cluster[0].comm.warm_up({{cluster[1].id, cluster[1].comm.address()}, {MemberId{9}, "garbage"}});
   EXPECT_TRUE(eventually([&] { return descriptors(is_connected).size() >= before + 2; }));
   cluster.recover();
-  meet(cluster);
+  run_barrier(cluster);
 }
 
 TEST(HostProcess, RecoveriesLeakNoDescriptors) {
   Cluster cluster(Wiring::shared_memory, 3);
-  meet(cluster);
+  run_barrier(cluster);
   const std::size_t before = descriptors(anything).size();
   for (int i = 0; i < 20; ++i) {
     cluster.remove(i % 3);
     cluster.add();
     cluster.recover();
-    meet(cluster);
+    run_barrier(cluster);
   }
   EXPECT_EQ(descriptors(anything).size(), before);
 }

@@ -18,9 +18,9 @@ std::vector<std::uint64_t> bytes_sent(Cluster& cluster, const Trial& trial) {
   std::vector<std::uint64_t> sent(cluster.size());
   cluster.run([&](Member& member, Rank rank) {
     member.world.barrier();
-    const std::uint64_t before = member.gate.network_bytes();
+    const std::uint64_t before = member.comm.network_bytes();
     expect_correct(trial, member.world);
-    sent[rank] = member.gate.network_bytes() - before;
+    sent[rank] = member.comm.network_bytes() - before;
   });
   return sent;
 }
@@ -59,7 +59,7 @@ TEST(Routes, RanksThatDisagreeOnTheHubSeeAMismatch) {
   Cluster cluster(Wiring::ucx, 4);
   cluster.run([](Member& member, Rank rank) {
     const Group group =
-        member.gate.group(rank == 1 ? std::vector{1, 0, 2, 3} : std::vector{0, 1, 2, 3});
+        member.comm.group(rank == 1 ? std::vector{1, 0, 2, 3} : std::vector{0, 1, 2, 3});
     EXPECT_SAYS(ending_of(Terminated::Reason::mismatch, [&] { group.barrier(); }),
                 "disagree on the members of group");
   });
@@ -79,17 +79,17 @@ TEST(Pool, GroupsThatTakeTurnsShareTheirSlots) {
   const std::size_t before = shared_mebibytes();
   cluster.run([](Member& member, Rank) {
     std::vector<float> values(1 << 17);
-    for (int i = 0; i < 40; ++i) member.gate.group({0, 1}).all_reduce(values);
+    for (int i = 0; i < 40; ++i) member.comm.group({0, 1}).all_reduce(values);
   });
   // Slots of their own would be 20 MiB a member, and count twice, as both map them.
   EXPECT_LT(shared_mebibytes() - before, 16U);
 }
 
-TEST(Pool, MoreGroupsAtOnceThanItHasSlotsUseTheirOwn) {
+TEST(Pool, ChannelsUseTheirOutboxesOnceThePoolIsExhausted) {
   Cluster cluster(Wiring::shared_memory, 2);
   std::array<std::vector<Group>, 2> groups;
   cluster.run([&](Member& member, Rank rank) {
-    for (int i = 0; i < 24; ++i) groups.at(rank).emplace_back(member.gate.group({0, 1})).barrier();
+    for (int i = 0; i < 24; ++i) groups.at(rank).emplace_back(member.comm.group({0, 1})).barrier();
   });
   std::list<Part> parts;
   std::vector<Work> works;
@@ -105,7 +105,7 @@ TEST(Pool, MoreGroupsAtOnceThanItHasSlotsUseTheirOwn) {
   for (const Part& part : parts) EXPECT_TRUE(part.correct());
 }
 
-TEST(Pool, WhatIsReadAfterItsOwnerHasMovedOnIsNotTrusted) {
+TEST(Pool, ASlotReadAfterItsOwnerHasLeftTheGenerationIsAFault) {
   std::latch moved_on(1);
   Cluster cluster(Wiring::shared_memory, 2, [&](CommContext::Settings& settings, int index) {
     if (index == 1) settings.midway = [&](std::string_view, std::string_view) { moved_on.wait(); };

@@ -24,7 +24,7 @@ int main() {
       if (signal != 0) std::raise(std::exchange(signal, 0));
     };
     test::Member member(MemberId::none, settings);
-    std::cout << member.gate.address() << '\n' << std::flush;
+    std::cout << member.comm.address() << '\n' << std::flush;
 
     test::Trial trial{.size = 3};
     Roster roster{.mesh = Mesh(3), .self = 2};
@@ -38,7 +38,7 @@ int main() {
       roster.entries.push_back({MemberId{id}, address});
     }
     member.latch.open(roster.generation);
-    member.gate.install(roster);
+    member.comm.install(roster);
     test::Part(trial, 2).run(member.world);
     member.world.barrier();
   });

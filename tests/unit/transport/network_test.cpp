@@ -69,14 +69,14 @@ class SilentPeer : public testing::Test {
   int filled_ = 0;
 };
 
-TEST_F(SilentPeer, DoesNotHoldUpTheGenerationWithoutIt) {
+TEST_F(SilentPeer, DoesNotBlockTheGenerationThatExcludesIt) {
   if (filled_ == 0) GTEST_SKIP() << "UCX does not use TCP here";
   ours_->begin(1, {});
   for (int turn = 0; turn < 100; ++turn) ours_->progress();
   EXPECT_FALSE(ours_->progress());
 }
 
-TEST_F(SilentPeer, DoesNotHoldUpTheEnd) {
+TEST_F(SilentPeer, DoesNotBlockTheNetworksDestructor) {
   if (filled_ == 0) GTEST_SKIP() << "UCX does not use TCP here";
   EXPECT_NO_THROW(ours_.reset());
 }

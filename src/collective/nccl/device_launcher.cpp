@@ -1,4 +1,4 @@
-#include "src/collective/nccl/device_launch.hpp"
+#include "src/collective/nccl/device_launcher.hpp"
 
 #include <algorithm>
 #include <numeric>
