@@ -1,5 +1,7 @@
 regroup_library(collective
-  SOURCES nccl/mismatch_checker.cpp batch.cpp nccl/device_engine.cpp nccl/device_group.cpp nccl/device_launcher.cpp
-          host/engine.cpp host/exchange.cpp comm_context.cpp group.cpp group_state.cpp nccl/launch_log.cpp
-          host/schedule.cpp host/hierarchical.cpp signature.cpp host/task_queue.cpp host/topology.cpp host/tree.cpp validate.cpp
+  SOURCES batch.cpp comm_context.cpp group.cpp group_state.cpp signature.cpp validate.cpp
+          host/engine.cpp host/exchange.cpp host/hierarchical.cpp host/host_backend.cpp
+          host/schedule.cpp host/stall_tracker.cpp host/task_queue.cpp host/topology.cpp host/tree.cpp
+          nccl/device_engine.cpp nccl/device_group.cpp nccl/device_launcher.cpp nccl/launch_log.cpp
+          nccl/mismatch_checker.cpp nccl/nccl_backend.cpp
   LINKS regroup_base regroup_device regroup_kernels regroup_mesh regroup_trace regroup_transport)

@@ -1,21 +1,16 @@
 #include "src/collective/comm_context.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
-#include <map>
 #include <numeric>
-#include <optional>
-#include <variant>
 
 #include "src/base/check.hpp"
 #include "src/collective/group_state.hpp"
-#include "src/collective/host/engine.hpp"
-#include "src/collective/nccl/device_engine.hpp"
 
 namespace regroup {
 namespace {
-
-using Rule = std::variant<GroupRule, InternalGroup, std::vector<Rank>>;
 
 constexpr std::array<const char*, 3> internal_names{"vote", "state", "repair"};
 constexpr int first_internal_index = GroupRule::index_limit;
@@ -24,28 +19,6 @@ constexpr int first_list_index = first_internal_index + internal_names.size();
 /// The engine's lock can be held for long, as by a store to the flight ring that waits for the
 /// disk.
 constexpr Duration snapshot_timeout = std::chrono::milliseconds(20);
-
-/// What decides who is in a group.
-struct RankLayout {
-  Mesh mesh;
-  int entries = 0;
-  int self = 0;
-};
-
-std::vector<Rank> resolve(const Rule& rule, const RankLayout& layout) {
-  const int world = layout.mesh.world();
-  std::vector<Rank> ranks;
-  if (const auto* axes = std::get_if<GroupRule>(&rule)) {
-    if (layout.self < world) ranks = axes->members(layout.mesh, layout.self);
-  } else if (const auto* internal = std::get_if<InternalGroup>(&rule)) {
-    ranks.resize(*internal == InternalGroup::repair ? layout.entries : world);
-    std::iota(ranks.begin(), ranks.end(), 0);
-  } else {
-    ranks = std::get<std::vector<Rank>>(rule);
-    std::erase_if(ranks, [&](Rank rank) { return rank >= world; });
-  }
-  return ranks;
-}
 
 void check_list(std::vector<Rank> ranks) {
   require(!ranks.empty(), "a group needs at least one rank");
@@ -60,177 +33,169 @@ void check_list(std::vector<Rank> ranks) {
 
 std::string list_name(const std::vector<Rank>& ranks) {
   constexpr std::size_t most_shown = 16;
-  std::string name;
-  for (std::size_t i = 0; i < std::min(ranks.size(), most_shown); ++i) {
-    name += fmt::format("{}{}", i == 0 ? '[' : ',', ranks[i]);
-  }
-  return name + (ranks.size() > most_shown ? ",...]" : "]");
+  const auto shown = std::span(ranks).first(std::min(ranks.size(), most_shown));
+  return fmt::format("[{}{}]", fmt::join(shown, ","), ranks.size() > most_shown ? ",..." : "");
 }
 
 std::shared_ptr<collective::Engine> start_engine(FaultLatch& latch,
-                                                 CommContext::Settings settings) {
-  try {
-    return std::make_shared<collective::Engine>(latch, std::move(settings));
-  } catch (const std::runtime_error& error) {
-    throw Terminated(Terminated::Reason::failed, error.what());
-  }
+                                                 CommContext::Settings settings) try {
+  return std::make_shared<collective::Engine>(latch, std::move(settings));
+} catch (const std::runtime_error& error) {
+  throw Terminated(Terminated::Reason::failed, error.what());
 }
 
 }  // namespace
 
-/// The table of groups. The engine's lock guards it.
-class CommContext::Impl {
- public:
-  struct Declared {
-    Rule rule;
-    std::shared_ptr<detail::GroupState> state;
-  };
-
-  Group declare(int index, Rule rule, std::string name) {
-    if (const auto known = groups.find(index); known != groups.end()) {
-      return Group(known->second.state);
-    }
-    auto state = std::make_shared<detail::GroupState>(engine, index, std::move(name), device);
-    if (layout) state->assign(resolve(rule, *layout), layout->self);
-    groups.emplace(index, Declared{std::move(rule), state});
-    return Group(std::move(state));
-  }
-
-  void lay_out(const RankLayout& next) {
-    layout = next;
-    for (auto& [index, group] : groups) group.state->assign(resolve(group.rule, next), next.self);
-  }
-
-  std::shared_ptr<collective::Engine> engine;
-  std::shared_ptr<collective::DeviceEngine> device;
-  std::optional<RankLayout> layout;
-  std::map<int, Declared> groups;
-  int lists = 0;
-};
-
-CommContext::CommContext(FaultLatch& latch, Settings settings) : impl_(std::make_unique<Impl>()) {
-  impl_->engine = start_engine(latch, settings);
-  impl_->device =
-      std::make_shared<collective::DeviceEngine>(impl_->engine, latch, std::move(settings));
-}
+CommContext::CommContext(FaultLatch& latch, Settings settings)
+    : engine_(start_engine(latch, std::move(settings))),
+      host_(make_host_backend(engine_)),
+      device_(make_nccl_backend(engine_, host_)) {}
 
 CommContext::~CommContext() {
-  if (impl_->device->used()) quiesce();
-  impl_->device->close();
-  impl_->engine->launches().clear();
-  auto lock = impl_->engine->lock();
-  impl_->engine->close(lock);
+  device_->close();  // First, because it uses the host back end.
+  host_->close();
 }
 
-std::string CommContext::address() const { return impl_->engine->fabric().address(); }
+std::string CommContext::address() const { return engine_->fabric().address(); }
+
+/// The roster indices of the group that `rule` picks in `layout`.
+std::vector<Rank> CommContext::resolve(const Rule& rule, const RankLayout& layout) {
+  const int world = layout.mesh.world();
+  std::vector<Rank> ranks;
+  if (const auto* axes = std::get_if<GroupRule>(&rule)) {
+    if (layout.self < world) ranks = axes->members(layout.mesh, layout.self);
+  } else if (const auto* internal = std::get_if<InternalGroup>(&rule)) {
+    ranks.resize(*internal == InternalGroup::repair ? layout.entries : world);
+    std::iota(ranks.begin(), ranks.end(), 0);
+  } else {
+    ranks = std::get<std::vector<Rank>>(rule);
+    std::erase_if(ranks, [&](Rank rank) { return rank >= world; });
+  }
+  return ranks;
+}
+
+Group CommContext::declare(int index, Rule rule, std::string name) {
+  const auto known = groups_.find(index);
+  if (known != groups_.end()) return Group(known->second.state);
+  auto state =
+      std::make_shared<detail::GroupState>(engine_, index, std::move(name), host_, device_);
+  if (layout_) state->assign(resolve(rule, *layout_), layout_->self);
+  groups_.emplace(index, Declared{std::move(rule), state});
+  return Group(std::move(state));
+}
+
+void CommContext::lay_out(const RankLayout& next) {
+  layout_ = next;
+  for (auto& [index, group] : groups_) group.state->assign(resolve(group.rule, next), next.self);
+}
 
 Group CommContext::group(const GroupRule& rule) {
-  const auto lock = impl_->engine->lock();
-  return impl_->declare(rule.index(), rule, rule.name());
+  const auto lock = engine_->lock();
+  return declare(rule.index(), rule, rule.name());
 }
 
 Group CommContext::group(std::vector<Rank> ranks) {
   check_list(ranks);
   std::string name = list_name(ranks);
-  const auto lock = impl_->engine->lock();
-  return impl_->declare(first_list_index + impl_->lists++, std::move(ranks), std::move(name));
+  const auto lock = engine_->lock();
+  return declare(first_list_index + lists_++, std::move(ranks), std::move(name));
 }
 
 Group CommContext::group(InternalGroup internal) {
-  const auto lock = impl_->engine->lock();
+  const auto lock = engine_->lock();
   const int number = static_cast<int>(internal);
-  return impl_->declare(first_internal_index + number, internal, internal_names.at(number));
+  return declare(first_internal_index + number, internal, internal_names.at(number));
 }
 
 void CommContext::install(Roster roster) {
   const int entries = static_cast<int>(roster.entries.size());
   REGROUP_CHECK(roster.mesh.world() <= entries && roster.self >= 0 && roster.self < entries);
-  if (impl_->device->used()) quiesce();
-  impl_->device->install(roster.generation);
-  impl_->engine->launches().clear();
-  const auto lock = impl_->engine->lock();
-  impl_->engine->install(roster);
-  for (auto& [index, group] : impl_->groups) group.state->forget_device();
-  impl_->lay_out({std::move(roster.mesh), entries, roster.self});
+  for (auto* backend : {host_.get(), device_.get()}) backend->prepare_install(roster.generation);
+  // One hold of the lock covers the rest, so that no operation meets new channels with old ranks.
+  const auto lock = engine_->lock();
+  for (auto* backend : {host_.get(), device_.get()}) backend->install(roster);
+  lay_out({std::move(roster.mesh), entries, roster.self});
 }
 
 void CommContext::set_mesh(const Mesh& mesh) {
-  const auto lock = impl_->engine->lock();
-  if (!impl_->layout) throw UsageError("cannot set the mesh: this member has no rank yet");
-  RankLayout next = *impl_->layout;
+  const auto lock = engine_->lock();
+  if (!layout_) throw UsageError("cannot set the mesh: this member has no rank yet");
+  RankLayout next = *layout_;
   require(mesh.world() == next.mesh.world(), "a mesh of {} ranks does not fit a world of {}",
           mesh.world(), next.mesh.world());
   next.mesh = mesh;
-  for (const auto& [index, group] : impl_->groups) {
-    const bool used = impl_->engine->has_used(index) || group.state->has_used_device();
+  for (const auto& [index, group] : groups_) {
+    const bool used = host_->has_used(index) || device_->has_used(index);
     require(!used || resolve(group.rule, next) == group.state->ranks(),
             "the new mesh would change group {}, which has already been used", group.state->name());
   }
-  impl_->lay_out(next);
+  lay_out(next);
 }
 
 void CommContext::quiesce() {
-  {
-    const auto lock = impl_->engine->lock();
-    impl_->engine->quiesce();
-  }
-  impl_->device->quiesce();
+  for (auto* backend : {host_.get(), device_.get()}) backend->quiesce();
 }
 
-bool CommContext::device_is_stuck() const noexcept { return impl_->device->hung(); }
+bool CommContext::device_is_stuck() const noexcept { return device_->is_stuck(); }
 
-void CommContext::drain() { impl_->device->drain(); }
+void CommContext::drain() {
+  for (auto* backend : {host_.get(), device_.get()}) backend->drain();
+}
 
 void CommContext::warm_up(const std::vector<Roster::Entry>& peers) {
-  const auto lock = impl_->engine->lock();
-  impl_->engine->warm_up(peers);
+  const auto lock = engine_->lock();
+  engine_->warm_up(peers);
 }
 
 void CommContext::forbid(const char* reason) noexcept {
-  const auto lock = impl_->engine->lock();
-  impl_->engine->forbid(reason);
+  const auto lock = engine_->lock();
+  engine_->forbid(reason);
 }
 
-bool CommContext::idle() const {
-  if (!impl_->device->idle()) return false;
-  const auto lock = impl_->engine->lock();
-  return impl_->engine->idle();
-}
+bool CommContext::idle() const { return device_->idle() && host_->idle(); }
 
 std::vector<MemberId> CommContext::awaited(Duration min_wait) const {
-  const auto lock = impl_->engine->try_lock(snapshot_timeout);
-  return lock ? impl_->engine->awaited(min_wait) : std::vector<MemberId>();
+  const auto lock = engine_->try_lock(snapshot_timeout);
+  return lock ? engine_->awaited(min_wait) : std::vector<MemberId>();
+}
+
+Stall CommContext::combined_stall() const {
+  Stall stall = host_->stall();
+  const Stall on_device = device_->stall();
+  stall.waits.insert(stall.waits.end(), on_device.waits.begin(), on_device.waits.end());
+  stall.counts.insert(stall.counts.end(), on_device.counts.begin(), on_device.counts.end());
+  return stall;
 }
 
 Stall CommContext::try_snapshot() const {
-  const auto lock = impl_->engine->try_lock(snapshot_timeout);
-  return lock ? impl_->engine->stall() : Stall{};
+  const auto lock = engine_->try_lock(snapshot_timeout);
+  return lock ? combined_stall() : Stall{};
 }
 
 Stall CommContext::stall() const {
-  const auto lock = impl_->engine->lock();
-  return impl_->engine->stall();
+  const auto lock = engine_->lock();
+  return combined_stall();
 }
 
 void CommContext::extension(collective::Clock::time_point until) noexcept {
-  impl_->engine->extension(until);
+  for (auto* backend : {host_.get(), device_.get()}) backend->extend_deadlines(until);
 }
 
 collective::Clock::time_point CommContext::extended_deadline() const noexcept {
-  return impl_->engine->extended_deadline();
+  return engine_->extended_deadline();
 }
 
-std::uint64_t CommContext::operations() const noexcept { return impl_->engine->admitted(); }
+std::uint64_t CommContext::operations() const noexcept { return engine_->admitted(); }
 
 std::uint64_t CommContext::dropped_messages() const {
-  const auto lock = impl_->engine->lock();
-  const transport::Network* network = impl_->engine->fabric().network();
+  const auto lock = engine_->lock();
+  const transport::Network* network = engine_->fabric().network();
   return network != nullptr ? network->dropped() : 0;
 }
 
 std::uint64_t CommContext::network_bytes() const {
-  const auto lock = impl_->engine->lock();
-  const transport::Network* network = impl_->engine->fabric().network();
+  const auto lock = engine_->lock();
+  const transport::Network* network = engine_->fabric().network();
   return network != nullptr ? network->sent_bytes() : 0;
 }
 

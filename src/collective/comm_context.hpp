@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "regroup/group.hpp"
@@ -16,15 +18,18 @@
 #include "src/base/stopwatch.hpp"
 #include "src/mesh/group_rule.hpp"
 #include "src/trace/flight_recorder.hpp"
+#include "src/transport/wire.hpp"
 
 namespace regroup {
 
+namespace collective {
+class Backend;
+class Engine;
+}  // namespace collective
+
 /// Who takes part in a generation, and how to reach them.
 struct Roster {
-  struct Entry {
-    MemberId member = MemberId::none;  ///< none for a vacant rank; the latch is then tripped.
-    std::string address;               ///< From that member's CommContext::address().
-  };
+  using Entry = transport::Contact;
 
   Generation generation = 0;
   Mesh mesh;
@@ -138,8 +143,34 @@ class CommContext {
   std::uint64_t network_bytes() const;
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  using Rule = std::variant<GroupRule, InternalGroup, std::vector<Rank>>;
+
+  struct Declared {
+    Rule rule;
+    std::shared_ptr<detail::GroupState> state;
+  };
+
+  /// The part of a roster that decides which ranks a rule picks.
+  struct RankLayout {
+    Mesh mesh;
+    int entries = 0;
+    int self = 0;
+  };
+
+  static std::vector<Rank> resolve(const Rule& rule, const RankLayout& layout);
+
+  const std::shared_ptr<collective::Engine> engine_;
+  const std::shared_ptr<collective::Backend> host_;
+  const std::shared_ptr<collective::Backend> device_;
+
+  // The rest needs the engine's lock.
+  Group declare(int index, Rule rule, std::string name);
+  void lay_out(const RankLayout& next);
+  Stall combined_stall() const;
+
+  std::optional<RankLayout> layout_;  // Empty until the first install().
+  std::map<int, Declared> groups_;    // By group index.
+  int lists_ = 0;                     // How many groups have been declared as lists.
 };
 
 }  // namespace regroup

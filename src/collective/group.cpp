@@ -59,7 +59,7 @@ Rank Group::rank() const {
 
 int Group::size() const {
   const auto lock = state_->engine().lock();
-  return static_cast<int>(state_->ranks().size());
+  return state_->size();
 }
 
 std::vector<Rank> Group::ranks() const {

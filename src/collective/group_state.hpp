@@ -1,72 +1,77 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <span>
-#include <string>
-#include <vector>
-
+#include "src/collective/backend.hpp"
 #include "src/collective/host/engine.hpp"
-#include "src/collective/host/task.hpp"
-
-namespace regroup::collective {
-class DeviceEngine;
-class DeviceGroup;
-}  // namespace regroup::collective
 
 namespace regroup::detail {
 
-/// What the handles of one group share. Whatever can change is guarded by the engine's lock.
+/// The state that all Group handles of one group share: its name, its ranks in this generation, and
+/// the back ends that run its operations. Any thread; the engine's lock guards whatever can change.
 class GroupState {
  public:
+  /// `device` is null for a side channel, whose buffers are always on the host.
   GroupState(std::shared_ptr<collective::Engine> engine, int index, std::string name,
-             std::shared_ptr<collective::DeviceEngine> device = nullptr);
+             std::shared_ptr<collective::Backend> host,
+             std::shared_ptr<collective::Backend> device = nullptr)
+      : engine_(std::move(engine)),
+        host_(std::move(host)),
+        device_(std::move(device)),
+        index_(index),
+        name_(std::move(name)) {}
 
   collective::Engine& engine() const noexcept { return *engine_; }
-  collective::DeviceEngine& device_engine() const noexcept { return *device_engine_; }
   int index() const noexcept { return index_; }
   const std::string& name() const noexcept { return name_; }
 
-  /// Runs one operation to its end, or puts it on its stream. Takes the lock.
-  void run(const Operation& operation, collective::Form form = collective::Form::plain);
+  /// The back end that runs `operation`, which depends only on where its buffers lie.
+  collective::Backend& backend_for(const Operation& operation) const noexcept {
+    return operation.input.on_device() || operation.output.on_device() ? *device_ : *host_;
+  }
 
-  // The rest needs the lock.
+  /// Runs a single operation: see Backend::run(). The caller must not hold the engine's lock.
+  void run(const Operation& operation, collective::Form form = collective::Form::plain) {
+    backend_for(operation).run(*this, operation, form);
+  }
 
-  /// `ranks` and `self` are roster indices. Forgets the group's streams.
+  // The rest needs the engine's lock.
+
+  /// Sets the group's ranks. `ranks` and `self` (this member) are roster indices.
   void assign(std::vector<Rank> ranks, int self);
 
   const std::vector<Rank>& ranks() const noexcept { return ranks_; }
+  int size() const noexcept { return static_cast<int>(ranks_.size()); }
+
+  /// This member's rank in the group, or -1 if it is not in the group.
   Rank rank() const noexcept { return rank_; }
 
-  /// Throws unless `operation` may start now. Returns it as it should run.
+  /// A hash of ranks(). Peers compare it to detect that they have declared the group differently.
+  std::uint32_t membership() const noexcept { return membership_; }
+
+  /// Throws unless `operation` is valid and may start now. Returns it without the buffers that this
+  /// rank does not use.
   Operation admit(const Operation& operation) const;
 
-  /// Where an admitted operation runs.
-  collective::TaskQueue& stream(const Operation& operation);
+  /// admit() for an operation outside a batch, which may not be a message to this rank itself.
+  Operation admit_single(const Operation& operation) const;
 
-  /// Where admitted operations on device buffers run, in this generation.
-  std::shared_ptr<collective::DeviceGroup> device();
-  /// Puts admitted operations on `stream`, and lets go of `lock`.
-  std::shared_ptr<collective::Launch> launch(std::span<const Operation> operations,
-                                             CudaStream stream,
-                                             std::unique_lock<collective::FairMutex>& lock);
-  bool has_used_device() const noexcept { return device_ != nullptr; }
-  void forget_device() noexcept { device_.reset(); }
+  /// The channel in which an admitted operation is ordered. The group's collectives share one.
+  /// Messages have one for each pair and direction, so that none waits behind an unrelated one.
+  transport::ChannelKey channel_of(const Operation& operation) const noexcept;
+
+  /// The host back end caches the task queue of the group's collectives here, to save a look-up in
+  /// every operation. assign() resets it.
+  collective::TaskQueue* collective_queue = nullptr;
 
  private:
-  void run_on_device(const Operation& operation);
-
   const std::shared_ptr<collective::Engine> engine_;
-  const std::shared_ptr<collective::DeviceEngine> device_engine_;
+  const std::shared_ptr<collective::Backend> host_;
+  const std::shared_ptr<collective::Backend> device_;
   const int index_;
   const std::string name_;
 
   std::vector<Rank> ranks_;
   Rank rank_ = -1;
   std::uint32_t membership_ = 0;
-  collective::TaskQueue* collectives_ = nullptr;
-  std::shared_ptr<collective::DeviceGroup> device_;
-  std::shared_ptr<const collective::LaunchLog::Site> site_;  // Goes with `device_`.
 };
 
 }  // namespace regroup::detail

@@ -11,23 +11,12 @@ namespace {
 
 static_assert(max_ranks - 1 <= UINT16_MAX);
 
-/// The buffer that every rank uses, and whose type therefore counts.
-ConstBuffer principal(const Operation& operation) {
-  switch (operation.kind) {
-    case Kind::all_gather: return operation.uneven ? operation.output : operation.input;
-    case Kind::scatter:
-    case Kind::recv: return operation.output;
-    case Kind::all_to_all: return operation.input.count() != 0 ? operation.input : operation.output;
-    default: return operation.input;
-  }
-}
-
 std::uint64_t hash(Counts counts) { return checksum(counts.data(), counts.size_bytes()); }
 
 }  // namespace
 
-Signature Signature::of(const Task& task, int size) noexcept {
-  const Operation& operation = task.operation;
+Signature Signature::of(const Operation& operation, int size, Form form,
+                        std::span<const Operation> parts) noexcept {
   const ConstBuffer buffer = principal(operation);
   Signature signature{
       .count = buffer.count(),
@@ -35,7 +24,7 @@ Signature Signature::of(const Task& task, int size) noexcept {
       .kind = operation.kind == Kind::recv ? Kind::send : operation.kind,
       .type = buffer.type(),
       .op = operation.op,
-      .form = task.form,
+      .form = form,
       .uneven = operation.uneven};
   if (operation.kind == Kind::all_to_all) {
     signature.count = operation.uneven ? 0 : signature.count / size;
@@ -44,8 +33,8 @@ Signature Signature::of(const Task& task, int size) noexcept {
   } else if (operation.uneven) {
     signature.layout =
         hash(operation.kind == Kind::all_gather ? operation.output_counts : operation.input_counts);
-  } else if (task.bundle != nullptr) {
-    for (const Operation& part : task.bundle->parts) {
+  } else {
+    for (const Operation& part : parts) {
       const std::array<std::size_t, 2> chain{signature.layout, part.input.count()};
       signature.layout = hash(chain);
     }

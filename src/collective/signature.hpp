@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "src/collective/host/task.hpp"
+#include "src/collective/operation.hpp"
 
 namespace regroup::collective {
 
@@ -21,7 +21,8 @@ struct Signature {
   std::uint16_t uneven = 0;
 
   /// `task` has been validated for a group of `size`.
-  static Signature of(const Task& task, int size) noexcept;
+  static Signature of(const Operation& operation, int size, Form form = Form::plain,
+                      std::span<const Operation> parts = {}) noexcept;
 
   bool operator==(const Signature&) const = default;
 };

@@ -147,6 +147,19 @@ Operation validated(Operation operation, Rank self, int size) {
   return operation;
 }
 
+std::optional<CudaStream> device_stream(const Operation& given, const Operation& admitted) {
+  if (!given.input.on_device() && !given.output.on_device()) return std::nullopt;
+  const ConstBuffer input = given.input.slice(0, admitted.input.count());
+  const ConstBuffer output = given.output.slice(0, admitted.output.count());
+  const ConstBuffer first = input.on_device() ? input : output;
+  const ConstBuffer other = input.on_device() ? output : input;
+  require(other.on_device() || other.count() == 0,
+          "{}: one buffer is on the device, but the other is on the host", to_string(given.kind));
+  require(!other.on_device() || other.stream() == first.stream(),
+          "{}: the input and the output have different streams", to_string(given.kind));
+  return first.stream();
+}
+
 bool overlap(ConstBuffer a, ConstBuffer b) noexcept {
   return a.count() != 0 && b.count() != 0 && address(a) < address(b) + b.bytes() &&
          address(b) < address(a) + a.bytes();

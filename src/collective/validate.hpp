@@ -1,8 +1,8 @@
 #pragma once
 
-#include <cstddef>
+#include <optional>
 
-#include "src/collective/host/task.hpp"
+#include "src/collective/operation.hpp"
 
 namespace regroup::collective {
 
@@ -13,6 +13,12 @@ inline constexpr std::size_t max_count = std::size_t{1} << 48;
 /// without the buffers that this rank does not use.
 Operation validated(Operation operation, Rank self, int size);
 
+/// The CUDA stream of an operation, or nothing if its buffers are on the host. `admitted` is what
+/// validated() made of `given`. Throws UsageError if the two buffers differ in memory or in stream;
+/// a buffer that is empty, or that this rank does not use, may be on the host all the same.
+std::optional<CudaStream> device_stream(const Operation& given, const Operation& admitted);
+
+/// Whether the two buffers share any byte.
 bool overlap(ConstBuffer a, ConstBuffer b) noexcept;
 
 }  // namespace regroup::collective

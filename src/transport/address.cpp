@@ -1,6 +1,6 @@
 #include "src/transport/address.hpp"
 
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <charconv>
 
@@ -10,13 +10,8 @@ namespace {
 constexpr char terminator = ';';
 
 std::string to_hex(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string text;
-  for (const char c : bytes) {
-    text += digits[static_cast<unsigned char>(c) >> 4];
-    text += digits[static_cast<unsigned char>(c) & 15];
-  }
-  return text;
+  const auto* start = reinterpret_cast<const unsigned char*>(bytes.data());
+  return fmt::format("{:02x}", fmt::join(start, start + bytes.size(), ""));
 }
 
 std::string to_text(const FdHandle& handle) {
@@ -83,11 +78,9 @@ std::optional<Address> Address::parse(std::string_view text) {
 }
 
 std::string Address::to_string() const {
-  return fmt::format("{}{};{};{};{};", prefix(machine), to_text(control_block), to_text(doorbell),
+  return fmt::format("{};{};{};{};{};", to_hex(machine), to_text(control_block), to_text(doorbell),
                      to_hex(cores), to_hex(ucx));
 }
-
-std::string Address::prefix(std::string_view machine) { return to_hex(machine) + terminator; }
 
 std::string_view Address::prefix_of(std::string_view text) noexcept {
   return text.substr(0, text.find(terminator) + 1);

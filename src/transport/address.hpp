@@ -26,7 +26,6 @@ struct Address {
   std::string to_string() const;
 
   /// How the text of every address on `machine` starts.
-  static std::string prefix(std::string_view machine);
   static std::string_view prefix_of(std::string_view text) noexcept;
 };
 

@@ -61,7 +61,7 @@ bool Fabric::is_oversubscribed() const {
   // The union of their processors, as members that are each bound to their own do not compete.
   std::bitset<CPU_SETSIZE> cores;
   std::size_t members = 0;
-  const std::string prefix = Address::prefix(settings_.machine);
+  const std::string_view prefix = Address::prefix_of(address_);
   for (const Contact& contact : roster_) {
     if (!contact.address.starts_with(prefix)) continue;
     const auto address = Address::parse(contact.address);

@@ -15,11 +15,6 @@
 
 namespace regroup::transport {
 
-struct Contact {
-  MemberId member = MemberId::none;
-  std::string address;
-};
-
 /// A member's connections, which last from one generation to the next. One thread at a time.
 class Fabric {
  public:

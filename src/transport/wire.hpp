@@ -7,8 +7,16 @@
 #include <stdexcept>
 #include <string>
 
+#include "regroup/types.hpp"
+
 /// What the two transports have in common.
 namespace regroup::transport {
+
+/// A member, and how to reach it.
+struct Contact {
+  MemberId member = MemberId::none;  ///< MemberId::none for a vacant rank.
+  std::string address;               ///< That member's Fabric::address().
+};
 
 /// Names a channel within a generation.
 struct ChannelKey {

@@ -1,5 +1,7 @@
 #include "src/collective/host/engine.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
 #include <system_error>
@@ -31,7 +33,7 @@ constexpr unsigned passes_between_clock_reads = 4096;
 constexpr Duration longest_sleep = 1s;
 
 /// How soon the background thread takes the network over once the waiters have gone.
-constexpr Duration handover = 5ms;
+constexpr Duration background_delay = 5ms;
 
 void relax() {
 #if defined(__x86_64__)
@@ -47,10 +49,10 @@ std::string timeout_evidence(const TaskQueue& queue, const std::vector<int>& awa
                                  to_string(queue.current()->operation.kind), queue.group(),
                                  format_duration(limit));
   constexpr std::size_t most_shown = 8;
-  for (std::size_t i = 0; i < std::min(awaited.size(), most_shown); ++i) {
-    const char* lead = awaited.size() == 1 ? ", waiting for rank " : ", waiting for ranks ";
-    text += fmt::format("{}{}", i == 0 ? lead : ", ", awaited[i]);
-  }
+  if (awaited.empty()) return text;
+  const auto shown = std::span(awaited).first(std::min(awaited.size(), most_shown));
+  text += shown.size() == 1 ? ", waiting for rank " : ", waiting for ranks ";
+  text += fmt::format("{}", fmt::join(shown, ", "));
   if (awaited.size() > most_shown) text += fmt::format(" and {} more", awaited.size() - most_shown);
   return text;
 }
@@ -72,7 +74,8 @@ Engine::Engine(FaultLatch& latch, CommContext::Settings settings)
   latch_.on_trip([control_block = &fabric_->control_block()] { control_block->ring(); });
 }
 
-void Engine::close(std::unique_lock<FairMutex>& lock) {
+void Engine::close() {
+  std::unique_lock lock(lock_);
   latch_.on_trip(nullptr);
   closed_ = true;
   fail_tasks();
@@ -92,19 +95,13 @@ void Engine::install(const Roster& roster) {
   require(!installed_ || roster.generation > fabric_->generation() ||
               (roster.generation == fabric_->generation() && (queues_.empty() || latch_.tripped())),
           "generation {} cannot follow generation {}", roster.generation, fabric_->generation());
-  std::vector<transport::Contact> contacts;
-  contacts.reserve(roster.entries.size());
-  for (const auto& [member, address] : roster.entries) contacts.push_back({member, address});
-
   if (!active_.empty()) quiesce();
   queues_.clear();
-  fabric_->install(roster.generation, std::move(contacts), roster.self);
+  fabric_->install(roster.generation, roster.entries, roster.self);
   installed_ = true;
   world_ = roster.mesh.world();
   halted_.reset();
-  stall_.reset();
-  stalled_.clear();
-  went_on_ = false;
+  stalls_.clear();
   wake_sleeping_thread();
 }
 
@@ -115,7 +112,7 @@ void Engine::quiesce() {
 }
 
 void Engine::warm_up(const std::vector<Roster::Entry>& peers) {
-  for (const auto& [member, address] : peers) fabric_->warm_up({member, address});
+  for (const Roster::Entry& peer : peers) fabric_->warm_up(peer);
   wake_sleeping_thread();
 }
 
@@ -125,11 +122,11 @@ void Engine::forbid(const char* reason) {
   if (reason != nullptr) forbidden_.emplace_back(thread, reason);
 }
 
-std::vector<MemberId> Engine::awaited(Duration timeout) const {
+std::vector<MemberId> Engine::awaited(Duration min_wait) const {
   const auto now = Clock::now();
   std::vector<MemberId> members;
   for (const TaskQueue* queue : active_) {
-    if (now - queue->stalled_at().value_or(now) < timeout) continue;
+    if (now - queue->stalled_at().value_or(now) < min_wait) continue;
     for (const int entry : queue->awaited()) members.push_back(fabric_->member(entry));
   }
   std::sort(members.begin(), members.end());
@@ -137,52 +134,12 @@ std::vector<MemberId> Engine::awaited(Duration timeout) const {
   return members;
 }
 
-/// That a thread waits need not mean that the program does: it may be one that completes futures.
-/// If the caller, which runs the program, was waiting itself, only its own waits count. If not, it
-/// may have been waiting for those threads, unless it has gone on to another operation.
-Stall Engine::stall() const {
-  Stall stall = stall_ ? *stall_ : survey();
-  if (stall_) {
-    for (Stall::Wait& wait : stall.waits) wait.waited += Clock::now() - halted_at_;
-  }
-  const auto caller = std::this_thread::get_id();
-  if (went_on_ || was_stalled(caller)) {
-    for (Stall::Wait& wait : stall.waits) wait.blocks = false;
-    for (const auto& [thread, wait] : stalled_) stall.waits[wait].blocks |= thread == caller;
-  }
-  launches_.describe(stall, went_on_, [this](int entry) { return fabric_->member(entry); });
-  return stall;
-}
-
-Stall Engine::survey() const {
-  Stall stall;
-  for (const TaskQueue* queue : active_) stall.waits.push_back(queue->describe_wait(Clock::now()));
-  for (const auto& [key, queue] : queues_) {
-    stall.counts.push_back({{key.group, key.from, key.to}, queue.pushed()});
-  }
-  return stall;
-}
-
-void Engine::note_stall() {
-  stall_ = survey();
-  for (std::size_t i = 0; i < active_.size(); ++i) {
-    for (const Task* task = active_[i]->current(); task != nullptr; task = task->next) {
-      if (task->completion->waiter != std::thread::id())
-        stalled_.push_back({task->completion->waiter, i});
-    }
-  }
-}
-
-bool Engine::was_stalled(std::thread::id thread) const {
-  return std::ranges::count(stalled_, thread, &Waiter::thread) != 0;
-}
-
 void Engine::admit(std::string_view group, std::string_view operation) {
   admitted_.store(admitted_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   try {
     check(group, operation);
   } catch (const StepAborted&) {
-    went_on_ = went_on_ || !was_stalled(std::this_thread::get_id());
+    stalls_.record_refused_operation();
     throw;
   }
 }
@@ -231,10 +188,10 @@ void Engine::start(std::span<Task> tasks, Completion& completion) {
 void Engine::leave_running() {
   advance_all();  // The first round need not wait for a thread to wake.
   wake_sleeping_thread();
-  if (waiters_ == 0 && !active_.empty()) need_background();
+  if (waiters_ == 0 && !active_.empty()) wake_background();
 }
 
-void Engine::need_background() {
+void Engine::wake_background() {
   background_needed_.notify_all();
   if (background_.joinable()) return;
   try {
@@ -246,7 +203,7 @@ void Engine::need_background() {
 
 void Engine::wait(const Completion& completion, std::string_view group) {
   if (completion.unfinished != 0) {
-    const Stopwatch::Pause pause(stopwatch());
+    const Stopwatch::Pause pause(settings_.stopwatch.get());
     completion.waiter = std::this_thread::get_id();
     ++waiters_;
     ++waits_;
@@ -268,7 +225,7 @@ void Engine::wait(const Completion& completion, std::string_view group) {
       if (completion.unfinished != 0) lock_.yield();
     }
     if (--waiters_ == 0 && (std::exchange(background_awaits_waiters_, false) || !idle())) {
-      closed_ ? background_needed_.notify_all() : need_background();
+      closed_ ? background_needed_.notify_all() : wake_background();
     }
   }
   if (completion.failed) throw_failure(completion.fault.get(), group, completion.operation);
@@ -300,13 +257,13 @@ bool Engine::advance_all() {
     quiesce();
     return true;
   }
-  const TaskQueue* at = nullptr;
+  const TaskQueue* advancing = nullptr;
   try {
     bool moved = fabric_->network() != nullptr && poll_network();
     for (std::size_t i = 0; i < active_.size();) {
-      at = active_[i];
+      advancing = active_[i];
       moved = advance(*active_[i]) || moved;
-      if (at->current() != nullptr) {
+      if (advancing->current() != nullptr) {
         ++i;
       } else {
         active_[i] = active_.back();
@@ -322,14 +279,15 @@ bool Engine::advance_all() {
           fmt::format(
               "world ranks {} and {} disagree on the members of group {}, which is {} here; "
               "all must declare the same mesh, and the same lists in the same order",
-              fabric_->self(), error.entry(), at->key().group, at->group()));
+              fabric_->self(), error.entry(), advancing->key().group, advancing->group()));
     }
   } catch (const MismatchError& error) {
-    end(Terminated::Reason::mismatch, fmt::format("ranks disagree on operation {} of group {}: {}",
-                                                  at->sequence(), at->group(), error.what()));
+    end(Terminated::Reason::mismatch,
+        fmt::format("ranks disagree on operation {} of group {}: {}", advancing->sequence(),
+                    advancing->group(), error.what()));
   } catch (const std::exception& error) {
     end(Terminated::Reason::failed,
-        fmt::format("cannot communicate{}: {}", at ? " on group " + at->group() : "",
+        fmt::format("cannot communicate{}: {}", advancing ? " on group " + advancing->group() : "",
                     error.what()));
   }
   return true;
@@ -435,7 +393,7 @@ void Engine::run_in_background() {
     const bool recently_waited = std::exchange(waits, waits_) != waits_;
     if (has_network && recently_waited && (waiters_ != 0 || idle())) {
       // Sleeping on the network now would cost each of the waiters' messages a wake-up.
-      background_needed_.wait_for(guard, handover);
+      background_needed_.wait_for(guard, background_delay);
     } else if (waiters_ != 0 || (idle() && !has_network)) {
       background_awaits_waiters_ = has_network;
       background_needed_.wait(guard);
@@ -467,8 +425,7 @@ void Engine::end(Terminated::Reason reason, const std::string& message) {
 void Engine::halt(const Fault& fallback) {
   if (!halted_) {
     halted_ = std::make_shared<const Fault>(latch_.fault().value_or(fallback));
-    halted_at_ = Clock::now();
-    if (halted_->cause == Cause::timeout) note_stall();
+    if (halted_->cause == Cause::timeout) stalls_.record_timeout();
   }
   fail_tasks();
 }

@@ -13,8 +13,7 @@
 #include "src/base/fault_latch.hpp"
 #include "src/collective/comm_context.hpp"
 #include "src/collective/host/fair_mutex.hpp"
-#include "src/collective/host/task_queue.hpp"
-#include "src/collective/nccl/launch_log.hpp"
+#include "src/collective/host/stall_tracker.hpp"
 #include "src/transport/fabric.hpp"
 
 namespace regroup::collective {
@@ -39,21 +38,21 @@ class Engine {
 
   /// Fails what is under way, and lets go of the latch and the transports. Of the functions below,
   /// only those that take an Completion, check() and admit() may then be called.
-  void close(std::unique_lock<FairMutex>& lock);
+  void close();
 
   void install(const Roster& roster);
   void quiesce();
   void warm_up(const std::vector<Roster::Entry>& peers);
   void forbid(const char* reason);
   bool idle() const noexcept { return active_.empty(); }
-  std::vector<MemberId> awaited(Duration timeout) const;
-  Stall stall() const;
+  std::vector<MemberId> awaited(Duration min_wait) const;
+  const StallTracker& stalls() const noexcept { return stalls_; }
   const transport::Fabric& fabric() const noexcept { return *fabric_; }
 
   // These need no lock.
-  Stopwatch* stopwatch() const noexcept { return settings_.stopwatch.get(); }
-  LaunchLog& launches() noexcept { return launches_; }
-  void extension(Clock::time_point until) noexcept { extended_deadline_ = until; }
+  FaultLatch& latch() const noexcept { return latch_; }
+  const CommContext::Settings& settings() const noexcept { return settings_; }
+  void extend_deadlines(Clock::time_point until) noexcept { extended_deadline_ = until; }
   Clock::time_point extended_deadline() const noexcept { return extended_deadline_; }
 
   /// Throws unless the calling thread may start an operation now.
@@ -81,12 +80,6 @@ class Engine {
   std::uint64_t admitted() const noexcept { return admitted_; }
 
  private:
-  /// A thread that was waiting when the timeout came, and its index in Stall::waits.
-  struct Waiter {
-    std::thread::id thread;
-    std::size_t wait;
-  };
-
   struct PausedTask {
     TaskQueue* queue;
     std::string group;
@@ -98,16 +91,13 @@ class Engine {
   bool poll_network();
   bool advance(TaskQueue& queue);
   Completion& retire(const Task& task, trace::FlightRecorder::Outcome outcome) const;
-  Stall survey() const;
-  void note_stall();
-  bool was_stalled(std::thread::id thread) const;
   void run_failpoint();
   void sleep();
   void check_links();
   std::optional<Duration> check_deadlines();
   void wake_sleeping_thread();
   void run_in_background();
-  void need_background();
+  void wake_background();
 
   void raise(Cause cause, int entry, std::string evidence);
   void end(Terminated::Reason reason, const std::string& message);
@@ -123,19 +113,15 @@ class Engine {
   int world_ = 0;
   bool installed_ = false;
   bool closed_ = false;
-  std::vector<Waiter> stalled_;
-  bool went_on_ = false;  // Since the fault, some other thread has come to start more.
   std::shared_ptr<const Fault> halted_;  // Outlasts the latch's fault, until install().
-  std::optional<Stall> stall_;           // As it stood then, if that was a timeout.
-  Clock::time_point halted_at_;
   std::vector<std::pair<std::thread::id, const char*>> forbidden_;
   std::atomic<Clock::time_point> extended_deadline_{};
-  LaunchLog launches_{settings_.flight};
   std::atomic<std::uint64_t> admitted_ = 0;
 
   std::map<transport::ChannelKey, TaskQueue> queues_;
   std::vector<TaskQueue*> active_;  // Those with tasks.
   std::vector<PausedTask> paused_;  // Those that have paused for the hook.
+  StallTracker stalls_{queues_, active_};
   std::uint64_t halts_ = 0;
   unsigned passes_ = 0;
   bool just_started_ = false;

@@ -37,7 +37,7 @@ void Exchange::cut(SlotLayout layout, std::size_t longest,
   }
   chunk_bytes_ = std::min(channel_.chunk_bytes(slices), longest);
   // Even with nothing to give, members take one round, to meet and compare signatures.
-  rounds_ = longest == chunk_bytes_ ? 1 : (longest + chunk_bytes_ - 1) / chunk_bytes_;
+  rounds_ = longest == chunk_bytes_ ? 1 : chunks_in(longest, chunk_bytes_);
   place_slices(slices, counts);
 }
 
@@ -64,18 +64,12 @@ void Exchange::place_slices(std::size_t slices, std::span<const std::size_t> cou
   }
 }
 
-template <class Byte>
-std::span<Byte> Exchange::chunk(std::span<Byte> whole, std::uint64_t round) const noexcept {
-  const std::size_t start = std::min(round * chunk_bytes_, whole.size());
-  return whole.subspan(start, std::min(chunk_bytes_, whole.size() - start));
+ConstBytes Exchange::out(int member, std::int64_t round) const noexcept {
+  return chunk_of(legs_[member].out, round - out_delay_, chunk_bytes_);
 }
 
-ConstBytes Exchange::out(int member, std::uint64_t round) const noexcept {
-  return round < out_delay_ ? ConstBytes() : chunk(legs_[member].out, round - out_delay_);
-}
-
-Bytes Exchange::in(int member, std::uint64_t round) const noexcept {
-  return round < in_delay_ ? Bytes() : chunk(legs_[member].in, round - in_delay_);
+Bytes Exchange::in(int member, std::int64_t round) const noexcept {
+  return chunk_of(legs_[member].in, round - in_delay_, chunk_bytes_);
 }
 
 void Exchange::send(std::uint64_t round, const transport::Label& label, Fanout fanout) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -12,6 +13,26 @@ namespace regroup::collective {
 
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
+
+inline std::uint64_t chunks_in(std::size_t bytes, std::size_t chunk) {
+  return (bytes + chunk - 1) / chunk;
+}
+
+inline ConstBytes bytes_of(ConstBuffer buffer) {
+  return {static_cast<const std::byte*>(buffer.data()), buffer.bytes()};
+}
+
+inline Bytes bytes_of(Buffer buffer) {
+  return {static_cast<std::byte*>(buffer.data()), buffer.bytes()};
+}
+
+/// Empty before the first piece and after the last.
+template <class Byte>
+std::span<Byte> chunk_of(std::span<Byte> whole, std::int64_t number, std::size_t chunk) {
+  if (number < 0) return {};
+  const std::size_t start = std::min(number * chunk, whole.size());
+  return whole.subspan(start, std::min(chunk, whole.size() - start));
+}
 
 /// The one pattern that all operations are made of: each member gives each other some bytes, cut
 /// into pieces of one size, a piece a round. A receiver copies what it gets, or reduces it.
@@ -76,11 +97,8 @@ class Exchange {
  private:
   void place_slices(std::size_t slices, std::span<const std::size_t> counts) noexcept;
 
-  template <class Byte>
-  std::span<Byte> chunk(std::span<Byte> whole, std::uint64_t round) const noexcept;
-
-  ConstBytes out(int member, std::uint64_t round) const noexcept;
-  Bytes in(int member, std::uint64_t round) const noexcept;
+  ConstBytes out(int member, std::int64_t round) const noexcept;
+  Bytes in(int member, std::int64_t round) const noexcept;
 
   transport::Channel& channel_;
   std::vector<Leg> legs_;
@@ -91,8 +109,8 @@ class Exchange {
   std::size_t chunk_bytes_ = 0;
   std::size_t slot_bytes_ = 0;
   std::uint64_t rounds_ = 0;
-  std::uint64_t in_delay_ = 0;
-  std::uint64_t out_delay_ = 0;
+  std::int64_t in_delay_ = 0;
+  std::int64_t out_delay_ = 0;
   int hub_ = 0;
   bool reduces_ = false;
   DataType type_ = DataType::uint8;

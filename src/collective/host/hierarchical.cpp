@@ -11,24 +11,6 @@ namespace {
 
 constexpr std::size_t first_offset = transport::Channel::payload_offset(transport::max_piece_bytes);
 
-std::uint64_t chunks_in(std::size_t bytes, std::size_t chunk) {
-  return (bytes + chunk - 1) / chunk;
-}
-
-ConstBytes bytes_of(ConstBuffer buffer) {
-  return {static_cast<const std::byte*>(buffer.data()), buffer.bytes()};
-}
-
-Bytes bytes_of(Buffer buffer) { return {static_cast<std::byte*>(buffer.data()), buffer.bytes()}; }
-
-/// Empty before the first piece and after the last.
-template <class Byte>
-std::span<Byte> chunk_of(std::span<Byte> whole, std::int64_t number, std::size_t chunk) {
-  if (number < 0) return {};
-  const std::size_t start = std::min(number * chunk, whole.size());
-  return whole.subspan(start, std::min(chunk, whole.size() - start));
-}
-
 /// Turns sums into averages, as kernels::reduce() would have.
 template <class T>
 struct Divide {
@@ -275,12 +257,6 @@ void ChainReduce::collect(std::int64_t stripe, Range wanted) {
                 from(node_leader(machine_, rail), result_at() + (part.begin - range.begin)),
                 part.size());
   }
-}
-
-HierarchicalAlgorithm* Hierarchy::relay_for(Kind kind) noexcept {
-  if (kind == Kind::all_gather || kind == Kind::broadcast) return &ring_;
-  if (kind == Kind::all_reduce || kind == Kind::reduce_scatter) return &chain_;
-  return nullptr;
 }
 
 }  // namespace regroup::collective

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "src/collective/host/exchange.hpp"
-#include "src/collective/host/task.hpp"
 #include "src/collective/host/topology.hpp"
+#include "src/collective/operation.hpp"
 #include "src/transport/channel.hpp"
 
 namespace regroup::collective {
@@ -139,23 +139,6 @@ class ChainReduce final : public HierarchicalAlgorithm {
   Range from_next_;    // Of the result, from the next machine,
   Range to_previous_;  // and to the one before.
   std::size_t chunk_bytes_ = 0;
-};
-
-/// The relays of one channel.
-class Hierarchy {
- public:
-  /// `topology` must outlive it.
-  Hierarchy(transport::Channel& channel, const Topology& topology)
-      : ring_(channel, topology), chain_(channel, topology) {}
-  Hierarchy(const Hierarchy&) = delete;
-  Hierarchy& operator=(const Hierarchy&) = delete;
-
-  /// Null for a kind in which no two ranks need the same bytes.
-  HierarchicalAlgorithm* relay_for(Kind kind) noexcept;
-
- private:
-  RingGather ring_;
-  ChainReduce chain_;
 };
 
 }  // namespace regroup::collective

@@ -68,20 +68,23 @@ Schedule::Schedule(transport::Channel& channel, const Topology* topology)
       size_(channel.size()),
       self_(channel.self()),
       exchanges_{Exchange(channel), Exchange(channel)},
-      hierarchy_(topology != nullptr ? std::make_unique<Hierarchy>(channel, *topology) : nullptr),
-      one_per_machine_(!channel.all_local() && !hierarchy_) {}
+      is_hierarchical_(topology != nullptr),
+      one_per_machine_(!channel.all_local() && !is_hierarchical_) {
+  if (!is_hierarchical_) return;
+  ring_.emplace(channel, *topology);
+  chain_.emplace(channel, *topology);
+}
 
-void Schedule::begin(const Task& task) {
-  const Operation& operation = task.operation;
+void Schedule::begin(const Operation& operation, const Signature& signature) {
   operation_ = &operation;
-  input_ = {static_cast<const std::byte*>(operation.input.data()), operation.input.bytes()};
-  output_ = {static_cast<std::byte*>(operation.output.data()), operation.output.bytes()};
-  signature_ = Signature::of(task, size_);
+  input_ = bytes_of(operation.input);
+  output_ = bytes_of(operation.output);
+  signature_ = signature;
   rounds_ = sent_ = received_ = {};
   if (plan_hierarchical()) return;
   is_star_ = plan_star();
   if (!is_star_ && !plan_forwarded_broadcast()) plan_exchanges();
-  exchanges_[0].set_hub(hierarchy_ && has_root(operation.kind) ? operation.peer : hub);
+  exchanges_[0].set_hub(is_hierarchical_ && has_root(operation.kind) ? operation.peer : hub);
   rounds_[0] = exchanges_[0].rounds();
   expect_next();
 }
@@ -97,7 +100,7 @@ void Schedule::plan_exchanges() {
     case Kind::gather: plan_all_to_one(); break;
     case Kind::all_reduce: plan_all_reduce(); break;
     case Kind::all_gather: plan_all_gather(); break;
-    case Kind::reduce_scatter: plan_reduce_scatter(); break;
+    case Kind::reduce_scatter:
     case Kind::scatter: plan_scatter(); break;
     case Kind::all_to_all: operation.uneven ? plan_splits() : plan_all_to_all(); break;
   }
@@ -162,7 +165,11 @@ bool Schedule::plan_forwarded_broadcast() {
 }
 
 bool Schedule::plan_hierarchical() {
-  hierarchical_ = hierarchy_ ? hierarchy_->relay_for(operation_->kind) : nullptr;
+  if (!is_hierarchical_) return false;
+  const Kind kind = operation_->kind;
+  hierarchical_ = nullptr;
+  if (kind == Kind::all_gather || kind == Kind::broadcast) hierarchical_ = &ring_.value();
+  if (kind == Kind::all_reduce || kind == Kind::reduce_scatter) hierarchical_ = &chain_.value();
   if (hierarchical_ != nullptr) rounds_[0] = hierarchical_->plan(*operation_, signature_.type);
   if (rounds_[0] == 0) hierarchical_ = nullptr;
   return hierarchical_ != nullptr;
@@ -192,7 +199,7 @@ void Schedule::plan_all_reduce() {
   }
 
   constexpr std::size_t line = 64;
-  const std::size_t block = (input_.size() + size_ * line - 1) / (size_ * line) * line;
+  const std::size_t block = chunks_in(input_.size(), size_ * line) * line;
   const auto results = exchanges_[1].reset();
   Blocks inputs(input_, block);
   Blocks outputs(output_, block);
@@ -235,20 +242,14 @@ void Schedule::plan_all_gather() {
   exchanges_[0].cut(SlotLayout::shared, outputs.longest());
 }
 
-void Schedule::plan_reduce_scatter() {
+/// reduce_scatter and scatter. In a scatter, only the root has an input.
+void Schedule::plan_scatter() {
   const auto legs = exchanges_[0].reset();
   Blocks inputs(input_, output_.size(), operation_->input_counts, size_of(signature_.type));
   for (Exchange::Leg& leg : legs) leg.out = inputs.next();
-  legs[self_].in = output_;
-  exchanges_[0].cut(SlotLayout::per_receiver, inputs.longest(), operation_->input_counts);
-}
-
-void Schedule::plan_scatter() {
-  const auto legs = exchanges_[0].reset();
-  Blocks inputs(input_, output_.size());
-  for (Exchange::Leg& leg : legs) leg.out = inputs.next();
-  legs[operation_->peer].in = output_;
-  exchanges_[0].cut(SlotLayout::per_receiver, output_.size());
+  legs[operation_->kind == Kind::scatter ? operation_->peer : self_].in = output_;
+  const std::size_t longest = std::max(inputs.longest(), output_.size());
+  exchanges_[0].cut(SlotLayout::per_receiver, longest, operation_->input_counts);
 }
 
 void Schedule::plan_all_to_all() {
@@ -319,7 +320,7 @@ int Schedule::next(const Cursor& cursor) const noexcept {
 Fanout Schedule::fanout(const Cursor& cursor) const noexcept {
   if (is_star_ && self_ != hub) return Fanout::hub;
   if (total(cursor) % transport::full_round_period != 0) return Fanout::needed;
-  const bool is_spoke = hierarchy_ && has_root(operation_->kind) && operation_->peer != self_;
+  const bool is_spoke = is_hierarchical_ && has_root(operation_->kind) && operation_->peer != self_;
   return is_spoke ? Fanout::hub : Fanout::all;
 }
 
@@ -397,10 +398,9 @@ MismatchError Schedule::mismatch_error(int member, const transport::Label& label
   const Signature& first = member < self_ ? theirs : signature_;
   const Signature& second = member < self_ ? signature_ : theirs;
   if (is_point_to_point(operation_->kind)) {
-    const std::string_view send = to_string(Kind::send);
-    return MismatchError(fmt::format("world rank {} called {}, but world rank {} called recv{}",
+    return MismatchError(fmt::format("world rank {} called {}, but world rank {} called {}",
                                      channel_.entry(0), to_string(first), channel_.entry(1),
-                                     to_string(second).substr(send.size())));
+                                     describe(second, Kind::recv)));
   }
   return MismatchError::between(self_, signature_, member, theirs);
 }

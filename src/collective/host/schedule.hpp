@@ -2,7 +2,7 @@
 
 #include <array>
 #include <cstdint>
-#include <memory>
+#include <optional>
 #include <vector>
 
 #include "src/collective/host/exchange.hpp"
@@ -21,7 +21,7 @@ class Schedule {
   Schedule(transport::Channel& channel, const Topology* topology);
 
   /// `task` has been validated, and stays valid until done().
-  void begin(const Task& task);
+  void begin(const Operation& operation, const Signature& signature);
 
   /// Each takes the next round if it can, and returns whether it did. They throw PeerError, and
   /// Disagreement before any output is touched.
@@ -59,7 +59,6 @@ class Schedule {
   void plan_one_to_all(int root);
   void plan_all_to_one();
   void plan_all_gather();
-  void plan_reduce_scatter();
   void plan_scatter();
   void plan_all_to_all();
   void plan_splits();
@@ -76,7 +75,9 @@ class Schedule {
   const int size_;
   const int self_;
   std::array<Exchange, 2> exchanges_;
-  const std::unique_ptr<Hierarchy> hierarchy_;
+  std::optional<RingGather> ring_;
+  std::optional<ChainReduce> chain_;
+  const bool is_hierarchical_;
   const bool one_per_machine_;  // A few members, of which no two share memory.
   bool has_matched_once_ =
       false;  // All have been seen to agree on the members, and so on who is the hub.

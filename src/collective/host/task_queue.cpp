@@ -8,15 +8,13 @@ namespace {
 
 void pack(Bundle& bundle) {
   std::byte* at = bundle.packed.data();
-  for (const Operation& part : bundle.parts) {
-    at = std::copy_n(static_cast<const std::byte*>(part.input.data()), part.input.bytes(), at);
-  }
+  for (const Operation& part : bundle.parts) at = std::ranges::copy(bytes_of(part.input), at).out;
 }
 
 void unpack(const Bundle& bundle) {
   const std::byte* at = bundle.packed.data();
   for (const Operation& part : bundle.parts) {
-    std::copy_n(at, part.output.bytes(), static_cast<std::byte*>(part.output.data()));
+    std::copy_n(at, part.output.bytes(), bytes_of(part.output).begin());
     at += part.output.bytes();
   }
 }
@@ -67,6 +65,11 @@ TaskQueue::Status TaskQueue::advance() {
   return status;
 }
 
+Signature TaskQueue::signature() const noexcept {
+  return Signature::of(head_->operation, static_cast<int>(spec_.entries.size()), head_->form,
+                       head_->bundle != nullptr ? head_->bundle->parts : std::span<Operation>());
+}
+
 void TaskQueue::begin() {
   if (!topology_ && fabric_.network() != nullptr) topology_.emplace(fabric_, spec_.entries);
   if (!tree_ && topology_ && topology_->is_hierarchical()) {
@@ -75,7 +78,7 @@ void TaskQueue::begin() {
   if (head_->bundle != nullptr) pack(*head_->bundle);
   is_in_tree_ = tree_.has_value();
   if (tree_) {
-    tree_->begin(*head_);
+    tree_->begin(head_->operation, signature());
   } else if (spec_.entries.size() > 1) {
     begin_schedule();
   }
@@ -89,7 +92,7 @@ void TaskQueue::begin_schedule() {
                                        static_cast<Consumer&>(*this)),
                       tree_ ? &topology_.value() : nullptr);
   }
-  schedule_->begin(*head_);
+  schedule_->begin(head_->operation, signature());
 }
 
 TaskQueue::Status TaskQueue::advance_tree() {
@@ -129,8 +132,7 @@ TaskQueue::Status TaskQueue::advance_copy() {
   const Operation& operation = head_->operation;
   const std::size_t bytes = std::min(operation.input.bytes() - copied_, most_bytes_at_once);
   if (bytes == 0 || operation.input.data() == operation.output.data()) return Status::finished;
-  std::memcpy(static_cast<std::byte*>(operation.output.data()) + copied_,
-              static_cast<const std::byte*>(operation.input.data()) + copied_, bytes);
+  std::memcpy(&bytes_of(operation.output)[copied_], &bytes_of(operation.input)[copied_], bytes);
   copied_ += bytes;
   return copied_ == operation.input.bytes() ? Status::finished : Status::moved;
 }
@@ -142,11 +144,10 @@ std::vector<int> TaskQueue::awaited() const {
 }
 
 Stall::Wait TaskQueue::describe_wait(Clock::time_point now) const {
-  const Signature signature = Signature::of(*head_, static_cast<int>(spec_.entries.size()));
   Stall::Wait wait{.channel = {key().group, key().from, key().to},
                    .sequence = sequence(),
                    .group = group(),
-                   .call = describe(signature, head_->operation.kind),
+                   .call = describe(signature(), head_->operation.kind),
                    .waited = now - started_at_.value_or(now),
                    .blocks = false};
   for (const int entry : awaited()) {

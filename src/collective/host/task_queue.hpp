@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <exception>
 #include <optional>
@@ -14,8 +13,6 @@
 #include "src/transport/channel.hpp"
 
 namespace regroup::collective {
-
-using Clock = std::chrono::steady_clock;
 
 /// The tasks that share a channel, run in order. It lasts one generation. Nothing blocks.
 /// Every call needs the engine's lock.
@@ -71,6 +68,7 @@ class TaskQueue final : transport::Consumer {
   enum class State : std::uint8_t { fresh, before_failpoint, paused, running };
 
   void read(int member) noexcept override;
+  Signature signature() const noexcept;
   void begin();
   void begin_schedule();
   Status advance_tree();

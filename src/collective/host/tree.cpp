@@ -25,11 +25,6 @@ constexpr int tree_end = -2;
 /// No signature has these bits.
 constexpr Label mismatch_label{UINT64_MAX, UINT64_MAX, UINT64_MAX};
 
-bool is_integer(DataType type) {
-  return type == DataType::int8 || type == DataType::uint8 || type == DataType::int32 ||
-         type == DataType::int64;
-}
-
 }  // namespace
 
 Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
@@ -37,12 +32,12 @@ Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
     : topology_(topology),
       local_members_(topology.members[topology.machine_of[topology.self]]),
       is_node_leader_(local_members_.front() == topology.self) {
-  const auto open = [&](std::optional<Channel>& channel, std::vector<int> members) {
+  const auto open = [&](std::vector<int> members) -> Channel& {
     for (int& member : members) member = entries[member];
-    channel.emplace(fabric, transport::ChannelKey{group, tree_end, tree_end}, members, membership,
-                    static_cast<Consumer&>(*this));
+    return channels_.emplace_back(fabric, transport::ChannelKey{group, tree_end, tree_end}, members,
+                                  membership, static_cast<Consumer&>(*this));
   };
-  if (local_members_.size() > 1) open(local_, local_members_);
+  if (local_members_.size() > 1) local_ = &open(local_members_);
   if (!is_node_leader_) return;
 
   // An edge's channel has the parent first.
@@ -58,21 +53,18 @@ Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
     int index = 0;
     while (branch(own, index).end <= machine) ++index;
     const Subtree above = std::exchange(own, branch(own, index));
-    if (own.first == machine) open(parent_, {node_leader(above.first), topology.self});
+    if (own.first == machine) parent_ = &open({node_leader(above.first), topology.self});
   }
   for (int index = 0; index < fan_out; ++index) {
     const Subtree below = branch(own, index);
     if (below.first == below.end) continue;
-    Child& child = children_.emplace_back();
-    child.subtree = below;
-    open(child.channel, {topology.self, node_leader(below.first)});
+    children_.push_back({below, open({topology.self, node_leader(below.first)})});
   }
 }
 
-void Tree::begin(const Task& task) {
-  const Operation& operation = task.operation;
+void Tree::begin(const Operation& operation, const Signature& signature) {
   operation_ = &operation;
-  signature_ = Signature::of(task, topology_.size());
+  signature_ = signature;
   phase_ = Phase::up;
   mismatch_.reset();
 
@@ -80,7 +72,7 @@ void Tree::begin(const Task& task) {
   result_bytes_ = operation.input.bytes();
   mode_ = Mode::combine;
   if (operation.kind == Kind::barrier ||
-      (is_reduction && is_integer(signature_.type) && operation.op != ReduceOp::avg &&
+      (is_reduction && !is_floating(signature_.type) && operation.op != ReduceOp::avg &&
        result_bytes_ <= most_combined_bytes)) {
     return;
   }
@@ -130,27 +122,25 @@ void Tree::post(Channel& edge, ConstBytes payload) const {
 }
 
 void Tree::post_locally(ConstBytes payload) {
-  Channel& local = local_.value();
   if (!payload.empty()) {
     const std::size_t offset = Channel::payload_offset(payload.size());
-    std::memcpy(local.stage(offset + payload.size()) + offset, payload.data(), payload.size());
+    std::memcpy(local_->stage(offset + payload.size()) + offset, payload.data(), payload.size());
   }
-  local.post(label(), {});
+  local_->post(label(), {});
 }
 
 // Up.
 
 bool Tree::send() {
   if (phase_ != Phase::up) return false;
-  if (is_node_leader_ ? !has_all_terms() : !local_.value().writable()) return false;
+  if (is_node_leader_ ? !has_all_terms() : !local_->writable()) return false;
   phase_ = Phase::down;
   if (!is_node_leader_) {
-    const auto* own = static_cast<const std::byte*>(operation_->input.data());
-    post_locally({own, term_bytes(topology_.self)});
+    post_locally(bytes_of(operation_->input).first(term_bytes(topology_.self)));
     return true;
   }
   collect();
-  if (parent_) {
+  if (parent_ != nullptr) {
     post(*parent_, payload_or_notice(collected_));
   } else {
     if (!mismatch_) finish_at_root();
@@ -161,12 +151,12 @@ bool Tree::send() {
 
 /// It asks every channel, so that each knows whom it awaits.
 bool Tree::has_all_terms() {
-  bool has_all = !parent_ || parent_->writable();
+  bool has_all = parent_ == nullptr || parent_->writable();
   const auto ask = [&](Channel& channel) {
     has_all = channel.writable() && channel.arrived() && has_all;
   };
-  if (local_) ask(*local_);
-  for (Child& child : children_) ask(child.channel.value());
+  if (local_ != nullptr) ask(*local_);
+  for (Child& child : children_) ask(child.channel);
   return has_all;
 }
 
@@ -183,10 +173,10 @@ void Tree::compare(int member, const Label& label, const std::byte* payload) {
 /// Combines the terms of this member's subtree, or lines them up machine by machine.
 void Tree::collect() {
   for (int i = 1; i < std::ssize(local_members_); ++i) {
-    compare(local_members_[i], local_.value().label(i), nullptr);
+    compare(local_members_[i], local_->label(i), nullptr);
   }
   for (const Child& child : children_) {
-    const Channel& edge = child.channel.value();
+    const Channel& edge = child.channel;
     compare(topology_.members[child.subtree.first].front(), edge.label(1), edge.payload(1, 0));
   }
   terms_.clear();
@@ -201,10 +191,10 @@ void Tree::collect() {
   add(operation_->input.data(), term_bytes(topology_.self));
   for (int i = 1; i < std::ssize(local_members_); ++i) {
     const std::size_t bytes = term_bytes(local_members_[i]);
-    add(local_.value().payload(i, Channel::payload_offset(bytes)), bytes);
+    add(local_->payload(i, Channel::payload_offset(bytes)), bytes);
   }
   for (const Child& child : children_) {
-    add(child.channel.value().payload(1, 0), term_bytes(child.subtree));
+    add(child.channel.payload(1, 0), term_bytes(child.subtree));
   }
   if (mode_ != Mode::combine || result_bytes_ == 0) return;
   collected_.resize(result_bytes_);
@@ -235,11 +225,11 @@ void Tree::finish_at_root() {
 
 bool Tree::receive() {
   if (phase_ != Phase::down) return false;
-  if (is_node_leader_ && !parent_) {
+  if (is_node_leader_ && parent_ == nullptr) {
     deliver(result_);
     return true;
   }
-  Channel& above = is_node_leader_ ? *parent_ : local_.value();
+  Channel& above = is_node_leader_ ? *parent_ : *local_;
   if (!above.arrived()) return false;
   const bool is_notice = above.label(0) == mismatch_label;
   const std::size_t bytes = is_notice ? sizeof(MismatchNotice) : result_bytes_;
@@ -254,10 +244,10 @@ bool Tree::receive() {
 
 void Tree::pass_down(ConstBytes result) {
   for (Child& child : children_) {
-    post(child.channel.value(), payload_or_notice(result));
-    child.channel->consume();
+    post(child.channel, payload_or_notice(result));
+    child.channel.consume();
   }
-  if (!local_) return;
+  if (local_ == nullptr) return;
   post_locally(payload_or_notice(result));
   local_->consume();
 }
@@ -280,24 +270,16 @@ void Tree::deliver(ConstBytes result) {
   std::memcpy(operation.output.data(), result.data() + offset, operation.output.bytes());
 }
 
-template <class Visit>
-void Tree::for_each_channel(Visit visit) const {
-  if (local_) visit(*local_);
-  if (parent_) visit(*parent_);
-  for (const Child& child : children_) visit(child.channel.value());
-}
-
+/// It asks every channel, because a channel reports a failed send only when it is asked.
 bool Tree::flushed() const {
-  bool is_flushed = true;
-  for_each_channel([&](const Channel& channel) { is_flushed = channel.flushed() && is_flushed; });
-  return is_flushed;
+  return std::ranges::count_if(channels_, &Channel::flushed) == std::ssize(channels_);
 }
 
 std::vector<int> Tree::awaited() const {
   std::vector<int> entries;
-  for_each_channel([&](const Channel& channel) {
+  for (const Channel& channel : channels_) {
     std::ranges::copy(channel.awaited(), std::back_inserter(entries));
-  });
+  }
   return entries;
 }
 

@@ -30,7 +30,7 @@ class Tree final : transport::Consumer {
        const Topology& topology);
 
   /// `task` has been validated, and stays valid until done().
-  void begin(const Task& task);
+  void begin(const Operation& operation, const Signature& signature);
 
   /// If not, the tree only shows that all have begun the same operation.
   bool carries_operation() const noexcept { return mode_ != Mode::agree; }
@@ -59,7 +59,7 @@ class Tree final : transport::Consumer {
 
   struct Child {
     Subtree subtree;
-    std::optional<transport::Channel> channel = {};
+    transport::Channel& channel;
   };
 
   /// Travels in place of terms or a result.
@@ -83,15 +83,13 @@ class Tree final : transport::Consumer {
   transport::Label label() const noexcept;
   ConstBytes payload_or_notice(ConstBytes payload) const noexcept;
 
-  template <class Visit>
-  void for_each_channel(Visit visit) const;
-
   const Topology& topology_;
   const std::vector<int>& local_members_;  ///< This member among them.
   const bool is_node_leader_;
-  std::optional<transport::Channel> local_;
-  std::optional<transport::Channel> parent_;
-  std::list<Child> children_;
+  std::list<transport::Channel> channels_;
+  transport::Channel* local_ = nullptr;
+  transport::Channel* parent_ = nullptr;
+  std::vector<Child> children_;
 
   const Operation* operation_ = nullptr;
   Signature signature_;

@@ -26,15 +26,10 @@ Duration abort_limit(Duration heartbeat_timeout, const Fault& fault) {
 
 }  // namespace
 
-DeviceEngine::DeviceEngine(std::shared_ptr<Engine> host, FaultLatch& latch,
-                           CommContext::Settings settings)
-    : host_(std::move(host)), latch_(latch), settings_(std::move(settings)) {}
-
 bool DeviceEngine::idle() const {
-  const auto is_finished = [](const auto& launch) { return launch->state == State::finished; };
   if (!checker_.idle()) return false;
   const std::lock_guard lock(mutex_);
-  return std::ranges::all_of(launches_, is_finished);
+  return std::ranges::all_of(launches_, &Launch::is_finished);
 }
 
 void DeviceEngine::install(Generation generation) {
@@ -145,8 +140,9 @@ void DeviceEngine::await(device::Communicator& communicator) const try {
 }
 
 void DeviceEngine::wait(Launch& launch) {
+  const Stopwatch::Pause pause(settings_.stopwatch.get());
   for (const device::Backoff backoff; !done(launch);) backoff.pause();
-  if (launch.state == State::finished) return;
+  if (launch.is_finished()) return;
   std::unique_lock lock(mutex_);
   if (closed_ || !launch.fault || latch_.ending()) {
     lock.unlock();
@@ -163,9 +159,9 @@ bool DeviceEngine::done(Launch& launch) {
     const std::lock_guard lock(mutex_);
     return launch.fault != nullptr || halting();
   };
-  if (launch.state == State::finished || has_failed()) return true;
+  if (launch.is_finished() || has_failed()) return true;
   latch_errors([&] { poll(launch); }, generation_);
-  return launch.state == State::finished;
+  return launch.is_finished();
 }
 
 /// An aborted kernel ends as if it had succeeded, so an event counts only if no abort has begun by
@@ -180,7 +176,7 @@ void DeviceEngine::poll(Launch& launch) {
 std::shared_ptr<Launch> DeviceEngine::oldest_unfinished() {
   for (std::shared_ptr<Launch> polled;;) {
     std::unique_lock lock(mutex_);
-    while (!launches_.empty() && launches_.front()->state == State::finished) launches_.pop_front();
+    while (!launches_.empty() && launches_.front()->is_finished()) launches_.pop_front();
     if (launches_.empty()) return nullptr;
     if (launches_.front() == polled) return polled;
     polled = launches_.front();
@@ -274,11 +270,10 @@ void DeviceEngine::run_guard() {
 }
 
 void DeviceEngine::check_deadline() {
-  const auto oldest = std::ranges::find_if(
-      launches_, [](const auto& launch) { return launch->state != State::finished; });
+  const auto oldest = std::ranges::find(launches_, false, &Launch::is_finished);
   if (oldest == launches_.end()) return;
   const Launch& launch = **oldest;
-  const auto deadline = std::max(launch.began + settings_.op_timeout, host_->extended_deadline());
+  const auto deadline = std::max(launch.began + settings_.op_timeout, extended_deadline_.load());
   if (Clock::now() < deadline) return;
   latch_.raise(
       {Cause::timeout, generation_, MemberId::none, -1,
@@ -290,7 +285,7 @@ void DeviceEngine::check_deadline() {
 void DeviceEngine::stop(std::unique_lock<std::mutex>& lock) {
   const auto fault = std::make_shared<const Fault>(latch_.fault().value_or(
       Fault{Cause::membership, generation_, MemberId::none, -1, "the group is being rebuilt"}));
-  std::erase_if(launches_, [](const auto& launch) { return launch->state == State::finished; });
+  std::erase_if(launches_, std::mem_fn(&Launch::is_finished));
   for (const auto& launch : launches_) launch->fault = fault;
 
   aborting_ = true;

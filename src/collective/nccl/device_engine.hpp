@@ -20,11 +20,13 @@ namespace regroup::collective {
 struct Launch {
   enum class State : std::uint8_t { launching, launched, finished };
 
+  bool is_finished() const noexcept { return state == State::finished; }
+
   Generation generation = 0;  ///< That its group was built in.
   std::string group;
   std::string_view operation;
   CudaStream stream;
-  std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
+  Clock::time_point began = Clock::now();
   std::optional<device::Event> event;  ///< Set before it is launched.
   std::atomic<State> state = State::launching;
   std::shared_ptr<const Fault> fault;  ///< Set if it failed. The device engine's mutex guards it.
@@ -38,7 +40,7 @@ struct Launch {
 /// call, as one can block behind the application's; nor is any made under the mutex.
 class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
  public:
-  DeviceEngine(std::shared_ptr<Engine> host, FaultLatch& latch, CommContext::Settings settings);
+  explicit DeviceEngine(std::shared_ptr<Engine> host) : host_(std::move(host)) {}
 
   const CommContext::Settings& settings() const noexcept { return settings_; }
   MismatchChecker& checker() noexcept { return checker_; }
@@ -53,6 +55,7 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   void quiesce();
   void close();
   void drain();
+  void extend_deadlines(Clock::time_point until) noexcept { extended_deadline_ = until; }
 
   /// Calls `check`, which sends nothing. Throws as an operation does.
   void prepare(const Launch& launch, const std::function<void()>& check);
@@ -95,8 +98,8 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   void abort_all(const Communicators& communicators);
 
   const std::shared_ptr<Engine> host_;
-  FaultLatch& latch_;  // Background threads may outlive it: they use it under the mutex, if open.
-  const CommContext::Settings settings_;
+  FaultLatch& latch_ = host_->latch();
+  const CommContext::Settings& settings_ = host_->settings();
   MismatchChecker checker_;
 
   mutable std::mutex mutex_;
@@ -104,6 +107,7 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   std::atomic<Phase> phase_ = Phase::running;
   std::atomic<bool> used_ = false;
   std::atomic<Generation> generation_ = 0;
+  std::atomic<Clock::time_point> extended_deadline_{};
   bool closed_ = false;
   bool aborting_ = false;
   bool watching_ = false;

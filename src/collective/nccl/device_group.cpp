@@ -3,17 +3,12 @@
 #include <algorithm>
 
 #include "src/base/check.hpp"
-#include "src/collective/group_state.hpp"
 #include "src/device/kernels.hpp"
 
 namespace regroup::collective {
 namespace {
 
 using device::Communicator;
-
-ConstBuffer payload(const Operation& message) {
-  return message.kind == Kind::send ? message.input : ConstBuffer(message.output);
-}
 
 /// A wrong pointer would cost the process its context, and an argument that NCCL refuses would cost
 /// the communicator.
@@ -33,26 +28,9 @@ void check_launchable(std::span<const Operation> operations, CudaStream stream) 
 
 }  // namespace
 
-std::optional<CudaStream> device_stream(const Operation& given, const Operation& admitted) {
-  const ConstBuffer input = given.input.slice(0, admitted.input.count());
-  const ConstBuffer output = given.output.slice(0, admitted.output.count());
-  if (!input.on_device() && !output.on_device()) return std::nullopt;
-  const ConstBuffer first = input.on_device() ? input : output;
-  const ConstBuffer other = input.on_device() ? output : input;
-  require(other.on_device() || other.count() == 0,
-          "{}: one buffer is on the device, but the other is on the host", to_string(given.kind));
-  require(!other.on_device() || other.stream() == first.stream(),
-          "{}: the input and the output have different streams", to_string(given.kind));
-  return first.stream();
-}
-
 DeviceGroup::DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
-                         std::shared_ptr<detail::GroupState> side_channel, Rank self, int size)
-    : engine_(std::move(engine)),
-      name_(std::move(name)),
-      side_channel_(std::move(side_channel)),
-      self_(self),
-      size_(size) {}
+                         std::shared_ptr<detail::GroupState> side_channel)
+    : engine_(std::move(engine)), name_(std::move(name)), side_channel_(std::move(side_channel)) {}
 
 std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operations,
                                             CudaStream stream) {
@@ -72,16 +50,14 @@ std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operation
       launch_messages({messages, operations.end()}, stream);
     });
   }
-  if (const auto& midway = engine_->settings().midway) midway(launch->group, launch->operation);
+  if (const auto& failpoint = engine_->settings().midway) failpoint(name_, launch->operation);
   return launch;
 }
 
 void DeviceGroup::launch_collectives(std::span<const Operation> operations, CudaStream stream) {
-  const DeviceLauncher::Issue issue_calls = [this, stream](std::span<const Operation> calls) {
-    issue(*group_communicator_, calls, stream);
-  };
-  const DeviceLauncher launcher(self_, size_, stream, engine_->settings().ordered_reductions,
-                                issue_calls);
+  const DeviceLauncher launcher(
+      self_, size_, stream, engine_->settings().ordered_reductions,
+      [this, stream](auto calls) { issue(*group_communicator_, calls, stream); });
   while (!operations.empty()) {
     const auto together = operations.first(launcher.coalescible(operations));
     if (size_ > 1) {
@@ -112,10 +88,10 @@ void DeviceGroup::launch_messages(std::span<const Operation> operations, CudaStr
   for (auto& [peer, messages] : calls) {
     Communicator& communicator = group_communicator_ ? *group_communicator_ : pair(peer);
     for (Operation& message : messages) {
-      check_message(message.peer, message.kind == Kind::send, payload(message));
+      check_message(message.peer, message.kind == Kind::send, principal(message));
       if (!group_communicator_) message.peer = peer > self_ ? 1 : 0;
     }
-    std::erase_if(messages, [](const Operation& each) { return payload(each).count() == 0; });
+    std::erase_if(messages, [](const Operation& each) { return principal(each).count() == 0; });
     issue(communicator, messages, stream);
   }
 }
@@ -130,10 +106,10 @@ void DeviceGroup::issue(Communicator& communicator, std::span<const Operation> c
 
 /// If each rank agrees with the one before it, all agree.
 void DeviceGroup::check_collective(const Operation& operation, std::size_t launched_with) const {
-  Signature signature = Signature::of({operation}, size_);
+  Signature signature = Signature::of(operation, size_);
   signature.layout += launched_with;
-  engine_->checker().add({side_channel_, self_, (self_ + 1) % size_, true, signature});
-  engine_->checker().add({side_channel_, self_, (self_ + size_ - 1) % size_, false, signature});
+  engine_->checker().add({side_channel_, (self_ + 1) % size_, true, signature});
+  engine_->checker().add({side_channel_, (self_ + size_ - 1) % size_, false, signature});
   if (operation.kind != Kind::all_to_all || !operation.uneven) return;
   for (Rank peer = 0; peer < size_; ++peer) {
     if (peer == self_) continue;
@@ -144,7 +120,7 @@ void DeviceGroup::check_collective(const Operation& operation, std::size_t launc
 
 void DeviceGroup::check_message(Rank peer, bool outgoing, ConstBuffer values) const {
   engine_->checker().add(
-      {side_channel_, self_, peer, outgoing, Signature::of({{Kind::send, values}}, size_)});
+      {side_channel_, peer, outgoing, Signature::of({Kind::send, values}, size_)});
 }
 
 void DeviceGroup::connect_group() {

@@ -3,17 +3,13 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
 
+#include "src/collective/group_state.hpp"
 #include "src/collective/nccl/device_engine.hpp"
 #include "src/collective/nccl/device_launcher.hpp"
 
 namespace regroup::collective {
-
-/// The stream of an operation whose buffers are on the device. Throws UsageError if they differ in
-/// side or stream. A buffer that is empty, or that admission has dropped, may be on the host.
-std::optional<CudaStream> device_stream(const Operation& given, const Operation& admitted);
 
 /// A group on the device, for one generation. Its communicators are built on first use. Any thread:
 /// launches take turns.
@@ -21,7 +17,12 @@ class DeviceGroup {
  public:
   /// `shadow` has the same ranks on the host path. It carries NCCL's ids and the auditor's claims.
   DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
-              std::shared_ptr<detail::GroupState> side_channel, Rank self, int size);
+              std::shared_ptr<detail::GroupState> side_channel);
+
+  const std::string& name() const noexcept { return name_; }
+
+  /// It has the group's ranks. They never change, so they may be read without the engine's lock.
+  const detail::GroupState& side_channel() const noexcept { return *side_channel_; }
 
   /// Puts validated operations on `stream`, and returns when they are there. Collectives must come
   /// before messages, and a send to this rank itself must have its output. Throws UsageError
@@ -46,8 +47,8 @@ class DeviceGroup {
   const Generation generation_ = engine_->generation();
   const std::string name_;
   const std::shared_ptr<detail::GroupState> side_channel_;
-  const Rank self_;
-  const int size_;
+  const Rank self_ = side_channel_->rank();
+  const int size_ = side_channel_->size();
 
   std::mutex launch_mutex_;
   std::shared_ptr<device::Communicator> group_communicator_;

@@ -10,14 +10,6 @@
 namespace regroup::collective {
 namespace {
 
-/// Bounds the search for overlaps, which is quadratic.
-constexpr std::size_t max_coalesced = 64;
-
-bool is_floating(DataType type) {
-  return type == DataType::float32 || type == DataType::float64 || type == DataType::float16 ||
-         type == DataType::bfloat16;
-}
-
 bool all_equal(const std::vector<std::size_t>& sizes) {
   return std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end();
 }
@@ -39,20 +31,12 @@ bool DeviceLauncher::needs_order(const Operation& operation) const noexcept {
 }
 
 std::size_t DeviceLauncher::coalescible(std::span<const Operation> operations) const {
-  const auto is_plain = [&](const Operation& each) {
-    return each.kind == Kind::all_reduce && !needs_order(each);
-  };
-  if (size_ == 1 || !is_plain(operations.front())) return 1;
-  std::size_t count = 1;
-  for (; count < std::min(operations.size(), max_coalesced); ++count) {
-    const Operation& next = operations[count];
-    const auto precedes = [&](const Operation& earlier) {
-      return overlap(earlier.output, next.input) || overlap(earlier.output, next.output) ||
-             overlap(earlier.input, next.output);
-    };
-    if (!is_plain(next) || std::ranges::any_of(operations.first(count), precedes)) break;
-  }
-  return count;
+  if (size_ == 1) return 1;
+  // NCCL may run the calls of one launch in any order, so none may touch what another writes.
+  return count_coalescible(operations, [&](const Operation& earlier, const Operation& next) {
+    return !needs_order(earlier) && !needs_order(next) && !overlap(earlier.output, next.input) &&
+           !overlap(earlier.output, next.output) && !overlap(earlier.input, next.output);
+  });
 }
 
 void DeviceLauncher::launch(std::span<const Operation> collectives) const {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "src/collective/host/task.hpp"
+#include "src/collective/operation.hpp"
 
 namespace regroup::collective {
 
@@ -16,8 +16,8 @@ class DeviceLauncher {
   using Issue = std::function<void(std::span<const Operation> calls)>;
 
   /// With `ordered`, floating-point reductions give the host's bits. `issue` must outlive this.
-  DeviceLauncher(Rank self, int size, CudaStream stream, bool ordered, const Issue& issue)
-      : self_(self), size_(size), stream_(stream), ordered_(ordered), issue_(issue) {}
+  DeviceLauncher(Rank self, int size, CudaStream stream, bool ordered, Issue issue)
+      : self_(self), size_(size), stream_(stream), ordered_(ordered), issue_(std::move(issue)) {}
 
   /// Whether NCCL's own reduction will not do, for its order or because it drops NaNs.
   bool needs_order(const Operation& operation) const noexcept;
@@ -46,7 +46,7 @@ class DeviceLauncher {
   const int size_;
   const CudaStream stream_;
   const bool ordered_;
-  const Issue& issue_;
+  const Issue issue_;
 };
 
 }  // namespace regroup::collective

@@ -9,7 +9,7 @@
 namespace regroup::collective {
 namespace {
 
-Buffer bytes_of(Signature& signature) { return {&signature, sizeof signature, DataType::uint8}; }
+Buffer as_buffer(Signature& signature) { return {&signature, sizeof signature, DataType::uint8}; }
 
 }  // namespace
 
@@ -46,8 +46,8 @@ void MismatchChecker::clear() {
 void MismatchChecker::start(Started& started) {
   Check& check = started.check;
   Batch batch(check.channel);
-  started.work = check.outgoing ? batch.send(bytes_of(check.signature), check.peer).start()
-                                : batch.recv(bytes_of(started.received), check.peer).start();
+  started.work = check.outgoing ? batch.send(as_buffer(check.signature), check.peer).start()
+                                : batch.recv(as_buffer(started.received), check.peer).start();
 }
 
 bool MismatchChecker::try_finish(Started& started) {
@@ -58,7 +58,7 @@ bool MismatchChecker::try_finish(Started& started) {
   const bool looks_alike = to_string(check.signature) == to_string(started.received);
   throw MismatchError(fmt::format(
       "ranks disagree on an operation of group {}: rank {} has {}, but rank {} has {}{}",
-      check.channel->name(), check.self, to_string(check.signature), check.peer,
+      check.channel->name(), check.channel->rank(), to_string(check.signature), check.peer,
       to_string(started.received),
       looks_alike ? " in another batch, or with another REGROUP_ORDERED_REDUCTIONS" : ""));
 }

@@ -18,7 +18,6 @@ class MismatchChecker {
  public:
   struct Check {
     std::shared_ptr<detail::GroupState> channel;  ///< The group's shadow.
-    Rank self = 0;
     Rank peer = 0;
     bool outgoing = false;  ///< To be told to the peer, or else to be heard from it.
     Signature signature;

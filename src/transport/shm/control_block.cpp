@@ -53,8 +53,7 @@ std::byte* ControlBlock::pool_slot(std::size_t index) const noexcept {
 void ControlBlock::begin(Generation generation) noexcept {
   page_->pool_version.fetch_add(1, std::memory_order_relaxed);
   page_->extent.store({generation, 0}, std::memory_order_relaxed);
-  std::atomic_thread_fence(
-      std::memory_order_seq_cst);  // Unlike a release, it orders streaming too.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void ControlBlock::add_outbox(OutboxEntry outbox_entry) {

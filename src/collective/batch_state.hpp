@@ -1,0 +1,38 @@
+#pragma once
+
+#include <list>
+
+#include "src/collective/group_state.hpp"
+
+namespace regroup::detail {
+
+/// The operations of a Batch and, once they have started, the state behind its Work. Each back end
+/// derives a class that runs them. One thread at a time.
+class BatchState {
+ public:
+  explicit BatchState(std::shared_ptr<GroupState> group) : group_(std::move(group)) {}
+  virtual ~BatchState() = default;
+
+  /// Appends `operation`, with a copy of its counts. Nothing is checked until the batch starts.
+  void add(Operation operation);
+
+  // Each of these implements the function of the same name in Batch or Work. Call either run() or
+  // start(), once. wait() and done() may only follow a start() that has returned.
+  virtual void run() = 0;
+  virtual void start() = 0;
+  virtual void wait() = 0;
+  virtual bool done() = 0;
+
+ protected:
+  /// Admits every operation, and puts the collectives before the sends and receives. Returns the
+  /// operations' CUDA stream, or nothing if they are on the host. Needs the engine's lock.
+  std::optional<CudaStream> admit();
+
+  const std::shared_ptr<GroupState> group_;
+  std::vector<Operation> operations_;
+
+ private:
+  std::list<std::vector<std::size_t>> counts_;  // What the Counts in `operations_` point to.
+};
+
+}  // namespace regroup::detail

@@ -1,0 +1,147 @@
+// The back end for host memory. It turns operations into tasks, which the Engine then drives.
+
+#include "src/collective/batch_state.hpp"
+#include "src/collective/validate.hpp"
+
+namespace regroup::collective {
+namespace {
+
+// Above this size, copying an all_reduce into and out of a bundle costs more than the round saved.
+constexpr std::size_t max_coalesced_part_bytes = std::size_t{16} << 10;
+
+/// Whether the all_reduce `next` may travel in the same bundle as `earlier`. A bundle reads all of
+/// its inputs before it writes any output, so `next` must not need the result of `earlier`.
+bool can_share_bundle(const Operation& earlier, const Operation& next) {
+  return std::max(earlier.input.bytes(), next.input.bytes()) <= max_coalesced_part_bytes &&
+         next.op == earlier.op && next.input.type() == earlier.input.type() &&
+         !overlap(earlier.output, next.input);
+}
+
+/// The task queue in which an admitted operation runs. Needs the engine's lock.
+TaskQueue& queue_for(detail::GroupState& group, const Operation& operation) {
+  const bool is_message = is_point_to_point(operation.kind);
+  if (!is_message && group.collective_queue != nullptr) return *group.collective_queue;
+  const transport::ChannelKey key = group.channel_of(operation);
+  TaskQueue* queue = group.engine().find(key);
+  if (queue == nullptr) {
+    std::vector<int> entries = is_message ? std::vector{key.from, key.to} : group.ranks();
+    if (is_message && key.from == key.to) entries.pop_back();
+    queue = &group.engine().open({group.name(), key, std::move(entries), group.membership()});
+  }
+  if (!is_message) group.collective_queue = queue;
+  return *queue;
+}
+
+/// A batch on the host. It owns the tasks, so destroying it cancels those that are unfinished.
+class HostBatch final : public detail::BatchState {
+ public:
+  using BatchState::BatchState;
+
+  ~HostBatch() override {
+    if (tasks_.empty()) return;
+    const auto lock = engine_.lock();
+    engine_.cancel(completion_, group_->name());
+  }
+
+  void run() override {
+    const auto lock = engine_.lock();
+    start_tasks();
+    engine_.wait(completion_, group_->name());
+  }
+
+  void start() override {
+    const auto lock = engine_.lock();
+    start_tasks();
+    engine_.leave_running();
+  }
+
+  void wait() override {
+    const auto lock = engine_.lock();
+    engine_.wait(completion_, group_->name());
+  }
+
+  bool done() override {
+    const auto lock = engine_.lock();
+    return engine_.done(completion_);
+  }
+
+ private:
+  void start_tasks() {
+    admit();
+    for (std::span<const Operation> rest = operations_; !rest.empty();) {
+      const std::size_t count = count_coalescible(rest, can_share_bundle);
+      tasks_.push_back(count == 1 ? Task{rest.front()} : coalesce(rest.first(count)));
+      tasks_.back().queue = &queue_for(*group_, rest.front());
+      rest = rest.subspan(count);
+    }
+    engine_.start(tasks_, completion_);
+  }
+
+  /// Returns one task that does the work of all the all_reduces in `parts`.
+  Task coalesce(std::span<const Operation> parts) {
+    std::size_t count = 0;
+    for (const Operation& part : parts) count += part.input.count();
+    const DataType type = parts.front().input.type();
+    Bundle& bundle = bundles_.emplace_back();
+    bundle.parts = parts;
+    bundle.packed.resize(count * size_of(type));
+    const Buffer packed(bundle.packed.data(), count, type);
+    return {{Kind::all_reduce, packed, packed, parts.front().op}, Form::coalesced, &bundle};
+  }
+
+  Engine& engine_ = group_->engine();
+  std::list<Bundle> bundles_;
+  std::vector<Task> tasks_;
+  Completion completion_;
+};
+
+class HostBackend final : public Backend {
+ public:
+  explicit HostBackend(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+
+  /// The task lives on the caller's stack, so that a blocking operation allocates nothing.
+  void run(detail::GroupState& group, const Operation& operation, Form form) override {
+    const auto lock = engine_->lock();
+    Task task{group.admit_single(operation), form};
+    task.queue = &queue_for(group, operation);
+    Completion completion;
+    engine_->start({&task, 1}, completion);
+    engine_->wait(completion, group.name());
+  }
+
+  std::unique_ptr<detail::BatchState> make_batch(
+      std::shared_ptr<detail::GroupState> group) override {
+    return std::make_unique<HostBatch>(std::move(group));
+  }
+
+  void close() override { engine_->close(); }
+
+  void quiesce() override {
+    const auto lock = engine_->lock();
+    engine_->quiesce();
+  }
+
+  bool idle() const override {
+    const auto lock = engine_->lock();
+    return engine_->idle();
+  }
+
+  void extend_deadlines(Clock::time_point until) noexcept override {
+    engine_->extend_deadlines(until);
+  }
+
+  void install(const Roster& roster) override { engine_->install(roster); }
+  bool has_used(int group) const override { return engine_->has_used(group); }
+  Stall stall() const override { return engine_->stalls().stall(); }
+
+ private:
+  const std::shared_ptr<Engine> engine_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_host_backend(std::shared_ptr<Engine> engine) {
+  return std::make_shared<HostBackend>(std::move(engine));
+}
+
+}  // namespace regroup::collective
