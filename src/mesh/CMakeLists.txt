@@ -1,1 +1,1 @@
-regroup_library(mesh SOURCES group_rule.cpp mesh.cpp words.cpp LINKS regroup_base)
+regroup_library(mesh SOURCES group_rule.cpp mesh.cpp LINKS regroup_base)

@@ -1,12 +1,13 @@
 #include "src/mesh/group_rule.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <numeric>
 
 #include "src/base/check.hpp"
 #include "src/base/units.hpp"
-#include "src/mesh/words.hpp"
 
 namespace regroup {
 namespace {
@@ -54,11 +55,9 @@ void for_each_axis(int index, Visit visit) {
 int axis_bits(const Grid& grid, const std::vector<std::string>& words) {
   int bits = 0;
   for (const std::string& word : words) {
-    int bit = 0;
-    for (std::size_t i = 0; i < grid.size(); ++i) {
-      if (grid[i].name == word) bit = 1 << i;
-    }
-    if (bit == 0 || (bits & bit) != 0) return 0;
+    const auto* axis = std::ranges::find(grid, word, &GridAxis::name);
+    const int bit = 1 << (axis - grid.begin());
+    if (axis == grid.end() || (bits & bit) != 0) return 0;
     bits |= bit;
   }
   return bits;
@@ -76,6 +75,21 @@ std::vector<Rank> embedding_members(const MeshShape& shape, bool with_last_stage
 }
 
 }  // namespace
+
+std::vector<std::string> axis_words(std::string_view text) {
+  constexpr std::string_view separators = "-, \t\r\n";
+  std::vector<std::string> words;
+  for (std::size_t begin = text.find_first_not_of(separators); begin != std::string_view::npos;) {
+    const std::size_t end = text.find_first_of(separators, begin);
+    words.push_back(to_lower(text.substr(begin, end - begin)));
+    begin = text.find_first_not_of(separators, end);
+  }
+  return words;
+}
+
+std::string join_axes(const std::vector<std::string>& words) {
+  return fmt::format("{}", fmt::join(words, "-"));
+}
 
 GroupRule GroupRule::parse(std::string_view name) {
   const std::vector<std::string> words = axis_words(name);

@@ -44,6 +44,12 @@ class GroupRule {
   int index_ = 0;
 };
 
+/// Splits an axis order or a group's name into lower-case words, at dashes, commas and spaces.
+std::vector<std::string> axis_words(std::string_view text);
+
+/// Joins `words` with dashes.
+std::string join_axes(const std::vector<std::string>& words);
+
 /// Whether Mesh(world, shape) would be valid, given a shape that is valid for some world.
 bool fits(const MeshShape& shape, int world);
 

@@ -7,7 +7,6 @@
 #include "src/base/check.hpp"
 #include "src/base/units.hpp"
 #include "src/mesh/group_rule.hpp"
-#include "src/mesh/words.hpp"
 
 namespace regroup {
 namespace {
@@ -30,10 +29,8 @@ constexpr std::array<OrderAxis, 5> order_axes = {{
 }};
 
 const OrderAxis* find_axis(std::string_view word) {
-  for (const OrderAxis& axis : order_axes) {
-    if (axis.word == word) return &axis;
-  }
-  return nullptr;
+  const auto* axis = std::ranges::find(order_axes, word, &OrderAxis::word);
+  return axis == order_axes.end() ? nullptr : axis;
 }
 
 bool contains(const Order& order, std::string_view word) {

@@ -32,13 +32,9 @@ bool listens(int fd) {
   return ::getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) == 0 && listening != 0;
 }
 
-struct CloseFolder {
-  void operator()(DIR* folder) const { ::closedir(folder); }
-};
-
 std::vector<int> all_descriptors() {
   std::vector<int> found;
-  const std::unique_ptr<DIR, CloseFolder> folder(::opendir("/proc/self/fd"));
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(::opendir("/proc/self/fd"), ::closedir);
   if (!folder) return found;
   while (const dirent* entry = ::readdir(folder.get())) {
     if (entry->d_name[0] != '.') found.push_back(std::stoi(entry->d_name));

@@ -33,8 +33,7 @@ ucp_request_param_t eager_send(std::uint32_t other_attributes) {
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE | other_attributes;
   params.flags = UCP_AM_SEND_FLAG_EAGER;
-  params.memory_type =
-      UCS_MEMORY_TYPE_HOST;  // Or UCX would ask the CUDA driver about each pointer.
+  params.memory_type = UCS_MEMORY_TYPE_HOST;
   return params;
 }
 
@@ -84,10 +83,9 @@ class UcxNetwork final : public Network {
     std::shared_ptr<Endpoint> endpoint;
     std::shared_ptr<Backlog> backlog;
     std::shared_ptr<std::vector<std::byte>> copy;  // Of the payload, if we made one.
-    std::list<Send>::iterator list_position;
-    std::span<const std::byte> payload = {};
-    bool is_withdrawn =
-        false;  // Its connection was closed before it left, and it goes by the next.
+    std::span<const std::byte> payload;
+    std::list<Send>::iterator list_position = {};
+    bool is_withdrawn = false;
   };
 
   void check(ucs_status_t status, const char* what) const;
@@ -99,7 +97,7 @@ class UcxNetwork final : public Network {
   void fail(Endpoint& endpoint, ucs_status_t status);
   ucs_status_t send_at_once(Endpoint& endpoint, const Envelope& envelope,
                             std::span<const std::byte> payload);
-  void queue(Send waiting, std::span<const std::byte> payload);
+  void queue(Send waiting);
   void finish(Send& send, ucs_status_t status);
   std::vector<std::byte> copy_of(std::span<const std::byte> payload);
   void recycle(std::vector<std::byte>& buffer) noexcept;
@@ -182,9 +180,9 @@ UcxNetwork::~UcxNetwork() {
   shut_down_full_connections(own_ports_, peer_ports_);
   for (const auto& [member, endpoint] : endpoints_) close(*endpoint);
   // A forced close needs no answer from the peer, only a few turns of our own.
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  const auto deadline = Clock::now() + std::chrono::seconds(1);
   out_of_memory_ = false;
-  while (!closing_.empty() && std::chrono::steady_clock::now() < deadline) UcxNetwork::progress();
+  while (!closing_.empty() && Clock::now() < deadline) UcxNetwork::progress();
   shut_down_full_connections(own_ports_, peer_ports_);  // Those turns may have filled more.
   if (worker_ != nullptr) ucx_.ucp_worker_destroy(worker_);
   if (context_ != nullptr) ucx_.ucp_cleanup(context_);
@@ -298,7 +296,7 @@ void UcxNetwork::reopen(Endpoint& endpoint) {
   close(endpoint);
   endpoint.set_up_time *= 2;
   open(endpoint, std::string(endpoint.address));
-  for (const Send& send : waiting) queue(send, send.payload);
+  for (const Send& send : waiting) queue(send);
 }
 
 std::vector<std::pair<MemberId, std::string>> UcxNetwork::check_links() {
@@ -337,7 +335,7 @@ void UcxNetwork::warm_up(MemberId member, std::string_view address) {
 void UcxNetwork::send(Link& link, const Envelope& envelope, std::span<const std::byte> payload,
                       const std::shared_ptr<Backlog>& backlog) {
   sent_bytes_ += payload.size();
-  queue({envelope, static_cast<Endpoint&>(link).shared_from_this(), backlog, nullptr, {}}, payload);
+  queue({envelope, static_cast<Endpoint&>(link).shared_from_this(), backlog, nullptr, payload});
 }
 
 void UcxNetwork::hand_over(const Envelope& envelope, std::span<const SendDescriptor> descriptors,
@@ -356,8 +354,8 @@ void UcxNetwork::hand_over(const Envelope& envelope, std::span<const SendDescrip
       copy = std::make_shared<std::vector<std::byte>>(copy_of(payload));
       copied = payload;
     }
-    queue({envelope, endpoint.shared_from_this(), backlog, copy, {}},
-          {copy ? copy->data() : nullptr, payload.size()});
+    queue({envelope, endpoint.shared_from_this(), backlog, copy,
+           std::span(copy ? copy->data() : nullptr, payload.size())});
   }
   if (copy.use_count() == 1) recycle(*copy);
 }
@@ -374,10 +372,9 @@ ucs_status_t UcxNetwork::send_at_once(Endpoint& endpoint, const Envelope& envelo
   return UCS_PTR_STATUS(result);  // The macro evaluates its argument twice.
 }
 
-void UcxNetwork::queue(Send waiting, std::span<const std::byte> payload) {
+void UcxNetwork::queue(Send waiting) {
   Send& send = sends_.emplace_front(std::move(waiting));
   send.list_position = sends_.begin();
-  send.payload = payload;
   Endpoint& endpoint = *send.endpoint;
   ++endpoint.sends_under_way;
   if (send.backlog) ++send.backlog->of(send.envelope.round);
@@ -393,7 +390,7 @@ void UcxNetwork::queue(Send waiting, std::span<const std::byte> payload) {
   };
   void* request =
       ucx_.ucp_am_send_nbx(endpoint.handle, message_id, &send.envelope, sizeof send.envelope,
-                           payload.data(), payload.size(), &params);
+                           send.payload.data(), send.payload.size(), &params);
   if (!UCS_PTR_IS_PTR(request)) finish(send, UCS_PTR_STATUS(request));
 }
 
