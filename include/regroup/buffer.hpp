@@ -74,7 +74,8 @@ constexpr DataType type_of(const std::int64_t*) { return DataType::int64; }
 // clang-format on
 }  // namespace detail
 
-/// A cudaStream_t of the member's device. Null is the default stream. Not cudaStreamPerThread.
+/// A cudaStream_t of the member's device. Null is the default stream. cudaStreamPerThread is not
+/// allowed.
 struct CudaStream {
   void* handle = nullptr;
 
@@ -117,7 +118,8 @@ class BasicBuffer {
   bool on_device() const noexcept { return on_device_; }
   CudaStream stream() const noexcept { return stream_; }
 
-  /// The same addresses as device memory, which Regroup uses in the order of `stream`.
+  /// Returns a view of the same addresses, marked as device memory that Regroup uses in the order
+  /// of `stream`. Nothing is copied.
   BasicBuffer on(CudaStream stream) const noexcept {
     BasicBuffer device = *this;
     device.on_device_ = true;

@@ -15,11 +15,13 @@ class GroupState;
 class BatchState;
 }  // namespace detail
 
-/// Operations that are under way. They progress while the caller computes.
+/// A handle to operations that are under way. They progress while the caller computes. One thread
+/// at a time.
 ///
 /// Their buffers must stay valid and untouched until wait() has returned or thrown, or the handle
-/// is gone. Dropping unfinished work cancels it and, as peers may have seen half of it, aborts the
-/// step. Work on a device goes on, in the order of its stream.
+/// is destroyed. Destroying the handle of unfinished work on the host cancels that work and aborts
+/// the step, because peers may have seen half of it. Work on a device is not cancelled: it goes on
+/// in the order of its stream.
 class [[nodiscard]] REGROUP_API Work {
  public:
   /// Work that is already done.
@@ -46,7 +48,8 @@ class [[nodiscard]] REGROUP_API Work {
 ///     pp.batch().send(activations, next).recv(gradients, next).run();  // cannot deadlock
 ///
 /// Collectives keep their order, and every rank must batch them alike. Sends and receives progress
-/// independently of them and, for different peers or directions, of each other.
+/// independently of the collectives and, for different peers or directions, of each other. The
+/// buffers must be all on the host, or all on one CUDA stream. One thread at a time.
 class [[nodiscard]] REGROUP_API Batch : public Operations<Batch, Batch&> {
  public:
   explicit Batch(std::shared_ptr<detail::GroupState> group);
@@ -69,8 +72,9 @@ class [[nodiscard]] REGROUP_API Batch : public Operations<Batch, Batch&> {
   std::unique_ptr<detail::BatchState> state_;
 };
 
-/// A stable index and a rule that picks ranks. The handle stays valid through every recovery, while
-/// its size and this member's rank in it may change. Copies refer to the same group.
+/// A set of ranks that communicate, defined by a stable index and a rule that picks the ranks. The
+/// handle stays valid through every recovery, while the group's size and this member's rank in it
+/// may change. Copies refer to the same group.
 ///
 /// Operations block. Different groups may be used from different threads at once.
 class REGROUP_API Group : public Operations<const Group, void> {
@@ -78,7 +82,8 @@ class REGROUP_API Group : public Operations<const Group, void> {
   /// Groups come from Job::world() and Job::group().
   explicit Group(std::shared_ptr<detail::GroupState> state) noexcept;
 
-  /// The same on every member and in every generation. The world is 0.
+  /// The group's index, which is the same on every member and in every generation. The world's is
+  /// 0.
   int index() const noexcept;
   const std::string& name() const noexcept;
 
@@ -95,9 +100,9 @@ class REGROUP_API Group : public Operations<const Group, void> {
 
   Batch batch() const;
 
-  /// Byte strings whose length the receiver does not know, up to max_string_bytes each. Only the
-  /// root's argument to a broadcast or scatter is read, and only the root's result of a gather is
-  /// filled.
+  /// Operations on byte strings whose length the receiver does not know, of up to max_string_bytes
+  /// each. Only the root's argument to a broadcast or scatter is read, and only the root's result
+  /// of a gather is filled.
   std::string broadcast_bytes(std::string_view bytes, Rank root) const;
   std::vector<std::string> all_gather_bytes(std::string_view bytes) const;
   std::vector<std::string> gather_bytes(std::string_view bytes, Rank root) const;

@@ -10,12 +10,13 @@
 
 namespace regroup {
 
-/// How a model is split. Data parallelism takes the ranks that remain, and alone changes size.
+/// How a model is split. Data parallelism (dp) takes the ranks that remain, and is the only axis
+/// whose size changes when the job is resized.
 struct MeshShape {
-  int tp = 1;  ///< Tensor.
-  int cp = 1;  ///< Context.
-  int ep = 1;  ///< Expert.
-  int pp = 1;  ///< Pipeline.
+  int tp = 1;  ///< Tensor parallelism.
+  int cp = 1;  ///< Context parallelism.
+  int ep = 1;  ///< Expert parallelism.
+  int pp = 1;  ///< Pipeline parallelism.
   /// The first axis varies fastest. Axes of size 1 may be left out. Case and spacing do not matter.
   std::string order = "tp-cp-ep-dp-pp";
   /// Model chunks on each pipeline stage. More than one needs pp > 1, and changes no group.
@@ -54,7 +55,7 @@ class REGROUP_API Mesh {
   /// Throws UsageError, with the arithmetic, if `world` ranks do not fill `shape`.
   explicit Mesh(int world = 1, MeshShape shape = {});
 
-  /// As given, with `order` in lower case and without spaces.
+  /// The shape as given, but with `order` in lower case and joined by dashes.
   const MeshShape& shape() const noexcept { return shape_; }
   int world() const noexcept { return world_; }
   int dp() const noexcept { return world_ / (shape_.tp * shape_.cp * shape_.pp); }
@@ -64,25 +65,29 @@ class REGROUP_API Mesh {
 
   Coordinates coordinates(Rank rank) const;
 
-  /// Megatron's groups. "world", and any other set of one grid's axes such as "cp-pp", are valid
-  /// names too.
+  /// The names of Megatron's groups. "world", and any other set of one grid's axes such as "cp-pp",
+  /// are valid names too.
   static std::vector<std::string> group_names();
 
   /// The ranks of every group of that name.
   std::vector<std::vector<Rank>> groups(std::string_view name) const;
 
-  /// The one that holds `rank`; empty if none does, as for "embedding" on a middle stage.
+  /// The ranks of the group of that name that holds `rank`. Empty if no group does, as for
+  /// "embedding" on a middle stage.
   std::vector<Rank> group_of(std::string_view name, Rank rank) const;
 
-  /// World ranks of the neighbours in `rank`'s pipeline. They wrap around.
+  /// The world ranks before and after `rank` in its pipeline. The first and last stages wrap
+  /// around.
   Rank previous_stage(Rank rank) const;
   Rank next_stage(Rank rank) const;
 
-  /// Whether `rank` holds the start, or the end, of the model; with `chunk`, in that virtual stage.
+  /// Whether `rank` holds the start, or the end, of the model. With `chunk`, whether it holds that
+  /// in this virtual stage.
   bool is_first_stage(Rank rank, std::optional<int> chunk = {}) const;
   bool is_last_stage(Rank rank, std::optional<int> chunk = {}) const;
 
-  /// `seed` is from 1 to 2^62. With `vary_by_dp`, seeds change when a resize moves a member.
+  /// The seeds for `rank`, derived from `seed`, which is from 1 to 2^62. With `vary_by_dp` they
+  /// depend on the dp coordinate, and so change when a resize gives a member another rank.
   Seeds seeds(std::int64_t seed, Rank rank, bool vary_by_dp = false) const;
 
  private:

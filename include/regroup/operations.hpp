@@ -9,8 +9,8 @@
 
 namespace regroup {
 
-/// Elements for each rank of a group, in rank order. The blocks lie back to back in their buffer.
-/// Counts are read during the call that takes them, and need not outlive it.
+/// A number of elements for each rank of a group, in rank order. The ranks' blocks lie back to back
+/// in their buffer. Counts are read during the call that takes them, and need not outlive it.
 using Counts = std::span<const std::size_t>;
 
 namespace detail {
@@ -29,13 +29,14 @@ enum class Kind : std::uint8_t {
   recv,
 };
 
+/// The arguments of one call of any operation.
 struct Operation {
   Kind kind;
   ConstBuffer input = {};
   Buffer output = {};
   ReduceOp op = ReduceOp::sum;
-  Rank peer = 0;  // The root, or the other end of a send or receive.
-  bool uneven = false;
+  Rank peer = 0;        // The root, or the other end of a send or receive.
+  bool uneven = false;  // Whether the counts below give the sizes of the blocks.
   Counts input_counts = {};
   Counts output_counts = {};
 };
@@ -44,15 +45,15 @@ struct Operation {
 
 /// The operations of a Group, which runs each at once, and of a Batch, which collects them.
 ///
-/// Ranks are ranks in the group. All must call the same collectives in the same order. Input and
-/// output may not overlap, except in the in-place forms named below. A floating-point reduction
-/// combines its terms in rank order, 16-bit types in float, so every rank gets the same bits
-/// whatever the count, the transport or the timing.
+/// Ranks are ranks in the group. All ranks must call the same collectives in the same order. Input
+/// and output may not overlap, except in the in-place forms named below. A floating-point reduction
+/// combines its terms in rank order, and computes 16-bit types in float, so every rank gets the
+/// same bits whatever the count, the transport or the timing.
 ///
-/// On device buffers, which must share a stream, an operation returns once it is on that stream.
-/// They stay in use until the stream has passed it, even after a throw, and a later call may be the
-/// one that throws. The order of a floating-point sum is NCCL's, unless Options::ordered_reductions
-/// is set. See docs/gpu.md.
+/// An operation on device buffers, which must share a CUDA stream, returns once it is enqueued on
+/// that stream. The buffers stay in use until the stream has passed the operation, even after a
+/// throw, and its failure may be thrown by a later call. The order of a floating-point sum is
+/// NCCL's, unless Options::ordered_reductions is set. See docs/gpu.md.
 ///
 /// Throws
 /// - UsageError, before anything is sent, if the arguments do not fit together.
@@ -99,12 +100,12 @@ class Operations {
     return add({Kind::reduce_scatter, input, output, op, 0, true, counts});
   }
 
-  /// Only the root's `output` is used. In place if its `input` is its block of `output`.
+  /// Only the root's `output` is used. In place if the root's `input` is its own block of `output`.
   Result gather(ConstBuffer input, Buffer output, Rank root) const {
     return add({Kind::gather, input, output, {}, root});
   }
 
-  /// Only the root's `input` is used. In place if its `output` is its block of `input`.
+  /// Only the root's `input` is used. In place if the root's `output` is its own block of `input`.
   Result scatter(ConstBuffer input, Buffer output, Rank root) const {
     return add({Kind::scatter, input, output, {}, root});
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "src/collective/comm_context.hpp"
 #include "src/collective/operation.hpp"
 

@@ -12,7 +12,8 @@ namespace {
 using detail::Kind;
 using detail::Operation;
 
-/// Gives each send to `self` the output of its recv, and removes the recv.
+/// Turns each send from rank `self` to itself into a local copy: gives the send the output buffer
+/// of the matching recv, and removes that recv.
 void pair_messages_to_self(std::vector<Operation>& operations, Rank self) {
   const auto is = [self](Kind kind) {
     return [self, kind](const Operation& each) { return each.kind == kind && each.peer == self; };

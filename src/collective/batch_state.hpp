@@ -1,6 +1,8 @@
 #pragma once
 
 #include <list>
+#include <optional>
+#include <vector>
 
 #include "src/collective/group_state.hpp"
 

@@ -12,12 +12,13 @@
 namespace regroup {
 namespace {
 
+// Group indices run through the mesh rules, then the internal groups, then the lists of ranks.
 constexpr std::array<const char*, 3> internal_names{"vote", "state", "repair"};
 constexpr int first_internal_index = GroupRule::index_limit;
 constexpr int first_list_index = first_internal_index + internal_names.size();
 
-/// The engine's lock can be held for long, as by a store to the flight ring that waits for the
-/// disk.
+/// How long the heartbeat thread waits for the engine's lock. Another thread can hold that lock for
+/// long, as when a store to the flight ring has to wait for the disk.
 constexpr Duration snapshot_timeout = std::chrono::milliseconds(20);
 
 void check_list(std::vector<Rank> ranks) {
@@ -31,6 +32,7 @@ void check_list(std::vector<Rank> ranks) {
   if (twice != ranks.end()) throw UsageError(fmt::format("a group lists rank {} twice", *twice));
 }
 
+/// The name of a group that was declared as a list, as in "[3,0,2]".
 std::string list_name(const std::vector<Rank>& ranks) {
   constexpr std::size_t most_shown = 16;
   const auto shown = std::span(ranks).first(std::min(ranks.size(), most_shown));

@@ -27,119 +27,136 @@ class Backend;
 class Engine;
 }  // namespace collective
 
-/// Who takes part in a generation, and how to reach them.
+/// The members that take part in a generation, and how to reach them. An "entry" or "roster index",
+/// here and in src/transport, is an index into `entries`. For a member that has a rank, it is that
+/// world rank.
 struct Roster {
+  /// Its address comes from CommContext::address(). A roster with a vacant rank is only installed
+  /// while the latch is tripped.
   using Entry = transport::Contact;
 
   Generation generation = 0;
   Mesh mesh;
-  /// The ranks in order, then any members that only donate state.
+  /// The ranks in order, followed by any members that have no rank and only donate state.
   std::vector<Entry> entries;
-  /// This member's index in `entries`. A donor is in no group but InternalGroup::repair.
+  /// This member's index in `entries`. A member without a rank is only in InternalGroup::repair.
   int self = 0;
 };
 
 /// The library's own groups, whose traffic never mixes with the application's.
 enum class InternalGroup : std::uint8_t {
-  vote,    ///< The world.
-  state,   ///< The world.
-  repair,  ///< Every entry of the roster.
+  vote,    ///< Every rank. It carries the vote of each step.
+  state,   ///< Every rank. It carries the library's other collectives, as on protected state.
+  repair,  ///< Every entry of the roster. It carries state during a recovery.
 };
 
-/// The one path of every operation: validate, look the group up in this generation, take the next
-/// sequence number, run on the transport, and wait while watching the fault latch and a deadline.
+/// A member's communicator context: the table of its groups, and the back ends that run their
+/// operations. The job uses it to declare groups, to move them all to a new generation, and to ask
+/// what the member is waiting for. Operations do not pass through this class: a Group handle calls
+/// its GroupState, which calls a collective::Backend.
 ///
-/// It raises link faults and timeouts on the latch, and ends the latch when ranks disagree. Group
-/// handles may outlive it; their operations then throw UsageError. Any thread.
+/// The back ends raise link faults and timeouts on the fault latch, and end the member through the
+/// latch when ranks call different operations. Group handles may outlive the context; their
+/// operations then throw UsageError. Any thread.
 class CommContext {
  public:
   struct Settings {
     std::uint64_t job = 0;  ///< Messages of any other job are dropped.
     Transport transport = Transport::automatic;
     Duration op_timeout = std::chrono::minutes(10);
-    /// If set, runs once in each operation, after this member's first message has left and before
-    /// the operation completes. Fault injection uses it. It may block, but neither throw
-    /// nor use the gate.
+    /// The failpoint inside operations, for fault injection. If set, it is called once in each
+    /// operation: on the host, after this member's first message has left and before the operation
+    /// completes; on the device, once a launch is on its CUDA stream. It runs on any thread, with
+    /// no lock held. It may block, but must neither throw nor use this context.
     std::function<void(std::string_view group, std::string_view operation)> midway = {};
-    /// Starts UCX there, for other machines. Otherwise only Transport::ucx starts it, on loopback.
+    /// If set, UCX is started on this interface to reach other machines. Otherwise UCX is started
+    /// only for Transport::ucx, on loopback.
     std::optional<NetworkInterface> network = {};
-    /// Members with the same one share memory. By default, machine_id().
+    /// Members with the same `machine` communicate through shared memory. Empty means machine_id().
     std::string machine = {};
-    /// As in Options. The first also bounds an abort of NCCL.
+    /// These two are as in Options. `heartbeat_timeout` also sets how long NCCL's abort may take.
     Duration heartbeat_timeout = std::chrono::seconds(5);
     bool ordered_reductions = false;
-    std::shared_ptr<trace::FlightRecorder> flight = {};  ///< If set, it gets every operation.
+    std::shared_ptr<trace::FlightRecorder> flight = {};  ///< If set, records every operation.
     std::shared_ptr<Stopwatch> stopwatch = {};           ///< If set, every wait pauses it.
   };
 
-  /// `latch` must outlive the gate, which takes its on_trip(). Throws Terminated if the transport
-  /// cannot start.
+  /// `latch` must outlive the context, which takes over its on_trip() callback. Throws Terminated
+  /// if a transport cannot start.
   CommContext(FaultLatch& latch, Settings settings);
   CommContext(const CommContext&) = delete;
   CommContext& operator=(const CommContext&) = delete;
   ~CommContext();
 
-  /// Printable ASCII by which peers reach this member, the same for all its life.
+  /// Printable ASCII by which peers reach this member. It never changes.
   std::string address() const;
 
-  /// Declaring a rule again gives the same group. Lists take indices in the order of declaration.
+  /// Declares a group, and sends nothing. Declaring the same rule or internal group again returns
+  /// the same group. Each list of ranks is a new group, and takes the next index, so all members
+  /// must declare their lists in the same order.
   Group group(const GroupRule& rule);
   Group group(std::vector<Rank> ranks);
   Group group(InternalGroup internal);
 
-  /// Moves every group to `roster`, and drops the links to members that are not in it. Channels are
-  /// built on first use. Waits for no peer. Operations that were under way fail. A generation that
-  /// has been used cannot be installed again.
+  /// Moves every group to the generation of `roster`, and drops the connections to members that are
+  /// not in it. It waits for no peer: channels are built on first use. Operations that were under
+  /// way fail. Throws UsageError for an earlier generation, or for the present one if it has been
+  /// used and the latch has not tripped.
   void install(Roster roster);
 
-  /// Lays the same ranks out anew, in the same generation. Throws UsageError if a group whose
-  /// members would change has been used.
+  /// Arranges the same ranks in another mesh, within the generation. Throws UsageError if that
+  /// would change the ranks of a group that has already been used.
   void set_mesh(const Mesh& mesh);
 
-  /// With the latch tripped: fails every operation under way. From its return until install(), no
-  /// caller's buffer is touched and operations throw that fault, even once the latch has reopened.
+  /// Fails every operation under way. Call it once the latch has tripped. From its return until
+  /// install(), no caller's buffer is touched, and new operations throw the latch's fault even if
+  /// the latch has been opened again.
   void quiesce();
 
-  /// Whether quiesce() has given up on an abort of NCCL. Device memory can then still be copied,
-  /// and the host path works, but an operation on the device ends this member.
+  /// Whether NCCL's abort has hung, so that quiesce() gave up waiting for it. Device memory can
+  /// then still be copied and host operations work, but an operation on the device ends this
+  /// member.
   bool device_is_stuck() const noexcept;
 
-  /// Waits until every operation on the device has run, and peers are known to have issued the
-  /// same. Throws as an operation does. A peer may have aborted all the same, and left garbage
-  /// here.
+  /// Waits until every operation on the device has run, and peers are known to have issued the same
+  /// operations. Throws as an operation does. A normal return does not prove that the results are
+  /// good: a peer that aborts leaves garbage here, with no error. Only the vote shows that.
   void drain();
 
-  /// Connects to `peers` in the background, so that a first operation with them does not have to.
+  /// Connects to `peers` in the background, so that the first operation with them is not delayed.
   void warm_up(const std::vector<Roster::Entry>& peers);
 
-  /// While `reason` is not null, the calling thread's operations throw UsageError: "all_reduce is
-  /// not allowed `reason`".
+  /// Makes the calling thread's operations throw UsageError, as in "all_reduce is not allowed
+  /// `reason`", until it is called again with null. `reason` must stay valid until then.
   void forbid(const char* reason) noexcept;
 
   /// Whether no operation is under way.
   bool idle() const;
 
-  /// The members that some operation has been waiting on for at least `patience`. Never blocks for
-  /// long, as the heartbeat thread calls it: while another thread is stuck in here, it gives none.
+  /// The members that some host operation has been waiting on for at least `min_wait`. The
+  /// heartbeat thread calls it and must not block, so it returns none if another thread keeps the
+  /// engine's lock for more than a moment.
   std::vector<MemberId> awaited(Duration min_wait) const;
 
-  /// What this member waits for, or did when a timeout failed its operations. For the thread
-  /// that runs the program, whose own waits count most.
+  /// What this member is waiting for, or was waiting for when a timeout failed its operations. Call
+  /// it from the thread that runs the program: StallTracker::stall() says why that matters.
   Stall stall() const;
-  /// The same for the heartbeat thread. It gives up as awaited() does.
+  /// stall() for the heartbeat thread. Like awaited(), it returns nothing rather than block.
   Stall try_snapshot() const;
 
-  /// No operation times out before then. It replaces any earlier reprieve.
+  /// Grants a deadline extension: no operation times out before `until`. It replaces any earlier
+  /// extension, and never blocks.
   void extension(std::chrono::steady_clock::time_point until) noexcept;
   std::chrono::steady_clock::time_point extended_deadline() const noexcept;
 
   /// How many operations this member has called. It never blocks.
   std::uint64_t operations() const noexcept;
 
-  /// How many messages have come over the network from an earlier generation, or another job.
+  /// How many network messages were dropped as malformed, or of another job or an earlier
+  /// generation.
   std::uint64_t dropped_messages() const;
 
-  /// The payload that this member has sent over the network.
+  /// How many bytes of payload this member has sent over the network.
   std::uint64_t network_bytes() const;
 
  private:

@@ -8,8 +8,9 @@
 namespace regroup {
 namespace {
 
-// A byte string travels as two operations: its length, then its bytes. Their form keeps them from
-// matching any other operation, so a length that arrives has passed the sender's check.
+// A byte string travels as two operations: its length, then its bytes. Their Form keeps them from
+// matching any other operation. So a length that arrives has passed checked_length() on its sender,
+// and it is safe to allocate that much.
 constexpr collective::Form bytes_form = collective::Form::bytes;
 
 std::size_t checked_length(std::string_view bytes) {
@@ -25,6 +26,7 @@ Buffer lengths_buffer(std::span<std::size_t> lengths) {
 
 Buffer length_buffer(std::size_t& length) { return lengths_buffer({&length, 1}); }
 
+/// Returns a string with room for all the strings of these `lengths`, back to back.
 std::string room_for(std::span<const std::size_t> lengths) {
   for (const std::size_t length : lengths) REGROUP_CHECK(length <= Group::max_string_bytes);
   return std::string(std::reduce(lengths.begin(), lengths.end()), '\0');

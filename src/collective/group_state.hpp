@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "src/collective/backend.hpp"
 #include "src/collective/host/engine.hpp"
 

@@ -53,7 +53,7 @@ constexpr bool is_floating(DataType type) noexcept {
          type == DataType::bfloat16;
 }
 
-/// The buffer that every rank uses, and whose type therefore counts.
+/// The buffer of `operation` that every rank uses, and from which its type and count are taken.
 inline ConstBuffer principal(const Operation& operation) {
   switch (operation.kind) {
     case Kind::all_gather: return operation.uneven ? operation.output : operation.input;

@@ -8,11 +8,13 @@
 
 namespace regroup::collective {
 
-/// What ranks must agree on for one operation. It travels with the first round.
+/// What all ranks must agree on for one operation. On the host it travels as the label of each
+/// round, so it has exactly the size of a transport::Label.
 struct Signature {
-  /// In elements: of one block if the blocks are even, else of all. 0 for an uneven all_to_all.
+  /// In elements: of one block if the blocks are even, otherwise of all blocks. It is 0 for an
+  /// uneven all_to_all, whose counts differ from rank to rank.
   std::uint64_t count = 0;
-  std::uint64_t layout = 0;  ///< A hash of uneven or coalesced counts.
+  std::uint64_t layout = 0;  ///< A hash of the counts of uneven blocks or of coalesced parts.
   std::uint16_t root = 0;
   Kind kind = Kind::barrier;  ///< A recv has the signature of its send.
   DataType type = DataType::uint8;
@@ -20,7 +22,8 @@ struct Signature {
   Form form = Form::plain;
   std::uint16_t uneven = 0;
 
-  /// `task` has been validated for a group of `size`.
+  /// `operation` has been validated for a group of `size`. `parts` are the all_reduces that it
+  /// stands for, if it is coalesced.
   static Signature of(const Operation& operation, int size, Form form = Form::plain,
                       std::span<const Operation> parts = {}) noexcept;
 
@@ -30,10 +33,12 @@ struct Signature {
 /// As in "reduce(sum) of 100 float32, root 2".
 std::string to_string(const Signature& signature);
 
-/// Likewise, but a recv goes by its own name.
+/// Like to_string(), but names the operation `kind`, since a signature does not tell recv from
+/// send.
 std::string describe(const Signature& signature, Kind kind);
 
-/// Ranks disagree; what() shows how. Never leaves the library: the gate ends the latch with it.
+/// Ranks have called different operations, and what() says how they differ. It never leaves the
+/// library: the back end ends the member with Terminated::Reason::mismatch.
 class MismatchError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

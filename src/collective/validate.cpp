@@ -11,6 +11,7 @@ std::uintptr_t address(ConstBuffer buffer) {
   return reinterpret_cast<std::uintptr_t>(buffer.data());
 }
 
+/// Checks the buffers and counts of one operation. It lives for one call of validated().
 class Validator {
  public:
   Validator(const Operation& operation, Rank self, int size)
@@ -49,7 +50,8 @@ class Validator {
             "{}: the {} is not aligned to its {}-byte elements", name_, role, element);
   }
 
-  /// Returns whether the buffers lie as in the in-place form.
+  /// Checks that the buffers' sizes fit together. Like the functions that it calls, it returns
+  /// whether the buffers lie exactly as the operation's in-place form has them.
   bool check_shapes() const {
     const bool is_root = operation_.peer == self_;
     switch (operation_.kind) {
@@ -74,7 +76,7 @@ class Validator {
     return input_.data() == output_.data();
   }
 
-  /// Returns the number of elements before this rank's block.
+  /// Checks that `counts` divide `whole`. Returns the number of elements before this rank's block.
   std::size_t check_counts(Counts counts, ConstBuffer whole, std::string_view role) const {
     require(counts.size() == size_,
             "{}: there are {} counts for the {}, but the group has {} ranks", name_, counts.size(),
@@ -93,6 +95,7 @@ class Validator {
     return before;
   }
 
+  /// Checks that `block` has the size of this rank's block of `whole`.
   bool check_block(ConstBuffer block, ConstBuffer whole, Counts counts,
                    std::string_view role) const {
     std::size_t before = self_ * block.count();

@@ -9,8 +9,8 @@ namespace regroup::collective {
 /// The most elements in a buffer. It keeps every byte count far from overflow.
 inline constexpr std::size_t max_count = std::size_t{1} << 48;
 
-/// Throws UsageError unless `operation` makes sense on rank `self` of a group of `size`. Returns it
-/// without the buffers that this rank does not use.
+/// Throws UsageError unless `operation` makes sense on rank `self` of a group of `size`. Returns
+/// the operation without the buffers that this rank does not use.
 Operation validated(Operation operation, Rank self, int size);
 
 /// The CUDA stream of an operation, or nothing if its buffers are on the host. `admitted` is what

@@ -12,8 +12,8 @@
 namespace regroup {
 namespace {
 
-// The low four bits of an index say which axes of a grid the rule spans, and the next one says
-// which grid. pp lies in both, and alone counts as dense.
+// The low four bits of an index say which axes of a grid the rule spans, and the fifth says which
+// grid. The pp axis is in both grids; a rule of pp alone counts as dense.
 constexpr int world_index = 0;
 constexpr int all_axes = 15;
 constexpr int expert_flag = 16;
@@ -51,7 +51,7 @@ void for_each_axis(int index, Visit visit) {
   }
 }
 
-/// 0 unless the words are distinct axes of `grid`.
+/// A bit for each axis of `grid` that `words` name. 0 unless all words are distinct axes of `grid`.
 int axis_bits(const Grid& grid, const std::vector<std::string>& words) {
   int bits = 0;
   for (const std::string& word : words) {
@@ -153,7 +153,8 @@ std::vector<Rank> GroupRule::members(const Mesh& mesh, Rank rank) const {
   });
   std::sort(extents.begin(), extents.end(), [](Extent a, Extent b) { return a.stride < b.stride; });
 
-  // Each axis, from the fastest, repeats what the ones before it have laid out.
+  // Take the axes from the smallest stride up. Each repeats the ranks listed so far, shifted by its
+  // stride.
   std::vector<Rank> members(count, first);
   std::size_t period = 1;
   for (const auto [stride, size] : extents) {

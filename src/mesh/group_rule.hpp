@@ -11,8 +11,8 @@ namespace regroup {
 
 enum class Axis : std::uint8_t { tp, cp, dp, pp, expert_tp, ep, expert_dp };
 
-/// Picks a group out of any mesh: the world, a set of one grid's axes, or an embedding group. A
-/// value, which any thread may read.
+/// A rule that picks a group out of any mesh: the world, the ranks along some axes of one grid, or
+/// an embedding group. It is a plain value, which any thread may read.
 class GroupRule {
  public:
   /// Every rule's index is below this.
@@ -21,11 +21,11 @@ class GroupRule {
   /// The world.
   GroupRule() = default;
 
-  /// Takes axes in any order, case and spacing; all of a grid's axes are the world. Throws
-  /// UsageError, listing the names that there are.
+  /// Accepts axes in any order, case and spacing. All four axes of a grid mean the world. Throws
+  /// UsageError, listing the valid names.
   static GroupRule parse(std::string_view name);
 
-  /// Depends on the rule alone, not on its spelling. The world is 0.
+  /// The group's index, which depends on the rule and not on its spelling. The world's is 0.
   int index() const noexcept { return index_; }
 
   /// Megatron's spelling, where it has one. parse() reads it back.
@@ -35,7 +35,8 @@ class GroupRule {
   /// embedding group none.
   bool spans(Axis axis) const noexcept;
 
-  /// The group that holds `rank`, ascending, in time linear in its size. Empty if none does.
+  /// The ranks of the group that holds `rank`, ascending; empty if no group of this rule does. It
+  /// takes time linear in the group's size.
   std::vector<Rank> members(const Mesh& mesh, Rank rank) const;
 
  private:

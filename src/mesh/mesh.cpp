@@ -55,7 +55,8 @@ void check_shape(const MeshShape& shape) {
           shape.pp - 1);
 }
 
-/// The ranks in one copy of the model, where `middle` is cp or ep.
+/// The number of ranks in one copy of the model. `middle` is cp for the dense grid, and ep for the
+/// expert grid.
 std::int64_t ranks_per_copy(const MeshShape& shape, int middle) {
   return std::int64_t{shape.tp} * middle * shape.pp;
 }
@@ -88,7 +89,7 @@ void check_complete(const Order& order, const Coordinates& sizes) {
   }
 }
 
-/// The strides of one grid. All other axes get 1.
+/// The stride of each axis of one grid. Axes of the other grid get 1.
 Coordinates lay_out(const Order& order, const Coordinates& sizes,
                     int Coordinates::*OrderAxis::*grid) {
   Coordinates strides{1, 1, 1, 1, 1, 1, 1};
@@ -208,7 +209,8 @@ bool fits(const MeshShape& shape, int world) {
   const std::int64_t dense = ranks_per_copy(shape, shape.cp);
   const std::int64_t expert = ranks_per_copy(shape, shape.ep);
   if (world < 1 || world > max_ranks || world % dense != 0 || world % expert != 0) return false;
-  // Whether the grids agree on the pipeline does not depend on the world: dp scales both alike.
+  // The grids' pipeline strides need no check: dp scales both alike, so if they agree for one world
+  // they agree for all. What remains is that an order without dp allows only dp = 1.
   return (world == dense && world == expert) || contains(axis_words(shape.order), "dp");
 }
 

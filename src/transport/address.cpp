@@ -24,6 +24,7 @@ bool to_integer(std::string_view text, Integer& value, int base) {
   return error == std::errc{} && end == text.data() + text.size();
 }
 
+/// Reads the fields of an address in order. Each read() returns false if the field is malformed.
 class Reader {
  public:
   explicit Reader(std::string_view text) : rest_(text) {}

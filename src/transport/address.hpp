@@ -19,13 +19,13 @@ struct Address {
   std::string cores;  ///< A bit for each processor that the member may run on.
   std::string ucx;    ///< From Network::address(); empty if the member has not started UCX.
 
-  /// Empty unless to_string() wrote `text`.
+  /// Reads what to_string() wrote. Returns nothing for any other text.
   static std::optional<Address> parse(std::string_view text);
 
   /// Printable ASCII without spaces.
   std::string to_string() const;
 
-  /// How the text of every address on `machine` starts.
+  /// The start of an address's `text` that names the machine, found without parsing the rest.
   static std::string_view prefix_of(std::string_view text) noexcept;
 };
 

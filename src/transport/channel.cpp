@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "src/base/check.hpp"
 
@@ -13,23 +12,25 @@ namespace {
 
 constexpr std::size_t kib = 1024;
 
-/// A round through shared memory should stay in a core's own cache; one over the network must
-/// outweigh its system calls.
+/// A round through shared memory should be small enough to stay in a core's own cache. A round over
+/// the network should be large enough to outweigh its system calls.
 struct Sizes {
   std::size_t chunk;
   std::size_t slot;
-  std::size_t least_chunk;  // Slots grow for a group so large that pieces would be smaller.
+  std::size_t least_chunk;  // In a very large group, slots grow to keep chunks this large.
 };
 constexpr Sizes local_sizes{128 * kib, 512 * kib, 4 * kib};
 constexpr Sizes remote_sizes{max_piece_bytes, 1024 * kib, 16 * kib};
 
-/// Payloads up to this size stay in a channel's own outbox, next to their header.
+/// Payloads up to this size stay in the channel's own outbox, next to their header. Larger ones go
+/// in a slot from the SlotPool, if it has one.
 constexpr std::size_t most_unpooled_bytes = 4 * kib;
 
-/// An outbox starts with this, on a cache line of its own: the rounds that its owner has consumed.
+/// An outbox starts with this count of the rounds that its owner has consumed, on a cache line of
+/// its own. Peers read it only to learn whether a pool slot can pass to another channel.
 using ConsumedCount = std::atomic<std::uint32_t>;
 
-/// Unlike huge pages, these cost a channel that carries only small messages next to nothing.
+/// Maps memory without huge pages, so that a channel with only small messages touches little of it.
 Mapping map_small_pages(std::size_t bytes) {
   void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw_errno(fmt::format("cannot allocate {} bytes", bytes));
@@ -43,10 +44,10 @@ PeerError other_members(int entry) {
 
 }  // namespace
 
+/// The start of each slot in an outbox.
 struct Channel::Header {
-  std::atomic<std::uint32_t> stamp;  // One more than the round in this slot.
-  std::uint32_t
-      pool_slot;  // 0 if the payload is here too, else one more than its slot in the pool.
+  std::atomic<std::uint32_t> stamp;  // The slot's round plus 1. Storing it posts the round.
+  std::uint32_t pool_slot;           // The payload's pool slot plus 1, or 0 if it is in this slot.
   Label label;
 };
 
@@ -81,7 +82,8 @@ Channel::Channel(Fabric& fabric, const ChannelKey& key, std::span<const int> ent
     fabric.control_block().add_outbox({key, membership, outbox_->handle()});
     wake_local_peers();
   }
-  // Last, as only the destructor undoes it.
+  // Register the consumer last. If the constructor threw afterwards, the destructor would not run,
+  // and the inboxes would keep a dangling pointer.
   for (int i = 0; i < size(); ++i) {
     if (!is_remote(i)) continue;
     peers_[i].inbox->consumer = &consumer;
@@ -108,6 +110,7 @@ const Channel::Header& Channel::header(const Peer& peer) const noexcept {
   return *reinterpret_cast<const Header*>(peer.outbox.data() + slot_offset(consumed_));
 }
 
+/// Maps the outboxes that local peers have opened so far. Returns whether all are mapped.
 bool Channel::attach() {
   attached_ = true;
   for (Peer& peer : peers_) {
@@ -127,7 +130,8 @@ bool Channel::attach(Peer& peer) {
     peer.pool_version = outbox_entry->pool_version;
     return true;
   }
-  // One that has moved on is not to blame, and we are about to hear of the new generation.
+  // A peer that has moved to a later generation has closed the outbox, but is not at fault. This
+  // member will soon learn of that generation too.
   if (!peer.route.local_peer->find(fabric_.generation(), key_)) return false;
   throw PeerError(PeerError::Kind::unreachable, peer.entry, "its shared memory is gone");
 }
@@ -139,6 +143,7 @@ void Channel::wake_local_peers() {
   }
 }
 
+/// Throws PeerError if a link has failed and may have lost a message of this channel.
 void Channel::check_sends() const {
   for (const Peer& peer : peers_) {
     const Network::Link* link = peer.route.link;
@@ -150,7 +155,8 @@ void Channel::check_sends() const {
 }
 
 bool Channel::writable() {
-  // Attaching first means that whoever has seen our round no longer needs us to stay around.
+  // An outbox can only be mapped while its owner has it open. So map the peers' outboxes before
+  // posting: a peer that has seen this member's round is then free to exit.
   if (!attached_ && !attach()) return false;
   if (any_remote_) {
     check_sends();
@@ -195,7 +201,7 @@ Envelope Channel::envelope(std::uint32_t round, const Label& label) const noexce
           .label = label};
 }
 
-/// A member connects only to those that it sends to.
+/// Connects on first use, so that a member connects only to the peers that it sends to.
 Network::Link& Channel::link(int member) {
   Peer& peer = peers_[member];
   if (peer.route.link == nullptr) peer.route = fabric_.route(peer.entry);
@@ -213,7 +219,7 @@ void Channel::post(const Label& label, std::span<const Slice> slices) {
   }
   if (!any_remote_) return;
   descriptors_.clear();
-  // Each starts with its successor, so that they do not all send to the same member at once.
+  // Each member starts with the member after it, so that not all send to the same one at once.
   for (int step = 1; step < size(); ++step) {
     const int i = (self_ + step) % size();
     if (is_remote(i) && !slices[i].omitted) descriptors_.push_back({&link(i), slices[i].bytes});
@@ -272,7 +278,8 @@ void Channel::consume() {
       if (!std::exchange(peer.skipped, false)) fabric_.network()->release((*peer.inbox)[consumed_]);
     } else if (peer.route.local_peer != nullptr && header(peer).pool_slot != 0 &&
                !peer.route.local_peer->has_pool_version(peer.pool_version)) {
-      // Only a member that has been excluded gets here: the rest stop before any moves on.
+      // The peer has reused its pool for a later generation. Only an excluded member can see this,
+      // because all others stop their operations before any member moves on.
       throw PeerError(PeerError::Kind::unreachable, peer.entry, "it has left this generation");
     }
   }

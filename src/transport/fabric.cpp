@@ -10,6 +10,7 @@
 namespace regroup::transport {
 namespace {
 
+/// This process's CPU affinity mask, without its trailing zero bytes.
 std::string usable_cores() {
   cpu_set_t set;
   if (::sched_getaffinity(0, sizeof set, &set) != 0) std::memset(&set, 0xff, sizeof set);
@@ -58,7 +59,8 @@ bool Fabric::is_remote(int entry) const {
 }
 
 bool Fabric::is_oversubscribed() const {
-  // The union of their processors, as members that are each bound to their own do not compete.
+  // Count the union of the members' processors: members that are bound to different processors do
+  // not compete.
   std::bitset<CPU_SETSIZE> cores;
   std::size_t members = 0;
   const std::string_view prefix = Address::prefix_of(address_);
@@ -106,7 +108,7 @@ Fabric::Route Fabric::route(int entry) {
 void Fabric::warm_up(const Contact& contact) {
   const auto address = Address::parse(contact.address);
   if (!address || contact.member == MemberId::none || contact.address == address_) return;
-  // Shared memory opens in microseconds.
+  // A local peer needs no warm-up, since its shared memory opens in microseconds.
   if (network_ && !is_local(*address)) network_->warm_up(contact.member, address->ucx);
 }
 

@@ -15,17 +15,18 @@
 
 namespace regroup::transport {
 
-/// A member's connections, which last from one generation to the next. One thread at a time.
+/// A member's transports, and its connections to other members over them, which last from one
+/// generation to the next. An `entry` is a roster index. One thread at a time.
 class Fabric {
  public:
   struct Settings {
     std::uint64_t job = 0;
     std::string machine;
-    bool share_memory = true;                 ///< With the members on `machine`.
-    std::optional<NetworkInterface> network;  ///< By which other machines reach this one.
+    bool share_memory = true;                 ///< Use shared memory within `machine`.
+    std::optional<NetworkInterface> network;  ///< The interface for other machines.
   };
 
-  /// One of the two is set.
+  /// The way to a peer. Exactly one of the two is set.
   struct Route {
     LocalPeer* local_peer = nullptr;
     Network::Link* link = nullptr;
@@ -40,10 +41,10 @@ class Fabric {
   int self() const noexcept { return self_; }
   MemberId member(int entry) const { return roster_.at(entry).member; }
 
-  /// Equal for two entries if they share memory. Valid until install().
+  /// A key that is equal for two entries if they share memory. Valid until install().
   std::string_view machine(int entry) const;
 
-  /// Whether route() would give a link. It makes no connection.
+  /// Whether route() would give a network link. It makes no connection.
   bool is_remote(int entry) const;
 
   /// Whether this machine's members outnumber the processors that they may use.
@@ -52,17 +53,19 @@ class Fabric {
   ControlBlock& control_block() noexcept { return control_block_; }
   SlotPool& pool() noexcept { return pool_; }
 
-  /// Null unless the settings call for one.
+  /// Null if the member uses only shared memory.
   Network* network() const noexcept { return network_.get(); }
 
-  /// Every channel must be gone.
+  /// Moves to a new generation, in which this member is entry `self`. Every Channel of the old
+  /// generation must have been destroyed.
   void install(Generation generation, std::vector<Contact> roster, int self);
 
-  /// The way to a roster entry, valid until install(). Throws PeerError if it cannot be reached,
-  /// and std::runtime_error if this process lacks the means.
+  /// The way to a roster entry, valid until install(). Throws PeerError if the peer cannot be
+  /// reached, and std::runtime_error if it needs UCX and one of the two has not started that.
   Route route(int entry);
 
-  /// Does nothing for a member that cannot be reached.
+  /// Starts to connect to `contact` over the network. Does nothing if it cannot be reached that
+  /// way.
   void warm_up(const Contact& contact);
 
  private:

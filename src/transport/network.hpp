@@ -16,7 +16,7 @@
 
 namespace regroup::transport {
 
-/// Goes before every message between machines.
+/// The header of every message between machines.
 struct Envelope {
   std::uint64_t job = 0;
   Generation generation = 0;
@@ -24,30 +24,31 @@ struct Envelope {
   std::int32_t sender = -1;  ///< A roster index; -1 in a message that only opens a connection.
   std::uint32_t membership = 0;
   std::uint32_t round = 0;
-  /// Unless negative, the message is no round but an objection to one, and `label` is that of the
-  /// member with this place in the channel.
+  /// Unless this is negative, the message is not a round but a Channel::MismatchNotice, and `label`
+  /// is the label of the member with this index in the channel.
   std::int32_t mismatched_member = -1;
   Label label{};
 };
 
-/// Can use a message while it still lies in the network's own buffer, which saves a copy.
+/// Is told of a message while the message still lies in the network's own buffer. If it uses and
+/// releases the message there and then, the network saves a copy.
 class Consumer {
  public:
-  /// A payload has arrived from the member with this place in the channel.
+  /// A payload has arrived in the Inbox whose `member` this is. Called from Network::progress().
   virtual void read(int member) noexcept = 0;
 
  protected:
   ~Consumer() = default;
 };
 
-/// The rounds that one peer has sent on one channel, and that we have not consumed.
+/// The rounds that one peer has sent on one channel, and that this member has not consumed.
 struct Inbox {
   struct Message {
     bool present = false;
     Envelope envelope;
     const std::byte* payload = nullptr;  ///< Not aligned.
     std::size_t bytes = 0;
-    std::vector<std::byte> buffer;  ///< Holds the payload, unless the consumer has it on loan.
+    std::vector<std::byte> buffer;  ///< Holds the payload, except during Consumer::read().
   };
 
   Message& operator[](std::uint32_t round) noexcept { return slots[round % inbox_rounds]; }
@@ -55,10 +56,11 @@ struct Inbox {
   std::array<Message, inbox_rounds> slots;
   std::optional<Envelope> mismatch_notice;
   Consumer* consumer = nullptr;
-  int member = 0;  ///< The peer's place in the channel.
+  int member = 0;  ///< The peer's index in the channel, for Consumer::read().
 };
 
-/// The sends of one channel that could not leave at once. They share it, as they may outlive it.
+/// Counts the sends of one channel that could not leave at once, by round. Each of those sends
+/// holds a reference, because it may outlive the channel.
 struct Backlog {
   int& of(std::uint32_t round) noexcept { return sends[round % window]; }
 
@@ -66,12 +68,13 @@ struct Backlog {
   bool failed = false;
 };
 
-/// Messages between machines. One thread at a time.
+/// Sends messages between machines. UCX is the only implementation. No call waits for a peer. One
+/// thread at a time.
 class Network {
  public:
   /// A connection to one member.
   struct Link {
-    std::string failure;  ///< Empty while it works.
+    std::string failure;  ///< What went wrong. Empty while the link works.
     int sends_under_way = 0;
   };
 
@@ -85,48 +88,51 @@ class Network {
 
   virtual ~Network() = default;
 
-  /// Bytes for a peer's connect().
+  /// The bytes that a peer passes to connect() to reach this member.
   virtual std::string address() const = 0;
 
-  /// Drops earlier generations' messages, now and from now on. Closes links that have failed, and
-  /// those with sends under way to former members: `members` is sorted. No Link or Inbox may be in
-  /// use.
+  /// Starts a generation whose `members`, sorted, are given. Drops messages of earlier generations,
+  /// now and from now on. Closes the links that have failed, and those that still have sends under
+  /// way to former members. No Link or Inbox may be in use.
   virtual void begin(Generation generation, std::span<const MemberId> members) = 0;
 
-  /// The link to `member`, valid until begin(). Never waits: what goes wrong shows in the link.
+  /// The link to `member`, valid until begin(). If connecting fails, Link::failure says so later.
   virtual Link& connect(MemberId member, std::string_view address) = 0;
 
-  /// Makes the first contact with `member`, which is slow, ahead of need.
+  /// Sets the connection to `member` up before it is needed, since that is slow.
   virtual void warm_up(MemberId member, std::string_view address) = 0;
 
-  /// `payload` must stay as it is for as long as `backlog` lives.
+  /// Sends without a copy, so `payload` must stay unchanged for as long as `backlog` lives.
   virtual void send(Link& link, const Envelope& envelope, std::span<const std::byte> payload,
                     const std::shared_ptr<Backlog>& backlog) = 0;
 
-  /// Reads the payloads only during the call: what cannot leave at once is copied.
+  /// Sends each descriptor's payload to its link. The payloads are read only during the call:
+  /// whatever cannot leave at once is copied.
   virtual void hand_over(const Envelope& envelope, std::span<const SendDescriptor> descriptors,
                          const std::shared_ptr<Backlog>& backlog) = 0;
 
-  /// Valid until begin(). It may already hold messages.
+  /// The inbox of a channel and a sender in this generation, which may already hold messages. Valid
+  /// until begin().
   virtual Inbox& inbox(const ChannelKey& key, int sender) = 0;
   virtual void release(Inbox::Message& message) = 0;
 
   /// Sends and receives what it can, and calls consumers. Returns whether anything happened.
   virtual bool progress() = 0;
 
-  /// Call it at least once a second while something is awaited. It makes a connection anew whose
-  /// set-up has stalled. Returns the members whose links have failed since the last call, and may
-  /// have taken messages of this generation with them.
+  /// Returns the members whose links have failed since the last call, and so may have lost messages
+  /// of this generation, each with the failure. It also reconnects any link whose set-up has
+  /// stalled, so call it at least once a second while waiting for a peer.
   virtual std::vector<std::pair<MemberId, std::string>> check_links() = 0;
 
-  /// Returns true if progress() has nothing to do until event_fd() is readable.
+  /// Prepares for a sleep. If it returns true, progress() has nothing to do until event_fd() is
+  /// readable.
   virtual bool arm() = 0;
   virtual int event_fd() const = 0;
 
-  /// Messages that were of another job or an earlier generation, or malformed.
+  /// How many messages were malformed, or of another job or an earlier generation.
   virtual std::uint64_t dropped() const = 0;
 
-  /// Of payload, since the start.
+  /// How many bytes of payload have been sent in all.
   virtual std::uint64_t sent_bytes() const = 0;
 };
 

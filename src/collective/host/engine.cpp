@@ -15,24 +15,27 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Fruitless passes before a waiter starts to yield, and before it sleeps.
+/// A waiting thread counts its passes over the queues in which nothing moved. It spins for the
+/// first `spins`, yields the processor until `passes`, and then sleeps.
 struct SpinBudget {
   int spins;
   int passes;
 };
 
-// A pass over shared memory takes some tens of nanoseconds. One over the network is a system call,
-// so a yield adds little to it, and saves much if the kernel has put the peer on the same core.
+// A pass over shared memory takes some tens of nanoseconds. A pass over the network is a system
+// call, so a yield adds little to it, and saves much if the kernel has put the peer on the same
+// core.
 constexpr SpinBudget oversubscribed_budget{0, 50};
 constexpr SpinBudget shared_memory_budget{2000, 2050};
 constexpr SpinBudget network_budget{10, 210};
 
 constexpr unsigned passes_between_clock_reads = 4096;
 
-/// A peer that has other members in a group may not know that it should ring us.
+/// A peer that has declared a group with other members may not know that it should ring this
+/// member's doorbell. So a thread with unfinished tasks wakes at least this often, to look.
 constexpr Duration longest_sleep = 1s;
 
-/// How soon the background thread takes the network over once the waiters have gone.
+/// How soon the background thread takes over the polling of the network after the last wait.
 constexpr Duration background_delay = 5ms;
 
 void relax() {
@@ -67,7 +70,8 @@ Engine::Engine(FaultLatch& latch, CommContext::Settings settings)
           .machine = settings_.machine.empty() ? machine_id() : settings_.machine,
           .share_memory = settings_.transport != Transport::ucx,
           .network = settings_.network})) {
-  // Peers need our answer to connect, even while the application computes.
+  // A peer's connection is only set up once this member has polled the network, and that must
+  // happen even while the application computes. Without a network, the thread starts on first need.
   if (fabric_->network() != nullptr) {
     background_ = start_thread("regroup-comm", [this] { run_in_background(); });
   }
@@ -135,6 +139,7 @@ std::vector<MemberId> Engine::awaited(Duration min_wait) const {
 }
 
 void Engine::admit(std::string_view group, std::string_view operation) {
+  // Writers hold the lock, so the count needs no atomic increment.
   admitted_.store(admitted_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   try {
     check(group, operation);
@@ -186,7 +191,7 @@ void Engine::start(std::span<Task> tasks, Completion& completion) {
 }
 
 void Engine::leave_running() {
-  advance_all();  // The first round need not wait for a thread to wake.
+  advance_all();  // Sends the first round now, without waiting for a thread to wake.
   wake_sleeping_thread();
   if (waiters_ == 0 && !active_.empty()) wake_background();
 }
@@ -242,6 +247,7 @@ void Engine::cancel(const Completion& completion, std::string_view group) {
         fmt::format("unfinished work on group {} was dropped", group));
 }
 
+/// One iteration of a waiting loop. Returns whether anything moved.
 bool Engine::progress() {
   const bool moved = advance_all();
   if (moved) wake_sleeping_thread();
@@ -251,7 +257,8 @@ bool Engine::progress() {
   return true;
 }
 
-/// Advances every stream once, and turns what goes wrong into a state of the latch.
+/// Advances every active queue once, and turns any error into a fault or an end on the latch.
+/// Returns whether anything moved.
 bool Engine::advance_all() {
   if (!active_.empty() && latch_.tripped()) {
     quiesce();
@@ -293,7 +300,8 @@ bool Engine::advance_all() {
   return true;
 }
 
-/// A new task's first message goes before the system call of a poll, though never twice running.
+/// Skips the poll right after start(), so that the new task's first message leaves before that
+/// system call. It never skips twice in a row, or a run of quick tasks would starve the network.
 bool Engine::poll_network() {
   skipped_poll_ = std::exchange(just_started_, false) && !skipped_poll_;
   return skipped_poll_ || fabric_->network()->progress();
@@ -315,6 +323,8 @@ Completion& Engine::retire(const Task& task, trace::FlightRecorder::Outcome outc
   return *task.completion;
 }
 
+/// Calls the failpoint for one paused task. The lock is released meanwhile, so that a hook which
+/// blocks, to simulate a hang, does not also block the recovery.
 void Engine::run_failpoint() {
   const PausedTask paused = std::move(paused_.back());
   paused_.pop_back();
@@ -323,11 +333,12 @@ void Engine::run_failpoint() {
     const Unlocked unlocked(lock_);
     settings_.midway(paused.group, paused.operation);
   }();
-  if (halts != halts_) return;  // The task has been failed, and the stream may be gone.
+  if (halts != halts_) return;  // The task has been failed, and its queue may be gone.
   paused.queue->resume();
   wake_sleeping_thread();
 }
 
+/// Blocks until a local peer, the network, the latch or a deadline may have made progress possible.
 void Engine::sleep() {
   if (sleeping_) {
     sleep_ended_.wait(lock_);
@@ -337,6 +348,7 @@ void Engine::sleep() {
   transport::Network* network = fabric_->network();
   const std::uint64_t halts = halts_;
   const std::optional<Duration> limit = check_deadlines();
+  // Peers ring only once they see this announcement, so look for work once more after making it.
   control_block.announce_sleep();
   if (halts == halts_ && !advance_all() && (network == nullptr || network->arm())) {
     const int event_fd = network != nullptr ? network->event_fd() : -1;
@@ -355,8 +367,9 @@ void Engine::wake_sleeping_thread() {
   if (sleeping_ && !std::exchange(doorbell_rung_, true)) fabric_->control_block().ring();
 }
 
-/// A reset may lose a message that has been sent, and only its sender may see that. A donor is free
-/// to go once it has given its state, so only links to ranks count.
+/// A connection reset can lose a message that was already sent, and perhaps only the sender sees
+/// the reset. So a failed link is a fault even if no task here awaits that peer. Links to members
+/// without a rank are exempt, since a donor may exit as soon as it has given its state.
 void Engine::check_links() {
   if (fabric_->network() == nullptr) return;
   for (auto& [member, failure] : fabric_->network()->check_links()) {
@@ -366,7 +379,8 @@ void Engine::check_links() {
   }
 }
 
-/// Returns how long to sleep at most.
+/// Raises a timeout if a task is overdue. Returns how long the caller may sleep: nothing for no
+/// limit.
 std::optional<Duration> Engine::check_deadlines() {
   if (!active_.empty()) check_links();
   if (active_.empty()) return std::nullopt;
@@ -392,19 +406,21 @@ void Engine::run_in_background() {
   for (std::uint64_t waits = 0; !closed_;) {
     const bool recently_waited = std::exchange(waits, waits_) != waits_;
     if (has_network && recently_waited && (waiters_ != 0 || idle())) {
-      // Sleeping on the network now would cost each of the waiters' messages a wake-up.
+      // The application is likely to wait again soon, and will then poll the network itself. If
+      // this thread slept on the network, each of those messages would cost a needless wake-up.
       background_needed_.wait_for(guard, background_delay);
     } else if (waiters_ != 0 || (idle() && !has_network)) {
       background_awaits_waiters_ = has_network;
       background_needed_.wait(guard);
     } else {
-      // It never spins: the application is computing, perhaps on this core.
+      // This thread never spins, because the application is computing, perhaps on this core.
       if (!progress()) sleep();
       lock_.yield();
     }
   }
 }
 
+/// Trips the latch with a fault that blames roster entry `entry`, and fails every task.
 void Engine::raise(Cause cause, int entry, std::string evidence) {
   const Fault fault{.cause = cause,
                     .generation = fabric_->generation(),
@@ -420,8 +436,8 @@ void Engine::end(Terminated::Reason reason, const std::string& message) {
   quiesce();
 }
 
-/// `fallback` serves if the latch holds no fault, as when it is already open for a later
-/// generation.
+/// Fails every task, and refuses new ones until install(). They throw the latch's fault, or
+/// `fallback` if the latch holds none, as when it has already been opened for a later generation.
 void Engine::halt(const Fault& fallback) {
   if (!halted_) {
     halted_ = std::make_shared<const Fault>(latch_.fault().value_or(fallback));
@@ -446,6 +462,8 @@ void Engine::fail_tasks() {
   wake_sleeping_thread();
 }
 
+/// Throws Terminated if the member has ended, otherwise StepAborted with `fault`. A null `fault`
+/// means that the engine has closed, which is a UsageError.
 void Engine::throw_failure(const Fault* fault, std::string_view group,
                            std::string_view operation) const {
   if (!closed_) {

@@ -18,14 +18,19 @@
 
 namespace regroup::collective {
 
-/// Marks the index of a group's shadow, which carries the host's part of its device operations.
+/// Set in the group index of a side channel: a host group that has the ranks of a group on the
+/// device, and carries NCCL's ids and the MismatchChecker's signatures for it. Operations of a side
+/// channel have no failpoint, and are not put in the flight ring.
 inline constexpr int side_channel_bit = 1 << 30;
 
-/// Drives a member's tasks. Any thread that waits for one advances them all; while none waits, a
-/// background thread does. Buffers are touched only under the lock, so a task that has been failed
-/// under it is at rest.
+/// The progress engine of a member's host operations. It owns the transports and the task queues,
+/// enforces the deadlines, and decides whether an operation of either back end may start.
 ///
-/// Every function but lock() needs the lock, and those that block let go of it meanwhile.
+/// Any thread that waits for a task advances all tasks. While no thread waits, the background
+/// thread "regroup-comm" does. Callers' buffers are touched only under the lock, so once a task has
+/// been failed under the lock, its buffers are free.
+///
+/// Every function needs the lock unless it says otherwise. Those that block release it meanwhile.
 class Engine {
  public:
   /// Throws std::runtime_error if a transport cannot start.
@@ -33,13 +38,15 @@ class Engine {
 
   [[nodiscard]] std::unique_lock<FairMutex> lock() { return std::unique_lock(lock_); }
 
-  /// The result may not own the lock.
+  /// Gives up after `timeout`, so the result may not own the lock.
   [[nodiscard]] std::unique_lock<FairMutex> try_lock(Duration timeout) { return {lock_, timeout}; }
 
-  /// Fails what is under way, and lets go of the latch and the transports. Of the functions below,
-  /// only those that take an Completion, check() and admit() may then be called.
+  /// Fails the tasks under way, stops the background thread, and releases the latch and the
+  /// transports. It takes the lock itself. Afterwards, only wait(), done(), cancel(), check() and
+  /// admit() may be called.
   void close();
 
+  // CommContext documents the functions of the same names.
   void install(const Roster& roster);
   void quiesce();
   void warm_up(const std::vector<Roster::Entry>& peers);
@@ -57,29 +64,33 @@ class Engine {
 
   /// Throws unless the calling thread may start an operation now.
   void check(std::string_view group, std::string_view operation) const;
-  /// The same, when it is about to.
+  /// check() for an operation that is about to start, which is also counted in admitted().
   void admit(std::string_view group, std::string_view operation);
 
-  /// Valid until install(). Null if there is none yet.
+  /// The queue of a channel, or null until open() has made it. Queues are valid until install().
   TaskQueue* find(const transport::ChannelKey& key);
   TaskQueue& open(TaskQueue::Spec&& spec);
   bool has_used(int group) const;
 
-  /// Queues tasks that know their stream. Follow with wait() or leave_running(), under one lock.
+  /// Queues `tasks`, whose `queue` must be set. Follow it with wait() or leave_running(), without
+  /// releasing the lock in between.
   void start(std::span<Task> tasks, Completion& completion);
+  /// Advances the tasks once, and leaves the rest to the waiting threads or the background thread.
   void leave_running();
 
-  /// Throws if the tasks failed.
+  /// Advances all tasks until those of `completion` have ended. Throws if they failed.
   void wait(const Completion& completion, std::string_view group);
   bool done(const Completion& completion);
 
-  /// Tasks cannot stop alone, since peers may have seen half of them: this ends the generation.
+  /// If the tasks of `completion` are unfinished, raises a fault, which ends the generation. They
+  /// cannot be stopped by themselves, because peers may have received half of their messages.
   void cancel(const Completion& completion, std::string_view group);
 
   /// How many operations have been called. It needs no lock.
   std::uint64_t admitted() const noexcept { return admitted_; }
 
  private:
+  /// A task that has reached the failpoint, and waits for run_failpoint() to call the hook.
   struct PausedTask {
     TaskQueue* queue;
     std::string group;
@@ -106,6 +117,8 @@ class Engine {
   [[noreturn]] void throw_failure(const Fault* fault, std::string_view group,
                                   std::string_view operation) const;
 
+  /// Guards every member that is neither const nor atomic, and also the queues, the transports and
+  /// the ranks of every group.
   FairMutex lock_;
   FaultLatch& latch_;
   const CommContext::Settings settings_;
@@ -113,28 +126,31 @@ class Engine {
   int world_ = 0;
   bool installed_ = false;
   bool closed_ = false;
-  std::shared_ptr<const Fault> halted_;  // Outlasts the latch's fault, until install().
+  /// The fault that has stopped this generation. It stays until install(), although the recovery
+  /// opens the latch before that, so that no operation starts on the old channels in between.
+  std::shared_ptr<const Fault> halted_;
+  /// The threads that may not start operations, each with the reason that it gave to forbid().
   std::vector<std::pair<std::thread::id, const char*>> forbidden_;
   std::atomic<Clock::time_point> extended_deadline_{};
   std::atomic<std::uint64_t> admitted_ = 0;
 
   std::map<transport::ChannelKey, TaskQueue> queues_;
-  std::vector<TaskQueue*> active_;  // Those with tasks.
-  std::vector<PausedTask> paused_;  // Those that have paused for the hook.
+  std::vector<TaskQueue*> active_;  // The queues that have tasks.
+  std::vector<PausedTask> paused_;  // Tasks at the failpoint.
   StallTracker stalls_{queues_, active_};
-  std::uint64_t halts_ = 0;
+  std::uint64_t halts_ = 0;  // Counts fail_tasks(), to detect a halt across an unlock.
   unsigned passes_ = 0;
-  bool just_started_ = false;
+  bool just_started_ = false;  // These two are for poll_network().
   bool skipped_poll_ = false;
 
-  // One thread sleeps on the doorbell, and the others until it wakes.
+  // Only one thread at a time sleeps on the doorbell. Other idle threads wait for `sleep_ended_`.
   bool sleeping_ = false;
   bool doorbell_rung_ = false;
   std::condition_variable_any sleep_ended_;
 
-  int waiters_ = 0;
-  std::uint64_t waits_ = 0;
-  bool background_awaits_waiters_ = false;
+  int waiters_ = 0;                         // Threads that are inside wait().
+  std::uint64_t waits_ = 0;                 // Counts the calls of wait() that had to wait.
+  bool background_awaits_waiters_ = false;  // The last waiter to leave must notify.
   std::condition_variable_any background_needed_;
   std::thread background_;
 };

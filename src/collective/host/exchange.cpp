@@ -36,7 +36,7 @@ void Exchange::cut(SlotLayout layout, std::size_t longest,
     slices = legs_.size() - std::count(counts.begin(), counts.end(), 0);
   }
   chunk_bytes_ = std::min(channel_.chunk_bytes(slices), longest);
-  // Even with nothing to give, members take one round, to meet and compare signatures.
+  // Even an empty exchange takes one round, in which members meet and compare their signatures.
   rounds_ = longest == chunk_bytes_ ? 1 : chunks_in(longest, chunk_bytes_);
   place_slices(slices, counts);
 }

@@ -14,6 +14,7 @@ namespace regroup::collective {
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
+/// How many chunks of size `chunk` it takes to hold `bytes`.
 inline std::uint64_t chunks_in(std::size_t bytes, std::size_t chunk) {
   return (bytes + chunk - 1) / chunk;
 }
@@ -26,7 +27,7 @@ inline Bytes bytes_of(Buffer buffer) {
   return {static_cast<std::byte*>(buffer.data()), buffer.bytes()};
 }
 
-/// Empty before the first piece and after the last.
+/// Chunk `number` of `whole`. It is empty before the first chunk and after the last.
 template <class Byte>
 std::span<Byte> chunk_of(std::span<Byte> whole, std::int64_t number, std::size_t chunk) {
   if (number < 0) return {};
@@ -34,64 +35,71 @@ std::span<Byte> chunk_of(std::span<Byte> whole, std::int64_t number, std::size_t
   return whole.subspan(start, std::min(chunk, whole.size() - start));
 }
 
-/// The one pattern that all operations are made of: each member gives each other some bytes, cut
-/// into pieces of one size, a piece a round. A receiver copies what it gets, or reduces it.
-/// One thread at a time.
+/// The communication pattern that the direct algorithms are made of: each member sends some bytes
+/// to each other member, cut into chunks of one size, one chunk a round. A receiver either copies
+/// the chunks that it gets, or reduces them.
+///
+/// To plan an exchange, call reset(), fill in the legs, and call cut(). One thread at a time.
 class Exchange {
  public:
-  /// What passes between this member and one other; for itself, a local copy or its own term.
+  /// What this member sends to one other member, and where it puts what that member sends. Its own
+  /// leg is a local copy or, in a reduction, its own term and the result.
   struct Leg {
     ConstBytes out;
     Bytes in;
   };
 
-  /// How senders lay out their slots. All members of a channel choose the same.
+  /// How senders lay out their shared-memory slots. All members of a channel choose the same.
   enum class SlotLayout : std::uint8_t {
-    shared,        ///< A sender gives the same bytes to everyone to whom it gives any.
+    shared,        ///< One copy, because all receivers of a sender get the same bytes.
     per_receiver,  ///< A slice for each receiver.
   };
 
-  /// Between which members on different machines a round sends a message.
+  /// Which members on other machines this member exchanges a message with in a round.
   enum class Fanout : std::uint8_t {
-    all,     ///< All.
-    needed,  ///< Those that have a piece to pass.
-    hub,     ///< This one and the hub.
+    all,     ///< All of them, even if the message is empty.
+    needed,  ///< Those that it has a chunk for, or expects a chunk from.
+    hub,     ///< Only the member given to set_hub().
   };
 
   explicit Exchange(transport::Channel& channel);
 
-  /// Starts over, with empty legs and no rounds.
+  /// Starts a new plan, with no rounds. Returns an empty leg for each member, to be filled in.
   std::span<Leg> reset() noexcept;
 
-  /// Makes each round combine all members' pieces, in their order, into this member's own `in`.
+  /// Makes each round combine the chunks of all members, in rank order, into this member's own
+  /// `in`.
   void reduce(DataType type, ReduceOp op) noexcept;
 
-  /// Call once the legs are filled. `longest` is the longest leg on any member. If `counts` is
-  /// given, the members for which it is 0 get nothing from anyone, and need no slice.
+  /// Chooses the chunk size and the number of rounds. `longest` is the longest leg on any member,
+  /// so that all choose alike. If `counts` is given, a member whose count is 0 receives nothing
+  /// from anyone, and needs no slice in a slot.
   void cut(SlotLayout layout, std::size_t longest,
            std::span<const std::size_t> counts = {}) noexcept;
 
-  /// Like cut() for the common layout, into the same pieces as `other`.
+  /// Like cut() for the shared layout, with the same chunk size and rounds as `other`.
   void cut_like(const Exchange& other) noexcept;
 
-  /// After cut(): makes it `extra` rounds longer, in which this member's pieces come and go late.
+  /// For a pipeline; call it after cut(). This member receives its first chunk in round `in` and
+  /// sends its first in round `out`, and the exchange lasts `extra` more rounds.
   void delay(std::uint64_t in, std::uint64_t out, std::uint64_t extra) noexcept;
 
   void set_hub(int member) noexcept { hub_ = member; }
 
   std::uint64_t rounds() const noexcept { return rounds_; }
 
-  /// The channel must be writable.
+  /// Posts this member's chunks of `round`. The channel must be writable.
   void send(std::uint64_t round, const transport::Label& label, Fanout fanout);
 
-  /// Tells the channel whom not to wait for, in what must be its next round to consume.
+  /// Tells the channel which members will send nothing in `round`, which must be the next round
+  /// that the channel consumes.
   void expect(std::uint64_t round, Fanout fanout) noexcept;
 
-  /// Uses a round that has arrived. The caller consumes it.
+  /// Copies or reduces the chunks of a round that has arrived. The caller then consumes the round.
   void receive(std::uint64_t round);
 
-  /// Uses and consumes only the piece of a `member` on another machine, if it can do without the
-  /// others'.
+  /// Copies and consumes only the chunk from `member`, which is on another machine, before the rest
+  /// of the round has arrived. Does nothing in a reduction, which needs all chunks at once.
   void receive(std::uint64_t round, int member);
 
  private:

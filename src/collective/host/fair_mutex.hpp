@@ -7,8 +7,9 @@
 
 namespace regroup::collective {
 
-/// A mutex that a polling thread can hold for long. With a plain one, it would take the lock back
-/// before a thread that it had just woken could.
+/// A mutex that a polling thread can hold for a long time and still share, by calling yield(). If
+/// that thread merely unlocked and locked a plain mutex, it would get the mutex back before a
+/// waiting thread had woken up.
 class FairMutex {
  public:
   void lock() {
@@ -30,7 +31,8 @@ class FairMutex {
 
   void unlock() { mutex_.unlock(); }
 
-  /// Lets one waiting thread go first, if there is one. The caller holds the lock.
+  /// If any thread is waiting for the mutex, lets one have it first. The caller holds the mutex,
+  /// and holds it again on return.
   void yield() {
     if (queued_.load(std::memory_order_relaxed) == 0) return;
     const unsigned turn = turns_.load(std::memory_order_relaxed);
@@ -50,11 +52,11 @@ class FairMutex {
 #endif
 
   std::timed_mutex mutex_;
-  std::atomic<int> queued_ = 0;
-  std::atomic<unsigned> turns_ = 0;
+  std::atomic<int> queued_ = 0;      // Threads that are waiting for the mutex.
+  std::atomic<unsigned> turns_ = 0;  // How often a waiting thread has got it.
 };
 
-/// The inverse of a lock guard.
+/// The inverse of a lock guard: releases a held mutex, and takes it again at the end of the scope.
 class Unlocked {
  public:
   explicit Unlocked(FairMutex& lock) : lock_(lock) { lock_.unlock(); }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t first_offset = transport::Channel::payload_offset(transport::max_piece_bytes);
 
-/// Turns sums into averages, as kernels::reduce() would have.
+/// Turns sums into averages, with the same rounding as kernels::reduce().
 template <class T>
 struct Divide {
   template <ReduceOp>
@@ -101,8 +101,8 @@ void RingGather::list_sources(const Operation& operation, std::size_t element) {
 
 std::size_t RingGather::rail_at() const noexcept { return first_offset + chunk_bytes_; }
 
-/// A source's piece p is in its own slot of round p, and in that of its agent d machines on in
-/// round p + 1 + d.
+/// Chunk c of a source is in the source's own slot in round c. It is in the slot of the node leader
+/// d machines further on in round c + 1 + d, and is copied to that machine's outputs a turn later.
 void RingGather::work(std::int64_t turn, std::byte* slot) {
   if (const ConstBytes own = chunk_of(input_, turn, chunk_bytes_); !own.empty()) {
     std::memcpy(slot + first_offset, own.data(), own.size());
@@ -111,8 +111,9 @@ void RingGather::work(std::int64_t turn, std::byte* slot) {
   collect(turn);
 }
 
-/// The pieces of this machine's sources come first, and then those from the previous machine as
-/// they came. All but the last, which have been round the ring, go to the next.
+/// A node leader's part of a turn. Its slot gets the chunks of this machine's sources, followed by
+/// the chunks from the previous machine in the order in which they came. It sends them to the next
+/// machine, except for the last ones, which have been all the way around the ring.
 void RingGather::forward(std::int64_t turn, std::byte* slot) {
   std::size_t own = 0;
   std::size_t all = 0;
@@ -132,6 +133,7 @@ void RingGather::forward(std::int64_t turn, std::byte* slot) {
   send(node_leader(next_, rail_), slot, onward);
 }
 
+/// Copies the chunks that this machine's node leaders posted in the previous round to the output.
 void RingGather::collect(std::int64_t turn) {
   std::ranges::fill(offsets_, rail_at());
   for (const Source& source : sources_) {
@@ -154,7 +156,9 @@ ChainReduce::ChainReduce(transport::Channel& channel, const Topology& topology)
 }
 
 std::uint64_t ChainReduce::plan(const Operation& operation, DataType type) {
-  // Integers combine in any order. A 16-bit partial result would have to be rounded.
+  // The result must have the bits of a reduction in rank order. Integers give those in any order,
+  // but floats only if each machine's ranks are consecutive. 16-bit floats never do, because the
+  // partial results would be rounded.
   const bool is_float = type == DataType::float32 || type == DataType::float64;
   if (type == DataType::float16 || type == DataType::bfloat16) return 0;
   if (is_float && !topology_.contiguous) return 0;
@@ -176,7 +180,8 @@ std::uint64_t ChainReduce::plan(const Operation& operation, DataType type) {
   return chunks_in(input_.size(), rails_ * chunk_bytes_) + std::uint64_t{2} * last_ + 1;
 }
 
-/// Where the last block ends that a member of that machine, or of an earlier one, gets.
+/// The end of the last block of the result that any member of `machine`, or of an earlier machine,
+/// receives. Nothing beyond it has to travel back that far.
 std::size_t ChainReduce::wanted_up_to(int machine) const noexcept {
   if (!scatters_) return input_.size();
   std::size_t end = 0;
@@ -199,9 +204,9 @@ std::size_t ChainReduce::terms_at(int rail) const noexcept {
   return first_offset + rail * chunk_bytes_;
 }
 
-/// Each step along the chain takes a turn, so machine m starts on a chunk m turns after the first.
+/// Each hop along the chain takes a turn, so machine m starts on a stripe m turns after machine 0.
 void ChainReduce::work(std::int64_t turn, std::byte* slot) {
-  const std::int64_t finished = turn - last_ - 1;  // What the last machine completes in this turn.
+  const std::int64_t finished = turn - last_ - 1;  // The stripe that the last machine completes.
   stage_terms(turn - machine_, slot);
   if (rail_ < rails_) add_terms(turn - machine_ - 1, slot);
   const std::int64_t returning = finished - (last_ - machine_);
@@ -212,7 +217,7 @@ void ChainReduce::work(std::int64_t turn, std::byte* slot) {
 void ChainReduce::stage_terms(std::int64_t stripe, std::byte* slot) {
   for (int rail = 0; rail < rails_; ++rail) {
     const Range range = chunk(stripe, rail);
-    // The agent reads its own term where it lies.
+    // A node leader reads its own term straight from its input.
     if (range.size() == 0 || rail == rail_) continue;
     std::memcpy(slot + terms_at(rail), input_.data() + range.begin, range.size());
   }
@@ -247,7 +252,8 @@ void ChainReduce::return_results(std::int64_t stripe, std::byte* slot) {
     send(node_leader(machine_ - 1, rail_), slot + result_at(), range.within(to_previous_).size());
 }
 
-/// Copies results from the machine's agents. The output holds the range `wanted`.
+/// Copies a stripe of the result from this machine's node leaders. The output holds the range
+/// `wanted` of the result.
 void ChainReduce::collect(std::int64_t stripe, Range wanted) {
   for (int rail = 0; rail < rails_; ++rail) {
     const Range range = chunk(stripe, rail);

@@ -13,14 +13,16 @@ namespace {
 using SlotLayout = Exchange::SlotLayout;
 using Fanout = Exchange::Fanout;
 
-/// The middle of a star, which hears the first round of every operation from every member.
+/// The centre of a star. In a group with one member a machine, it receives the first round of every
+/// operation from every member, whichever algorithm they have chosen.
 constexpr int hub = 0;
 
 /// Walks a buffer's blocks in rank order.
 template <class Byte>
 class Blocks {
  public:
-  /// With no `counts`, each block has `even_bytes`, as far as the buffer goes.
+  /// Block i has counts[i] elements of `element` bytes. Without `counts`, each block has
+  /// `even_bytes`, as far as the buffer goes.
   Blocks(std::span<Byte> whole, std::size_t even_bytes, Counts counts = {}, std::size_t element = 1)
       : rest_(whole), even_bytes_(even_bytes), counts_(counts), element_(element) {}
 
@@ -43,15 +45,15 @@ class Blocks {
   std::size_t longest_ = 0;
 };
 
-/// Whether giving everything to everyone beats a reduce-scatter and an all-gather, which move fewer
-/// bytes but take twice the rounds.
+/// Whether an all_reduce in which every member sends its whole input to every other beats a
+/// reduce-scatter and an all-gather, which move fewer bytes but take twice the rounds.
 bool one_shot_is_faster(std::size_t bytes, int size, bool all_local) {
   const std::size_t bytes_worth_a_round = all_local ? 16 << 10 : 64 << 10;
   return bytes * (size - 2) <= bytes_worth_a_round;
 }
 
-/// Over the network a small message costs nearly the same whatever it holds, and a star takes
-/// 2 (size - 1) of them in place of size (size - 1). But all its bytes pass through one member.
+/// Over the network a small message costs nearly the same whatever it holds, and a star takes 2
+/// (size - 1) messages in place of size (size - 1). But all of a star's bytes pass through the hub.
 bool star_is_faster(std::size_t bytes, int size) {
   return size >= 4 && bytes * (size - 2) <= 128 << 10;
 }
@@ -107,7 +109,9 @@ void Schedule::plan_exchanges() {
   if (reduces(operation.kind)) exchanges_[0].reduce(signature_.type, operation.op);
 }
 
-/// One round, which the hub publishes last: it holds the result, and shows that all have agreed.
+/// Plans a small all_reduce or a barrier as a star, if that is faster. A star is one round, which
+/// the hub posts only after it has received all the others: its message holds the result, and shows
+/// that the signatures matched.
 bool Schedule::plan_star() {
   const Kind kind = operation_->kind;
   if (!one_per_machine_ || !has_matched_once_ ||
@@ -125,6 +129,7 @@ bool Schedule::plan_star() {
   return true;
 }
 
+/// The hub's part of a star: once all terms have arrived, reduces them and sends the result.
 bool Schedule::serve_star() {
   if (!channel_.arrived() || !channel_.writable()) return false;
   compare_signatures();
@@ -135,8 +140,9 @@ bool Schedule::serve_star() {
   return true;
 }
 
-/// A broadcast whose pieces are passed on, so that the root does not send each to everyone: along a
-/// chain if there are enough to keep all members busy, else down a binary tree.
+/// Plans a large broadcast in which members forward the chunks, so that the root does not send each
+/// to everyone. They travel along a chain if there are enough chunks to keep all members busy, and
+/// otherwise down a binary tree.
 bool Schedule::plan_forwarded_broadcast() {
   if (!one_per_machine_ || operation_->kind != Kind::broadcast) return false;
   const std::size_t chunks = output_.size() / channel_.chunk_bytes(1);
@@ -157,7 +163,8 @@ bool Schedule::plan_forwarded_broadcast() {
     legs[member(child)].out = output_;
   }
   exchanges_[0].cut(SlotLayout::shared, output_.size());
-  // Whoever may publish a round has consumed the one that is a window earlier.
+  // A member that may post round r has consumed round r - window, so it can forward a chunk
+  // `window` rounds after the chunk was sent to it.
   constexpr std::uint64_t lag = transport::window;
   exchanges_[0].delay(own != 0 ? lag * (depth(own) - 1) : 0, lag * depth(own),
                       lag * (depth(size_ - 1) - 1));
@@ -175,7 +182,7 @@ bool Schedule::plan_hierarchical() {
   return hierarchical_ != nullptr;
 }
 
-/// Takes the next turn, which ends one round and begins another.
+/// Takes the algorithm's next turn if it can. A turn consumes one round and posts the next.
 bool Schedule::advance_hierarchical() {
   const std::uint64_t turn = sent_[0];
   if (turn > 0 && (done() || !channel_.arrived())) return false;
@@ -260,6 +267,9 @@ void Schedule::plan_all_to_all() {
   exchanges_[0].cut(SlotLayout::per_receiver, block);
 }
 
+/// The first exchange of an uneven all_to_all, in which members send each other their counts. Each
+/// message is hashed once by its sender and once by its receiver, with opposite signs. So the sum
+/// of all balances tells every member whether any pair disagrees, even a pair that it is not in.
 void Schedule::plan_splits() {
   const Counts sends = operation_->input_counts;
   const Counts expects = operation_->output_counts;
@@ -308,15 +318,16 @@ void Schedule::plan_uneven_all_to_all() {
   rounds_[1] = exchanges_[1].rounds();
 }
 
-/// Which exchange the next round is of. The first stays a window ahead, so that a round of the
-/// second never has to wait for the one that it feeds on.
+/// Which of the two exchanges the round at `cursor` belongs to. The first exchange stays a window
+/// ahead, so that a round of the second never has to wait for the round whose result it sends.
 int Schedule::next(const Cursor& cursor) const noexcept {
   const bool far_ahead = cursor[1] < rounds_[1] && cursor[0] >= cursor[1] + transport::window;
   return cursor[0] == rounds_[0] || far_ahead ? 1 : 0;
 }
 
-/// The first round is full, so that all compare signatures, unless the hub of a star does it for
-/// them. In a wide group a Tree has, so members that deal only with a root need hear no other.
+/// An operation's first round goes to all members, so that all compare signatures, and so does
+/// every full_round_period-th. There are two exceptions. In a star, the hub compares for everyone.
+/// In a hierarchical group the Tree has compared, so an operation with a root needs only the root.
 Fanout Schedule::fanout(const Cursor& cursor) const noexcept {
   if (is_star_ && self_ != hub) return Fanout::hub;
   if (total(cursor) % transport::full_round_period != 0) return Fanout::needed;
@@ -366,7 +377,7 @@ bool Schedule::receive() {
 void Schedule::receive_from(int member) {
   if (hierarchical_ != nullptr) return;
   while (receive()) continue;
-  // In the first round, the members have yet to be seen to agree.
+  // No output may be written until the first round has shown that the signatures match.
   if (received_[0] == 0 || total(received_) == total(sent_)) return;
   const int which = next(received_);
   exchanges_[which].receive(received_[which], member);
@@ -381,7 +392,8 @@ void Schedule::compare_signatures() {
   };
   for (int other = 0; other < size_; ++other) {
     if (!differs(other)) continue;
-    // Those that have begun a star send nothing to the others, who could wait for ever.
+    // A member that has begun a star sends only to the hub, so a member that chose another
+    // algorithm would wait for it for ever. Hence the hub tells everyone of the mismatch.
     for (int i = 1; self_ == hub && one_per_machine_ && has_matched_once_ && i < size_; ++i) {
       using MismatchNotice = transport::Channel::MismatchNotice;
       channel_.send_mismatch_notice(

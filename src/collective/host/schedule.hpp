@@ -12,37 +12,40 @@
 
 namespace regroup::collective {
 
-/// The algorithms. Runs one operation at a time on a channel, as one exchange or as two, of which
-/// the second feeds on the first, or on a Relay. Nothing blocks, and only an uneven all_to_all ever
-/// allocates. One thread at a time.
+/// Chooses the algorithm for each operation of a channel, and runs it round by round. An operation
+/// is one Exchange, or two of which the second uses the results of the first, or a
+/// HierarchicalAlgorithm. No call blocks, and only an uneven all_to_all allocates. One thread at a
+/// time.
 class Schedule {
  public:
-  /// A `wide` group has agreed on each operation through its Tree before it comes here.
+  /// `topology` is null unless the group is hierarchical. Such a group has already compared the
+  /// signatures of each operation on its Tree when the operation begins here.
   Schedule(transport::Channel& channel, const Topology* topology);
 
-  /// `task` has been validated, and stays valid until done().
+  /// Plans `operation`, which has been validated and must stay valid until done().
   void begin(const Operation& operation, const Signature& signature);
 
-  /// Each takes the next round if it can, and returns whether it did. They throw PeerError, and
-  /// Disagreement before any output is touched.
+  /// These post and consume the next round if they can, and return whether they did. They throw
+  /// PeerError, and they throw MismatchError before any output is touched.
   bool send();
   bool receive();
 
-  /// Uses what it can of a message that has just come from `member`. Throws as receive() does.
+  /// Uses a message from `member` while it is still in the network's buffer, if its round is ready.
+  /// Throws as receive() does.
   void receive_from(int member);
 
   bool has_sent() const noexcept { return sent_[0] != 0; }
   bool done() const noexcept;
 
  private:
-  /// Rounds taken of each exchange.
+  /// A number of rounds for each of the two exchanges.
   using Cursor = std::array<std::uint64_t, 2>;
 
-  /// What one member tells another before an uneven all_to_all.
+  /// The counts that one member sends another in the first exchange of an uneven all_to_all.
   struct Split {
-    std::uint64_t sends;
-    std::uint64_t expects;
-    std::uint64_t longest;  // Of all that the teller sends.
+    std::uint64_t sends;    // Elements that the sender has for the receiver.
+    std::uint64_t expects;  // Elements that the sender expects from the receiver.
+    std::uint64_t longest;  // The sender's longest block for any member.
     std::uint64_t balance;  // Sums to 0 over the members if every pair agrees.
   };
 
@@ -78,13 +81,15 @@ class Schedule {
   std::optional<RingGather> ring_;
   std::optional<ChainReduce> chain_;
   const bool is_hierarchical_;
-  const bool one_per_machine_;  // A few members, of which no two share memory.
+  const bool one_per_machine_;  // The group is small, and no two members share memory.
+  /// An earlier operation has shown that all members have the same member list, and so the same
+  /// hub.
   bool has_matched_once_ =
       false;  // All have been seen to agree on the members, and so on who is the hub.
-  std::vector<Split> splits_;  // Those for the others, then those from them.
+  std::vector<Split> splits_;  // One for each member, followed by one from each member.
 
   const Operation* operation_ = nullptr;
-  HierarchicalAlgorithm* hierarchical_ = nullptr;  // Runs in place of the exchanges.
+  HierarchicalAlgorithm* hierarchical_ = nullptr;  // If set, it replaces the exchanges.
   ConstBytes input_;
   Bytes output_;
   Signature signature_;

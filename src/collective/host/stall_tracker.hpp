@@ -1,6 +1,8 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <thread>
 
 #include "src/collective/host/task_queue.hpp"
 

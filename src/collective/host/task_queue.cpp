@@ -39,7 +39,8 @@ Task& TaskQueue::pop() noexcept {
   return *std::exchange(head_, head_->next);
 }
 
-/// pop() ends the running state, so the buffers of a task that has failed are left alone.
+/// The network calls this from inside UCX, which no exception may pass through. It does nothing
+/// unless a task is running, and pop() ends that state, so the buffers of a failed task are safe.
 void TaskQueue::read(int member) noexcept {
   if (state_ != State::running || is_in_tree_ || failure_) return;
   stalled_at_.reset();
@@ -113,8 +114,9 @@ TaskQueue::Status TaskQueue::advance_schedule() {
     if (!schedule_->has_sent()) return schedule_->send() ? Status::moved : Status::waiting;
     return channel_->flushed() ? Status::at_failpoint : Status::waiting;
   }
-  // Over the network it goes as far as it can, so that the next poll's messages find their rounds
-  // ready and need no copy. Nothing arrives meanwhile, so a full round ends the loop.
+  // Over the network, take as many rounds as possible. Then the messages of the next poll find
+  // their rounds ready, and are used without a copy. The loop ends because nothing arrives between
+  // polls: it stops at the next round that needs a message from every peer, if not before.
   const auto take_round = [&] {
     const bool sent = schedule_->send();
     return schedule_->receive() || sent;
@@ -125,7 +127,8 @@ TaskQueue::Status TaskQueue::advance_schedule() {
   return moved ? Status::moved : Status::waiting;
 }
 
-/// Alone, every operation copies its input to its output. In steps, to keep an eye on the latch.
+/// In a group of one, every operation copies its input to its output. A large copy takes several
+/// calls, so that the engine can check the fault latch in between.
 TaskQueue::Status TaskQueue::advance_copy() {
   if (state_ == State::before_failpoint) return Status::at_failpoint;
   constexpr std::size_t most_bytes_at_once = std::size_t{4} << 20;

@@ -14,41 +14,45 @@
 
 namespace regroup::collective {
 
-/// The tasks that share a channel, run in order. It lasts one generation. Nothing blocks.
-/// Every call needs the engine's lock.
+/// The tasks of one channel, which it runs one at a time and in order. It lasts one generation, and
+/// builds its transport::Channel on first use. A task runs in one of three ways: as a local copy in
+/// a group of one; on a Tree, followed by a Schedule if it is large, in a hierarchical group; or
+/// else on a Schedule alone. No call blocks, and every call needs the engine's lock.
 class TaskQueue final : transport::Consumer {
  public:
   struct Spec {
     std::string group;
     transport::ChannelKey key;
-    std::vector<int> entries;  ///< With only this member, tasks are local copies.
-    std::uint32_t membership = 0;
+    std::vector<int> entries;      ///< The channel's members, as roster indices.
+    std::uint32_t membership = 0;  ///< See GroupState::membership().
   };
 
   enum class Status : std::uint8_t {
-    waiting,
-    moved,
+    waiting,       ///< Nothing could be done.
+    moved,         ///< The task has advanced, but is unfinished.
     at_failpoint,  ///< The task stays paused until resume().
     finished,      ///< Call pop().
   };
 
-  /// With `pauses_midway`, each task stops once, after its first round has left.
+  /// With `has_failpoint`, each task pauses once, after its first round has left this member.
   TaskQueue(transport::Fabric& fabric, Spec spec, bool has_failpoint);
 
   const std::string& group() const noexcept { return spec_.group; }
   const transport::ChannelKey& key() const noexcept { return spec_.key; }
 
-  /// Counts this generation's tasks from 1, up to the current one.
+  /// The number of the current task. A generation's tasks are numbered from 1.
   std::uint64_t sequence() const noexcept { return finished_ + 1; }
 
+  /// How many tasks have been queued in this generation.
   std::uint64_t pushed() const noexcept { return pushed_; }
 
-  /// Null if there is none.
+  /// The task at the head of the queue, or null if the queue is empty.
   Task* current() const noexcept { return head_; }
   void push(Task& task) noexcept;
   Task& pop() noexcept;
 
-  /// Takes a few rounds at most. After it throws, the stream is only good for pop().
+  /// Advances the current task by a few rounds at most. After it has thrown, the queue can only be
+  /// emptied with pop().
   Status advance();
 
   void resume() noexcept { state_ = State::running; }
@@ -56,10 +60,12 @@ class TaskQueue final : transport::Consumer {
   /// Roster indices of the peers that the current task waits on.
   std::vector<int> awaited() const;
 
-  /// Describes the current task.
+  /// Describes the current task for a Stall.
   Stall::Wait describe_wait(Clock::time_point now) const;
 
-  /// Tasks read no clock. Their times are those of the first call that saw them so.
+  /// To stay fast, tasks never read the clock. The engine calls this now and then instead, so
+  /// started_at() is the first call since the task became current, and stalled_at() is the first
+  /// call since the task last advanced.
   void note_time(Clock::time_point now) noexcept;
   std::optional<Clock::time_point> started_at() const noexcept { return started_at_; }
   std::optional<Clock::time_point> stalled_at() const noexcept { return stalled_at_; }
@@ -79,7 +85,9 @@ class TaskQueue final : transport::Consumer {
   const Spec spec_;
   const bool has_failpoint_;
   std::optional<Topology> topology_;
-  std::optional<Tree> tree_;  // For a wide group, whose channel waits for a large operation.
+  /// Only a hierarchical group has a tree. Its `channel_`, which may connect to every member, is
+  /// not built until an operation is too large for the tree.
+  std::optional<Tree> tree_;
   std::optional<transport::Channel> channel_;
   std::optional<Schedule> schedule_;
 
@@ -89,8 +97,8 @@ class TaskQueue final : transport::Consumer {
   std::uint64_t finished_ = 0;
   State state_ = State::fresh;
   bool is_in_tree_ = false;
-  std::exception_ptr failure_;  // Of read(), for advance() to throw.
-  std::size_t copied_ = 0;
+  std::exception_ptr failure_;  // Caught in read(), for advance() to throw.
+  std::size_t copied_ = 0;      // Bytes that advance_copy() has done of the current task.
   std::optional<Clock::time_point> started_at_;
   std::optional<Clock::time_point> stalled_at_;
 };

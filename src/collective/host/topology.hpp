@@ -7,7 +7,8 @@
 
 namespace regroup::collective {
 
-/// Who in a group shares memory with whom. The same on every member.
+/// Which members of a group share a machine. Members are numbered by their rank in the group. Every
+/// member computes the same topology, apart from `self`. It does not change once it is built.
 struct Topology {
   /// `entries` are roster indices, in the order of the group's ranks.
   Topology(const transport::Fabric& fabric, std::span<const int> entries);
@@ -15,14 +16,17 @@ struct Topology {
   int size() const noexcept { return static_cast<int>(machine_of.size()); }
   int machines() const noexcept { return static_cast<int>(members.size()); }
 
-  /// Whether the group needs a Tree and Relays. If not, it is on one machine, or has so few members
-  /// that a message from each to each is quicker than a second hop.
+  /// Whether the group uses a Tree and the hierarchical algorithms. It does not if it is on one
+  /// machine, or if it has one member a machine and so few that a message from each to each is
+  /// quicker than a second hop.
   bool is_hierarchical() const noexcept;
 
-  std::vector<std::vector<int>> members;  ///< Of each machine, in the order of their first.
-  std::vector<int> machine_of;
+  /// The members of each machine, ascending. Machines are numbered in the order of their first
+  /// member.
+  std::vector<std::vector<int>> members;
+  std::vector<int> machine_of;  ///< The machine of each member.
   int self = 0;
-  bool contiguous = true;  ///< Listing `members` gives rank order.
+  bool contiguous = true;  ///< Whether the ranks of each machine are consecutive.
 };
 
 }  // namespace regroup::collective

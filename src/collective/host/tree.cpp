@@ -15,14 +15,14 @@ using transport::Label;
 
 constexpr int fan_out = 8;
 
-/// Past this, the work is better shared among all members than left to the leaders.
+/// A larger reduction is faster if all members share the work than if the node leaders do it.
 constexpr std::size_t most_combined_bytes = 64 << 10;
 
-/// Stands in a ChannelKey for sender and receiver. The edges can share one key, since each has
-/// another peer.
+/// The `from` and `to` in the ChannelKey of the tree's channels, which sets them apart from the
+/// group's other channels. They can all have the same key, because no two have a peer in common.
 constexpr int tree_end = -2;
 
-/// No signature has these bits.
+/// The label of a round that carries a MismatchNotice. No signature has these bits.
 constexpr Label mismatch_label{UINT64_MAX, UINT64_MAX, UINT64_MAX};
 
 }  // namespace
@@ -40,7 +40,8 @@ Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
   if (local_members_.size() > 1) local_ = &open(local_members_);
   if (!is_node_leader_) return;
 
-  // An edge's channel has the parent first.
+  // Walk down from the root to this machine's subtree. In the channel of an edge, the parent is
+  // member 0 and the child is member 1.
   const auto node_leader = [&](int machine) { return topology.members[machine].front(); };
   const auto branch = [](Subtree tree, int index) {
     const int rest = tree.end - tree.first - 1;
@@ -84,6 +85,7 @@ void Tree::begin(const Operation& operation, const Signature& signature) {
   result_bytes_ = 0;
 }
 
+/// How many bytes `member` gives to its node leader.
 std::size_t Tree::term_bytes(int member) const noexcept {
   if (mode_ == Mode::agree) return 0;
   const Operation& operation = *operation_;
@@ -98,7 +100,7 @@ std::size_t Tree::term_bytes(int member) const noexcept {
   }
 }
 
-/// What its leader sends up.
+/// How many bytes the root of `subtree` sends to its parent.
 std::size_t Tree::term_bytes(Subtree subtree) const noexcept {
   if (mode_ != Mode::gather) return result_bytes_;
   std::size_t bytes = 0;
@@ -129,7 +131,7 @@ void Tree::post_locally(ConstBytes payload) {
   local_->post(label(), {});
 }
 
-// Up.
+// The way up the tree.
 
 bool Tree::send() {
   if (phase_ != Phase::up) return false;
@@ -149,7 +151,7 @@ bool Tree::send() {
   return true;
 }
 
-/// It asks every channel, so that each knows whom it awaits.
+/// Asks every channel, even after one has said no, so that each can later report whom it awaits.
 bool Tree::has_all_terms() {
   bool has_all = parent_ == nullptr || parent_->writable();
   const auto ask = [&](Channel& channel) {
@@ -160,6 +162,8 @@ bool Tree::has_all_terms() {
   return has_all;
 }
 
+/// Records a mismatch if `member`'s label differs from this member's signature, or if it announces
+/// a notice in `payload`. The first mismatch wins.
 void Tree::compare(int member, const Label& label, const std::byte* payload) {
   if (mismatch_) return;
   if (label == mismatch_label) {
@@ -170,7 +174,8 @@ void Tree::compare(int member, const Label& label, const std::byte* payload) {
   }
 }
 
-/// Combines the terms of this member's subtree, or lines them up machine by machine.
+/// Compares the signatures of this node leader's subtree. Then combines its terms in `collected_`,
+/// or concatenates them there machine by machine.
 void Tree::collect() {
   for (int i = 1; i < std::ssize(local_members_); ++i) {
     compare(local_members_[i], local_->label(i), nullptr);
@@ -202,6 +207,7 @@ void Tree::collect() {
                   operation_->op);
 }
 
+/// Makes `result_` from the terms of all members, which it takes in rank order.
 void Tree::finish_at_root() {
   if (mode_ != Mode::gather || result_bytes_ == 0) return result_.swap(collected_);
   terms_.resize(topology_.size());
@@ -221,7 +227,7 @@ void Tree::finish_at_root() {
   }
 }
 
-// Down.
+// The way down the tree.
 
 bool Tree::receive() {
   if (phase_ != Phase::down) return false;
@@ -234,7 +240,7 @@ bool Tree::receive() {
   const bool is_notice = above.label(0) == mismatch_label;
   const std::size_t bytes = is_notice ? sizeof(MismatchNotice) : result_bytes_;
   const ConstBytes result{above.payload(0, Channel::payload_offset(bytes)), bytes};
-  mismatch_.reset();  // All tell of the one that the root has chosen.
+  mismatch_.reset();  // Every member reports the mismatch that the root has chosen.
   if (is_notice) compare(0, mismatch_label, result.data());
   if (is_node_leader_) pass_down(result);
   deliver(result);
@@ -270,7 +276,7 @@ void Tree::deliver(ConstBytes result) {
   std::memcpy(operation.output.data(), result.data() + offset, operation.output.bytes());
 }
 
-/// It asks every channel, because a channel reports a failed send only when it is asked.
+/// Asks every channel, even after one has said no, since a failed send is thrown only on request.
 bool Tree::flushed() const {
   return std::ranges::count_if(channels_, &Channel::flushed) == std::ssize(channels_);
 }

@@ -15,43 +15,46 @@
 
 namespace regroup::collective {
 
-/// How every operation of a group on many machines begins, and all there is to a small one.
+/// The first stage of every operation in a hierarchical group, and the whole of a small operation.
 ///
-/// Members give their signature and terms to their machine's first, the leader, through shared
-/// memory. Leaders pass them up a tree, and the result comes down the same way. On H machines that
-/// is 2 (H - 1) messages in 2 log8(H) hops, and only leaders need a connection. Integers are
-/// combined on the way. Other terms are gathered, and combined at the root in rank order.
+/// Members pass their signatures and their inputs (their "terms") through shared memory to the
+/// first member of their machine, its node leader. The node leaders pass them up a tree, and the
+/// result comes down the same way. On H machines that takes 2 (H - 1) messages in 2 log8(H) hops,
+/// and only node leaders need a connection. Integer terms are combined on the way up. Other terms
+/// are gathered, and are combined at the root so as to keep rank order.
 ///
-/// Nothing blocks. One thread at a time.
+/// No call blocks. One thread at a time.
 class Tree final : transport::Consumer {
  public:
-  /// `topology` must outlive it. Throws as a Channel does.
+  /// `topology` must outlive the tree. Throws as Channel's constructor does.
   Tree(transport::Fabric& fabric, int group, std::span<const int> entries, std::uint32_t membership,
        const Topology& topology);
 
-  /// `task` has been validated, and stays valid until done().
+  /// `operation` has been validated, and must stay valid until done().
   void begin(const Operation& operation, const Signature& signature);
 
-  /// If not, the tree only shows that all have begun the same operation.
+  /// Whether the tree runs the whole operation. If not, it only checks that all members have begun
+  /// the same one, and a Schedule must follow.
   bool carries_operation() const noexcept { return mode_ != Mode::agree; }
 
-  /// The way up, and the way down. Each returns whether it got further. They throw PeerError, and
-  /// receive() throws Disagreement on every member, before any output is touched.
+  /// send() takes the way up and receive() the way down. Each returns whether it got further. They
+  /// throw PeerError. receive() throws MismatchError on every member, before any output is touched.
   bool send();
   bool receive();
 
   bool has_sent() const noexcept { return phase_ != Phase::up; }
   bool done() const noexcept { return phase_ == Phase::done; }
 
-  // As for a Channel.
+  // These are Channel's functions of the same names, over all of the tree's channels.
   bool flushed() const;
   std::vector<int> awaited() const;
 
  private:
+  /// What travels up: only signatures (agree), also reduced terms (combine), or all terms (gather).
   enum class Mode : std::uint8_t { agree, combine, gather };
   enum class Phase : std::uint8_t { up, down, done };
 
-  /// A range of machines. The first one's leader is the parent of the others, or their ancestor.
+  /// A range of machines. The node leader of the first machine is the root of the subtree.
   struct Subtree {
     int first = 0;
     int end = 0;
@@ -62,7 +65,7 @@ class Tree final : transport::Consumer {
     transport::Channel& channel;
   };
 
-  /// Travels in place of terms or a result.
+  /// Two members whose signatures differ. It travels in place of the terms or the result.
   struct MismatchNotice {
     std::array<int, 2> members;
     std::array<Signature, 2> signatures;
@@ -84,11 +87,11 @@ class Tree final : transport::Consumer {
   ConstBytes payload_or_notice(ConstBytes payload) const noexcept;
 
   const Topology& topology_;
-  const std::vector<int>& local_members_;  ///< This member among them.
+  const std::vector<int>& local_members_;  // This machine's members, including this one.
   const bool is_node_leader_;
-  std::list<transport::Channel> channels_;
-  transport::Channel* local_ = nullptr;
-  transport::Channel* parent_ = nullptr;
+  std::list<transport::Channel> channels_;  // Owns the channels that the next three refer to.
+  transport::Channel* local_ = nullptr;     // Null if this member is alone on its machine.
+  transport::Channel* parent_ = nullptr;    // Null except on a node leader below the root.
   std::vector<Child> children_;
 
   const Operation* operation_ = nullptr;

@@ -17,9 +17,9 @@ using State = Launch::State;
 
 constexpr Duration poll_interval = 5ms;
 
-/// An abort can hang on a frozen neighbour, which takes one heartbeat timeout to be found and
-/// killed; the abort's own time comes after that. But after a timeout the coordinator waits only
-/// one for this member's report.
+/// How long NCCL's abort may take. It can hang on a frozen peer, and finding and killing that peer
+/// takes one heartbeat timeout, so normally the abort gets two. But after an operation has timed
+/// out, the coordinator waits only one heartbeat timeout for this member's report.
 Duration abort_limit(Duration heartbeat_timeout, const Fault& fault) {
   return fault.cause == Cause::timeout ? heartbeat_timeout * 3 / 4 : heartbeat_timeout * 2;
 }
@@ -93,7 +93,7 @@ void DeviceEngine::run(const std::shared_ptr<Launch>& launch,
         },
         generation_);
   } catch (...) {
-    // Peers may have seen half of it.
+    // Peers may have received half of the launch, so this generation cannot go on.
     raise(Cause::device, fmt::format("{} could not be launched", launch->operation), generation_);
     leave();
     throw;
@@ -102,6 +102,7 @@ void DeviceEngine::run(const std::shared_ptr<Launch>& launch,
   if (launch->state == State::launching) throw_failure(launch->group, launch->operation);
 }
 
+/// Registers `launch`, or throws if its generation has been stopped. Starts the threads if needed.
 void DeviceEngine::enter(const std::shared_ptr<Launch>& launch) {
   std::unique_lock lock(mutex_);
   if (phase_ != Phase::running || launch->generation != generation_) {
@@ -134,7 +135,8 @@ void DeviceEngine::await(device::Communicator& communicator) const try {
     if (halting()) throw Halted();
   }
 } catch (...) {
-  // Unwinding frees buffers in stream order, so no launch may reach the stream afterwards.
+  // Unwinding frees scratch buffers in stream order. That is only safe if NCCL's kernel is on the
+  // stream before those frees, so wait until NCCL has launched it or given it up.
   for (const device::Backoff backoff; communicator.is_launching() && !hung();) backoff.pause();
   throw;
 }
@@ -164,15 +166,15 @@ bool DeviceEngine::done(Launch& launch) {
   return launch.is_finished();
 }
 
-/// An aborted kernel ends as if it had succeeded, so an event counts only if no abort has begun by
-/// the time that it is seen.
+/// Marks `launch` as finished if its event has happened. An aborted kernel ends as if it had
+/// succeeded, so the event counts only if no abort has begun by the time that it is seen.
 void DeviceEngine::poll(Launch& launch) {
   if (launch.state != State::launched || !launch.event->has_happened()) return;
   const std::lock_guard lock(mutex_);
   if (phase_ == Phase::running && !launch.fault) launch.state = State::finished;
 }
 
-/// Forgets the tickets that have finished, and returns the oldest that has not.
+/// Forgets the launches that have finished, and returns the oldest that has not, or null.
 std::shared_ptr<Launch> DeviceEngine::oldest_unfinished() {
   for (std::shared_ptr<Launch> polled;;) {
     std::unique_lock lock(mutex_);
@@ -185,7 +187,8 @@ std::shared_ptr<Launch> DeviceEngine::oldest_unfinished() {
   }
 }
 
-/// Turns what goes wrong in `work` into a state of the latch.
+/// Calls `work`, and turns an error of CUDA, NCCL or a side channel into a fault or an end on the
+/// latch. Other exceptions, such as UsageError, pass through.
 void DeviceEngine::latch_errors(const std::function<void()>& work, Generation generation) {
   using Failure = device::NcclError::Kind;
   try {
@@ -193,7 +196,7 @@ void DeviceEngine::latch_errors(const std::function<void()>& work, Generation ge
   } catch (const Halted&) {
     return;
   } catch (const StepAborted&) {
-    return;  // From the host path, which has seen to the latch.
+    return;  // From a side channel. The host engine has already tripped the latch.
   } catch (const Terminated&) {
     return;
   } catch (const MismatchError& error) {
@@ -201,14 +204,14 @@ void DeviceEngine::latch_errors(const std::function<void()>& work, Generation ge
   } catch (const device::Error& error) {
     end_on_device_loss(error.finding());
   } catch (const device::NcclError& error) {
-    if (phase_ != Phase::running) return;  // Our own abort.
+    if (phase_ != Phase::running) return;  // This member's own abort caused the error.
     if (const auto loss = device::runtime::probe()) return end_on_device_loss(*loss);
     if (error.kind() == Failure::refusal) return end(Reason::failed, error.what());
     raise(error.kind() == Failure::link ? Cause::link : Cause::device, error.what(), generation);
   }
 }
 
-/// NCCL does not say which peer is at fault, so nobody is named.
+/// The fault names no member, because NCCL does not say which peer has failed.
 void DeviceEngine::raise(Cause cause, std::string evidence, Generation generation) {
   const std::lock_guard lock(mutex_);
   if (!closed_) latch_.raise({cause, generation, MemberId::none, -1, std::move(evidence)});
@@ -226,7 +229,7 @@ void DeviceEngine::end_on_device_loss(const device::Finding& finding) {
 void DeviceEngine::throw_failure(std::string_view group, std::string_view operation) {
   const auto lock = host_->lock();
   host_->check(group, operation);
-  // Another thread has been through a whole recovery meanwhile.
+  // The check has passed, so another thread has been through a whole recovery meanwhile.
   throw StepAborted({Cause::membership, generation_, MemberId::none, -1, "the group was rebuilt",
                      std::string(group), std::string(operation)});
 }
@@ -281,7 +284,8 @@ void DeviceEngine::check_deadline() {
                    launch.group, format_duration(settings_.op_timeout))});
 }
 
-/// Ends in `stopped` once nothing of this generation is left in NCCL or on a stream, else `hung`.
+/// Aborts every communicator. Ends in `stopped` once nothing of this generation is left in NCCL or
+/// on a CUDA stream, or in `hung` if that takes too long.
 void DeviceEngine::stop(std::unique_lock<std::mutex>& lock) {
   const auto fault = std::make_shared<const Fault>(latch_.fault().value_or(
       Fault{Cause::membership, generation_, MemberId::none, -1, "the group is being rebuilt"}));
@@ -307,13 +311,14 @@ void DeviceEngine::stop(std::unique_lock<std::mutex>& lock) {
   changed_.notify_all();
 }
 
+/// The body of the abort thread, which is detached because NCCL's abort may never return.
 void DeviceEngine::abort_all(const Communicators& communicators) {
   device::Communicator::abort(communicators);
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return enqueuing_ == 0; });
   const auto launches = launches_;
   lock.unlock();
-  // Our own copies and kernels may lie behind NCCL's.
+  // Regroup's own copies and kernels may be queued behind NCCL's, and still use callers' buffers.
   latch_errors(
       [&] {
         for (const auto& launch : launches) {

@@ -16,28 +16,35 @@
 
 namespace regroup::collective {
 
-/// The operations of one call or batch, from before their launch until they have run.
+/// The device operations of one call or batch, from just before they are enqueued until they have
+/// run. The thread that enqueues them fills it in; afterwards any thread may read it.
 struct Launch {
   enum class State : std::uint8_t { launching, launched, finished };
 
   bool is_finished() const noexcept { return state == State::finished; }
 
-  Generation generation = 0;  ///< That its group was built in.
+  Generation generation = 0;  ///< The generation in which its DeviceGroup was built.
   std::string group;
-  std::string_view operation;
+  std::string_view operation;  ///< The name of the first operation.
   CudaStream stream;
   Clock::time_point began = Clock::now();
-  std::optional<device::Event> event;  ///< Set before it is launched.
+  std::optional<device::Event> event;  ///< Follows the operations. Set before `launched`.
   std::atomic<State> state = State::launching;
   std::shared_ptr<const Fault> fault;  ///< Set if it failed. The device engine's mutex guards it.
 };
 
-/// Looks after a member's NCCL communicators and what runs on them. Any thread.
+/// Owns a member's NCCL communicators, follows the launches on them, and aborts them after a fault.
+/// Any thread.
 ///
-/// The application may be blocked in CUDA, behind a kernel that waits for a dead peer. So two
-/// threads start with the first device operation. The watcher polls events, NCCL and the auditor,
-/// and trips the latch. The guard sees the latch trip, and has everything aborted. It makes no CUDA
-/// call, as one can block behind the application's; nor is any made under the mutex.
+/// The application may be blocked in CUDA, behind a kernel that waits for a dead peer, and so
+/// cannot be relied on to notice a fault. Hence two threads start with the first device operation:
+/// - The watcher ("regroup-device") polls the events, NCCL and the MismatchChecker, and trips the
+///   fault latch on an error.
+/// - The guard ("regroup-guard") enforces the deadlines. When the latch trips, it starts a third
+///   thread ("regroup-abort") to abort all communicators, and gives that thread a time limit.
+///
+/// Any CUDA call can block behind one of the application's. So the guard makes none, and no thread
+/// makes one while it holds the mutex.
 class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
  public:
   explicit DeviceEngine(std::shared_ptr<Engine> host) : host_(std::move(host)) {}
@@ -49,32 +56,37 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   bool hung() const noexcept { return phase_ == Phase::hung; }
   bool idle() const;
 
-  /// As CommContext's. The host engine must have been halted before quiesce() and
-  /// close().
+  // These implement the Backend functions of the same names; install() is its prepare_install().
+  // The host engine must have been halted before quiesce() and close().
   void install(Generation generation);
   void quiesce();
   void close();
   void drain();
   void extend_deadlines(Clock::time_point until) noexcept { extended_deadline_ = until; }
 
-  /// Calls `check`, which sends nothing. Throws as an operation does.
+  /// Calls `check`, which must send nothing, so that its UsageError costs no fault. Throws as an
+  /// operation does.
   void prepare(const Launch& launch, const std::function<void()>& check);
 
-  /// Calls `launch`, which puts operations on the ticket's stream, and notes when they end. Throws
-  /// as an operation does.
+  /// Calls `enqueue`, which puts operations on the CUDA stream of `launch`, and follows them until
+  /// they have run. Throws as an operation does. Any error in `enqueue` is a fault.
   void run(const std::shared_ptr<Launch>& launch, const std::function<void()>& enqueue);
 
-  /// For `launch`: a communicator that is aborted with the others, and a wait until it is ready.
-  /// Even if that throws, nothing more reaches a stream afterwards, unless the abort has hung.
+  /// For `enqueue`: makes a communicator that will be aborted together with all the others.
   std::shared_ptr<device::Communicator> make_communicator();
+  /// For `enqueue`: waits until `communicator` is ready. Even if this throws, the communicator puts
+  /// nothing more on a CUDA stream afterwards, unless NCCL's abort has hung.
   void await(device::Communicator& communicator) const;
 
-  /// Throws if the operations failed.
+  /// Blocks until done(launch). Throws if its operations failed.
   void wait(Launch& launch);
   bool done(Launch& launch);
 
  private:
+  /// Unwinds `enqueue` once a fault has made it pointless. latch_errors() catches it.
   struct Halted : std::exception {};
+  /// A fault moves running to stopping. The abort then ends in stopped, which install() turns back
+  /// into running, or in hung, which is final.
   enum class Phase : std::uint8_t { running, stopping, stopped, hung };
   using Communicators = std::vector<std::shared_ptr<device::Communicator>>;
 
@@ -98,10 +110,14 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   void abort_all(const Communicators& communicators);
 
   const std::shared_ptr<Engine> host_;
+  /// A hung thread can outlive the latch. So background threads use it only under the mutex, and
+  /// only while `closed_` is false.
   FaultLatch& latch_ = host_->latch();
   const CommContext::Settings& settings_ = host_->settings();
   MismatchChecker checker_;
 
+  /// Guards the members below; the atomic ones may be read without it, and `extended_deadline_`
+  /// written. `changed_` signals a change of phase, or the end of an activity that a stop awaits.
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<Phase> phase_ = Phase::running;
@@ -109,9 +125,9 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   std::atomic<Generation> generation_ = 0;
   std::atomic<Clock::time_point> extended_deadline_{};
   bool closed_ = false;
-  bool aborting_ = false;
-  bool watching_ = false;
-  int enqueuing_ = 0;
+  bool aborting_ = false;  // The abort thread is running.
+  bool watching_ = false;  // The watcher is polling, with the mutex released.
+  int enqueuing_ = 0;      // How many threads are between enter() and leave().
   Communicators communicators_;
   std::deque<std::shared_ptr<Launch>> launches_;  // Oldest first.
   std::thread watcher_;

@@ -10,8 +10,8 @@ namespace {
 
 using device::Communicator;
 
-/// A wrong pointer would cost the process its context, and an argument that NCCL refuses would cost
-/// the communicator.
+/// Throws UsageError for what must not reach NCCL: a wrong pointer would cost the process its CUDA
+/// context, and an argument that NCCL refuses would cost the communicator.
 void check_launchable(std::span<const Operation> operations, CudaStream stream) {
   Communicator::load();
   require(!device::runtime::is_capturing(stream),
@@ -71,12 +71,14 @@ void DeviceGroup::launch_collectives(std::span<const Operation> operations, Cuda
   }
 }
 
-/// The group's communicator carries all messages at once, but only all ranks together can build it.
-/// Until a collective has, each pair builds its own. Both ends agree on which, since a collective
-/// comes before a message either on both or on neither.
+/// The group's communicator can carry all messages in one launch, but building it takes every rank,
+/// and a message involves only two. So until a collective has built it, each pair of ranks builds a
+/// communicator of its own. Both ends make the same choice, because a collective comes before a
+/// given message either on both ends or on neither.
 void DeviceGroup::launch_messages(std::span<const Operation> operations, CudaStream stream) {
   constexpr Rank everyone = -1;
-  // One stream runs the pairs' launches in turn. With the lower peer first they cannot deadlock.
+  // The stream runs the pairs' launches one after another. Every rank takes its peers in ascending
+  // order, which rules out a cycle of waits.
   std::map<Rank, std::vector<Operation>> calls;
   for (const Operation& message : operations) {
     if (message.peer == self_) {
@@ -96,7 +98,8 @@ void DeviceGroup::launch_messages(std::span<const Operation> operations, CudaStr
   }
 }
 
-/// NCCL launches from a thread of its own. Until it has, nothing else may go on the stream.
+/// NCCL launches from a thread of its own, and nothing else may go on the stream until it has. So
+/// this waits for that launch.
 void DeviceGroup::issue(Communicator& communicator, std::span<const Operation> calls,
                         CudaStream stream) const {
   if (calls.empty()) return;
@@ -104,7 +107,9 @@ void DeviceGroup::issue(Communicator& communicator, std::span<const Operation> c
   engine_->await(communicator);
 }
 
-/// If each rank agrees with the one before it, all agree.
+/// Each rank compares its signature with that of the rank before it, in a ring: if all those pairs
+/// match, all ranks do. `launched_with`, the number of operations in the same NCCL launch, is mixed
+/// in because ranks must also coalesce alike.
 void DeviceGroup::check_collective(const Operation& operation, std::size_t launched_with) const {
   Signature signature = Signature::of(operation, size_);
   signature.layout += launched_with;

@@ -11,22 +11,23 @@
 
 namespace regroup::collective {
 
-/// A group on the device, for one generation. Its communicators are built on first use. Any thread:
-/// launches take turns.
+/// One group's NCCL communicators, for one generation. They are built on first use. Any thread:
+/// concurrent launches take turns.
 class DeviceGroup {
  public:
-  /// `shadow` has the same ranks on the host path. It carries NCCL's ids and the auditor's claims.
+  /// `side_channel` is a host group with the same ranks. It carries the ids of new communicators,
+  /// and the signatures that the MismatchChecker compares.
   DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
               std::shared_ptr<detail::GroupState> side_channel);
 
   const std::string& name() const noexcept { return name_; }
 
-  /// It has the group's ranks. They never change, so they may be read without the engine's lock.
+  /// Its ranks are the group's. They never change, so reading them needs no lock.
   const detail::GroupState& side_channel() const noexcept { return *side_channel_; }
 
   /// Puts validated operations on `stream`, and returns when they are there. Collectives must come
-  /// before messages, and a send to this rank itself must have its output. Throws UsageError
-  /// with nothing sent, or StepAborted or Terminated, after which the stream may hold part of them.
+  /// before messages, and a send to this rank itself must have its output. If it throws UsageError,
+  /// nothing was sent. After StepAborted or Terminated, the stream may hold some of the operations.
   std::shared_ptr<Launch> launch(std::span<const Operation> operations, CudaStream stream);
 
  private:
@@ -50,9 +51,10 @@ class DeviceGroup {
   const Rank self_ = side_channel_->rank();
   const int size_ = side_channel_->size();
 
+  /// Held for a whole launch, so that launches do not interleave. Guards the members below.
   std::mutex launch_mutex_;
   std::shared_ptr<device::Communicator> group_communicator_;
-  std::map<Rank, std::shared_ptr<device::Communicator>> pair_communicators_;
+  std::map<Rank, std::shared_ptr<device::Communicator>> pair_communicators_;  // By peer.
 };
 
 }  // namespace regroup::collective

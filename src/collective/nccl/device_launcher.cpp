@@ -60,7 +60,8 @@ void DeviceLauncher::launch(std::span<const Operation> collectives) const {
   }
 }
 
-/// Without counts, the shares are as even as they can be.
+/// Each rank's number of elements: `counts` if given, otherwise `total` split as evenly as
+/// possible.
 DeviceLauncher::Sizes DeviceLauncher::sizes(Counts counts, std::size_t total) const {
   if (!counts.empty()) return {counts.begin(), counts.end()};
   Sizes shares(size_, total / size_);
@@ -68,6 +69,7 @@ DeviceLauncher::Sizes DeviceLauncher::sizes(Counts counts, std::size_t total) co
   return shares;
 }
 
+/// Sizes in which `rank` has `count` elements and every other rank has none.
 DeviceLauncher::Sizes DeviceLauncher::only(Rank rank, std::size_t count) const {
   Sizes shares(size_);
   shares[rank] = count;
@@ -122,8 +124,8 @@ void DeviceLauncher::exchange(ConstBuffer input, const Sizes& sent, Buffer outpu
   issue_(calls);
 }
 
-/// Each rank collects all terms of its share and combines them itself. That moves as many bytes as
-/// a ring does.
+/// Each rank collects all terms of its share of the buffer, and combines them itself in rank order.
+/// That moves as many bytes as NCCL's ring does.
 void DeviceLauncher::reduce_in_order(const Operation& operation) const {
   const ConstBuffer input = operation.input;
   const Sizes shares = operation.kind == Kind::reduce

@@ -8,24 +8,25 @@
 
 namespace regroup::collective {
 
-/// Turns validated operations on device buffers into what NCCL has, with copies and kernels before
-/// and after. It all goes on one stream.
+/// Expresses validated collectives on device buffers in the calls that NCCL offers, with copies and
+/// kernels before and after them, all on one CUDA stream. It lives for one launch, on one thread.
 class DeviceLauncher {
  public:
-  /// Gives NCCL the calls as one launch, and returns once that is on the stream.
+  /// Gives NCCL `calls` as one launch, and returns once that launch is on the stream.
   using Issue = std::function<void(std::span<const Operation> calls)>;
 
-  /// With `ordered`, floating-point reductions give the host's bits. `issue` must outlive this.
+  /// With `ordered`, floating-point reductions give the same bits as on the host.
   DeviceLauncher(Rank self, int size, CudaStream stream, bool ordered, Issue issue)
       : self_(self), size_(size), stream_(stream), ordered_(ordered), issue_(std::move(issue)) {}
 
-  /// Whether NCCL's own reduction will not do, for its order or because it drops NaNs.
+  /// Whether `operation` must be reduced by Regroup's own kernel, in rank order: either the host's
+  /// bits were asked for, or it is a min or max, in which NCCL would drop NaNs.
   bool needs_order(const Operation& operation) const noexcept;
 
   /// How many collectives at the start of `operations` can be one launch.
   std::size_t coalescible(std::span<const Operation> operations) const;
 
-  /// Takes what coalescible() has counted.
+  /// Launches as many `collectives` as coalescible() has counted.
   void launch(std::span<const Operation> collectives) const;
 
  private:

@@ -1,13 +1,11 @@
 #include "src/collective/nccl/launch_log.hpp"
 
-#include <algorithm>
-
 namespace regroup::collective {
 namespace {
 
 using Outcome = trace::FlightRecorder::Outcome;
 
-/// Parts a group's channels on the device from those on the host.
+/// Set in a Stall::Channel's group to keep a group's device operations apart from its host ones.
 constexpr int device_bit = side_channel_bit >> 1;
 
 }  // namespace
@@ -16,7 +14,7 @@ std::shared_ptr<Launch> LaunchLog::launch(std::shared_ptr<DeviceGroup> group,
                                           std::span<const Operation> operations,
                                           CudaStream stream) {
   std::vector<Call> calls = number(group->side_channel(), operations);
-  // Outside the lock, which the heartbeat takes, as a store to the ring can wait for the disk.
+  // A store to the flight ring can wait for the disk, so it must not happen under the mutex.
   for (std::size_t i = 0; flight_ && i < calls.size(); ++i) {
     calls[i].record = flight_->begin(flight_call(operations[i], group->name(), calls[i].sequence));
   }
@@ -34,7 +32,8 @@ std::shared_ptr<Launch> LaunchLog::launch(std::shared_ptr<DeviceGroup> group,
   }
   end(calls, Outcome::enqueued);
 
-  std::vector<std::shared_ptr<Launch>> spent;  // Destroying one calls CUDA, which may block.
+  // Destroying a launch calls CUDA, which may block. `spent` delays that until after the unlock.
+  std::vector<std::shared_ptr<Launch>> spent;
   const std::lock_guard lock(mutex_);
   for (; !entries_.empty() && entries_.front().launch->is_finished(); entries_.pop_front()) {
     spent.push_back(std::move(entries_.front().launch));

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <deque>
+#include <map>
+#include <mutex>
+
 #include "src/base/stall.hpp"
 #include "src/collective/nccl/device_group.hpp"
 

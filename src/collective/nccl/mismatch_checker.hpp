@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -11,28 +10,30 @@
 
 namespace regroup::collective {
 
-/// NCCL does not check that ranks agree on an operation: it hangs, or gives garbage. So each rank
-/// tells a neighbour over the host path what it has issued, and compares what it hears with what it
-/// has issued itself. Nobody waits for that until a vote. Any thread.
+/// Detects that ranks have issued different device operations, which NCCL does not: it hangs, or
+/// gives garbage. Each rank sends the signature of what it has issued to a peer over the group's
+/// side channel, and compares the signatures that it receives with its own. No operation waits for
+/// that; only DeviceEngine::drain() does, before a vote. Any thread.
 class MismatchChecker {
  public:
+  /// One signature to send to `peer`, or to expect from it.
   struct Check {
-    std::shared_ptr<detail::GroupState> channel;  ///< The group's shadow.
+    std::shared_ptr<detail::GroupState> channel;  ///< The group's side channel.
     Rank peer = 0;
-    bool outgoing = false;  ///< To be told to the peer, or else to be heard from it.
+    bool outgoing = false;  ///< Whether `signature` is to be sent, or else expected.
     Signature signature;
   };
 
-  /// Only takes note, so that the caller's thread pays for no message.
+  /// Only queues `check` for advance(), so that the launching thread pays for no message.
   void add(Check check);
 
-  /// Sends, receives and compares what it can. Returns whether all claims are settled. Throws
-  /// Disagreement, and what a host operation does.
+  /// Sends, receives and compares what it can without blocking. Returns whether all checks have
+  /// finished. Throws MismatchError, and whatever a host operation throws.
   bool advance();
 
   bool idle() const;
 
-  /// Forgets everything. The host path must have been halted.
+  /// Forgets all checks. The host engine must have been halted, or dropping them would be a fault.
   void clear();
 
  private:
@@ -45,9 +46,10 @@ class MismatchChecker {
   static void start(Started& started);
   static bool try_finish(Started& started);
 
-  mutable std::mutex queued_mutex_;
+  mutable std::mutex queued_mutex_;  // Guards `queued_`.
   std::vector<Check> queued_;
-  mutable std::mutex started_mutex_;  // Taken first.
+  /// Guards `started_`. It is taken before `queued_mutex_`, and before the engine's lock.
+  mutable std::mutex started_mutex_;
   std::list<Started> started_;
 };
 

@@ -11,7 +11,9 @@
 
 namespace regroup::transport {
 
+/// The layout of a control block in shared memory.
 struct ControlPage {
+  /// How many entries of the directory are valid, and for which generation.
   struct alignas(8) Extent {
     Generation generation;
     std::uint32_t outboxes;
@@ -20,7 +22,8 @@ struct ControlPage {
   std::uint64_t job;
   std::atomic<Extent> extent;
   std::atomic<std::uint32_t> pool_version;  ///< Counts ControlBlock::begin().
-  /// Odd while the member sleeps. It counts, so that one sleep costs a neighbour one system call.
+  /// Odd while the member sleeps. It is a count and not a flag so that a peer can ring only once in
+  /// each sleep, which saves system calls.
   alignas(64) std::atomic<std::uint32_t> sleep_count;
   alignas(64) std::array<OutboxEntry, ControlBlock::max_outboxes> directory;
   alignas(64) std::array<std::array<std::byte, ControlBlock::pool_slot_bytes>,
@@ -30,7 +33,7 @@ struct ControlPage {
 namespace {
 
 void ring_doorbell(const Fd& doorbell) noexcept {
-  // It fails only if the pipe is full, which wakes the sleeper just as well.
+  // The write fails only if the pipe is full, and a full pipe wakes its reader just as well.
   std::ignore = ::write(doorbell.get(), "", 1);
 }
 
@@ -53,6 +56,8 @@ std::byte* ControlBlock::pool_slot(std::size_t index) const noexcept {
 void ControlBlock::begin(Generation generation) noexcept {
   page_->pool_version.fetch_add(1, std::memory_order_relaxed);
   page_->extent.store({generation, 0}, std::memory_order_relaxed);
+  // Peers must see the new version before any new contents of the pool. A release fence would not
+  // order the streaming stores that may write those.
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
@@ -91,7 +96,7 @@ void ControlBlock::ring() const noexcept { ring_doorbell(doorbell_write_end_); }
 std::unique_ptr<LocalPeer> LocalPeer::open(const Address& address, std::uint64_t job) {
   auto page = SharedRegion::map(address.control_block, sizeof(ControlPage));
   if (!page || reinterpret_cast<const ControlPage*>(page->data())->job != job) return nullptr;
-  // Being a reader too, we get no SIGPIPE from ringing a dead member.
+  // Open the pipe for reading too, so that ringing a dead member raises no SIGPIPE.
   Fd doorbell = address.doorbell.open(O_RDWR | O_NONBLOCK);
   if (!doorbell) return nullptr;
   return std::make_unique<LocalPeer>(std::move(*page), std::move(doorbell));
@@ -108,12 +113,13 @@ std::optional<OutboxEntry> LocalPeer::find(Generation generation,
                                            const ChannelKey& key) const noexcept {
   const ControlPage::Extent extent = page().extent.load(std::memory_order_acquire);
   if (extent.generation != generation) return std::nullopt;
-  // The channel that we look for is most likely its newest.
+  // Search backwards, since the wanted channel is most likely the peer's newest.
   for (std::size_t i = std::min<std::size_t>(extent.outboxes, ControlBlock::max_outboxes);
        i-- > 0;) {
     const OutboxEntry outbox_entry = page().directory[i];
     if (outbox_entry.key != key) continue;
-    // The next generation overwrites the directory, and may have begun while we read.
+    // The peer overwrites the directory in its next generation, which may have begun during the
+    // read.
     std::atomic_thread_fence(std::memory_order_acquire);
     if (page().extent.load(std::memory_order_relaxed).generation != generation) break;
     return outbox_entry;

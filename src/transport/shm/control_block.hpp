@@ -12,18 +12,22 @@
 
 namespace regroup::transport {
 
-/// Where a member keeps its outbox for one channel.
+/// An entry in a control block's directory. It tells local peers where one channel's outbox is.
 struct OutboxEntry {
   ChannelKey key;
   std::uint32_t membership = 0;
   FdHandle region;
-  std::uint32_t pool_version = 0;  ///< ControlBlock::list() fills it in.
+  std::uint32_t pool_version = 0;  ///< ControlBlock::add_outbox() fills it in.
 };
 
 struct ControlPage;
 
-/// What a member shows its machine for all its life: whether it sleeps, a doorbell to wake it, a
-/// directory of this generation's outboxes, and a pool of slots for their large payloads.
+/// The shared memory that a member shows to the other members on its machine, for as long as it
+/// lives. It holds a flag that says whether the member sleeps, a directory of this generation's
+/// outboxes, and the slots of its SlotPool. A pipe, the doorbell, wakes the member.
+///
+/// Only the owner writes it; peers read it through LocalPeer. One thread at a time, except for
+/// ring().
 class ControlBlock {
  public:
   static constexpr std::size_t max_outboxes = 4096;
@@ -38,20 +42,21 @@ class ControlBlock {
 
   std::byte* pool_slot(std::size_t index) const noexcept;
 
-  /// Empties the directory, and voids what lies in the pool.
+  /// Starts a generation: empties the directory, and invalidates the contents of the pool.
   void begin(Generation generation) noexcept;
 
-  /// Throws std::length_error past max_listings.
+  /// Adds an entry to the directory. Throws std::length_error past max_outboxes.
   void add_outbox(OutboxEntry outbox_entry);
 
-  /// Between these two, neighbours ring when they publish. Look for work once more after the first.
+  /// Between these two calls, local peers ring the doorbell when they post a round. A round may
+  /// have come just before the announcement, so look for work once more before sleep().
   void announce_sleep() noexcept;
   void announce_awake() noexcept;
 
   /// Blocks until the doorbell rings, `other_fd` (unless negative) is readable, or `limit` passes.
   void sleep(int other_fd, std::optional<Duration> limit) const noexcept;
 
-  /// Any thread.
+  /// Wakes sleep(), or makes its next call return at once. Any thread.
   void ring() const noexcept;
 
  private:
@@ -61,23 +66,26 @@ class ControlBlock {
   Fd doorbell_write_end_;
 };
 
-/// The home of another member on this machine.
+/// A read-only view of the control block of another member on this machine, and a way to ring its
+/// doorbell. One thread at a time.
 class LocalPeer {
  public:
-  /// Null if that member is gone or of another job. Throws std::system_error.
+  /// Returns null if that member is gone or belongs to another job. Throws std::system_error.
   static std::unique_ptr<LocalPeer> open(const Address& address, std::uint64_t job);
 
   LocalPeer(Mapping page, Fd doorbell) noexcept;
 
-  /// Empty if it has not opened that channel yet, or is in another generation.
+  /// Returns nothing if the peer has not opened that channel yet, or is in another generation.
   std::optional<OutboxEntry> find(Generation generation, const ChannelKey& key) const noexcept;
 
   const std::byte* pool_slot(std::size_t index) const noexcept;
 
-  /// Whether what has just been read from its pool can be trusted, for a listing of that epoch.
+  /// Whether the peer's pool still has the version given in an OutboxEntry. Call it after reading
+  /// from the pool: if it returns false, the peer may have overwritten what was read.
   bool has_pool_version(std::uint32_t pool_version) const noexcept;
 
-  /// Rings if it sleeps. A sequentially consistent fence must follow the news and precede this.
+  /// Rings the peer's doorbell if it sleeps. The caller must put a sequentially consistent fence
+  /// between the store that the peer should see and this call, or the wake-up can be lost.
   void wake() noexcept;
 
  private:
@@ -85,7 +93,7 @@ class LocalPeer {
 
   Mapping page_;
   Fd doorbell_;
-  std::uint32_t last_woken_sleep_ = 0;
+  std::uint32_t last_woken_sleep_ = 0;  // The peer's sleep count when it was last rung.
 };
 
 }  // namespace regroup::transport

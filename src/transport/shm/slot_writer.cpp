@@ -17,10 +17,12 @@ namespace {
 
 constexpr std::size_t least_streamed_bytes = std::size_t{16} << 10;
 
-// Writes are counted in laps, of one for each slot. A cycle starts with a trial: a timed lap of the
-// current kind of store, a lap of the other kind to settle the caches, and a timed lap of that.
+// Writes are counted in sweeps, which write each slot once. Every cycle of sweeps starts with a
+// trial: a timed sweep with the preferred kind of store, a sweep with the other kind to settle the
+// caches, and a timed sweep with that other kind.
 constexpr unsigned sweeps_per_cycle = 128;
-constexpr unsigned first_trial_sweep = 2;  // A new channel's first laps fault its pages in.
+// A new channel's first sweeps fault its pages in, so they are not timed.
+constexpr unsigned first_trial_sweep = 2;
 constexpr unsigned last_trial_sweep = first_trial_sweep + 2;
 
 void copy(std::byte* to, std::span<const std::byte> from,
@@ -63,7 +65,8 @@ void SlotWriter::write(std::byte* to, std::span<const std::byte> from) noexcept 
   best = std::min(best, time.count() / static_cast<double>(from.size()));
 
   if (write_number + 1 < (last_trial_sweep + 1) * slot_count) return;
-  // Streaming also sends the readers to memory, so it has to win clearly.
+  // Streaming stores also slow the readers, who must then go to memory. So they have to win
+  // clearly.
   prefers_streaming_ = 1.5 * best_seconds_per_byte_[1] < best_seconds_per_byte_[0];
 }
 

@@ -6,11 +6,12 @@
 
 namespace regroup::transport {
 
-/// Copies into slots that other cores will read.
+/// Copies into slots that other cores will read. One thread at a time.
 ///
-/// Ordinary stores are twice as fast as streaming ones if the readers share our last-level cache,
-/// and half as fast if every line must first be won back from another die. Which holds
-/// changes whenever a process or a virtual processor moves, so this times both now and then.
+/// Ordinary stores are twice as fast as streaming (non-temporal) stores if the readers share the
+/// writer's last-level cache, and half as fast if every cache line must first be fetched back from
+/// another die. That can change whenever a process or a virtual processor moves, so this class
+/// times both kinds now and then, and uses the faster.
 class SlotWriter {
  public:
   void write(std::byte* to, std::span<const std::byte> from) noexcept;

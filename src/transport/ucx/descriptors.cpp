@@ -13,7 +13,8 @@
 namespace regroup::transport {
 namespace {
 
-/// `query` is getsockname or getpeername. 0 unless `fd` is an IP socket.
+/// The port that `query`, getsockname or getpeername, gives for `fd`. 0 unless `fd` is an IP
+/// socket.
 Port port_of(int fd, decltype(&::getsockname) query) {
   union {
     sockaddr any;

@@ -36,7 +36,8 @@ UcxLibrary load_once() try {
   }
   return ucx;
 } catch (const UsageError& error) {
-  throw std::runtime_error(error.what());  // One host's lack must not end the whole job.
+  // A UsageError would end the whole job, but UCX may be missing on this host alone.
+  throw std::runtime_error(error.what());
 }
 
 }  // namespace
@@ -56,26 +57,27 @@ std::string without_shared_memory(std::string_view transports) {
 }
 
 UcxEnvironment::UcxEnvironment(const NetworkInterface& interface) : lock_(environment_mutex) {
-  // No signal handlers, and no patched munmap.
+  // Keep UCX from installing signal handlers and from patching munmap.
   suggest("UCX_HANDLE_ERRORS", "none");
   suggest("UCX_DEBUG_SIGNO", "0");
   suggest("UCX_MEM_EVENTS", "n");
-  // Its shared memory wedges when a sender dies, and its cross-memory copies write late.
+  // UCX's shared memory transport hangs when a sender dies, and its cross-memory copies can write
+  // after an operation has been given up.
   suggest("UCX_TLS", std::getenv("UCX_NET_DEVICES") == nullptr ? "tcp" : "^sm");
   inherited_transports_ = std::getenv("UCX_TLS");  // Often set for MPI, by a cluster's modules.
   ::setenv("UCX_TLS", without_shared_memory(inherited_transports_).c_str(), 1);
-  // A host's address may well be on a bridge, which UCX would pass over.
+  // A host's address may well be on a bridge, which UCX would otherwise ignore.
   suggest("UCX_TCP_BRIDGE_ENABLE", "y");
-  // Left to itself it takes any interface, a container bridge that no peer can reach included.
+  // By default UCX takes any interface, even a container's bridge that no peer can reach.
   suggest("UCX_NET_DEVICES", interface.name.c_str());
   if (interface.ipv6()) suggest("UCX_TCP_AF_PRIO", "inet6");
   // A blocking connect can crash when the peer dies meanwhile.
   suggest("UCX_TCP_CONN_NB", "y");
-  // The largest piece and its headers, in one segment.
+  // Make one segment large enough for the largest chunk and its headers.
   suggest("UCX_TCP_TX_SEG_SIZE", "260K");
   suggest("UCX_TCP_RX_SEG_SIZE", "260K");
-  // Up to that size, only its "short" protocol: over TCP it sends from the caller's memory, and is
-  // the only one that lets go of it at once.
+  // Up to that size, use only UCX's "short" protocol. Over TCP it sends straight from the caller's
+  // memory, and it is the only protocol that has finished with that memory when the call returns.
   suggest("UCX_BCOPY_THRESH", "260K");
   suggest("UCX_ZCOPY_THRESH", "260K");
   suggest("UCX_RNDV_THRESH", "inf");

@@ -11,14 +11,17 @@
 
 namespace regroup::transport {
 
-/// While one lives, the environment holds our settings for UCX, wherever the user has none. UCX
-/// takes some of them, such as to leave signal handlers alone, from nowhere else.
+/// While an object of this class lives, the environment holds Regroup's settings for UCX, except
+/// where the user has set their own. UCX takes some settings, such as to leave signal handlers
+/// alone, only from the environment. Any thread: a process-wide mutex lets one object live at a
+/// time.
 class UcxEnvironment {
  public:
   explicit UcxEnvironment(const NetworkInterface& interface);
   ~UcxEnvironment();
 
  private:
+  /// Sets a variable unless it is already set.
   void suggest(const char* name, const char* value);
 
   std::unique_lock<std::mutex> lock_;
@@ -26,7 +29,7 @@ class UcxEnvironment {
   std::string inherited_transports_;
 };
 
-/// A value for UCX_TLS that allows the same transports between machines, and none within one.
+/// Edits a value of UCX_TLS so that it allows the same network transports, but no shared memory.
 std::string without_shared_memory(std::string_view transports);
 
 #define REGROUP_UCX_FUNCTIONS(X)    \
@@ -48,9 +51,11 @@ std::string without_shared_memory(std::string_view transports);
   X(ucp_worker_set_am_recv_handler) \
   X(ucs_status_string)
 
-/// UCX's entry points. It is never linked, so a job that does not need it runs without it.
+/// UCX's entry points. UCX is loaded at run time and never linked, so a job that does not need it
+/// runs without it.
 struct UcxLibrary {
-  /// Loads it once for the process. Throws std::runtime_error, naming what it tried.
+  /// Loads UCX once for the process. `environment` proves that the settings are in place, since UCX
+  /// reads some as it loads. Throws std::runtime_error, naming the files that it tried.
   static const UcxLibrary& load(const UcxEnvironment& environment);
 
 #define REGROUP_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)

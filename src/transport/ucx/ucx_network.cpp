@@ -21,10 +21,10 @@ constexpr unsigned message_id = 0;
 constexpr std::size_t least_ports_kept = 16;
 
 using Clock = std::chrono::steady_clock;
-/// How long a connection may take to set up. It doubles with each attempt.
+/// How long the first attempt to set a connection up may take. Each further attempt gets double.
 constexpr Duration first_set_up_time = std::chrono::seconds(1);
 
-/// The start of an address. UCX's own follows.
+/// The start of an address: the TCP ports on which the member's UCX listens. UCX's address follows.
 struct Listeners {
   std::array<Port, 16> ports{};
 };
@@ -33,11 +33,13 @@ ucp_request_param_t eager_send(std::uint32_t other_attributes) {
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE | other_attributes;
   params.flags = UCP_AM_SEND_FLAG_EAGER;
+  // Without this, UCX would ask the CUDA driver about each pointer.
   params.memory_type = UCS_MEMORY_TYPE_HOST;
   return params;
 }
 
-/// Eager active messages only: they alone never touch memory after we have given up on a peer.
+/// The Network over UCX. It uses only eager active messages, because every other protocol can touch
+/// a buffer after this member has given up on the peer. One thread at a time.
 class UcxNetwork final : public Network {
  public:
   UcxNetwork(const UcxLibrary& ucx, std::uint64_t job) : ucx_(ucx), job_(job) {}
@@ -69,23 +71,23 @@ class UcxNetwork final : public Network {
     ucp_ep_h handle = nullptr;
     Clock::time_point opened_at;
     Duration set_up_time = first_set_up_time;
-    bool in_use = false;      // A channel of this generation holds it.
-    bool was_member = false;  // Otherwise it was only warmed up, as for a spare.
-    bool has_left = false;
-    bool has_sent = false;
+    bool in_use = false;      // A channel of this generation uses it.
+    bool was_member = false;  // The peer has been in a generation, and was not only warmed up.
+    bool has_left = false;    // The peer was a member, but is not in this generation.
+    bool has_sent = false;    // A send has ended, so the connection's set-up is over.
     std::string address;
     std::vector<Port> ports;
   };
 
-  /// Keeps what UCX reads until it has finished reading.
+  /// A send that UCX has not finished. It keeps alive whatever UCX may still read.
   struct Send {
     Envelope envelope;
     std::shared_ptr<Endpoint> endpoint;
     std::shared_ptr<Backlog> backlog;
-    std::shared_ptr<std::vector<std::byte>> copy;  // Of the payload, if we made one.
+    std::shared_ptr<std::vector<std::byte>> copy;  // Owns `payload`, if that is a copy.
     std::span<const std::byte> payload;
     std::list<Send>::iterator list_position = {};
-    bool is_withdrawn = false;
+    bool is_withdrawn = false;  // reopen() has cancelled it, and queued it again if needed.
   };
 
   void check(ucs_status_t status, const char* what) const;
@@ -113,12 +115,12 @@ class UcxNetwork final : public Network {
   Generation generation_ = 0;
   std::map<MemberId, std::shared_ptr<Endpoint>> endpoints_;
   std::list<Send> sends_;
-  std::vector<void*> closing_;
+  std::vector<void*> closing_;  // UCX's requests for endpoints that are being closed.
   std::vector<std::pair<MemberId, std::string>> newly_failed_;
   Clock::time_point checked_at_;
   std::map<std::tuple<Generation, ChannelKey, int>, Inbox> inboxes_;
   std::vector<std::vector<std::byte>> free_buffers_;
-  std::size_t buffers_ = 0;  // That have been made.
+  std::size_t buffers_ = 0;  // How many buffers have been made.
   std::uint64_t dropped_ = 0;
   std::uint64_t sent_bytes_ = 0;
   bool out_of_memory_ = false;
@@ -156,7 +158,8 @@ void UcxNetwork::start() {
   handler.arg = this;
   handler.cb = [](void* self, const void* header, std::size_t header_bytes, void* data,
                   std::size_t bytes, const ucp_am_recv_param_t* how) {
-    if ((how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) header_bytes = 0;  // Not one of ours.
+    // Regroup sends only eager messages. With no header, deliver() drops any other as malformed.
+    if ((how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) header_bytes = 0;
     static_cast<UcxNetwork*>(self)->deliver({static_cast<const std::byte*>(header), header_bytes},
                                             {static_cast<const std::byte*>(data), bytes});
     return UCS_OK;
@@ -176,14 +179,15 @@ void UcxNetwork::start() {
 }
 
 UcxNetwork::~UcxNetwork() {
-  // UCX says goodbye with a blocking send, which a peer that has gone silent would never let end.
+  // To close a connection UCX makes a blocking send, which never ends if the peer has stopped
+  // reading and the socket is full.
   shut_down_full_connections(own_ports_, peer_ports_);
   for (const auto& [member, endpoint] : endpoints_) close(*endpoint);
-  // A forced close needs no answer from the peer, only a few turns of our own.
+  // A forced close needs no answer from the peer, only a few calls of progress().
   const auto deadline = Clock::now() + std::chrono::seconds(1);
   out_of_memory_ = false;
   while (!closing_.empty() && Clock::now() < deadline) UcxNetwork::progress();
-  shut_down_full_connections(own_ports_, peer_ports_);  // Those turns may have filled more.
+  shut_down_full_connections(own_ports_, peer_ports_);  // progress() may have filled more.
   if (worker_ != nullptr) ucx_.ucp_worker_destroy(worker_);
   if (context_ != nullptr) ucx_.ucp_cleanup(context_);
 }
@@ -199,7 +203,8 @@ void UcxNetwork::begin(Generation generation, std::span<const MemberId> members)
     Endpoint& endpoint = *at->second;
     const bool is_member = std::binary_search(members.begin(), members.end(), at->first);
     endpoint.has_left = endpoint.was_member && !is_member;
-    // An idle link stays until it fails: its goodbye would block on a silent peer's full socket.
+    // An idle link to a former member stays open until it fails, because closing it would block if
+    // that member is frozen and the socket is full.
     if (!endpoint.failure.empty() || (endpoint.has_left && endpoint.sends_under_way != 0)) {
       close(endpoint);
       at = endpoints_.erase(at);
@@ -212,8 +217,9 @@ void UcxNetwork::begin(Generation generation, std::span<const MemberId> members)
   forget_ports();
 }
 
-/// Those of peers that are gone, which the application's own sockets may come to use. UCX can keep
-/// a connection after its endpoint is closed, so this reads every descriptor, and is done seldom.
+/// Forgets the ports of peers that are gone, or an application's socket that reuses such a port
+/// would be taken for UCX's. UCX can keep a connection after its endpoint is closed, so this has to
+/// look at every descriptor, and therefore only does so once the set of ports has doubled.
 void UcxNetwork::forget_ports() {
   if (peer_ports_.size() <= ports_to_keep_) return;
   peer_ports_ = still_connected(peer_ports_);
@@ -225,12 +231,13 @@ void UcxNetwork::forget_ports() {
 
 UcxNetwork::Endpoint& UcxNetwork::endpoint(MemberId member, std::string_view address) {
   std::shared_ptr<Endpoint>& known = endpoints_[member];
-  // A failure is no fault while nothing of this generation can have been lost to it.
+  // If no channel of this generation has used a failed link, no message is lost: just reconnect.
   if (known && (known->failure.empty() || known->in_use)) return *known;
   if (known) close(*known);
   known = std::make_shared<Endpoint>();
   known->member = member;
-  // A peer that comes back under a new name is not silent.
+  // A former member that has rejoined under a new id is evidently not frozen, so it is safe to
+  // close its old link.
   std::erase_if(endpoints_, [&](const auto& entry) {
     const bool is_former = entry.second->has_left && entry.second->address == address;
     if (is_former) close(*entry.second);
@@ -278,14 +285,14 @@ void UcxNetwork::close(Endpoint& endpoint) {
   if (UCS_PTR_IS_PTR(request)) closing_.push_back(request);
 }
 
-/// To set a link up, the peer has to connect back. If a firewall rejects that, UCX tells neither
-/// side, and the first messages would wait for ever. None of them has left yet, so they can all be
-/// sent again.
+/// Replaces a connection whose set-up has stalled. Set-up needs the peer to connect back. If a
+/// firewall rejects that, UCX tells neither side, and the first messages would wait for ever. None
+/// of them has left yet, so they can all be sent again.
 void UcxNetwork::reopen(Endpoint& endpoint) {
   std::vector<Send> waiting;
   for (auto send = sends_.rbegin(); send != sends_.rend(); ++send) {
     if (send->endpoint.get() != &endpoint || send->is_withdrawn) continue;
-    // The peer would drop one of an earlier generation.
+    // The peer would drop a message of an earlier generation, so that is not sent again.
     if (send->envelope.generation == generation_ || send->envelope.sender < 0) {
       waiting.push_back(*send);
     }
@@ -347,7 +354,8 @@ void UcxNetwork::hand_over(const Envelope& envelope, std::span<const SendDescrip
     sent_bytes_ += payload.size();
     const ucs_status_t status = send_at_once(endpoint, envelope, payload);
     if (status == UCS_OK) continue;
-    // A lost page fails a system call without a signal. Copying it raises the signal all the same.
+    // If the payload lies in a page lost to a memory error, the system call has failed without
+    // SIGBUS. The copy below raises that signal, so the memory error is still detected.
     if (status != UCS_ERR_NO_RESOURCE) fail(endpoint, status);
     if (!payload.empty() && (payload.data() != copied.data() || payload.size() > copied.size())) {
       if (copy.use_count() == 1) recycle(*copy);
@@ -360,7 +368,8 @@ void UcxNetwork::hand_over(const Envelope& envelope, std::span<const SendDescrip
   if (copy.use_count() == 1) recycle(*copy);
 }
 
-/// Over TCP this goes from `payload` straight to the socket, and UCX copies what does not fit.
+/// Tries to send with no request left behind; UCS_ERR_NO_RESOURCE means that it could not. Over TCP
+/// the bytes go from `payload` straight to the socket, and UCX copies what does not fit.
 ucs_status_t UcxNetwork::send_at_once(Endpoint& endpoint, const Envelope& envelope,
                                       std::span<const std::byte> payload) {
   if (!endpoint.has_sent || endpoint.sends_under_way != 0 || !endpoint.failure.empty()) {
@@ -408,7 +417,7 @@ void UcxNetwork::finish(Send& send, ucs_status_t status) {
   sends_.erase(send.list_position);
 }
 
-/// The result may be longer than `payload`.
+/// Copies `payload` into a recycled buffer, which may be longer than `payload`.
 std::vector<std::byte> UcxNetwork::copy_of(std::span<const std::byte> payload) {
   std::vector<std::byte> buffer;
   if (free_buffers_.empty()) {
@@ -426,6 +435,8 @@ void UcxNetwork::recycle(std::vector<std::byte>& buffer) noexcept {
   if (!buffer.empty()) free_buffers_.push_back(std::exchange(buffer, {}));
 }
 
+/// UCX's callback for every message. `payload` is valid only during the call, so it is copied
+/// unless the inbox's consumer uses and releases it at once.
 void UcxNetwork::deliver(std::span<const std::byte> header, std::span<const std::byte> payload) {
   Envelope envelope;
   if (header.size() != sizeof envelope || payload.size() > max_piece_bytes) {
