@@ -1,6 +1,7 @@
-// What the gate adds to an operation, and what it takes to move to a new generation.
+// The fixed cost of an operation (validation, locking and queuing), and the time that it takes to
+// move to a new generation.
 //
-// The member is alone and sends nothing, so these times are the gate's and no transport's.
+// The member is alone and sends nothing, so no transport contributes to these times.
 
 #include <benchmark/benchmark.h>
 
@@ -53,7 +54,7 @@ void batch(benchmark::State& state) {
 }
 BENCHMARK(batch)->Arg(64);
 
-/// By the number of groups that the member has declared.
+/// The argument is the number of groups that the member has declared.
 void new_generation(benchmark::State& state) {
   Member member;
   for (int i = 1; i < state.range(0); ++i) member.comm.group(std::vector<Rank>{0});

@@ -14,7 +14,7 @@ struct Call {
   regroup::Buffer output;
   regroup::ReduceOp op = regroup::ReduceOp::sum;
   regroup::Rank root = 0;
-  regroup::Rank previous = 0;  ///< Neighbours on the ring.
+  regroup::Rank previous = 0;  ///< The ranks before and after this one in a ring.
   regroup::Rank next = 0;
 };
 
@@ -39,7 +39,7 @@ struct Collective {
   Extent output = Extent::whole;
   bool to_root = false;   ///< Only the root gets an output.
   bool scatters = false;  ///< Rank i gets block i of its sources' inputs.
-  bool in_place = true;   ///< Which forms it has.
+  bool in_place = true;   ///< These two say which forms the operation has.
   bool out_of_place = true;
   int bus_passes = 0;  ///< Bus bandwidth is algbw x this x (n - 1) / n; with 0, algbw itself.
 

@@ -120,7 +120,7 @@ std::vector<Rank> list_roots(const std::string& word, int world_size) {
   return roots;
 }
 
-/// A choice that means nothing to an operation is not varied for it.
+/// All of `choices` if the choice `matters` to an operation, otherwise only the first.
 template <class T>
 std::span<const T> vary_if(bool matters, const std::vector<T>& choices) {
   return {choices.data(), matters ? choices.size() : 1};

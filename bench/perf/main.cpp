@@ -17,8 +17,8 @@
 namespace perf {
 namespace {
 
-/// The table has both forms. JSON has the one that trainers use: in place only for all_reduce, or
-/// where there is no other.
+/// Measures a case out of place and in place for the table. JSON gets only the form that trainers
+/// use: in place for all_reduce and where there is no other form, otherwise out of place.
 std::vector<Measurement> measure_forms(const Bench& bench, const Case& test, bool json) {
   const Collective& collective = *test.collective;
   if (json)
@@ -64,7 +64,7 @@ void run(int argc, const char* const* argv) {
 
   std::int64_t wrong = 0;
   {
-    // The job ends first, or the other ranks would take the exception below for a death.
+    // Leave the job before throwing below, or the other ranks would take the exception for a death.
     regroup::Job job = regroup::Job::join(options);
     wrong = measure_all(job, *line);
   }

@@ -75,7 +75,7 @@ Call Bench::prepare(const Case& test, std::size_t count, bool in_place) const {
           .next = (rank + 1) % ranks};
 }
 
-/// What an operation gets in place of a part of the host's buffers.
+/// The buffer to give an operation for `host`: `host` itself, or its mirror with --device cuda.
 Buffer Bench::on_chosen_device(Buffer host) const {
   if (!method_.cuda) return host;
   const auto distance = [&](const void* start) {

@@ -24,11 +24,11 @@ struct Method {
   std::optional<int> iterations;  ///< In a sample. By default, as many as take 30 ms.
   std::optional<int> warm_up;     ///< By default 20 calls below 1 MiB, else none.
   int checks = 1;
-  bool cuda =
-      false;  ///< Buffers are on the device, and a sample ends when their stream has drained.
+  /// Buffers are on the device, and a sample ends when their stream has drained.
+  bool cuda = false;
 };
 
-/// The same on every rank.
+/// The result of one case in one form. It is the same on every rank.
 struct Measurement {
   bool in_place = false;
   int ranks = 0;
@@ -48,7 +48,7 @@ class Bench {
   /// Throws std::runtime_error if there is no memory for two buffers of `max_bytes`.
   Bench(regroup::Group group, Method method, std::size_t max_bytes);
 
-  /// A collective. Throws StepAborted on a fault.
+  /// Every rank must call it, with the same arguments. Throws StepAborted on a fault.
   Measurement measure(const Case& test, bool in_place) const;
 
  private:

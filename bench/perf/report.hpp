@@ -5,7 +5,7 @@
 
 #include "bench/perf/measure.hpp"
 
-// Every result is one or more whole lines.
+// Each function here returns one or more whole lines.
 
 namespace perf {
 

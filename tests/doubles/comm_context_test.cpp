@@ -1,4 +1,5 @@
-// The device path of the gate, with members as threads and the test as their control plane.
+// The NCCL back end, on the doubles of CUDA and NCCL. Members are threads, and the test does the
+// coordinator's part.
 
 #include <dlfcn.h>
 #include <gtest/gtest.h>
@@ -38,7 +39,7 @@ class DeviceOperations : public testing::Test {
     return {stream};
   }
 
-  /// What the doubles have, and Regroup does not load.
+  /// A function that the doubles export but that Regroup does not load.
   template <class Function>
   static Function* entry_point(const char* name) {
     Function* function = nullptr;
@@ -46,7 +47,8 @@ class DeviceOperations : public testing::Test {
     return function;
   }
 
-  /// It is freed after the test, since freeing waits for every member's streams.
+  /// Copies `values` to the device. The memory is freed only after the test, since freeing waits
+  /// for every member's streams.
   Buffer upload(const Floats& values, CudaStream stream = new_stream()) {
     const cuda::Array array(values.size(), DataType::float32, stream);
     cuda::copy(values, array.buffer());
@@ -54,7 +56,8 @@ class DeviceOperations : public testing::Test {
     return arrays_.emplace_back(array).buffer();
   }
 
-  /// A peer that aborted too would end this member's kernels for it.
+  /// Trips only this member's latch. If a peer aborted too, its abort would end this member's
+  /// kernels, and the test would not show that this member's own abort does.
   static void raise_alone(Member& member) {
     member.latch.raise({.cause = Cause::died, .evidence = "a test"});
   }
@@ -141,7 +144,7 @@ TEST_F(DeviceOperations, AFaultFreesEveryStreamWhileTheApplicationWaitsInCuda) {
     member.comm.drain();
   });
 
-  // Aborted by itself, the older communicator would wait for the newer one's kernel.
+  // If the communicators were aborted one by one, the older would wait for the newer one's kernel.
   Work work = other[0].batch().all_reduce(values[0]).start();
   cluster[0].world.all_reduce(values[0]);
   raise_alone(cluster[0]);
@@ -240,7 +243,7 @@ TEST_F(DeviceOperations, ARankWhosePeerAbortedGetsGarbageAndNoError) {
   cluster[0].latch.raise({Cause::application});
   work.wait();
   EXPECT_NE(download(values), (Floats{2, 4}));
-  // Which is why only the vote counts: the rank that aborted cannot enter it.
+  // That is why only the vote counts: the rank that aborted cannot enter it.
   EXPECT_EQ(fault_of([&] { cluster[0].comm.drain(); }).cause, Cause::application);
 }
 
@@ -295,7 +298,7 @@ TEST_F(DeviceOperations, AStallShowsTheOldestLaunchAndADeadlineExtensionOutlasts
   EXPECT_EQ(fault_of([&] { cluster[0].comm.drain(); }).cause, Cause::timeout);
 }
 
-/// Returns what the first rank to notice is told.
+/// Runs `body`, in which the ranks disagree. Returns the error message of the first rank to notice.
 std::string mismatch_message(Cluster& cluster, const std::function<void(Member&, Rank)>& body) {
   std::once_flag first;
   std::string message;
@@ -430,7 +433,7 @@ TEST(DeviceVerdicts, XidsThatNeedAResetKeepTheDeviceOut) {
   for (const int xid : {13, 31, 63, 999}) EXPECT_EQ(judge(xid).verdict, device::Verdict::proceed);
 }
 
-/// In a child, so that later tests of this process still get the doubles.
+/// This loads the real libraries in a child process, so that later tests still get the doubles.
 TEST(InstalledLibrariesDeathTest, HaveEverySymbolThatWeUse) {
   testing::FLAGS_gtest_death_test_style = "threadsafe";
   const auto load = [] {

@@ -14,14 +14,15 @@
 
 namespace regroup::test {
 
-/// `mixed` puts members on two imaginary machines, by turns.
+/// The transport between members. `mixed` puts them on two simulated machines, alternately.
 enum class Wiring { shared_memory, ucx, mixed };
 
 std::string to_string(Wiring wiring);
 
-/// For the member that was the `index`th to be created. UCX stays on loopback.
+/// The settings of the `index`th member to be created. UCX stays on loopback.
 CommContext::Settings settings_for(Wiring wiring, int index);
 
+/// What one process of a real job would have for communication.
 struct Member {
   Member(MemberId member, CommContext::Settings settings)
       : id(member), comm(latch, std::move(settings)), world(comm.group(GroupRule())) {}
@@ -32,7 +33,9 @@ struct Member {
   Group world;
 };
 
-/// The members of a job in one process. The test is their control plane.
+/// The members of a job in one process. The test does the coordinator's part. Use it from the
+/// test's thread, except that bodies passed to run() may call raise() and install() for their own
+/// rank.
 class Cluster {
  public:
   using Adjust = std::function<void(CommContext::Settings& settings, int index)>;
@@ -46,17 +49,17 @@ class Cluster {
   /// Runs `body` for every member, each on its own thread. If it throws, the test fails.
   void run(const std::function<void(Member& member, Rank rank)>& body);
 
-  // These take effect in the next generation.
+  // Adding and removing members takes effect in the next generation.
   void add();
   std::unique_ptr<Member> remove(int rank);
 
   /// Trips every latch.
   void raise(Cause cause, const std::string& evidence);
 
-  /// The next generation, as rank 0 sees it.
+  /// The roster of the next generation, with `self` at rank 0.
   Roster next_roster();
 
-  /// Moves one member to `roster` as a recovery does, or all.
+  /// Moves one member, or all members, to `roster` as a recovery does.
   void install(int rank, Roster roster);
   void install(const Roster& roster);
   void recover() { install(next_roster()); }
@@ -69,7 +72,8 @@ class Cluster {
   std::vector<std::unique_ptr<Member>> members_;
 };
 
-/// What `body` throws. Fails the test, and returns something blank, if it does not throw that.
+/// Each returns what `body` throws: the fault of a StepAborted, or the message of a Terminated or a
+/// UsageError. If `body` throws nothing, the test fails and the result is empty.
 Fault fault_of(const std::function<void()>& body);
 std::string ending_of(Terminated::Reason reason, const std::function<void()>& body);
 std::string misuse_of(const std::function<void()>& body);

@@ -22,7 +22,7 @@ std::int32_t sum_of(std::int32_t term, const Group& group) {
 
 class CommContexts : public testing::TestWithParam<Wiring> {
  protected:
-  /// Rank 2 is the odd one out. Returns how each rank ended.
+  /// Makes a call on three ranks, with `odd` set on rank 2. Returns each rank's error message.
   using Call = std::function<void(const Group& world, Buffer floats, bool odd)>;
   static std::array<std::string, 3> disagree(const Call& call) {
     std::array<std::string, 3> messages;

@@ -1,4 +1,4 @@
-// Handles, and the caller's mistakes. None of it depends on the transport.
+// Group handles, and the caller's mistakes. None of this depends on the transport.
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-// Collectives among ranks that share some imaginary machines.
+// Collectives on several simulated machines, some of which have more than one rank.
 
 #include <gtest/gtest.h>
 
@@ -16,7 +16,7 @@ constexpr std::array hierarchical_patterns{Pattern::all_reduce,     Pattern::bro
                                            Pattern::all_gather,     Pattern::uneven_all_gather,
                                            Pattern::reduce_scatter, Pattern::uneven_reduce_scatter};
 
-/// A letter for each rank's machine.
+/// A cluster in which rank i is on the machine named by letter i of `machines`.
 Cluster placed(const std::string& machines) {
   return {Wiring::mixed, static_cast<int>(machines.size()),
           [machines](CommContext::Settings& settings, int index) {

@@ -14,7 +14,8 @@
 namespace regroup::test {
 namespace {
 
-/// Counts at which something changes: none, inline, one round, two exchanges, many rounds.
+/// Picks a count from the ranges in which the algorithm changes: empty, within the header's cache
+/// line, one round, two exchanges, and many rounds.
 std::size_t pick_count(std::mt19937_64& random, const Trial& trial, bool large) {
   const bool one_block = trial.pattern <= Pattern::broadcast;
   const std::size_t most = std::size_t{3} << 20;
@@ -173,7 +174,8 @@ INSTANTIATE_TEST_SUITE_P(On, Operations,
                          testing::Values(Wiring::shared_memory, Wiring::ucx, Wiring::mixed),
                          [](const auto& each) { return to_string(each.param); });
 
-/// Folds the first `bytes` of `memory` onto a few pages, so that writing them takes no memory.
+/// Maps the same few pages all over the first `bytes` of `memory`, so that writing them takes next
+/// to no memory.
 void fold(const Mapping& memory, std::size_t bytes) {
   constexpr std::size_t fold_bytes = std::size_t{4} << 20;
   const Fd pages(::memfd_create("fold", MFD_CLOEXEC));

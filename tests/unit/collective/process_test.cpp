@@ -1,4 +1,4 @@
-// What needs real processes, or looks at this process as a whole.
+// Tests that need real processes, or that look at this process as a whole.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -84,7 +84,8 @@ class Victim {
   Fd socket_;
 };
 
-/// While it lives, a read or write of the whole pages in `memory` crashes. Other writes show later.
+/// Checks that nothing touches `memory` while this object lives. Any access to a whole page of it
+/// crashes, and the destructor detects writes to the partial pages at its ends.
 class OffLimits {
  public:
   explicit OffLimits(std::span<unsigned char> memory) : memory_(memory) {
@@ -128,7 +129,7 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
     GTEST_SKIP() << "UCX before 1.22 can abort when a peer is lost while connecting";
   }
   for (int i = 0; i < pattern_count; ++i) {
-    // More rounds than the victim takes part in.
+    // The count is large, so that the operation has more rounds than the victim takes part in.
     const Trial trial{
         .pattern = static_cast<Pattern>(i), .size = 3, .count = 250'000, .root = i % 3};
     SCOPED_TRACE(to_string(trial));
@@ -158,8 +159,9 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
     cluster.run([&](Member& member, Rank rank) {
       const Fault fault = fault_of([&] {
         parts.at(rank).run(member.world);
-        // A barrier, or a message between survivors, needs no more from the victim, nor over the
-        // network does any rank that gets no piece from it. A vote does.
+        // The operation may succeed on a survivor: a barrier needs no more from the victim, and nor
+        // does a message between survivors or, over the network, a rank that gets no chunk from the
+        // victim. So follow it with a barrier, as a step's vote would.
         if (wiring == Wiring::ucx || trial.pattern == Pattern::barrier ||
             trial.pattern == Pattern::messages) {
           member.world.barrier();
@@ -169,7 +171,8 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
       EXPECT_EQ(fault.generation, roster.generation);
       EXPECT_EQ(fault.group, "world");
       if (signal == SIGSTOP || wiring != Wiring::ucx) return;
-      // The first to notice tells the other, as a coordinator would: it may wait only for this one.
+      // The first survivor to notice trips the other's latch, as a coordinator would. The other may
+      // be waiting only for this survivor, and so never notice the death itself.
       if (fault.cause == Cause::died) return;
       EXPECT_EQ(fault.cause, Cause::link);
       EXPECT_EQ(fault.member, victim_id);

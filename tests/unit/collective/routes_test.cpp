@@ -1,4 +1,5 @@
-// The ways that bytes take besides a direct exchange: stars, trees, and the pool of slots.
+// The routes that bytes take besides a direct exchange: stars, forwarded broadcasts and the slot
+// pool.
 
 #include <gtest/gtest.h>
 
@@ -13,7 +14,8 @@
 namespace regroup::test {
 namespace {
 
-/// What each member sends over the network in a trial, once they have met.
+/// How many bytes each member sends over the network in `trial`. A barrier comes first, because a
+/// channel's first operation never uses the star.
 std::vector<std::uint64_t> bytes_sent(Cluster& cluster, const Trial& trial) {
   std::vector<std::uint64_t> sent(cluster.size());
   cluster.run([&](Member& member, Rank rank) {
@@ -81,7 +83,7 @@ TEST(Pool, GroupsThatTakeTurnsShareTheirSlots) {
     std::vector<float> values(1 << 17);
     for (int i = 0; i < 40; ++i) member.comm.group({0, 1}).all_reduce(values);
   });
-  // Slots of their own would be 20 MiB a member, and count twice, as both map them.
+  // With slots for each group, a member would use 20 MiB, counted twice as both members map them.
   EXPECT_LT(shared_mebibytes() - before, 16U);
 }
 

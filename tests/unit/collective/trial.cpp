@@ -13,7 +13,7 @@ namespace {
 
 using Bytes = std::vector<unsigned char>;
 
-// Data repeats, which keeps the reference cheap. The period is prime, so that a misplaced piece
+// The data repeats, which keeps the reference cheap. The period is prime, so that a misplaced chunk
 // still shows.
 constexpr std::size_t period = 251;
 
@@ -30,7 +30,7 @@ T value(const Trial& trial, Rank rank, std::size_t index) {
   if constexpr (std::is_integral_v<T>) {
     return static_cast<T>(bits);
   } else {
-    // Their sums round, so another order of terms gives other bits.
+    // Sums of these values are rounded, so another order of the terms gives other bits.
     return T(static_cast<float>(bits % 4000037) / 1000003.0F - 2.0F);
   }
 }

@@ -31,7 +31,7 @@ inline constexpr int pattern_count = 13;
 struct Trial {
   Pattern pattern = Pattern::all_reduce;
   int size = 1;
-  std::size_t count = 0;  ///< Of a block. Uneven ones have up to this many, and many have none.
+  std::size_t count = 0;  ///< Of a block. Uneven blocks have at most this many; many have none.
   DataType type = DataType::float32;
   ReduceOp op = ReduceOp::sum;
   Rank root = 0;
@@ -41,12 +41,12 @@ struct Trial {
 
 std::string to_string(const Trial& trial);
 
-/// One rank's buffers for a trial, and what a serial reference says that they should become.
+/// One rank's buffers for a trial, and their contents after it according to a serial reference.
 class Part {
  public:
   Part(const Trial& trial, Rank rank);
 
-  /// Through the blocking form, where there is one.
+  /// Runs the trial through the operation's blocking form, or through a batch if it has none.
   void run(const Group& group);
   void add_to(Batch& batch);
 

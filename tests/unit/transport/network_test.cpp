@@ -1,4 +1,5 @@
-// UCX's blocking goodbye, towards a peer that has stopped reading. If it blocks, so does the test.
+// Closing a UCX connection makes a blocking send, which must not hang on a peer that has stopped
+// reading. If it does hang, so does the test.
 
 #include "src/transport/network.hpp"
 
@@ -43,7 +44,8 @@ class SilentPeer : public testing::Test {
     fill_socket();
   }
 
-  /// As by a last message that has just fitted, so that UCX itself holds nothing back.
+  /// Fills the socket to the peer behind UCX's back. That imitates a last message that has just
+  /// fitted, so that the socket is full while UCX has no send under way.
   void fill_socket() {
     Port port = 0;
     std::memcpy(&port, peer_->address().data(), sizeof port);
@@ -57,7 +59,7 @@ class SilentPeer : public testing::Test {
       }
       const std::vector<char> bytes(1 << 16);
       while (::send(fd, bytes.data(), bytes.size(), MSG_DONTWAIT) > 0) continue;
-      const int least = 1;  // What the peer's kernel may still take frees no room.
+      const int least = 1;  // Keeps the socket full even if the peer's kernel takes more.
       ::setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &least, sizeof least);
       while (::send(fd, bytes.data(), 1, MSG_DONTWAIT) > 0) continue;
       ++filled_;
