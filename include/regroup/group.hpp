@@ -15,8 +15,7 @@ class GroupState;
 class BatchState;
 }  // namespace detail
 
-/// A handle to operations that are under way. They progress while the caller computes. One thread
-/// at a time.
+/// A handle to operations that are under way. They progress while the caller computes.
 ///
 /// Their buffers must stay valid and untouched until wait() has returned or thrown, or the handle
 /// is destroyed. Destroying the handle of unfinished work on the host cancels that work and aborts
@@ -82,8 +81,7 @@ class REGROUP_API Group : public Operations<const Group, void> {
   /// Groups come from Job::world() and Job::group().
   explicit Group(std::shared_ptr<detail::GroupState> state) noexcept;
 
-  /// The group's index, which is the same on every member and in every generation. The world's is
-  /// 0.
+  /// The group's index: the same on every member and in every generation, and 0 for the world.
   int index() const noexcept;
   const std::string& name() const noexcept;
 

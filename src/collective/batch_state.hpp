@@ -9,7 +9,8 @@
 namespace regroup::detail {
 
 /// The operations of a Batch and, once they have started, the state behind its Work. Each back end
-/// derives a class that runs them. One thread at a time.
+/// derives a class that runs them. One thread builds and starts a batch; any thread may then call
+/// wait() and done().
 class BatchState {
  public:
   explicit BatchState(std::shared_ptr<GroupState> group) : group_(std::move(group)) {}

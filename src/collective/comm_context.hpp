@@ -31,8 +31,8 @@ class Engine;
 /// here and in src/transport, is an index into `entries`. For a member that has a rank, it is that
 /// world rank.
 struct Roster {
-  /// Its address comes from CommContext::address(). A roster with a vacant rank is only installed
-  /// while the latch is tripped.
+  /// An entry's address comes from CommContext::address(). A roster with a vacant rank is only
+  /// installed while the latch is tripped.
   using Entry = transport::Contact;
 
   Generation generation = 0;
@@ -66,8 +66,8 @@ class CommContext {
     Duration op_timeout = std::chrono::minutes(10);
     /// The failpoint inside operations, for fault injection. If set, it is called once in each
     /// operation: on the host, after this member's first message has left and before the operation
-    /// completes; on the device, once a launch is on its CUDA stream. It runs on any thread, with
-    /// no lock held. It may block, but must neither throw nor use this context.
+    /// completes; on the device, once a launch is on its CUDA stream. It runs on any thread,
+    /// without the engine's lock. It may block, but must neither throw nor use this context.
     std::function<void(std::string_view group, std::string_view operation)> midway = {};
     /// If set, UCX is started on this interface to reach other machines. Otherwise UCX is started
     /// only for Transport::ucx, on loopback.
