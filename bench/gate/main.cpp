@@ -1,6 +1,7 @@
-// What the gate adds to an operation, and what it takes to move to a new generation.
+// The fixed cost of an operation (validation, locking and queuing), and the time that it takes to
+// move to a new generation.
 //
-// The member is alone and sends nothing, so these times are the gate's and no transport's.
+// The member is alone and sends nothing, so no transport contributes to these times.
 
 #include <benchmark/benchmark.h>
 
@@ -17,12 +18,12 @@ struct Member {
 
   void install_next() {
     latch.open(generations);
-    gate.install({generations++, Mesh(1), {{MemberId{1}, gate.address()}}});
+    comm.install({generations++, Mesh(1), {{MemberId{1}, comm.address()}}});
   }
 
   FaultLatch latch;
-  CommContext gate{latch, {.job = 1}};
-  Group world = gate.group(GroupRule());
+  CommContext comm{latch, {.job = 1}};
+  Group world = comm.group(GroupRule());
   Generation generations = 0;
   std::array<float, 2> values{};
 };
@@ -53,10 +54,10 @@ void batch(benchmark::State& state) {
 }
 BENCHMARK(batch)->Arg(64);
 
-/// By the number of groups that the member has declared.
+/// The argument is the number of groups that the member has declared.
 void new_generation(benchmark::State& state) {
   Member member;
-  for (int i = 1; i < state.range(0); ++i) member.gate.group(std::vector<Rank>{0});
+  for (int i = 1; i < state.range(0); ++i) member.comm.group(std::vector<Rank>{0});
   for ([[maybe_unused]] const auto round : state) member.install_next();
 }
 BENCHMARK(new_generation)->Arg(1)->Arg(100);

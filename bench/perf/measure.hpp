@@ -24,11 +24,11 @@ struct Method {
   std::optional<int> iterations;  ///< In a sample. By default, as many as take 30 ms.
   std::optional<int> warm_up;     ///< By default 20 calls below 1 MiB, else none.
   int checks = 1;
-  bool cuda =
-      false;  ///< Buffers are on the device, and a sample ends when their stream has drained.
+  /// Buffers are on the device, and a sample ends when their stream has drained.
+  bool cuda = false;
 };
 
-/// The same on every rank.
+/// The result of one case in one form. It is the same on every rank.
 struct Measurement {
   bool in_place = false;
   int ranks = 0;
@@ -48,7 +48,7 @@ class Bench {
   /// Throws std::runtime_error if there is no memory for two buffers of `max_bytes`.
   Bench(regroup::Group group, Method method, std::size_t max_bytes);
 
-  /// A collective. Throws StepAborted on a fault.
+  /// Every rank must call it, with the same arguments. Throws StepAborted on a fault.
   Measurement measure(const Case& test, bool in_place) const;
 
  private:
@@ -57,8 +57,8 @@ class Bench {
   };
 
   Call prepare(const Case& test, std::size_t count, bool in_place) const;
-  regroup::Buffer placed(regroup::Buffer host) const;
-  Call placed(Call call) const;
+  regroup::Buffer on_chosen_device(regroup::Buffer host) const;
+  Call on_chosen_device(Call call) const;
   void upload(const Call& call) const;
   std::int64_t check(const Collective& collective, const Call& call) const;
   std::size_t count_wrong(const Collective& collective, const Call& call) const;

@@ -1,18 +1,19 @@
 #include "src/mesh/group_rule.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <numeric>
 
 #include "src/base/check.hpp"
 #include "src/base/units.hpp"
-#include "src/mesh/words.hpp"
 
 namespace regroup {
 namespace {
 
-// The low four bits of an index say which axes of a grid the rule spans, and the next one says
-// which grid. pp lies in both, and alone counts as dense.
+// The low four bits of an index say which axes of a grid the rule spans, and the fifth says which
+// grid. The pp axis is in both grids; a rule of pp alone counts as dense.
 constexpr int world_index = 0;
 constexpr int all_axes = 15;
 constexpr int expert_flag = 16;
@@ -50,15 +51,13 @@ void for_each_axis(int index, Visit visit) {
   }
 }
 
-/// 0 unless the words are distinct axes of `grid`.
+/// A bit for each axis of `grid` that `words` name. 0 unless all words are distinct axes of `grid`.
 int axis_bits(const Grid& grid, const std::vector<std::string>& words) {
   int bits = 0;
   for (const std::string& word : words) {
-    int bit = 0;
-    for (std::size_t i = 0; i < grid.size(); ++i) {
-      if (grid[i].name == word) bit = 1 << i;
-    }
-    if (bit == 0 || (bits & bit) != 0) return 0;
+    const auto* axis = std::ranges::find(grid, word, &GridAxis::name);
+    const int bit = 1 << (axis - grid.begin());
+    if (axis == grid.end() || (bits & bit) != 0) return 0;
     bits |= bit;
   }
   return bits;
@@ -76,6 +75,21 @@ std::vector<Rank> embedding_members(const MeshShape& shape, bool with_last_stage
 }
 
 }  // namespace
+
+std::vector<std::string> axis_words(std::string_view text) {
+  constexpr std::string_view separators = "-, \t\r\n";
+  std::vector<std::string> words;
+  for (std::size_t begin = text.find_first_not_of(separators); begin != std::string_view::npos;) {
+    const std::size_t end = text.find_first_of(separators, begin);
+    words.push_back(to_lower(text.substr(begin, end - begin)));
+    begin = text.find_first_not_of(separators, end);
+  }
+  return words;
+}
+
+std::string join_axes(const std::vector<std::string>& words) {
+  return fmt::format("{}", fmt::join(words, "-"));
+}
 
 GroupRule GroupRule::parse(std::string_view name) {
   const std::vector<std::string> words = axis_words(name);
@@ -139,7 +153,8 @@ std::vector<Rank> GroupRule::members(const Mesh& mesh, Rank rank) const {
   });
   std::sort(extents.begin(), extents.end(), [](Extent a, Extent b) { return a.stride < b.stride; });
 
-  // Each axis, from the fastest, repeats what the ones before it have laid out.
+  // Take the axes from the smallest stride up. Each repeats the ranks listed so far, shifted by its
+  // stride.
   std::vector<Rank> members(count, first);
   std::size_t period = 1;
   for (const auto [stride, size] : extents) {

@@ -10,6 +10,7 @@
 namespace regroup::transport {
 namespace {
 
+/// This process's CPU affinity mask, without its trailing zero bytes.
 std::string usable_cores() {
   cpu_set_t set;
   if (::sched_getaffinity(0, sizeof set, &set) != 0) std::memset(&set, 0xff, sizeof set);
@@ -34,15 +35,15 @@ void Fabric::install(Generation generation, std::vector<Contact> roster, int sel
   generation_ = generation;
   roster_ = std::move(roster);
   self_ = self;
-  crowded_ = is_crowded();
-  pool_.recall();
+  oversubscribed_ = is_oversubscribed();
+  pool_.reset();
   control_block_.begin(generation);
 
   std::vector<MemberId> members;
   members.reserve(roster_.size());
   for (const Contact& contact : roster_) members.push_back(contact.member);
   std::sort(members.begin(), members.end());
-  std::erase_if(neighbours_, [&](const auto& known) {
+  std::erase_if(local_peers_, [&](const auto& known) {
     return !std::binary_search(members.begin(), members.end(), known.first);
   });
   if (network_) network_->begin(generation, members);
@@ -57,11 +58,12 @@ bool Fabric::is_remote(int entry) const {
   return network_ && member(entry) != MemberId::none && machine(entry) != machine(self_);
 }
 
-bool Fabric::is_crowded() const {
-  // The union of their processors, as members that are each bound to their own do not compete.
+bool Fabric::is_oversubscribed() const {
+  // Count the union of the members' processors: members that are bound to different processors do
+  // not compete.
   std::bitset<CPU_SETSIZE> cores;
   std::size_t members = 0;
-  const std::string prefix = Address::prefix(settings_.machine);
+  const std::string_view prefix = Address::prefix_of(address_);
   for (const Contact& contact : roster_) {
     if (!contact.address.starts_with(prefix)) continue;
     const auto address = Address::parse(contact.address);
@@ -80,8 +82,8 @@ bool Fabric::is_local(const Address& address) const {
 
 Fabric::Route Fabric::route(int entry) {
   const Contact& contact = roster_.at(entry);
-  if (const auto known = neighbours_.find(contact.member); known != neighbours_.end()) {
-    return {.neighbour = known->second.get()};
+  if (const auto known = local_peers_.find(contact.member); known != local_peers_.end()) {
+    return {.local_peer = known->second.get()};
   }
   const auto unreachable = [&](const char* evidence) {
     return PeerError(PeerError::Kind::unreachable, entry, evidence);
@@ -91,9 +93,9 @@ Fabric::Route Fabric::route(int entry) {
   if (!address) throw unreachable("its address is malformed");
 
   if (is_local(*address)) {
-    auto neighbour = LocalPeer::open(*address, settings_.job);
-    if (!neighbour) throw unreachable("its shared memory is gone, or closed to this job");
-    return {.neighbour = (neighbours_[contact.member] = std::move(neighbour)).get()};
+    auto local_peer = LocalPeer::open(*address, settings_.job);
+    if (!local_peer) throw unreachable("its shared memory is gone, or closed to this job");
+    return {.local_peer = (local_peers_[contact.member] = std::move(local_peer)).get()};
   }
   if (!network_ || address->ucx.empty()) {
     throw std::runtime_error(
@@ -106,7 +108,7 @@ Fabric::Route Fabric::route(int entry) {
 void Fabric::warm_up(const Contact& contact) {
   const auto address = Address::parse(contact.address);
   if (!address || contact.member == MemberId::none || contact.address == address_) return;
-  // Shared memory opens in microseconds.
+  // A local peer needs no warm-up, since its shared memory opens in microseconds.
   if (network_ && !is_local(*address)) network_->warm_up(contact.member, address->ucx);
 }
 

@@ -1,5 +1,7 @@
 #include "src/collective/host/engine.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
 #include <system_error>
@@ -13,25 +15,28 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Fruitless passes before a waiter starts to yield, and before it sleeps.
-struct Patience {
+/// A waiting thread counts its passes over the queues in which nothing moved. It spins for the
+/// first `spins`, yields the processor until `passes`, and then sleeps.
+struct SpinBudget {
   int spins;
   int passes;
 };
 
-// A pass over shared memory takes some tens of nanoseconds. One over the network is a system call,
-// so a yield adds little to it, and saves much if the kernel has put the peer on the same core.
-constexpr Patience crowded_patience{0, 50};
-constexpr Patience shared_memory_patience{2000, 2050};
-constexpr Patience network_patience{10, 210};
+// A pass over shared memory takes some tens of nanoseconds. A pass over the network is a system
+// call, so a yield adds little to it, and saves much if the kernel has put the peer on the same
+// core.
+constexpr SpinBudget oversubscribed_budget{0, 50};
+constexpr SpinBudget shared_memory_budget{2000, 2050};
+constexpr SpinBudget network_budget{10, 210};
 
 constexpr unsigned passes_between_clock_reads = 4096;
 
-/// A peer that has other members in a group may not know that it should ring us.
+/// A peer that has declared a group with other members may not know that it should ring this
+/// member's doorbell. So a thread with unfinished tasks wakes at least this often, to look.
 constexpr Duration longest_sleep = 1s;
 
-/// How soon the background thread takes the network over once the waiters have gone.
-constexpr Duration handover = 5ms;
+/// How soon the background thread takes over the polling of the network after the last wait.
+constexpr Duration background_delay = 5ms;
 
 void relax() {
 #if defined(__x86_64__)
@@ -41,16 +46,16 @@ void relax() {
 #endif
 }
 
-std::string describe_wait(const TaskQueue& stream, const std::vector<int>& awaited,
-                          Duration limit) {
+std::string timeout_evidence(const TaskQueue& queue, const std::vector<int>& awaited,
+                             Duration limit) {
   std::string text = fmt::format("{} on group {} was unfinished after {}",
-                                 to_string(stream.current()->operation.kind), stream.group(),
+                                 to_string(queue.current()->operation.kind), queue.group(),
                                  format_duration(limit));
   constexpr std::size_t most_shown = 8;
-  for (std::size_t i = 0; i < std::min(awaited.size(), most_shown); ++i) {
-    const char* lead = awaited.size() == 1 ? ", waiting for rank " : ", waiting for ranks ";
-    text += fmt::format("{}{}", i == 0 ? lead : ", ", awaited[i]);
-  }
+  if (awaited.empty()) return text;
+  const auto shown = std::span(awaited).first(std::min(awaited.size(), most_shown));
+  text += shown.size() == 1 ? ", waiting for rank " : ", waiting for ranks ";
+  text += fmt::format("{}", fmt::join(shown, ", "));
   if (awaited.size() > most_shown) text += fmt::format(" and {} more", awaited.size() - most_shown);
   return text;
 }
@@ -65,14 +70,16 @@ Engine::Engine(FaultLatch& latch, CommContext::Settings settings)
           .machine = settings_.machine.empty() ? machine_id() : settings_.machine,
           .share_memory = settings_.transport != Transport::ucx,
           .network = settings_.network})) {
-  // Peers need our answer to connect, even while the application computes.
+  // A peer's connection is only set up once this member has polled the network, and that must
+  // happen even while the application computes. Without a network, the thread starts on first need.
   if (fabric_->network() != nullptr) {
-    background_ = start_thread("regroup-gate", [this] { run_in_background(); });
+    background_ = start_thread("regroup-comm", [this] { run_in_background(); });
   }
   latch_.on_trip([control_block = &fabric_->control_block()] { control_block->ring(); });
 }
 
-void Engine::close(std::unique_lock<FairMutex>& lock) {
+void Engine::close() {
+  std::unique_lock lock(lock_);
   latch_.on_trip(nullptr);
   closed_ = true;
   fail_tasks();
@@ -84,29 +91,22 @@ void Engine::close(std::unique_lock<FairMutex>& lock) {
     background_awaits_waiters_ = true;
     background_needed_.wait(lock);
   }
-  streams_.clear();
+  queues_.clear();
   fabric_.reset();
 }
 
 void Engine::install(const Roster& roster) {
-  require(
-      !installed_ || roster.generation > fabric_->generation() ||
-          (roster.generation == fabric_->generation() && (streams_.empty() || latch_.tripped())),
-      "generation {} cannot follow generation {}", roster.generation, fabric_->generation());
-  std::vector<transport::Contact> contacts;
-  contacts.reserve(roster.entries.size());
-  for (const auto& [member, address] : roster.entries) contacts.push_back({member, address});
-
+  require(!installed_ || roster.generation > fabric_->generation() ||
+              (roster.generation == fabric_->generation() && (queues_.empty() || latch_.tripped())),
+          "generation {} cannot follow generation {}", roster.generation, fabric_->generation());
   if (!active_.empty()) quiesce();
-  streams_.clear();
-  fabric_->install(roster.generation, std::move(contacts), roster.self);
+  queues_.clear();
+  fabric_->install(roster.generation, roster.entries, roster.self);
   installed_ = true;
   world_ = roster.mesh.world();
   halted_.reset();
-  stall_.reset();
-  stalled_.clear();
-  went_on_ = false;
-  wake_sleeper();
+  stalls_.clear();
+  wake_sleeping_thread();
 }
 
 void Engine::quiesce() {
@@ -116,8 +116,8 @@ void Engine::quiesce() {
 }
 
 void Engine::warm_up(const std::vector<Roster::Entry>& peers) {
-  for (const auto& [member, address] : peers) fabric_->warm_up({member, address});
-  wake_sleeper();
+  for (const Roster::Entry& peer : peers) fabric_->warm_up(peer);
+  wake_sleeping_thread();
 }
 
 void Engine::forbid(const char* reason) {
@@ -126,64 +126,25 @@ void Engine::forbid(const char* reason) {
   if (reason != nullptr) forbidden_.emplace_back(thread, reason);
 }
 
-std::vector<MemberId> Engine::awaited(Duration patience) const {
+std::vector<MemberId> Engine::awaited(Duration min_wait) const {
   const auto now = Clock::now();
   std::vector<MemberId> members;
-  for (const TaskQueue* stream : active_) {
-    if (now - stream->stalled_at().value_or(now) < patience) continue;
-    for (const int entry : stream->awaited()) members.push_back(fabric_->member(entry));
+  for (const TaskQueue* queue : active_) {
+    if (now - queue->stalled_at().value_or(now) < min_wait) continue;
+    for (const int entry : queue->awaited()) members.push_back(fabric_->member(entry));
   }
   std::sort(members.begin(), members.end());
   members.erase(std::unique(members.begin(), members.end()), members.end());
   return members;
 }
 
-/// That a thread waits need not mean that the program does: it may be one that completes futures.
-/// If the caller, which runs the program, was waiting itself, only its own waits count. If not, it
-/// may have been waiting for those threads, unless it has gone on to another operation.
-Stall Engine::stall() const {
-  Stall stall = stall_ ? *stall_ : survey();
-  if (stall_) {
-    for (Stall::Wait& wait : stall.waits) wait.waited += Clock::now() - halted_at_;
-  }
-  const auto caller = std::this_thread::get_id();
-  if (went_on_ || was_stalled(caller)) {
-    for (Stall::Wait& wait : stall.waits) wait.blocks = false;
-    for (const auto& [thread, wait] : stalled_) stall.waits[wait].blocks |= thread == caller;
-  }
-  launches_.describe(stall, went_on_, [this](int entry) { return fabric_->member(entry); });
-  return stall;
-}
-
-Stall Engine::survey() const {
-  Stall stall;
-  for (const TaskQueue* stream : active_) stall.waits.push_back(stream->wait(Clock::now()));
-  for (const auto& [key, stream] : streams_) {
-    stall.counts.push_back({{key.group, key.from, key.to}, stream.pushed()});
-  }
-  return stall;
-}
-
-void Engine::note_stall() {
-  stall_ = survey();
-  for (std::size_t i = 0; i < active_.size(); ++i) {
-    for (const Task* task = active_[i]->current(); task != nullptr; task = task->next) {
-      if (task->outcome->waiter != std::thread::id())
-        stalled_.push_back({task->outcome->waiter, i});
-    }
-  }
-}
-
-bool Engine::was_stalled(std::thread::id thread) const {
-  return std::ranges::count(stalled_, thread, &Waiter::thread) != 0;
-}
-
 void Engine::admit(std::string_view group, std::string_view operation) {
+  // Writers hold the lock, so the count needs no atomic increment.
   admitted_.store(admitted_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   try {
     check(group, operation);
   } catch (const StepAborted&) {
-    went_on_ = went_on_ || !was_stalled(std::this_thread::get_id());
+    stalls_.record_refused_operation();
     throw;
   }
 }
@@ -199,115 +160,117 @@ void Engine::check(std::string_view group, std::string_view operation) const {
 }
 
 TaskQueue* Engine::find(const transport::ChannelKey& key) {
-  const auto found = streams_.find(key);
-  return found == streams_.end() ? nullptr : &found->second;
+  const auto found = queues_.find(key);
+  return found == queues_.end() ? nullptr : &found->second;
 }
 
 TaskQueue& Engine::open(TaskQueue::Spec&& spec) {
   const transport::ChannelKey key = spec.key;
-  const bool pauses_midway = settings_.midway != nullptr && (key.group & side_channel_bit) == 0;
-  active_.reserve(std::bit_ceil(streams_.size() + 1));  // So that start() cannot fail half-way.
-  return streams_.try_emplace(key, *fabric_, std::move(spec), pauses_midway).first->second;
+  const bool has_failpoint = settings_.midway != nullptr && (key.group & side_channel_bit) == 0;
+  active_.reserve(std::bit_ceil(queues_.size() + 1));  // So that start() cannot fail half-way.
+  return queues_.try_emplace(key, *fabric_, std::move(spec), has_failpoint).first->second;
 }
 
 bool Engine::has_used(int group) const {
-  const auto first = streams_.lower_bound({.group = group});
-  return first != streams_.end() && first->first.group == group;
+  const auto first = queues_.lower_bound({.group = group});
+  return first != queues_.end() && first->first.group == group;
 }
 
-void Engine::start(std::span<Task> tasks, Outcome& outcome) {
+void Engine::start(std::span<Task> tasks, Completion& completion) {
   for (Task& task : tasks) {
-    task.outcome = &outcome;
-    if (task.stream->current() == nullptr) active_.push_back(task.stream);
-    task.stream->push(task);
-    if (settings_.flight && (task.stream->key().group & side_channel_bit) == 0) {
+    task.completion = &completion;
+    if (task.queue->current() == nullptr) active_.push_back(task.queue);
+    task.queue->push(task);
+    if (settings_.flight && (task.queue->key().group & side_channel_bit) == 0) {
       task.record = settings_.flight->begin(
-          flight_call(task.operation, task.stream->group(), task.stream->pushed()));
+          flight_call(task.operation, task.queue->group(), task.queue->pushed()));
     }
   }
-  outcome.unfinished = tasks.size();
+  completion.unfinished = tasks.size();
   just_started_ = true;
 }
 
 void Engine::leave_running() {
-  pass();  // The first round need not wait for a thread to wake.
-  wake_sleeper();
-  if (waiters_ == 0 && !active_.empty()) need_background();
+  advance_all();  // Sends the first round now, without waiting for a thread to wake.
+  wake_sleeping_thread();
+  if (waiters_ == 0 && !active_.empty()) wake_background();
 }
 
-void Engine::need_background() {
+void Engine::wake_background() {
   background_needed_.notify_all();
   if (background_.joinable()) return;
   try {
-    background_ = start_thread("regroup-gate", [this] { run_in_background(); });
+    background_ = start_thread("regroup-comm", [this] { run_in_background(); });
   } catch (const std::system_error& error) {
     end(Terminated::Reason::failed, fmt::format("cannot start a thread: {}", error.what()));
   }
 }
 
-void Engine::wait(const Outcome& outcome, std::string_view group) {
-  if (outcome.unfinished != 0) {
-    const Stopwatch::Pause pause(stopwatch());
-    outcome.waiter = std::this_thread::get_id();
+void Engine::wait(const Completion& completion, std::string_view group) {
+  if (completion.unfinished != 0) {
+    const Stopwatch::Pause pause(settings_.stopwatch.get());
+    completion.waiter = std::this_thread::get_id();
     ++waiters_;
     ++waits_;
-    const auto [spins, passes] = fabric_->crowded()              ? crowded_patience
-                                 : fabric_->network() != nullptr ? network_patience
-                                                                 : shared_memory_patience;
-    for (int fruitless = 0; outcome.unfinished != 0;) {
-      if (step()) {
-        fruitless = 0;
-      } else if (++fruitless <= spins) {
+    const auto [spins, passes] = fabric_->oversubscribed()       ? oversubscribed_budget
+                                 : fabric_->network() != nullptr ? network_budget
+                                                                 : shared_memory_budget;
+    for (int idle_passes = 0; completion.unfinished != 0;) {
+      if (progress()) {
+        idle_passes = 0;
+      } else if (++idle_passes <= spins) {
         relax();
-      } else if (fruitless <= passes) {
+      } else if (idle_passes <= passes) {
         const Unlocked unlocked(lock_);
         std::this_thread::yield();
       } else {
-        fruitless = passes;
+        idle_passes = passes;
         sleep();
       }
-      if (outcome.unfinished != 0) lock_.give_way();
+      if (completion.unfinished != 0) lock_.yield();
     }
     if (--waiters_ == 0 && (std::exchange(background_awaits_waiters_, false) || !idle())) {
-      closed_ ? background_needed_.notify_all() : need_background();
+      closed_ ? background_needed_.notify_all() : wake_background();
     }
   }
-  if (outcome.failed) throw_failure(outcome.fault.get(), group, outcome.operation);
+  if (completion.failed) throw_failure(completion.fault.get(), group, completion.operation);
 }
 
-bool Engine::done(const Outcome& outcome) {
-  if (outcome.unfinished != 0 && latch_.tripped()) quiesce();
-  return outcome.unfinished == 0;
+bool Engine::done(const Completion& completion) {
+  if (completion.unfinished != 0 && latch_.tripped()) quiesce();
+  return completion.unfinished == 0;
 }
 
-void Engine::cancel(const Outcome& outcome, std::string_view group) {
-  if (done(outcome)) return;
+void Engine::cancel(const Completion& completion, std::string_view group) {
+  if (done(completion)) return;
   raise(Cause::application, fabric_->self(),
         fmt::format("unfinished work on group {} was dropped", group));
 }
 
-bool Engine::step() {
-  const bool moved = pass();
-  if (moved) wake_sleeper();
+/// One iteration of a waiting loop. Returns whether anything moved.
+bool Engine::progress() {
+  const bool moved = advance_all();
+  if (moved) wake_sleeping_thread();
   if (++passes_ % passes_between_clock_reads == 0) check_deadlines();
-  if (midway_.empty()) return moved;
-  run_midway_hook();
+  if (paused_.empty()) return moved;
+  run_failpoint();
   return true;
 }
 
-/// Advances every stream once, and turns what goes wrong into a state of the latch.
-bool Engine::pass() {
+/// Advances every active queue once, and turns any error into a fault or an end on the latch.
+/// Returns whether anything moved.
+bool Engine::advance_all() {
   if (!active_.empty() && latch_.tripped()) {
     quiesce();
     return true;
   }
-  const TaskQueue* at = nullptr;
+  const TaskQueue* advancing = nullptr;
   try {
     bool moved = fabric_->network() != nullptr && poll_network();
     for (std::size_t i = 0; i < active_.size();) {
-      at = active_[i];
+      advancing = active_[i];
       moved = advance(*active_[i]) || moved;
-      if (at->current() != nullptr) {
+      if (advancing->current() != nullptr) {
         ++i;
       } else {
         active_[i] = active_.back();
@@ -323,83 +286,90 @@ bool Engine::pass() {
           fmt::format(
               "world ranks {} and {} disagree on the members of group {}, which is {} here; "
               "all must declare the same mesh, and the same lists in the same order",
-              fabric_->self(), error.entry(), at->key().group, at->group()));
+              fabric_->self(), error.entry(), advancing->key().group, advancing->group()));
     }
-  } catch (const Disagreement& error) {
-    end(Terminated::Reason::mismatch, fmt::format("ranks disagree on operation {} of group {}: {}",
-                                                  at->sequence(), at->group(), error.what()));
+  } catch (const MismatchError& error) {
+    end(Terminated::Reason::mismatch,
+        fmt::format("ranks disagree on operation {} of group {}: {}", advancing->sequence(),
+                    advancing->group(), error.what()));
   } catch (const std::exception& error) {
     end(Terminated::Reason::failed,
-        fmt::format("cannot communicate{}: {}", at ? " on group " + at->group() : "",
+        fmt::format("cannot communicate{}: {}", advancing ? " on group " + advancing->group() : "",
                     error.what()));
   }
   return true;
 }
 
-/// A new task's first message goes before the system call of a poll, though never twice running.
+/// Skips the poll right after start(), so that the new task's first message leaves before that
+/// system call. It never skips twice in a row, or a run of quick tasks would starve the network.
 bool Engine::poll_network() {
-  put_off_polling_ = std::exchange(just_started_, false) && !put_off_polling_;
-  return put_off_polling_ || fabric_->network()->progress();
+  skipped_poll_ = std::exchange(just_started_, false) && !skipped_poll_;
+  return skipped_poll_ || fabric_->network()->progress();
 }
 
-bool Engine::advance(TaskQueue& stream) {
-  const TaskQueue::Step step = stream.advance();
-  if (step == TaskQueue::Step::finished) {
-    retire(stream.pop(), trace::FlightRecorder::Outcome::done);
-  } else if (step == TaskQueue::Step::midway) {
-    midway_.push_back({&stream, stream.group(), to_string(stream.current()->operation.kind)});
+bool Engine::advance(TaskQueue& queue) {
+  const TaskQueue::Status status = queue.advance();
+  if (status == TaskQueue::Status::finished) {
+    retire(queue.pop(), trace::FlightRecorder::Outcome::done);
+  } else if (status == TaskQueue::Status::at_failpoint) {
+    paused_.push_back({&queue, queue.group(), to_string(queue.current()->operation.kind)});
   }
-  return step != TaskQueue::Step::stalled;
+  return status != TaskQueue::Status::waiting;
 }
 
-Outcome& Engine::retire(const Task& task, trace::FlightRecorder::Outcome fate) const {
-  if (settings_.flight) settings_.flight->end(task.record, fate);
-  --task.outcome->unfinished;
-  return *task.outcome;
+Completion& Engine::retire(const Task& task, trace::FlightRecorder::Outcome outcome) const {
+  if (settings_.flight) settings_.flight->end(task.record, outcome);
+  --task.completion->unfinished;
+  return *task.completion;
 }
 
-void Engine::run_midway_hook() {
-  const Midway paused = std::move(midway_.back());
-  midway_.pop_back();
+/// Calls the failpoint for one paused task. The lock is released meanwhile, so that a hook which
+/// blocks, to simulate a hang, does not also block the recovery.
+void Engine::run_failpoint() {
+  const PausedTask paused = std::move(paused_.back());
+  paused_.pop_back();
   const std::uint64_t halts = halts_;
   [&]() noexcept {
     const Unlocked unlocked(lock_);
     settings_.midway(paused.group, paused.operation);
   }();
-  if (halts != halts_) return;  // The task has been failed, and the stream may be gone.
-  paused.stream->resume();
-  wake_sleeper();
+  if (halts != halts_) return;  // The task has been failed, and its queue may be gone.
+  paused.queue->resume();
+  wake_sleeping_thread();
 }
 
+/// Blocks until a local peer, the network, the latch or a deadline may have made progress possible.
 void Engine::sleep() {
   if (sleeping_) {
-    sleeper_woke_.wait(lock_);
+    sleep_ended_.wait(lock_);
     return;
   }
   transport::ControlBlock& control_block = fabric_->control_block();
   transport::Network* network = fabric_->network();
   const std::uint64_t halts = halts_;
   const std::optional<Duration> limit = check_deadlines();
+  // Peers ring only once they see this announcement, so look for work once more after making it.
   control_block.announce_sleep();
-  if (halts == halts_ && !pass() && (network == nullptr || network->arm())) {
+  if (halts == halts_ && !advance_all() && (network == nullptr || network->arm())) {
     const int event_fd = network != nullptr ? network->event_fd() : -1;
     sleeping_ = true;
     {
       const Unlocked unlocked(lock_);
       control_block.sleep(event_fd, limit);
     }
-    sleeping_ = rung_ = false;
-    sleeper_woke_.notify_all();
+    sleeping_ = doorbell_rung_ = false;
+    sleep_ended_.notify_all();
   }
   control_block.announce_awake();
 }
 
-void Engine::wake_sleeper() {
-  if (sleeping_ && !std::exchange(rung_, true)) fabric_->control_block().ring();
+void Engine::wake_sleeping_thread() {
+  if (sleeping_ && !std::exchange(doorbell_rung_, true)) fabric_->control_block().ring();
 }
 
-/// A reset may lose a message that has been sent, and only its sender may see that. A donor is free
-/// to go once it has given its state, so only links to ranks count.
+/// A connection reset can lose a message that was already sent, and perhaps only the sender sees
+/// the reset. So a failed link is a fault even if no task here awaits that peer. Links to members
+/// without a rank are exempt, since a donor may exit as soon as it has given its state.
 void Engine::check_links() {
   if (fabric_->network() == nullptr) return;
   for (auto& [member, failure] : fabric_->network()->check_links()) {
@@ -409,21 +379,22 @@ void Engine::check_links() {
   }
 }
 
-/// Returns how long to sleep at most.
+/// Raises a timeout if a task is overdue. Returns how long the caller may sleep: nothing for no
+/// limit.
 std::optional<Duration> Engine::check_deadlines() {
   if (!active_.empty()) check_links();
   if (active_.empty()) return std::nullopt;
   const auto now = Clock::now();
   Duration limit = longest_sleep;
-  for (TaskQueue* stream : active_) {
-    stream->note_time(now);
-    const auto began = stream->started_at().value_or(now);
+  for (TaskQueue* queue : active_) {
+    queue->note_time(now);
+    const auto began = queue->started_at().value_or(now);
     const auto deadline = std::max(began + settings_.op_timeout, extended_deadline());
     limit = std::min(limit, deadline - now);
     if (limit > 0s) continue;
-    const std::vector<int> awaited = stream->awaited();
+    const std::vector<int> awaited = queue->awaited();
     raise(Cause::timeout, awaited.empty() ? fabric_->self() : awaited.front(),
-          describe_wait(*stream, awaited, deadline - began));
+          timeout_evidence(*queue, awaited, deadline - began));
     break;
   }
   return limit;
@@ -435,19 +406,21 @@ void Engine::run_in_background() {
   for (std::uint64_t waits = 0; !closed_;) {
     const bool recently_waited = std::exchange(waits, waits_) != waits_;
     if (has_network && recently_waited && (waiters_ != 0 || idle())) {
-      // Sleeping on the network now would cost each of the waiters' messages a wake-up.
-      background_needed_.wait_for(guard, handover);
+      // The application is likely to wait again soon, and will then poll the network itself. If
+      // this thread slept on the network, each of those messages would cost a needless wake-up.
+      background_needed_.wait_for(guard, background_delay);
     } else if (waiters_ != 0 || (idle() && !has_network)) {
       background_awaits_waiters_ = has_network;
       background_needed_.wait(guard);
     } else {
-      // It never spins: the application is computing, perhaps on this core.
-      if (!step()) sleep();
-      lock_.give_way();
+      // This thread never spins, because the application is computing, perhaps on this core.
+      if (!progress()) sleep();
+      lock_.yield();
     }
   }
 }
 
+/// Trips the latch with a fault that blames roster entry `entry`, and fails every task.
 void Engine::raise(Cause cause, int entry, std::string evidence) {
   const Fault fault{.cause = cause,
                     .generation = fabric_->generation(),
@@ -463,33 +436,34 @@ void Engine::end(Terminated::Reason reason, const std::string& message) {
   quiesce();
 }
 
-/// `fallback` serves if the latch holds no fault, as when it is already open for a later
-/// generation.
+/// Fails every task, and refuses new ones until install(). They throw the latch's fault, or
+/// `fallback` if the latch holds none, as when it has already been opened for a later generation.
 void Engine::halt(const Fault& fallback) {
   if (!halted_) {
     halted_ = std::make_shared<const Fault>(latch_.fault().value_or(fallback));
-    halted_at_ = Clock::now();
-    if (halted_->cause == Cause::timeout) note_stall();
+    if (halted_->cause == Cause::timeout) stalls_.record_timeout();
   }
   fail_tasks();
 }
 
 void Engine::fail_tasks() {
-  for (TaskQueue* stream : active_) {
-    while (stream->current() != nullptr) {
-      const Task& task = stream->pop();
-      Outcome& outcome = retire(task, trace::FlightRecorder::Outcome::failed);
-      if (std::exchange(outcome.failed, true)) continue;
-      outcome.fault = halted_;
-      outcome.operation = to_string(task.operation.kind);
+  for (TaskQueue* queue : active_) {
+    while (queue->current() != nullptr) {
+      const Task& task = queue->pop();
+      Completion& completion = retire(task, trace::FlightRecorder::Outcome::failed);
+      if (std::exchange(completion.failed, true)) continue;
+      completion.fault = halted_;
+      completion.operation = to_string(task.operation.kind);
     }
   }
   active_.clear();
-  midway_.clear();
+  paused_.clear();
   ++halts_;
-  wake_sleeper();
+  wake_sleeping_thread();
 }
 
+/// Throws Terminated if the member has ended, otherwise StepAborted with `fault`. A null `fault`
+/// means that the engine has closed, which is a UsageError.
 void Engine::throw_failure(const Fault* fault, std::string_view group,
                            std::string_view operation) const {
   if (!closed_) {

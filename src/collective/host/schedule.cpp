@@ -10,17 +10,19 @@
 namespace regroup::collective {
 namespace {
 
-using Layout = Exchange::Layout;
-using Reach = Exchange::Reach;
+using SlotLayout = Exchange::SlotLayout;
+using Fanout = Exchange::Fanout;
 
-/// The middle of a star, which hears the first round of every operation from every member.
+/// The centre of a star. In a group with one member a machine, it receives the first round of every
+/// operation from every member, whichever algorithm they have chosen.
 constexpr int hub = 0;
 
 /// Walks a buffer's blocks in rank order.
 template <class Byte>
 class Blocks {
  public:
-  /// With no `counts`, each block has `even_bytes`, as far as the buffer goes.
+  /// Block i has counts[i] elements of `element` bytes. Without `counts`, each block has
+  /// `even_bytes`, as far as the buffer goes.
   Blocks(std::span<Byte> whole, std::size_t even_bytes, Counts counts = {}, std::size_t element = 1)
       : rest_(whole), even_bytes_(even_bytes), counts_(counts), element_(element) {}
 
@@ -43,15 +45,15 @@ class Blocks {
   std::size_t longest_ = 0;
 };
 
-/// Whether giving everything to everyone beats a reduce-scatter and an all-gather, which move fewer
-/// bytes but take twice the rounds.
+/// Whether an all_reduce in which every member sends its whole input to every other beats a
+/// reduce-scatter and an all-gather, which move fewer bytes but take twice the rounds.
 bool one_shot_is_faster(std::size_t bytes, int size, bool all_local) {
   const std::size_t bytes_worth_a_round = all_local ? 16 << 10 : 64 << 10;
   return bytes * (size - 2) <= bytes_worth_a_round;
 }
 
-/// Over the network a small message costs nearly the same whatever it holds, and a star takes
-/// 2 (size - 1) of them in place of size (size - 1). But all its bytes pass through one member.
+/// Over the network a small message costs nearly the same whatever it holds, and a star takes 2
+/// (size - 1) messages in place of size (size - 1). But all of a star's bytes pass through the hub.
 bool star_is_faster(std::size_t bytes, int size) {
   return size >= 4 && bytes * (size - 2) <= 128 << 10;
 }
@@ -63,25 +65,28 @@ std::uint64_t hash_message(std::uint64_t from, std::uint64_t to, std::uint64_t c
 
 }  // namespace
 
-Schedule::Schedule(transport::Channel& channel, const Topology* wide)
+Schedule::Schedule(transport::Channel& channel, const Topology* topology)
     : channel_(channel),
       size_(channel.size()),
       self_(channel.self()),
       exchanges_{Exchange(channel), Exchange(channel)},
-      hierarchy_(wide != nullptr ? std::make_unique<Hierarchy>(channel, *wide) : nullptr),
-      scattered_(!channel.all_local() && !hierarchy_) {}
+      is_hierarchical_(topology != nullptr),
+      one_per_machine_(!channel.all_local() && !is_hierarchical_) {
+  if (!is_hierarchical_) return;
+  ring_.emplace(channel, *topology);
+  chain_.emplace(channel, *topology);
+}
 
-void Schedule::begin(const Task& task) {
-  const Operation& operation = task.operation;
+void Schedule::begin(const Operation& operation, const Signature& signature) {
   operation_ = &operation;
-  input_ = {static_cast<const std::byte*>(operation.input.data()), operation.input.bytes()};
-  output_ = {static_cast<std::byte*>(operation.output.data()), operation.output.bytes()};
-  signature_ = Signature::of(task, size_);
+  input_ = bytes_of(operation.input);
+  output_ = bytes_of(operation.output);
+  signature_ = signature;
   rounds_ = sent_ = received_ = {};
-  if (plan_relay()) return;
+  if (plan_hierarchical()) return;
   is_star_ = plan_star();
-  if (!is_star_ && !plan_tree()) plan_exchanges();
-  exchanges_[0].set_hub(hierarchy_ && has_root(operation.kind) ? operation.peer : hub);
+  if (!is_star_ && !plan_forwarded_broadcast()) plan_exchanges();
+  exchanges_[0].set_hub(is_hierarchical_ && has_root(operation.kind) ? operation.peer : hub);
   rounds_[0] = exchanges_[0].rounds();
   expect_next();
 }
@@ -97,17 +102,20 @@ void Schedule::plan_exchanges() {
     case Kind::gather: plan_all_to_one(); break;
     case Kind::all_reduce: plan_all_reduce(); break;
     case Kind::all_gather: plan_all_gather(); break;
-    case Kind::reduce_scatter: plan_reduce_scatter(); break;
+    case Kind::reduce_scatter:
     case Kind::scatter: plan_scatter(); break;
     case Kind::all_to_all: operation.uneven ? plan_splits() : plan_all_to_all(); break;
   }
   if (reduces(operation.kind)) exchanges_[0].reduce(signature_.type, operation.op);
 }
 
-/// One round, which the hub publishes last: it holds the result, and shows that all have agreed.
+/// Plans a small all_reduce or a barrier as a star, if that is faster. A star is one round, which
+/// the hub posts only after it has received all the others: its message holds the result, and shows
+/// that the signatures matched.
 bool Schedule::plan_star() {
   const Kind kind = operation_->kind;
-  if (!scattered_ || !has_met_ || (kind != Kind::all_reduce && kind != Kind::barrier) ||
+  if (!one_per_machine_ || !has_matched_once_ ||
+      (kind != Kind::all_reduce && kind != Kind::barrier) ||
       !star_is_faster(input_.size(), size_)) {
     return false;
   }
@@ -117,27 +125,29 @@ bool Schedule::plan_star() {
     exchanges_[0].reduce(signature_.type, operation_->op);
   }
   legs[hub] = {input_, output_};
-  exchanges_[0].cut(Layout::common, input_.size());
+  exchanges_[0].cut(SlotLayout::shared, input_.size());
   return true;
 }
 
+/// The hub's part of a star: once all terms have arrived, reduces them and sends the result.
 bool Schedule::serve_star() {
   if (!channel_.arrived() || !channel_.writable()) return false;
   compare_signatures();
   exchanges_[0].receive(0);
-  exchanges_[0].send(0, std::bit_cast<transport::Label>(signature_), Reach::full);
+  exchanges_[0].send(0, std::bit_cast<transport::Label>(signature_), Fanout::all);
   channel_.consume();
   sent_ = received_ = rounds_;
   return true;
 }
 
-/// A broadcast whose pieces are passed on, so that the root does not send each to everyone: along a
-/// chain if there are enough to keep all members busy, else down a binary tree.
-bool Schedule::plan_tree() {
-  if (!scattered_ || operation_->kind != Kind::broadcast) return false;
-  const std::size_t pieces = output_.size() / channel_.piece_bytes(1);
-  if (pieces < 2) return false;
-  const int fan = pieces >= static_cast<std::size_t>(size_) ? 1 : 2;
+/// Plans a large broadcast in which members forward the chunks, so that the root does not send each
+/// to everyone. They travel along a chain if there are enough chunks to keep all members busy, and
+/// otherwise down a binary tree.
+bool Schedule::plan_forwarded_broadcast() {
+  if (!one_per_machine_ || operation_->kind != Kind::broadcast) return false;
+  const std::size_t chunks = output_.size() / channel_.chunk_bytes(1);
+  if (chunks < 2) return false;
+  const int fan = chunks >= static_cast<std::size_t>(size_) ? 1 : 2;
   const auto parent = [&](int node) { return (node - 1) / fan; };
   const auto member = [&](int node) { return (node + operation_->peer) % size_; };
   const auto depth = [&](int node) {
@@ -152,30 +162,35 @@ bool Schedule::plan_tree() {
   for (int child = own * fan + 1; child <= own * fan + fan && child < size_; ++child) {
     legs[member(child)].out = output_;
   }
-  exchanges_[0].cut(Layout::common, output_.size());
-  // Whoever may publish a round has consumed the one that is a window earlier.
+  exchanges_[0].cut(SlotLayout::shared, output_.size());
+  // A member that may post round r has consumed round r - window, so it can forward a chunk
+  // `window` rounds after the chunk was sent to it.
   constexpr std::uint64_t lag = transport::window;
   exchanges_[0].delay(own != 0 ? lag * (depth(own) - 1) : 0, lag * depth(own),
                       lag * (depth(size_ - 1) - 1));
   return true;
 }
 
-bool Schedule::plan_relay() {
-  relay_ = hierarchy_ ? hierarchy_->relay_for(operation_->kind) : nullptr;
-  if (relay_ != nullptr) rounds_[0] = relay_->plan(*operation_, signature_.type);
-  if (rounds_[0] == 0) relay_ = nullptr;
-  return relay_ != nullptr;
+bool Schedule::plan_hierarchical() {
+  if (!is_hierarchical_) return false;
+  const Kind kind = operation_->kind;
+  hierarchical_ = nullptr;
+  if (kind == Kind::all_gather || kind == Kind::broadcast) hierarchical_ = &ring_.value();
+  if (kind == Kind::all_reduce || kind == Kind::reduce_scatter) hierarchical_ = &chain_.value();
+  if (hierarchical_ != nullptr) rounds_[0] = hierarchical_->plan(*operation_, signature_.type);
+  if (rounds_[0] == 0) hierarchical_ = nullptr;
+  return hierarchical_ != nullptr;
 }
 
-/// Takes the next turn, which ends one round and begins another.
-bool Schedule::advance_relay() {
+/// Takes the algorithm's next turn if it can. A turn consumes one round and posts the next.
+bool Schedule::advance_hierarchical() {
   const std::uint64_t turn = sent_[0];
   if (turn > 0 && (done() || !channel_.arrived())) return false;
   if (turn == 1) compare_signatures();
   const bool is_last = turn == rounds_[0];
   if (!is_last && !channel_.writable()) return false;
   std::byte* slot = is_last ? nullptr : channel_.stage(channel_.slot_bytes());
-  relay_->turn(turn, slot, std::bit_cast<transport::Label>(signature_));
+  hierarchical_->turn(turn, slot, std::bit_cast<transport::Label>(signature_));
   received_[0] = turn;
   if (!is_last) ++sent_[0];
   return true;
@@ -186,12 +201,12 @@ void Schedule::plan_all_reduce() {
   if (one_shot_is_faster(input_.size(), size_, channel_.all_local())) {
     for (Exchange::Leg& leg : terms) leg.out = input_;
     terms[self_].in = output_;
-    exchanges_[0].cut(Layout::common, input_.size());
+    exchanges_[0].cut(SlotLayout::shared, input_.size());
     return;
   }
 
   constexpr std::size_t line = 64;
-  const std::size_t block = (input_.size() + size_ * line - 1) / (size_ * line) * line;
+  const std::size_t block = chunks_in(input_.size(), size_ * line) * line;
   const auto results = exchanges_[1].reset();
   Blocks inputs(input_, block);
   Blocks outputs(output_, block);
@@ -201,7 +216,7 @@ void Schedule::plan_all_reduce() {
   }
   terms[self_].in = results[self_].in;
   for (Exchange::Leg& leg : results) leg.out = results[self_].in;
-  exchanges_[0].cut(Layout::personal, block);
+  exchanges_[0].cut(SlotLayout::per_receiver, block);
   exchanges_[1].cut_like(exchanges_[0]);
   rounds_[1] = exchanges_[1].rounds();
 }
@@ -213,7 +228,7 @@ void Schedule::plan_one_to_all(int root) {
   } else {
     legs[root].in = output_;
   }
-  exchanges_[0].cut(Layout::common, self_ == root ? input_.size() : output_.size());
+  exchanges_[0].cut(SlotLayout::shared, self_ == root ? input_.size() : output_.size());
 }
 
 void Schedule::plan_all_to_one() {
@@ -225,29 +240,23 @@ void Schedule::plan_all_to_one() {
     Blocks outputs(output_, input_.size());
     for (Exchange::Leg& leg : legs) leg.in = outputs.next();
   }
-  exchanges_[0].cut(Layout::common, input_.size());
+  exchanges_[0].cut(SlotLayout::shared, input_.size());
 }
 
 void Schedule::plan_all_gather() {
   Blocks outputs(output_, input_.size(), operation_->output_counts, size_of(signature_.type));
   for (Exchange::Leg& leg : exchanges_[0].reset()) leg = {input_, outputs.next()};
-  exchanges_[0].cut(Layout::common, outputs.longest());
+  exchanges_[0].cut(SlotLayout::shared, outputs.longest());
 }
 
-void Schedule::plan_reduce_scatter() {
+/// reduce_scatter and scatter. In a scatter, only the root has an input.
+void Schedule::plan_scatter() {
   const auto legs = exchanges_[0].reset();
   Blocks inputs(input_, output_.size(), operation_->input_counts, size_of(signature_.type));
   for (Exchange::Leg& leg : legs) leg.out = inputs.next();
-  legs[self_].in = output_;
-  exchanges_[0].cut(Layout::personal, inputs.longest(), operation_->input_counts);
-}
-
-void Schedule::plan_scatter() {
-  const auto legs = exchanges_[0].reset();
-  Blocks inputs(input_, output_.size());
-  for (Exchange::Leg& leg : legs) leg.out = inputs.next();
-  legs[operation_->peer].in = output_;
-  exchanges_[0].cut(Layout::personal, output_.size());
+  legs[operation_->kind == Kind::scatter ? operation_->peer : self_].in = output_;
+  const std::size_t longest = std::max(inputs.longest(), output_.size());
+  exchanges_[0].cut(SlotLayout::per_receiver, longest, operation_->input_counts);
 }
 
 void Schedule::plan_all_to_all() {
@@ -255,9 +264,12 @@ void Schedule::plan_all_to_all() {
   Blocks inputs(input_, block);
   Blocks outputs(output_, block);
   for (Exchange::Leg& leg : exchanges_[0].reset()) leg = {inputs.next(), outputs.next()};
-  exchanges_[0].cut(Layout::personal, block);
+  exchanges_[0].cut(SlotLayout::per_receiver, block);
 }
 
+/// The first exchange of an uneven all_to_all, in which members send each other their counts. Each
+/// message is hashed once by its sender and once by its receiver, with opposite signs. So the sum
+/// of all balances tells every member whether any pair disagrees, even a pair that it is not in.
 void Schedule::plan_splits() {
   const Counts sends = operation_->input_counts;
   const Counts expects = operation_->output_counts;
@@ -273,13 +285,13 @@ void Schedule::plan_splits() {
     legs[i] = {std::as_bytes(std::span(&splits_[i], 1)),
                std::as_writable_bytes(std::span(&splits_[size_ + i], 1))};
   }
-  exchanges_[0].cut(Layout::personal, sizeof(Split));
+  exchanges_[0].cut(SlotLayout::per_receiver, sizeof(Split));
   awaits_splits_ = true;
 }
 
 void Schedule::compare_splits() const {
   const auto unequal = [&](int from, std::uint64_t sends, int to, std::uint64_t expects) {
-    return Disagreement(
+    return MismatchError(
         fmt::format("in all_to_all, rank {} sends {} {} to rank {}, which expects {}", from, sends,
                     to_string(signature_.type), to, expects));
   };
@@ -292,7 +304,7 @@ void Schedule::compare_splits() const {
     balance += theirs.balance;
   }
   if (balance == 0) return;
-  throw Disagreement("in all_to_all, one of the other ranks expects more or less than it is sent");
+  throw MismatchError("in all_to_all, one of the other ranks expects more or less than it is sent");
 }
 
 void Schedule::plan_uneven_all_to_all() {
@@ -302,50 +314,51 @@ void Schedule::plan_uneven_all_to_all() {
   for (Exchange::Leg& leg : exchanges_[1].reset()) leg = {inputs.next(), outputs.next()};
   std::uint64_t longest = 0;
   for (int i = 0; i < size_; ++i) longest = std::max(longest, splits_[size_ + i].longest);
-  exchanges_[1].cut(Layout::personal, longest * element);
+  exchanges_[1].cut(SlotLayout::per_receiver, longest * element);
   rounds_[1] = exchanges_[1].rounds();
 }
 
-/// Which exchange the next round is of. The first stays a window ahead, so that a round of the
-/// second never has to wait for the one that it feeds on.
+/// Which of the two exchanges the round at `cursor` belongs to. The first exchange stays a window
+/// ahead, so that a round of the second never has to wait for the round whose result it sends.
 int Schedule::next(const Cursor& cursor) const noexcept {
   const bool far_ahead = cursor[1] < rounds_[1] && cursor[0] >= cursor[1] + transport::window;
   return cursor[0] == rounds_[0] || far_ahead ? 1 : 0;
 }
 
-/// The first round is full, so that all compare signatures, unless the hub of a star does it for
-/// them. In a wide group a Tree has, so members that deal only with a root need hear no other.
-Reach Schedule::reach(const Cursor& cursor) const noexcept {
-  if (is_star_ && self_ != hub) return Reach::hub;
-  if (total(cursor) % transport::full_round_period != 0) return Reach::needed;
-  const bool is_spoke = hierarchy_ && has_root(operation_->kind) && operation_->peer != self_;
-  return is_spoke ? Reach::hub : Reach::full;
+/// An operation's first round goes to all members, so that all compare signatures, and so does
+/// every full_round_period-th. There are two exceptions. In a star, the hub compares for everyone.
+/// In a hierarchical group the Tree has compared, so an operation with a root needs only the root.
+Fanout Schedule::fanout(const Cursor& cursor) const noexcept {
+  if (is_star_ && self_ != hub) return Fanout::hub;
+  if (total(cursor) % transport::full_round_period != 0) return Fanout::needed;
+  const bool is_spoke = is_hierarchical_ && has_root(operation_->kind) && operation_->peer != self_;
+  return is_spoke ? Fanout::hub : Fanout::all;
 }
 
 void Schedule::expect_next() noexcept {
   if (channel_.all_local() || done()) return;
   const int which = next(received_);
-  exchanges_[which].expect(received_[which], reach(received_));
+  exchanges_[which].expect(received_[which], fanout(received_));
 }
 
 bool Schedule::send() {
-  if (relay_ != nullptr) return !has_sent() && advance_relay();
+  if (hierarchical_ != nullptr) return !has_sent() && advance_hierarchical();
   if (total(sent_) == total(rounds_)) return false;
   if (is_star_ && self_ == hub) return serve_star();
   const int which = next(sent_);
   if (which == 1 && received_[0] <= sent_[1] && received_[0] < rounds_[0]) return false;
   if (!channel_.writable()) return false;
-  exchanges_[which].send(sent_[which], std::bit_cast<transport::Label>(signature_), reach(sent_));
+  exchanges_[which].send(sent_[which], std::bit_cast<transport::Label>(signature_), fanout(sent_));
   ++sent_[which];
   return true;
 }
 
 bool Schedule::receive() {
-  if (relay_ != nullptr) return has_sent() && advance_relay();
+  if (hierarchical_ != nullptr) return has_sent() && advance_hierarchical();
   if (total(received_) == total(sent_)) return false;
-  if (scattered_) {
-    if (const auto objection = channel_.objection()) {
-      throw disagreement(objection->member, objection->label);
+  if (one_per_machine_) {
+    if (const auto mismatch_notice = channel_.mismatch_notice()) {
+      throw mismatch_error(mismatch_notice->member, mismatch_notice->label);
     }
   }
   if (!channel_.arrived()) return false;
@@ -362,9 +375,9 @@ bool Schedule::receive() {
 }
 
 void Schedule::receive_from(int member) {
-  if (relay_ != nullptr) return;
+  if (hierarchical_ != nullptr) return;
   while (receive()) continue;
-  // In the first round, the members have yet to be seen to agree.
+  // No output may be written until the first round has shown that the signatures match.
   if (received_[0] == 0 || total(received_) == total(sent_)) return;
   const int which = next(received_);
   exchanges_[which].receive(received_[which], member);
@@ -374,33 +387,34 @@ bool Schedule::done() const noexcept { return total(received_) == total(rounds_)
 
 void Schedule::compare_signatures() {
   const auto differs = [&](int member) {
-    return member != self_ && !channel_.is_excused(member) &&
+    return member != self_ && !channel_.is_skipped(member) &&
            std::bit_cast<Signature>(channel_.label(member)) != signature_;
   };
-  for (int odd = 0; odd < size_; ++odd) {
-    if (!differs(odd)) continue;
-    // Those that have begun a star send nothing to the others, who could wait for ever.
-    for (int i = 1; self_ == hub && scattered_ && has_met_ && i < size_; ++i) {
-      using Objection = transport::Channel::Objection;
-      channel_.object(i, differs(i) ? Objection{hub, std::bit_cast<transport::Label>(signature_)}
-                                    : Objection{odd, channel_.label(odd)});
+  for (int other = 0; other < size_; ++other) {
+    if (!differs(other)) continue;
+    // A member that has begun a star sends only to the hub, so a member that chose another
+    // algorithm would wait for it for ever. Hence the hub tells everyone of the mismatch.
+    for (int i = 1; self_ == hub && one_per_machine_ && has_matched_once_ && i < size_; ++i) {
+      using MismatchNotice = transport::Channel::MismatchNotice;
+      channel_.send_mismatch_notice(
+          i, differs(i) ? MismatchNotice{hub, std::bit_cast<transport::Label>(signature_)}
+                        : MismatchNotice{other, channel_.label(other)});
     }
-    throw disagreement(odd, channel_.label(odd));
+    throw mismatch_error(other, channel_.label(other));
   }
-  has_met_ = true;
+  has_matched_once_ = true;
 }
 
-Disagreement Schedule::disagreement(int member, const transport::Label& label) const {
+MismatchError Schedule::mismatch_error(int member, const transport::Label& label) const {
   const auto theirs = std::bit_cast<Signature>(label);
   const Signature& first = member < self_ ? theirs : signature_;
   const Signature& second = member < self_ ? signature_ : theirs;
   if (is_point_to_point(operation_->kind)) {
-    const std::string_view send = to_string(Kind::send);
-    return Disagreement(fmt::format("world rank {} called {}, but world rank {} called recv{}",
-                                    channel_.entry(0), to_string(first), channel_.entry(1),
-                                    to_string(second).substr(send.size())));
+    return MismatchError(fmt::format("world rank {} called {}, but world rank {} called {}",
+                                     channel_.entry(0), to_string(first), channel_.entry(1),
+                                     describe(second, Kind::recv)));
   }
-  return Disagreement::between(self_, signature_, member, theirs);
+  return MismatchError::between(self_, signature_, member, theirs);
 }
 
 }  // namespace regroup::collective

@@ -15,38 +15,34 @@ using transport::Label;
 
 constexpr int fan_out = 8;
 
-/// Past this, the work is better shared among all members than left to the leaders.
+/// A larger reduction is faster if all members share the work than if the node leaders do it.
 constexpr std::size_t most_combined_bytes = 64 << 10;
 
-/// Stands in a ChannelKey for sender and receiver. The edges can share one key, since each has
-/// another peer.
+/// The `from` and `to` in the ChannelKey of the tree's channels, which sets them apart from the
+/// group's other channels. They can all have the same key, because no two have a peer in common.
 constexpr int tree_end = -2;
 
-/// No signature has these bits.
-constexpr Label dissent_label{UINT64_MAX, UINT64_MAX, UINT64_MAX};
-
-bool is_integer(DataType type) {
-  return type == DataType::int8 || type == DataType::uint8 || type == DataType::int32 ||
-         type == DataType::int64;
-}
+/// The label of a round that carries a MismatchNotice. No signature has these bits.
+constexpr Label mismatch_label{UINT64_MAX, UINT64_MAX, UINT64_MAX};
 
 }  // namespace
 
 Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
            std::uint32_t membership, const Topology& topology)
     : topology_(topology),
-      neighbours_(topology.members[topology.machine_of[topology.self]]),
-      is_leader_(neighbours_.front() == topology.self) {
-  const auto open = [&](std::optional<Channel>& channel, std::vector<int> members) {
+      local_members_(topology.members[topology.machine_of[topology.self]]),
+      is_node_leader_(local_members_.front() == topology.self) {
+  const auto open = [&](std::vector<int> members) -> Channel& {
     for (int& member : members) member = entries[member];
-    channel.emplace(fabric, transport::ChannelKey{group, tree_end, tree_end}, members, membership,
-                    static_cast<Consumer&>(*this));
+    return channels_.emplace_back(fabric, transport::ChannelKey{group, tree_end, tree_end}, members,
+                                  membership, static_cast<Consumer&>(*this));
   };
-  if (neighbours_.size() > 1) open(local_, neighbours_);
-  if (!is_leader_) return;
+  if (local_members_.size() > 1) local_ = &open(local_members_);
+  if (!is_node_leader_) return;
 
-  // An edge's channel has the parent first.
-  const auto leader = [&](int machine) { return topology.members[machine].front(); };
+  // Walk down from the root to this machine's subtree. In the channel of an edge, the parent is
+  // member 0 and the child is member 1.
+  const auto node_leader = [&](int machine) { return topology.members[machine].front(); };
   const auto branch = [](Subtree tree, int index) {
     const int rest = tree.end - tree.first - 1;
     return Subtree{tree.first + 1 + rest * index / fan_out,
@@ -58,29 +54,26 @@ Tree::Tree(transport::Fabric& fabric, int group, std::span<const int> entries,
     int index = 0;
     while (branch(own, index).end <= machine) ++index;
     const Subtree above = std::exchange(own, branch(own, index));
-    if (own.first == machine) open(parent_, {leader(above.first), topology.self});
+    if (own.first == machine) parent_ = &open({node_leader(above.first), topology.self});
   }
   for (int index = 0; index < fan_out; ++index) {
     const Subtree below = branch(own, index);
     if (below.first == below.end) continue;
-    Child& child = children_.emplace_back();
-    child.subtree = below;
-    open(child.channel, {topology.self, leader(below.first)});
+    children_.push_back({below, open({topology.self, node_leader(below.first)})});
   }
 }
 
-void Tree::begin(const Task& task) {
-  const Operation& operation = task.operation;
+void Tree::begin(const Operation& operation, const Signature& signature) {
   operation_ = &operation;
-  signature_ = Signature::of(task, topology_.size());
+  signature_ = signature;
   phase_ = Phase::up;
-  dissent_.reset();
+  mismatch_.reset();
 
   const bool is_reduction = reduces(operation.kind);
   result_bytes_ = operation.input.bytes();
   mode_ = Mode::combine;
   if (operation.kind == Kind::barrier ||
-      (is_reduction && is_integer(signature_.type) && operation.op != ReduceOp::avg &&
+      (is_reduction && !is_floating(signature_.type) && operation.op != ReduceOp::avg &&
        result_bytes_ <= most_combined_bytes)) {
     return;
   }
@@ -92,6 +85,7 @@ void Tree::begin(const Task& task) {
   result_bytes_ = 0;
 }
 
+/// How many bytes `member` gives to its node leader.
 std::size_t Tree::term_bytes(int member) const noexcept {
   if (mode_ == Mode::agree) return 0;
   const Operation& operation = *operation_;
@@ -106,7 +100,7 @@ std::size_t Tree::term_bytes(int member) const noexcept {
   }
 }
 
-/// What its leader sends up.
+/// How many bytes the root of `subtree` sends to its parent.
 std::size_t Tree::term_bytes(Subtree subtree) const noexcept {
   if (mode_ != Mode::gather) return result_bytes_;
   std::size_t bytes = 0;
@@ -117,80 +111,82 @@ std::size_t Tree::term_bytes(Subtree subtree) const noexcept {
 }
 
 Label Tree::label() const noexcept {
-  return dissent_ ? dissent_label : std::bit_cast<Label>(signature_);
+  return mismatch_ ? mismatch_label : std::bit_cast<Label>(signature_);
 }
 
-ConstBytes Tree::or_dissent(ConstBytes payload) const noexcept {
-  return dissent_ ? std::as_bytes(std::span(&*dissent_, 1)) : payload;
+ConstBytes Tree::payload_or_notice(ConstBytes payload) const noexcept {
+  return mismatch_ ? std::as_bytes(std::span(&*mismatch_, 1)) : payload;
 }
 
-void Tree::publish(Channel& edge, ConstBytes payload) const {
+void Tree::post(Channel& edge, ConstBytes payload) const {
   const std::array<Channel::Slice, 2> slices{{{payload}, {payload}}};
-  edge.publish(label(), slices);
+  edge.post(label(), slices);
 }
 
-void Tree::publish_locally(ConstBytes payload) {
-  Channel& local = local_.value();
+void Tree::post_locally(ConstBytes payload) {
   if (!payload.empty()) {
     const std::size_t offset = Channel::payload_offset(payload.size());
-    std::memcpy(local.stage(offset + payload.size()) + offset, payload.data(), payload.size());
+    std::memcpy(local_->stage(offset + payload.size()) + offset, payload.data(), payload.size());
   }
-  local.publish(label(), {});
+  local_->post(label(), {});
 }
 
-// Up.
+// The way up the tree.
 
 bool Tree::send() {
   if (phase_ != Phase::up) return false;
-  if (is_leader_ ? !has_all_terms() : !local_.value().writable()) return false;
+  if (is_node_leader_ ? !has_all_terms() : !local_->writable()) return false;
   phase_ = Phase::down;
-  if (!is_leader_) {
-    const auto* own = static_cast<const std::byte*>(operation_->input.data());
-    publish_locally({own, term_bytes(topology_.self)});
+  if (!is_node_leader_) {
+    post_locally(bytes_of(operation_->input).first(term_bytes(topology_.self)));
     return true;
   }
   collect();
-  if (parent_) {
-    publish(*parent_, or_dissent(collected_));
+  if (parent_ != nullptr) {
+    post(*parent_, payload_or_notice(collected_));
   } else {
-    if (!dissent_) finish_at_root();
+    if (!mismatch_) finish_at_root();
     pass_down(result_);
   }
   return true;
 }
 
-/// It asks every channel, so that each knows whom it awaits.
+/// Asks every channel, even after one has said no, so that each can later report whom it awaits.
 bool Tree::has_all_terms() {
-  bool has_all = !parent_ || parent_->writable();
+  bool has_all = parent_ == nullptr || parent_->writable();
   const auto ask = [&](Channel& channel) {
     has_all = channel.writable() && channel.arrived() && has_all;
   };
-  if (local_) ask(*local_);
-  for (Child& child : children_) ask(child.channel.value());
+  if (local_ != nullptr) ask(*local_);
+  for (Child& child : children_) ask(child.channel);
   return has_all;
 }
 
+/// Records a mismatch if `member`'s label differs from this member's signature, or if it announces
+/// a notice in `payload`. The first mismatch wins.
 void Tree::compare(int member, const Label& label, const std::byte* payload) {
-  if (dissent_) return;
-  if (label == dissent_label) {
-    std::memcpy(static_cast<void*>(&dissent_.emplace(Dissent{})), payload, sizeof(Dissent));
+  if (mismatch_) return;
+  if (label == mismatch_label) {
+    std::memcpy(static_cast<void*>(&mismatch_.emplace(MismatchNotice{})), payload,
+                sizeof(MismatchNotice));
   } else if (const auto theirs = std::bit_cast<Signature>(label); theirs != signature_) {
-    dissent_ = {{topology_.self, member}, {signature_, theirs}};
+    mismatch_ = {{topology_.self, member}, {signature_, theirs}};
   }
 }
 
-/// Combines the terms of this member's subtree, or lines them up machine by machine.
+/// Compares the signatures of this node leader's subtree. Then combines its terms in `collected_`,
+/// or concatenates them there machine by machine.
 void Tree::collect() {
-  for (int i = 1; i < std::ssize(neighbours_); ++i) {
-    compare(neighbours_[i], local_.value().label(i), nullptr);
+  for (int i = 1; i < std::ssize(local_members_); ++i) {
+    compare(local_members_[i], local_->label(i), nullptr);
   }
   for (const Child& child : children_) {
-    const Channel& edge = child.channel.value();
+    const Channel& edge = child.channel;
     compare(topology_.members[child.subtree.first].front(), edge.label(1), edge.payload(1, 0));
   }
   terms_.clear();
   collected_.clear();
-  if (dissent_) return;
+  if (mismatch_) return;
 
   const auto add = [&](const void* term, std::size_t bytes) {
     const auto* start = static_cast<const std::byte*>(term);
@@ -198,12 +194,12 @@ void Tree::collect() {
     collected_.insert(collected_.end(), start, start + bytes);
   };
   add(operation_->input.data(), term_bytes(topology_.self));
-  for (int i = 1; i < std::ssize(neighbours_); ++i) {
-    const std::size_t bytes = term_bytes(neighbours_[i]);
-    add(local_.value().payload(i, Channel::payload_offset(bytes)), bytes);
+  for (int i = 1; i < std::ssize(local_members_); ++i) {
+    const std::size_t bytes = term_bytes(local_members_[i]);
+    add(local_->payload(i, Channel::payload_offset(bytes)), bytes);
   }
   for (const Child& child : children_) {
-    add(child.channel.value().payload(1, 0), term_bytes(child.subtree));
+    add(child.channel.payload(1, 0), term_bytes(child.subtree));
   }
   if (mode_ != Mode::combine || result_bytes_ == 0) return;
   collected_.resize(result_bytes_);
@@ -211,6 +207,7 @@ void Tree::collect() {
                   operation_->op);
 }
 
+/// Makes `result_` from the terms of all members, which it takes in rank order.
 void Tree::finish_at_root() {
   if (mode_ != Mode::gather || result_bytes_ == 0) return result_.swap(collected_);
   terms_.resize(topology_.size());
@@ -230,22 +227,22 @@ void Tree::finish_at_root() {
   }
 }
 
-// Down.
+// The way down the tree.
 
 bool Tree::receive() {
   if (phase_ != Phase::down) return false;
-  if (is_leader_ && !parent_) {
+  if (is_node_leader_ && parent_ == nullptr) {
     deliver(result_);
     return true;
   }
-  Channel& above = is_leader_ ? *parent_ : local_.value();
+  Channel& above = is_node_leader_ ? *parent_ : *local_;
   if (!above.arrived()) return false;
-  const bool is_dissent = above.label(0) == dissent_label;
-  const std::size_t bytes = is_dissent ? sizeof(Dissent) : result_bytes_;
+  const bool is_notice = above.label(0) == mismatch_label;
+  const std::size_t bytes = is_notice ? sizeof(MismatchNotice) : result_bytes_;
   const ConstBytes result{above.payload(0, Channel::payload_offset(bytes)), bytes};
-  dissent_.reset();  // All tell of the one that the root has chosen.
-  if (is_dissent) compare(0, dissent_label, result.data());
-  if (is_leader_) pass_down(result);
+  mismatch_.reset();  // Every member reports the mismatch that the root has chosen.
+  if (is_notice) compare(0, mismatch_label, result.data());
+  if (is_node_leader_) pass_down(result);
   deliver(result);
   above.consume();
   return true;
@@ -253,18 +250,18 @@ bool Tree::receive() {
 
 void Tree::pass_down(ConstBytes result) {
   for (Child& child : children_) {
-    publish(child.channel.value(), or_dissent(result));
-    child.channel->consume();
+    post(child.channel, payload_or_notice(result));
+    child.channel.consume();
   }
-  if (!local_) return;
-  publish_locally(or_dissent(result));
+  if (local_ == nullptr) return;
+  post_locally(payload_or_notice(result));
   local_->consume();
 }
 
 void Tree::deliver(ConstBytes result) {
-  if (dissent_) {
-    const auto& [members, signatures] = *dissent_;
-    throw Disagreement::between(members[0], signatures[0], members[1], signatures[1]);
+  if (mismatch_) {
+    const auto& [members, signatures] = *mismatch_;
+    throw MismatchError::between(members[0], signatures[0], members[1], signatures[1]);
   }
   phase_ = Phase::done;
   const Operation& operation = *operation_;
@@ -279,24 +276,16 @@ void Tree::deliver(ConstBytes result) {
   std::memcpy(operation.output.data(), result.data() + offset, operation.output.bytes());
 }
 
-template <class Visit>
-void Tree::for_each_channel(Visit visit) const {
-  if (local_) visit(*local_);
-  if (parent_) visit(*parent_);
-  for (const Child& child : children_) visit(child.channel.value());
-}
-
+/// Asks every channel, even after one has said no, since a failed send is thrown only on request.
 bool Tree::flushed() const {
-  bool is_flushed = true;
-  for_each_channel([&](const Channel& channel) { is_flushed = channel.flushed() && is_flushed; });
-  return is_flushed;
+  return std::ranges::count_if(channels_, &Channel::flushed) == std::ssize(channels_);
 }
 
 std::vector<int> Tree::awaited() const {
   std::vector<int> entries;
-  for_each_channel([&](const Channel& channel) {
+  for (const Channel& channel : channels_) {
     std::ranges::copy(channel.awaited(), std::back_inserter(entries));
-  });
+  }
   return entries;
 }
 

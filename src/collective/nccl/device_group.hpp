@@ -3,30 +3,32 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
 
+#include "src/collective/group_state.hpp"
 #include "src/collective/nccl/device_engine.hpp"
-#include "src/collective/nccl/device_launch.hpp"
+#include "src/collective/nccl/device_launcher.hpp"
 
 namespace regroup::collective {
 
-/// The stream of an operation whose buffers are on the device. Throws UsageError if they differ in
-/// side or stream. A buffer that is empty, or that admission has dropped, may be on the host.
-std::optional<CudaStream> device_stream(const Operation& given, const Operation& admitted);
-
-/// A group on the device, for one generation. Its communicators are built on first use. Any thread:
-/// launches take turns.
+/// One group's NCCL communicators, for one generation. They are built on first use. Any thread:
+/// concurrent launches take turns.
 class DeviceGroup {
  public:
-  /// `shadow` has the same ranks on the host path. It carries NCCL's ids and the auditor's claims.
+  /// `side_channel` is a host group with the same ranks. It carries the ids of new communicators,
+  /// and the signatures that the MismatchChecker compares.
   DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
-              std::shared_ptr<detail::GroupState> shadow, Rank self, int size);
+              std::shared_ptr<detail::GroupState> side_channel);
+
+  const std::string& name() const noexcept { return name_; }
+
+  /// Its ranks are the group's. They never change, so reading them needs no lock.
+  const detail::GroupState& side_channel() const noexcept { return *side_channel_; }
 
   /// Puts validated operations on `stream`, and returns when they are there. Collectives must come
-  /// before messages, and a send to this rank itself must have its output. Throws UsageError
-  /// with nothing sent, or StepAborted or Terminated, after which the stream may hold part of them.
-  std::shared_ptr<Ticket> launch(std::span<const Operation> operations, CudaStream stream);
+  /// before messages, and a send to this rank itself must have its output. If it throws UsageError,
+  /// nothing was sent. After StepAborted or Terminated, the stream may hold some of the operations.
+  std::shared_ptr<Launch> launch(std::span<const Operation> operations, CudaStream stream);
 
  private:
   void launch_collectives(std::span<const Operation> operations, CudaStream stream);
@@ -34,10 +36,10 @@ class DeviceGroup {
   void issue(device::Communicator& communicator, std::span<const Operation> calls,
              CudaStream stream) const;
 
-  void claim_collective(const Operation& operation, std::size_t launched_with) const;
-  void claim_message(Rank peer, bool outgoing, ConstBuffer values) const;
+  void check_collective(const Operation& operation, std::size_t launched_with) const;
+  void check_message(Rank peer, bool outgoing, ConstBuffer values) const;
 
-  void connect_whole();
+  void connect_group();
   device::Communicator& pair(Rank peer);
   std::shared_ptr<device::Communicator> connect(const device::Communicator::Id& id, int size,
                                                 Rank rank) const;
@@ -45,13 +47,14 @@ class DeviceGroup {
   const std::shared_ptr<DeviceEngine> engine_;
   const Generation generation_ = engine_->generation();
   const std::string name_;
-  const std::shared_ptr<detail::GroupState> shadow_;
-  const Rank self_;
-  const int size_;
+  const std::shared_ptr<detail::GroupState> side_channel_;
+  const Rank self_ = side_channel_->rank();
+  const int size_ = side_channel_->size();
 
-  std::mutex turn_;
-  std::shared_ptr<device::Communicator> whole_;
-  std::map<Rank, std::shared_ptr<device::Communicator>> pairs_;
+  /// Held for a whole launch, so that launches do not interleave. Guards the members below.
+  std::mutex launch_mutex_;
+  std::shared_ptr<device::Communicator> group_communicator_;
+  std::map<Rank, std::shared_ptr<device::Communicator>> pair_communicators_;  // By peer.
 };
 
 }  // namespace regroup::collective

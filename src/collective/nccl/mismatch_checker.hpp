@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -11,45 +10,47 @@
 
 namespace regroup::collective {
 
-/// NCCL does not check that ranks agree on an operation: it hangs, or gives garbage. So each rank
-/// tells a neighbour over the host path what it has issued, and compares what it hears with what it
-/// has issued itself. Nobody waits for that until a vote. Any thread.
+/// Detects that ranks have issued different device operations, which NCCL does not: it hangs, or
+/// gives garbage. Each rank sends the signature of what it has issued to a peer over the group's
+/// side channel, and compares the signatures that it receives with its own. No operation waits for
+/// that; only DeviceEngine::drain() does, before a vote. Any thread.
 class MismatchChecker {
  public:
-  struct Claim {
-    std::shared_ptr<detail::GroupState> channel;  ///< The group's shadow.
-    Rank self = 0;
+  /// One signature to send to `peer`, or to expect from it.
+  struct Check {
+    std::shared_ptr<detail::GroupState> channel;  ///< The group's side channel.
     Rank peer = 0;
-    bool outgoing = false;  ///< To be told to the peer, or else to be heard from it.
+    bool outgoing = false;  ///< Whether `signature` is to be sent, or else expected.
     Signature signature;
   };
 
-  /// Only takes note, so that the caller's thread pays for no message.
-  void add(Claim claim);
+  /// Only queues `check` for advance(), so that the launching thread pays for no message.
+  void add(Check check);
 
-  /// Sends, receives and compares what it can. Returns whether all claims are settled. Throws
-  /// Disagreement, and what a host operation does.
+  /// Sends, receives and compares what it can without blocking. Returns whether all checks have
+  /// finished. Throws MismatchError, and whatever a host operation throws.
   bool advance();
 
   bool idle() const;
 
-  /// Forgets everything. The host path must have been halted.
+  /// Forgets all checks. The host engine must have been halted, or dropping them would be a fault.
   void clear();
 
  private:
-  struct Open {
-    Claim claim;
-    Signature heard = {};
+  struct Started {
+    Check check;
+    Signature received = {};
     Work work = {};
   };
 
-  static void start(Open& open);
-  static bool settle(Open& open);
+  static void start(Started& started);
+  static bool try_finish(Started& started);
 
-  mutable std::mutex noted_mutex_;
-  std::vector<Claim> noted_;
-  mutable std::mutex open_mutex_;  // Taken first.
-  std::list<Open> open_;
+  mutable std::mutex queued_mutex_;  // Guards `queued_`.
+  std::vector<Check> queued_;
+  /// Guards `started_`. It is taken before `queued_mutex_`, and before the engine's lock.
+  mutable std::mutex started_mutex_;
+  std::list<Started> started_;
 };
 
 }  // namespace regroup::collective

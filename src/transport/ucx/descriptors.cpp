@@ -13,7 +13,8 @@
 namespace regroup::transport {
 namespace {
 
-/// `query` is getsockname or getpeername. 0 unless `fd` is an IP socket.
+/// The port that `query`, getsockname or getpeername, gives for `fd`. 0 unless `fd` is an IP
+/// socket.
 Port port_of(int fd, decltype(&::getsockname) query) {
   union {
     sockaddr any;
@@ -32,13 +33,9 @@ bool listens(int fd) {
   return ::getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) == 0 && listening != 0;
 }
 
-struct CloseFolder {
-  void operator()(DIR* folder) const { ::closedir(folder); }
-};
-
 std::vector<int> all_descriptors() {
   std::vector<int> found;
-  const std::unique_ptr<DIR, CloseFolder> folder(::opendir("/proc/self/fd"));
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(::opendir("/proc/self/fd"), ::closedir);
   if (!folder) return found;
   while (const dirent* entry = ::readdir(folder.get())) {
     if (entry->d_name[0] != '.') found.push_back(std::stoi(entry->d_name));

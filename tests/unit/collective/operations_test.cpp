@@ -14,7 +14,8 @@
 namespace regroup::test {
 namespace {
 
-/// Counts at which something changes: none, inline, one round, two exchanges, many rounds.
+/// Picks a count from the ranges in which the algorithm changes: empty, within the header's cache
+/// line, one round, two exchanges, and many rounds.
 std::size_t pick_count(std::mt19937_64& random, const Trial& trial, bool large) {
   const bool one_block = trial.pattern <= Pattern::broadcast;
   const std::size_t most = std::size_t{3} << 20;
@@ -83,8 +84,8 @@ TEST_P(Operations, ReduceEveryTypeWithEveryOpInRankOrder) {
 TEST_P(Operations, MatchTheReferenceInBatchesOnSeveralGroupsAtOnce) {
   Cluster cluster(GetParam(), 4);
   cluster.run([](Member& member, Rank) {
-    const std::array groups{member.world, member.gate.group({3, 1, 0}), member.gate.group({2, 3}),
-                            member.gate.group(std::vector{1})};
+    const std::array groups{member.world, member.comm.group({3, 1, 0}), member.comm.group({2, 3}),
+                            member.comm.group(std::vector{1})};
     for (std::uint64_t seed = first_seed(); seed < first_seed() + 10'000; seed += 1000) {
       std::list<std::pair<Trial, Part>> parts;
       std::vector<Work> works;
@@ -173,7 +174,8 @@ INSTANTIATE_TEST_SUITE_P(On, Operations,
                          testing::Values(Wiring::shared_memory, Wiring::ucx, Wiring::mixed),
                          [](const auto& each) { return to_string(each.param); });
 
-/// Folds the first `bytes` of `memory` onto a few pages, so that writing them takes no memory.
+/// Maps the same few pages all over the first `bytes` of `memory`, so that writing them takes next
+/// to no memory.
 void fold(const Mapping& memory, std::size_t bytes) {
   constexpr std::size_t fold_bytes = std::size_t{4} << 20;
   const Fd pages(::memfd_create("fold", MFD_CLOEXEC));

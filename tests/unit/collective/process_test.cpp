@@ -1,4 +1,4 @@
-// What needs real processes, or looks at this process as a whole.
+// Tests that need real processes, or that look at this process as a whole.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -44,7 +44,7 @@ class Victim {
     REGROUP_CHECK(
         posix_spawn(&pid_, program.c_str(), &actions, nullptr, arguments.data(), environ) == 0);
     posix_spawn_file_actions_destroy(&actions);
-    tell(fmt::format("{} {}\n", static_cast<int>(wiring), signal));
+    send_text(fmt::format("{} {}\n", static_cast<int>(wiring), signal));
   }
 
   ~Victim() {
@@ -59,10 +59,10 @@ class Victim {
   }
 
   void start(const Trial& trial, const Roster& roster) const {
-    tell(fmt::format("{} {} {} {}\n", static_cast<int>(trial.pattern), trial.count, trial.root,
-                     roster.generation));
+    send_text(fmt::format("{} {} {} {}\n", static_cast<int>(trial.pattern), trial.count, trial.root,
+                          roster.generation));
     for (const auto& [member, address] : roster.entries) {
-      tell(fmt::format("{} {}\n", static_cast<std::uint32_t>(member), address));
+      send_text(fmt::format("{} {}\n", static_cast<std::uint32_t>(member), address));
     }
   }
 
@@ -76,7 +76,7 @@ class Victim {
   void resume() const { ::kill(pid_, SIGCONT); }
 
  private:
-  void tell(const std::string& text) const {
+  void send_text(const std::string& text) const {
     EXPECT_EQ(::send(socket_.get(), text.data(), text.size(), MSG_NOSIGNAL), std::ssize(text));
   }
 
@@ -84,7 +84,8 @@ class Victim {
   Fd socket_;
 };
 
-/// While it lives, a read or write of the whole pages in `memory` crashes. Other writes show later.
+/// Checks that nothing touches `memory` while this object lives. Any access to a whole page of it
+/// crashes, and the destructor detects writes to the partial pages at its ends.
 class OffLimits {
  public:
   explicit OffLimits(std::span<unsigned char> memory) : memory_(memory) {
@@ -128,7 +129,7 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
     GTEST_SKIP() << "UCX before 1.22 can abort when a peer is lost while connecting";
   }
   for (int i = 0; i < pattern_count; ++i) {
-    // More rounds than the victim takes part in.
+    // The count is large, so that the operation has more rounds than the victim takes part in.
     const Trial trial{
         .pattern = static_cast<Pattern>(i), .size = 3, .count = 250'000, .root = i % 3};
     SCOPED_TRACE(to_string(trial));
@@ -145,7 +146,7 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
       if (signal == SIGSTOP) {
         for (const Rank rank : {0, 1}) {
           EXPECT_TRUE(eventually([&] {
-            const std::vector<MemberId> awaited = cluster[rank].gate.awaited({});
+            const std::vector<MemberId> awaited = cluster[rank].comm.awaited({});
             return !awaited.empty() && awaited.back() == victim_id;
           }));
         }
@@ -158,8 +159,9 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
     cluster.run([&](Member& member, Rank rank) {
       const Fault fault = fault_of([&] {
         parts.at(rank).run(member.world);
-        // A barrier, or a message between survivors, needs no more from the victim, nor over the
-        // network does any rank that gets no piece from it. A vote does.
+        // The operation may succeed on a survivor: a barrier needs no more from the victim, and nor
+        // does a message between survivors or, over the network, a rank that gets no chunk from the
+        // victim. So follow it with a barrier, as a step's vote would.
         if (wiring == Wiring::ucx || trial.pattern == Pattern::barrier ||
             trial.pattern == Pattern::messages) {
           member.world.barrier();
@@ -169,7 +171,8 @@ void lose_a_rank_in_every_operation(Wiring wiring, int signal) {
       EXPECT_EQ(fault.generation, roster.generation);
       EXPECT_EQ(fault.group, "world");
       if (signal == SIGSTOP || wiring != Wiring::ucx) return;
-      // The first to notice tells the other, as a coordinator would: it may wait only for this one.
+      // The first survivor to notice trips the other's latch, as a coordinator would. The other may
+      // be waiting only for this survivor, and so never notice the death itself.
       if (fault.cause == Cause::died) return;
       EXPECT_EQ(fault.cause, Cause::link);
       EXPECT_EQ(fault.member, victim_id);
@@ -203,7 +206,7 @@ void in_fresh_process(const std::function<void()>& body) {
               "");
 }
 
-void meet(Cluster& cluster) {
+void run_barrier(Cluster& cluster) {
   cluster.run([](Member& member, Rank) { member.world.barrier(); });
 }
 
@@ -241,11 +244,11 @@ bool is_connected(int fd) {
   return ::getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size) == 0;
 }
 
-TEST(BrokenLink, IsAFaultAndIsMendedInTheNextGeneration) {
+TEST(BrokenLink, IsAFaultAndIsReconnectedInTheNextGeneration) {
   const std::set<int> not_ours = descriptors(is_connected);
   Cluster cluster(Wiring::ucx, 2);
   for (int i = 0; i < 5; ++i) {
-    meet(cluster);
+    run_barrier(cluster);
     for (const int fd : descriptors(is_connected)) {
       if (!not_ours.contains(fd)) ::shutdown(fd, SHUT_RDWR);
     }
@@ -256,7 +259,7 @@ TEST(BrokenLink, IsAFaultAndIsMendedInTheNextGeneration) {
     });
     cluster.recover();
   }
-  meet(cluster);
+  run_barrier(cluster);
 }
 
 TEST(HostProcess, UcxIsLoadedOnlyOnNeedAndLeavesSignalsAndTheEnvironmentAlone) {
@@ -265,10 +268,10 @@ TEST(HostProcess, UcxIsLoadedOnlyOnNeedAndLeavesSignalsAndTheEnvironmentAlone) {
     ::unsetenv("UCX_HANDLE_ERRORS");
     const auto handlers = signal_handlers();
     Cluster local(Wiring::shared_memory, 2);
-    meet(local);
+    run_barrier(local);
     EXPECT_FALSE(ucx_is_loaded());
     Cluster remote(Wiring::ucx, 2);
-    meet(remote);
+    run_barrier(remote);
     EXPECT_TRUE(ucx_is_loaded());
     EXPECT_EQ(signal_handlers(), handlers);
     EXPECT_STREQ(std::getenv("UCX_TCP_CONN_NB"), "yes");
@@ -288,7 +291,7 @@ TEST(HostProcess, AMissingUcxIsNamed) {
 TEST(HostProcess, NoSocketIsLeftToAChild) {
   const std::set<int> before = descriptors(is_inheritable_socket);
   Cluster cluster(Wiring::mixed, 4);
-  meet(cluster);
+  run_barrier(cluster);
   EXPECT_TRUE(eventually([&] { return descriptors(is_inheritable_socket) == before; }));
 }
 
@@ -296,21 +299,21 @@ TEST(HostProcess, WarmingUpConnectsWithoutAnOperation) {
   Cluster cluster(Wiring::ucx, 1);
   cluster.add();
   const auto before = descriptors(is_connected).size();
-  cluster[0].gate.warm_up({{cluster[1].id, cluster[1].gate.address()}, {MemberId{9}, "garbage"}});
+  cluster[0].comm.warm_up({{cluster[1].id, cluster[1].comm.address()}, {MemberId{9}, "garbage"}});
   EXPECT_TRUE(eventually([&] { return descriptors(is_connected).size() >= before + 2; }));
   cluster.recover();
-  meet(cluster);
+  run_barrier(cluster);
 }
 
 TEST(HostProcess, RecoveriesLeakNoDescriptors) {
   Cluster cluster(Wiring::shared_memory, 3);
-  meet(cluster);
+  run_barrier(cluster);
   const std::size_t before = descriptors(anything).size();
   for (int i = 0; i < 20; ++i) {
     cluster.remove(i % 3);
     cluster.add();
     cluster.recover();
-    meet(cluster);
+    run_barrier(cluster);
   }
   EXPECT_EQ(descriptors(anything).size(), before);
 }

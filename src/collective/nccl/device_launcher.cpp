@@ -1,4 +1,4 @@
-#include "src/collective/nccl/device_launch.hpp"
+#include "src/collective/nccl/device_launcher.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -9,14 +9,6 @@
 
 namespace regroup::collective {
 namespace {
-
-/// Bounds the search for overlaps, which is quadratic.
-constexpr std::size_t max_coalesced = 64;
-
-bool is_floating(DataType type) {
-  return type == DataType::float32 || type == DataType::float64 || type == DataType::float16 ||
-         type == DataType::bfloat16;
-}
 
 bool all_equal(const std::vector<std::size_t>& sizes) {
   return std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end();
@@ -39,20 +31,12 @@ bool DeviceLauncher::needs_order(const Operation& operation) const noexcept {
 }
 
 std::size_t DeviceLauncher::coalescible(std::span<const Operation> operations) const {
-  const auto is_plain = [&](const Operation& each) {
-    return each.kind == Kind::all_reduce && !needs_order(each);
-  };
-  if (size_ == 1 || !is_plain(operations.front())) return 1;
-  std::size_t count = 1;
-  for (; count < std::min(operations.size(), max_coalesced); ++count) {
-    const Operation& next = operations[count];
-    const auto precedes = [&](const Operation& earlier) {
-      return overlap(earlier.output, next.input) || overlap(earlier.output, next.output) ||
-             overlap(earlier.input, next.output);
-    };
-    if (!is_plain(next) || std::ranges::any_of(operations.first(count), precedes)) break;
-  }
-  return count;
+  if (size_ == 1) return 1;
+  // NCCL may run the calls of one launch in any order, so none may touch what another writes.
+  return count_coalescible(operations, [&](const Operation& earlier, const Operation& next) {
+    return !needs_order(earlier) && !needs_order(next) && !overlap(earlier.output, next.input) &&
+           !overlap(earlier.output, next.output) && !overlap(earlier.input, next.output);
+  });
 }
 
 void DeviceLauncher::launch(std::span<const Operation> collectives) const {
@@ -76,7 +60,8 @@ void DeviceLauncher::launch(std::span<const Operation> collectives) const {
   }
 }
 
-/// Without counts, the shares are as even as they can be.
+/// Each rank's number of elements: `counts` if given, otherwise `total` split as evenly as
+/// possible.
 DeviceLauncher::Sizes DeviceLauncher::sizes(Counts counts, std::size_t total) const {
   if (!counts.empty()) return {counts.begin(), counts.end()};
   Sizes shares(size_, total / size_);
@@ -84,6 +69,7 @@ DeviceLauncher::Sizes DeviceLauncher::sizes(Counts counts, std::size_t total) co
   return shares;
 }
 
+/// Sizes in which `rank` has `count` elements and every other rank has none.
 DeviceLauncher::Sizes DeviceLauncher::only(Rank rank, std::size_t count) const {
   Sizes shares(size_);
   shares[rank] = count;
@@ -138,8 +124,8 @@ void DeviceLauncher::exchange(ConstBuffer input, const Sizes& sent, Buffer outpu
   issue_(calls);
 }
 
-/// Each rank collects all terms of its share and combines them itself. That moves as many bytes as
-/// a ring does.
+/// Each rank collects all terms of its share of the buffer, and combines them itself in rank order.
+/// That moves as many bytes as NCCL's ring does.
 void DeviceLauncher::reduce_in_order(const Operation& operation) const {
   const ConstBuffer input = operation.input;
   const Sizes shares = operation.kind == Kind::reduce
