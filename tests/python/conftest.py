@@ -21,7 +21,8 @@ def alone():
     """Leaves whatever job of one rank the test has joined."""
     import torch.distributed as dist
 
-    from regroup.torch import _session, mpu
+    from regroup.torch import mpu
+    from regroup.torch.backend import _session
 
     yield
     mpu.destroy_model_parallel()

@@ -12,7 +12,9 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 from regroup import UsageError
-from regroup.torch import ElasticSampler, ReplicaOptimizer, _codec, _exact_sum, _state
+from regroup.torch import ElasticSampler, ReplicaOptimizer, _codec
+from regroup.torch.training.optimizer import _exact_sum
+from regroup.torch.training.state import _parts
 
 
 def test_the_sampler_gives_each_epoch_every_sample_once():
@@ -110,7 +112,7 @@ def test_an_exception_leaves_the_state_of_the_last_step(training):
 
 
 def test_a_state_dictionary_past_its_limit_is_refused_before_a_vote(training, monkeypatch):
-    monkeypatch.setattr(_state, "MAX_DICTIONARY_BYTES", 1 << 16)
+    monkeypatch.setattr(_parts, "MAX_DICTIONARY_BYTES", 1 << 16)
     small, large = Holder(b""), Holder(bytes(1 << 17))
     training.protect(small)
     training.protect(large, capacity=1 << 18)

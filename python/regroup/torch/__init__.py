@@ -1,14 +1,15 @@
 """Regroup for PyTorch. Importing this registers the `torch.distributed` back end "regroup"."""
 
-from regroup.torch import _patches, mpu
-from regroup.torch._c10d import group, register
-from regroup.torch._layouts import BufferLayout
-from regroup.torch._process_group import ProcessGroup
-from regroup.torch._replica_optimizer import ReplicaOptimizer, StepResult
-from regroup.torch._sampler import ElasticSampler
-from regroup.torch._session import job
-from regroup.torch._step import Step
-from regroup.torch._training import Training
+from regroup.torch import mpu
+from regroup.torch.backend._process_group import ProcessGroup
+from regroup.torch.backend._registration import group, register
+from regroup.torch.backend._session import job
+from regroup.torch.frameworks._megatron_buffers import BufferLayout
+from regroup.torch.training import _patches
+from regroup.torch.training._step import Step
+from regroup.torch.training._training import Training
+from regroup.torch.training.data._sampler import ElasticSampler
+from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer, StepResult
 
 __all__ = [
     "BufferLayout",

@@ -11,12 +11,13 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.optimizer.grad_scaler import ConstantGradScaler, DynamicGradScaler
 
 from regroup import UsageError
-from regroup.torch import _c10d, _startup
-from regroup.torch._layouts import TrainerBuffers
-from regroup.torch._replica_optimizer import ReplicaOptimizer
-from regroup.torch._step import Step
 from regroup.torch._tensors import buffer
-from regroup.torch._training import Training
+from regroup.torch.backend import _registration
+from regroup.torch.frameworks._megatron_buffers import TrainerBuffers
+from regroup.torch.mpu import _startup
+from regroup.torch.training._step import Step
+from regroup.torch.training._training import Training
+from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
 
 __all__ = ["DistributedOptimizer", "initialize"]
 
@@ -85,7 +86,7 @@ def initialize() -> None:
             raise UsageError(f"Megatron's {description} is {ranks}, which is not the mesh's {name}")
         return name
 
-    with _c10d.naming(name_of):
+    with _registration.naming(name_of):
         parallel_state.initialize_model_parallel(
             shape.tp,
             shape.pp,

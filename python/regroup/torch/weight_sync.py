@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from regroup import Buffer, Group, Job, Transport, UsageError, _core
-from regroup.torch import _session, _tensors
+from regroup.torch import _tensors
+from regroup.torch.backend import _session
 
 if TYPE_CHECKING:
     from typing_extensions import Self

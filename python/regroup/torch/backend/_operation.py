@@ -1,0 +1,206 @@
+"""One call of `torch.distributed` as a batch of the core, with the copies around it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import regroup
+from regroup import Buffer, ReduceOp, StepAborted, UsageError
+from regroup.torch._tensors import CORE_TYPES, buffer, flat
+from regroup.torch.backend._session import Session
+from regroup.torch.backend._work import Work
+
+_Kind = dist.ReduceOp.RedOpType
+_OPS = {
+    _Kind.SUM: ReduceOp.sum,
+    _Kind.PRODUCT: ReduceOp.prod,
+    _Kind.MIN: ReduceOp.min,
+    _Kind.MAX: ReduceOp.max,
+    _Kind.AVG: ReduceOp.avg,
+    _Kind.PREMUL_SUM: ReduceOp.sum,
+}
+_BITWISE = {_Kind.BAND: operator.and_, _Kind.BOR: operator.or_, _Kind.BXOR: operator.xor}
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided:
+        raise UsageError(f"only all_reduce takes sparse tensors, and this one is {tensor.layout}")
+    return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
+        tensor.detach()
+    )
+
+
+def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def counts(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Their lengths as `flat` counts them."""
+    unit = flat(torch.empty(1, dtype=tensors[0].dtype)).numel()
+    return [tensor.numel() * unit for tensor in tensors]
+
+
+def uneven(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+    lengths = counts(tensors)
+    return lengths if len(set(lengths)) > 1 else None
+
+
+class Transfer:
+    stages = False
+    """Whether results go through memory of its own. An operation that fails leaves garbage."""
+
+    def __init__(self, session: Session, group: regroup.Group) -> None:
+        self.batch = group.batch()
+        self._group = group
+        self._session = session
+        self._on_device = False
+        self._messages: list[tuple[int, int]] = []  # Their sources and targets, if it has any.
+        self._after: list[Callable[[], object]] = []
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        self._messages.append((self._group.rank, peer))
+        self.batch.send(self.read(tensor), peer)
+
+    def recv(self, tensor: torch.Tensor, peer: int) -> None:
+        self._messages.append((peer, self._group.rank))
+        self.batch.recv(self.write(tensor), peer)
+
+    def read(self, tensor: torch.Tensor) -> Buffer:
+        self._on_device |= tensor.is_cuda
+        return buffer(flat(tensor if _is_plain(tensor) else _plain_copy(tensor)))
+
+    def write(self, tensor: torch.Tensor) -> Buffer:
+        """Memory that holds the tensor's values, and whose values the tensor has in the end."""
+        self._on_device |= tensor.is_cuda
+        if _is_plain(tensor) and not self.stages:
+            return buffer(flat(tensor))
+        staged = _plain_copy(tensor)
+        self._after.append(lambda: tensor.detach().copy_(staged))
+        return buffer(flat(staged))
+
+    def write_each(self, tensors: Sequence[torch.Tensor]) -> Buffer:
+        """Memory for the tensors back to back."""
+        sizes = [tensor.numel() for tensor in tensors]
+        staged = tensors[0].new_empty(sum(sizes))
+
+        def deliver() -> None:
+            for tensor, part in zip(tensors, staged.split(sizes)):
+                tensor.detach().copy_(part.view(tensor.shape))
+
+        self._after.append(deliver)
+        return buffer(flat(staged))
+
+    def instead(self, output: torch.Tensor, source: torch.Tensor) -> None:
+        """A transfer that is left out fills `output` with `source`, as often as that fits."""
+
+    def reduce(
+        self,
+        terms: torch.Tensor,
+        output: torch.Tensor | None,
+        op: dist.ReduceOp,
+        operation: Callable[[Buffer, Buffer | None, ReduceOp], object],
+        offset: int = 0,
+    ) -> None:
+        """Reduces `terms` over the group. `output` gets the elements from `offset` on."""
+        kind = op.op if isinstance(op, dist.ReduceOp) else op
+        if kind in _BITWISE:
+            return self._fold(terms, output, _BITWISE[kind], offset)
+        core_op = _OPS[kind]
+        if terms.is_complex() and core_op not in (ReduceOp.sum, ReduceOp.avg):
+            raise UsageError(f"complex tensors have no {core_op.name}")
+        if terms.dtype is torch.bool:
+            if core_op is ReduceOp.avg:
+                raise UsageError("bool tensors have no avg")
+            core_op = ReduceOp.max if core_op is ReduceOp.sum else core_op
+        elif terms.dtype not in CORE_TYPES and not terms.is_complex():
+            wide = torch.float32 if terms.is_floating_point() else torch.int64
+            terms, output = terms.detach().to(wide), self._widened(output, wide)
+        if kind == _Kind.PREMUL_SUM:
+            terms = terms.detach() * op.__getstate__()[1]
+        written = None if output is None else self.write(output)
+        operation(
+            written if written is not None and output is terms else self.read(terms),
+            written,
+            core_op,
+        )
+
+    def _widened(self, output: torch.Tensor | None, wide: torch.dtype) -> torch.Tensor | None:
+        if output is None:
+            return None
+        staged = output.new_empty(output.shape, dtype=wide)
+        self._after.append(lambda: output.detach().copy_(staged))
+        return staged
+
+    def _fold(
+        self,
+        terms: torch.Tensor,
+        output: torch.Tensor | None,
+        combine: Callable[[Any, Any], Any],
+        offset: int,
+    ) -> None:
+        """The core has no bitwise reductions, so each rank gathers all terms."""
+        if terms.is_floating_point() or terms.is_complex():
+            raise UsageError(f"bitwise reductions need integers, not {terms.dtype}")
+        everyone = terms.new_empty((self._group.size, terms.numel()))
+        self.batch.all_gather(self.read(terms), buffer(flat(everyone)))
+        if output is not None:
+            wanted = everyone[:, offset : offset + output.numel()]
+            self._after.append(
+                lambda: output.copy_(functools.reduce(combine, wanted).view(output.shape))
+            )
+
+    def start(self, results: list[torch.Tensor], options: object = None) -> Work:
+        try:
+            if not getattr(options, "asyncOp", True):
+                self.batch.run()
+                return self._deliver_now(results)
+            started = self.batch.start()
+        except StepAborted as fault:
+            self._session.meet(fault)
+            raise
+        work = self._work(results, started)
+        self._session.works.keep(work)
+        return work
+
+    def _run_for_certain(self) -> None:
+        """NCCL ends with garbage and no error if a peer aborts, and no vote will follow."""
+        if not self._on_device:
+            return self.batch.run()
+        self.batch.start().wait()
+        self._group.barrier()
+
+    def _deliver_now(self, results: list[torch.Tensor]) -> Work:
+        work = self._work(results, None)
+        work.wait()
+        return work
+
+    def _work(self, results: list[torch.Tensor], started: regroup.Work | None) -> Work:
+        cuda = next((tensor.device for tensor in results if tensor.is_cuda), None)
+        stream = None if cuda is None else torch.cuda.current_stream(cuda)
+        return Work(self._session.works, results, lambda: self._finish(started, stream), started)
+
+    def _finish(self, started: regroup.Work | None, stream: torch.cuda.Stream | None) -> None:
+        try:
+            if started is not None:
+                started.wait()
+        except StepAborted as fault:
+            self._session.meet(fault)
+            raise
+        if not self._after:
+            return
+        on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+        # The thread that gets here may be in another mode than the one that made the tensors.
+        with torch.inference_mode(), on_stream:
+            for action in reversed(self._after):
+                action()

@@ -1,0 +1,1 @@
+"""One adapter for each parallelism framework. `training/_adapter.py` has their interface."""

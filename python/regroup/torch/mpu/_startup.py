@@ -1,0 +1,175 @@
+"""A trainer's start-up, in Megatron's order: environment, device, mesh and seeds."""
+
+from __future__ import annotations
+
+import os
+import random
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from regroup import Mesh, MeshShape, Options, Seeds, UsageError
+from regroup.torch.backend import _registration, _session
+from regroup.torch.backend._process_group import ProcessGroup
+
+T = TypeVar("T")
+
+
+@dataclass
+class State:
+    is_initialized: bool = False
+    deferred: MeshShape | None = None
+    seeds: Seeds | None = None
+    virtual_stage: int | None = None
+
+
+state = State()
+
+
+def initialize(
+    tp: int = 1,
+    pp: int = 1,
+    *,
+    cp: int = 1,
+    ep: int = 1,
+    order: str = "tp-cp-ep-dp-pp",
+    virtual_stages: int = 1,
+    split_rank: int | None = None,
+    seed: int = 1234,
+    vary_by_dp: bool = False,
+    defer: bool = False,
+) -> Callable[[], None] | None:
+    """Joins the job that the environment names, picks the CUDA device, sets the mesh, and seeds.
+
+    A default process group that exists is adopted. With `defer` it only checks its arguments, and
+    returns the function that does the rest; until then ranks and sizes can be asked for.
+    """
+    shape = MeshShape(
+        tp=tp,
+        cp=cp,
+        ep=ep,
+        pp=pp,
+        order=order,
+        virtual_stages=virtual_stages,
+        split_rank=split_rank,
+    )
+    Mesh().seeds(seed, 0)  # Refuses a bad seed before anything has happened.
+
+    def finish() -> None:
+        initialize_mesh(shape)
+        job = _session.job()
+        state.seeds = job.mesh.seeds(seed, job.rank, vary_by_dp=vary_by_dp)
+        _seed(state.seeds.base)
+
+    if not defer:
+        finish()
+        return None
+    if not dist.is_initialized():
+        Mesh(Options.from_environment().world_size, shape)
+    state.deferred = shape
+    return finish
+
+
+def initialize_mesh(shape: MeshShape) -> None:
+    if not dist.is_initialized():
+        dist.init_process_group(_registration.NAME)
+        _choose_device()
+    elif not isinstance(dist.GroupMember.WORLD, ProcessGroup):
+        _adopt()
+    _session.current().set_mesh(shape)
+    state.is_initialized, state.deferred = True, None
+
+
+def position() -> tuple[Mesh, int]:
+    """The mesh as it is now, and this member's rank."""
+    if state.deferred is not None:
+        if dist.is_initialized():
+            return Mesh(dist.get_world_size(), state.deferred), dist.get_rank()
+        options = Options.from_environment()
+        if options.rank is not None and not _session.has_joined():
+            return Mesh(options.world_size, state.deferred), options.rank
+        _session.join().set_mesh(state.deferred)  # Only the job can tell a replacement its rank.
+    job = joined().job
+    return job.mesh, job.rank
+
+
+def joined() -> _session.Session:
+    if not _session.has_joined():
+        raise UsageError(
+            "call regroup.torch.mpu.initialize() first, and what it returns if deferred"
+        )
+    return _session.current()
+
+
+def rank_zero_first(build: Callable[[], T]) -> T:
+    """Calls `build` on rank 0 while the others wait, and then on the others.
+
+    If rank 0 dies, whoever takes its rank builds instead, so `build` must cope with half-written
+    files. It may not communicate. The wait is bounded by the operation timeout.
+    """
+    session = joined()
+    built: list[T] = []
+
+    def lead() -> None:
+        if session.job.rank == 0 and not built:
+            built.append(build())
+
+    session.once(lead)
+    return built[0] if built else build()
+
+
+def _choose_device() -> None:
+    if not torch.cuda.is_available():
+        return
+    count, local = torch.cuda.device_count(), os.environ.get("LOCAL_RANK", "").strip()
+    if local and not (local.isdecimal() and int(local) < count):
+        raise UsageError(f"LOCAL_RANK is {local!r}, but the CUDA devices are 0 to {count - 1}")
+    torch.cuda.set_device(int(local) if local else dist.get_rank() % count)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    try:
+        import numpy
+    except ImportError:
+        return
+    numpy.random.seed(seed % 2**32)
+
+
+def _adopt() -> None:
+    """Forms the job from another back end's ranks, and makes it the default group.
+
+    That back end's groups go on working for whoever holds them, until the first fault.
+    """
+    options = Options.from_environment()
+    if not (options.coordinator or options.rendezvous):
+        options.rank, options.world_size = dist.get_rank(), dist.get_world_size()
+        hosts = [""] * options.world_size
+        dist.all_gather_object(hosts, socket.gethostname())
+        host = os.environ.get("MASTER_ADDR") or hosts[0] if len(set(hosts)) > 1 else "127.0.0.1"
+        # The other back end's store has taken MASTER_PORT.
+        meeting = [_free_address(host), secrets.token_hex(32)]
+        dist.broadcast_object_list(meeting)
+        options.master, options.job_key = meeting[0], options.job_key or meeting[1]
+    job = _session.join(options).job
+    if (job.rank, job.world_size) != (dist.get_rank(), dist.get_world_size()):
+        raise UsageError(
+            f"this is rank {job.rank} of {job.world_size} in the job, but {dist.get_rank()} of "
+            f"{dist.get_world_size()} in the default process group"
+        )
+    dist.distributed_c10d._update_default_pg(_registration.group("world"))
+
+
+def _free_address(host: str) -> str:
+    if dist.get_rank() != 0:
+        return ""
+    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family) as probe:
+        probe.bind(address)
+        return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"

@@ -1,0 +1,113 @@
+"""The settings that a job keeps from its first launch, whatever a later launch's script says."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+import regroup
+from regroup import UsageError
+from regroup.torch.training.state._optimizer_state import settings_of
+from regroup.torch.training.state._parts import Values
+from regroup.torch.training.state._protected import ProtectedState
+
+
+def announce(job: regroup.Job, kept: dict[str, Any], own: dict[str, Any]) -> None:
+    """Says where the checkpoint's settings outrank the script's."""
+    differences = [
+        f"{key} = {value!r} (the script has {own[key]!r})"
+        for key, value in kept.items()
+        if own.get(key, value) != value
+    ]
+    if differences and job.rank == 0:
+        message = "resuming with these settings from the checkpoint: %s"
+        logging.getLogger("regroup").warning(message, "; ".join(differences))
+
+
+class Settings:
+    """A resume that changed the global batch or the slots would skip or repeat samples."""
+
+    def __init__(
+        self, job: regroup.Job, state: ProtectedState, microbatches: int | None, seed: int
+    ) -> None:
+        if microbatches is not None:
+            job.set_batching(microbatches, seed=seed)
+        self._job, self._state = job, state
+        self._microbatches, self.seed = microbatches, seed
+        self._shards = 1  # The ranks that share one FSDP model.
+        self.slots = 1
+        """One for each data-parallel rank that the job began with."""
+        self._own: dict[str, Any] = {}
+        self._kept: dict[str, Any] | None = None
+        self._has_announced = False
+
+    def declare(self, shards: int) -> None:
+        options, mesh, self._shards = self._job.options, self._job.mesh, shards
+        self.slots = options.world_size * mesh.dp // mesh.world * shards
+        largest = max(options.world_size, options.max_world_size) * mesh.dp // mesh.world * shards
+        self._microbatches = self._microbatches or largest
+        self._job.set_batching(self._microbatches, seed=self.seed)
+        self._own = self._describe()
+        self._state.add_values(Values("training/settings", self._get, self._put, is_optional=True))
+
+    def after_load(self) -> None:
+        if self._kept is None:
+            self._kept = self._describe()  # Only now is it the same on every rank.
+        elif not self._has_announced:
+            announce(self._job, self._kept, self._own | {"slots": self._kept["slots"]})
+        self._has_announced = True
+        self.slots, self.seed = self._kept["slots"], self._kept["seed"]
+        self._job.set_batching(self._kept["microbatches"], seed=self.seed)
+
+    def give_each_rank_a_share(self) -> None:
+        """Before a step. Ranks that would have no microbatch stand by as spares."""
+        job, options = self._job, self._job.options
+        microbatches = self._kept["microbatches"] if self._kept else 0
+        # Without DDP or FSDP a rank can have an empty share, if its script was written for that.
+        if not self._state.has_wrappers and microbatches == self._microbatches:
+            return
+        limit = microbatches // self._shards * (job.mesh.world // job.mesh.dp)
+        if limit >= job.world_size:
+            if options.strategies.elastic:
+                job.limit_world_size(limit)
+            return
+        if not (options.strategies.elastic and options.min_world_size <= limit and job.step > 0):
+            ranks = job.mesh.dp * self._shards
+            whose = "the checkpoint's steps have" if job.step > 0 else "a step has"
+            raise UsageError(
+                f"{whose} {microbatches} microbatches, and the job has {ranks} "
+                "data-parallel ranks, FSDP's shard ranks included. Each needs one: "
+                + ("resume on fewer ranks" if job.step > 0 else "give Training more")
+            )
+        job.world().barrier()  # A rank that was still loading the checkpoint would begin again.
+        job.limit_world_size(limit)
+
+    def _get(self) -> dict[str, Any] | None:
+        return self._kept
+
+    def _put(self, kept: dict[str, Any] | None) -> None:
+        self._kept = kept
+
+    def _describe(self) -> dict[str, Any]:
+        """Optimizers and schedulers are restored whole. Their settings are here to be compared."""
+        described = {"microbatches": self._microbatches, "seed": self.seed, "slots": self.slots}
+        for target in self._state.targets:
+            if isinstance(target.object, Optimizer):
+                parts = enumerate(settings_of(target.object))
+                named = {f"{target.name}[{index}].": part for index, part in parts}
+            elif isinstance(target.object, LRScheduler):
+                named = {f"{type(target.object).__name__}.": vars(target.object)}
+            else:
+                continue
+            for prefix, values in named.items():
+                described |= {prefix + k: v for k, v in values.items() if _is_setting(k, v)}
+        return described
+
+
+def _is_setting(key: str, value: object) -> bool:
+    items = value if isinstance(value, tuple) else (value,)
+    is_plain = all(type(each) in (bool, int, float, str) for each in items)
+    return is_plain and not key.startswith(("_", "initial_", "last_"))

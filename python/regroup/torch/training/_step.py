@@ -1,0 +1,142 @@
+"""What the body of a step is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+import regroup
+from regroup import UsageError
+from regroup.torch.backend._session import Stage
+from regroup.torch.training._passes import Passes, Share
+
+if TYPE_CHECKING:
+    from regroup.torch.training._training import Training
+
+Function = TypeVar("Function", bound=Callable[[], object])
+
+
+class Step:
+    """One attempt at an optimizer step.
+
+    Its body computes up to the commit point: the first `step()` of a protected optimizer, or
+    `commit()`, or else the body's end. A fault may have that part run again. The ranks then vote,
+    and every survivor runs the rest of the body, the update, exactly once. Only the update may
+    change weights and optimizer state, and it may not communicate.
+    """
+
+    def __init__(self, training: Training, core: regroup.Step) -> None:
+        self._training, self._core = training, core
+        self.number = core.number
+        """From 1."""
+        self.committed = False
+        """Whether the body is past its commit point."""
+        self._total = core.global_microbatches
+        self._first = training.job.consumed_microbatches
+        rank, ranks = training._data_rank()
+        each, more = divmod(self._total, ranks)
+        begin = self._first + rank * each + min(rank, more)
+        self._ids = list(range(begin, begin + each + (rank < more)))
+        sizes = training._possible_data_ranks()
+        is_even = all(self._total % each == 0 for each in sizes)
+        may_change = not is_even or [*sizes[:2]] != [training._settings.slots]
+        has_experts = training.job.mesh.shape.ep > 1  # The script then makes `passes` on all ranks.
+        share = Share(len(self._ids), ranks, self._total, may_change, not (is_even or has_experts))
+        self._passes = Passes(share, sums_gradients=bool(training._state.sharded))
+        self.microbatches: list[int] = LoopedList(self._passes, self._ids)
+        """This rank's share of the global batch, as numbers that count through the whole run."""
+        self.passes = max(len(self._ids), share.most if has_experts else 0)
+        """The forward passes to make: with ep above 1, a shorter share ends with an empty one."""
+
+    @property
+    def global_microbatches(self) -> int:
+        self._passes.knows_total = True
+        return self._total
+
+    @property
+    def weight(self) -> float:
+        """Times this, the ranks' mean losses average to the global batch's. 1 for even shares."""
+        self._passes.is_weighted = True
+        return self._passes.share.own * self._passes.share.ranks / self._total
+
+    def seed(self, id: int) -> int:
+        """A seed that depends on the training's seed and the microbatch alone."""
+        return self._core.seed(id)
+
+    def batches(self, loader: Any) -> Sequence[Any]:
+        """This rank's share of the step, as one batch for each of `microbatches`.
+
+        `loader` is a DataLoader with a DistributedSampler, an ElasticSampler or an IterableDataset.
+        It can also be a function of a rank and a number of ranks, which gives that rank's stream.
+        """
+        return self._training._data.batches(self, loader, [[id] for id in self._ids])
+
+    def batch(self, loader: Any) -> Any:
+        """This rank's whole share as one batch. A shrink makes it larger, unlike `batches`."""
+        if not self._ids:
+            raise UsageError(
+                f"this rank has no share of the step's {self._total} microbatches; "
+                "give Training at least one for each data-parallel rank"
+            )
+        self._passes.is_one_batch = True
+        return self._training._data.batches(self, loader, [self._ids])[0]
+
+    def backward(self, loss: torch.Tensor, *, retain_graph: bool = False) -> None:
+        """Takes the mean loss of one microbatch, once for each of `microbatches`.
+
+        The gradient is then that of the global batch's mean loss. DDP reduces in the last call.
+        """
+        if self.committed:
+            raise UsageError(
+                "step.backward() comes after the commit point. Make every backward pass before the "
+                "first optimizer.step(), or let the models take turns, one in each step"
+            )
+        sharded = self._training._state.sharded
+        for optimizer in sharded:
+            optimizer._before_backward(self)
+        factor = self._passes.backward(loss, retain_graph=retain_graph)
+        for optimizer in sharded:
+            optimizer._after_backward(self, loss, factor)
+
+    def commit(self) -> None:
+        """The commit point, for an update that is no optimizer's. It returns only if every survivor
+        commits the step. A second call does nothing."""
+        if self.committed:
+            return
+        session = self._training._session
+        self._training._before_vote(self, in_body=True)
+        self.committed, session.stage = True, Stage.update
+        try:
+            self._core.commit()
+        except BaseException:
+            self.committed, session.stage = False, Stage.compute
+            raise
+
+    def on_update(self, update: Function) -> Function:
+        """Runs `update` at the commit point, or at once if the body is past that."""
+        if self.committed:
+            update()
+        else:
+            self._core.on_update(self._training._guards.defer(update))
+        return update
+
+    def on_commit(self, committed: Function) -> Function:
+        """Adds a function that runs once after the update. It may change nothing protected."""
+        self._core.on_commit(committed)
+        return committed
+
+
+class LoopedList(list[Any]):
+    """A list with an item for each microbatch, which tells `passes` of each loop over it."""
+
+    def __init__(self, passes: Passes, items: list[Any]) -> None:
+        super().__init__(items)
+        self._passes = passes
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._passes.loop(super().__iter__())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)

@@ -1,0 +1,351 @@
+"""The training loop: `Job.run`, with PyTorch's objects kept in step with protected memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+import regroup
+from regroup import UsageError
+from regroup.torch.backend import _session
+from regroup.torch.backend._replay import MAX_OPERATIONS
+from regroup.torch.backend._session import Stage
+from regroup.torch.frameworks import _wrappers
+from regroup.torch.training import _patches
+from regroup.torch.training._guards import Guards
+from regroup.torch.training._settings import Settings
+from regroup.torch.training._signals import Signals
+from regroup.torch.training._step import Step
+from regroup.torch.training.data._cursors import Data
+from regroup.torch.training.state import _protected
+from regroup.torch.training.state._copy_on_write import SectionWrites
+from regroup.torch.training.state._optimizer_state import parameters_of
+from regroup.torch.training.state._protected import ProtectedState, Target
+
+
+class Training:
+    """Runs steps, and recovers from faults in them. A process has one.
+
+    A step has `microbatches` over all ranks, whatever their number: by default one for each
+    data-parallel rank of the job at its largest. A job that resumes keeps those of its checkpoint.
+    """
+
+    def __init__(self, microbatches: int | None = None, *, seed: int = 0) -> None:
+        self._session = _session.current()
+        if self._session.training is not None:
+            raise UsageError("this process already has a Training; its run() can be called again")
+        if self._session.record.is_full:
+            raise UsageError(
+                f"the script has made {MAX_OPERATIONS:,} collectives, which is more than can be "
+                "replayed to a replacement. Make the Training first, and put them in once()"
+            )
+        self.job = self._session.job
+        self.current_step: Step | None = None
+        """The attempt whose body is running."""
+        self._state = ProtectedState(self.job)
+        self._settings = Settings(self.job, self._state, microbatches, seed)
+        self._guards = Guards(self)
+        self._signals = Signals(self._session)
+        self._data = Data(self)
+        self._section_writes = SectionWrites()
+        self._hooks: list[regroup.Registration] = []
+        self._shard_group: Any = None
+        self._missed_sources: set[int] = set()
+        self._previous_last_step = self._last_step = 0
+        self._attempts = self._skipped_runs = 0
+        self._voted_on: Stage | None = None  # The kind of body whose update comes next.
+
+        _patches.install_for_training()
+        self._session.training = self
+        self._session.record.share()
+
+    def protect(
+        self, *objects: Any, per_rank: bool = False, capacity: int = 0, group: str = "dp-cp"
+    ) -> None:
+        """Adds modules, optimizers, generators, and objects with `state_dict` and its loader.
+
+        The global generators are always protected, and so are the schedulers of protected
+        optimizers. `group` holds the ranks with the same state. A state dictionary may differ by
+        rank only with `per_rank`, and take more than 1 GiB only with a larger `capacity`.
+        """
+        if self._session.stage not in (Stage.start_up, Stage.between_calls):
+            raise UsageError("protect() cannot be called from a step or from once()")
+        for each in objects:
+            # The place in a loader's data is protected by `Step.batches`.
+            if self._state.has(each) or isinstance(each, torch.utils.data.DataLoader):
+                continue
+            kind = "optimizer" if isinstance(each, Optimizer) else type(each).__name__
+            target = Target("model" if isinstance(each, torch.nn.Module) else kind, each)
+            target.per_rank, target.capacity, target.group = per_rank, capacity, group
+            _protected.check(target)
+            target.name = self._state.name(target.name)
+            if self._state.is_declared:
+                self._state.add_late(target)
+            self._state.targets.append(target)
+
+    def run(self, last_step: int, body: Callable[[Step], object]) -> None:
+        """Calls `body` until step `last_step` has committed. After a fault it calls again."""
+        self._begin_call("run")
+        self._guards.begin_run()
+        if not self._state.is_declared:
+            self._declare()
+        self._last_step = max(last_step, self._previous_last_step)
+        with self._driving():
+            self.job.run(last_step, lambda core: self._attempt(core, body))
+        self._previous_last_step = self._last_step
+        self._skipped_runs += self._is_far_behind
+
+    def once(self, body: Callable[[], object]) -> bool:
+        """Runs work that is not a step, such as evaluation, until it has succeeded on every rank.
+
+        What it changes in protected state is undone if a fault cuts it short. A member that joins
+        later skips it, and gets False.
+        """
+
+        def attempt() -> None:
+            self._guards.begin_body()
+            if not self._state.is_declared:
+                with self._running(Stage.section):
+                    body()
+                return
+            with self._section_writes.diverted(self._state.memory()), self._running(Stage.section):
+                body()
+            _wrappers.reshard(self._state.modules.values())
+            self._state.refuse_new_parameters()
+            self._store_before_vote(Stage.section)
+
+        self._begin_call("once")
+        with self._driving():
+            return self.job.once(attempt)
+
+    # Calls.
+
+    def _begin_call(self, name: str) -> None:
+        if self._session.stage not in (Stage.start_up, Stage.between_calls):
+            raise UsageError(f"{name}() cannot be called from a step or from once()")
+        if self._state.is_declared:
+            self._state.rescan()
+            self._adopt_schedulers()
+            self._state.adopt_wrappers(self._wrappers())
+            self._guards.watch_targets()
+
+    def _declare(self) -> None:
+        job, state = self.job, self._state
+        fault = self._session.fault
+        if fault is not None and fault.fault.rank in self._missed_sources and job.step == 0:
+            job.recover_at_full_size()  # Only a replacement of that rank has the first weights.
+        models = state.of_type(torch.nn.Module)
+        _wrappers.adopt_mesh(job, (each for model in models for each in model.parameters()))
+        known = {id(each) for model in models for each in model.parameters()}
+        trained = (each for one in state.of_type(Optimizer) for each in parameters_of(one))
+        forgotten = _patches.modules_around([each for each in trained if id(each) not in known])
+        if any(_wrappers.is_fsdp(each) for model in forgotten for each in model.modules()):
+            raise UsageError("an FSDP module is not protected. Give it to training.protect()")
+        self._shard_group = _wrappers.shard_group(models)
+        self._data.begin(self._data_rank())
+        self._settings.declare(shards=self._data_rank()[1] // job.mesh.dp)
+        state.add_values(self._data.values)
+        self._adopt_schedulers()
+        self._hooks = [
+            job.after_update(self._store),
+            job.after_restore(self._load),
+            job.after_recovery(self._after_recovery),
+        ]
+        state.declare(self._wrappers())
+        for model in forgotten:
+            state.add_buffers_of(model)
+        self._guards.watch_targets()
+        self._check_start_up()
+        self._session.stage = Stage.between_calls
+
+    def _check_start_up(self) -> None:
+        strategies = self.job.options.strategies
+        if not self._session.record.too_large or not (strategies.recover or strategies.elastic):
+            return
+        buffers = (
+            each for model in self._state.of_type(torch.nn.Module) for each in model.buffers()
+        )
+        kept = {each.untyped_storage().data_ptr() for each in (*self._state.memory(), *buffers)}
+        for storage, description in self._session.record.too_large:
+            if storage not in kept:
+                raise UsageError(
+                    f"a start-up collective gave {description}, which is too much to replay to a "
+                    "replacement, and is not in a protected tensor. Let each rank compute or read "
+                    "that itself, or call it in training.once() and keep the result in a model"
+                )
+
+    def _wrappers(self) -> list[DistributedDataParallel]:
+        alive = _patches.alive(DistributedDataParallel)
+        return [each for each in alive if not _patches.origin(each).in_body]
+
+    def _adopt_schedulers(self) -> None:
+        """One that another drives, as SequentialLR does, is part of that one's state."""
+        schedulers = [each for each in _patches.alive(LRScheduler) if self._is_of_optimizer(each)]
+        driven = {id(each) for one in schedulers for each in getattr(one, "_schedulers", ())}
+        for each in schedulers:
+            if id(each) not in driven and not self._state.has(each):
+                self._state.add_scheduler(each, _patches.origin(each).after_step)
+
+    def _is_of_optimizer(self, scheduler: LRScheduler) -> bool:
+        return self._state.has(getattr(scheduler, "optimizer", None))
+
+    @contextlib.contextmanager
+    def _driving(self) -> Iterator[None]:
+        self._voted_on = self._session.exit = None
+        if self._state.is_declared:
+            self._signals.guard_handlers()
+            self.job.handle_signals()
+        try:
+            with self._session.at(Stage.library):
+                yield
+        except SystemExit as error:
+            with contextlib.suppress(SystemExit):  # A handler's status must not replace this one.
+                self._signals.deliver()
+            if not isinstance(error, regroup.Terminated) and not error.code:
+                error.code = 1  # Status 0 means finished, and this call has not.
+            self._session.exit = error
+            raise
+        except Exception:
+            self._reset_wrappers()  # The script may catch it, and go on.
+            with contextlib.suppress(SystemExit):
+                self._signals.deliver()
+            raise
+        self._signals.deliver()
+
+    @contextlib.contextmanager
+    def _running(self, stage: Stage) -> Iterator[None]:
+        session = self._session
+        session.refusal = None
+        self._attempts += 1
+        with session.at(stage), session.stopping_if_refused():
+            try:
+                self._signals.deliver()
+                yield
+            except Exception as error:
+                # PyTorch's C++ turns what a back end raises into errors of its own.
+                cause = session.refusal or session.fault
+                if cause is not None and cause is not error:
+                    raise cause from error
+                raise
+
+    # Steps.
+
+    def _attempt(self, core: regroup.Step, body: Callable[[Step], object]) -> None:
+        self._settings.give_each_rank_a_share()
+        self._guards.begin_step()
+        step = self.current_step = Step(self, core)
+        try:
+            with self._running(Stage.compute):
+                body(step)
+                if not step.committed:
+                    self._before_vote(step, in_body=False)
+        finally:
+            self.current_step = None
+            step._passes.close()
+
+    def _before_vote(self, step: Step, *, in_body: bool) -> None:
+        for optimizer in self._state.sharded:
+            optimizer._before_vote(step, in_body=in_body)
+        step._passes.before_vote()
+        self._guards.before_vote()
+        self._store_before_vote(Stage.compute)
+
+    def _store_before_vote(self, stage: Stage) -> None:
+        if any(
+            _patches.origin(each).in_body and self._is_of_optimizer(each)
+            for each in _patches.alive(LRScheduler)
+        ):
+            raise UsageError(
+                "a scheduler was made inside a step or a section, so a replacement would not have "
+                "it. Make it between two runs, or use SequentialLR"
+            )
+        self._state.check_sizes()
+        self._state.rank_state.store()
+        self._voted_on = stage
+
+    def _store(self) -> None:
+        """After a step's or a section's update, and at the start of a call."""
+        voted_on, self._voted_on = self._voted_on, None
+        state = self._state
+        self._section_writes.apply()
+        if voted_on is Stage.compute:
+            state.gradient_kinds = self._guards.gradients.end_step(state.parameters.all)
+            for optimizer in state.sharded:
+                optimizer._after_step()
+            self._guards.end_step()
+        stage = Stage.library if voted_on is None else Stage.update
+        with self._session.at(stage), self._session.stopping_if_refused():
+            state.store()
+        changed = [] if voted_on is Stage.section else state.rank_state.amend()
+        if changed and voted_on is Stage.compute:
+            self._guards.refuse_next(
+                f"'{changed[0]}' is protected per rank, and changes after the commit point, where "
+                "no other rank can keep a copy of the change. Change it before optimizer.step()"
+            )
+
+    def _load(self) -> None:
+        self._voted_on = None
+        self._section_writes.discard()
+        self._state.load(is_far_behind=self._is_far_behind)
+        self._settings.after_load()
+
+    def _after_recovery(self, _: regroup.Recovery) -> None:
+        self._reset_wrappers()
+
+    def _reset_wrappers(self) -> None:
+        _wrappers.reset(self._state.modules.values())
+        for replicated in self._state.replicated.values():
+            replicated.reset()
+
+    # What its helpers ask.
+
+    @property
+    def _is_far_behind(self) -> bool:
+        """It has the state of a later step than its script has come to."""
+        return self.job.step > self._last_step
+
+    def _refusal_at_exit(self) -> str:
+        """If the job has decided to stop early, a late worker rightly leaves after one run."""
+        if not self._is_far_behind or (self._skipped_runs < 2 and not self._state.has_changed()):
+            return ""
+        return (
+            f"the script has ended after its run to step {self._last_step}, and the job is at step "
+            f"{self.job.step}. A worker that starts late has the job's weights between all earlier "
+            "runs, so it must not decide from them. Evaluate in training.once(), and keep the "
+            "decision to stop early in a protected object"
+        )
+
+    def _miss_weights(self, source: int) -> None:
+        """DDP's constructor has not had them from that rank."""
+        if not self._state.is_declared:
+            self._missed_sources.add(source)
+            self.job.missed_start_up()
+
+    def _data_rank(self) -> tuple[int, int]:
+        """Among those that train on samples of their own, and their number."""
+        mesh, shards = self.job.mesh, self._shard_group
+        rank = mesh.coordinates(self.job.rank).dp
+        if shards is None:
+            return rank, mesh.dp
+        return rank * shards.size() + shards.rank(), mesh.dp * shards.size()
+
+    def _possible_data_ranks(self) -> range:
+        """The numbers of those that this launch may come to have."""
+        options, mesh, now = self.job.options, self.job.mesh, self._data_rank()[1]
+        if not options.strategies.elastic:
+            return range(now, now + 1)
+        model, shards = mesh.world // mesh.dp, now // mesh.dp
+        most = max(options.world_size, options.max_world_size) // model
+        return range(-(-options.min_world_size // model) * shards, most * shards + 1, shards)
+
+    def _spans_data(self, group: regroup.Group) -> bool:
+        if self._shard_group is not None:
+            return True
+        mesh, ranks = self.job.mesh, group.ranks
+        return mesh.coordinates(ranks[0]).dp != mesh.coordinates(ranks[-1]).dp

@@ -1,0 +1,1 @@
+"""Data loading that skips and repeats no sample through a fault, a resize or a resume."""

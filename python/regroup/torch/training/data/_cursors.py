@@ -1,0 +1,305 @@
+"""The place in the data. It belongs to slots, and not to ranks.
+
+A job has one slot for each data-parallel rank that it began with, and a slot's samples are those
+that this rank would have drawn. Each microbatch of a step is one batch of one slot, whichever rank
+takes it. So no fault, resize or resume skips or repeats a sample.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from regroup import UsageError
+from regroup.torch._generators import seed_from
+from regroup.torch.training import _patches
+from regroup.torch.training._passes import Passes
+from regroup.torch.training._settings import announce
+from regroup.torch.training._step import LoopedList, Step
+from regroup.torch.training.data._prefetch import Prefetcher, SeededIndices, draw_base_seed
+from regroup.torch.training.data._sampler import (
+    ElasticSampler,
+    SlotSamplers,
+    distributed_sampler_of,
+)
+from regroup.torch.training.data._streams import Stream
+from regroup.torch.training.state._parts import Values
+
+if TYPE_CHECKING:
+    from regroup.torch.training._training import Training
+
+# A loader's protected state. `key` and `script` say which loader's it is, by what a worker that
+# starts late knows too. `settings` are those of the first launch. The rest depends on its kind.
+Cursor = dict[str, Any]
+
+
+class Data:
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._cursors: list[Cursor] = []
+        self.values = Values("training/data", lambda: self._cursors, self._put, is_optional=True)
+        self._home = (0, 1)
+        self._step: Step | None = None
+        self._first_step: int | None = None  # That this process has attempted.
+        self._drawn: dict[int, tuple[Any, Cursor, Cursor]] = {}  # In this attempt, by loader.
+        self._readers = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
+
+    def begin(self, home: tuple[int, int]) -> None:
+        """With the data-parallel rank and size that the script has built its loaders for."""
+        self._home = home
+
+    def _put(self, cursors: list[Cursor]) -> None:
+        self._cursors, self._step = cursors, None
+
+    def batches(self, step: Step, loader: Any, groups: list[list[int]]) -> Sequence[Any]:
+        """One batch for each list of microbatches. Every rank draws, also with none."""
+        if step is not self._step:
+            self._step, self._drawn = step, {}
+            self._first_step = self._first_step or step.number
+        kind = _kind_of(loader)
+        if id(loader) not in self._drawn:
+            cursor = self._cursor_of(loader, kind, step)
+            self._drawn[id(loader)] = loader, cursor, dict(cursor)
+        _, cursor, start = self._drawn[id(loader)]
+        indices = [[id - step._first for id in group] for group in groups]
+        if kind == "stream":
+            return LoopedList(step._passes, self._from_stream(step, loader, cursor, start, indices))
+        if kind == "elastic":
+            return LoopedList(step._passes, list(self._from_elastic(step, loader, cursor, groups)))
+        batches = self._from_slots(step, loader, cursor, start, indices)
+        return _Lazy(step._passes, batches, len(groups))
+
+    # Finding a loader's cursor.
+
+    def _cursor_of(self, loader: Any, kind: str, step: Step) -> Cursor:
+        """Two loaders that are alike go by the order in which a step first uses them."""
+        key, script = _key_of(loader, kind), _settings_of(loader, kind)
+        taken = [id(cursor) for _, cursor, _ in self._drawn.values()]
+        free = [each for each in self._cursors if each["key"] == key and id(each) not in taken]
+        for cursor in free:
+            if cursor["script"] == script:
+                return cursor
+        if step.number == self._first_step:
+            # A script that resumes may have been edited. Its loader then has no cursor, and a
+            # cursor has no loader.
+            others = [(each, _kind_of(each, None)) for each in _patches.alive(DataLoader)]
+            known = [_settings_of(*pair) for pair in others if pair[1] and _key_of(*pair) == key]
+            for cursor in (each for each in free if each["script"] not in known):
+                self._resume(cursor, script, kind)
+                return cursor
+        self._cursors.append({"key": key, "script": script, "settings": script})
+        return self._cursors[-1]
+
+    def _resume(self, cursor: Cursor, script: dict[str, Any], kind: str) -> None:
+        kept = cursor["settings"]
+        changed = [key for key in script if script[key] != kept.get(key)]
+        if kind == "stream" or "samples" in changed:
+            raise UsageError(
+                f"the checkpoint's place in the data is of a loader with {kept}, and this one has "
+                f"{script}. Resume with the same loader, or make this one between two runs, where "
+                "it begins at its own start"
+            )
+        announce(self._training.job, kept, script)
+        cursor["script"] = script
+
+    def _reader(self, loader: Any, name: object, make: Any) -> Any:
+        readers = self._readers.setdefault(loader, {})
+        if name not in readers:
+            readers[name] = make()
+        return readers[name]
+
+    @contextlib.contextmanager
+    def _fetching(self) -> Iterator[None]:
+        guards = self._training._guards
+        guards.is_fetching = True
+        try:
+            yield
+        finally:
+            guards.is_fetching = False
+
+    # The three kinds of loader.
+
+    def _from_elastic(
+        self, step: Step, loader: DataLoader[Any], cursor: Cursor, groups: list[list[int]]
+    ) -> Iterator[Any]:
+        settings, period, seed = cursor["settings"], step._total, self._training._settings.seed
+        sampler = self._reader(loader, repr(settings), lambda: loader.batch_sampler._with(settings))
+
+        def schedule() -> Iterator[Any]:
+            for offset in itertools.count(0, period):
+                for group in groups:
+                    samples = [each for id in group for each in sampler.indices(id + offset)]
+                    yield _seeded(samples, seed, group[0] + offset)
+
+        following = [[id + period for id in group] for group in groups]
+        prefetcher = self._reader(loader, "prefetcher", Prefetcher)
+        return prefetcher.fetch(loader, schedule, len(groups), groups, following, self._fetching)
+
+    def _from_slots(
+        self,
+        step: Step,
+        loader: DataLoader[Any],
+        cursor: Cursor,
+        start: Cursor,
+        groups: list[list[int]],
+    ) -> Iterator[Any]:
+        slots, total, seed = (
+            self._training._settings.slots,
+            step._total,
+            self._training._settings.seed,
+        )
+        settings = cursor["settings"]
+        samplers = self._reader(
+            loader, repr(settings), lambda: SlotSamplers(loader, settings, slots)
+        )
+        prefetcher = self._reader(loader, "prefetcher", Prefetcher)
+        own_slot = _draw_of(groups[0][0] if groups else 0, total, slots) % slots
+        is_batched = loader.batch_sampler is not None
+        if not is_batched and any(len(group) > 1 for group in groups):
+            raise UsageError(
+                "a loader with batch_size=None cannot join batches; use step.batches()"
+            )
+
+        def advance(place: tuple[int, int], draws: int) -> tuple[int, int]:
+            """A place is an epoch, and the batches that all slots together have drawn in it."""
+            epoch, drawn = place[0], place[1] + draws
+            while drawn >= (length := samplers.length(epoch, own_slot) * slots):
+                epoch, drawn = epoch + 1, drawn - length
+            return epoch, drawn
+
+        first = self._first_place(step, loader, cursor, start)
+        following = advance(first, total)
+        if cursor.get("place") != following and (first[1] == 0 or following > (first[0] + 1, 0)):
+            if first == cursor["began"] or not loader.persistent_workers:
+                draw_base_seed(loader.generator)
+            if step.number == self._training._previous_last_step + 1:
+                prefetcher.stop()  # Its workers have the dataset as it was before this run.
+        cursor["place"] = following
+
+        def schedule() -> Iterator[Any]:
+            place = first
+            while True:
+                for group in groups:
+                    places = [advance(place, _draw_of(index, total, slots)) for index in group]
+                    parts = [samplers.batch(e, at % slots, at // slots) for e, at in places]
+                    samples = [each for part in parts for each in part] if is_batched else None
+                    yield parts[0] if samples is None else _seeded(samples, seed, places[0])
+                place = advance(place, total)
+
+        now, then = (first, groups), (following, groups)
+        return prefetcher.fetch(loader, schedule, len(groups), now, then, self._fetching)
+
+    def _first_place(
+        self, step: Step, loader: DataLoader[Any], cursor: Cursor, start: Cursor
+    ) -> tuple[int, int]:
+        """Epochs follow each other by themselves. The script's own `set_epoch` counts where a loop
+        of its own would have begun again: at an epoch's end, or in a new run."""
+        sampler: Any = distributed_sampler_of(loader)
+        if "place" not in start:
+            sizes = (self._home[1], self._training._settings.slots)
+            if sampler.num_replicas not in sizes and step.number == 1:
+                raise UsageError(
+                    f"the DistributedSampler is for {sampler.num_replicas} ranks, but the job has "
+                    f"{sizes[0]} data-parallel ones; give it those as num_replicas and rank"
+                )
+            cursor["began"], cursor["set_epoch"] = (sampler.epoch, 0), sampler.epoch
+            return sampler.epoch, 0
+        is_new_loop = (
+            start["place"][1] == 0 or step.number == self._training._previous_last_step + 1
+        )
+        if is_new_loop and sampler.epoch > start["set_epoch"]:
+            cursor["set_epoch"] = sampler.epoch
+            return sampler.epoch, 0
+        return start["place"]
+
+    def _from_stream(
+        self, step: Step, source: Any, cursor: Cursor, start: Cursor, groups: list[list[int]]
+    ) -> list[Any]:
+        if any(len(group) > 1 for group in groups) or step._passes.is_one_batch:
+            raise UsageError("a stream's batches cannot be joined into one; use step.batches()")
+        training, slots, total = self._training, self._training._settings.slots, step._total
+        stream = self._reader(source, "stream", lambda: Stream(training, self._home, slots))
+        first = start.get("drawn", 0)
+
+        def draws_of(indices: list[int]) -> list[tuple[int, int]]:
+            """Each one's slot, and its number in that slot."""
+            return [divmod(first + _draw_of(each, total, slots), slots)[::-1] for each in indices]
+
+        with self._fetching():
+            batches = stream.draw(source, cursor, start, draws_of([each for (each,) in groups]))
+        cursor["drawn"] = first + total
+        return batches
+
+
+class _Lazy(Sequence[Any]):
+    """Loads each batch when the loop comes to it, as a DataLoader does."""
+
+    def __init__(self, passes: Passes, batches: Iterator[Any], count: int) -> None:
+        self._passes, self._batches, self._count = passes, batches, count
+        self._loaded: list[Any] = []
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(self._count)[index]]
+        while len(self._loaded) <= range(self._count)[index]:
+            self._loaded.append(next(self._batches))
+        return self._loaded[range(self._count)[index]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._passes.loop(self[index] for index in range(self._count))
+
+
+def _draw_of(index: int, total: int, slots: int) -> int:
+    """Which of a step's draws its microbatch of that index is. Draws go round the slots, and a
+    rank's microbatches lie together, so a job that is whole gives each rank its own slot's."""
+    if total % slots != 0:
+        return index
+    slot, turn = divmod(index, total // slots)
+    return turn * slots + slot
+
+
+def _seeded(samples: list[Any], *values: object) -> SeededIndices:
+    indices = SeededIndices(samples)
+    indices.seed = seed_from(*values)
+    return indices
+
+
+def _kind_of(loader: Any, unknown: Any = UsageError) -> Any:
+    if not isinstance(loader, DataLoader):
+        if callable(loader):
+            return "stream"
+    elif isinstance(loader.dataset, IterableDataset):
+        return "stream"
+    elif isinstance(loader.batch_sampler, ElasticSampler):
+        return "elastic"
+    elif distributed_sampler_of(loader) is not None:
+        return "slots"
+    if unknown is None:
+        return None
+    raise UsageError(
+        "step.batches() takes a DataLoader with a DistributedSampler, an ElasticSampler or an "
+        "IterableDataset, or a function of a rank and a number of ranks that gives a stream"
+    )
+
+
+def _key_of(loader: Any, kind: str) -> list[Any]:
+    if not isinstance(loader, DataLoader):
+        return [kind, getattr(loader, "__qualname__", type(loader).__name__), 0]
+    return [kind, type(loader.dataset).__name__, _patches.origin(loader).after_step]
+
+
+def _settings_of(loader: Any, kind: str) -> dict[str, Any]:
+    if kind == "elastic":
+        return {"samples": loader.batch_sampler._length, **loader.batch_sampler._settings()}
+    if kind == "slots":
+        return {"samples": len(loader.dataset), **SlotSamplers.settings_of(loader)}
+    names = ("batch_size", "drop_last", "num_workers") if isinstance(loader, DataLoader) else ()
+    return {name: getattr(loader, name) for name in names}

@@ -1,0 +1,287 @@
+"""Data that can only be read in order: an IterableDataset, or any iterable from a function.
+
+Each slot has a stream of its own, and a rank reads those whose batches it needs. To take over a
+slot, it loads the state that the last reader has shared, if the loader has `state_dict`, as
+StatefulDataLoader does. Otherwise it reads the stream again up to the right place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from regroup import UsageError
+from regroup.torch import _codec
+from regroup.torch._generators import global_generator, global_generators, seed_from
+from regroup.torch.training.data._prefetch import copy_of, draw_base_seed
+
+if TYPE_CHECKING:
+    from regroup.torch.training._training import Training
+
+# Where datasets keep the rank and the number of ranks that they were made for. A wrong guess does
+# no harm, since a stream that is read for another rank is checked against that rank's own.
+_RANK_NAMES = ("rank", "global_rank", "dp_rank", "shard", "shard_id", "shard_index")
+_SIZE_NAMES = ("world_size", "world", "num_replicas", "dp_world_size", "num_shards", "shards")
+_HOLDERS = ("dataset", "data", "distributed")
+
+_NOT_PORTABLE = (
+    "this rank cannot read the stream of rank {slot} as that rank has, which it needs after a "
+    "fault or a resume. The stream must give the same batches each time, and may depend on the "
+    "rank only through dist.get_rank() in __iter__, or attributes `rank` and `world_size`. Or give "
+    "step.batches() a function `lambda rank, ranks: DataLoader(...)`, made once"
+)
+
+
+class Stream:
+    """Its cursor has, for each slot: `seeds` for its generators, the digest of its `first` batch,
+    and `states`."""
+
+    def __init__(self, training: Training, home: tuple[int, int], slots: int) -> None:
+        self._training, self._home, self._slots = training, home, slots
+        self._readers: dict[int, _Reader] = {}
+        self._verified: set[int] = set()
+
+    def draw(
+        self,
+        source: Any,
+        cursor: dict[str, Any],
+        start: dict[str, Any],
+        draws: list[tuple[int, int]],
+    ) -> list[Any]:
+        """A collective of the data-parallel ranks, if the stream is new or has state. `start` is
+        the cursor as it was when the step began."""
+        if "first" not in cursor:
+            self._open(source, cursor)
+        slots = {slot for slot, _ in draws}
+        self._readers = {slot: each for slot, each in self._readers.items() if slot in slots}
+        batches = [self._batch(source, cursor, start, slot, number) for slot, number in draws]
+        if any(self._readers[slot].draws_seed(number) for slot, number in draws):
+            draw_base_seed(None)
+        for slot, reader in self._readers.items():
+            reader.forget_before(min(number for own, number in draws if own == slot))
+        if cursor["is_stateful"]:
+            states = list(cursor["states"])
+            for slot, state in self._share({s: each.state() for s, each in self._readers.items()}):
+                if states[slot] is None or state["count"] > states[slot]["count"]:
+                    states[slot] = state
+            cursor["states"] = states
+        return batches
+
+    def _batch(
+        self, source: Any, cursor: dict[str, Any], start: dict[str, Any], slot: int, number: int
+    ) -> Any:
+        reader = self._readers.get(slot)
+        if reader is None or not reader.can_give(number):
+            if slot not in self._verified:
+                self._verify(source, cursor, slot)
+            reader = self._readers[slot] = self._reader(source, cursor["seeds"][slot], slot)
+            if state := start.get("states", {slot: None})[slot]:
+                reader.load(state)
+        if number - reader.count < self._slots:
+            return reader.give(number)
+        job = self._training.job
+        with job.long_phase("reading a stream up to its place", 10 * job.options.op_timeout):
+            return reader.give(number)
+
+    def _open(self, source: Any, cursor: dict[str, Any]) -> None:
+        """Learns each slot's first batch, and tries at once what a fault would need later."""
+        rank, ranks = self._training._data_rank()
+        found = {}
+        for slot in range(rank, self._slots, ranks):
+            # Streams whose ranks seed alike may rely on that, as to shuffle before they split.
+            digests = {
+                name: each.digest() for name, each in global_generators(on_host=True).items()
+            }
+            seeds = {name: seed_from(each, slot // ranks) for name, each in digests.items()}
+            reader = self._reader(source, seeds, slot)
+            found[slot] = seeds, _digest(reader.give(0)), reader.has_state()
+        known = dict(self._share(found))
+        cursor["seeds"], cursor["first"], stateful = map(list, zip(*map(known.get, sorted(known))))
+        cursor["is_stateful"], cursor["states"] = stateful[0], [None] * self._slots
+        self._verified = set()
+        may_resize = len(self._training._possible_data_ranks()) > 1
+        self._verify(source, cursor, (rank + may_resize) % self._slots)
+
+    def _verify(self, source: Any, cursor: dict[str, Any], slot: int) -> None:
+        first = self._reader(source, cursor["seeds"][slot], slot).give(0)
+        if _digest(first) != cursor["first"][slot]:
+            raise UsageError(_NOT_PORTABLE.format(slot=slot))
+        self._verified.add(slot)
+
+    def _share(self, values: dict[int, Any]) -> list[tuple[int, Any]]:
+        """Ranks that hold parts of one model read the same slots, so any one's values will do."""
+        everyone = self._training.job.world().all_gather_bytes(_codec.encode(values))
+        return [pair for each in everyone for pair in _codec.decode(each).items()]
+
+    def _reader(self, source: Any, seeds: dict[str, int], slot: int) -> _Reader:
+        is_world = self._training._data_rank()[1] == self._training.job.world_size
+        stand_in = (slot, self._slots) if is_world else None
+        reader = _Reader(self._training, seeds, stand_in)
+        with reader.own_surroundings():
+            if isinstance(source, DataLoader):
+                reader.open(_loader_for(source, self._home, (slot, self._slots)))
+            else:
+                reader.open(source(slot, self._slots))
+        return reader
+
+
+class _Reader:
+    """One slot's batches, epoch after epoch."""
+
+    def __init__(
+        self, training: Training, seeds: dict[str, int], stand_in: tuple[int, int] | None
+    ) -> None:
+        self._session, self._stand_in, self._seeds = training._session, stand_in, seeds
+        self._generators: dict[str, Any] = {}
+        self._batches: Iterator[Any] | None = None
+        self._epoch = 0
+        self.count = 0
+        # A step that is redone needs its batches again, which the body may have written to.
+        self._recent: dict[int, Any] = {}
+        self._epoch_starts = {0}
+
+    def open(self, iterable: Any) -> None:
+        self._iterable = iterable
+
+    def has_state(self) -> bool:
+        """Of a dataset with none, StatefulDataLoader only counts the batches. It miscounts them
+        once it has been loaded, so such a stream is read again like any other."""
+        if not all(hasattr(self._iterable, each) for each in ("state_dict", "load_state_dict")):
+            return False
+        return not isinstance(self._iterable, DataLoader) or _has_dataset_state(self.state()["own"])
+
+    def can_give(self, number: int) -> bool:
+        return number >= self.count or number in self._recent
+
+    def give(self, number: int) -> Any:
+        if number in self._recent:
+            return copy.deepcopy(self._recent[number])
+        with self.own_surroundings():
+            while self.count <= number:
+                batch = self._next()
+        self._recent[number] = copy.deepcopy(batch)
+        return batch
+
+    def draws_seed(self, number: int) -> bool:
+        """Whether the script's own loop would draw from the global generator before that batch."""
+        loader = self._iterable
+        if not isinstance(loader, DataLoader) or loader.generator is not None:
+            return False
+        return number == 0 if loader.persistent_workers else number in self._epoch_starts
+
+    def forget_before(self, number: int) -> None:
+        self._recent = {key: each for key, each in self._recent.items() if key >= number}
+
+    def state(self) -> dict[str, Any]:
+        with self.own_surroundings():
+            own = self._iterable.state_dict()
+        return {"count": self.count, "epoch": self._epoch, "own": own, "random": self._generators}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.count, self._epoch = state["count"], state["epoch"]
+        with self.own_surroundings():
+            self._iterable.load_state_dict(copy.deepcopy(state["own"]))
+            self._begin_epoch()
+        self._generators = state["random"]
+
+    def _begin_epoch(self) -> None:
+        dataset = getattr(self._iterable, "dataset", self._iterable)
+        if self._epoch > 0 and hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(self._epoch)
+        self._batches = iter(self._iterable)
+
+    def _next(self) -> Any:
+        for is_new_epoch in (False, True):
+            if is_new_epoch:
+                self._epoch += 1
+                self._epoch_starts.add(self.count)
+            if self._batches is None or is_new_epoch:
+                self._begin_epoch()
+            assert self._batches is not None
+            with contextlib.suppress(StopIteration):
+                batch = next(self._batches)
+                self.count += 1
+                return batch
+        raise UsageError(f"the stream has ended after {self.count} batches, and cannot begin again")
+
+    @contextlib.contextmanager
+    def own_surroundings(self) -> Iterator[None]:
+        """The slot's rank, and generators that nothing else draws from. Workers that a loader forks
+        meanwhile keep both."""
+        generators = {name: global_generator(name) for name in self._seeds}
+        before = {name: each.get() for name, each in generators.items()}
+        for name, each in generators.items():
+            each.put(self._generators[name]) if self._generators else each.seed(self._seeds[name])
+        claimed = dict(zip(("RANK", "WORLD_SIZE"), map(str, self._stand_in or ())))
+        variables = {name: os.environ[name] for name in claimed if name in os.environ}
+        os.environ.update({name: claimed[name] for name in variables})
+        self._session.stand_in = self._stand_in
+        try:
+            yield
+        finally:
+            self._session.stand_in = None
+            os.environ.update(variables)
+            self._generators = {name: each.get() for name, each in generators.items()}
+            for name, each in generators.items():
+                each.put(before[name])
+
+
+def _has_dataset_state(state: Mapping[str, Any]) -> bool:
+    if any(state.get(key) is not None for key in ("dataset_state", "dataset_iter_state")):
+        return True
+    return any(_has_dataset_state(each) for each in state.values() if isinstance(each, Mapping))
+
+
+def _loader_for(loader: DataLoader[Any], home: tuple[int, int], wanted: tuple[int, int]) -> Any:
+    own, dataset = copy_of(loader), loader.dataset
+    # The data itself is only read, and may be most of the process's memory.
+    held = getattr(dataset, "__dict__", {}).values()
+    shared = {id(each): each for each in held if hasattr(each, "shape") or _is_long(each)}
+    try:
+        vars(own)["dataset"] = copy.deepcopy(dataset, shared)
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(f"{_NOT_PORTABLE.format(slot=wanted[0])} ({error})") from error
+    _renumber(own.dataset, home, wanted)
+    return own
+
+
+def _is_long(value: object) -> bool:
+    return isinstance(value, list | tuple | dict) and len(value) > 100_000
+
+
+def _renumber(holder: object, home: tuple[int, int], wanted: tuple[int, int]) -> None:
+    attributes = getattr(holder, "__dict__", {})
+    for key, value in attributes.items():
+        name = key.lstrip("_")
+        if name in _HOLDERS:
+            _renumber(value, home, wanted)
+        for names, old, new in zip((_RANK_NAMES, _SIZE_NAMES), home, wanted):
+            if name in names and type(value) is int and value == old:
+                attributes[key] = new
+
+
+def _digest(batch: object) -> str:
+    digest = hashlib.sha256()
+
+    def add(value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            digest.update(_codec.encode(value.cpu()))
+        elif isinstance(value, Mapping | list | tuple):
+            for each in value.values() if isinstance(value, Mapping) else value:
+                add(each)
+        elif hasattr(value, "tobytes"):
+            digest.update(value.tobytes())
+        elif isinstance(value, str | bytes | int | float):
+            digest.update(repr(value).encode())
+        elif hasattr(value, "__dict__"):
+            add(vars(value))
+
+    add(batch)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""`ReplicaOptimizer`: an optimizer whose state is sharded, with copies of each shard."""

@@ -1,0 +1,441 @@
+"""The state of a ReplicaOptimizer: its layout, and how it is reduced, updated and published."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+import regroup
+from regroup import Protection, ShardedState, TensorInfo, UsageError
+from regroup.torch.training.optimizer._scattered import Scattered
+from regroup.torch.training.state._optimizer_state import put_settings, settings_of
+from regroup.torch.training.state._parts import Part, Values, Weights
+
+# Shards and parameter groups begin at multiples of this. No element then falls into the scalar tail
+# of one of PyTorch's vector loops, which may round otherwise.
+GRANULE = 1024
+
+# PyTorch splits a longer tensor among its threads at any element, which makes such tails.
+_EXACT_RUN = 32768
+_RUN = 1 << 18
+_DEVICE_RUN = 1 << 24  # Bounds the temporaries.
+
+
+def counted(job: regroup.Job, group: regroup.Group, parameters: list[torch.Tensor]) -> list[bool]:
+    """Which of them this place counts in the norm, by Megatron's marks. Without any, a parameter is
+    the same on every tensor rank."""
+    place = job.mesh.coordinates(job.rank)
+    tp = {"world": 0, "expert_dp": place.expert_tp}.get(group.name, place.tp)
+    return [
+        (tp == 0 or getattr(each, "tensor_model_parallel", False))
+        and not getattr(each, "shared", False)
+        for each in parameters
+    ]
+
+
+class Rule:
+    """A `torch.optim` class, as a function of a vector, its gradient and its state."""
+
+    def __init__(self, optimizer_class: type[Optimizer], defaults: dict[str, Any]) -> None:
+        self._class, self._arguments = optimizer_class, defaults
+        self._name = optimizer_class.__name__
+        self._optimizer = optimizer_class([torch.zeros(1, 1)], **defaults)
+        self.defaults: dict[str, Any] = self._optimizer.defaults
+
+    def apply(
+        self,
+        settings: dict[str, Any],
+        values: torch.Tensor,
+        gradient: torch.Tensor,
+        state: dict[str, Any] | None,
+    ) -> dict[str, Any]:
+        """Updates `values`, and returns their new state. With none, this is the first step."""
+        values.grad = gradient
+        groups = [{**settings, "params": [values]}]
+        optimizer = self._optimizer
+        if state is None:
+            optimizer = self._class(groups, **self._arguments)  # Adagrad makes its state here.
+        else:
+            optimizer.param_groups, optimizer.state = groups, defaultdict(dict, {values: state})
+        optimizer.step()
+        return dict(optimizer.state.pop(values, {}))
+
+    def vectors(self, settings: dict[str, Any], device: torch.device) -> list[str]:
+        """The names of the state that has a value for each element.
+
+        Refuses an optimizer whose result depends on how its parameters are cut.
+        """
+        start = torch.linspace(-1, 2, 8, device=device)
+
+        def train(part: slice) -> tuple[torch.Tensor, dict[str, Any]]:
+            values = start[part].clone()
+            state = self.apply(settings, values, start[part].exp(), None)
+            return values - start[part], state
+
+        try:
+            moved, state = train(slice(None))
+            halves = torch.cat([train(slice(4))[0], train(slice(4, None))[0]])
+        except Exception as error:
+            raise UsageError(f"{self._name} cannot step a flat vector: {error!r}") from error
+        shapes = {key: value.shape for key, value in state.items() if torch.is_tensor(value)}
+        if not torch.allclose(moved, halves, rtol=1e-3) or set(shapes.values()) - {(), (8,)}:
+            raise UsageError(f"{self._name} is not element-wise, so it cannot be sharded")
+        return [key for key, shape in shapes.items() if shape]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Segment:
+    """A range of one parameter group whose parameters have had the same steps.
+
+    PyTorch leaves out a parameter that has no gradient, such as a frozen one, and its count of
+    steps with it. So a group falls into more segments when that happens to a part of it.
+    """
+
+    begin: int
+    end: int
+    group: int
+    scalars: dict[str, Any] | None = None  # Such as the step. None before the first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """All that one step's update needs, once the gradients are reduced."""
+
+    segments: list[tuple[_Segment, bool]]  # With whether it has a gradient.
+    gradients: Scattered
+    scale: float
+    settings: list[dict[str, Any]]
+
+
+class Shards(Part):
+    """The parameters that have their copies in one group, as a vector in the optimizer's order.
+
+    With `adopted`, their gradients are their `main_grad`. Those are reduced where they lie, and
+    weights are gathered straight into the parameters. Exact sums need memory of their own.
+    """
+
+    job: regroup.Job
+    group: regroup.Group
+    settings = ""  # What else every member must agree on.
+
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        parameters: list[torch.Tensor],
+        rule: Rule,
+        *,
+        exact: bool,
+        adopted: bool,
+        capacity: int,
+    ) -> None:
+        self._name, self._optimizer, self._rule = name, optimizer, rule
+        self._exact, self._adopted = exact, adopted
+        self._device = parameters[0].device
+        self.parameters = parameters
+        self._segments: list[_Segment] = []
+        self._vectors_of: list[list[str]] = []  # By parameter group.
+        self._contents: list[TensorInfo] = []
+        self._offsets: list[int] = []
+        self._count = 0
+        self._lay_out()
+        self._vectors = sorted({key for keys in self._vectors_of for key in keys})
+        self._first_bounds = [[each.begin, each.end, each.group] for each in self._segments]
+        self._is_published = False
+        self._versions: list[int] = []
+
+        if adopted and not exact:
+            self._memory = None
+            self.sums = [each.main_grad for each in parameters]
+            self._sums = self._staging = self._scatter(self.sums)
+        else:
+            dtype = torch.int64 if exact else torch.float32
+            self._memory = torch.zeros(self._count, dtype=dtype, device=self._device)
+            places = zip(self._offsets, parameters)
+            self.sums = [self._memory[at : at + p.numel()].view(p.shape) for at, p in places]
+            self._sums = Scattered([(0, self._memory)], self._device)
+            # Between an update and the next attempt the sums are dead, so weights travel in them.
+            weights = self._memory.view(torch.float32)[: self._count]
+            self._staging = Scattered([(0, weights)], self._device)
+        self._states: list[ShardedState] = []
+        self.values = Values(name, self._collect, self._distribute, capacity=capacity)
+        named = [(f"{name}/parameter{i}", each) for i, each in enumerate(parameters)]
+        self._published = Weights(named, Protection.derived)
+
+    def _lay_out(self) -> None:
+        wanted = {id(each) for each in self.parameters}
+        for group, settings in zip(self._optimizer.param_groups, settings_of(self._optimizer)):
+            begin, names = self._count, group.get("param_names")
+            for index, parameter in enumerate(group["params"]):
+                if id(parameter) in wanted:
+                    label = str(names[index] if names else len(self._offsets))
+                    self._contents.append(TensorInfo(label, self._count, list(parameter.shape)))
+                    self._offsets.append(self._count)
+                    self._count += parameter.numel()
+            self._count += -self._count % GRANULE
+            self._segments.append(_Segment(begin, self._count, len(self._vectors_of)))
+            self._vectors_of.append(self._rule.vectors(settings, self._device))
+
+    def _scatter(self, tensors: list[torch.Tensor]) -> Scattered:
+        runs = (each.detach().view(-1) for each in tensors)
+        return Scattered(zip(self._offsets, runs), self._device)
+
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
+        self.job, self.group = job, group
+        job.require_same(self._name, self.settings)
+        cuda = self._device if self._device.type == "cuda" else None
+        self._states = [
+            job.shard(
+                f"{self._name}/{key}",
+                group,
+                count=self._count,
+                granule=GRANULE,
+                initialize=self._initialize if key == "master" else None,
+                contents=self._contents,
+                device=None if cuda is None else cuda.index,
+                stream=0 if cuda is None else torch.cuda.current_stream(cuda).cuda_stream,
+            )
+            for key in ["master", *self._vectors]
+        ]
+        hooks = [job.on_start(self._broadcast), job.on_publish(self._publish)]
+        return [*hooks, *self.values.declare(job, group), *self._published.declare(job, group)]
+
+    def memory(self) -> list[torch.Tensor]:
+        return self._published.memory()
+
+    def store(self) -> None:
+        self._published.store()
+        versions, self._versions = self._versions, []
+        if not versions:
+            self._take_in_writes()
+        elif versions != [each._version for each in self.parameters]:
+            raise UsageError(
+                "with buffers=, the parameters get their new values only after the update, so the "
+                "update cannot write them. Write them between two runs"
+            )
+
+    def load(self) -> None:
+        self._published.load()
+        self._is_published, self._versions = False, []
+
+    def reduce(self) -> None:
+        """Leaves the group's sums with every holder of each shard."""
+        self._sums.reduce(self.group, self._states[0].shards())
+
+    def owned(self) -> Iterator[tuple[torch.Tensor, int]]:
+        """This rank's own sums as float64, in whole granules, so that each counts once in the job.
+
+        Padding, and parameters that another place counts, are zeros. With each piece comes the
+        number of its other elements.
+        """
+        shard = self._states[0].shards()[self.group.rank]
+        end = shard.offset + shard.count
+        pairs = zip(self._offsets, self.sums, counted(self.job, self.group, self.parameters))
+        sums = Scattered(
+            ((at, each.view(-1)) for at, each, counts in pairs if counts), self._device
+        )
+        for begin, until in self._runs(shard.offset, end):
+            elements = sum(len(part) for _, part in sums.within(begin, until))
+            yield sums.read(begin, until, torch.float64), elements
+
+    def _runs(self, begin: int, end: int) -> Iterator[tuple[int, int]]:
+        """They are cut at the same elements for any number of ranks, but for whole granules."""
+        on_host = _EXACT_RUN if self._exact else _RUN
+        length = _DEVICE_RUN if self._device.type == "cuda" else on_host
+        cuts = {begin, min(begin + -begin % GRANULE, end), end}
+        cuts.update(range(begin + -begin % length, end, length))
+        return itertools.pairwise(sorted(cuts) if begin < end else ())
+
+    def plan(
+        self, has_gradient: list[bool], scale: float, settings: list[dict[str, Any]]
+    ) -> Update:
+        """Before the vote, after `reduce`. The gradient is the sums times `scale`.
+
+        Unless the buffers are a trainer's own, the new weights are gathered here already. The
+        script then finds them in its parameters when `optimizer.step()` returns, though nothing may
+        communicate after the commit point. That costs the arithmetic of one more shard.
+        """
+        segments = self._split(has_gradient)
+        if self._adopted:
+            self._versions = [each._version for each in self.parameters]
+            return Update(segments, self._sums, scale, settings)
+
+        held = sorted((each.offset, len(_values(each))) for each in self._states[0].copies())
+        sums = [(at, self._sums.read(at, at + count, torch.float32)) for at, count in held]
+        update = Update(segments, Scattered(sums, self._device), scale, settings)
+        for state in self._states:
+            state.verify(0)
+        shards = self._states[0].shards()
+        own = shards[self.group.rank]
+        for begin, end in self._runs(own.offset, own.offset + own.count):
+            part = slice(begin - own.offset, end - own.offset)
+            tensors = [_values(state.copies()[0])[part].clone() for state in self._states]
+            self._step(update, begin, tensors)
+            self._staging.write(begin, tensors[0])
+        self._staging.gather(self.group, shards)
+        return update
+
+    def _split(self, has_gradient: list[bool]) -> list[tuple[_Segment, bool]]:
+        segments = []
+        for segment in self._segments:
+            bounds = (segment.begin, segment.end)
+            indices = range(*(bisect.bisect_left(self._offsets, at) for at in bounds))
+            filled = [index for index in indices if self.parameters[index].numel() != 0]
+            runs = [list(run) for _, run in itertools.groupby(filled, has_gradient.__getitem__)]
+            cuts = [segment.begin, *(self._offsets[run[0]] for run in runs[1:]), segment.end]
+            for run, (begin, end) in zip(runs, itertools.pairwise(cuts)):
+                part = dataclasses.replace(segment, begin=begin, end=end)
+                segments.append((part, has_gradient[run[0]]))
+        return segments
+
+    def apply(self, update: Update) -> None:
+        """Steps every copy that this member holds."""
+
+        def kernel(offset: int, arrays: list[Any]) -> None:
+            self._step(update, offset, [torch.from_dlpack(each) for each in arrays])
+
+        for index in range(len(self._states[0].copies())):
+            run_length = _EXACT_RUN if self._exact else _RUN
+            ShardedState.update(self._states, index, kernel, run_length=run_length)
+
+        # Each run began from the same scalars. They move on here, also where no shard is held.
+        def zero() -> torch.Tensor:
+            return torch.zeros(1, dtype=torch.float32, device=self._device)
+
+        self._segments = []
+        for segment, has_gradient in update.segments:
+            if has_gradient:
+                settings, vectors = update.settings[segment.group], self._vectors_of[segment.group]
+                state = self._apply(segment, settings, zero(), zero(), {k: zero() for k in vectors})
+                scalars = {key: state[key] for key in state if key not in vectors}
+                segment = dataclasses.replace(segment, scalars=scalars)
+            self._segments.append(segment)
+        if not self._adopted:
+            self._fill_parameters()
+            self._is_published = True
+
+    def _step(self, update: Update, offset: int, tensors: list[torch.Tensor]) -> None:
+        """`tensors` are the master weights and their state, from `offset` on."""
+        for segment, has_gradient in update.segments:
+            held = max(segment.begin, offset), min(segment.end, offset + len(tensors[0]))
+            for begin, end in self._runs(*held) if has_gradient else ():
+                values, *vectors = (each[begin - offset : end - offset] for each in tensors)
+                gradient = update.gradients.read(begin, end, torch.float32).mul_(update.scale)
+                settings = update.settings[segment.group]
+                self._apply(segment, settings, values, gradient, dict(zip(self._vectors, vectors)))
+
+    def _take_in_writes(self) -> None:
+        """Carries what the script has written to its parameters over into the master weights."""
+
+        def pairs(offset: int, master: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+            first = max(bisect.bisect_right(self._offsets, offset) - 1, 0)
+            for at, parameter in zip(self._offsets[first:], self.parameters[first:]):
+                begin, end = max(at, offset), min(at + parameter.numel(), offset + len(master))
+                if at >= offset + len(master):
+                    break
+                if begin < end:
+                    written = parameter.detach().reshape(-1)[begin - at : end - at]
+                    yield master[begin - offset : end - offset], written
+
+        def kernel(offset: int, arrays: list[Any]) -> None:
+            for master, written in pairs(offset, torch.from_dlpack(arrays[0])):
+                take_in_writes(master, written)
+
+        for index, each in enumerate(self._states[0].copies()):
+            held = pairs(each.offset, _values(each))
+            if not all(torch.equal(master.to(own.dtype), own) for master, own in held):
+                ShardedState.update(self._states[:1], index, kernel, run_length=_RUN)
+
+    def _apply(
+        self,
+        segment: _Segment,
+        settings: dict[str, Any],
+        values: torch.Tensor,
+        gradient: torch.Tensor,
+        vectors: dict[str, torch.Tensor],
+    ) -> dict[str, Any]:
+        state, keys = None, self._vectors_of[segment.group]
+        if segment.scalars is not None:
+            state = {key: vectors[key].detach() for key in keys}
+            for key, value in segment.scalars.items():
+                state[key] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
+        home = values.detach()
+        state = self._rule.apply(settings, values, gradient, state)
+        # The first step makes its own state, and any step may rebind a tensor.
+        for now, slot in [(values, home), *((state[key], vectors[key]) for key in keys)]:
+            if now.data_ptr() != slot.data_ptr():
+                slot.copy_(now)
+        return state
+
+    def _broadcast(self) -> None:
+        # From rank 0, unless that was replaced by a member which skipped the start-up work.
+        members = self.group.all_gather_bytes(self.job.member.to_bytes(4, "big"))
+        # Not into the parameters: a fault would leave them undefined for the next try.
+        self.clear()
+        for at, parameter in zip(self._offsets, self.parameters):
+            self._staging.write(at, parameter.detach().reshape(-1))
+        self._staging.broadcast(self.group, members.index(min(members)))
+
+    def _initialize(self, offset: int, array: Any) -> None:
+        values = torch.from_dlpack(array)
+        for begin, end in self._runs(offset, offset + len(values)):
+            values[begin - offset : end - offset] = self._staging.read(begin, end, torch.float32)
+
+    def _publish(self) -> None:
+        if not self._is_published:
+            self._gather()
+        self._is_published = False
+        self.clear()  # Every attempt at a step comes after a publication.
+
+    def _gather(self) -> None:
+        master = self._states[0]
+        master.verify(0)
+        weights = self._scatter(self.parameters) if self._adopted else self._staging
+        shards = master.shards()
+        weights.write(shards[self.group.rank].offset, _values(master.copies()[0]))
+        weights.gather(self.group, shards)
+        if not self._adopted:
+            self._fill_parameters()
+
+    def _fill_parameters(self) -> None:
+        for at, parameter in zip(self._offsets, self.parameters):
+            for _, values in self._staging.within(at, at + parameter.numel()):
+                parameter.detach().copy_(values.view(parameter.shape))
+
+    def clear(self) -> None:
+        if self._memory is not None:
+            self._memory.zero_()
+        if self._adopted:
+            torch._foreach_zero_([each.main_grad for each in self.parameters])
+
+    def _collect(self) -> list[Any]:
+        scalars = [segment.scalars for segment in self._segments]
+        bounds = [[segment.begin, segment.end, segment.group] for segment in self._segments]
+        return [settings_of(self._optimizer), scalars, bounds]
+
+    def _distribute(self, collected: list[Any]) -> None:
+        """Without bounds, each parameter group is one segment."""
+        settings, scalars, *rest = collected
+        put_settings(self._optimizer, settings)
+        bounds = rest[0] if rest else self._first_bounds
+        self._segments = [
+            _Segment(begin, end, group, own)
+            for (begin, end, group), own in zip(bounds, scalars, strict=True)
+        ]
+
+
+def take_in_writes(master: torch.Tensor, parameter: torch.Tensor) -> None:
+    """A master weight keeps its extra bits where the parameter is still its rounded value."""
+    master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
+
+
+def _values(held: regroup.Copy) -> torch.Tensor:
+    return torch.from_dlpack(held.values)

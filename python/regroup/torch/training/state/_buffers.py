@@ -1,0 +1,222 @@
+"""What a model has besides its parameters. It may change in any pass, and differ by rank."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import regroup
+from regroup import Protection
+from regroup.torch._tensors import local
+from regroup.torch.training.state._parts import Arena, Part, matches
+
+# A buffer that is not persistent is a constant or a cache as a rule. It is protected only once it
+# has changed, and while it keeps its shape: a cache that has grown is its module's to make again.
+# To undo the first change takes a copy, which only small ones get.
+_MAX_COPIED_BYTES = 1 << 16
+
+_PLAIN = (bool, int, float, str)
+
+
+class Buffers(Part):
+    """The persistent buffers that have kept their first shape. Modules may assign to them, so they
+    are copied by name."""
+
+    def __init__(self, name: str, model: torch.nn.Module) -> None:
+        self._name = name
+        self.places = [
+            (module, key)
+            for module in model.modules()
+            for key, value in module._buffers.items()
+            if value is not None and key not in module._non_persistent_buffers_set
+        ]
+        tensors = [local(module._buffers[key]) for module, key in self.places]
+        self._arena, self._scratch = Arena(tensors), Arena(tensors)
+
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
+        self.store()
+        return self._arena.declare(job, group, self._name, Protection.inherited)
+
+    def fits(self, index: int) -> bool:
+        module, key = self.places[index]
+        tensor = module._buffers.get(key)
+        return tensor is not None and matches(local(tensor), self._arena.slots[index])
+
+    def store(self) -> None:
+        self._copy_to(self._arena)
+
+    def load(self) -> None:
+        self.apply(dict(enumerate(self._arena.slots)))
+
+    def changes(self) -> dict[int, torch.Tensor]:
+        """The buffers that differ from what was last stored, by their index."""
+        self._copy_to(self._scratch)
+        if all(map(_same_bits, self._scratch.blocks.values(), self._arena.blocks.values())):
+            return {}
+        pairs = enumerate(zip(self._scratch.slots, self._arena.slots))
+        return {index: now for index, (now, stored) in pairs if not _same_bits(now, stored)}
+
+    def apply(self, values: dict[int, torch.Tensor]) -> None:
+        for index, value in values.items():
+            module, key = self.places[index]
+            if not self.fits(index):
+                module._buffers[key] = torch.empty_like(self._arena.slots[index])
+            local(module._buffers[key]).data.copy_(value)
+
+    def _copy_to(self, arena: Arena) -> None:
+        sources = [
+            local(module._buffers[key]).detach() if self.fits(index) else self._arena.slots[index]
+            for index, (module, key) in enumerate(self.places)
+        ]
+        if sources:
+            torch._foreach_copy_(arena.slots, sources)
+
+
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (one, other))))
+
+
+class ModuleState:
+    """All that `Buffers` leaves out: extra state, and buffers that are new, have changed their
+    shape, or are not persistent. Modules go by their place in `modules()`."""
+
+    def __init__(self, model: torch.nn.Module, buffers: Buffers | None) -> None:
+        self.modules = list(model.modules())
+        self._buffers = buffers
+        places = [] if buffers is None else buffers.places
+        self._in_arena = {(id(module), key): index for index, (module, key) in enumerate(places)}
+        self._with_extra_state = [
+            number
+            for number, module in enumerate(self.modules)
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+        ]
+        self._caches = {
+            (number, key): _Cache(value)
+            for number, module in enumerate(self.modules)
+            for key, value in module._buffers.items()
+            if value is not None and key in module._non_persistent_buffers_set
+        }
+        self._unset = [
+            (module, key)
+            for module in self.modules
+            for key, value in module._buffers.items()
+            if value is None and key not in module._non_persistent_buffers_set
+        ]
+
+    def get(self) -> dict[str, Any]:
+        buffers = [
+            [number, key, value, key not in module._non_persistent_buffers_set]
+            for number, module in enumerate(self.modules)
+            if module._buffers
+            for key, value in module._buffers.items()
+            if self._is_mine(number, key, value)
+        ]
+        extra = {
+            number: self.modules[number].get_extra_state() for number in self._with_extra_state
+        }
+        return {"buffers": buffers, "extra": extra}
+
+    def put(self, state: dict[str, Any]) -> None:
+        for (number, key), cache in self._caches.items():
+            self.modules[number]._buffers[key] = cache.reset(self.modules[number]._buffers.get(key))
+        for module, key in self._unset:
+            module._buffers[key] = None
+        for number, key, value, is_persistent in state["buffers"]:
+            module = self.modules[number]
+            own = module._buffers.get(key)
+            if own is not None and value is not None and matches(own, value):
+                module._buffers[key] = own.clone() if own.is_inference() else own
+                module._buffers[key].detach().copy_(value)
+            else:
+                module.register_buffer(key, value, is_persistent)
+        for number, extra in state["extra"].items():
+            self.modules[number].set_extra_state(extra)
+
+    def get_modes(self) -> bytes:
+        return bytes(each.training for each in self.modules)
+
+    def put_modes(self, modes: bytes) -> None:
+        for module, is_training in zip(self.modules, modes):
+            vars(module)["training"] = bool(is_training)
+
+    def _is_mine(self, number: int, key: str, value: torch.Tensor | None) -> bool:
+        index = self._in_arena.get((id(self.modules[number]), key))
+        if self._buffers is not None and index is not None:
+            return not self._buffers.fits(index)
+        if key not in self.modules[number]._non_persistent_buffers_set:
+            return value is not None
+        cache = self._caches.get((number, key))
+        return cache is not None and cache.has_changed(value)
+
+
+class Attributes:
+    """The numbers, strings and flags that modules keep as plain attributes: a counter, a rate of
+    dropout that a script anneals. Only those that differ from their first values are stored."""
+
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        found = [
+            (module, key, value)
+            for module in modules
+            if not isinstance(module, DistributedDataParallel)
+            for key, value in (_class_attributes(type(module)) | vars(module)).items()
+            if type(value) in _PLAIN and not key.startswith("_") and key != "training"
+        ]
+        self._modules = [module for module, _, _ in found]
+        self._entries = [(vars(module), key, first) for module, key, first in found]
+        self._first = self._read()
+
+    def get(self) -> list[list[Any]]:
+        now = self._read()
+        if all(map(operator.is_, now, self._first)):
+            return []
+        return [
+            [number, self._entries[number][1], value]
+            for number, (value, first) in enumerate(zip(now, self._first))
+            if type(value) in _PLAIN and value != first and not _has_cache(self._modules[number])
+        ]
+
+    def put(self, changes: list[list[Any]]) -> None:
+        for number, _, _ in self.get():
+            values, key, first = self._entries[number]
+            values[key] = first
+        for number, key, value in changes:
+            if number < len(self._entries) and self._entries[number][1] == key:
+                self._entries[number][0][key] = value
+
+    def _read(self) -> list[Any]:
+        return [values.get(key, first) for values, key, first in self._entries]
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    own = (each for each in reversed(kind.__mro__) if not each.__module__.startswith("torch."))
+    return {key: value for each in own for key, value in vars(each).items()}
+
+
+def _has_cache(module: torch.nn.Module) -> bool:
+    """Its attributes may then describe that, as a rotary embedding's length does."""
+    has_tensors = any(isinstance(each, torch.Tensor) for each in vars(module).values())
+    return has_tensors or bool(module._non_persistent_buffers_set)
+
+
+class _Cache:
+    """A buffer as the script first made it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._version = tensor, tensor._version
+        is_small = local(tensor).nbytes <= _MAX_COPIED_BYTES
+        self._values = tensor.detach().clone() if is_small else None
+
+    def has_changed(self, now: torch.Tensor | None) -> bool:
+        if now is self._tensor:
+            return bool(now is not None and now._version != self._version)
+        return now is not None and matches(now, self._tensor)
+
+    def reset(self, now: torch.Tensor | None) -> torch.Tensor | None:
+        if not self.has_changed(now):
+            return now
+        if self._values is not None:
+            self._version = self._tensor.detach().copy_(self._values)._version
+        return self._tensor

@@ -1,0 +1,90 @@
+"""Protected memory for tensors that appear after the first run has begun."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+import regroup
+from regroup import Protection, UsageError
+from regroup.torch._tensors import buffer, local
+from regroup.torch.training.state._parts import ALIGNMENT, Form, Part, Values
+
+Key = tuple[Any, ...]
+
+
+class Heap(Part):
+    """Holds the moments of a layer that thaws, say. It is empty in most jobs.
+
+    Its table says which tensors it has, so a member that has never seen them can find them. When
+    that set changes they all move to a new block, in the order of their keys.
+    """
+
+    def __init__(self, name: str, devices: Iterable[torch.device]) -> None:
+        self._name = name
+        self._blocks = {
+            each.type: torch.empty(0, dtype=torch.uint8, device=each) for each in devices
+        }
+        self._states: dict[str, regroup.ResizableState] = {}
+        self._table: list[list[Any]] = []
+        self._values = Values(name, lambda: self._table, self._lay_out, is_optional=True)
+        self.slots: dict[Key, torch.Tensor] = {}
+
+    def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
+        for device, block in sorted(self._blocks.items()):
+            self._states[device] = job.protect_resizable(
+                f"{self._name}/{device}",
+                buffer(block),
+                lambda count, device=device: self._resize(device, count),  # type: ignore[misc]
+                Protection.replicated,
+                group,
+            )
+        return self._values.declare(job, group)
+
+    def memory(self) -> list[torch.Tensor]:
+        return list(self._blocks.values())
+
+    def take(self, tensors: dict[Key, torch.Tensor]) -> None:
+        """Makes `slots` hold these tensors' values, and no others. Call it in an update."""
+        table = [_describe(key, tensors[key]) for key in sorted(tensors, key=repr)]
+        if table != self._table:
+            sizes = dict.fromkeys(self._blocks, 0)
+            for key, device, dtype, shape, _ in table:
+                if device not in sizes:
+                    raise UsageError(f"{key} lies on {device}, where no protected parameter does")
+                sizes[device] += _padded_bytes(getattr(torch, dtype), shape)
+            for device, size in sizes.items():
+                self._states[device].assign(self._resize(device, size))
+            self._lay_out(table)
+            self._values.store()
+        for key, tensor in tensors.items():
+            if local(tensor).data_ptr() != self.slots[key].data_ptr():
+                self.slots[key].copy_(local(tensor).detach())
+
+    def load(self) -> None:
+        self._values.load()
+
+    def _resize(self, device: str, count: int) -> regroup.Buffer:
+        self._blocks[device] = self._blocks[device].new_zeros(count)
+        return buffer(self._blocks[device])
+
+    def _lay_out(self, table: list[list[Any]]) -> None:
+        self._table, self.slots = table, {}
+        offsets = dict.fromkeys(self._blocks, 0)
+        for key, device, name, shape, strides in table:
+            dtype, begin = getattr(torch, name), offsets[device]
+            offsets[device] += _padded_bytes(dtype, shape)
+            values = self._blocks[device][begin : offsets[device]].view(dtype)
+            self.slots[key] = values.as_strided(shape, strides).data
+
+
+def _describe(key: Key, tensor: torch.Tensor) -> list[Any]:
+    form = Form(tensor)
+    dtype = str(form.dtype).removeprefix("torch.")
+    return [key, form.kind[0].type, dtype, list(form.shape), list(form.strides)]
+
+
+def _padded_bytes(dtype: torch.dtype, shape: list[int]) -> int:
+    return int(-(-torch.Size(shape).numel() * dtype.itemsize // ALIGNMENT) * ALIGNMENT)

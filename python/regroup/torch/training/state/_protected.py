@@ -1,0 +1,359 @@
+"""Everything that a script has given to `Training.protect`, as parts of protected state."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+import regroup
+from regroup import Protection, UsageError
+from regroup.torch._generators import generator_of
+from regroup.torch._tensors import is_distributed, is_expert
+from regroup.torch.frameworks import _wrappers
+from regroup.torch.training import _gradients
+from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
+from regroup.torch.training.optimizer._shards import Shards
+from regroup.torch.training.state._buffers import Attributes, Buffers, ModuleState
+from regroup.torch.training.state._heap import Heap, Key
+from regroup.torch.training.state._optimizer_state import OptimizerState, Parameters, parameters_of
+from regroup.torch.training.state._parts import Part, Values, Weights, accessors
+from regroup.torch.training.state._rank_state import RankState
+
+DENSE = "dp-cp"
+
+
+@dataclass
+class Target:
+    name: str
+    object: Any
+    per_rank: bool = False
+    capacity: int = 0
+    group: str = DENSE
+    is_adopted: bool = False
+
+
+class Members:
+    """Objects by name, that share one state. It is how state joins after the job's list is fixed.
+
+    One that the saved state lacks stays as it is: it was protected later than that was saved.
+    """
+
+    def __init__(self) -> None:
+        self._members: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
+
+    def add(self, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self._members[name] = get, put
+
+    def get(self) -> dict[str, Any]:
+        return {name: get() for name, (get, _) in self._members.items()}
+
+    def put(self, saved: dict[str, Any]) -> None:
+        for name, (_, put) in self._members.items():
+            if name in saved:
+                put(saved[name])
+
+
+class ProtectedState:
+    def __init__(self, job: regroup.Job) -> None:
+        self._job = job
+        self.targets: list[Target] = []
+        self.is_declared = False
+        self.parameters = Parameters()
+        self.modules: dict[int, torch.nn.Module] = {}  # At any depth, by id.
+        self.sharded: list[ReplicaOptimizer] = []
+        self.replicated = weakref.WeakKeyDictionary[DistributedDataParallel, _wrappers.Replicated]()
+        self.has_fsdp = False
+        self.rank_state = RankState()
+        self.gradient_kinds = b""
+        self._names: Counter[str] = Counter()
+        self._registrations: list[object] = []
+
+        self._weights: list[Weights | Shards] = []
+        self._heaps: dict[str, Heap] = {}
+        self._late_parameters: list[int] = []  # They lie in the heap.
+        self._optimizers: list[OptimizerState] = []
+        self._values: list[Values] = []
+        self._late, self._late_per_rank = Members(), Members()
+        # What shapes an update: optimizers and schedulers. See `load`.
+        self._schedule: list[Values] = []
+        self._late_schedule = Members()
+
+    @property
+    def has_wrappers(self) -> bool:
+        return self.has_fsdp or bool(self.replicated)
+
+    def of_type(self, kind: Any) -> list[Any]:
+        return [each.object for each in self.targets if isinstance(each.object, kind)]
+
+    def has(self, each: object) -> bool:
+        return any(each is target.object for target in self.targets)
+
+    def name(self, kind: str) -> str:
+        self._names[kind] += 1
+        return kind if self._names[kind] == 1 else f"{kind}{self._names[kind]}"
+
+    def add_values(self, values: Values) -> None:
+        """Some of the library's own. Before `declare`."""
+        self._values.append(values)
+
+    # Declaring.
+
+    def declare(self, wrappers: list[DistributedDataParallel]) -> None:
+        self.sharded = self.of_type(ReplicaOptimizer)
+        parts = [*self._model_parts()]
+        groups = {DENSE, *(each.group for each in self.targets)}
+        groups |= {"expert_dp"} if any(map(is_expert, self.parameters.all)) else set()
+        devices = {torch.device("cpu"), *(each.device for each in self.parameters.all)}
+        self._heaps = {each: Heap(f"training/heap/{each}", devices) for each in sorted(groups)}
+        parts += [(heap, group) for group, heap in self._heaps.items()]
+        own = list(self._values)
+        for target in self.targets:
+            parts += () if target.is_adopted else self._other_parts(target)
+        self.adopt_wrappers(wrappers)
+
+        self._late.add("parameters", self._get_parameter_flags, self._put_parameter_flags)
+        late = Values("training/late", self._late.get, self._late.put, is_optional=True)
+        schedule = self._late_schedule
+        late_schedule = Values("training/schedule", schedule.get, schedule.put, is_optional=True)
+        self._values.append(late)
+        self._schedule.insert(0, late_schedule)  # It has the groups that Shards has settings for.
+        self.rank_state.add("training/rank", self._late_per_rank.get, self._late_per_rank.put)
+        parts += [(each, DENSE) for each in (*own, late, late_schedule)]
+
+        registrations = self.rank_state.declare(self._job)
+        for part, group in parts:
+            registrations += part.declare(self._job, self._job.group(group))
+        self._registrations, self.is_declared = registrations, True
+
+    def _model_parts(self) -> Iterator[tuple[Part, str]]:
+        """Models go first, as they know their parameters' names."""
+        sharded = {id(each) for optimizer in self.sharded for each in optimizer._parameters}
+        for kind in (torch.nn.Module, Optimizer):
+            for target in (each for each in self.targets if isinstance(each.object, kind)):
+                named = [pair for pair in self._register(target) if id(pair[1]) not in sharded]
+                for group, expert in ((target.group, False), ("expert_dp", True)):
+                    weights = Weights(pair for pair in named if is_expert(pair[1]) == expert)
+                    self._weights.append(weights)
+                    yield weights, group
+                if kind is torch.nn.Module:
+                    buffers = Buffers(f"{target.name}/buffers", target.object)
+                    self.rank_state.add_buffers(buffers, target.group)
+                    self._add_module(target, buffers)
+
+    def _register(self, target: Target) -> list[tuple[str, torch.Tensor]]:
+        """Returns its parameters that are new."""
+        each = target.object
+        is_module = isinstance(each, torch.nn.Module)
+        named = each.named_parameters() if is_module else enumerate(parameters_of(each))
+        pairs = [(f"{target.name}/{key}", parameter) for key, parameter in named]
+        return [pair for pair in pairs if self.parameters.add(*pair)]
+
+    def _add_module(self, target: Target, buffers: Buffers | None) -> None:
+        state = ModuleState(target.object, buffers)
+        self.modules |= {id(each): each for each in state.modules}
+        self.has_fsdp |= any(map(_wrappers.is_fsdp, state.modules))
+        if buffers is None:
+            self._late_per_rank.add(target.name, state.get, state.put)
+        else:
+            self.rank_state.add(f"{target.name}/extra", state.get, state.put, target.group)
+        self._late_per_rank.add(f"{target.name}/modes", state.get_modes, state.put_modes)
+        attributes = Attributes(state.modules)
+        self._late_per_rank.add(f"{target.name}/attributes", attributes.get, attributes.put)
+
+    def _other_parts(self, target: Target) -> Iterator[tuple[Part, str]]:
+        name, each, capacity = target.name, target.object, target.capacity
+        if isinstance(each, ReplicaOptimizer):
+            self._add_late_optimizer(target)
+            for shards, group in each._parts(self._job, name, capacity, target.group):
+                self._weights.append(shards)
+                self._schedule.append(shards.values)
+                yield shards, group
+        elif isinstance(each, Optimizer):
+            group = _group_of(each, target.group)
+            state = OptimizerState(
+                name, each, self.parameters, self._heaps[group], capacity=capacity
+            )
+            self._optimizers.append(state)
+            self._schedule.append(state.values)
+            yield state, group
+        elif (generator := generator_of(each)) is not None:
+            self.rank_state.add_generator(name, generator, target.group)
+        elif not isinstance(each, torch.nn.Module):
+            protection = Protection.per_rank if target.per_rank else Protection.rewound
+            values = Values(name, *accessors(each), protection, capacity=capacity)
+            if target.per_rank:
+                self.rank_state.add_object(values, target.group)
+                return
+            (self._schedule if isinstance(each, LRScheduler) else self._values).append(values)
+            yield values, target.group
+
+    # What the script adds between two calls. Every member does, on its way to the job's call.
+
+    def add_late(self, target: Target) -> None:
+        each = target.object
+        if isinstance(each, ReplicaOptimizer):
+            raise UsageError("a ReplicaOptimizer must be protected before the first run()")
+        if isinstance(each, torch.nn.Module | Optimizer):
+            self._add_late_parameters(target)
+        if isinstance(each, torch.nn.Module):
+            self._add_module(target, None)
+        elif isinstance(each, Optimizer):
+            self._add_late_optimizer(target)
+        elif (generator := generator_of(each)) is not None:
+            self._late_per_rank.add(target.name, generator.get, generator.put)
+        else:
+            members = self._late_schedule if isinstance(each, LRScheduler) else self._late
+            (self._late_per_rank if target.per_rank else members).add(target.name, *accessors(each))
+
+    def add_scheduler(self, scheduler: LRScheduler, after_step: int) -> None:
+        """One that the script has not protected itself. It takes no name from those that it has."""
+        name = self.name(f"{type(scheduler).__name__} after step {after_step} ")
+        self.targets.append(Target(name, scheduler, is_adopted=True))
+        self._late_schedule.add(name, *accessors(scheduler))
+
+    def add_buffers_of(self, module: torch.nn.Module) -> None:
+        """One whose optimizer alone the script has protected."""
+        target = Target(self.name("training/module"), module, is_adopted=True)
+        self.targets.append(target)
+        self._add_module(target, None)
+
+    def _add_late_optimizer(self, target: Target) -> None:
+        heap = self._heaps.get(target.group, self._heaps[DENSE])
+        state = OptimizerState(target.name, target.object, self.parameters, heap, foresees=False)
+        self._optimizers.append(state)
+        self._late_schedule.add(target.name, state.values.get, state.values.put)
+
+    def _add_late_parameters(self, target: Target) -> None:
+        for name, parameter in self._register(target):
+            if is_distributed(parameter) or is_expert(parameter):
+                raise UsageError(f"'{name}' is sharded, and must exist before the first run()")
+            self._late_parameters.append(self.parameters.number(parameter))
+
+    def _growable(self) -> Iterator[Target]:
+        """FSDP swaps its modules' parameters for gathered ones, at times until the next pass."""
+        for target in self.targets:
+            is_module = isinstance(target.object, torch.nn.Module)
+            if isinstance(target.object, Optimizer) or (is_module and not self.has_fsdp):
+                yield target
+
+    def rescan(self) -> None:
+        for target in self._growable():
+            self._add_late_parameters(target)
+
+    def refuse_new_parameters(self) -> None:
+        """Before a section's vote."""
+        for each in (target.object for target in self._growable()):
+            own = each.parameters() if isinstance(each, torch.nn.Module) else parameters_of(each)
+            for parameter in own:
+                self.parameters.number(parameter)
+
+    def adopt_wrappers(self, wrappers: Iterable[DistributedDataParallel]) -> None:
+        """Any around protected parameters, also if the script has protected only what it wraps."""
+        for ddp in wrappers:
+            if ddp not in self.replicated and all(p in self.parameters for p in ddp.parameters()):
+                self.replicated[ddp] = replicated = _wrappers.Replicated(ddp)
+                name = self.name("training/hook")
+                self._late_per_rank.add(name, replicated.hook_state, replicated.put_hook_state)
+        for replicated in self.replicated.values():
+            replicated.rescan()
+
+    # Moving between the objects and protected memory.
+
+    def memory(self) -> list[torch.Tensor]:
+        parts = (*self._weights, *self._optimizers, *self._heaps.values())
+        return [tensor for part in parts for tensor in part.memory()]
+
+    def has_changed(self) -> bool:
+        """Whether an object of the script's own has, since it was stored or loaded."""
+        names = {each.name for each in self.targets}
+        return any(each.encode() != each.blob.data for each in self._values if each.name in names)
+
+    def check_sizes(self) -> None:
+        for values in (*self._values, *self._schedule):
+            values.check_size()
+
+    def store(self) -> None:
+        homeless: dict[Heap, dict[Key, torch.Tensor]] = {each: {} for each in self._heaps.values()}
+        for number in self._late_parameters:
+            homeless[self._heaps[DENSE]]["parameter", number] = self.parameters.all[number]
+        for state in self._optimizers:
+            homeless[state.heap] |= state.gather()
+        for heap, tensors in homeless.items():
+            heap.take(tensors)
+        self._bind_late_parameters()
+        for state in self._optimizers:
+            state.bind_heap()
+        for part in (*self._weights, *self._values, *self._schedule):
+            part.store()
+
+    def load(self, *, is_far_behind: bool) -> None:
+        """A member that is catching up will repeat the script's changes between runs. A scheduler
+        may not be stepped past its end, nor a group be added twice, so those wait for the last."""
+        for weights in self._weights:
+            weights.load()
+        for values in self._values:
+            values.load()
+        for heap in self._heaps.values():
+            heap.load()
+        if not is_far_behind and (not self._job.catching_up or self._has_saved_structure()):
+            self._bind_late_parameters()
+            for values in self._schedule:
+                values.load()
+        else:
+            for state in (each for each in self._optimizers if not each.is_late):
+                state.load_first_state()
+        _gradients.restore(self.parameters.all, self.gradient_kinds)
+        self.rank_state.load()
+
+    def _has_saved_structure(self) -> bool:
+        late = self._schedule[0].decode()
+        return all(
+            state.has_groups(
+                late.get(state.values.name, {}) if state.is_late else state.values.decode()
+            )
+            for state in self._optimizers
+        )
+
+    def _bind_late_parameters(self) -> None:
+        slots = self._heaps[DENSE].slots
+        for number in self._late_parameters:
+            parameter, slot = self.parameters.all[number], slots.get(("parameter", number))
+            if slot is not None and parameter.data_ptr() != slot.data_ptr():
+                parameter.data = slot
+
+    def _get_parameter_flags(self) -> list[bytes]:
+        return [bytes(each.requires_grad for each in self.parameters.all), self.gradient_kinds]
+
+    def _put_parameter_flags(self, saved: list[bytes]) -> None:
+        trains, self.gradient_kinds = saved
+        for parameter, flag in zip(self.parameters.all, trains):
+            parameter.requires_grad = bool(flag)
+
+
+def check(target: Target) -> None:
+    """Refuses at once what `declare` or a step would."""
+    each = target.object
+    if isinstance(each, torch.nn.Module | Optimizer):
+        if target.per_rank:
+            kind = "optimizers" if isinstance(each, Optimizer) else "models"
+            raise UsageError(f"{kind} are the same on every rank of their group")
+    elif generator_of(each) is None:
+        Values(type(each).__name__, *accessors(each)).encode()
+
+
+def _group_of(optimizer: Optimizer, dense: str) -> str:
+    kinds = {is_expert(each) for each in parameters_of(optimizer)}
+    if len(kinds) > 1:
+        raise UsageError(
+            "dense and expert parameters have their copies on different ranks: give each kind its "
+            "own optimizer, or use ReplicaOptimizer"
+        )
+    return "expert_dp" if True in kinds else dense

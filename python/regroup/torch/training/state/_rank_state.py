@@ -1,0 +1,141 @@
+"""State that each rank has for itself: generators, buffers, and objects protected `per_rank`.
+
+It is stored before each vote, which carries it to its mirrors on other ranks. What the script
+changes after that, in an update or between two calls, goes into an amendment. That is usually
+empty, and then the same on all ranks. So if a rank dies before its amendment has reached a mirror,
+the job gives its replacement a neighbour's, and that is applied where it fits.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import regroup
+from regroup import Protection
+from regroup.torch import _codec
+from regroup.torch._generators import Generator, global_generator, global_generators, seed_from
+from regroup.torch.training.state._buffers import Buffers
+from regroup.torch.training.state._parts import Blob, Values
+
+_GENERATORS = "generators"
+
+
+class RankState:
+    def __init__(self) -> None:
+        self._values: list[tuple[Values, str]] = []
+        self._buffers: list[tuple[Buffers, str]] = []
+        self._of_script: set[str] = set()
+        self._generators: dict[str, Generator] = {}
+        self._global_values = Values(
+            _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
+        )
+        self._amendment = Blob("training/amendment", Protection.inherited)
+        # A rank that growth adds inherits another's generators. If the script seeds them alike on
+        # all ranks that is right. If not, they are seeded anew, or two ranks would draw the same.
+        self._first_digests: dict[str, int] = {}
+        self._own_first_digests: dict[str, int] = {}
+        self._has_voted = bytearray(1)
+        self.add("training/seeds", lambda: self._first_digests, self._put_first_digests)
+
+    def add(
+        self, name: str, get: Callable[[], Any], put: Callable[[Any], object], group: str = "dp-cp"
+    ) -> None:
+        self._values.append((Values(name, get, put, Protection.inherited), group))
+
+    def add_object(self, values: Values, group: str) -> None:
+        """One of the script's own. A neighbour's amendment is no stand-in for its changes."""
+        self._values.append((values, group))
+        self._of_script.add(values.name)
+
+    def add_generator(self, name: str, generator: Generator, group: str) -> None:
+        self._generators[name] = generator
+        self.add(name, generator.get, generator.put, group)
+
+    def add_buffers(self, buffers: Buffers, group: str) -> None:
+        self._buffers.append((buffers, group))
+
+    def declare(self, job: regroup.Job) -> list[object]:
+        self._job = job
+        self._own_first_digests = {name: each.digest() for name, each in self._all_generators()}
+        self._first_digests = dict(self._own_first_digests)
+        dense = job.group("dp-cp")
+        registrations = self._global_values.declare(job, dense) + self._amendment.declare(
+            job, dense
+        )
+        for part, group in (*self._values, *self._buffers):
+            registrations += part.declare(job, job.group(group))
+        voted = job.protect("training/voted", self._has_voted, Protection.per_rank, dense)
+        return [*registrations, voted]
+
+    def store(self) -> None:
+        """Before a vote."""
+        self._global_values.store()
+        for values, _ in self._values:
+            values.store()
+            values.check_size()
+        for buffers, _ in self._buffers:
+            buffers.store()
+        self._amendment.assign(b"")
+        self._has_voted[0] = 1
+
+    def amend(self) -> list[str]:
+        """Returns the names of the script's own objects that have changed."""
+        changes: dict[str, Any] = {}
+        if self._global_values.encode() != self._global_values.blob.data:
+            stored = self._global_values.decode()
+            for name, generator in global_generators().items():
+                before, now = _codec.encode(stored.get(name)), _codec.encode(generator.get())
+                if now != before:
+                    changes[f"{_GENERATORS}/{name}"] = [zlib.crc32(before), now]
+        for values, _ in self._values:
+            if (now := values.encode()) != values.blob.data:
+                changes[values.name] = [zlib.crc32(values.blob.data), now]
+        buffers = {i: each for i, (b, _) in enumerate(self._buffers) if (each := b.changes())}
+        self._amendment.assign(_codec.encode([changes, buffers]) if changes or buffers else b"")
+        return sorted(self._of_script & changes.keys())
+
+    def load(self) -> None:
+        data = bytes(self._amendment.data)
+        amendment: Any = _codec.decode(data) if data else [{}, {}]
+        changes, buffers = amendment
+        stored = self._global_values.decode()
+        for name in {*stored, *global_generators()}:
+            before, now = changes.get(f"{_GENERATORS}/{name}", (None, None))
+            if before == zlib.crc32(_codec.encode(stored.get(name))):
+                stored[name] = _codec.decode(now)
+        self._put_globals(stored)
+        for index, (each, _) in enumerate(self._buffers):
+            each.load()
+            each.apply(buffers.get(index, {}))
+        for values, _ in self._values:
+            before, now = changes.get(values.name, (None, None))
+            values.put(_codec.decode(now)) if before == zlib.crc32(
+                values.blob.data
+            ) else values.load()
+        if not self._has_voted[0]:
+            self._part_from_donor()
+
+    def _part_from_donor(self) -> None:
+        for name, generator in self._all_generators():
+            own = self._own_first_digests.get(name)
+            if self._first_digests.get(name) != own:
+                generator.seed(seed_from(own, self._job.step, self._job.rank))
+        self._first_digests = dict(self._own_first_digests)
+
+    def _all_generators(self) -> list[tuple[str, Generator]]:
+        named = [(f"{_GENERATORS}/{name}", each) for name, each in global_generators().items()]
+        return named + list(self._generators.items())
+
+    def _put_first_digests(self, digests: dict[str, int]) -> None:
+        self._first_digests = digests
+
+    @staticmethod
+    def _get_globals() -> dict[str, Any]:
+        return {name: generator.get() for name, generator in global_generators().items()}
+
+    @staticmethod
+    def _put_globals(states: dict[str, Any]) -> None:
+        for name, state in states.items():
+            global_generator(name).put(state)
