@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from regroup._core import Fault, Reason
 
+# The files whose frames lie between a script's call of sys.exit() and the real function.
+_EXIT_WRAPPERS = ("torch/_compat.py", "training/_signals.py")
+
 
 class StepAborted(RuntimeError):
     """A fault ended this generation.
@@ -43,9 +46,9 @@ class Terminated(SystemExit):
 
 def _describe(error: BaseException) -> str:
     """What the other ranks are told of an exception that leaves a step or a hook."""
-    places = list(traceback.extract_tb(error.__traceback__))
+    frames = list(traceback.extract_tb(error.__traceback__))
     if isinstance(error, SystemExit):  # Past the wrapper of sys.exit.
-        places = [each for each in places if not each.filename.endswith("_patches.py")]
-    where = f" ({places[-1].filename}:{places[-1].lineno})" if places else ""
+        frames = [each for each in frames if not each.filename.endswith(_EXIT_WRAPPERS)]
+    where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     text = "".join(traceback.format_exception_only(error)).strip() + where
     return text.encode(errors="replace").decode()

@@ -4,8 +4,11 @@ from regroup.torch import mpu
 from regroup.torch.backend._process_group import ProcessGroup
 from regroup.torch.backend._registration import group, register
 from regroup.torch.backend._session import job
-from regroup.torch.frameworks._megatron_buffers import BufferLayout
+from regroup.torch.frameworks._ddp import DdpAdapter
+from regroup.torch.frameworks._fsdp import FsdpAdapter
+from regroup.torch.frameworks._megatron import BufferLayout, MegatronAdapter
 from regroup.torch.training import _patches
+from regroup.torch.training._adapter import ADAPTERS
 from regroup.torch.training._step import Step
 from regroup.torch.training._training import Training
 from regroup.torch.training.data._sampler import ElasticSampler
@@ -25,4 +28,5 @@ __all__ = [
 ]
 
 register()
+ADAPTERS.extend([DdpAdapter(), FsdpAdapter(), MegatronAdapter()])
 _patches.install()

@@ -12,7 +12,6 @@ CORE_TYPES = frozenset(
     (torch.float32, torch.float64, torch.float16, torch.bfloat16)
     + (torch.int8, torch.uint8, torch.int32, torch.int64)
 )
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def flat(dense: torch.Tensor) -> torch.Tensor:
@@ -40,28 +39,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return bool(tensor.numel() == 0)
         expected *= size
     return True
-
-
-def is_distributed(tensor: torch.Tensor) -> bool:
-    """Whether it is a DTensor. Importing that class would cost every program half a second."""
-    return hasattr(tensor, "_local_tensor")
-
-
-def is_expert(parameter: torch.Tensor) -> bool:
-    """Megatron's mark on a parameter whose copies lie in expert_dp, and not in dp-cp."""
-    return not getattr(parameter, "allreduce", True)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor. Any other tensor is its own."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def version(tensor: torch.Tensor) -> int:
-    """It rises with each write in place. A DTensor and its local part count apart."""
-    if type(tensor) in _PLAIN or not is_distributed(tensor):
-        return tensor._version
-    return tensor._version + tensor._local_tensor._version
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

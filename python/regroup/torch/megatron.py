@@ -1,4 +1,4 @@
-"""For a `megatron-core` training loop: groups that follow a resize, and Regroup's optimizer."""
+"""For a `megatron-core` training loop: groups that refresh_rank_lists a resize, and Regroup's optimizer."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.optimizer.grad_scaler import ConstantGradScaler, DynamicGradScaler
 
 from regroup import UsageError
+from regroup.torch._compat import buffer_table
 from regroup.torch._tensors import buffer
 from regroup.torch.backend import _registration
-from regroup.torch.frameworks._megatron_buffers import TrainerBuffers
+from regroup.torch.frameworks._megatron import TrainerBuffers
 from regroup.torch.mpu import _startup
 from regroup.torch.training._step import Step
 from regroup.torch.training._training import Training
@@ -57,7 +58,7 @@ _RANK_LISTS = {
 }
 
 # What would be silently left out.
-_REFUSED = (
+_UNSUPPORTED = (
     "use_precision_aware_optimizer",
     "optimizer_cpu_offload",
     "reuse_grad_buf_for_mxfp8_param_ag",
@@ -74,7 +75,9 @@ def initialize() -> None:
     session = _startup.joined()
     job, shape = session.job, session.job.mesh.shape
     if parallel_state.is_initialized():
-        raise UsageError("Megatron has made its groups already, as lists that no resize can follow")
+        raise UsageError(
+            "Megatron has made its groups already, as lists that no resize can refresh_rank_lists"
+        )
     if shape.split_rank is not None:
         raise UsageError("megatron-core has no split rank")
 
@@ -96,12 +99,12 @@ def initialize() -> None:
             order=shape.order,
         )
 
-    def follow() -> None:
+    def refresh_rank_lists() -> None:
         for variable, name in _RANK_LISTS.items():
             if getattr(parallel_state, variable, None) is not None:
                 setattr(parallel_state, variable, job.group(name).ranks)
 
-    session.after_recovery(follow)
+    session.after_recovery(refresh_rank_lists)
     if _startup.state.seeds is not None and torch.cuda.is_available():
         tensor_parallel.model_parallel_cuda_manual_seed(_startup.state.seeds.base)
 
@@ -129,7 +132,7 @@ class DistributedOptimizer:
         self._training, self._exact = training, exact
         self._gradients = TrainerBuffers(self.model_chunks).gradients
         first = self.model_chunks[0]
-        for name in _REFUSED:
+        for name in _UNSUPPORTED:
             if any(
                 getattr(each, name, False) for each in (config, getattr(first, "ddp_config", 0))
             ):
@@ -140,7 +143,7 @@ class DistributedOptimizer:
                 "exact mode needs each microbatch's gradient by itself, which neither "
                 "calculate_per_token_loss nor expert parallelism gives"
             )
-        optimizer_class, defaults = _rule(config)
+        optimizer_class, defaults = _optimizer_of(config)
         self.optimizer = ReplicaOptimizer(
             _param_groups(config, self.model_chunks) if param_groups is None else param_groups,
             optimizer_class,
@@ -188,7 +191,7 @@ class DistributedOptimizer:
         The parameters change after the step's vote, with the learning rate as it is now.
         """
         step = self._step()
-        loss_scale = self.get_loss_scale().item() * self._weigh(step)
+        loss_scale = self.get_loss_scale().item() * self._rescale_gradients(step)
         result = self.optimizer.step(step, loss_scale=loss_scale)
         if self.grad_scaler is not None:
             self.grad_scaler.update(result.skipped)
@@ -216,7 +219,7 @@ class DistributedOptimizer:
             raise UsageError("the optimizer can be used only in the body given to Training.run()")
         return self._training.current_step
 
-    def _weigh(self, step: Step) -> float:
+    def _rescale_gradients(self, step: Step) -> float:
         """Returns the factor by which the ranks' sum exceeds that of the microbatches' gradients.
 
         Megatron's schedule has divided by this rank's passes, which a resize may make uneven.
@@ -266,7 +269,9 @@ class RouterBiases:
 
     def __init__(self, chunks: list[torch.nn.Module]) -> None:
         modules = (module for chunk in chunks for module in chunk.modules())
-        self._routers = [each for each in modules if each._buffers.get("expert_bias") is not None]
+        self._routers = [
+            each for each in modules if buffer_table(each).get("expert_bias") is not None
+        ]
         for each in self._routers:  # Megatron would widen it in the first forward pass.
             each.expert_bias.data = each.expert_bias.float()
 
@@ -282,7 +287,7 @@ def _state_of(state: torch.Tensor | torch.Generator) -> torch.Tensor:
     return state.get_state() if isinstance(state, torch.Generator) else state
 
 
-def _rule(config: Any) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+def _optimizer_of(config: Any) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     if config.lr is None:
         raise UsageError("the OptimizerConfig has no lr")
     defaults = {"lr": config.lr, "weight_decay": config.weight_decay}
@@ -312,16 +317,16 @@ def _scaler(config: Any) -> Any:
 
 def _param_groups(config: Any, chunks: list[torch.nn.Module]) -> list[dict[str, Any]]:
     """With the keys that Megatron's scheduler reads. Its own function asks the other ranks."""
-    members: dict[tuple[bool, bool], list[tuple[str, torch.Tensor]]] = {}
+    named_by_kind: dict[tuple[bool, bool], list[tuple[str, torch.Tensor]]] = {}
     for index, chunk in enumerate(chunks):
         for name, parameter in chunk.named_parameters(f"chunk{index}" if len(chunks) > 1 else ""):
             is_embedding = getattr(parameter, "is_embedding_or_output_parameter", False)
             key = (_decays(config, name, parameter), is_embedding and bool(config.decoupled_lr))
             if parameter.requires_grad:
-                members.setdefault(key, []).append((name, parameter))
+                named_by_kind.setdefault(key, []).append((name, parameter))
 
     groups = []
-    for (decays, is_decoupled), named in members.items():
+    for (decays, is_decoupled), named in named_by_kind.items():
         max_lr, min_lr = config.lr, config.min_lr
         if is_decoupled:
             max_lr = config.decoupled_lr

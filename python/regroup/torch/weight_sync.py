@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 from regroup import Buffer, Group, Job, Transport, UsageError, _core
-from regroup.torch import _tensors
+from regroup.torch import _compat, _tensors
 from regroup.torch.backend import _session
+from regroup.torch.frameworks._megatron import tensor_parallel_split
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -76,11 +77,11 @@ def _split_of(name: str, tensor: Any, splits: Mapping[str, Split | None]) -> Spl
     for pattern, split in splits.items():
         if fnmatchcase(name, pattern):
             return split
-    if _tensors.is_distributed(tensor):
+    if _compat.is_distributed(tensor):
         return _split_of_dtensor(tensor)
-    if getattr(tensor, "tensor_model_parallel", False):  # Megatron's marks.
-        sections = (1,) * getattr(tensor, "partition_stride", 1)
-        return Split(tensor.partition_dim, sections=sections)
+    if marked := tensor_parallel_split(tensor):
+        axis, parts = marked
+        return Split(axis, sections=(1,) * parts)
     return None
 
 
@@ -113,7 +114,7 @@ class _Weights:
         for chunk, name, tensor in self._named():
             try:
                 split = _split_of(name, tensor, splits)
-                local, buffer = _tensors.local(tensor), self._buffer(name, tensor)
+                local, buffer = _compat.local(tensor), self._buffer(name, tensor)
                 shape, axis = list(local.shape), 0
                 ranges: _Ranges = []
                 if split is not None:
@@ -137,7 +138,7 @@ class _Weights:
         changed = [
             key[1]
             for key, shape in self._shapes.items()
-            if key not in now or _tensors.local(now[key]).shape != shape
+            if key not in now or _compat.local(now[key]).shape != shape
         ]
         if changed:
             raise UsageError(f"these weights are gone, or have another shape: {', '.join(changed)}")
@@ -161,7 +162,7 @@ class _Weights:
                     yield chunk, name, tensor
 
     def _buffer(self, name: str, tensor: torch.Tensor) -> Buffer:
-        local = _tensors.local(tensor).detach()
+        local = _compat.local(tensor).detach()
         if self._writes and not local.is_contiguous():
             raise UsageError(f"a receiver writes {name} in place, so it must be contiguous")
         return _tensors.buffer(_tensors.flat(local.contiguous()))
@@ -205,12 +206,12 @@ class WeightSender(_Closing):
         copies: int | None = None,
     ) -> None:
         job = job or _session.job()
-        place = job.mesh.coordinates(job.rank)
+        coordinates = job.mesh.coordinates(job.rank)
         self._weights = _Weights(model if isinstance(model, Sequence) else [model], writes=False)
         self._core = _core._WeightSender(
             job.world(),
-            place,
-            self._weights.describe(splits or {}, place.tp, job.mesh.shape.tp),
+            coordinates,
+            self._weights.describe(splits or {}, coordinates.tp, job.mesh.shape.tp),
             _options(timeout, address=address, key=key, transport=transport, copies=copies),
         )
 
@@ -296,10 +297,10 @@ class WeightReceiver(_Closing):
         if self._group is None:
             return values
         if isinstance(self._group, Group):
-            ballot = torch.tensor(values, device="cpu")
-            self._group.all_reduce(_tensors.buffer(ballot), op=_core.ReduceOp.max)
+            tensor = torch.tensor(values, device="cpu")
+            self._group.all_reduce(_tensors.buffer(tensor), op=_core.ReduceOp.max)
         else:
             device = "cuda" if dist.get_backend(self._group) == "nccl" else "cpu"
-            ballot = torch.tensor(values, device=device)
-            dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group)
-        return ballot.tolist()
+            tensor = torch.tensor(values, device=device)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return tensor.tolist()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import regroup
 from regroup import Buffer, ReduceOp, StepAborted, UsageError
+from regroup.torch._compat import premultiplier
 from regroup.torch._tensors import CORE_TYPES, buffer, flat
 from regroup.torch.backend._session import Session
 from regroup.torch.backend._work import Work
@@ -41,7 +42,7 @@ def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 
@@ -51,14 +52,14 @@ def counts(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [tensor.numel() * unit for tensor in tensors]
 
 
-def uneven(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+def counts_if_uneven(tensors: Sequence[torch.Tensor]) -> list[int] | None:
     lengths = counts(tensors)
     return lengths if len(set(lengths)) > 1 else None
 
 
-class Transfer:
-    stages = False
-    """Whether results go through memory of its own. An operation that fails leaves garbage."""
+class Operation:
+    stages_outputs = False
+    """Whether results go through memory of its own. An enqueue that fails leaves garbage."""
 
     def __init__(self, session: Session, group: regroup.Group) -> None:
         self.batch = group.batch()
@@ -83,7 +84,7 @@ class Transfer:
     def write(self, tensor: torch.Tensor) -> Buffer:
         """Memory that holds the tensor's values, and whose values the tensor has in the end."""
         self._on_device |= tensor.is_cuda
-        if _is_plain(tensor) and not self.stages:
+        if _is_plain(tensor) and not self.stages_outputs:
             return buffer(flat(tensor))
         staged = _plain_copy(tensor)
         self._after.append(lambda: tensor.detach().copy_(staged))
@@ -101,7 +102,7 @@ class Transfer:
         self._after.append(deliver)
         return buffer(flat(staged))
 
-    def instead(self, output: torch.Tensor, source: torch.Tensor) -> None:
+    def fallback_output(self, output: torch.Tensor, source: torch.Tensor) -> None:
         """A transfer that is left out fills `output` with `source`, as often as that fits."""
 
     def reduce(
@@ -109,13 +110,13 @@ class Transfer:
         terms: torch.Tensor,
         output: torch.Tensor | None,
         op: dist.ReduceOp,
-        operation: Callable[[Buffer, Buffer | None, ReduceOp], object],
+        enqueue: Callable[[Buffer, Buffer | None, ReduceOp], object],
         offset: int = 0,
     ) -> None:
         """Reduces `terms` over the group. `output` gets the elements from `offset` on."""
         kind = op.op if isinstance(op, dist.ReduceOp) else op
         if kind in _BITWISE:
-            return self._fold(terms, output, _BITWISE[kind], offset)
+            return self._reduce_bitwise(terms, output, _BITWISE[kind], offset)
         core_op = _OPS[kind]
         if terms.is_complex() and core_op not in (ReduceOp.sum, ReduceOp.avg):
             raise UsageError(f"complex tensors have no {core_op.name}")
@@ -127,9 +128,9 @@ class Transfer:
             wide = torch.float32 if terms.is_floating_point() else torch.int64
             terms, output = terms.detach().to(wide), self._widened(output, wide)
         if kind == _Kind.PREMUL_SUM:
-            terms = terms.detach() * op.__getstate__()[1]
+            terms = terms.detach() * premultiplier(op)
         written = None if output is None else self.write(output)
-        operation(
+        enqueue(
             written if written is not None and output is terms else self.read(terms),
             written,
             core_op,
@@ -142,7 +143,7 @@ class Transfer:
         self._after.append(lambda: output.detach().copy_(staged))
         return staged
 
-    def _fold(
+    def _reduce_bitwise(
         self,
         terms: torch.Tensor,
         output: torch.Tensor | None,
@@ -167,13 +168,13 @@ class Transfer:
                 return self._deliver_now(results)
             started = self.batch.start()
         except StepAborted as fault:
-            self._session.meet(fault)
+            self._session.record_fault(fault)
             raise
         work = self._work(results, started)
         self._session.works.keep(work)
         return work
 
-    def _run_for_certain(self) -> None:
+    def _run_confirmed(self) -> None:
         """NCCL ends with garbage and no error if a peer aborts, and no vote will follow."""
         if not self._on_device:
             return self.batch.run()
@@ -195,7 +196,7 @@ class Transfer:
             if started is not None:
                 started.wait()
         except StepAborted as fault:
-            self._session.meet(fault)
+            self._session.record_fault(fault)
             raise
         if not self._after:
             return

@@ -13,9 +13,10 @@ from torch import Tensor
 
 import regroup
 from regroup import UsageError
-from regroup.torch.backend._operation import Transfer, counts, joined, uneven
+from regroup.torch._compat import with_method_aliases
+from regroup.torch.backend._operation import Operation, concatenated, counts, counts_if_uneven
 from regroup.torch.backend._session import Session, Stage
-from regroup.torch.backend._start_up import TryAgain, begin_transfer
+from regroup.torch.backend._start_up import RetryOperation, begin_operation
 from regroup.torch.backend._work import Work
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def _root(options: Any) -> int:
     return 0 if options is None else int(getattr(options, "rootRank", options))
 
 
-def _operation(method: Callable[..., Work]) -> Callable[..., Work]:
+def _retried(method: Callable[..., Work]) -> Callable[..., Work]:
     """Each try costs the job a fault, so the job's own limits end the loop."""
 
     @functools.wraps(method)
@@ -48,12 +49,13 @@ def _operation(method: Callable[..., Work]) -> Callable[..., Work]:
         while True:
             try:
                 return method(*arguments, **keywords)
-            except TryAgain:
+            except RetryOperation:
                 continue
 
     return wrapper
 
 
+@with_method_aliases
 class ProcessGroup(dist.ProcessGroup):
     """It outlives every recovery, while its size and this member's rank in it may change.
 
@@ -68,17 +70,12 @@ class ProcessGroup(dist.ProcessGroup):
         self._coalesced: list[Work] | None = None
 
     def rank(self) -> int:
-        stand_in = self._session.stand_in
-        return stand_in[0] if stand_in and self is dist.GroupMember.WORLD else self.core.rank
+        override = self._session.rank_override
+        return override[0] if override and self is dist.GroupMember.WORLD else self.core.rank
 
     def size(self) -> int:
-        stand_in = self._session.stand_in
-        return stand_in[1] if stand_in and self is dist.GroupMember.WORLD else self.core.size
-
-    # PyTorch's C++ calls the camel-case names. Without getSize(), DDP would go on dividing by the
-    # size that the group began with.
-    getRank = rank
-    getSize = size
+        override = self._session.rank_override
+        return override[1] if override and self is dist.GroupMember.WORLD else self.core.size
 
     def getBackendName(self) -> str:
         return "regroup"
@@ -106,14 +103,14 @@ class ProcessGroup(dist.ProcessGroup):
             return self._allreduce_sparse(tensors[0], opts)
         return self.allreduce_coalesced(tensors, opts)
 
-    @_operation
+    @_retried
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
-        transfer = self._transfer(is_alike=True)
+        operation = self._begin(same_results=True)
         for tensor in tensors:
-            transfer.reduce(
-                tensor, tensor, _op(opts), lambda i, o, op: transfer.batch.all_reduce(i, o, op=op)
+            operation.reduce(
+                tensor, tensor, _op(opts), lambda i, o, op: operation.batch.all_reduce(i, o, op=op)
             )
-        return self._start(transfer, tensors, opts)
+        return self._start(operation, tensors, opts)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
         """It blocks, since the ranks first have to learn each other's sizes."""
@@ -135,60 +132,62 @@ class ProcessGroup(dist.ProcessGroup):
             tensor.copy_(total.coalesce())
         return Work(self._session.works, [tensor], lambda: None)
 
-    @_operation
+    @_retried
     def reduce(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work:
         tensor, root = _only(_listed(tensors)), opts.rootRank
-        transfer = self._transfer()
-        transfer.reduce(
+        operation = self._begin()
+        operation.reduce(
             tensor,
             tensor if self.rank() == root else None,
             _op(opts),
-            lambda i, o, op: transfer.batch.reduce(i, o, root, op=op),
+            lambda i, o, op: operation.batch.reduce(i, o, root, op=op),
         )
-        return self._start(transfer, [tensor], opts)
+        return self._start(operation, [tensor], opts)
 
-    @_operation
+    @_retried
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
-        output, parts = _only(outputs), self._one_each(_only(inputs))
+        output, parts = _only(outputs), self._one_per_rank(_only(inputs))
         sizes = [part.numel() * (2 if part.is_complex() else 1) for part in parts]
         lengths = sizes if len(set(sizes)) > 1 else None
-        transfer = self._transfer()
-        transfer.reduce(
-            joined(parts),
+        operation = self._begin()
+        operation.reduce(
+            concatenated(parts),
             output,
             _op(opts),
-            lambda i, o, op: transfer.batch.reduce_scatter(i, o, lengths, op=op),
+            lambda i, o, op: operation.batch.reduce_scatter(i, o, lengths, op=op),
             offset=sum(sizes[: self.rank()]),
         )
-        transfer.instead(output, parts[self.rank()])
-        return self._start(transfer, [output], opts)
+        operation.fallback_output(output, parts[self.rank()])
+        return self._start(operation, [output], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    @_operation
+    @_retried
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        transfer = self._transfer()
+        operation = self._begin()
         for output, terms in zip(outputs, inputs, strict=True):
             offset = self.rank() * output.numel()
-            transfer.reduce(
+            operation.reduce(
                 terms,
                 output,
                 _op(opts),
-                lambda i, o, op: transfer.batch.reduce_scatter(i, o, op=op),
+                lambda i, o, op: operation.batch.reduce_scatter(i, o, op=op),
                 offset,
             )
-            if transfer.stages:
-                transfer.instead(output, terms.reshape(-1)[offset : offset + output.numel()])
-        return self._start(transfer, outputs, opts)
+            if operation.stages_outputs:
+                operation.fallback_output(
+                    output, terms.reshape(-1)[offset : offset + output.numel()]
+                )
+        return self._start(operation, outputs, opts)
 
     # Movements.
 
-    @_operation
+    @_retried
     def barrier(self, opts: Any = None) -> Work:
         session = self._session
         is_between_calls = session.training is not None and session.stage is Stage.between_calls
@@ -197,99 +196,99 @@ class ProcessGroup(dist.ProcessGroup):
             assert session.training is not None
             session.training.once(lambda: None)
             return Work(session.works, [], lambda: None)
-        transfer = self._transfer(is_alike=True)
-        transfer.batch.barrier()
-        return self._start(transfer, [], opts)
+        operation = self._begin(same_results=True)
+        operation.batch.barrier()
+        return self._start(operation, [], opts)
 
-    @_operation
+    @_retried
     def broadcast(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work:
         tensor, root = _only(_listed(tensors)), _root(opts)
-        transfer = self._transfer(is_alike=True)
-        values = transfer.read(tensor) if self.rank() == root else transfer.write(tensor)
-        transfer.batch.broadcast(values, root)
-        return self._start(transfer, [tensor], opts)
+        operation = self._begin(same_results=True)
+        values = operation.read(tensor) if self.rank() == root else operation.write(tensor)
+        operation.batch.broadcast(values, root)
+        return self._start(operation, [tensor], opts)
 
     def allgather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
         return self.allgather_coalesced([[part] for part in _only(outputs)], [_only(inputs)], opts)
 
-    @_operation
+    @_retried
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
         """`outputs` has a list for each rank, with a tensor for each input."""
         if any(len(each) != len(inputs) for each in outputs):
             raise UsageError(f"all_gather: each rank's list needs {len(inputs)} tensors")
-        transfer = self._transfer(is_alike=True)
+        operation = self._begin(same_results=True)
         for index, tensor in enumerate(inputs):
-            parts = self._one_each([each[index] for each in outputs])
-            whole = transfer.write_each(parts)
-            transfer.batch.all_gather(transfer.read(tensor), whole, uneven(parts))
+            parts = self._one_per_rank([each[index] for each in outputs])
+            whole = operation.write_each(parts)
+            operation.batch.all_gather(operation.read(tensor), whole, counts_if_uneven(parts))
             for part in parts:
-                transfer.instead(part, tensor)
-        return self._start(transfer, [part for each in outputs for part in each], opts)
+                operation.fallback_output(part, tensor)
+        return self._start(operation, [part for each in outputs for part in each], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    @_operation
+    @_retried
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        transfer = self._transfer(is_alike=True)
+        operation = self._begin(same_results=True)
         for output, tensor in zip(outputs, inputs, strict=True):
-            transfer.batch.all_gather(transfer.read(tensor), transfer.write(output))
-            transfer.instead(output, tensor)
-        return self._start(transfer, outputs, opts)
+            operation.batch.all_gather(operation.read(tensor), operation.write(output))
+            operation.fallback_output(output, tensor)
+        return self._start(operation, outputs, opts)
 
-    @_operation
+    @_retried
     def gather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
         tensor, root = _only(inputs), _root(opts)
-        parts = self._one_each(_only(outputs)) if self.rank() == root else []
-        if parts and uneven(parts):
+        parts = self._one_per_rank(_only(outputs)) if self.rank() == root else []
+        if parts and counts_if_uneven(parts):
             raise UsageError("gather: the tensors of the list differ in size")
-        transfer = self._transfer()
-        whole = transfer.write_each(parts) if parts else None
-        transfer.batch.gather(transfer.read(tensor), whole, root)
+        operation = self._begin()
+        whole = operation.write_each(parts) if parts else None
+        operation.batch.gather(operation.read(tensor), whole, root)
         for part in parts:
-            transfer.instead(part, tensor)
-        return self._start(transfer, parts, opts)
+            operation.fallback_output(part, tensor)
+        return self._start(operation, parts, opts)
 
-    @_operation
+    @_retried
     def scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
         output, root = _only(outputs), _root(opts)
-        transfer = self._transfer()
+        operation = self._begin()
         whole = None
         if self.rank() == root:
-            parts = self._one_each(_only(inputs))
-            if uneven(parts):
+            parts = self._one_per_rank(_only(inputs))
+            if counts_if_uneven(parts):
                 raise UsageError("scatter: the tensors of the list differ in size")
-            whole = transfer.read(joined(parts))
-            transfer.instead(output, parts[root])
-        transfer.batch.scatter(whole, transfer.write(output), root)
-        return self._start(transfer, [output], opts)
+            whole = operation.read(concatenated(parts))
+            operation.fallback_output(output, parts[root])
+        operation.batch.scatter(whole, operation.write(output), root)
+        return self._start(operation, [output], opts)
 
-    @_operation
+    @_retried
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        transfer = self._transfer()
-        transfer.batch.all_to_all(
-            transfer.read(joined(self._one_each(inputs))),
-            transfer.write_each(self._one_each(outputs)),
+        operation = self._begin()
+        operation.batch.all_to_all(
+            operation.read(concatenated(self._one_per_rank(inputs))),
+            operation.write_each(self._one_per_rank(outputs)),
             counts(inputs),
             counts(outputs),
         )
         for output, tensor in zip(outputs, inputs):
-            transfer.instead(output, tensor)
-        return self._start(transfer, outputs, opts)
+            operation.fallback_output(output, tensor)
+        return self._start(operation, outputs, opts)
 
-    @_operation
+    @_retried
     def all_to_all_single(
         self,
         output: Tensor,
@@ -298,52 +297,45 @@ class ProcessGroup(dist.ProcessGroup):
         input_rows: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        transfer = self._transfer()
-        sent, received = transfer.read(input), transfer.write(output)
+        operation = self._begin()
+        sent, received = operation.read(input), operation.write(output)
         if output_rows or input_rows:
             blocks = self._blocks(input, input_rows), self._blocks(output, output_rows)
-            transfer.batch.all_to_all(sent, received, *blocks)
+            operation.batch.all_to_all(sent, received, *blocks)
         else:
-            transfer.batch.all_to_all(sent, received)
-        transfer.instead(output, input)
-        return self._start(transfer, [output], opts)
+            operation.batch.all_to_all(sent, received)
+        operation.fallback_output(output, input)
+        return self._start(operation, [output], opts)
 
-    @_operation
+    @_retried
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work:
-        transfer = self._transfer()
-        transfer.send(_only(tensors), peer)
-        return self._start(transfer, tensors)
+        operation = self._begin()
+        operation.send(_only(tensors), peer)
+        return self._start(operation, tensors)
 
-    @_operation
+    @_retried
     def recv(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work:
-        transfer = self._transfer()
-        transfer.recv(_only(tensors), peer)
-        return self._start(transfer, tensors)
+        operation = self._begin()
+        operation.recv(_only(tensors), peer)
+        return self._start(operation, tensors)
 
-    @_operation
+    @_retried
     def exchange(self, messages: Sequence[dist.P2POp]) -> Work:
-        transfer = self._transfer()
+        operation = self._begin()
         for each in messages:
             if each.op is dist.isend:
-                transfer.send(each.tensor, each.group_peer)
+                operation.send(each.tensor, each.group_peer)
             else:
-                transfer.recv(each.tensor, each.group_peer)
-        return self._start(transfer, [each.tensor for each in messages])
+                operation.recv(each.tensor, each.group_peer)
+        return self._start(operation, [each.tensor for each in messages])
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work:
         raise UsageError("recv needs a source rank")
 
-    # What other versions of PyTorch call them.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-    def _start_coalescing(self, device: torch.device) -> None:
+    def begin_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
 
-    def _end_coalescing(self, device: torch.device) -> Work:
+    def finish_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
 
         def wait_for_all() -> None:
@@ -352,16 +344,16 @@ class ProcessGroup(dist.ProcessGroup):
 
         return Work(self._session.works, [], wait_for_all)
 
-    def _transfer(self, is_alike: bool = False) -> Transfer:
-        return begin_transfer(self._session, self.core, is_alike)
+    def _begin(self, same_results: bool = False) -> Operation:
+        return begin_operation(self._session, self.core, same_results)
 
-    def _start(self, transfer: Transfer, results: Sequence[Tensor], opts: Any = None) -> Work:
-        work = transfer.start(list(results), opts)
+    def _start(self, operation: Operation, results: Sequence[Tensor], opts: Any = None) -> Work:
+        work = operation.start(list(results), opts)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
 
-    def _one_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _one_per_rank(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(tensors) != self.size():
             raise UsageError(
                 f"a list has {len(tensors)} tensors, but the group has {self.size()} ranks"

@@ -1,69 +1,57 @@
-"""How the back end gets into `torch.distributed`.
+"""Registers the back end with `torch.distributed`.
 
-PyTorch's interface for back ends is not enough in four places, so some of its functions are
-wrapped. Each wrapper passes other back ends' calls through.
+PyTorch's interface for back ends is not enough in four places: the rendezvous, the making of a
+group, `batch_isend_irecv` and `broadcast_object_list`. `_compat` intercepts those, and each handler
+here passes the calls of other back ends through.
 """
 
-from __future__ import annotations
-
 import contextlib
-import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlparse
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 import regroup
 from regroup import Options, UsageError
+from regroup.torch import _compat
 from regroup.torch.backend import _session
 from regroup.torch.backend._process_group import ProcessGroup
 from regroup.torch.backend._replay import Entry
 
 NAME = "regroup"
 
-# The core of the process group that PyTorch is about to ask for.
-_next: regroup.Group | None = None
-
-# While set, it gives the mesh's name for a new group, from that group's description and ranks.
 Namer = Callable[[str, list[int]], str | None]
+"""Takes a new group's description and ranks. Returns the mesh's name for that group, if any."""
 _namer: Namer | None = None
 
 
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
-    c10d.rendezvous = functools.partial(_rendezvous, c10d.rendezvous)
-    c10d._new_process_group_helper = functools.partial(_declare, c10d._new_process_group_helper)
-    c10d.broadcast_object_list = dist.broadcast_object_list = _replaying(c10d.broadcast_object_list)
-    c10d.batch_isend_irecv = dist.batch_isend_irecv = _batching(c10d.batch_isend_irecv)
+    _compat.register_backend(NAME, _declare_group)
+    _compat.intercept_rendezvous(_join)
+    _compat.intercept_collective("broadcast_object_list", _broadcast_object_list)
+    _compat.intercept_collective("batch_isend_irecv", _batch_isend_irecv)
 
 
 def group(name: str) -> ProcessGroup:
     """This member's group of the job's mesh, such as "dp" or "tp", as a process group.
 
-    Unlike a list of ranks, it follows the member through a resize.
+    Unlike a list of ranks, the group follows the member through a resize.
     """
-    global _next
     session = _session.current()
-    if session.groups.get(name) in c10d._world.pg_map:
-        return session.groups[name]
-    core = session.job.group(name)
-    if not core.is_member:
-        return dist.GroupMember.NON_GROUP_MEMBER
-    _next = core
-    try:
-        session.groups[name] = dist.new_group(core.ranks, backend=NAME)
-    finally:
-        _next = None
+    if session.groups.get(name) not in _compat.rank_tables():  # It is new, or was destroyed.
+        core = session.job.group(name)
+        if not core.is_member:
+            return dist.GroupMember.NON_GROUP_MEMBER
+        with naming(lambda *_: name):
+            session.groups[name] = dist.new_group(core.ranks, backend=NAME)
     return session.groups[name]
 
 
 @contextlib.contextmanager
 def naming(namer: Namer) -> Iterator[None]:
-    """Makes `new_group` give groups of the mesh, to code that knows only lists of ranks."""
+    """Makes `new_group` return groups of the mesh, for code that knows only lists of ranks."""
     global _namer
     _namer = namer
     try:
@@ -72,27 +60,19 @@ def naming(namer: Namer) -> Iterator[None]:
         _namer = None
 
 
-def _create(*_: object) -> ProcessGroup:
-    assert _next is not None
-    return ProcessGroup(_session.current(), _next)
-
-
-def _rendezvous(
-    original: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **keywords: Any
-) -> Iterator[tuple[dist.Store, int, int]]:
-    """PyTorch's own needs a RANK, which a spare lacks, and makes a store that dies with rank 0."""
-    # The back end is not among the arguments. Wrapping init_process_group() would show it, but not
-    # in a script that has imported that function by name.
-    if sys._getframe(1).f_locals.get("backend") != NAME:
-        return iter(original(url, rank, world_size, **keywords))
+def _join(backend: str, url: str, rank: int, world_size: int) -> tuple[int, int] | None:
+    """Joins the job in place of PyTorch's rendezvous. That needs a RANK, which a spare lacks, and
+    it makes a store that would die with rank 0."""
+    if backend != NAME:
+        return None
     job = _session.join(_options(url, rank, world_size)).job
-    return iter([(dist.HashStore(), job.rank, job.world_size)])
+    return job.rank, job.world_size
 
 
 def _options(url: str, rank: int, world_size: int) -> Options:
     options = Options.from_environment()
     if options.coordinator or options.rendezvous:
-        return options  # The launcher's word counts, and a replacement has no rank of its own.
+        return options  # A launcher's settings win: the script cannot know a replacement's rank.
     address = urlparse(url)
     if address.scheme == "tcp":
         options.master = address.netloc
@@ -105,71 +85,55 @@ def _options(url: str, rank: int, world_size: int) -> Options:
     return options
 
 
-def _declare(
-    original: Callable[..., Any],
-    size: int,
-    rank: int | None,
-    ranks: list[int],
-    backend: str,
-    store: dist.Store,
-    group_name: str,
-    *arguments: Any,
-    **keywords: Any,
-) -> Any:
-    """PyTorch tells a back end of a group only on its members, but all must count it."""
-    global _next
-    # There is no shared store for another back end to meet at, and it would not survive a fault.
-    if isinstance(dist.GroupMember.WORLD, ProcessGroup):
-        backend = dist.Backend(NAME)
-    if backend == NAME and _next is None:
-        job = _session.join().job
-        name = _namer and _namer(keywords.get("group_desc") or "", ranks)
-        _next = job.group(name) if name else _core(job, ranks, group_name)
-    try:
-        return original(size, rank, ranks, backend, store, group_name, *arguments, **keywords)
-    finally:
-        _next = None
+def _declare_group(
+    backend: str, ranks: list[int], description: str, is_on_all_ranks: bool
+) -> Callable[[], ProcessGroup] | None:
+    """The job numbers groups in the order of their declaration, so non-members declare them too."""
+    # Under a Regroup default group, every group is Regroup's. Another back end would have no shared
+    # store for its rendezvous, and would not survive a fault.
+    if backend != NAME and not isinstance(dist.GroupMember.WORLD, ProcessGroup):
+        return None
+    session = _session.join()
+    name = _namer and _namer(description, ranks)
+    core = session.job.group(name) if name else _group_of(session.job, ranks, is_on_all_ranks)
+    return lambda: ProcessGroup(session, core)
 
 
-def _core(job: regroup.Job, ranks: list[int], name: str) -> regroup.Group:
+def _group_of(job: regroup.Job, ranks: list[int], is_on_all_ranks: bool) -> regroup.Group:
     if not ranks:
         return job.world()
-    if not name.isdigit():  # PyTorch counts the groups that all ranks make, and hashes the others.
+    if not is_on_all_ranks:
         raise UsageError("every rank must call new_group(), without use_local_synchronization")
     if ranks == list(range(job.world_size)):
-        # All ranks, however many there will be. A member that joins a smaller job says the same.
+        # A list of all ranks means all ranks at any size. With the largest size spelt out, a member
+        # that joins while the job is smaller declares the same list as the others did.
         ranks = list(range(max(job.options.world_size, job.options.max_world_size)))
     return job.group(ranks)
 
 
-def _batching(function: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch starts each message by itself. On a stream, two ranks that send first would hang."""
-
-    @functools.wraps(function)
-    def wrapper(p2p_op_list: list[dist.P2POp]) -> Any:
-        c10d._check_p2p_op_list(p2p_op_list)
-        group = p2p_op_list[0].group or dist.GroupMember.WORLD
-        if isinstance(group, ProcessGroup):
-            return [group.exchange(p2p_op_list)] * len(p2p_op_list)
-        return function(p2p_op_list)
-
-    return wrapper
+def _batch_isend_irecv(original: _compat.Handler, p2p_op_list: list[dist.P2POp]) -> Any:
+    """Starts the messages as one batch. PyTorch would start them one by one, and a CUDA stream runs
+    them in turn, so two ranks that both send first would hang."""
+    _compat.check_messages(p2p_op_list)
+    group = p2p_op_list[0].group or dist.GroupMember.WORLD
+    if isinstance(group, ProcessGroup):
+        return [group.exchange(p2p_op_list)] * len(p2p_op_list)
+    return original(p2p_op_list)
 
 
-def _replaying(broadcast_object_list: Callable[..., Any]) -> Callable[..., Any]:
-    """The source keeps its own objects. One that has started late must take those that its rank
-    sent at first, so it goes through the recorded transfers as a receiver."""
-    signature = inspect.signature(broadcast_object_list)
+def _broadcast_object_list(original: _compat.Handler, /, *arguments: Any, **keywords: Any) -> Any:
+    """Makes a worker that starts late act as a receiver of a recorded broadcast.
 
-    @functools.wraps(broadcast_object_list)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        call = signature.bind(*arguments, **keywords)
-        group = call.arguments.get("group") or dist.GroupMember.WORLD
-        if isinstance(group, ProcessGroup) and _session.current().stage is _session.Stage.start_up:
-            record, stream = _session.current().record, str(group.core.index)
-            # The sizes travel first, and then the objects.
-            if record.has(Entry(stream, record.next_number(stream) + 1, (), None)):
-                call.arguments.update(src=None, group_src=(group.rank() + 1) % group.size())
-        return broadcast_object_list(*call.args, **call.kwargs)
-
-    return wrapper
+    PyTorch leaves the source's list as it is. But a replacement for the source must end up with the
+    objects that its rank sent at first, since the other ranks hold those.
+    """
+    if not _session.has_joined() or _session.current().stage is not _session.Stage.start_up:
+        return original(*arguments, **keywords)
+    call = inspect.signature(original).bind(*arguments, **keywords)
+    group = call.arguments.get("group") or dist.GroupMember.WORLD
+    if isinstance(group, ProcessGroup):
+        record, sequence = _session.current().record, str(group.core.index)
+        # PyTorch broadcasts the sizes and then the objects, so look for the second operation.
+        if record.has(Entry(sequence, record.next_number(sequence) + 1, (), None)):
+            call.arguments.update(src=None, group_src=(group.rank() + 1) % group.size())
+    return original(*call.args, **call.kwargs)

@@ -36,7 +36,7 @@ _TOO_LARGE = "-"
 class Entry:
     """One operation's place in the record."""
 
-    stream: str
+    sequence: str
     number: int
     results: Sequence[torch.Tensor]
     rank: int | None
@@ -46,7 +46,7 @@ class Entry:
 
     @property
     def key(self) -> str:
-        return f"{self.stream}/{self.number}"
+        return f"{self.sequence}/{self.number}"
 
     def result_key(self, generation: int | str) -> str:
         return f"{self.key}#{generation}" + ("" if self.rank is None else f"@{self.rank}")
@@ -58,7 +58,7 @@ class StartUpRecord:
         self._counts: Counter[str] = Counter()
         self._bytes = 0
         # Until the script makes a Training it may never have a replacement, and nothing is sent.
-        self._held_back: list[tuple[Entry, list[torch.Tensor] | None]] | None = []
+        self._unsent: list[tuple[Entry, list[torch.Tensor] | None]] | None = []
         self.too_large: list[tuple[int, str]] = []
         """The storage, and a description, of each result that is not recorded."""
 
@@ -66,19 +66,19 @@ class StartUpRecord:
     def is_full(self) -> bool:
         return self._counts.total() >= MAX_OPERATIONS
 
-    def next_number(self, stream: str) -> int:
-        return self._counts[stream]
+    def next_number(self, sequence: str) -> int:
+        return self._counts[sequence]
 
     def count(self, entry: Entry) -> None:
-        self._counts[entry.stream] += 1
+        self._counts[entry.sequence] += 1
 
     def has(self, entry: Entry) -> bool:
         return self._job.recall(entry.key) is not None
 
-    def share(self) -> None:
+    def start_sending(self) -> None:
         """From now on, results go to the job."""
-        held_back, self._held_back = self._held_back or [], None
-        for entry, values in held_back:
+        unsent, self._unsent = self._unsent or [], None
+        for entry, values in unsent:
             self._send(entry, values)
             self.complete(entry)
 
@@ -94,16 +94,14 @@ class StartUpRecord:
                 (each.untyped_storage().data_ptr(), f"{size:,} bytes of {each.dtype}")
                 for each in entry.results
             ]
-        if self._held_back is None:
+        if self._unsent is None:
             self._send(entry, list(values) if fits else None)
         else:
-            outline = Entry(entry.stream, entry.number, (), entry.rank)
-            self._held_back.append(
-                (outline, [v.detach().clone() for v in values] if fits else None)
-            )
+            outline = Entry(entry.sequence, entry.number, (), entry.rank)
+            self._unsent.append((outline, [v.detach().clone() for v in values] if fits else None))
 
     def complete(self, entry: Entry) -> None:
-        if self._held_back is None:
+        if self._unsent is None:
             self._job.remember(entry.key, str(self._job.generation))
 
     def _send(self, entry: Entry, values: list[torch.Tensor] | None) -> None:
@@ -118,7 +116,9 @@ class StartUpRecord:
             self._job.missed_start_up()
             return
         values = [] if text is None else _codec.decode(base64.b64decode(text))
-        if [_form(each) for each in values] != [_form(each) for each in entry.results]:
+        if [_size_and_type(each) for each in values] != [
+            _size_and_type(each) for each in entry.results
+        ]:
             raise UsageError(
                 "this worker has started late, and a collective of its start-up does not fit the "
                 "one that its rank made at first. Make the same calls on every start, or put them "
@@ -129,5 +129,5 @@ class StartUpRecord:
                 result.detach().copy_(value.view(result.shape))
 
 
-def _form(tensor: torch.Tensor) -> tuple[int, torch.dtype]:
+def _size_and_type(tensor: torch.Tensor) -> tuple[int, torch.dtype]:
     return tensor.numel(), tensor.dtype

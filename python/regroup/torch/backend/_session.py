@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from regroup import Job, MeshShape, Options, Recovery, StepAborted, Terminated, UsageError, errors
+from regroup.torch import _compat
 from regroup.torch.backend._replay import StartUpRecord
-from regroup.torch.backend._work import Works
+from regroup.torch.backend._work import WorkTracker
 
 if TYPE_CHECKING:
     from regroup.torch.training._training import Training
@@ -40,7 +41,7 @@ class Session:
         self.job = Job.join(options)
         if "RANK" in os.environ:
             os.environ["RANK"] = str(self.job.rank)  # A spare's was only a guess.
-        self.works = Works()
+        self.works = WorkTracker()
         self.record = StartUpRecord(self.job)
         self.stage = Stage.start_up
         self.training: Training | None = None
@@ -50,13 +51,18 @@ class Session:
         """The script's own, since its last call began. An exit handler has no other way to it."""
         self.groups: dict[str, dist.ProcessGroup] = {}  # Of the mesh, by name.
         self.is_wrapping = False  # In the constructor of DistributedDataParallel.
-        self.stand_in: tuple[int, int] | None = None
+        self.rank_override: tuple[int, int] | None = None
         """A rank and a size that the default group claims, while a stream is read for another."""
         self._pid = os.getpid()
         self._hooks = [
-            self.job.before_recovery(lambda _: self.works.settle()),
-            self.job.after_recovery(self._follow),
+            self.job.before_recovery(lambda _: self.works.resolve_all()),
+            self.job.after_recovery(self._on_recovery),
         ]
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether the script is inside `run()` or `once()`."""
+        return self.stage not in (Stage.start_up, Stage.between_calls)
 
     @contextlib.contextmanager
     def at(self, stage: Stage) -> Iterator[None]:
@@ -90,7 +96,7 @@ class Session:
         with self.at(Stage.section):
             return self.job.once(body)
 
-    def meet(self, fault: StepAborted) -> None:
+    def record_fault(self, fault: StepAborted) -> None:
         if self.fault is None:
             # A copy, since the traceback would keep a whole step's activations alive.
             self.fault = StepAborted(str(fault), fault.fault)
@@ -100,12 +106,12 @@ class Session:
         self.refusal = UsageError(message)
         return self.refusal
 
-    def _follow(self, _: Recovery) -> None:
+    def _on_recovery(self, _: Recovery) -> None:
         self.fault = None
         self._renumber()
 
     def _renumber(self) -> None:
-        tables = dist.distributed_c10d._world.pg_group_ranks
+        tables = _compat.rank_tables()
         for group in tables:
             if hasattr(group, "core"):
                 tables[group] = {rank: index for index, rank in enumerate(group.core.ranks)}
@@ -121,7 +127,7 @@ class Session:
         if isinstance(error, UsageError) and self.training is not None:
             self._stop(error)
         if not failed and self.training and (refusal := self.training._refusal_at_exit()):
-            self._leave_refused(f"UsageError: {refusal}")
+            self._exit_refused(f"UsageError: {refusal}")
         with self.at(Stage.library):
             if error is not None and failed and not gave_up:
                 self.job.fail(errors._describe(error))
@@ -129,7 +135,7 @@ class Session:
                 self.job.finish()
         self.works.close()
 
-    def _leave_refused(self, message: str) -> None:
+    def _exit_refused(self, message: str) -> None:
         """The script has ended well, and an exit handler has no other way to change its status."""
         sys.stdout.flush()
         print(message, file=sys.stderr, flush=True)

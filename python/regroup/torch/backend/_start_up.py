@@ -10,51 +10,51 @@ import torch
 
 import regroup
 from regroup import StepAborted
-from regroup.torch.backend._operation import Transfer
+from regroup.torch.backend._operation import Operation
 from regroup.torch.backend._replay import MAX_OPERATIONS, Entry
 from regroup.torch.backend._session import Session, Stage
 from regroup.torch.backend._work import Work
 
 
-class TryAgain(Exception):
+class RetryOperation(Exception):
     """A fault met the operation before any rank had completed it, and the job is whole again."""
 
 
-def begin_transfer(session: Session, group: regroup.Group, is_alike: bool) -> Transfer:
-    """`is_alike` if the operation gives every rank the same results."""
+def begin_operation(session: Session, group: regroup.Group, same_results: bool) -> Operation:
+    """`same_results` if the operation gives every rank the same results."""
     training = session.training
     if session.is_wrapping and (training is not None or session.job.step > 0):
-        return DispensableTransfer(session, group)
+        return SkippableOperation(session, group)
     if training is not None:
         training._guards.note_collective(group)
     if session.stage is not Stage.start_up or session.is_wrapping:
-        return Transfer(session, group)
+        return Operation(session, group)
     if group.size == 1 and (training is not None or session.job.step > 0):
-        return DispensableTransfer(session, group)
+        return SkippableOperation(session, group)
     if not session.record.is_full:
-        return RecordedTransfer(session, group, is_alike)
+        return RecordedOperation(session, group, same_results)
     if training is not None:
         raise session.refuse(
             f"the script has made {MAX_OPERATIONS:,} collectives before its first training.run(), "
             "which is the limit. Train inside run(), and put other work in training.once()"
         )
-    return Transfer(session, group)
+    return Operation(session, group)
 
 
-class DispensableTransfer(Transfer):
+class SkippableOperation(Operation):
     """One that a rank can do without the others: in a group of one, or in DDP's constructor.
 
     That constructor compares and broadcasts the parameters. The job does both again when its state
     gets its first contents, so a fault here costs nothing.
     """
 
-    stages = True
+    stages_outputs = True
 
     def __init__(self, session: Session, group: regroup.Group) -> None:
         super().__init__(session, group)
         self._fallbacks: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def instead(self, output: torch.Tensor, source: torch.Tensor) -> None:
+    def fallback_output(self, output: torch.Tensor, source: torch.Tensor) -> None:
         self._fallbacks.append((output, source))
 
     def start(self, results: list[torch.Tensor], options: object = None) -> Work:
@@ -63,23 +63,23 @@ class DispensableTransfer(Transfer):
         is_live = session.stage is Stage.start_up and session.job.generation == 0
         try:
             if is_live:
-                self._run_for_certain()
+                self._run_confirmed()
         except StepAborted as fault:
-            session.meet(fault)
+            session.record_fault(fault)
             is_live = False
         if not is_live:
             self._after = [functools.partial(_tile, *pair) for pair in self._fallbacks]
             if session.is_wrapping and self._group.rank != 0 and session.training is not None:
-                session.training._miss_weights(self._group.ranks[0])
+                session.training._note_missed_weights(self._group.ranks[0])
         return self._deliver_now(results)
 
 
-class RecordedTransfer(Transfer):
+class RecordedOperation(Operation):
     """One of the script's own, before its first run. See `_replay`."""
 
-    def __init__(self, session: Session, group: regroup.Group, is_alike: bool) -> None:
+    def __init__(self, session: Session, group: regroup.Group, same_results: bool) -> None:
         super().__init__(session, group)
-        self._is_alike = is_alike
+        self._same_results = same_results
         self._recovers = session.training is not None
 
     def start(self, results: list[torch.Tensor], options: object = None) -> Work:
@@ -92,10 +92,10 @@ class RecordedTransfer(Transfer):
                 "not make at their start. Make the same calls on every start"
             )
         elif self._recovers and not self._messages:
-            work = self._run(entries[0], results)
+            work = self._run_atomically(entries[0], results)
         else:
             # Last, as these actions run in reverse.
-            self._after.insert(0, lambda: self._keep(entries))
+            self._after.insert(0, lambda: self._record(entries))
             work = self._start(results, options)
         for entry in entries:
             record.count(entry)
@@ -104,14 +104,14 @@ class RecordedTransfer(Transfer):
     def _entries(self, results: Sequence[torch.Tensor]) -> list[Entry]:
         record, group = self._session.record, self._group
         if not self._messages:
-            stream, rank = str(group.index), None if self._is_alike else group.rank
-            return [Entry(stream, record.next_number(stream), results, rank)]
+            sequence, rank = str(group.index), None if self._same_results else group.rank
+            return [Entry(sequence, record.next_number(sequence), results, rank)]
         entries, earlier = [], Counter[str]()
         for (source, target), tensor in zip(self._messages, results):
-            stream = f"{group.index}:{source}>{target}"
-            number = record.next_number(stream) + earlier[stream]
-            earlier[stream] += 1
-            entries.append(Entry(stream, number, [tensor], None, target == group.rank))
+            sequence = f"{group.index}:{source}>{target}"
+            number = record.next_number(sequence) + earlier[sequence]
+            earlier[sequence] += 1
+            entries.append(Entry(sequence, number, [tensor], None, target == group.rank))
         return entries
 
     def _replay(self, entries: list[Entry], results: list[torch.Tensor]) -> Work:
@@ -120,7 +120,7 @@ class RecordedTransfer(Transfer):
         self._after = []
         return self._deliver_now(results)
 
-    def _keep(self, entries: list[Entry]) -> None:
+    def _record(self, entries: list[Entry]) -> None:
         for entry in entries:
             self._session.record.add(entry, entry.results)
             self._session.record.complete(entry)
@@ -132,16 +132,16 @@ class RecordedTransfer(Transfer):
             if not self._recovers:
                 raise
         self._session.job.recover_at_full_size()
-        raise TryAgain
+        raise RetryOperation
 
-    def _run(self, entry: Entry, results: list[torch.Tensor]) -> Work:
+    def _run_atomically(self, entry: Entry, results: list[torch.Tensor]) -> Work:
         """Whoever passes the barrier knows that every rank has its results. So after a fault the
         ranks either all keep them, or all try again."""
         job, record = self._session.job, self._session.record
         inputs = [each.detach().clone() for each in results]
         work = None
         try:
-            self._run_for_certain()
+            self._run_confirmed()
             work = self._deliver_now(results)
             record.add(entry, results)
             self._group.barrier()
@@ -153,7 +153,7 @@ class RecordedTransfer(Transfer):
         with torch.inference_mode():
             for result, before in zip(results, inputs):
                 result.detach().copy_(before)
-        raise TryAgain
+        raise RetryOperation
 
 
 def _tile(output: torch.Tensor, source: torch.Tensor) -> None:

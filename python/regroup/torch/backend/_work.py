@@ -19,7 +19,7 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        works: Works,
+        works: WorkTracker,
         tensors: list[torch.Tensor],
         finish: Callable[[], None],
         started: regroup.Work | None = None,
@@ -32,7 +32,7 @@ class Work(dist.Work):
         self._error: BaseException | None = None
         self._lock = threading.Lock()
 
-    def settle(self) -> None:
+    def resolve(self) -> None:
         """Waits, and keeps any error for whoever asks."""
         with self._lock:
             if self._finish is None:
@@ -50,15 +50,15 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """The job's operation timeout bounds the wait, and `timeout` is ignored."""
-        self.settle()
+        self.resolve()
         if self._error is not None:
             raise self._error
-        self._works.reap()
+        self._works.resolve_ready()
         return True
 
     def is_completed(self) -> bool:
         if self.is_ready():
-            self.settle()
+            self.resolve()
         return self._finish is None
 
     def is_success(self) -> bool:
@@ -72,11 +72,11 @@ class Work(dist.Work):
         return self._tensors
 
     def get_future(self) -> Future:
-        settled = Future(devices=list({each.device for each in self._tensors if each.is_cuda}))
+        resolved = Future(devices=list({each.device for each in self._tensors if each.is_cuda}))
         # Only an exception from a callback fails a future in a way that C++ can see. It would take
         # what set_exception() stores for a tensor, and crash.
-        future = settled.then(self._outcome)
-        self._works.complete(self, settled)
+        future = resolved.then(self._outcome)
+        self._works.complete(self, resolved)
         return future
 
     def _outcome(self, _: Future) -> list[torch.Tensor]:
@@ -85,7 +85,7 @@ class Work(dist.Work):
         return self._tensors
 
 
-class Works:
+class WorkTracker:
     """Everything under way in this process, and the thread that completes futures."""
 
     def __init__(self) -> None:
@@ -95,23 +95,23 @@ class Works:
         self._thread: threading.Thread | None = None
 
     def keep(self, work: Work) -> None:
-        self.reap()
+        self.resolve_ready()
         self._pending[id(work)] = work
 
     def forget(self, work: Work) -> None:
         self._pending.pop(id(work), None)
 
-    def reap(self) -> None:
+    def resolve_ready(self) -> None:
         """Delivers the oldest results, as far as they have arrived."""
         for work in list(self._pending.values()):
             if not work.is_ready():
                 break
-            work.settle()
+            work.resolve()
 
     def complete(self, work: Work, future: Future) -> None:
         # A callback may start an operation and wait for its future, as PowerSGD's do.
         if work.is_ready() or threading.current_thread() is self._thread:
-            work.settle()
+            work.resolve()
             future.set_result(work._tensors)
             return
         if self._thread is None:
@@ -122,16 +122,16 @@ class Works:
     def _serve(self) -> None:
         while (entry := self._queue.get()) is not None:
             work, future = entry
-            work.settle()
+            work.resolve()
             future.set_result(work._tensors)
             del entry, work, future
             self._queue.task_done()
 
-    def settle(self) -> None:
+    def resolve_all(self) -> None:
         """After a fault: no callback of the old generation may run in the new one."""
         self._queue.join()
         for work in list(self._pending.values()):
-            work.settle()
+            work.resolve()
 
     def close(self) -> None:
         if self._thread is not None:

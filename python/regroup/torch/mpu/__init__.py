@@ -58,7 +58,7 @@ def destroy_model_parallel() -> None:
 
 def get_mesh() -> Mesh:
     """A plain value: ask again after a recovery."""
-    return _startup.position()[0]
+    return _startup.mesh_and_rank()[0]
 
 
 def get_seeds() -> Seeds:
@@ -69,12 +69,12 @@ def get_seeds() -> Seeds:
 
 
 def _ranks(name: str) -> list[int]:
-    mesh, rank = _startup.position()
+    mesh, rank = _startup.mesh_and_rank()
     return mesh.group_of(name, rank)
 
 
 def _rank(name: str) -> int:
-    mesh, rank = _startup.position()
+    mesh, rank = _startup.mesh_and_rank()
     return mesh.group_of(name, rank).index(rank)
 
 
@@ -225,12 +225,6 @@ def get_expert_data_parallel_rank(partial_expert_data_parallel: bool = False) ->
     return _rank("expert_dp")
 
 
-get_data_modulo_expert_parallel_group = get_expert_data_parallel_group_gloo
-get_data_modulo_expert_parallel_rank = get_expert_data_parallel_rank
-get_tensor_and_expert_parallel_group = get_expert_tensor_and_model_parallel_group
-get_tensor_and_expert_parallel_world_size = get_expert_tensor_and_model_parallel_world_size
-get_tensor_and_expert_parallel_rank = get_expert_tensor_and_model_parallel_rank
-
 # The pipeline.
 
 (
@@ -252,12 +246,12 @@ def get_pipeline_model_parallel_last_rank() -> int:
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
-    mesh, rank = _startup.position()
+    mesh, rank = _startup.mesh_and_rank()
     return mesh.next_stage(rank)
 
 
 def get_pipeline_model_parallel_prev_rank() -> int:
-    mesh, rank = _startup.position()
+    mesh, rank = _startup.mesh_and_rank()
     return mesh.previous_stage(rank)
 
 
@@ -291,12 +285,12 @@ def _chunk(ignore_virtual: bool | None, vp_stage: int | None) -> int | None:
 def is_pipeline_first_stage(
     ignore_virtual: bool | None = None, vp_stage: int | None = None
 ) -> bool:
-    mesh, rank = _startup.position()
+    mesh, rank = _startup.mesh_and_rank()
     return mesh.is_first_stage(rank, _chunk(ignore_virtual, vp_stage))
 
 
 def is_pipeline_last_stage(ignore_virtual: bool | None = None, vp_stage: int | None = None) -> bool:
-    mesh, rank = _startup.position()
+    mesh, rank = _startup.mesh_and_rank()
     return mesh.is_last_stage(rank, _chunk(ignore_virtual, vp_stage))
 
 

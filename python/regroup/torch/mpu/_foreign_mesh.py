@@ -31,7 +31,7 @@ def mesh_of(mpu: Any = None) -> Mesh:
     world = dist.get_world_size() if dist.is_initialized() else None
     if mpu is None:
         return Mesh(world or 1)
-    sizes = {axis: _ask(mpu, axis, "world_size") for axis in _NAMES}
+    sizes = {axis: _ask_axis(mpu, axis, "world_size") for axis in _NAMES}
     if all(size is None for size in sizes.values()):
         raise UsageError(
             f"{getattr(mpu, '__name__', type(mpu).__qualname__)} is no mpu: it has no "
@@ -61,7 +61,7 @@ def mesh_of(mpu: Any = None) -> Mesh:
 
 def _ordered(mpu: Any, world: int, shape: Callable[..., MeshShape]) -> Mesh:
     """The first order, from Megatron's default on, that gives this rank the object's groups."""
-    groups = {axis: _ask(mpu, axis, "group") for axis in _NAMES}
+    groups = {axis: _ask_axis(mpu, axis, "group") for axis in _NAMES}
     theirs = {
         axis: dist.get_process_group_ranks(group)
         for axis, group in groups.items()
@@ -77,7 +77,7 @@ def _ordered(mpu: Any, world: int, shape: Callable[..., MeshShape]) -> Mesh:
     raise UsageError(f"no order of the axes gives the mpu's groups, {theirs}")
 
 
-def _ask(mpu: Any, axis: str, what: str) -> Any:
+def _ask_axis(mpu: Any, axis: str, what: str) -> Any:
     names = (f"get_{name}_parallel_{what}" for name in _NAMES[axis])
     return next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), None)
 

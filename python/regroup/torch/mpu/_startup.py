@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from regroup import Mesh, MeshShape, Options, Seeds, UsageError
+from regroup.torch import _compat
 from regroup.torch.backend import _registration, _session
 from regroup.torch.backend._process_group import ProcessGroup
 
@@ -85,7 +86,7 @@ def initialize_mesh(shape: MeshShape) -> None:
     state.is_initialized, state.deferred = True, None
 
 
-def position() -> tuple[Mesh, int]:
+def mesh_and_rank() -> tuple[Mesh, int]:
     """The mesh as it is now, and this member's rank."""
     if state.deferred is not None:
         if dist.is_initialized():
@@ -115,11 +116,11 @@ def rank_zero_first(build: Callable[[], T]) -> T:
     session = joined()
     built: list[T] = []
 
-    def lead() -> None:
+    def build_on_rank_zero() -> None:
         if session.job.rank == 0 and not built:
             built.append(build())
 
-    session.once(lead)
+    session.once(build_on_rank_zero)
     return built[0] if built else build()
 
 
@@ -154,22 +155,22 @@ def _adopt() -> None:
         dist.all_gather_object(hosts, socket.gethostname())
         host = os.environ.get("MASTER_ADDR") or hosts[0] if len(set(hosts)) > 1 else "127.0.0.1"
         # The other back end's store has taken MASTER_PORT.
-        meeting = [_free_address(host), secrets.token_hex(32)]
-        dist.broadcast_object_list(meeting)
-        options.master, options.job_key = meeting[0], options.job_key or meeting[1]
+        contact = [_free_address(host), secrets.token_hex(32)]
+        dist.broadcast_object_list(contact)
+        options.master, options.job_key = contact[0], options.job_key or contact[1]
     job = _session.join(options).job
     if (job.rank, job.world_size) != (dist.get_rank(), dist.get_world_size()):
         raise UsageError(
             f"this is rank {job.rank} of {job.world_size} in the job, but {dist.get_rank()} of "
             f"{dist.get_world_size()} in the default process group"
         )
-    dist.distributed_c10d._update_default_pg(_registration.group("world"))
+    _compat.set_default_group(_registration.group("world"))
 
 
 def _free_address(host: str) -> str:
     if dist.get_rank() != 0:
         return ""
     family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-    with socket.socket(family) as probe:
-        probe.bind(address)
-        return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+    with socket.socket(family) as listener:
+        listener.bind(address)
+        return f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"

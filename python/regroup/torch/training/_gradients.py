@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from regroup import UsageError
-from regroup.torch._tensors import local, version
+from regroup.torch._compat import local, stored_values, version
 from regroup.torch.training.state._optimizer_state import parameters_of
 
 CARRIED_GRADIENTS = (
@@ -30,49 +30,49 @@ class GradientWatch:
         self._on_gradient = on_gradient
         self._optimizers: list[Optimizer] = []
         self._hooked: set[int] = set()
-        self._left: set[int] = set()  # The ids of parameters whose gradient is from before.
+        self._leftover: set[int] = set()  # The ids of parameters whose gradient is from before.
         self._carried: dict[int, torch.Tensor] = {}  # Whether that was not zero when it grew.
         self._stepped: list[Optimizer] = []
         self._follows_update = True
-        self._token = object()
+        self._attempt = object()
 
     def add(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
 
     def begin_step(self) -> None:
-        self._token, self._left, self._carried, self._stepped = object(), set(), {}, []
+        self._attempt, self._leftover, self._carried, self._stepped = object(), set(), {}, []
         for parameter in (each for one in self._optimizers for each in parameters_of(one)):
             if parameter.requires_grad and id(parameter) not in self._hooked:
                 self._hooked.add(id(parameter))
                 hook = functools.partial(self._hook, parameter)
                 parameter.register_hook(torch.utils.hooks.unserializable_hook(hook))
             if (gradient := parameter.grad) is not None:
-                self._left.add(id(parameter))
-                gradient._regroup_left = (self._token, version(gradient))
+                self._leftover.add(id(parameter))
+                gradient._regroup_leftover = (self._attempt, version(gradient))
 
     def _hook(self, parameter: torch.Tensor, _: torch.Tensor) -> None:
         self.before_backward((parameter,))
 
     def before_backward(self, parameters: Iterable[torch.Tensor]) -> None:
         self._on_gradient()
-        for parameter in parameters if self._left else ():
-            if id(parameter) in self._left:
-                self._left.remove(id(parameter))
+        for parameter in parameters if self._leftover else ():
+            if id(parameter) in self._leftover:
+                self._leftover.remove(id(parameter))
                 if parameter.grad is not None:
                     self._carried[id(parameter)] = _is_nonzero(parameter.grad)
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._stepped.append(optimizer)
-        if not (self._left or self._carried):
+        if not (self._leftover or self._carried):
             return
         flags = []
         for parameter in parameters_of(optimizer):
             gradient = parameter.grad
             if id(parameter) in self._carried:
                 flags.append(self._carried[id(parameter)])
-            elif id(parameter) in self._left and gradient is not None:
-                mark = (self._token, version(gradient))
-                if getattr(gradient, "_regroup_left", None) == mark:
+            elif id(parameter) in self._leftover and gradient is not None:
+                mark = (self._attempt, version(gradient))
+                if getattr(gradient, "_regroup_leftover", None) == mark:
                     flags.append(_is_nonzero(gradient))
         if _any(flags):
             raise UsageError(CARRIED_GRADIENTS)
@@ -88,7 +88,7 @@ class GradientWatch:
 
         An optimizer treats a gradient of zeros unlike none at all, so a recovery has to know.
         """
-        self._follows_update, self._left = bool(self._stepped), set()
+        self._follows_update, self._leftover = bool(self._stepped), set()
         kinds = {}
         for optimizer in self._optimizers:
             for each in parameters_of(optimizer):
@@ -110,8 +110,7 @@ def restore(parameters: list[torch.Tensor], kinds: bytes) -> None:
 
 def _is_nonzero(gradient: torch.Tensor) -> torch.Tensor:
     """It does not wait for the device."""
-    own = local(gradient)
-    return (own._values() if own.is_sparse else own).any()
+    return stored_values(local(gradient)).any()
 
 
 def _any(flags: list[torch.Tensor]) -> bool:

@@ -10,26 +10,27 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import regroup
 from regroup import UsageError
-from regroup.torch._tensors import is_distributed, local, version
+from regroup.torch import _compat
+from regroup.torch._compat import Handler, is_distributed, local, version
 from regroup.torch.backend import _session
 from regroup.torch.backend._session import Stage
-from regroup.torch.frameworks import _wrappers
 from regroup.torch.training import _patches
+from regroup.torch.training._adapter import averages_gradients
 from regroup.torch.training._gradients import GradientWatch
 from regroup.torch.training._passes import Passes
-from regroup.torch.training._unprotected_models import Followers
+from regroup.torch.training._unprotected_models import UnprotectedModelWatch
 from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
 from regroup.torch.training.state._optimizer_state import parameters_of
 
 if TYPE_CHECKING:
     from regroup.torch.training._training import Training
 
-_IN_BODY = (Stage.section, Stage.compute, Stage.update)
+IN_BODY = (Stage.section, Stage.compute, Stage.update)
 _IN_STEP = (Stage.compute, Stage.update)
 
 _LATE_COMMUNICATION = (
@@ -42,7 +43,7 @@ _STALE_SAVE = (
     "the script reads a state_dict() between two runs. A worker that starts late repeats that with "
     "other weights, and would overwrite the file. Put the saving in training.once()"
 )
-_UNANSWERED = (
+_COLLECTIVE_BETWEEN_CALLS = (
     "the script communicates between two calls of run() or once(). A worker that starts late "
     "repeats that, and nobody would answer. Put it in training.once()"
 )
@@ -52,22 +53,16 @@ class Guards:
     def __init__(self, training: Training) -> None:
         self._training, self._session, self._state = training, training._session, training._state
         self.gradients = GradientWatch(self._note_gradient)
-        self._followers = Followers(self._state)
+        self._unprotected_models = UnprotectedModelWatch(self._state)
         self._watched: set[int] = set()
-        self._checked_wrappers: set[int] = set()
         self._versions: list[int] = []
         self._stepping: list[Optimizer] = []
-        self._deferred: list[_Deferred] = []
-        self._running: _Deferred | None = None
+        self._deferred: list[_DeferredUpdate] = []
+        self._running: _DeferredUpdate | None = None
         self._is_saving = self.is_fetching = False
         self._being_copied: list[type] = []
         self._has_read_state = False
         self._next_refusal = ""
-
-    @property
-    def _passes(self) -> Passes | None:
-        step = self._training.current_step
-        return step._passes if step and self._session.stage is Stage.compute else None
 
     # Calls and steps.
 
@@ -87,7 +82,7 @@ class Guards:
             raise UsageError(message)
 
     def watch_targets(self) -> None:
-        self._followers.rescan()
+        self._unprotected_models.rescan()
         for target in self._state.targets:
             if id(each := target.object) in self._watched:
                 continue
@@ -97,12 +92,13 @@ class Guards:
                 each.register_step_pre_hook(self._before_step)  # After the script's own hooks.
                 each.register_step_post_hook(lambda *_: self._stepping.clear())
             elif isinstance(each, torch.nn.Module):
-                for module in _communicating_roots(each):
-                    module.register_forward_pre_hook(_enter, prepend=True, with_kwargs=True)
-                    module.register_forward_hook(_leave)
+                # SyncBatchNorm communicates in a pass. Adapters watch the models that they wrap.
+                communicates = torch.nn.SyncBatchNorm in map(type, each.modules())
+                if communicates and not any(map(averages_gradients, each.modules())):
+                    watch_passes(each)
 
     def begin_step(self) -> None:
-        self.refuse_next(self._followers.before_step())
+        self.refuse_next(self._unprotected_models.before_step())
         self.begin_body()
         self._versions = [version(each) for each in self._state.parameters.all]
         self._stepping, self._deferred, self._being_copied = [], [], []
@@ -126,19 +122,19 @@ class Guards:
             deferred.close()
 
     def end_step(self) -> None:
-        self.refuse_next(self._followers.after_step())
+        self.refuse_next(self._unprotected_models.after_step())
 
     # Optimizers.
 
     def before_any_step(self, optimizer: Optimizer) -> None:
         stage, state = self._session.stage, self._state
-        if hasattr(optimizer, "_is_trial") or (stage in _IN_BODY and state.has(optimizer)):
+        if hasattr(optimizer, "_regroup_trial") or (stage in IN_BODY and state.has(optimizer)):
             return
         if self._stepping and (not optimizer.state or optimizer.state is self._stepping[-1].state):
             return  # A protected optimizer has it do the work.
         if not self._is_of_model(parameters_of(optimizer)):
-            return self._followers.note_optimizer(parameters_of(optimizer))
-        if stage in _IN_BODY:
+            return self._unprotected_models.note_optimizer(parameters_of(optimizer))
+        if stage in IN_BODY:
             raise UsageError(
                 f"an optimizer, {type(optimizer).__name__}, trains the model and is not protected, "
                 "so a replacement's would start again. Give it to training.protect()"
@@ -153,8 +149,7 @@ class Guards:
             return True
         if self._stepping and isinstance(self._stepping[-1], ReplicaOptimizer):
             return False
-        wrappers = _patches.alive(DistributedDataParallel)
-        models = [each for each in wrappers if not _patches.origin(each).in_body]
+        models = _patches.made_outside_bodies(torch.nn.Module)  # Only wrappers are tracked.
         models += [] if self._state.is_declared else self._state.of_type(torch.nn.Module)
         ids = {id(each) for each in parameters}
         is_leaf = any(each.requires_grad for each in parameters)
@@ -187,15 +182,10 @@ class Guards:
         return (arguments[0], closure_then_commit, *arguments[2:]), keywords
 
     def step_scaler(
-        self,
-        original: Callable[..., Any],
-        scaler: Any,
-        optimizer: Optimizer,
-        *rest: Any,
-        **keys: Any,
+        self, original: Handler, scaler: Any, optimizer: Optimizer, *rest: Any, **keys: Any
     ) -> Any:
         step, is_ours = self._training.current_step, self._state.has(optimizer)
-        if is_ours and scaler.is_enabled() and self._session.stage in _IN_BODY:
+        if is_ours and scaler.is_enabled() and self._session.stage in IN_BODY:
             if isinstance(optimizer, ReplicaOptimizer):
                 raise UsageError(
                     "ReplicaOptimizer takes no GradScaler; give its step() a loss_scale"
@@ -215,7 +205,7 @@ class Guards:
 
     def defer(self, update: Callable[[], object]) -> Callable[[], None]:
         plain = [e for e in self._state.of_type(Optimizer) if not isinstance(e, ReplicaOptimizer)]
-        deferred = _Deferred(update, plain if self._session.stage is Stage.compute else [])
+        deferred = _DeferredUpdate(update, plain if self._session.stage is Stage.compute else [])
         self._deferred.append(deferred)
 
         def run() -> None:
@@ -231,84 +221,41 @@ class Guards:
     # Passes.
 
     def _note_gradient(self) -> None:
-        if (passes := self._passes) is not None:
+        if (passes := current_passes()) is not None:
             passes.note_gradient()
-
-    def before_ddp_forward(
-        self,
-        original: Callable[..., Any],
-        ddp: DistributedDataParallel,
-        /,
-        *inputs: Any,
-        **keys: Any,
-    ) -> Any:
-        if self._session.stage in _IN_BODY and not _patches.origin(ddp).in_body:
-            self._check_wrapper(ddp)
-        if (replicated := self._state.replicated.get(ddp)) is not None:
-            replicated.before_forward(ddp)
-        if (passes := self._passes) is None:
-            return original(ddp, *inputs, **keys)
-        passes.enter(ddp, (inputs, keys))
-        passes.is_in_wrapper = True
-        try:
-            return original(ddp, *inputs, **keys)
-        finally:
-            passes.is_in_wrapper = False
-
-    def after_ddp_forward(
-        self, original: Callable[..., Any], ddp: DistributedDataParallel, output: Any
-    ) -> Any:
-        passes = self._passes
-        return passes.after_ddp_forward(ddp, output, original) if passes else original(ddp, output)
-
-    def _check_wrapper(self, ddp: DistributedDataParallel) -> None:
-        if id(ddp) in self._checked_wrappers or not self._state.is_declared:
-            return
-        self._state.adopt_wrappers([ddp])
-        with_buffers = [each for each in ddp.modules() if each._buffers]
-        if ddp not in self._state.replicated or any(
-            id(each) not in self._state.modules for each in with_buffers
-        ):
-            raise UsageError(
-                "a DistributedDataParallel module is not protected, so a replacement's would start "
-                "again. Give it to training.protect()"
-            )
-        self._checked_wrappers.add(id(ddp))
 
     def note_collective(self, group: regroup.Group) -> None:
         stage = self._session.stage
         if stage is Stage.update:
             raise self._session.refuse(_LATE_COMMUNICATION)
         if stage is Stage.between_calls:
-            self.refuse_next(_UNANSWERED)
+            self.refuse_next(_COLLECTIVE_BETWEEN_CALLS)
             if self._training.job.catching_up:
-                raise self._session.refuse(_UNANSWERED)
-        if (passes := self._passes) is not None and self._training._spans_data(group):
+                raise self._session.refuse(_COLLECTIVE_BETWEEN_CALLS)
+        if (passes := current_passes()) is not None and self._training._data_ranks.differ_in(group):
             passes.note_collective()
 
     # Files.
 
-    def read_state(self, original: Callable[..., Any], owner: Any, *rest: Any, **keys: Any) -> Any:
+    def read_state(self, original: Handler, owner: Any, *rest: Any, **keys: Any) -> Any:
         self._note_read(owner)
         return original(owner, *rest, **keys)
 
-    def pickle_module(self, original: Callable[..., Any], module: torch.nn.Module) -> Any:
+    def pickle_module(self, original: Handler, module: torch.nn.Module) -> Any:
         if self._is_saving:
             self._note_read(module)
         elif id(module) in self._state.modules:
             self._being_copied.append(type(module))
         return original(module)
 
-    def unpickle_module(
-        self, original: Callable[..., None], module: torch.nn.Module, state: Any
-    ) -> None:
+    def unpickle_module(self, original: Handler, module: torch.nn.Module, state: Any) -> None:
         """A deep copy takes a module's state, copies its children, and then comes here."""
         original(module, state)
         if self._being_copied[-1:] == [type(module)]:
             self._being_copied.pop()
-            self._followers.note_snapshot(module)
+            self._unprotected_models.note_snapshot(module)
 
-    def save(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def save(self, original: Handler, *arguments: Any, **keywords: Any) -> Any:
         self._is_saving = True
         try:
             with self._training._section_writes.reading():
@@ -322,19 +269,17 @@ class Guards:
         if id(owner) in self._state.modules or self._state.has(owner):
             # After the last run it is right, so it is only the next run that shows the mistake.
             self._has_read_state = True
-            if self._training._is_far_behind:
+            if self._training._is_skipping_run:
                 raise UsageError(_STALE_SAVE)
 
     # Data.
 
-    def begin_iteration(
-        self, original: Callable[..., None], iterator: Any, *rest: Any, **keys: Any
-    ) -> None:
+    def begin_iteration(self, original: Handler, iterator: Any, *rest: Any, **keys: Any) -> None:
         original(iterator, *rest, **keys)
-        iterator._regroup_step = self._training._attempts
+        iterator._regroup_attempt = self._training._attempts
 
-    def next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
-        is_older = getattr(iterator, "_regroup_step", None) != self._training._attempts
+    def next_batch(self, original: Handler, iterator: Any) -> Any:
+        is_older = getattr(iterator, "_regroup_attempt", None) != self._training._attempts
         if self._session.stage in _IN_STEP and is_older and not self.is_fetching:
             raise UsageError(
                 "the step takes a batch from an iterator that outlives it, so a fault would skip "
@@ -343,41 +288,45 @@ class Guards:
         return original(iterator)
 
 
-class _Deferred:
+class _DeferredUpdate:
     """A function given to `on_update`. It runs later than it stands in the body, and an optimizer's
     step there must not be overtaken by what follows it."""
 
     def __init__(self, update: Callable[[], object], optimizers: list[Optimizer]) -> None:
         self._update = update
-        self._before = [(each, _rates(each), _gradient_marks(each)) for each in optimizers]
-        self._overtaken: dict[int, str] = {}
+        self._before = [(each, _rates(each), _gradient_versions(each)) for each in optimizers]
+        self._too_early: dict[int, str] = {}
 
     def close(self) -> None:
         """At the commit point."""
-        for optimizer, rates, marks in self._before:
-            if marks and _gradient_marks(optimizer) != marks and not _has_gradient(optimizer):
-                self._overtaken[id(optimizer)] = "its gradients are cleared"
+        for optimizer, rates, versions in self._before:
+            if (
+                versions
+                and _gradient_versions(optimizer) != versions
+                and not _has_gradient(optimizer)
+            ):
+                self._too_early[id(optimizer)] = "its gradients are cleared"
             elif _rates(optimizer) != rates:
-                self._overtaken[id(optimizer)] = "its scheduler steps"
+                self._too_early[id(optimizer)] = "its scheduler steps"
             if self._update == optimizer.step:
                 self.check(optimizer)
         self._before = []
 
     def check(self, optimizer: Optimizer) -> None:
-        if id(optimizer) in self._overtaken:
+        if id(optimizer) in self._too_early:
             raise UsageError(
                 f"on_update() puts off the optimizer's step until the end of the body, and "
-                f"{self._overtaken[id(optimizer)]} before then. Call optimizer.step() itself, in "
+                f"{self._too_early[id(optimizer)]} before then. Call optimizer.step() itself, in "
                 "its usual place"
             )
 
 
 def _rates(optimizer: Optimizer) -> list[object]:
     rates = (group.get("lr") for group in optimizer.param_groups)
-    return [each._version if isinstance(each, torch.Tensor) else each for each in rates]
+    return [version(each) if isinstance(each, torch.Tensor) else each for each in rates]
 
 
-def _gradient_marks(optimizer: Optimizer) -> list[int]:
+def _gradient_versions(optimizer: Optimizer) -> list[int]:
     """They change when the gradients are cleared. Empty if there are none."""
     gradients = (each.grad for each in parameters_of(optimizer))
     return [version(each) for each in gradients if each is not None]
@@ -388,29 +337,64 @@ def _has_gradient(optimizer: Optimizer) -> bool:
     return any(each is not None and (each.is_sparse or local(each).any()) for each in gradients)
 
 
-def _communicating_roots(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Those whose forward pass communicates, and that DDP does not wrap."""
-    roots = list(_wrappers.outermost_fsdp(model))
-    kinds = {type(each) for each in model.modules()}
-    if not roots and torch.nn.SyncBatchNorm in kinds and DistributedDataParallel not in kinds:
-        return [model]
-    return roots
+# The hooks below are plain functions, so that a module which has them can still be copied.
 
 
-# These are no methods, so that a module with them can still be copied.
-
-
-@torch._disable_dynamo
-def _enter(module: torch.nn.Module, arguments: Any, keywords: Any) -> None:
+def current_passes() -> Passes | None:
+    """The passes of the step that is running, until its commit point."""
     training = _session.training()
-    if training is not None and (passes := training._guards._passes) is not None:
+    step = training and training.current_step
+    return step._passes if step and _session.current().stage is Stage.compute else None
+
+
+def watch_passes(module: torch.nn.Module) -> None:
+    """Reports each pass through `module`, which may communicate, to the step's `Passes`."""
+    module.register_forward_pre_hook(_enter, prepend=True, with_kwargs=True)
+    module.register_forward_hook(_leave)
+
+
+@_compat.never_compiled
+def _enter(module: torch.nn.Module, arguments: Any, keywords: Any) -> None:
+    if (passes := current_passes()) is not None:
         passes.enter(module, (arguments, keywords))
 
 
-@torch._disable_dynamo
+@_compat.never_compiled
 def _leave(module: torch.nn.Module, _: Any, output: Any) -> None:
-    training = _session.training()
-    if training is not None and (passes := training._guards._passes) is not None:
-        # FSDP's gradients do not come through its sharded parameters' hooks.
+    if (training := _session.training()) and (passes := current_passes()):
+        # A sharded parameter gets its gradient by assignment, so its own hooks never run.
         watch, known = training._guards.gradients, training._state.parameters.all
         passes.leave(output, lambda: watch.before_backward(filter(is_distributed, known)))
+
+
+def _handler(method: Callable[..., Any]) -> Handler:
+    """Calls that method of the Training's guards or, with no Training, the original function."""
+
+    def handle(original: Handler, /, *arguments: Any, **keywords: Any) -> Any:
+        if (training := _session.training()) is None:
+            return original(*arguments, **keywords)
+        return method(training._guards, original, *arguments, **keywords)
+
+    return handle
+
+
+def _before_any_step(optimizer: Optimizer, *_: object) -> None:
+    if (training := _session.training()) is not None:
+        training._guards.before_any_step(optimizer)
+
+
+def install_guards() -> None:
+    """Patches PyTorch's classes. Hooks on single objects would miss the objects that a script has
+    not protected, and would travel with its copies and pickles."""
+    register_optimizer_step_pre_hook(_before_any_step)
+    _compat.intercept_save(_handler(Guards.save))
+    for owner, name, method in (
+        (torch.amp.GradScaler, "step", Guards.step_scaler),
+        (torch.nn.Module, "state_dict", Guards.read_state),
+        (torch.nn.Module, "__getstate__", Guards.pickle_module),
+        (torch.nn.Module, "__setstate__", Guards.unpickle_module),
+        (Optimizer, "state_dict", Guards.read_state),
+        (_compat.LoaderIterator, "__init__", Guards.begin_iteration),
+        (_compat.LoaderIterator, "__next__", Guards.next_batch),
+    ):
+        _compat.intercept(owner, name, _handler(method))

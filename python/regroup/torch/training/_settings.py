@@ -15,7 +15,7 @@ from regroup.torch.training.state._parts import Values
 from regroup.torch.training.state._protected import ProtectedState
 
 
-def announce(job: regroup.Job, kept: dict[str, Any], own: dict[str, Any]) -> None:
+def warn_of_overrides(job: regroup.Job, kept: dict[str, Any], own: dict[str, Any]) -> None:
     """Says where the checkpoint's settings outrank the script's."""
     differences = [
         f"{key} = {value!r} (the script has {own[key]!r})"
@@ -42,7 +42,7 @@ class Settings:
         """One for each data-parallel rank that the job began with."""
         self._own: dict[str, Any] = {}
         self._kept: dict[str, Any] | None = None
-        self._has_announced = False
+        self._has_warned = False
 
     def declare(self, shards: int) -> None:
         options, mesh, self._shards = self._job.options, self._job.mesh, shards
@@ -56,18 +56,18 @@ class Settings:
     def after_load(self) -> None:
         if self._kept is None:
             self._kept = self._describe()  # Only now is it the same on every rank.
-        elif not self._has_announced:
-            announce(self._job, self._kept, self._own | {"slots": self._kept["slots"]})
-        self._has_announced = True
+        elif not self._has_warned:
+            warn_of_overrides(self._job, self._kept, self._own | {"slots": self._kept["slots"]})
+        self._has_warned = True
         self.slots, self.seed = self._kept["slots"], self._kept["seed"]
         self._job.set_batching(self._kept["microbatches"], seed=self.seed)
 
-    def give_each_rank_a_share(self) -> None:
+    def limit_ranks_to_microbatches(self) -> None:
         """Before a step. Ranks that would have no microbatch stand by as spares."""
         job, options = self._job, self._job.options
         microbatches = self._kept["microbatches"] if self._kept else 0
         # Without DDP or FSDP a rank can have an empty share, if its script was written for that.
-        if not self._state.has_wrappers and microbatches == self._microbatches:
+        if not self._state.wrappers and microbatches == self._microbatches:
             return
         limit = microbatches // self._shards * (job.mesh.world // job.mesh.dp)
         if limit >= job.world_size:

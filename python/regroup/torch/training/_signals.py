@@ -6,36 +6,40 @@ that would tear this rank's state, and a scheduler signals all ranks at once.
 
 from __future__ import annotations
 
+import builtins
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 
+from regroup.torch import _compat
+from regroup.torch.backend import _session
 from regroup.torch.backend._session import Session, Stage
 
-Handler = Callable[[int, FrameType | None], object]
+SignalHandler = Callable[[int, FrameType | None], object]
 
 
 class Signals:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._guards: dict[int, Handler] = {}
-        self._held: list[tuple[Handler, int]] = []
+        self._wrappers: dict[int, SignalHandler] = {}
+        self._held: list[tuple[SignalHandler, int]] = []
         self._pid = os.getpid()
 
-    def guard_handlers(self) -> None:
+    def wrap_handlers(self) -> None:
         """Those that the script has installed since the last call."""
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
             handler = signal.getsignal(number)
-            if callable(handler) and handler is not self._guards.get(number):
-                self._guards[number] = self._guard(handler)
-                signal.signal(number, self._guards[number])
+            if callable(handler) and handler is not self._wrappers.get(number):
+                self._wrappers[number] = self._wrap(handler)
+                signal.signal(number, self._wrappers[number])
 
-    def _guard(self, handler: Handler) -> Handler:
-        def guard(number: int, frame: FrameType | None) -> None:
+    def _wrap(self, handler: SignalHandler) -> SignalHandler:
+        def wrapper(number: int, frame: FrameType | None) -> None:
             is_unsafe = self._session.stage in (Stage.update, Stage.library)
             # A second Ctrl-C gets through, for an update that hangs.
             is_again = number == signal.SIGINT and (handler, number) in self._held
@@ -44,10 +48,26 @@ class Signals:
             else:
                 handler(number, frame)
 
-        return guard
+        return wrapper
 
     def deliver(self) -> None:
         """Runs the handlers whose signals came at a bad time."""
         while self._held:
             handler, number = self._held.pop(0)
             handler(number, None)
+
+
+def watch_exits() -> None:
+    """Makes `sys.exit` and `exit` note their SystemExit, which an exit handler cannot see."""
+
+    def note_exit(original: _compat.Handler, /, *arguments: object, **keywords: object) -> None:
+        try:
+            original(*arguments, **keywords)
+        except SystemExit as error:
+            if _session.has_joined() and threading.current_thread() is threading.main_thread():
+                _session.current().exit = error
+            raise
+
+    for owner in (sys, builtins):
+        if hasattr(owner, "exit"):
+            _compat.intercept(owner, "exit", note_exit)

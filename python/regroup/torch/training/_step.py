@@ -35,17 +35,17 @@ class Step:
         """Whether the body is past its commit point."""
         self._total = core.global_microbatches
         self._first = training.job.consumed_microbatches
-        rank, ranks = training._data_rank()
+        rank, ranks = training._data_ranks.rank_and_size()
         each, more = divmod(self._total, ranks)
         begin = self._first + rank * each + min(rank, more)
         self._ids = list(range(begin, begin + each + (rank < more)))
-        sizes = training._possible_data_ranks()
+        sizes = training._data_ranks.possible_sizes()
         is_even = all(self._total % each == 0 for each in sizes)
         may_change = not is_even or [*sizes[:2]] != [training._settings.slots]
         has_experts = training.job.mesh.shape.ep > 1  # The script then makes `passes` on all ranks.
         share = Share(len(self._ids), ranks, self._total, may_change, not (is_even or has_experts))
         self._passes = Passes(share, sums_gradients=bool(training._state.sharded))
-        self.microbatches: list[int] = LoopedList(self._passes, self._ids)
+        self.microbatches: list[int] = MicrobatchList(self._passes, self._ids)
         """This rank's share of the global batch, as numbers that count through the whole run."""
         self.passes = max(len(self._ids), share.most if has_experts else 0)
         """The forward passes to make: with ep above 1, a shorter share ends with an empty one."""
@@ -128,7 +128,7 @@ class Step:
         return committed
 
 
-class LoopedList(list[Any]):
+class MicrobatchList(list[Any]):
     """A list with an item for each microbatch, which tells `passes` of each loop over it."""
 
     def __init__(self, passes: Passes, items: list[Any]) -> None:

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 import regroup
 from regroup import UsageError
+from regroup.torch._compat import child_schedulers
 from regroup.torch.backend import _session
 from regroup.torch.backend._replay import MAX_OPERATIONS
 from regroup.torch.backend._session import Stage
-from regroup.torch.frameworks import _wrappers
 from regroup.torch.training import _patches
-from regroup.torch.training._guards import Guards
+from regroup.torch.training._adapter import ADAPTERS
+from regroup.torch.training._data_ranks import DataRanks
+from regroup.torch.training._guards import Guards, install_guards
 from regroup.torch.training._settings import Settings
-from regroup.torch.training._signals import Signals
+from regroup.torch.training._signals import Signals, watch_exits
 from regroup.torch.training._step import Step
 from regroup.torch.training.data._cursors import Data
 from regroup.torch.training.state import _protected
 from regroup.torch.training.state._copy_on_write import SectionWrites
 from regroup.torch.training.state._optimizer_state import parameters_of
 from regroup.torch.training.state._protected import ProtectedState, Target
+
+
+@functools.cache
+def _install_patches() -> None:
+    install_guards()
+    watch_exits()
+    for adapter in ADAPTERS:
+        adapter.install()
 
 
 class Training:
@@ -50,20 +60,20 @@ class Training:
         """The attempt whose body is running."""
         self._state = ProtectedState(self.job)
         self._settings = Settings(self.job, self._state, microbatches, seed)
+        self._data_ranks = DataRanks(self.job)
         self._guards = Guards(self)
         self._signals = Signals(self._session)
         self._data = Data(self)
         self._section_writes = SectionWrites()
         self._hooks: list[regroup.Registration] = []
-        self._shard_group: Any = None
         self._missed_sources: set[int] = set()
         self._previous_last_step = self._last_step = 0
         self._attempts = self._skipped_runs = 0
         self._voted_on: Stage | None = None  # The kind of body whose update comes next.
 
-        _patches.install_for_training()
+        _install_patches()
         self._session.training = self
-        self._session.record.share()
+        self._session.record.start_sending()
 
     def protect(
         self, *objects: Any, per_rank: bool = False, capacity: int = 0, group: str = "dp-cp"
@@ -74,8 +84,7 @@ class Training:
         optimizers. `group` holds the ranks with the same state. A state dictionary may differ by
         rank only with `per_rank`, and take more than 1 GiB only with a larger `capacity`.
         """
-        if self._session.stage not in (Stage.start_up, Stage.between_calls):
-            raise UsageError("protect() cannot be called from a step or from once()")
+        self._refuse_inside_call("protect")
         for each in objects:
             # The place in a loader's data is protected by `Step.batches`.
             if self._state.has(each) or isinstance(each, torch.utils.data.DataLoader):
@@ -83,8 +92,8 @@ class Training:
             kind = "optimizer" if isinstance(each, Optimizer) else type(each).__name__
             target = Target("model" if isinstance(each, torch.nn.Module) else kind, each)
             target.per_rank, target.capacity, target.group = per_rank, capacity, group
-            _protected.check(target)
-            target.name = self._state.name(target.name)
+            _protected.check_protectable(target)
+            target.name = self._state.unique_name(target.name)
             if self._state.is_declared:
                 self._state.add_late(target)
             self._state.targets.append(target)
@@ -96,10 +105,10 @@ class Training:
         if not self._state.is_declared:
             self._declare()
         self._last_step = max(last_step, self._previous_last_step)
-        with self._driving():
+        with self._in_call():
             self.job.run(last_step, lambda core: self._attempt(core, body))
         self._previous_last_step = self._last_step
-        self._skipped_runs += self._is_far_behind
+        self._skipped_runs += self._is_skipping_run
 
     def once(self, body: Callable[[], object]) -> bool:
         """Runs work that is not a step, such as evaluation, until it has succeeded on every rank.
@@ -111,28 +120,31 @@ class Training:
         def attempt() -> None:
             self._guards.begin_body()
             if not self._state.is_declared:
-                with self._running(Stage.section):
+                with self._in_body(Stage.section):
                     body()
                 return
-            with self._section_writes.diverted(self._state.memory()), self._running(Stage.section):
+            with self._section_writes.deferring(self._state.memory()), self._in_body(Stage.section):
                 body()
-            _wrappers.reshard(self._state.modules.values())
+            for adapter in ADAPTERS:
+                adapter.after_section(self._state)
             self._state.refuse_new_parameters()
             self._store_before_vote(Stage.section)
 
         self._begin_call("once")
-        with self._driving():
+        with self._in_call():
             return self.job.once(attempt)
 
     # Calls.
 
-    def _begin_call(self, name: str) -> None:
-        if self._session.stage not in (Stage.start_up, Stage.between_calls):
+    def _refuse_inside_call(self, name: str) -> None:
+        if self._session.is_in_call:
             raise UsageError(f"{name}() cannot be called from a step or from once()")
+
+    def _begin_call(self, name: str) -> None:
+        self._refuse_inside_call(name)
         if self._state.is_declared:
             self._state.rescan()
             self._adopt_schedulers()
-            self._state.adopt_wrappers(self._wrappers())
             self._guards.watch_targets()
 
     def _declare(self) -> None:
@@ -141,23 +153,21 @@ class Training:
         if fault is not None and fault.fault.rank in self._missed_sources and job.step == 0:
             job.recover_at_full_size()  # Only a replacement of that rank has the first weights.
         models = state.of_type(torch.nn.Module)
-        _wrappers.adopt_mesh(job, (each for model in models for each in model.parameters()))
         known = {id(each) for model in models for each in model.parameters()}
         trained = (each for one in state.of_type(Optimizer) for each in parameters_of(one))
         forgotten = _patches.modules_around([each for each in trained if id(each) not in known])
-        if any(_wrappers.is_fsdp(each) for model in forgotten for each in model.modules()):
-            raise UsageError("an FSDP module is not protected. Give it to training.protect()")
-        self._shard_group = _wrappers.shard_group(models)
-        self._data.begin(self._data_rank())
-        self._settings.declare(shards=self._data_rank()[1] // job.mesh.dp)
+        for adapter in ADAPTERS:
+            adapter.configure(self, models, forgotten)
+        self._data.initial_rank_and_size = _, size = self._data_ranks.rank_and_size()
+        self._settings.declare(shards=size // job.mesh.dp)
         state.add_values(self._data.values)
         self._adopt_schedulers()
         self._hooks = [
             job.after_update(self._store),
             job.after_restore(self._load),
-            job.after_recovery(self._after_recovery),
+            job.after_recovery(lambda _: self._reset_frameworks()),
         ]
-        state.declare(self._wrappers())
+        state.declare()
         for model in forgotten:
             state.add_buffers_of(model)
         self._guards.watch_targets()
@@ -180,14 +190,10 @@ class Training:
                     "that itself, or call it in training.once() and keep the result in a model"
                 )
 
-    def _wrappers(self) -> list[DistributedDataParallel]:
-        alive = _patches.alive(DistributedDataParallel)
-        return [each for each in alive if not _patches.origin(each).in_body]
-
     def _adopt_schedulers(self) -> None:
         """One that another drives, as SequentialLR does, is part of that one's state."""
         schedulers = [each for each in _patches.alive(LRScheduler) if self._is_of_optimizer(each)]
-        driven = {id(each) for one in schedulers for each in getattr(one, "_schedulers", ())}
+        driven = {id(each) for one in schedulers for each in child_schedulers(one)}
         for each in schedulers:
             if id(each) not in driven and not self._state.has(each):
                 self._state.add_scheduler(each, _patches.origin(each).after_step)
@@ -196,10 +202,10 @@ class Training:
         return self._state.has(getattr(scheduler, "optimizer", None))
 
     @contextlib.contextmanager
-    def _driving(self) -> Iterator[None]:
+    def _in_call(self) -> Iterator[None]:
         self._voted_on = self._session.exit = None
         if self._state.is_declared:
-            self._signals.guard_handlers()
+            self._signals.wrap_handlers()
             self.job.handle_signals()
         try:
             with self._session.at(Stage.library):
@@ -212,14 +218,14 @@ class Training:
             self._session.exit = error
             raise
         except Exception:
-            self._reset_wrappers()  # The script may catch it, and go on.
+            self._reset_frameworks()  # The script may catch it, and go on.
             with contextlib.suppress(SystemExit):
                 self._signals.deliver()
             raise
         self._signals.deliver()
 
     @contextlib.contextmanager
-    def _running(self, stage: Stage) -> Iterator[None]:
+    def _in_body(self, stage: Stage) -> Iterator[None]:
         session = self._session
         session.refusal = None
         self._attempts += 1
@@ -237,11 +243,11 @@ class Training:
     # Steps.
 
     def _attempt(self, core: regroup.Step, body: Callable[[Step], object]) -> None:
-        self._settings.give_each_rank_a_share()
+        self._settings.limit_ranks_to_microbatches()
         self._guards.begin_step()
         step = self.current_step = Step(self, core)
         try:
-            with self._running(Stage.compute):
+            with self._in_body(Stage.compute):
                 body(step)
                 if not step.committed:
                     self._before_vote(step, in_body=False)
@@ -292,27 +298,23 @@ class Training:
     def _load(self) -> None:
         self._voted_on = None
         self._section_writes.discard()
-        self._state.load(is_far_behind=self._is_far_behind)
+        self._state.load(is_skipping_run=self._is_skipping_run)
         self._settings.after_load()
 
-    def _after_recovery(self, _: regroup.Recovery) -> None:
-        self._reset_wrappers()
-
-    def _reset_wrappers(self) -> None:
-        _wrappers.reset(self._state.modules.values())
-        for replicated in self._state.replicated.values():
-            replicated.reset()
+    def _reset_frameworks(self) -> None:
+        for adapter in ADAPTERS:
+            adapter.reset(self._state)
 
     # What its helpers ask.
 
     @property
-    def _is_far_behind(self) -> bool:
+    def _is_skipping_run(self) -> bool:
         """It has the state of a later step than its script has come to."""
         return self.job.step > self._last_step
 
     def _refusal_at_exit(self) -> str:
         """If the job has decided to stop early, a late worker rightly leaves after one run."""
-        if not self._is_far_behind or (self._skipped_runs < 2 and not self._state.has_changed()):
+        if not self._is_skipping_run or (self._skipped_runs < 2 and not self._state.has_changed()):
             return ""
         return (
             f"the script has ended after its run to step {self._last_step}, and the job is at step "
@@ -321,31 +323,8 @@ class Training:
             "decision to stop early in a protected object"
         )
 
-    def _miss_weights(self, source: int) -> None:
+    def _note_missed_weights(self, source: int) -> None:
         """DDP's constructor has not had them from that rank."""
         if not self._state.is_declared:
             self._missed_sources.add(source)
             self.job.missed_start_up()
-
-    def _data_rank(self) -> tuple[int, int]:
-        """Among those that train on samples of their own, and their number."""
-        mesh, shards = self.job.mesh, self._shard_group
-        rank = mesh.coordinates(self.job.rank).dp
-        if shards is None:
-            return rank, mesh.dp
-        return rank * shards.size() + shards.rank(), mesh.dp * shards.size()
-
-    def _possible_data_ranks(self) -> range:
-        """The numbers of those that this launch may come to have."""
-        options, mesh, now = self.job.options, self.job.mesh, self._data_rank()[1]
-        if not options.strategies.elastic:
-            return range(now, now + 1)
-        model, shards = mesh.world // mesh.dp, now // mesh.dp
-        most = max(options.world_size, options.max_world_size) // model
-        return range(-(-options.min_world_size // model) * shards, most * shards + 1, shards)
-
-    def _spans_data(self, group: regroup.Group) -> bool:
-        if self._shard_group is not None:
-            return True
-        mesh, ranks = self.job.mesh, group.ranks
-        return mesh.coordinates(ranks[0]).dp != mesh.coordinates(ranks[-1]).dp

@@ -12,19 +12,19 @@ from collections.abc import Iterable
 
 import torch
 
-from regroup.torch._tensors import local
+from regroup.torch._compat import local
 from regroup.torch.training import _patches
 from regroup.torch.training.state._protected import ProtectedState
 
-_PROBED_ELEMENTS = 16
+_FINGERPRINT_ELEMENTS = 16
 
 
-class Followers:
+class UnprotectedModelWatch:
     def __init__(self, state: ProtectedState) -> None:
         self._state = state
         self._seen = -1  # How many modules `_patches` had noted when `_watched` was made.
         self._watched = weakref.WeakSet[torch.nn.Module]()
-        self._probes = weakref.WeakKeyDictionary[torch.nn.Module, list[torch.Tensor]]()
+        self._fingerprints = weakref.WeakKeyDictionary[torch.nn.Module, list[torch.Tensor]]()
         self._snapshots = weakref.WeakSet[torch.nn.Module]()
 
     def rescan(self) -> None:
@@ -36,10 +36,10 @@ class Followers:
 
     def note_optimizer(self, parameters: Iterable[torch.Tensor]) -> None:
         """A module that an optimizer of its own trains is no concern of the job's."""
-        ids = {id(each) for each in parameters} if self._probes else set()
-        for module in list(self._probes):
+        ids = {id(each) for each in parameters} if self._fingerprints else set()
+        for module in list(self._fingerprints):
             if any(id(each) in ids for each in module.parameters()):
-                del self._probes[module]
+                del self._fingerprints[module]
 
     def before_step(self) -> str:
         """Returns a refusal, or nothing."""
@@ -55,13 +55,15 @@ class Followers:
         if self._seen != _patches.copied.count:
             self._seen = _patches.copied.count
             self._watched = weakref.WeakSet(self._unprotected(_patches.copied.modules))
-        self._probes.clear()
-        self._probes.update({each: [p.clone() for p in _probe(each)] for each in self._watched})
+        self._fingerprints.clear()
+        self._fingerprints.update(
+            {each: [p.clone() for p in _fingerprint(each)] for each in self._watched}
+        )
         return ""
 
     def after_step(self) -> str:
-        for module, before in self._probes.items():
-            if not all(map(_is_same, before, _probe(module))):
+        for module, before in self._fingerprints.items():
+            if not all(map(_is_same, before, _fingerprint(module))):
                 return (
                     f"a module, {type(module).__name__}, changes in a step and is not protected, "
                     "so a replacement's would start again. Give it to training.protect()"
@@ -77,11 +79,11 @@ class Followers:
         return [each for each in found if id(each) not in inner]
 
 
-def _probe(module: torch.nn.Module) -> list[torch.Tensor]:
+def _fingerprint(module: torch.nn.Module) -> list[torch.Tensor]:
     """A few values, since a write through `.data` shows in no version counter."""
     parameters = [local(each).detach() for each in module.parameters() if not each.is_meta]
     ends = (each for each in parameters[:1] + parameters[-1:] if each.numel() != 0)
-    return [each.as_strided((min(each.numel(), _PROBED_ELEMENTS),), (1,)) for each in ends]
+    return [each.as_strided((min(each.numel(), _FINGERPRINT_ELEMENTS),), (1,)) for each in ends]
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:

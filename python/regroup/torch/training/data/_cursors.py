@@ -19,8 +19,8 @@ from regroup import UsageError
 from regroup.torch._generators import seed_from
 from regroup.torch.training import _patches
 from regroup.torch.training._passes import Passes
-from regroup.torch.training._settings import announce
-from regroup.torch.training._step import LoopedList, Step
+from regroup.torch.training._settings import warn_of_overrides
+from regroup.torch.training._step import MicrobatchList, Step
 from regroup.torch.training.data._prefetch import Prefetcher, SeededIndices, draw_base_seed
 from regroup.torch.training.data._sampler import (
     ElasticSampler,
@@ -37,21 +37,20 @@ if TYPE_CHECKING:
 # starts late knows too. `settings` are those of the first launch. The rest depends on its kind.
 Cursor = dict[str, Any]
 
+# An epoch, and the number of batches that all slots together have drawn in it.
+Offset = tuple[int, int]
+
 
 class Data:
     def __init__(self, training: Training) -> None:
-        self._training = training
+        self._training, self._settings = training, training._settings
         self._cursors: list[Cursor] = []
         self.values = Values("training/data", lambda: self._cursors, self._put, is_optional=True)
-        self._home = (0, 1)
+        self.initial_rank_and_size = (0, 1)
         self._step: Step | None = None
         self._first_step: int | None = None  # That this process has attempted.
         self._drawn: dict[int, tuple[Any, Cursor, Cursor]] = {}  # In this attempt, by loader.
-        self._readers = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
-
-    def begin(self, home: tuple[int, int]) -> None:
-        """With the data-parallel rank and size that the script has built its loaders for."""
-        self._home = home
+        self._caches = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
 
     def _put(self, cursors: list[Cursor]) -> None:
         self._cursors, self._step = cursors, None
@@ -61,18 +60,27 @@ class Data:
         if step is not self._step:
             self._step, self._drawn = step, {}
             self._first_step = self._first_step or step.number
-        kind = _kind_of(loader)
+        if not (kind := _kind_of(loader)):
+            raise UsageError(
+                "step.batches() takes a DataLoader with a DistributedSampler, an ElasticSampler or "
+                "an IterableDataset, or a function of a rank and a number of ranks that gives a "
+                "stream"
+            )
         if id(loader) not in self._drawn:
             cursor = self._cursor_of(loader, kind, step)
             self._drawn[id(loader)] = loader, cursor, dict(cursor)
         _, cursor, start = self._drawn[id(loader)]
         indices = [[id - step._first for id in group] for group in groups]
         if kind == "stream":
-            return LoopedList(step._passes, self._from_stream(step, loader, cursor, start, indices))
+            return MicrobatchList(
+                step._passes, self._from_stream(step, loader, cursor, start, indices)
+            )
         if kind == "elastic":
-            return LoopedList(step._passes, list(self._from_elastic(step, loader, cursor, groups)))
+            return MicrobatchList(
+                step._passes, list(self._from_elastic(step, loader, cursor, groups))
+            )
         batches = self._from_slots(step, loader, cursor, start, indices)
-        return _Lazy(step._passes, batches, len(groups))
+        return _LazyBatches(step._passes, batches, len(groups))
 
     # Finding a loader's cursor.
 
@@ -87,7 +95,7 @@ class Data:
         if step.number == self._first_step:
             # A script that resumes may have been edited. Its loader then has no cursor, and a
             # cursor has no loader.
-            others = [(each, _kind_of(each, None)) for each in _patches.alive(DataLoader)]
+            others = [(each, _kind_of(each)) for each in _patches.alive(DataLoader)]
             known = [_settings_of(*pair) for pair in others if pair[1] and _key_of(*pair) == key]
             for cursor in (each for each in free if each["script"] not in known):
                 self._resume(cursor, script, kind)
@@ -104,14 +112,17 @@ class Data:
                 f"{script}. Resume with the same loader, or make this one between two runs, where "
                 "it begins at its own start"
             )
-        announce(self._training.job, kept, script)
+        warn_of_overrides(self._training.job, kept, script)
         cursor["script"] = script
 
-    def _reader(self, loader: Any, name: object, make: Any) -> Any:
-        readers = self._readers.setdefault(loader, {})
-        if name not in readers:
-            readers[name] = make()
-        return readers[name]
+    def _begins_run(self, step: Step) -> bool:
+        return step.number == self._training._previous_last_step + 1
+
+    def _cached(self, loader: Any, name: object, make: Any) -> Any:
+        cache = self._caches.setdefault(loader, {})
+        if name not in cache:
+            cache[name] = make()
+        return cache[name]
 
     @contextlib.contextmanager
     def _fetching(self) -> Iterator[None]:
@@ -127,8 +138,10 @@ class Data:
     def _from_elastic(
         self, step: Step, loader: DataLoader[Any], cursor: Cursor, groups: list[list[int]]
     ) -> Iterator[Any]:
-        settings, period, seed = cursor["settings"], step._total, self._training._settings.seed
-        sampler = self._reader(loader, repr(settings), lambda: loader.batch_sampler._with(settings))
+        settings, period, seed = cursor["settings"], step._total, self._settings.seed
+        sampler = self._cached(
+            loader, repr(settings), lambda: loader.batch_sampler._with_settings(settings)
+        )
 
         def schedule() -> Iterator[Any]:
             for offset in itertools.count(0, period):
@@ -137,7 +150,7 @@ class Data:
                     yield _seeded(samples, seed, group[0] + offset)
 
         following = [[id + period for id in group] for group in groups]
-        prefetcher = self._reader(loader, "prefetcher", Prefetcher)
+        prefetcher = self._cached(loader, "prefetcher", Prefetcher)
         return prefetcher.fetch(loader, schedule, len(groups), groups, following, self._fetching)
 
     def _from_slots(
@@ -148,16 +161,12 @@ class Data:
         start: Cursor,
         groups: list[list[int]],
     ) -> Iterator[Any]:
-        slots, total, seed = (
-            self._training._settings.slots,
-            step._total,
-            self._training._settings.seed,
-        )
+        slots, total, seed = self._settings.slots, step._total, self._settings.seed
         settings = cursor["settings"]
-        samplers = self._reader(
+        samplers = self._cached(
             loader, repr(settings), lambda: SlotSamplers(loader, settings, slots)
         )
-        prefetcher = self._reader(loader, "prefetcher", Prefetcher)
+        prefetcher = self._cached(loader, "prefetcher", Prefetcher)
         own_slot = _draw_of(groups[0][0] if groups else 0, total, slots) % slots
         is_batched = loader.batch_sampler is not None
         if not is_batched and any(len(group) > 1 for group in groups):
@@ -165,43 +174,42 @@ class Data:
                 "a loader with batch_size=None cannot join batches; use step.batches()"
             )
 
-        def advance(place: tuple[int, int], draws: int) -> tuple[int, int]:
-            """A place is an epoch, and the batches that all slots together have drawn in it."""
-            epoch, drawn = place[0], place[1] + draws
+        def advance(offset: Offset, draws: int) -> Offset:
+            epoch, drawn = offset[0], offset[1] + draws
             while drawn >= (length := samplers.length(epoch, own_slot) * slots):
                 epoch, drawn = epoch + 1, drawn - length
             return epoch, drawn
 
-        first = self._first_place(step, loader, cursor, start)
+        first = self._first_offset(step, loader, cursor, start)
         following = advance(first, total)
         if cursor.get("place") != following and (first[1] == 0 or following > (first[0] + 1, 0)):
             if first == cursor["began"] or not loader.persistent_workers:
                 draw_base_seed(loader.generator)
-            if step.number == self._training._previous_last_step + 1:
+            if self._begins_run(step):
                 prefetcher.stop()  # Its workers have the dataset as it was before this run.
         cursor["place"] = following
 
         def schedule() -> Iterator[Any]:
-            place = first
+            offset = first
             while True:
                 for group in groups:
-                    places = [advance(place, _draw_of(index, total, slots)) for index in group]
-                    parts = [samplers.batch(e, at % slots, at // slots) for e, at in places]
+                    offsets = [advance(offset, _draw_of(index, total, slots)) for index in group]
+                    parts = [samplers.batch(e, at % slots, at // slots) for e, at in offsets]
                     samples = [each for part in parts for each in part] if is_batched else None
-                    yield parts[0] if samples is None else _seeded(samples, seed, places[0])
-                place = advance(place, total)
+                    yield parts[0] if samples is None else _seeded(samples, seed, offsets[0])
+                offset = advance(offset, total)
 
         now, then = (first, groups), (following, groups)
         return prefetcher.fetch(loader, schedule, len(groups), now, then, self._fetching)
 
-    def _first_place(
+    def _first_offset(
         self, step: Step, loader: DataLoader[Any], cursor: Cursor, start: Cursor
-    ) -> tuple[int, int]:
+    ) -> Offset:
         """Epochs follow each other by themselves. The script's own `set_epoch` counts where a loop
         of its own would have begun again: at an epoch's end, or in a new run."""
         sampler: Any = distributed_sampler_of(loader)
         if "place" not in start:
-            sizes = (self._home[1], self._training._settings.slots)
+            sizes = (self.initial_rank_and_size[1], self._settings.slots)
             if sampler.num_replicas not in sizes and step.number == 1:
                 raise UsageError(
                     f"the DistributedSampler is for {sampler.num_replicas} ranks, but the job has "
@@ -209,9 +217,7 @@ class Data:
                 )
             cursor["began"], cursor["set_epoch"] = (sampler.epoch, 0), sampler.epoch
             return sampler.epoch, 0
-        is_new_loop = (
-            start["place"][1] == 0 or step.number == self._training._previous_last_step + 1
-        )
+        is_new_loop = start["place"][1] == 0 or self._begins_run(step)
         if is_new_loop and sampler.epoch > start["set_epoch"]:
             cursor["set_epoch"] = sampler.epoch
             return sampler.epoch, 0
@@ -222,8 +228,10 @@ class Data:
     ) -> list[Any]:
         if any(len(group) > 1 for group in groups) or step._passes.is_one_batch:
             raise UsageError("a stream's batches cannot be joined into one; use step.batches()")
-        training, slots, total = self._training, self._training._settings.slots, step._total
-        stream = self._reader(source, "stream", lambda: Stream(training, self._home, slots))
+        slots, total, ranks = self._settings.slots, step._total, self._training._data_ranks
+        stream = self._cached(
+            source, "stream", lambda: Stream(ranks, self.initial_rank_and_size, slots)
+        )
         first = start.get("drawn", 0)
 
         def draws_of(indices: list[int]) -> list[tuple[int, int]]:
@@ -236,7 +244,7 @@ class Data:
         return batches
 
 
-class _Lazy(Sequence[Any]):
+class _LazyBatches(Sequence[Any]):
     """Loads each batch when the loop comes to it, as a DataLoader does."""
 
     def __init__(self, passes: Passes, batches: Iterator[Any], count: int) -> None:
@@ -262,8 +270,8 @@ def _draw_of(index: int, total: int, slots: int) -> int:
     rank's microbatches lie together, so a job that is whole gives each rank its own slot's."""
     if total % slots != 0:
         return index
-    slot, turn = divmod(index, total // slots)
-    return turn * slots + slot
+    slot, number = divmod(index, total // slots)
+    return number * slots + slot
 
 
 def _seeded(samples: list[Any], *values: object) -> SeededIndices:
@@ -272,22 +280,14 @@ def _seeded(samples: list[Any], *values: object) -> SeededIndices:
     return indices
 
 
-def _kind_of(loader: Any, unknown: Any = UsageError) -> Any:
+def _kind_of(loader: Any) -> str:
     if not isinstance(loader, DataLoader):
-        if callable(loader):
-            return "stream"
-    elif isinstance(loader.dataset, IterableDataset):
+        return "stream" if callable(loader) else ""
+    if isinstance(loader.dataset, IterableDataset):
         return "stream"
-    elif isinstance(loader.batch_sampler, ElasticSampler):
+    if isinstance(loader.batch_sampler, ElasticSampler):
         return "elastic"
-    elif distributed_sampler_of(loader) is not None:
-        return "slots"
-    if unknown is None:
-        return None
-    raise UsageError(
-        "step.batches() takes a DataLoader with a DistributedSampler, an ElasticSampler or an "
-        "IterableDataset, or a function of a rank and a number of ranks that gives a stream"
-    )
+    return "" if distributed_sampler_of(loader) is None else "slots"
 
 
 def _key_of(loader: Any, kind: str) -> list[Any]:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from regroup import UsageError
+from regroup.torch._compat import drop_persistent_iterator
 from regroup.torch._generators import global_generators
 
 # Gives the indices of each batch from some step on, for ever, as if there will be no fault.
@@ -43,7 +44,8 @@ def copy_of(loader: DataLoader[Any]) -> DataLoader[Any]:
     if not getattr(loader, "in_order", True):
         raise UsageError("the loader must deliver its batches in order")
     other = object.__new__(type(loader))
-    vars(other).update(vars(loader), _iterator=None, generator=copy.deepcopy(loader.generator))
+    vars(other).update(vars(loader), generator=copy.deepcopy(loader.generator))
+    drop_persistent_iterator(other)
     return other
 
 
@@ -78,9 +80,8 @@ class Prefetcher:
             own = copy_of(loader)
             if hasattr(own, "state_dict"):
                 own.__class__ = DataLoader  # The schedule is all the state that there is.
-            vars(own)["sampler" if own.batch_sampler is None else "batch_sampler"] = _Sampler(
-                schedule
-            )
+            key = "sampler" if own.batch_sampler is None else "batch_sampler"
+            vars(own)[key] = _Sampler(schedule)
             # A loader draws its workers' seed here, which a run with no fault would not.
             with torch.random.fork_rng([]):
                 self._batches = iter(own)

@@ -55,7 +55,7 @@ class ElasticSampler:
     def _settings(self) -> dict[str, Any]:
         return {"batch_size": self.microbatch_size, "shuffle": self._shuffle, "seed": self._seed}
 
-    def _with(self, settings: dict[str, Any]) -> ElasticSampler:
+    def _with_settings(self, settings: dict[str, Any]) -> ElasticSampler:
         other = copy.copy(self)
         other.microbatch_size, other._order = settings["batch_size"], None
         other._shuffle, other._seed = settings["shuffle"], settings["seed"]
@@ -101,14 +101,16 @@ class SlotSamplers:
     def _batches(self, epoch: int, slot: int) -> list[Any]:
         if slot not in self._epochs.get(epoch, {}):
             self._epochs = {key: each for key, each in self._epochs.items() if key >= epoch - 1}
-            batches = self._epochs.setdefault(epoch, {})[slot] = list(self._for(epoch, slot))
+            batches = self._epochs.setdefault(epoch, {})[slot] = list(
+                self._sampler_for(epoch, slot)
+            )
             if not batches or self._lengths.setdefault(epoch, len(batches)) != len(batches):
                 raise UsageError(
                     "the loader must give every rank equally many batches, one or more"
                 )
         return self._epochs[epoch][slot]
 
-    def _for(self, epoch: int, slot: int) -> Any:
+    def _sampler_for(self, epoch: int, slot: int) -> Any:
         sampler: Any = copy.copy(self._sampler)
         drops = self._settings["sampler's drop_last"]
         if (sampler.num_replicas, sampler.drop_last) != (self._slots, drops):

@@ -12,7 +12,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -20,16 +20,15 @@ from torch.utils.data import DataLoader
 from regroup import UsageError
 from regroup.torch import _codec
 from regroup.torch._generators import global_generator, global_generators, seed_from
+from regroup.torch.backend import _session
+from regroup.torch.training._data_ranks import DataRanks
 from regroup.torch.training.data._prefetch import copy_of, draw_base_seed
-
-if TYPE_CHECKING:
-    from regroup.torch.training._training import Training
 
 # Where datasets keep the rank and the number of ranks that they were made for. A wrong guess does
 # no harm, since a stream that is read for another rank is checked against that rank's own.
 _RANK_NAMES = ("rank", "global_rank", "dp_rank", "shard", "shard_id", "shard_index")
 _SIZE_NAMES = ("world_size", "world", "num_replicas", "dp_world_size", "num_shards", "shards")
-_HOLDERS = ("dataset", "data", "distributed")
+_NESTED_NAMES = ("dataset", "data", "distributed")
 
 _NOT_PORTABLE = (
     "this rank cannot read the stream of rank {slot} as that rank has, which it needs after a "
@@ -43,8 +42,8 @@ class Stream:
     """Its cursor has, for each slot: `seeds` for its generators, the digest of its `first` batch,
     and `states`."""
 
-    def __init__(self, training: Training, home: tuple[int, int], slots: int) -> None:
-        self._training, self._home, self._slots = training, home, slots
+    def __init__(self, ranks: DataRanks, initial: tuple[int, int], slots: int) -> None:
+        self._job, self._ranks, self._initial, self._slots = _session.job(), ranks, initial, slots
         self._readers: dict[int, _Reader] = {}
         self._verified: set[int] = set()
 
@@ -68,7 +67,9 @@ class Stream:
             reader.forget_before(min(number for own, number in draws if own == slot))
         if cursor["is_stateful"]:
             states = list(cursor["states"])
-            for slot, state in self._share({s: each.state() for s, each in self._readers.items()}):
+            for slot, state in self._all_gather(
+                {s: each.state() for s, each in self._readers.items()}
+            ):
                 if states[slot] is None or state["count"] > states[slot]["count"]:
                     states[slot] = state
             cursor["states"] = states
@@ -78,21 +79,21 @@ class Stream:
         self, source: Any, cursor: dict[str, Any], start: dict[str, Any], slot: int, number: int
     ) -> Any:
         reader = self._readers.get(slot)
-        if reader is None or not reader.can_give(number):
+        if reader is None or not reader.can_read(number):
             if slot not in self._verified:
                 self._verify(source, cursor, slot)
-            reader = self._readers[slot] = self._reader(source, cursor["seeds"][slot], slot)
+            reader = self._readers[slot] = self._new_reader(source, cursor["seeds"][slot], slot)
             if state := start.get("states", {slot: None})[slot]:
                 reader.load(state)
         if number - reader.count < self._slots:
-            return reader.give(number)
-        job = self._training.job
-        with job.long_phase("reading a stream up to its place", 10 * job.options.op_timeout):
-            return reader.give(number)
+            return reader.read(number)
+        limit = 10 * self._job.options.op_timeout
+        with self._job.long_phase("reading a stream up to its place", limit):
+            return reader.read(number)
 
     def _open(self, source: Any, cursor: dict[str, Any]) -> None:
         """Learns each slot's first batch, and tries at once what a fault would need later."""
-        rank, ranks = self._training._data_rank()
+        rank, ranks = self._ranks.rank_and_size()
         found = {}
         for slot in range(rank, self._slots, ranks):
             # Streams whose ranks seed alike may rely on that, as to shuffle before they split.
@@ -100,33 +101,33 @@ class Stream:
                 name: each.digest() for name, each in global_generators(on_host=True).items()
             }
             seeds = {name: seed_from(each, slot // ranks) for name, each in digests.items()}
-            reader = self._reader(source, seeds, slot)
-            found[slot] = seeds, _digest(reader.give(0)), reader.has_state()
-        known = dict(self._share(found))
+            reader = self._new_reader(source, seeds, slot)
+            found[slot] = seeds, _digest(reader.read(0)), reader.has_state()
+        known = dict(self._all_gather(found))
         cursor["seeds"], cursor["first"], stateful = map(list, zip(*map(known.get, sorted(known))))
         cursor["is_stateful"], cursor["states"] = stateful[0], [None] * self._slots
         self._verified = set()
-        may_resize = len(self._training._possible_data_ranks()) > 1
+        may_resize = len(self._ranks.possible_sizes()) > 1
         self._verify(source, cursor, (rank + may_resize) % self._slots)
 
     def _verify(self, source: Any, cursor: dict[str, Any], slot: int) -> None:
-        first = self._reader(source, cursor["seeds"][slot], slot).give(0)
+        first = self._new_reader(source, cursor["seeds"][slot], slot).read(0)
         if _digest(first) != cursor["first"][slot]:
             raise UsageError(_NOT_PORTABLE.format(slot=slot))
         self._verified.add(slot)
 
-    def _share(self, values: dict[int, Any]) -> list[tuple[int, Any]]:
+    def _all_gather(self, values: dict[int, Any]) -> list[tuple[int, Any]]:
         """Ranks that hold parts of one model read the same slots, so any one's values will do."""
-        everyone = self._training.job.world().all_gather_bytes(_codec.encode(values))
+        everyone = self._job.world().all_gather_bytes(_codec.encode(values))
         return [pair for each in everyone for pair in _codec.decode(each).items()]
 
-    def _reader(self, source: Any, seeds: dict[str, int], slot: int) -> _Reader:
-        is_world = self._training._data_rank()[1] == self._training.job.world_size
-        stand_in = (slot, self._slots) if is_world else None
-        reader = _Reader(self._training, seeds, stand_in)
-        with reader.own_surroundings():
+    def _new_reader(self, source: Any, seeds: dict[str, int], slot: int) -> _Reader:
+        is_world = self._ranks.rank_and_size()[1] == self._job.world_size
+        rank_override = (slot, self._slots) if is_world else None
+        reader = _Reader(seeds, rank_override)
+        with reader.isolated():
             if isinstance(source, DataLoader):
-                reader.open(_loader_for(source, self._home, (slot, self._slots)))
+                reader.open(_loader_for(source, self._initial, (slot, self._slots)))
             else:
                 reader.open(source(slot, self._slots))
         return reader
@@ -135,10 +136,8 @@ class Stream:
 class _Reader:
     """One slot's batches, epoch after epoch."""
 
-    def __init__(
-        self, training: Training, seeds: dict[str, int], stand_in: tuple[int, int] | None
-    ) -> None:
-        self._session, self._stand_in, self._seeds = training._session, stand_in, seeds
+    def __init__(self, seeds: dict[str, int], rank_override: tuple[int, int] | None) -> None:
+        self._session, self._rank_override, self._seeds = _session.current(), rank_override, seeds
         self._generators: dict[str, Any] = {}
         self._batches: Iterator[Any] | None = None
         self._epoch = 0
@@ -157,13 +156,13 @@ class _Reader:
             return False
         return not isinstance(self._iterable, DataLoader) or _has_dataset_state(self.state()["own"])
 
-    def can_give(self, number: int) -> bool:
+    def can_read(self, number: int) -> bool:
         return number >= self.count or number in self._recent
 
-    def give(self, number: int) -> Any:
+    def read(self, number: int) -> Any:
         if number in self._recent:
             return copy.deepcopy(self._recent[number])
-        with self.own_surroundings():
+        with self.isolated():
             while self.count <= number:
                 batch = self._next()
         self._recent[number] = copy.deepcopy(batch)
@@ -180,13 +179,13 @@ class _Reader:
         self._recent = {key: each for key, each in self._recent.items() if key >= number}
 
     def state(self) -> dict[str, Any]:
-        with self.own_surroundings():
+        with self.isolated():
             own = self._iterable.state_dict()
         return {"count": self.count, "epoch": self._epoch, "own": own, "random": self._generators}
 
     def load(self, state: dict[str, Any]) -> None:
         self.count, self._epoch = state["count"], state["epoch"]
-        with self.own_surroundings():
+        with self.isolated():
             self._iterable.load_state_dict(copy.deepcopy(state["own"]))
             self._begin_epoch()
         self._generators = state["random"]
@@ -212,21 +211,21 @@ class _Reader:
         raise UsageError(f"the stream has ended after {self.count} batches, and cannot begin again")
 
     @contextlib.contextmanager
-    def own_surroundings(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """The slot's rank, and generators that nothing else draws from. Workers that a loader forks
         meanwhile keep both."""
         generators = {name: global_generator(name) for name in self._seeds}
         before = {name: each.get() for name, each in generators.items()}
         for name, each in generators.items():
             each.put(self._generators[name]) if self._generators else each.seed(self._seeds[name])
-        claimed = dict(zip(("RANK", "WORLD_SIZE"), map(str, self._stand_in or ())))
+        claimed = dict(zip(("RANK", "WORLD_SIZE"), map(str, self._rank_override or ())))
         variables = {name: os.environ[name] for name in claimed if name in os.environ}
         os.environ.update({name: claimed[name] for name in variables})
-        self._session.stand_in = self._stand_in
+        self._session.rank_override = self._rank_override
         try:
             yield
         finally:
-            self._session.stand_in = None
+            self._session.rank_override = None
             os.environ.update(variables)
             self._generators = {name: each.get() for name, each in generators.items()}
             for name, each in generators.items():
@@ -239,7 +238,7 @@ def _has_dataset_state(state: Mapping[str, Any]) -> bool:
     return any(_has_dataset_state(each) for each in state.values() if isinstance(each, Mapping))
 
 
-def _loader_for(loader: DataLoader[Any], home: tuple[int, int], wanted: tuple[int, int]) -> Any:
+def _loader_for(loader: DataLoader[Any], initial: tuple[int, int], wanted: tuple[int, int]) -> Any:
     own, dataset = copy_of(loader), loader.dataset
     # The data itself is only read, and may be most of the process's memory.
     held = getattr(dataset, "__dict__", {}).values()
@@ -248,7 +247,7 @@ def _loader_for(loader: DataLoader[Any], home: tuple[int, int], wanted: tuple[in
         vars(own)["dataset"] = copy.deepcopy(dataset, shared)
     except (TypeError, RuntimeError) as error:
         raise UsageError(f"{_NOT_PORTABLE.format(slot=wanted[0])} ({error})") from error
-    _renumber(own.dataset, home, wanted)
+    _renumber(own.dataset, initial, wanted)
     return own
 
 
@@ -256,13 +255,13 @@ def _is_long(value: object) -> bool:
     return isinstance(value, list | tuple | dict) and len(value) > 100_000
 
 
-def _renumber(holder: object, home: tuple[int, int], wanted: tuple[int, int]) -> None:
-    attributes = getattr(holder, "__dict__", {})
+def _renumber(owner: object, initial: tuple[int, int], wanted: tuple[int, int]) -> None:
+    attributes = getattr(owner, "__dict__", {})
     for key, value in attributes.items():
         name = key.lstrip("_")
-        if name in _HOLDERS:
-            _renumber(value, home, wanted)
-        for names, old, new in zip((_RANK_NAMES, _SIZE_NAMES), home, wanted):
+        if name in _NESTED_NAMES:
+            _renumber(value, initial, wanted)
+        for names, old, new in zip((_RANK_NAMES, _SIZE_NAMES), initial, wanted):
             if name in names and type(value) is int and value == old:
                 attributes[key] = new
 

@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 
 import regroup
 from regroup import UsageError
-from regroup.torch._tensors import is_distributed, is_expert
+from regroup.torch._compat import is_distributed
 from regroup.torch.backend import _session
-from regroup.torch.frameworks._megatron_buffers import TrainerBuffers
+from regroup.torch.frameworks._megatron import TrainerBuffers
+from regroup.torch.training._adapter import is_expert
 from regroup.torch.training._gradients import CARRIED_GRADIENTS
 from regroup.torch.training.optimizer._exact_sum import exact_sums
 from regroup.torch.training.optimizer._shards import GRANULE, Rule, Shards

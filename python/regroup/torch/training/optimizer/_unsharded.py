@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 import regroup
 from regroup import UsageError
-from regroup.torch._tensors import buffer, is_expert
+from regroup.torch._tensors import buffer
+from regroup.torch.training._adapter import is_expert
 from regroup.torch.training.optimizer._shards import GRANULE, Rule, counted, take_in_writes
 from regroup.torch.training.state._optimizer_state import parameters_of
 

@@ -6,11 +6,11 @@ import operator
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 import regroup
 from regroup import Protection
-from regroup.torch._tensors import local
+from regroup.torch._compat import buffer_table, copy_each, local, non_persistent_buffers, version
+from regroup.torch.training._adapter import ADAPTERS
 from regroup.torch.training.state._parts import Arena, Part, matches
 
 # A buffer that is not persistent is a constant or a cache as a rule. It is protected only once it
@@ -27,13 +27,13 @@ class Buffers(Part):
 
     def __init__(self, name: str, model: torch.nn.Module) -> None:
         self._name = name
-        self.places = [
+        self.entries = [
             (module, key)
             for module in model.modules()
-            for key, value in module._buffers.items()
-            if value is not None and key not in module._non_persistent_buffers_set
+            for key, value in buffer_table(module).items()
+            if value is not None and key not in non_persistent_buffers(module)
         ]
-        tensors = [local(module._buffers[key]) for module, key in self.places]
+        tensors = [local(buffer_table(module)[key]) for module, key in self.entries]
         self._arena, self._scratch = Arena(tensors), Arena(tensors)
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
@@ -41,38 +41,40 @@ class Buffers(Part):
         return self._arena.declare(job, group, self._name, Protection.inherited)
 
     def fits(self, index: int) -> bool:
-        module, key = self.places[index]
-        tensor = module._buffers.get(key)
-        return tensor is not None and matches(local(tensor), self._arena.slots[index])
+        module, key = self.entries[index]
+        tensor = buffer_table(module).get(key)
+        return tensor is not None and matches(local(tensor), self._arena.views[index])
 
     def store(self) -> None:
         self._copy_to(self._arena)
 
     def load(self) -> None:
-        self.apply(dict(enumerate(self._arena.slots)))
+        self.apply(dict(enumerate(self._arena.views)))
 
     def changes(self) -> dict[int, torch.Tensor]:
         """The buffers that differ from what was last stored, by their index."""
         self._copy_to(self._scratch)
         if all(map(_same_bits, self._scratch.blocks.values(), self._arena.blocks.values())):
             return {}
-        pairs = enumerate(zip(self._scratch.slots, self._arena.slots))
+        pairs = enumerate(zip(self._scratch.views, self._arena.views))
         return {index: now for index, (now, stored) in pairs if not _same_bits(now, stored)}
 
     def apply(self, values: dict[int, torch.Tensor]) -> None:
         for index, value in values.items():
-            module, key = self.places[index]
+            module, key = self.entries[index]
             if not self.fits(index):
-                module._buffers[key] = torch.empty_like(self._arena.slots[index])
-            local(module._buffers[key]).data.copy_(value)
+                buffer_table(module)[key] = torch.empty_like(self._arena.views[index])
+            local(buffer_table(module)[key]).data.copy_(value)
 
     def _copy_to(self, arena: Arena) -> None:
         sources = [
-            local(module._buffers[key]).detach() if self.fits(index) else self._arena.slots[index]
-            for index, (module, key) in enumerate(self.places)
+            local(buffer_table(module)[key]).detach()
+            if self.fits(index)
+            else self._arena.views[index]
+            for index, (module, key) in enumerate(self.entries)
         ]
         if sources:
-            torch._foreach_copy_(arena.slots, sources)
+            copy_each(arena.views, sources)
 
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -86,8 +88,8 @@ class ModuleState:
     def __init__(self, model: torch.nn.Module, buffers: Buffers | None) -> None:
         self.modules = list(model.modules())
         self._buffers = buffers
-        places = [] if buffers is None else buffers.places
-        self._in_arena = {(id(module), key): index for index, (module, key) in enumerate(places)}
+        entries = [] if buffers is None else buffers.entries
+        self._in_arena = {(id(module), key): index for index, (module, key) in enumerate(entries)}
         self._with_extra_state = [
             number
             for number, module in enumerate(self.modules)
@@ -96,23 +98,23 @@ class ModuleState:
         self._caches = {
             (number, key): _Cache(value)
             for number, module in enumerate(self.modules)
-            for key, value in module._buffers.items()
-            if value is not None and key in module._non_persistent_buffers_set
+            for key, value in buffer_table(module).items()
+            if value is not None and key in non_persistent_buffers(module)
         }
         self._unset = [
             (module, key)
             for module in self.modules
-            for key, value in module._buffers.items()
-            if value is None and key not in module._non_persistent_buffers_set
+            for key, value in buffer_table(module).items()
+            if value is None and key not in non_persistent_buffers(module)
         ]
 
     def get(self) -> dict[str, Any]:
         buffers = [
-            [number, key, value, key not in module._non_persistent_buffers_set]
+            [number, key, value, key not in non_persistent_buffers(module)]
             for number, module in enumerate(self.modules)
-            if module._buffers
-            for key, value in module._buffers.items()
-            if self._is_mine(number, key, value)
+            if buffer_table(module)
+            for key, value in buffer_table(module).items()
+            if self._covers(number, key, value)
         ]
         extra = {
             number: self.modules[number].get_extra_state() for number in self._with_extra_state
@@ -121,15 +123,17 @@ class ModuleState:
 
     def put(self, state: dict[str, Any]) -> None:
         for (number, key), cache in self._caches.items():
-            self.modules[number]._buffers[key] = cache.reset(self.modules[number]._buffers.get(key))
+            buffer_table(self.modules[number])[key] = cache.reset(
+                buffer_table(self.modules[number]).get(key)
+            )
         for module, key in self._unset:
-            module._buffers[key] = None
+            buffer_table(module)[key] = None
         for number, key, value, is_persistent in state["buffers"]:
             module = self.modules[number]
-            own = module._buffers.get(key)
+            own = buffer_table(module).get(key)
             if own is not None and value is not None and matches(own, value):
-                module._buffers[key] = own.clone() if own.is_inference() else own
-                module._buffers[key].detach().copy_(value)
+                buffer_table(module)[key] = own.clone() if own.is_inference() else own
+                buffer_table(module)[key].detach().copy_(value)
             else:
                 module.register_buffer(key, value, is_persistent)
         for number, extra in state["extra"].items():
@@ -142,11 +146,11 @@ class ModuleState:
         for module, is_training in zip(self.modules, modes):
             vars(module)["training"] = bool(is_training)
 
-    def _is_mine(self, number: int, key: str, value: torch.Tensor | None) -> bool:
+    def _covers(self, number: int, key: str, value: torch.Tensor | None) -> bool:
         index = self._in_arena.get((id(self.modules[number]), key))
         if self._buffers is not None and index is not None:
             return not self._buffers.fits(index)
-        if key not in self.modules[number]._non_persistent_buffers_set:
+        if key not in non_persistent_buffers(self.modules[number]):
             return value is not None
         cache = self._caches.get((number, key))
         return cache is not None and cache.has_changed(value)
@@ -160,7 +164,7 @@ class Attributes:
         found = [
             (module, key, value)
             for module in modules
-            if not isinstance(module, DistributedDataParallel)
+            if not any(adapter.owns_attributes(module) for adapter in ADAPTERS)
             for key, value in (_class_attributes(type(module)) | vars(module)).items()
             if type(value) in _PLAIN and not key.startswith("_") and key != "training"
         ]
@@ -198,25 +202,25 @@ def _class_attributes(kind: type) -> dict[str, Any]:
 def _has_cache(module: torch.nn.Module) -> bool:
     """Its attributes may then describe that, as a rotary embedding's length does."""
     has_tensors = any(isinstance(each, torch.Tensor) for each in vars(module).values())
-    return has_tensors or bool(module._non_persistent_buffers_set)
+    return has_tensors or bool(non_persistent_buffers(module))
 
 
 class _Cache:
     """A buffer as the script first made it."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._version = tensor, tensor._version
+        self._tensor, self._version = tensor, version(tensor)
         is_small = local(tensor).nbytes <= _MAX_COPIED_BYTES
         self._values = tensor.detach().clone() if is_small else None
 
     def has_changed(self, now: torch.Tensor | None) -> bool:
         if now is self._tensor:
-            return bool(now is not None and now._version != self._version)
+            return bool(now is not None and version(now) != self._version)
         return now is not None and matches(now, self._tensor)
 
     def reset(self, now: torch.Tensor | None) -> torch.Tensor | None:
         if not self.has_changed(now):
             return now
         if self._values is not None:
-            self._version = self._tensor.detach().copy_(self._values)._version
+            self._version = version(self._tensor.detach().copy_(self._values))
         return self._tensor

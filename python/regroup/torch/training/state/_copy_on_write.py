@@ -13,33 +13,36 @@ from typing import Any
 
 import torch
 
+from regroup.torch import _compat
+from regroup.torch._compat import storage_id
 
-class _Shared:
+
+class _Snapshot:
     """One storage. `original` has its values from before the section."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.whole = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        self.is_lazy = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+        self.is_lazy = _compat.HAS_COPY_ON_WRITE
         self.share()
 
     def share(self) -> None:
         try:
-            self.original = torch._lazy_clone(self.whole) if self.is_lazy else self.whole.clone()
+            self.original = _compat.lazy_clone(self.whole) if self.is_lazy else self.whole.clone()
         except RuntimeError:  # The memory is not PyTorch's own, as that of a mapped file.
             self.is_lazy, self.original = False, self.whole.clone()
 
     def has_moved(self) -> bool:
-        return self.is_lazy and not torch._C._is_cow_tensor(self.whole)
+        return self.is_lazy and not _compat.is_copy_on_write(self.whole)
 
     def unshare(self) -> None:
         """For one that has not moved. With the clone gone, it takes its memory back as it is."""
         self.original = None
         self.whole.data_ptr()
 
-    def withdraw(self) -> torch.Tensor | None:
+    def restore(self) -> torch.Tensor | None:
         """Puts the storage back as it was. Returns its new values, if it may have any."""
         if self.has_moved():
-            self.whole.untyped_storage()._swap_data_ptr_(self.original.untyped_storage())
+            _compat.swap_memory(self.whole, self.original)
             self.whole.data_ptr()
             return self.original
         if self.is_lazy:
@@ -54,7 +57,7 @@ class _Shared:
     def pin(self) -> None:
         """Keeps the storage in its first memory, and the original values in a real copy."""
         if self.is_lazy:
-            written = self.withdraw()
+            written = self.restore()
             self.is_lazy = False
             self.share()
             if written is not None:
@@ -63,16 +66,16 @@ class _Shared:
 
 class SectionWrites:
     def __init__(self) -> None:
-        self._shared: dict[int, _Shared] = {}
+        self._snapshots: dict[int, _Snapshot] = {}
         self._pending: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @contextlib.contextmanager
-    def diverted(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    def deferring(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
         """Afterwards the tensors are as they were, until `apply`."""
         self._pending = []
         for tensor in tensors:
-            if (key := _key(tensor)) not in self._shared and tensor.numel() != 0:
-                self._shared[key] = _Shared(tensor)
+            if (key := storage_id(tensor)) not in self._snapshots and tensor.numel() != 0:
+                self._snapshots[key] = _Snapshot(tensor)
         numpy = torch.Tensor.numpy
 
         def pinned_numpy(tensor: torch.Tensor, **keywords: Any) -> Any:
@@ -80,9 +83,9 @@ class SectionWrites:
             if (
                 type(tensor) is torch.Tensor
                 and not tensor.is_sparse
-                and _key(tensor) in self._shared
+                and storage_id(tensor) in self._snapshots
             ):
-                self._shared[_key(tensor)].pin()
+                self._snapshots[storage_id(tensor)].pin()
             return numpy(tensor, **keywords)
 
         torch.Tensor.numpy = pinned_numpy
@@ -90,32 +93,28 @@ class SectionWrites:
             yield
         finally:
             torch.Tensor.numpy = numpy
-            shared, self._shared = self._shared.values(), {}
-            pairs = [(each.whole, each.withdraw()) for each in shared]
-        self._pending = [(home, written) for home, written in pairs if written is not None]
+            snapshots, self._snapshots = self._snapshots.values(), {}
+            pairs = [(each.whole, each.restore()) for each in snapshots]
+        self._pending = [(storage, written) for storage, written in pairs if written is not None]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """For `torch.save`, which asks for write access that it does not use."""
-        idle = [each for each in self._shared.values() if each.is_lazy and not each.has_moved()]
+        idle = [each for each in self._snapshots.values() if each.is_lazy and not each.has_moved()]
         for each in idle:
             each.unshare()
-        shared, self._shared = self._shared, {}
+        snapshots, self._snapshots = self._snapshots, {}
         try:
             yield
         finally:
-            self._shared = shared
+            self._snapshots = snapshots
             for each in idle:
                 each.share()
 
     def apply(self) -> None:
         pending, self._pending = self._pending, []
-        for home, written in pending:
-            home.copy_(written)
+        for storage, written in pending:
+            storage.copy_(written)
 
     def discard(self) -> None:
         self._pending = []
-
-
-def _key(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

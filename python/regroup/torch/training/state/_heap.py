@@ -9,8 +9,9 @@ import torch
 
 import regroup
 from regroup import Protection, UsageError
-from regroup.torch._tensors import buffer, local
-from regroup.torch.training.state._parts import ALIGNMENT, Form, Part, Values
+from regroup.torch._compat import local
+from regroup.torch._tensors import buffer
+from regroup.torch.training.state._parts import ALIGNMENT, Part, TensorMeta, Values
 
 Key = tuple[Any, ...]
 
@@ -30,7 +31,7 @@ class Heap(Part):
         self._states: dict[str, regroup.ResizableState] = {}
         self._table: list[list[Any]] = []
         self._values = Values(name, lambda: self._table, self._lay_out, is_optional=True)
-        self.slots: dict[Key, torch.Tensor] = {}
+        self.views: dict[Key, torch.Tensor] = {}
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         for device, block in sorted(self._blocks.items()):
@@ -46,8 +47,8 @@ class Heap(Part):
     def memory(self) -> list[torch.Tensor]:
         return list(self._blocks.values())
 
-    def take(self, tensors: dict[Key, torch.Tensor]) -> None:
-        """Makes `slots` hold these tensors' values, and no others. Call it in an update."""
+    def assign(self, tensors: dict[Key, torch.Tensor]) -> None:
+        """Makes `views` hold these tensors' values, and no others. Call it in an update."""
         table = [_describe(key, tensors[key]) for key in sorted(tensors, key=repr)]
         if table != self._table:
             sizes = dict.fromkeys(self._blocks, 0)
@@ -60,8 +61,8 @@ class Heap(Part):
             self._lay_out(table)
             self._values.store()
         for key, tensor in tensors.items():
-            if local(tensor).data_ptr() != self.slots[key].data_ptr():
-                self.slots[key].copy_(local(tensor).detach())
+            if local(tensor).data_ptr() != self.views[key].data_ptr():
+                self.views[key].copy_(local(tensor).detach())
 
     def load(self) -> None:
         self._values.load()
@@ -71,19 +72,19 @@ class Heap(Part):
         return buffer(self._blocks[device])
 
     def _lay_out(self, table: list[list[Any]]) -> None:
-        self._table, self.slots = table, {}
+        self._table, self.views = table, {}
         offsets = dict.fromkeys(self._blocks, 0)
         for key, device, name, shape, strides in table:
             dtype, begin = getattr(torch, name), offsets[device]
             offsets[device] += _padded_bytes(dtype, shape)
             values = self._blocks[device][begin : offsets[device]].view(dtype)
-            self.slots[key] = values.as_strided(shape, strides).data
+            self.views[key] = values.as_strided(shape, strides).data
 
 
 def _describe(key: Key, tensor: torch.Tensor) -> list[Any]:
-    form = Form(tensor)
-    dtype = str(form.dtype).removeprefix("torch.")
-    return [key, form.kind[0].type, dtype, list(form.shape), list(form.strides)]
+    meta = TensorMeta(tensor)
+    dtype = str(meta.dtype).removeprefix("torch.")
+    return [key, meta.kind[0].type, dtype, list(meta.shape), list(meta.strides)]
 
 
 def _padded_bytes(dtype: torch.dtype, shape: list[int]) -> int:

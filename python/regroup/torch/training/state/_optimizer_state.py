@@ -1,14 +1,14 @@
 """Protects the state of a `torch.optim` optimizer, which usually does not exist yet.
 
-A trial step on scratch parameters shows which tensors the optimizer will make, and each gets a slot
+A trial step on scratch parameters shows which tensors the optimizer will make, and each gets a view
 of protected memory. The real optimizer still makes them itself, so that their first values are its
-own. After every update, a tensor that is new, or that it has rebound, is moved into its slot.
+own. After every update, a tensor that is new, or that it has rebound, is moved into its view.
 What the trial cannot show, such as the state of a layer that is frozen now, goes to the heap.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,15 +16,15 @@ from torch.optim import Optimizer
 
 import regroup
 from regroup import Protection, UsageError
-from regroup.torch._tensors import is_distributed, local
+from regroup.torch._compat import drop_step_hooks, dtensor_spec, is_distributed, local, wrap_dtensor
 from regroup.torch.training.state._heap import Heap, Key
-from regroup.torch.training.state._parts import Arena, Form, Part, Values, matches
+from regroup.torch.training.state._parts import Arena, Part, TensorMeta, Values, matches
 
-_MEMBERS = ("params", "param_names")
+_PARAMETER_KEYS = ("params", "param_names")
 
 
 class Parameters:
-    """Every protected parameter, numbered alike on all members, as they run the same script."""
+    """Every protected parameter, numbered alike on all saved_group, as they run the same script."""
 
     def __init__(self) -> None:
         self.all: list[torch.Tensor] = []
@@ -55,14 +55,14 @@ class Parameters:
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Each group's hyperparameters, which schedulers change."""
     return [
-        {key: value for key, value in group.items() if key not in _MEMBERS}
+        {key: value for key, value in group.items() if key not in _PARAMETER_KEYS}
         for group in optimizer.param_groups
     ]
 
 
 def put_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
     for group, values in zip(optimizer.param_groups, settings, strict=True):
-        for key in [key for key in group if key not in values and key not in _MEMBERS]:
+        for key in [key for key in group if key not in values and key not in _PARAMETER_KEYS]:
             del group[key]
         for key, value in values.items():
             if isinstance(group.get(key), torch.Tensor) and isinstance(value, torch.Tensor):
@@ -75,60 +75,52 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _forms(state: dict[Any, Any]) -> dict[Any, Form]:
-    return {key: Form(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
+def _metas(state: dict[Any, Any]) -> dict[Any, TensorMeta]:
+    return {
+        key: TensorMeta(value) for key, value in state.items() if isinstance(value, torch.Tensor)
+    }
 
 
 def _try_step(
     optimizer: Optimizer, group: dict[str, Any], parameter: torch.Tensor
-) -> dict[Any, Form]:
+) -> dict[Any, TensorMeta]:
     scratch = torch.ones_like(parameter).requires_grad_()
     scratch.grad = torch.ones_like(parameter)
     if isinstance(optimizer, torch.optim.SparseAdam):
         scratch.grad = scratch.grad.to_sparse(1)
-    shadow = object.__new__(type(optimizer))
-    vars(shadow).update(vars(optimizer))
-    vars(shadow).pop("step", None)  # A scheduler's wrapper, which is bound to the real one.
-    shadow.param_groups = [{**group, "params": [scratch]}]
-    shadow.state = defaultdict(dict)
-    shadow._is_trial = True
-    shadow._optimizer_step_pre_hooks = shadow._optimizer_step_post_hooks = OrderedDict()
+    trial = object.__new__(type(optimizer))
+    vars(trial).update(vars(optimizer))
+    vars(trial).pop("step", None)  # A scheduler's wrapper, which is bound to the real one.
+    trial.param_groups = [{**group, "params": [scratch]}]
+    trial.state = defaultdict(dict)
+    trial._regroup_trial = True
+    drop_step_hooks(trial)
     try:
         with torch.random.fork_rng([scratch.device] if scratch.is_cuda else []):
-            shadow.step()
+            trial.step()
     except Exception as error:
         raise UsageError(
             f"cannot protect {type(optimizer).__name__}: step() must work with no closure and "
             f"without communicating, but a trial raised {error!r}"
         ) from error
-    return _forms(shadow.state[scratch])
+    return _metas(trial.state[scratch])
 
 
-def _foresee(optimizer: Optimizer) -> list[dict[Any, Form]]:
+def _probe_state(optimizer: Optimizer) -> list[dict[Any, TensorMeta]]:
     """The tensors that each parameter's state will have."""
-    foreseen = []
+    probed = []
     for group in optimizer.param_groups:
-        tried: dict[object, dict[Any, Form]] = {}
+        tried: dict[object, dict[Any, TensorMeta]] = {}
         for parameter in group["params"]:
             if optimizer.state.get(parameter) or not parameter.requires_grad:
-                foreseen.append(_forms(optimizer.state.get(parameter, {})))
+                probed.append(_metas(optimizer.state.get(parameter, {})))
                 continue
-            form = Form(parameter)
-            alike = (form.shape, form.strides, form.kind, form.spec)
+            meta = TensorMeta(parameter)
+            alike = (meta.shape, meta.strides, meta.kind, meta.spec)
             if alike not in tried:
                 tried[alike] = _try_step(optimizer, group, parameter)
-            foreseen.append(tried[alike])
-    return foreseen
-
-
-def _as_distributed(slot: torch.Tensor, spec: Any) -> torch.Tensor:
-    if spec is None:
-        return slot.detach()
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(
-        slot, spec.mesh, spec.placements, run_check=False, shape=spec.shape, stride=spec.stride
-    )
+            probed.append(tried[alike])
+    return probed
 
 
 class OptimizerState(Part):
@@ -145,23 +137,23 @@ class OptimizerState(Part):
         heap: Heap,
         *,
         capacity: int = 0,
-        foresees: bool = True,
+        probes_state: bool = True,
     ) -> None:
         self._name, self._optimizer, self._known, self.heap = name, optimizer, parameters, heap
         self._first = parameters_of(optimizer)
         self._indices = {id(each): index for index, each in enumerate(self._first)}
         self._first_groups = self._groups()
-        self.is_late = not foresees
-        foreseen = _foresee(optimizer) if foresees else []
-        places = [(i, key, form) for i, forms in enumerate(foreseen) for key, form in forms.items()]
-        self._arena = Arena(form for _, _, form in places)
-        self._slots = {
-            (index, key): (number, _as_distributed(slot, form.spec))
-            for number, ((index, key, form), slot) in enumerate(zip(places, self._arena.slots))
+        self.is_late = not probes_state
+        probed = _probe_state(optimizer) if probes_state else []
+        entries = [(i, key, meta) for i, metas in enumerate(probed) for key, meta in metas.items()]
+        self._arena = Arena(meta for _, _, meta in entries)
+        self._views = {
+            (index, key): (number, wrap_dtensor(view, meta.spec))
+            for number, ((index, key, meta), view) in enumerate(zip(entries, self._arena.views))
         }
         self._in_heap: list[tuple[int, Any, bool]] = []  # With whether it is a DTensor.
         self._filled, self._others = bytearray(), list[list[Any]]()
-        self.values = Values(name, self._collect, self._distribute, capacity=capacity)
+        self.values = Values(name, self._get_values, self._put_values, capacity=capacity)
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         self.gather()
@@ -172,10 +164,10 @@ class OptimizerState(Part):
         return list(self._arena.blocks.values())
 
     def gather(self) -> dict[Key, torch.Tensor]:
-        """Moves tensors into their slots, and returns those that have none. The heap must take
+        """Moves tensors into their views, and returns those that have none. The heap must take
         those, and `bind_heap` follow, before `values` is stored."""
-        self._filled, self._others, self._in_heap = bytearray(len(self._slots)), [], []
-        homeless = {}
+        self._filled, self._others, self._in_heap = bytearray(len(self._views)), [], []
+        for_heap = {}
         states = self._optimizer.state
         by_index = {self._index(each): state for each, state in states.items() if state}
         for index, state in sorted(by_index.items()):
@@ -183,23 +175,29 @@ class OptimizerState(Part):
                 if not isinstance(value, torch.Tensor):
                     self._others.append([index, key, value])
                     continue
-                number, slot = self._slots.get((index, key), (0, None))
-                home = None if slot is None else self._arena.slots[number]
-                if home is not None and value is slot and local(slot).data_ptr() == home.data_ptr():
+                number, view = self._views.get((index, key), (0, None))
+                memory = None if view is None else self._arena.views[number]
+                if (
+                    memory is not None
+                    and value is view
+                    and local(view).data_ptr() == memory.data_ptr()
+                ):
                     self._filled[number] = 1
-                elif home is not None and matches(local(value), home):
-                    home.copy_(local(value).detach())
-                    local(slot).data = home  # The optimizer may have written `state[key].data = `.
-                    state[key], self._filled[number] = slot, 1
+                elif memory is not None and matches(local(value), memory):
+                    memory.copy_(local(value).detach())
+                    local(
+                        view
+                    ).data = memory  # The optimizer may have written `state[key].data = `.
+                    state[key], self._filled[number] = view, 1
                 else:
                     self._in_heap.append((index, key, is_distributed(value)))
-                    homeless[self._name, index, key] = value
+                    for_heap[self._name, index, key] = value
         self._in_heap.sort(key=repr)
-        return homeless
+        return for_heap
 
-    def has_groups(self, collected: dict[str, Any]) -> bool:
+    def has_groups(self, values: dict[str, Any]) -> bool:
         """Whether the optimizer's parameter groups are those of that state."""
-        return bool((collected.get("groups") or self._first_groups) == self._groups())
+        return bool((values.get("groups") or self._first_groups) == self._groups())
 
     def _index(self, parameter: torch.Tensor) -> int:
         index = self._indices.get(id(parameter))
@@ -211,19 +209,19 @@ class OptimizerState(Part):
 
     def _groups(self) -> list[dict[str, list[Any]]]:
         return [
-            {key: list(group[key]) for key in _MEMBERS if key in group}
+            {key: list(group[key]) for key in _PARAMETER_KEYS if key in group}
             | {"params": [self._index(each) for each in group["params"]]}
             for group in self._optimizer.param_groups
         ]
 
     def bind_heap(self) -> None:
         for index, key, is_dtensor in self._in_heap:
-            parameter, slot = self._parameter(index), self.heap.slots[self._name, index, key]
+            parameter, view = self._parameter(index), self.heap.views[self._name, index, key]
             state = self._optimizer.state[parameter]
-            if key not in state or local(state[key]).data_ptr() != slot.data_ptr():
-                state[key] = _as_distributed(slot, parameter._spec if is_dtensor else None)
+            if key not in state or local(state[key]).data_ptr() != view.data_ptr():
+                state[key] = wrap_dtensor(view, dtensor_spec(parameter) if is_dtensor else None)
 
-    def _collect(self) -> dict[str, Any]:
+    def _get_values(self) -> dict[str, Any]:
         groups = self._groups()
         return {
             "settings": settings_of(self._optimizer),
@@ -233,30 +231,30 @@ class OptimizerState(Part):
             "heap": self._in_heap,
         }
 
-    def _distribute(self, collected: dict[str, Any]) -> None:
-        groups, saved = self._optimizer.param_groups, collected.get("groups") or self._first_groups
+    def _put_values(self, values: dict[str, Any]) -> None:
+        groups, saved = self._optimizer.param_groups, values.get("groups") or self._first_groups
         groups[:] = [*groups, *({} for _ in saved)][: len(saved)]
-        for group, members in zip(groups, saved):
-            group.update({key: list(values) for key, values in members.items()})
-            group["params"] = [self._parameter(index) for index in members["params"]]
-        put_settings(self._optimizer, collected["settings"])
-        self._put_state(collected)
+        for group, saved_group in zip(groups, saved):
+            group.update({key: list(values) for key, values in saved_group.items()})
+            group["params"] = [self._parameter(index) for index in saved_group["params"]]
+        put_settings(self._optimizer, values["settings"])
+        self._put_state(values)
 
     def load_first_state(self) -> None:
         """That of the parameters which it began with. The script has yet to add any others."""
-        collected, count = self.values.decode(), len(self._first)
+        values, count = self.values.decode(), len(self._first)
         for key in ("others", "heap"):
-            collected[key] = [each for each in collected.get(key, []) if each[0] < count]
-        self._put_state(collected)
+            values[key] = [each for each in values.get(key, []) if each[0] < count]
+        self._put_state(values)
 
-    def _put_state(self, collected: dict[str, Any]) -> None:
+    def _put_state(self, values: dict[str, Any]) -> None:
         state = self._optimizer.state
         state.clear()
-        for (index, key), (number, slot) in self._slots.items():
-            if collected["filled"][number]:
-                local(slot).data = self._arena.slots[number]
-                state[self._first[index]][key] = slot
-        for index, key, value in collected["others"]:
+        for (index, key), (number, view) in self._views.items():
+            if values["filled"][number]:
+                local(view).data = self._arena.views[number]
+                state[self._first[index]][key] = view
+        for index, key, value in values["others"]:
             state[self._parameter(index)][key] = value
-        self._in_heap = collected.get("heap", [])
+        self._in_heap = values.get("heap", [])
         self.bind_heap()

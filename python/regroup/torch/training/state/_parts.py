@@ -14,7 +14,9 @@ import torch
 import regroup
 from regroup import Protection, UsageError
 from regroup.torch import _codec
-from regroup.torch._tensors import buffer, flat, is_dense, is_distributed, local
+from regroup.torch._compat import dtensor_spec, forget_unscaling, is_distributed, local
+from regroup.torch._tensors import buffer, flat, is_dense
+from regroup.torch.training._adapter import ADAPTERS
 
 MAX_DICTIONARY_BYTES = 1 << 30
 
@@ -74,11 +76,11 @@ class Values(Part):
         self.blob = Blob(name, protection)
         self._limit = max(capacity, MAX_DICTIONARY_BYTES)
         self._is_optional = is_optional
-        self._first = b""
+        self._initial = b""
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         if self._is_optional:
-            self._first = self.encode()
+            self._initial = self.encode()
         else:
             self.store()
         return self.blob.declare(job, group)
@@ -104,7 +106,7 @@ class Values(Part):
         self.put(self.decode())
 
     def decode(self) -> Any:
-        return _codec.decode(bytes(self.blob.data) or self._first)
+        return _codec.decode(bytes(self.blob.data) or self._initial)
 
 
 class Weights(Part):
@@ -116,38 +118,38 @@ class Weights(Part):
         protection: Protection = Protection.replicated,
     ) -> None:
         self._protection = protection
-        self._homes = [(name, tensor, local(tensor).detach()) for name, tensor in tensors]
-        for name, _, home in self._homes:
-            if home.layout is not torch.strided or not is_dense(home):
+        self._entries = [(name, tensor, local(tensor).detach()) for name, tensor in tensors]
+        for name, _, memory in self._entries:
+            if memory.layout is not torch.strided or not is_dense(memory):
                 raise UsageError(f"'{name}' cannot be protected: its memory has gaps or repeats")
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         return [
-            job.protect(name, buffer(flat(home)), self._protection, group)
-            for name, _, home in self._homes
-            if home.numel() != 0
+            job.protect(name, buffer(flat(memory)), self._protection, group)
+            for name, _, memory in self._entries
+            if memory.numel() != 0
         ]
 
     def memory(self) -> list[torch.Tensor]:
-        return [home for _, _, home in self._homes]
+        return [memory for _, _, memory in self._entries]
 
     def store(self) -> None:
-        """A script may write `parameter.data = ...`. Such a tensor is brought home."""
-        for name, tensor, home in self._strays():
-            if is_distributed(tensor) or not matches(local(tensor), home):
+        """A script may write `parameter.data = ...`. Such a tensor is brought memory."""
+        for name, tensor, memory in self._rebound():
+            if is_distributed(tensor) or not matches(local(tensor), memory):
                 raise UsageError(
                     f"'{name}' has changed its memory, shape, type or device since the first "
                     "run(); move or convert the model before that"
                 )
-            tensor.data = home.copy_(tensor.detach())
+            tensor.data = memory.copy_(tensor.detach())
 
     def load(self) -> None:
-        for _, tensor, home in self._strays():
+        for _, tensor, memory in self._rebound():
             if not is_distributed(tensor):
-                tensor.data = home
+                tensor.data = memory
 
-    def _strays(self) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
-        return [each for each in self._homes if local(each[1]).data_ptr() != each[2].data_ptr()]
+    def _rebound(self) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+        return [each for each in self._entries if local(each[1]).data_ptr() != each[2].data_ptr()]
 
 
 ALIGNMENT = 64  # Bytes, as PyTorch's own allocator gives.
@@ -156,22 +158,22 @@ ALIGNMENT = 64  # Bytes, as PyTorch's own allocator gives.
 class Arena:
     """Room for many tensors in few states: one for each device and type."""
 
-    def __init__(self, templates: Iterable[torch.Tensor | Form]) -> None:
-        forms = [each if isinstance(each, Form) else Form(each) for each in templates]
+    def __init__(self, templates: Iterable[torch.Tensor | TensorMeta]) -> None:
+        metas = [each if isinstance(each, TensorMeta) else TensorMeta(each) for each in templates]
         sizes: dict[tuple[torch.device, torch.dtype], int] = {}
         offsets = []
-        for form in forms:
-            unit = ALIGNMENT // form.dtype.itemsize
-            offsets.append(sizes.get(form.kind, 0))
-            sizes[form.kind] = offsets[-1] + -(-form.shape.numel() // unit) * unit
+        for meta in metas:
+            unit = ALIGNMENT // meta.dtype.itemsize
+            offsets.append(sizes.get(meta.kind, 0))
+            sizes[meta.kind] = offsets[-1] + -(-meta.shape.numel() // unit) * unit
         self.blocks = {
             kind: torch.zeros(size, device=kind[0], dtype=kind[1]) for kind, size in sizes.items()
         }
-        self.slots = [
+        self.views = [
             # Each has its own version counter, so that autograd does not take a write to one for a
             # write to all.
-            self.blocks[form.kind].as_strided(form.shape, form.strides, offset).data
-            for form, offset in zip(forms, offsets)
+            self.blocks[meta.kind].as_strided(meta.shape, meta.strides, offset).data
+            for meta, offset in zip(metas, offsets)
         ]
 
     def declare(
@@ -189,7 +191,7 @@ class Arena:
         ]
 
 
-class Form:
+class TensorMeta:
     """A tensor's description, which keeps no memory alive."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -199,7 +201,7 @@ class Form:
         self.shape, self.dtype, self.kind = own.shape, own.dtype, (own.device, own.dtype)
         is_plain = own.is_contiguous() and own.dim() < 2
         self.strides = own.stride() if is_plain else torch.empty_like(own, device="meta").stride()
-        self.spec = tensor._spec if is_distributed(tensor) else None
+        self.spec = dtensor_spec(tensor)
 
 
 def matches(tensor: torch.Tensor, other: torch.Tensor) -> bool:
@@ -215,10 +217,10 @@ def accessors(target: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
         )
 
     def put(state: Any) -> None:
-        if any(kind.__name__ == "OptimizerParamScheduler" for kind in type(target).__mro__):
-            target.num_steps = 0  # Megatron's adds the steps that it loads to those that it has.
+        for adapter in ADAPTERS:
+            adapter.before_load(target)
         target.load_state_dict(state)
         if isinstance(target, torch.amp.GradScaler) and target.is_enabled():
-            target._per_optimizer_states.clear()  # An aborted step may have called unscale_().
+            forget_unscaling(target)  # An aborted step may have called unscale_().
 
     return target.state_dict, put

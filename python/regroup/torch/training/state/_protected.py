@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 import regroup
 from regroup import Protection, UsageError
+from regroup.torch._compat import is_distributed
 from regroup.torch._generators import generator_of
-from regroup.torch._tensors import is_distributed, is_expert
-from regroup.torch.frameworks import _wrappers
 from regroup.torch.training import _gradients
+from regroup.torch.training._adapter import ADAPTERS, is_expert
 from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
 from regroup.torch.training.optimizer._shards import Shards
 from regroup.torch.training.state._buffers import Attributes, Buffers, ModuleState
@@ -40,23 +39,23 @@ class Target:
     is_adopted: bool = False
 
 
-class Members:
+class NamedStates:
     """Objects by name, that share one state. It is how state joins after the job's list is fixed.
 
     One that the saved state lacks stays as it is: it was protected later than that was saved.
     """
 
     def __init__(self) -> None:
-        self._members: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
+        self._accessors: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
 
     def add(self, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
-        self._members[name] = get, put
+        self._accessors[name] = get, put
 
     def get(self) -> dict[str, Any]:
-        return {name: get() for name, (get, _) in self._members.items()}
+        return {name: get() for name, (get, _) in self._accessors.items()}
 
     def put(self, saved: dict[str, Any]) -> None:
-        for name, (_, put) in self._members.items():
+        for name, (_, put) in self._accessors.items():
             if name in saved:
                 put(saved[name])
 
@@ -69,8 +68,10 @@ class ProtectedState:
         self.parameters = Parameters()
         self.modules: dict[int, torch.nn.Module] = {}  # At any depth, by id.
         self.sharded: list[ReplicaOptimizer] = []
-        self.replicated = weakref.WeakKeyDictionary[DistributedDataParallel, _wrappers.Replicated]()
-        self.has_fsdp = False
+        self.wrappers = weakref.WeakSet[torch.nn.Module]()
+        """The modules that average the protected parameters' gradients. Adapters add them."""
+        self.has_swapped_parameters = False
+        """An adapter sets this if its modules hold temporary parameters at times, as FSDP's do."""
         self.rank_state = RankState()
         self.gradient_kinds = b""
         self._names: Counter[str] = Counter()
@@ -81,14 +82,10 @@ class ProtectedState:
         self._late_parameters: list[int] = []  # They lie in the heap.
         self._optimizers: list[OptimizerState] = []
         self._values: list[Values] = []
-        self._late, self._late_per_rank = Members(), Members()
+        self._late, self.late_per_rank = NamedStates(), NamedStates()
         # What shapes an update: optimizers and schedulers. See `load`.
         self._schedule: list[Values] = []
-        self._late_schedule = Members()
-
-    @property
-    def has_wrappers(self) -> bool:
-        return self.has_fsdp or bool(self.replicated)
+        self._late_schedule = NamedStates()
 
     def of_type(self, kind: Any) -> list[Any]:
         return [each.object for each in self.targets if isinstance(each.object, kind)]
@@ -96,7 +93,7 @@ class ProtectedState:
     def has(self, each: object) -> bool:
         return any(each is target.object for target in self.targets)
 
-    def name(self, kind: str) -> str:
+    def unique_name(self, kind: str) -> str:
         self._names[kind] += 1
         return kind if self._names[kind] == 1 else f"{kind}{self._names[kind]}"
 
@@ -106,7 +103,7 @@ class ProtectedState:
 
     # Declaring.
 
-    def declare(self, wrappers: list[DistributedDataParallel]) -> None:
+    def declare(self) -> None:
         self.sharded = self.of_type(ReplicaOptimizer)
         parts = [*self._model_parts()]
         groups = {DENSE, *(each.group for each in self.targets)}
@@ -117,7 +114,7 @@ class ProtectedState:
         own = list(self._values)
         for target in self.targets:
             parts += () if target.is_adopted else self._other_parts(target)
-        self.adopt_wrappers(wrappers)
+        self._scan_frameworks()
 
         self._late.add("parameters", self._get_parameter_flags, self._put_parameter_flags)
         late = Values("training/late", self._late.get, self._late.put, is_optional=True)
@@ -125,7 +122,7 @@ class ProtectedState:
         late_schedule = Values("training/schedule", schedule.get, schedule.put, is_optional=True)
         self._values.append(late)
         self._schedule.insert(0, late_schedule)  # It has the groups that Shards has settings for.
-        self.rank_state.add("training/rank", self._late_per_rank.get, self._late_per_rank.put)
+        self.rank_state.add("training/rank", self.late_per_rank.get, self.late_per_rank.put)
         parts += [(each, DENSE) for each in (*own, late, late_schedule)]
 
         registrations = self.rank_state.declare(self._job)
@@ -159,14 +156,13 @@ class ProtectedState:
     def _add_module(self, target: Target, buffers: Buffers | None) -> None:
         state = ModuleState(target.object, buffers)
         self.modules |= {id(each): each for each in state.modules}
-        self.has_fsdp |= any(map(_wrappers.is_fsdp, state.modules))
         if buffers is None:
-            self._late_per_rank.add(target.name, state.get, state.put)
+            self.late_per_rank.add(target.name, state.get, state.put)
         else:
             self.rank_state.add(f"{target.name}/extra", state.get, state.put, target.group)
-        self._late_per_rank.add(f"{target.name}/modes", state.get_modes, state.put_modes)
+        self.late_per_rank.add(f"{target.name}/modes", state.get_modes, state.put_modes)
         attributes = Attributes(state.modules)
-        self._late_per_rank.add(f"{target.name}/attributes", attributes.get, attributes.put)
+        self.late_per_rank.add(f"{target.name}/attributes", attributes.get, attributes.put)
 
     def _other_parts(self, target: Target) -> Iterator[tuple[Part, str]]:
         name, each, capacity = target.name, target.object, target.capacity
@@ -208,26 +204,28 @@ class ProtectedState:
         elif isinstance(each, Optimizer):
             self._add_late_optimizer(target)
         elif (generator := generator_of(each)) is not None:
-            self._late_per_rank.add(target.name, generator.get, generator.put)
+            self.late_per_rank.add(target.name, generator.get, generator.put)
         else:
-            members = self._late_schedule if isinstance(each, LRScheduler) else self._late
-            (self._late_per_rank if target.per_rank else members).add(target.name, *accessors(each))
+            states = self._late_schedule if isinstance(each, LRScheduler) else self._late
+            (self.late_per_rank if target.per_rank else states).add(target.name, *accessors(each))
 
     def add_scheduler(self, scheduler: LRScheduler, after_step: int) -> None:
         """One that the script has not protected itself. It takes no name from those that it has."""
-        name = self.name(f"{type(scheduler).__name__} after step {after_step} ")
+        name = self.unique_name(f"{type(scheduler).__name__} after step {after_step} ")
         self.targets.append(Target(name, scheduler, is_adopted=True))
         self._late_schedule.add(name, *accessors(scheduler))
 
     def add_buffers_of(self, module: torch.nn.Module) -> None:
         """One whose optimizer alone the script has protected."""
-        target = Target(self.name("training/module"), module, is_adopted=True)
+        target = Target(self.unique_name("training/module"), module, is_adopted=True)
         self.targets.append(target)
         self._add_module(target, None)
 
     def _add_late_optimizer(self, target: Target) -> None:
         heap = self._heaps.get(target.group, self._heaps[DENSE])
-        state = OptimizerState(target.name, target.object, self.parameters, heap, foresees=False)
+        state = OptimizerState(
+            target.name, target.object, self.parameters, heap, probes_state=False
+        )
         self._optimizers.append(state)
         self._late_schedule.add(target.name, state.values.get, state.values.put)
 
@@ -241,12 +239,19 @@ class ProtectedState:
         """FSDP swaps its modules' parameters for gathered ones, at times until the next pass."""
         for target in self.targets:
             is_module = isinstance(target.object, torch.nn.Module)
-            if isinstance(target.object, Optimizer) or (is_module and not self.has_fsdp):
+            if isinstance(target.object, Optimizer) or (
+                is_module and not self.has_swapped_parameters
+            ):
                 yield target
 
     def rescan(self) -> None:
         for target in self._growable():
             self._add_late_parameters(target)
+        self._scan_frameworks()
+
+    def _scan_frameworks(self) -> None:
+        for adapter in ADAPTERS:
+            adapter.scan(self)
 
     def refuse_new_parameters(self) -> None:
         """Before a section's vote."""
@@ -254,16 +259,6 @@ class ProtectedState:
             own = each.parameters() if isinstance(each, torch.nn.Module) else parameters_of(each)
             for parameter in own:
                 self.parameters.number(parameter)
-
-    def adopt_wrappers(self, wrappers: Iterable[DistributedDataParallel]) -> None:
-        """Any around protected parameters, also if the script has protected only what it wraps."""
-        for ddp in wrappers:
-            if ddp not in self.replicated and all(p in self.parameters for p in ddp.parameters()):
-                self.replicated[ddp] = replicated = _wrappers.Replicated(ddp)
-                name = self.name("training/hook")
-                self._late_per_rank.add(name, replicated.hook_state, replicated.put_hook_state)
-        for replicated in self.replicated.values():
-            replicated.rescan()
 
     # Moving between the objects and protected memory.
 
@@ -281,20 +276,20 @@ class ProtectedState:
             values.check_size()
 
     def store(self) -> None:
-        homeless: dict[Heap, dict[Key, torch.Tensor]] = {each: {} for each in self._heaps.values()}
+        for_heap: dict[Heap, dict[Key, torch.Tensor]] = {each: {} for each in self._heaps.values()}
         for number in self._late_parameters:
-            homeless[self._heaps[DENSE]]["parameter", number] = self.parameters.all[number]
+            for_heap[self._heaps[DENSE]]["parameter", number] = self.parameters.all[number]
         for state in self._optimizers:
-            homeless[state.heap] |= state.gather()
-        for heap, tensors in homeless.items():
-            heap.take(tensors)
+            for_heap[state.heap] |= state.gather()
+        for heap, tensors in for_heap.items():
+            heap.assign(tensors)
         self._bind_late_parameters()
         for state in self._optimizers:
             state.bind_heap()
         for part in (*self._weights, *self._values, *self._schedule):
             part.store()
 
-    def load(self, *, is_far_behind: bool) -> None:
+    def load(self, *, is_skipping_run: bool) -> None:
         """A member that is catching up will repeat the script's changes between runs. A scheduler
         may not be stepped past its end, nor a group be added twice, so those wait for the last."""
         for weights in self._weights:
@@ -303,7 +298,7 @@ class ProtectedState:
             values.load()
         for heap in self._heaps.values():
             heap.load()
-        if not is_far_behind and (not self._job.catching_up or self._has_saved_structure()):
+        if not is_skipping_run and (not self._job.catching_up or self._has_saved_structure()):
             self._bind_late_parameters()
             for values in self._schedule:
                 values.load()
@@ -323,11 +318,11 @@ class ProtectedState:
         )
 
     def _bind_late_parameters(self) -> None:
-        slots = self._heaps[DENSE].slots
+        views = self._heaps[DENSE].views
         for number in self._late_parameters:
-            parameter, slot = self.parameters.all[number], slots.get(("parameter", number))
-            if slot is not None and parameter.data_ptr() != slot.data_ptr():
-                parameter.data = slot
+            parameter, view = self.parameters.all[number], views.get(("parameter", number))
+            if view is not None and parameter.data_ptr() != view.data_ptr():
+                parameter.data = view
 
     def _get_parameter_flags(self) -> list[bytes]:
         return [bytes(each.requires_grad for each in self.parameters.all), self.gradient_kinds]
@@ -338,7 +333,7 @@ class ProtectedState:
             parameter.requires_grad = bool(flag)
 
 
-def check(target: Target) -> None:
+def check_protectable(target: Target) -> None:
     """Refuses at once what `declare` or a step would."""
     each = target.object
     if isinstance(each, torch.nn.Module | Optimizer):

@@ -26,7 +26,7 @@ class RankState:
     def __init__(self) -> None:
         self._values: list[tuple[Values, str]] = []
         self._buffers: list[tuple[Buffers, str]] = []
-        self._of_script: set[str] = set()
+        self._script_objects: set[str] = set()
         self._generators: dict[str, Generator] = {}
         self._global_values = Values(
             _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
@@ -47,7 +47,7 @@ class RankState:
     def add_object(self, values: Values, group: str) -> None:
         """One of the script's own. A neighbour's amendment is no stand-in for its changes."""
         self._values.append((values, group))
-        self._of_script.add(values.name)
+        self._script_objects.add(values.name)
 
     def add_generator(self, name: str, generator: Generator, group: str) -> None:
         self._generators[name] = generator
@@ -61,9 +61,8 @@ class RankState:
         self._own_first_digests = {name: each.digest() for name, each in self._all_generators()}
         self._first_digests = dict(self._own_first_digests)
         dense = job.group("dp-cp")
-        registrations = self._global_values.declare(job, dense) + self._amendment.declare(
-            job, dense
-        )
+        registrations = self._global_values.declare(job, dense)
+        registrations += self._amendment.declare(job, dense)
         for part, group in (*self._values, *self._buffers):
             registrations += part.declare(job, job.group(group))
         voted = job.protect("training/voted", self._has_voted, Protection.per_rank, dense)
@@ -94,7 +93,7 @@ class RankState:
                 changes[values.name] = [zlib.crc32(values.blob.data), now]
         buffers = {i: each for i, (b, _) in enumerate(self._buffers) if (each := b.changes())}
         self._amendment.assign(_codec.encode([changes, buffers]) if changes or buffers else b"")
-        return sorted(self._of_script & changes.keys())
+        return sorted(self._script_objects & changes.keys())
 
     def load(self) -> None:
         data = bytes(self._amendment.data)
@@ -111,13 +110,12 @@ class RankState:
             each.apply(buffers.get(index, {}))
         for values, _ in self._values:
             before, now = changes.get(values.name, (None, None))
-            values.put(_codec.decode(now)) if before == zlib.crc32(
-                values.blob.data
-            ) else values.load()
+            is_amended = before == zlib.crc32(values.blob.data)
+            values.put(_codec.decode(now) if is_amended else values.decode())
         if not self._has_voted[0]:
-            self._part_from_donor()
+            self._reseed_inherited_generators()
 
-    def _part_from_donor(self) -> None:
+    def _reseed_inherited_generators(self) -> None:
         for name, generator in self._all_generators():
             own = self._own_first_digests.get(name)
             if self._first_digests.get(name) != own:

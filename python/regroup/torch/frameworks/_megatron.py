@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from regroup import UsageError
+from regroup.torch._compat import buffer_table, non_persistent_buffers
+from regroup.torch.training._adapter import Adapter
+
+if TYPE_CHECKING:
+    from regroup.torch.training.state._protected import ProtectedState
+
+# Non-persistent buffers in which Megatron's routers count through a step.
+_ROUTER_COUNTS = ("local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
 
 # Where the wrappers of each age keep their dense buffers, and where those for experts.
 _DENSE = ("_grad_buffers", "grad_buffers", "buffers")
 _EXPERT = "expert_parallel_buffers"
 
 # What a wrapper, its buffers or its groups of buckets communicate in, depending on their age.
-_TRAFFIC = (
+_COMMUNICATING_METHODS = (
     "allreduce_gradients",
     "register_grad_ready",
     "start_grad_sync",
@@ -23,6 +31,32 @@ _TRAFFIC = (
     "start_param_sync",
     "finish_param_sync",
 )
+
+
+class MegatronAdapter(Adapter):
+    """Reads Megatron's marks on parameters, and makes up for two habits of its classes."""
+
+    def is_expert(self, parameter: torch.Tensor) -> bool:
+        return not getattr(parameter, "allreduce", True)
+
+    def before_load(self, target: Any) -> None:
+        """Megatron's scheduler adds the steps that it loads to the steps that it already has."""
+        if any(kind.__name__ == "OptimizerParamScheduler" for kind in type(target).__mro__):
+            target.num_steps = 0
+
+    def reset(self, state: ProtectedState) -> None:
+        """Megatron clears the routers' counts only at a step's end, which an abort skips."""
+        for module in filter(buffer_table, state.modules.values()):
+            for key in non_persistent_buffers(module).intersection(_ROUTER_COUNTS):
+                if (counts := buffer_table(module).get(key)) is not None:
+                    counts.zero_()
+
+
+def tensor_parallel_split(tensor: Any) -> tuple[int, int] | None:
+    """The axis along which Megatron has split `tensor` over tp, and its number of fused parts."""
+    if not getattr(tensor, "tensor_model_parallel", False):
+        return None
+    return tensor.partition_dim, getattr(tensor, "partition_stride", 1)
 
 
 class BufferLayout(enum.Enum):
@@ -46,7 +80,7 @@ class TrainerBuffers:
     """Memory that the trainer owns, and whose views are its parameters' `main_grad`."""
 
     def __init__(self, given: Any) -> None:
-        self._communicators: list[Any] = []
+        self._communicating: list[Any] = []
         self._dense: list[torch.Tensor] = []
         self._expert: list[torch.Tensor] = []
         self._layouts: set[BufferLayout] = set()
@@ -56,7 +90,7 @@ class TrainerBuffers:
             else:
                 self._dense.append(self._add_buffer(each))
         if not self._layouts:
-            raise UsageError(f"the {_name(given)} holds no gradient buffers")
+            raise UsageError(f"the {_class_name(given)} holds no gradient buffers")
         if len(self._layouts) > 1:
             names = " and ".join(sorted(layout.name for layout in self._layouts))
             raise UsageError(f"the buffers are of several layouts: {names}")
@@ -85,8 +119,8 @@ class TrainerBuffers:
 
         The innermost objects are silenced too: a schedule may hold the wrapper's bound methods.
         """
-        for each in self._communicators:
-            for method in _TRAFFIC:
+        for each in self._communicating:
+            for method in _COMMUNICATING_METHODS:
                 if hasattr(each, method):
                     setattr(each, method, _do_nothing)
 
@@ -94,12 +128,12 @@ class TrainerBuffers:
         # Every module has a method `buffers`, which Megatron's wrapper hides behind a list.
         dense = [each for key in _DENSE if (each := vars(wrapper).get(key)) is not None]
         if not dense:
-            raise _unknown(wrapper)
+            raise _unknown_layout(wrapper)
         self._dense += [self._add_buffer(each) for each in _items(dense)]
         self._expert += [self._add_buffer(each) for each in _items(getattr(wrapper, _EXPERT, []))]
-        self._communicators.append(wrapper)
+        self._communicating.append(wrapper)
         for key in ("bucket_groups", "expert_parallel_bucket_groups"):
-            self._communicators += getattr(wrapper, key, [])
+            self._communicating += getattr(wrapper, key, [])
 
     def _add_buffer(self, buffer: Any) -> torch.Tensor:
         if hasattr(buffer, "buckets") and hasattr(buffer, "grad_data"):
@@ -109,14 +143,16 @@ class TrainerBuffers:
         elif isinstance(getattr(buffer, "numel", None), int):
             layout, gradients = BufferLayout.flat, getattr(buffer, "data", None)
         else:
-            raise _unknown(buffer)
+            raise _unknown_layout(buffer)
         if not isinstance(gradients, torch.Tensor) or gradients.dim() != 1:
-            raise _unknown(buffer)
+            raise _unknown_layout(buffer)
         weights = getattr(buffer, "param_data", None)
         if weights is not None and _contains(gradients, weights):
-            raise UsageError(f"the {_name(buffer)} keeps its parameters in its gradients' memory")
+            raise UsageError(
+                f"the {_class_name(buffer)} keeps its parameters in its gradients' memory"
+            )
         self._layouts.add(layout)
-        self._communicators.append(buffer)
+        self._communicating.append(buffer)
         return gradients
 
 
@@ -134,13 +170,13 @@ def _contains(whole: torch.Tensor, part: torch.Tensor) -> bool:
     return bool(0 <= part.data_ptr() - whole.data_ptr() <= whole.nbytes - part.nbytes)
 
 
-def _name(value: object) -> str:
+def _class_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
-def _unknown(value: object) -> UsageError:
+def _unknown_layout(value: object) -> UsageError:
     known = "; ".join(layout.value for layout in BufferLayout)
-    return UsageError(f"{_name(value)} has an unknown buffer layout. The known ones: {known}")
+    return UsageError(f"{_class_name(value)} has an unknown buffer layout. The known ones: {known}")
 
 
 def _do_nothing(*_: object, **__: object) -> None:

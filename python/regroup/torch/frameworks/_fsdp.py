@@ -1,0 +1,85 @@
+"""The adapter for FSDP2, `torch.distributed.fsdp.fully_shard`."""
+
+from collections.abc import Iterator
+
+import torch.distributed as dist
+from torch.nn import Module
+
+from regroup import Job, MeshShape, UsageError
+from regroup.torch._compat import fsdp_shard_groups, is_distributed, is_fsdp, reset_fsdp
+from regroup.torch.training._adapter import Adapter
+from regroup.torch.training._guards import watch_passes
+from regroup.torch.training._training import Training
+from regroup.torch.training.state._protected import ProtectedState
+
+
+class FsdpAdapter(Adapter):
+    """Derives the job's mesh from the model's, and resets FSDP's buffers after a fault."""
+
+    def averages_gradients(self, module: Module) -> bool:
+        return is_fsdp(module)
+
+    def configure(self, training: Training, models: list[Module], others: list[Module]) -> None:
+        _adopt_mesh(training.job, models)
+        if any(is_fsdp(each) for model in others for each in model.modules()):
+            raise UsageError("an FSDP module is not protected. Give it to training.protect()")
+        sharded = (each for model in models for each in model.modules() if is_fsdp(each))
+        groups = (group for each in sharded for group in fsdp_shard_groups(each))
+        training._data_ranks.shard_group = next(groups, None)
+        for root in (each for model in models for each in _outermost(model)):
+            watch_passes(root)
+            training._state.wrappers.add(root)
+            training._state.has_swapped_parameters = True
+
+    def after_section(self, state: ProtectedState) -> None:
+        """After a forward pass with no backward pass, FSDP leaves gathered copies in place of some
+        parameters. A recovery would drop those copies, so the effect of a later write to them would
+        depend on whether a recovery had come first. Resharding now gives every run the same one."""
+        for module in filter(is_fsdp, state.modules.values()):
+            module.reshard()
+
+    def reset(self, state: ProtectedState) -> None:
+        for module in filter(is_fsdp, state.modules.values()):
+            reset_fsdp(module)
+
+
+def _outermost(model: Module) -> Iterator[Module]:
+    """The FSDP modules in `model` that no other FSDP module contains."""
+    if not is_fsdp(model):
+        for child in model.children():
+            yield from _outermost(child)
+    elif hasattr(model, "reset_iter_state"):
+        yield model
+    else:
+        raise UsageError("FSDP cannot recover in this PyTorch, which lacks reset_iter_state()")
+
+
+def _adopt_mesh(job: Job, models: list[Module]) -> None:
+    """Gives the job the layout of the parameters' DeviceMesh: shards are tp, and replicas dp."""
+    parameters = (each for model in models for each in model.parameters())
+    spread = {(p.device_mesh, p.placements) for p in parameters if is_distributed(p)}
+    if not spread:
+        return
+    mesh = next(iter(spread))[0]
+    is_hybrid = mesh.ndim == 2 and all(placements[0].is_replicate() for _, placements in spread)
+    is_known = (
+        all(other == mesh for other, _ in spread)
+        and (mesh.ndim == 1 or is_hybrid)
+        and mesh.mesh.flatten().tolist() == list(range(job.world_size))
+    )
+    if not is_known and job.mesh.shape == MeshShape():
+        raise UsageError(
+            "the parameters' DeviceMesh must be all ranks in order, as (shard,) or "
+            "(replicate, shard); for any other, call regroup.torch.job().set_mesh() first"
+        )
+    # A member that joins late already sees this shape in the job, but must still call set_mesh().
+    shape = MeshShape(tp=mesh.size(mesh.ndim - 1))
+    if not is_known or job.mesh.shape not in (MeshShape(), shape):
+        return
+    job.set_mesh(shape)
+    if is_hybrid:
+        # The DeviceMesh's groups are fixed lists of ranks, and a resize moves members to other
+        # ranks. The job's named groups follow their members, so those take over.
+        for dimension, name in enumerate(("dp", "tp")):
+            if mesh.get_group(dimension) is not dist.group.WORLD:
+                mesh.get_group(dimension).core = job.group(name)
