@@ -1,4 +1,4 @@
-"""The `regroup` command, which the wheel carries as a program."""
+"""Runs the native `regroup` program, which the wheel installs inside this package."""
 
 import os
 import sys

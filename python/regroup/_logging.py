@@ -1,4 +1,8 @@
-"""Hands Regroup's log to the logging module."""
+"""Forwards the core's log to Python's `logging` module.
+
+The core's threads must not wait for the GIL, so they queue their lines. The daemon thread
+"regroup-log" empties that queue.
+"""
 
 import atexit
 import logging
@@ -9,16 +13,16 @@ from regroup import _core
 
 _SECONDS_BETWEEN_DRAINS = 0.1
 
-_lock = threading.RLock()
+_lock = threading.RLock()  # Guards the two variables below, and keeps the lines in order.
 _logger: logging.Logger | None = None
 _thread: threading.Thread | None = None
 
 
 def log_to(logger: logging.Logger | None) -> None:
-    """Sends Regroup's lines to `logger` in place of standard error. None restores that.
+    """Sends Regroup's log lines to `logger` in place of standard error. None undoes that.
 
-    They come from a thread of their own, a moment late. REGROUP_LOG_LEVEL still decides which lines
-    there are.
+    A background thread delivers the lines, up to 0.1 s late. REGROUP_LOG_LEVEL still decides which
+    lines are logged.
     """
     global _logger, _thread
     with _lock:

@@ -1,4 +1,4 @@
-"""The three kinds of failure."""
+"""The three kinds of failure: a fault, a mistake of the caller's, and the end of a member."""
 
 from __future__ import annotations
 
@@ -45,9 +45,12 @@ class Terminated(SystemExit):
 
 
 def _describe(error: BaseException) -> str:
-    """What the other ranks are told of an exception that leaves a step or a hook."""
+    """One line about an exception that leaves a step or a hook, to send to the other ranks.
+
+    The extension calls this function by name.
+    """
     frames = list(traceback.extract_tb(error.__traceback__))
-    if isinstance(error, SystemExit):  # Past the wrapper of sys.exit.
+    if isinstance(error, SystemExit):  # Name the script's line, not Regroup's.
         frames = [each for each in frames if not each.filename.endswith(_EXIT_WRAPPERS)]
     where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     text = "".join(traceback.format_exception_only(error)).strip() + where

@@ -1,4 +1,8 @@
-"""Regroup for PyTorch. Importing this registers the `torch.distributed` back end "regroup"."""
+"""Regroup for PyTorch. Importing this registers the `torch.distributed` back end "regroup".
+
+The names below are public, and so are the modules `mpu`, `megatron` and `weight_sync`. The packages
+`backend`, `training` and `frameworks` are internal.
+"""
 
 from regroup.torch import mpu
 from regroup.torch.backend._process_group import ProcessGroup

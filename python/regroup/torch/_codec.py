@@ -1,8 +1,9 @@
-"""State dictionaries as bytes, without pickle: what a peer sends can only ever become data.
+"""Encodes state dictionaries as bytes. It uses no pickle, so a peer's bytes can never run code.
 
-The format is its version, the length of a JSON text, that text, and the contents of the arrays that
-it names. JSON's own values stand for themselves, and any other is an object with one key, its type.
-Checkpoints hold these bytes, so later releases must go on reading them.
+The format is a version number, the length of a JSON text, that text, and then the raw contents of
+the arrays that the text refers to. None, numbers, strings and lists appear in the JSON as
+themselves. Any other value is an object with one key, which names its type. Checkpoints hold these
+bytes, so later releases must go on reading them.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    """Ignores whatever follows the value."""
+    """The inverse of `encode`. It ignores any bytes that follow the encoded value."""
     version, length = _HEADER.unpack_from(data)
     if version != _VERSION:
         raise UsageError(
@@ -44,11 +45,13 @@ def decode(data: bytes) -> Any:
 
 
 def _append(data: bytes | bytearray, contents: bytearray) -> list[int]:
+    """Adds `data` to `contents`, and returns where it begins and ends there."""
     contents += data
     return [len(contents) - len(data), len(contents)]
 
 
 def _describe(value: Any, contents: bytearray) -> Any:
+    """The JSON form of `value`. Raw data is appended to `contents`."""
     kind = type(value)
     if kind in _PLAIN:
         return value

@@ -17,16 +17,19 @@ from regroup.torch import _codec
 
 @dataclass(frozen=True)
 class Generator:
+    """Functions that read, restore and seed one generator's state."""
+
     get: Callable[[], Any]
     put: Callable[[Any], object]
     seed: Callable[[int], object]
 
     def digest(self) -> int:
+        """A hash of the current state."""
         return seed_from(self.get())
 
 
 def seed_from(*values: object) -> int:
-    """63 bits that follow from these values alone."""
+    """A 63-bit seed that depends only on `values`, and is the same in every process."""
     return int.from_bytes(hashlib.sha256(_codec.encode(values)).digest()[:8], "little") >> 1
 
 
@@ -41,6 +44,7 @@ def _put_python(state: list[Any]) -> None:
 
 
 def global_generator(name: str) -> Generator:
+    """The default generator of "torch", "cuda", "python" or "numpy"."""
     if name == "torch":
         return _of_torch(torch.default_generator)
     if name == "cuda":
@@ -53,7 +57,7 @@ def global_generator(name: str) -> Generator:
 
 
 def global_generators(*, on_host: bool = False) -> dict[str, Generator]:
-    """Those that the script can have used so far."""
+    """The default generators that the script may have used so far. `on_host` leaves out CUDA's."""
     names = ["torch", "python"]
     names += ["cuda"] if not on_host and torch.cuda.is_initialized() else []
     names += ["numpy"] if "numpy.random" in sys.modules else []
@@ -61,7 +65,7 @@ def global_generators(*, on_host: bool = False) -> dict[str, Generator]:
 
 
 def generator_of(target: Any) -> Generator | None:
-    """None if `target` is no generator."""
+    """Wraps a generator object of PyTorch, Python or NumPy. Returns None for any other object."""
     if isinstance(target, torch.Generator):
         return _of_torch(target)
     if isinstance(target, random.Random):

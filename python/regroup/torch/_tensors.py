@@ -1,4 +1,4 @@
-"""Tensors as the core sees them: flat, and of the types that it knows."""
+"""Converts tensors to what the core takes: flat buffers of the types that it knows."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,10 @@ CORE_TYPES = frozenset(
 
 
 def flat(dense: torch.Tensor) -> torch.Tensor:
-    """The memory of a tensor without gaps, as a vector. Types that the core lacks become bytes."""
+    """A one-dimensional view of a tensor that `is_dense`, in the order of its memory.
+
+    Complex numbers become pairs of reals. Any other type that the core lacks becomes bytes.
+    """
     vector = dense.detach().as_strided((dense.numel(),), (1,))
     if vector.is_complex():
         return torch.view_as_real(vector).view(-1)
@@ -23,7 +26,7 @@ def flat(dense: torch.Tensor) -> torch.Tensor:
 
 
 def buffer(vector: torch.Tensor) -> Buffer:
-    """A view of a flat tensor, on the current stream if it has one."""
+    """A view of a flat tensor. The core uses a CUDA tensor in the order of the current stream."""
     if vector.is_cuda:
         return Buffer(to_dlpack(vector), torch.cuda.current_stream(vector.device).cuda_stream)
     if not vector.is_cpu:
@@ -32,7 +35,8 @@ def buffer(vector: torch.Tensor) -> Buffer:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill a range of memory, in any order."""
+    """Whether the tensor's elements fill a range of memory with no gaps or repeats, in any
+    order."""
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
         if size != 1 and stride != expected:
@@ -42,7 +46,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """Those of a module's output, at any depth."""
+    """The tensors in nested lists, tuples, mappings and dataclasses, such as a module's output."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple | Mapping):

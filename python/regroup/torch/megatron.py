@@ -1,4 +1,4 @@
-"""For a `megatron-core` training loop: groups that refresh_rank_lists a resize, and Regroup's optimizer."""
+"""For a `megatron-core` training loop: groups that follow a resize, and Regroup's optimizer."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
 
 __all__ = ["DistributedOptimizer", "initialize"]
 
-# How Megatron describes each group that it makes.
+# The mesh's name for each group that Megatron makes, by Megatron's `group_desc`.
 _GROUPS = {
     "TENSOR_MODEL_PARALLEL_GROUP": "tp",
     "CONTEXT_PARALLEL_GROUP": "cp",
@@ -42,9 +42,10 @@ _GROUPS = {
     "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP": "expert_tp-ep-pp",
     "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "world",
 }
+# Suffixes of descriptions under which Megatron makes a second group of the same ranks.
 _VARIANT = re.compile(r"_(GLOO|AG|WITH_EGTP)$")
 
-# The lists of ranks that it keeps beside them.
+# Globals of `parallel_state` that list a group's ranks. A resize makes them stale.
 _RANK_LISTS = {
     "_TENSOR_MODEL_PARALLEL_GLOBAL_RANKS": "tp",
     "_CONTEXT_PARALLEL_GLOBAL_RANKS": "cp",
@@ -57,7 +58,7 @@ _RANK_LISTS = {
     "_EXPERT_MODEL_PARALLEL_RANKS": "ep",
 }
 
-# What would be silently left out.
+# Settings that Regroup's optimizer would otherwise ignore in silence.
 _UNSUPPORTED = (
     "use_precision_aware_optimizer",
     "optimizer_cpu_offload",
@@ -68,22 +69,24 @@ _UNSUPPORTED = (
 
 
 def initialize() -> None:
-    """Runs Megatron's `initialize_model_parallel` for the job's mesh, after `mpu.initialize`.
+    """Runs Megatron's `initialize_model_parallel` for the job's mesh. Call `mpu.initialize` first.
 
-    Its groups are then the mesh's, and stay right through a resize. Its CUDA generators are seeded.
+    Megatron's groups are then the mesh's, so they stay right through a resize. This also seeds
+    Megatron's CUDA generators.
     """
     session = _startup.joined()
     job, shape = session.job, session.job.mesh.shape
     if parallel_state.is_initialized():
         raise UsageError(
-            "Megatron has made its groups already, as lists that no resize can refresh_rank_lists"
+            "Megatron has made its groups already, as lists that no resize can follow"
         )
     if shape.split_rank is not None:
         raise UsageError("megatron-core has no split rank")
 
     def name_of(description: str, ranks: list[int]) -> str | None:
         name = _GROUPS.get(_VARIANT.sub("", description))
-        if name is None and len(ranks) == 1:  # Any axis of size 1 is a rank by itself, for good.
+        # The group of any axis of size 1 holds just this member, whatever its rank becomes.
+        if name is None and len(ranks) == 1:
             name = next((a for a in ("cp", "ep", "pp", "tp") if getattr(shape, a) == 1), None)
         if name is not None and job.rank in ranks and job.group(name).ranks != ranks:
             raise UsageError(f"Megatron's {description} is {ranks}, which is not the mesh's {name}")
@@ -110,11 +113,12 @@ def initialize() -> None:
 
 
 class DistributedOptimizer:
-    """Stands where `get_megatron_optimizer(config, model_chunks)` would.
+    """Replaces the result of `get_megatron_optimizer(config, model_chunks)`.
 
-    The chunks are wrapped in Megatron's DistributedDataParallel, whose buffers it reduces in place.
-    It gives `training` the chunks, its own state and Megatron's generators to protect. Without
-    `param_groups`, it groups the parameters as Megatron does.
+    The chunks must be wrapped in Megatron's DistributedDataParallel, whose buffers this optimizer
+    reduces in place. It protects the chunks, its own state and Megatron's generators with
+    `training`. Without `param_groups`, it groups the parameters as Megatron does. Use it from the
+    training thread.
     """
 
     is_stub_optimizer = False
@@ -201,7 +205,7 @@ class DistributedOptimizer:
         return True, result.gradient_norm, zeros
 
     def reload_model_params(self, state_dict: Any = None) -> None:
-        """The master weights come from the parameters when the first run starts."""
+        """Has nothing to do, since the first run copies the parameters to the master weights."""
         if self.optimizer._shards:
             raise UsageError("weights must be loaded before the first run()")
 
@@ -220,12 +224,14 @@ class DistributedOptimizer:
         return self._training.current_step
 
     def _rescale_gradients(self, step: Step) -> float:
-        """Returns the factor by which the ranks' sum exceeds that of the microbatches' gradients.
+        """Gives every rank's gradients the same scale, and returns that scale.
 
-        Megatron's schedule has divided by this rank's passes, which a resize may make uneven.
+        ReplicaOptimizer expects the plain sum of the microbatches' gradients. But Megatron's
+        schedule has divided by this rank's number of passes, which after a resize may differ by
+        rank.
         """
         mesh = self._training.job.mesh
-        if self._is_per_token:  # It has divided by the global batch's tokens instead.
+        if self._is_per_token:  # Megatron has divided by the global batch's tokens instead.
             return 1 / step.global_microbatches
         if self._exact:
             return mesh.shape.cp
@@ -236,7 +242,11 @@ class DistributedOptimizer:
         return mesh.shape.cp / most
 
     def _tie_embeddings(self) -> None:
-        """Megatron ties them with a start-up collective, which is too large to be replayed."""
+        """Copies the first stage's embedding to the other stages that share it.
+
+        Megatron does so in a start-up collective, which is too large to replay to a replacement. So
+        it is done again when the job first fills its state.
+        """
         group = self._training.job.group("embedding")
         if not group.is_member or group.size == 1:
             return
@@ -248,7 +258,10 @@ class DistributedOptimizer:
 
 
 class ParallelGenerators:
-    """The streams of Megatron's tracker, from which dropout in tensor-parallel regions draws."""
+    """The generators in Megatron's tracker, which dropout in tensor-parallel regions uses.
+
+    Checkpoints store this state under the name of the class, so the name must stay.
+    """
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         states = tensor_parallel.get_cuda_rng_tracker().get_states()
@@ -265,14 +278,19 @@ class ParallelGenerators:
 
 
 class RouterBiases:
-    """They are buffers, but the same on every rank: one that growth adds needs them too."""
+    """The routers' expert biases, as state that is the same on every rank.
+
+    They are buffers, which would be protected for each rank. But a rank that growth adds needs the
+    shared values too. Checkpoints store this state under the name of the class.
+    """
 
     def __init__(self, chunks: list[torch.nn.Module]) -> None:
         modules = (module for chunk in chunks for module in chunk.modules())
         self._routers = [
             each for each in modules if buffer_table(each).get("expert_bias") is not None
         ]
-        for each in self._routers:  # Megatron would widen it in the first forward pass.
+        # Megatron would convert the bias to float32 in the first forward pass.
+        for each in self._routers:
             each.expert_bias.data = each.expert_bias.float()
 
     def state_dict(self) -> dict[str, list[torch.Tensor]]:
@@ -316,7 +334,10 @@ def _scaler(config: Any) -> Any:
 
 
 def _param_groups(config: Any, chunks: list[torch.nn.Module]) -> list[dict[str, Any]]:
-    """With the keys that Megatron's scheduler reads. Its own function asks the other ranks."""
+    """Groups the parameters as Megatron does, with the keys that its scheduler reads.
+
+    Megatron's own function communicates, which a replacement could not repeat.
+    """
     named_by_kind: dict[tuple[bool, bool], list[tuple[str, torch.Tensor]]] = {}
     for index, chunk in enumerate(chunks):
         for name, parameter in chunk.named_parameters(f"chunk{index}" if len(chunks) > 1 else ""):

@@ -46,6 +46,7 @@ class Split:
     """In place of `sections`: the (begin, end) ranges that this rank has, in their order."""
 
     def _resolve(self, length: int, tp_rank: int, tp: int) -> tuple[int, _Ranges]:
+        """The whole length of the axis, and this rank's ranges of it."""
         size = length * tp if self.size is None else self.size
         if self.ranges is not None:
             return size, list(self.ranges) or [(0, 0)]
@@ -57,7 +58,7 @@ class Split:
 
 
 def _split_of_dtensor(tensor: Any) -> Split | None:
-    """Each mesh axis chunks what the one before has left."""
+    """Follows DTensor's rule: each axis of the mesh chunks the range that the previous one left."""
     split = None
     mesh = tensor.device_mesh
     for index, placement in enumerate(tensor.placements):
@@ -101,7 +102,7 @@ def _options(timeout: float, **values: object) -> _core._SyncOptions:
 
 
 class _Weights:
-    """A model's tensors, looked up anew for each call, since offloading moves them."""
+    """A model's tensors. Offloading may move them, so each call looks them up again by name."""
 
     def __init__(self, chunks: Sequence[Model], writes: bool) -> None:
         self._chunks, self._writes = chunks, writes
@@ -125,7 +126,7 @@ class _Weights:
             except UsageError as error:
                 problems.append(f"\n  invalid: {name}: {error}")
                 continue
-            # A type that the core lacks is several of one that it has.
+            # An element of a type that the core lacks travels as several bytes or reals.
             parts = local.element_size() // _tensors.flat(local.new_empty(1)).element_size()
             weights.append((name, buffer, shape + [parts] * (parts > 1), axis, ranges, chunk))
             self._shapes[chunk, name] = local.shape
@@ -145,7 +146,8 @@ class _Weights:
         return [self._buffer(key[1], now[key]) for key in self._shapes]
 
     def _named(self, every: bool = False) -> Iterator[tuple[int, str, torch.Tensor]]:
-        """A sender offers a tied weight under all of its names. A receiver needs the first."""
+        """Each tensor, with its chunk and its name. A sender offers a tied weight under all of its
+        names. A receiver writes it only once, under the first, unless `every` is set."""
         seen = set()
         for chunk, model in enumerate(self._chunks):
             is_module = isinstance(model, torch.nn.Module)
@@ -169,10 +171,12 @@ class _Weights:
 
 
 class _Closing:
+    """What a sender and a receiver share: `close`, and use in a `with` statement."""
+
     _core: _core._WeightSender | _core._WeightReceiver
 
     def close(self) -> None:
-        """Hangs up, and frees the copies of the weights."""
+        """Closes the connections, and frees the copies of the weights."""
         self._core.close()
 
     def __enter__(self) -> Self:
@@ -183,12 +187,12 @@ class _Closing:
 
 
 class WeightSender(_Closing):
-    """A training rank's side. Every rank makes one, which sends nothing.
+    """A training rank's side. Every rank makes one. The constructor does not communicate.
 
-    `model` is a module, a mapping from names to tensors, or a list of those: one for each virtual
-    pipeline stage. `splits` maps name patterns, as in "*.o_proj.weight", to how tp splits them; the
-    first match counts. Without one, DTensors and Megatron's parameters say so themselves, and any
-    other tensor is whole. Times are in seconds.
+    `model` is a module, a mapping from names to tensors, or a list of those with one for each
+    virtual pipeline stage. `splits` maps name patterns, such as "*.o_proj.weight", to how tp splits
+    those tensors, and the first match counts. With no match, a DTensor or a parameter of Megatron's
+    describes its own split, and any other tensor is whole. Times are in seconds.
     """
 
     _core: _core._WeightSender
@@ -216,11 +220,13 @@ class WeightSender(_Closing):
         )
 
     def publish(self, version: int) -> None:
-        """Offers what the model now holds. A collective: call it in a step's body, or in once()."""
+        """Offers the model's current weights. It is a collective: call it in a step or in
+        once()."""
         self._core.publish(version, self._weights.buffers())
 
     def await_receivers(self, count: int, patience: float) -> int:
-        """Waits for `count` receivers to switch, and returns how many have. A collective too."""
+        """Waits up to `patience` for `count` receivers to switch to the last version, and returns
+        how many have. It is a collective too."""
         return self._core.await_receivers(count, _duration(patience))
 
 
@@ -228,7 +234,8 @@ class WeightReceiver(_Closing):
     """An inference rank's side, outside the training job.
 
     The ranks of `group`, a process group of any back end, switch versions together. `tp_rank` and
-    `tp` are by default this rank's place in it. The rest is as for WeightSender.
+    `tp` default to this process's rank in `group`, and its size. The other arguments are as for
+    WeightSender.
     """
 
     _core: _core._WeightReceiver
@@ -273,7 +280,7 @@ class WeightReceiver(_Closing):
 
     @property
     def version(self) -> int | None:
-        """The one that the model holds."""
+        """The version that the model holds, or None before the first update."""
         return self._core.version()
 
     def update(self, patience: float = 0) -> bool:
@@ -285,7 +292,10 @@ class WeightReceiver(_Closing):
         return self._core.update(_duration(patience), self._weights.buffers(), self._maximum)
 
     def fetch(self, patience: float = 0) -> int | None:
-        """The transfer alone, for another thread to do during inference. Returns its version."""
+        """Transfers a new version without touching the model, and returns its number.
+
+        Another thread may call this during inference. A later `update` then only has to switch.
+        """
         deadline = time.monotonic() + _duration(patience).total_seconds()
         while True:
             left = max(deadline - time.monotonic(), 0)
@@ -294,6 +304,7 @@ class WeightReceiver(_Closing):
                 return version
 
     def _maximum(self, values: list[int]) -> list[int]:
+        """The element-wise maximum over the group, by which its ranks agree on a version."""
         if self._group is None:
             return values
         if isinstance(self._group, Group):

@@ -1,4 +1,4 @@
-"""One call of `torch.distributed` as a batch of the core, with the copies around it."""
+"""Turns one call of `torch.distributed` into a batch of the core, with any copies that it needs."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ _BITWISE = {_Kind.BAND: operator.and_, _Kind.BOR: operator.or_, _Kind.BXOR: oper
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the core can use the tensor's memory as it is."""
     if tensor.layout is not torch.strided:
         raise UsageError(f"only all_reduce takes sparse tensors, and this one is {tensor.layout}")
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
@@ -47,7 +48,7 @@ def concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def counts(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Their lengths as `flat` counts them."""
+    """The length of each tensor in the elements of `flat`, which may be bytes or halves."""
     unit = flat(torch.empty(1, dtype=tensors[0].dtype)).numel()
     return [tensor.numel() * unit for tensor in tensors]
 
@@ -58,15 +59,24 @@ def counts_if_uneven(tensors: Sequence[torch.Tensor]) -> list[int] | None:
 
 
 class Operation:
+    """One call of a process group.
+
+    The group adds the core's operations to `batch`, with buffers from `read` and `write`, and then
+    calls `start`. One thread builds it, but its results may be delivered on another, through
+    `Work`.
+    """
+
     stages_outputs = False
-    """Whether results go through memory of its own. An enqueue that fails leaves garbage."""
+    """Whether results go to temporary memory first, and reach the outputs only on success. A failed
+    operation leaves garbage in the memory that it was given."""
 
     def __init__(self, session: Session, group: regroup.Group) -> None:
         self.batch = group.batch()
         self._group = group
         self._session = session
         self._on_device = False
-        self._messages: list[tuple[int, int]] = []  # Their sources and targets, if it has any.
+        self._messages: list[tuple[int, int]] = []  # The source and target of each send or recv.
+        # The copies that deliver the results once the batch has finished. They run last to first.
         self._after: list[Callable[[], object]] = []
 
     def send(self, tensor: torch.Tensor, peer: int) -> None:
@@ -78,11 +88,12 @@ class Operation:
         self.batch.recv(self.write(tensor), peer)
 
     def read(self, tensor: torch.Tensor) -> Buffer:
+        """A buffer with the tensor's values, for the core to read."""
         self._on_device |= tensor.is_cuda
         return buffer(flat(tensor if _is_plain(tensor) else _plain_copy(tensor)))
 
     def write(self, tensor: torch.Tensor) -> Buffer:
-        """Memory that holds the tensor's values, and whose values the tensor has in the end."""
+        """A buffer with the tensor's values, for the core to write. The tensor gets the result."""
         self._on_device |= tensor.is_cuda
         if _is_plain(tensor) and not self.stages_outputs:
             return buffer(flat(tensor))
@@ -91,7 +102,7 @@ class Operation:
         return buffer(flat(staged))
 
     def write_each(self, tensors: Sequence[torch.Tensor]) -> Buffer:
-        """Memory for the tensors back to back."""
+        """One buffer for the core to write, whose consecutive parts then go to the tensors."""
         sizes = [tensor.numel() for tensor in tensors]
         staged = tensors[0].new_empty(sum(sizes))
 
@@ -103,7 +114,10 @@ class Operation:
         return buffer(flat(staged))
 
     def fallback_output(self, output: torch.Tensor, source: torch.Tensor) -> None:
-        """A transfer that is left out fills `output` with `source`, as often as that fits."""
+        """Says that if the operation is skipped, `output` is to be filled with repeats of `source`.
+
+        Only a SkippableOperation is ever skipped.
+        """
 
     def reduce(
         self,
@@ -113,7 +127,12 @@ class Operation:
         enqueue: Callable[[Buffer, Buffer | None, ReduceOp], object],
         offset: int = 0,
     ) -> None:
-        """Reduces `terms` over the group. `output` gets the elements from `offset` on."""
+        """Adds a reduction of `terms` over the group, and emulates the types and ops that the core
+        lacks.
+
+        `enqueue` adds the core's operation to the batch. `output` gets the reduced elements from
+        `offset` on, and is None on a rank that gets no result.
+        """
         kind = op.op if isinstance(op, dist.ReduceOp) else op
         if kind in _BITWISE:
             return self._reduce_bitwise(terms, output, _BITWISE[kind], offset)
@@ -150,7 +169,7 @@ class Operation:
         combine: Callable[[Any, Any], Any],
         offset: int,
     ) -> None:
-        """The core has no bitwise reductions, so each rank gathers all terms."""
+        """The core has no bitwise reductions, so each rank gathers all terms and combines them."""
         if terms.is_floating_point() or terms.is_complex():
             raise UsageError(f"bitwise reductions need integers, not {terms.dtype}")
         everyone = terms.new_empty((self._group.size, terms.numel()))
@@ -162,6 +181,7 @@ class Operation:
             )
 
     def start(self, results: list[torch.Tensor], options: object = None) -> Work:
+        """Starts the batch. If `options` ask for a blocking call, it also waits for the results."""
         try:
             if not getattr(options, "asyncOp", True):
                 self.batch.run()
@@ -175,7 +195,11 @@ class Operation:
         return work
 
     def _run_confirmed(self) -> None:
-        """NCCL ends with garbage and no error if a peer aborts, and no vote will follow."""
+        """Runs the batch, and returns only if its results are valid.
+
+        If a peer aborts, NCCL may finish with garbage and no error. In a step the vote catches
+        that. No vote follows here, so a barrier on the host confirms that all ranks have succeeded.
+        """
         if not self._on_device:
             return self.batch.run()
         self.batch.start().wait()
@@ -201,7 +225,8 @@ class Operation:
         if not self._after:
             return
         on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
-        # The thread that gets here may be in another mode than the one that made the tensors.
+        # This thread may be in another autograd mode than the caller was. Inference mode may write
+        # any tensor, including an inference tensor or a leaf that requires gradients.
         with torch.inference_mode(), on_stream:
             for action in reversed(self._after):
                 action()

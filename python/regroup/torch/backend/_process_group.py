@@ -1,4 +1,4 @@
-"""The back end: each method that `torch.distributed` calls, on a group of the core."""
+"""Implements each method that `torch.distributed` calls, on a group of the core."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _listed(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
 
 
 def _op(options: Any) -> dist.ReduceOp:
-    """PyTorch's own groups also take the operation in place of the options, or neither."""
+    """The reduction. Like PyTorch's own groups, this accepts options, a bare op, or None."""
     return dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
 
 
@@ -42,7 +42,8 @@ def _root(options: Any) -> int:
 
 
 def _retried(method: Callable[..., Work]) -> Callable[..., Work]:
-    """Each try costs the job a fault, so the job's own limits end the loop."""
+    """Repeats a start-up operation that a fault has cut short. Each repeat follows a recovery, so
+    the job's limits on recoveries end the loop."""
 
     @functools.wraps(method)
     def wrapper(*arguments: Any, **keywords: Any) -> Work:
@@ -57,9 +58,10 @@ def _retried(method: Callable[..., Work]) -> Callable[..., Work]:
 
 @with_method_aliases
 class ProcessGroup(dist.ProcessGroup):
-    """It outlives every recovery, while its size and this member's rank in it may change.
+    """A process group that outlives every recovery. Its size and this member's rank may change.
 
-    `core` is the `regroup.Group` beneath it.
+    `core` is the `regroup.Group` beneath it. PyTorch calls it from the training thread and from
+    autograd's threads, and callbacks of futures call it from "regroup-futures".
     """
 
     def __init__(self, session: Session, core: regroup.Group) -> None:
@@ -113,7 +115,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(operation, tensors, opts)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
-        """It blocks, since the ranks first have to learn each other's sizes."""
+        """Always blocks, because the ranks must learn each other's sizes before they gather."""
         if _op(opts) != dist.ReduceOp.SUM:
             raise UsageError("sparse tensors can only be summed")
         own = tensor.detach().coalesce()
@@ -185,14 +187,14 @@ class ProcessGroup(dist.ProcessGroup):
                 )
         return self._start(operation, outputs, opts)
 
-    # Movements.
+    # Operations that only move data.
 
     @_retried
     def barrier(self, opts: Any = None) -> Work:
         session = self._session
         is_between_calls = session.training is not None and session.stage is Stage.between_calls
         if is_between_calls and self is dist.GroupMember.WORLD:
-            # As a section it outlives a fault, and a worker that is catching up skips it.
+            # As an empty section, the barrier survives a fault, and a late worker skips it.
             assert session.training is not None
             session.training.once(lambda: None)
             return Work(session.works, [], lambda: None)
@@ -321,6 +323,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_retried
     def exchange(self, messages: Sequence[dist.P2POp]) -> Work:
+        """Starts the messages of `batch_isend_irecv` as one batch."""
         operation = self._begin()
         for each in messages:
             if each.op is dist.isend:
@@ -333,6 +336,7 @@ class ProcessGroup(dist.ProcessGroup):
         raise UsageError("recv needs a source rank")
 
     def begin_coalescing(self, device: torch.device) -> None:
+        """Operations still start one by one. `finish_coalescing` gives one handle for them all."""
         self._coalesced = []
 
     def finish_coalescing(self, device: torch.device) -> Work:
@@ -363,6 +367,7 @@ class ProcessGroup(dist.ProcessGroup):
         return tensors
 
     def _blocks(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        """Converts all_to_all's split sizes from rows to elements. No sizes mean an even split."""
         if any(count < 0 for count in rows):
             raise UsageError(f"all_to_all: the split sizes {list(rows)} cannot be negative")
         (row,) = counts([tensor.new_empty(math.prod(tensor.shape[1:]), device="meta")])

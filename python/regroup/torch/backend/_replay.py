@@ -1,14 +1,15 @@
-"""The results of start-up collectives, recorded for workers that start later.
+"""Records the results of start-up collectives, and replays them to workers that start later.
 
-A replacement runs the script from its top while the others train, so nobody answers its start-up
-collectives. It gets the results that its rank had at first. The job keeps them as text, under these
-keys:
+A replacement runs the script from its top while the other ranks train, so no peer takes part in its
+start-up collectives. It gets the results that its rank got at first instead. The job keeps the
+results as text, under these keys:
 
     KEY                 the generation in which the operation completed
     KEY#GENERATION      its result, if that is the same on every rank
     KEY#GENERATION@R    the result on rank R of its group, if not
 
-KEY names the group, and counts the operations on it.
+KEY is SEQUENCE/NUMBER. A sequence is the collectives of one group, or the messages from one rank of
+a group to another, and NUMBER counts the operations in that sequence.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ import regroup
 from regroup import UsageError
 from regroup.torch import _codec
 
-# Objects travel as bytes. Floats past their limit are weights, which protected state brings along.
+# The limits on one result. Pickled objects travel as bytes, and get the larger limit. A large
+# result of floats is normally weights, which a replacement gets as protected state anyway.
 MAX_OBJECT_BYTES = 16 << 20
 MAX_FLOAT_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 28 << 20
@@ -34,15 +36,16 @@ _TOO_LARGE = "-"
 
 @dataclass(frozen=True)
 class Entry:
-    """One operation's place in the record."""
+    """Identifies one operation in the record, and holds the tensors that receive its results."""
 
     sequence: str
     number: int
     results: Sequence[torch.Tensor]
     rank: int | None
-    """In the group, if the results differ by rank."""
+    """This member's rank in the group, or None if all ranks get the same results."""
     is_written: bool = True
-    """A message that this rank sends is recorded for its receiver, and is left as it is here."""
+    """False for a message that this rank sends. That is recorded for its receiver, and a replay
+    leaves the sender's tensor alone."""
 
     @property
     def key(self) -> str:
@@ -53,14 +56,18 @@ class Entry:
 
 
 class StartUpRecord:
+    """This process's access to the record. It is used by the thread that runs the start-up."""
+
     def __init__(self, job: regroup.Job) -> None:
         self._job = job
         self._counts: Counter[str] = Counter()
         self._bytes = 0
-        # Until the script makes a Training it may never have a replacement, and nothing is sent.
+        # A script with no Training never has a replacement. So results wait here, and go to the job
+        # only when `start_sending` is called. That sets this to None.
         self._unsent: list[tuple[Entry, list[torch.Tensor] | None]] | None = []
         self.too_large: list[tuple[int, str]] = []
-        """The storage, and a description, of each result that is not recorded."""
+        """For each result that was too large to record: its storage's address, and a
+        description."""
 
     @property
     def is_full(self) -> bool:
@@ -70,20 +77,22 @@ class StartUpRecord:
         return self._counts[sequence]
 
     def count(self, entry: Entry) -> None:
+        """Moves on to the next number in the entry's sequence."""
         self._counts[entry.sequence] += 1
 
     def has(self, entry: Entry) -> bool:
+        """Whether the operation has completed, in this process or in an earlier one."""
         return self._job.recall(entry.key) is not None
 
     def start_sending(self) -> None:
-        """From now on, results go to the job."""
+        """Sends the results so far to the job. Later results go there at once."""
         unsent, self._unsent = self._unsent or [], None
         for entry, values in unsent:
             self._send(entry, values)
             self.complete(entry)
 
     def add(self, entry: Entry, values: Sequence[torch.Tensor]) -> None:
-        """Records `values` as the entry's results. They count once it is `complete`."""
+        """Records `values` as the entry's results. A replay uses them only after `complete`."""
         size = sum(each.nbytes for each in values)
         is_float = any(each.is_floating_point() or each.is_complex() for each in values)
         limit = MAX_FLOAT_BYTES if is_float else MAX_OBJECT_BYTES
@@ -109,6 +118,7 @@ class StartUpRecord:
         self._job.remember(entry.result_key(self._job.generation), text)
 
     def replay(self, entry: Entry) -> None:
+        """Copies the recorded results into the entry's tensors."""
         if not (entry.results and entry.is_written):
             return
         text = self._job.recall(entry.result_key(self._job.recall(entry.key) or 0))

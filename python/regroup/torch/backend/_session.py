@@ -1,4 +1,4 @@
-"""This process's job, which every process group shares, from the first of them until exit."""
+"""This process's membership of the job, from its first process group until it exits."""
 
 from __future__ import annotations
 
@@ -25,34 +25,44 @@ _current: Session | None = None
 
 
 class Stage(enum.Enum):
-    """Where the script is."""
+    """Where the training thread is in the script. That decides what the script may do."""
 
-    start_up = enum.auto()  # Before its first run.
-    between_calls = enum.auto()
-    library = enum.auto()  # Inside run() or once(), but in none of its own bodies.
-    section = enum.auto()
+    start_up = enum.auto()  # Before the first run(), and outside once().
+    between_calls = enum.auto()  # After the first run(), and outside run() and once().
+    library = enum.auto()  # Inside run() or once(), but in Regroup's own code.
+    section = enum.auto()  # In the body of once().
     compute = enum.auto()  # In a step, before the commit point.
-    update = enum.auto()
+    update = enum.auto()  # In a step, after the commit point.
 
 
 class Session:
+    """The job, and the state that all process groups and the Training share.
+
+    The training thread owns it. Autograd's threads and the thread "regroup-futures" read it when
+    they run an operation, and may set `fault` and `refusal`. It relies on the GIL, and has no lock.
+    """
+
     def __init__(self, options: Options) -> None:
         options.save_without_rank_zero = True
         self.job = Job.join(options)
         if "RANK" in os.environ:
-            os.environ["RANK"] = str(self.job.rank)  # A spare's was only a guess.
+            os.environ["RANK"] = str(self.job.rank)  # A spare has only now been given its rank.
         self.works = WorkTracker()
         self.record = StartUpRecord(self.job)
         self.stage = Stage.start_up
         self.training: Training | None = None
-        self.fault: StepAborted | None = None  # The first that an operation has met since recovery.
-        self.refusal: UsageError | None = None  # Likewise, in the body that is running.
+        # The first fault that any operation has raised since the last recovery.
+        self.fault: StepAborted | None = None
+        # The error that `refuse` has made in the body that is running.
+        self.refusal: UsageError | None = None
         self.exit: SystemExit | None = None
-        """The script's own, since its last call began. An exit handler has no other way to it."""
-        self.groups: dict[str, dist.ProcessGroup] = {}  # Of the mesh, by name.
-        self.is_wrapping = False  # In the constructor of DistributedDataParallel.
+        """The SystemExit that the script has raised since its last call of run() or once() began.
+        Python does not show that exception to an exit handler."""
+        self.groups: dict[str, dist.ProcessGroup] = {}  # The mesh's groups, by name.
+        self.is_wrapping = False  # True inside the constructor of a data-parallel wrapper.
         self.rank_override: tuple[int, int] | None = None
-        """A rank and a size that the default group claims, while a stream is read for another."""
+        """The rank and size that the default group reports while this process reads the data stream
+        of another rank. Datasets often ask for those to choose their shard."""
         self._pid = os.getpid()
         self._hooks = [
             self.job.before_recovery(lambda _: self.works.resolve_all()),
@@ -74,8 +84,11 @@ class Session:
 
     @contextlib.contextmanager
     def stopping_if_refused(self) -> Iterator[None]:
-        """Around code that may be part of an update. A member that is refused there has a torn copy
-        and leaves at once, so it cannot wait for its exit to stop the job."""
+        """Asks the job to stop if a UsageError leaves an update.
+
+        `close` normally does that at exit. But an error in an update leaves this member's state
+        half written, so the member leaves the job at once, and by its exit it can ask for nothing.
+        """
         try:
             yield
         except UsageError as error:
@@ -91,6 +104,7 @@ class Session:
         self._hooks.append(self.job.after_recovery(lambda _: hook()))
 
     def once(self, body: Callable[[], object]) -> bool:
+        """Runs `body` as a section, whether or not the script has made its Training yet."""
         if self.training is not None:
             return self.training.once(body)
         with self.at(Stage.section):
@@ -102,7 +116,10 @@ class Session:
             self.fault = StepAborted(str(fault), fault.fault)
 
     def refuse(self, message: str) -> UsageError:
-        """For an error that PyTorch's C++ may turn into one of its own on the way out."""
+        """Makes a UsageError for the caller to raise, and remembers it.
+
+        PyTorch's C++ may replace the error with one of its own. Training then raises the original.
+        """
         self.refusal = UsageError(message)
         return self.refusal
 
@@ -111,18 +128,20 @@ class Session:
         self._renumber()
 
     def _renumber(self) -> None:
+        """Brings PyTorch's table of each group's ranks up to date after a resize or a new mesh."""
         tables = _compat.rank_tables()
         for group in tables:
             if hasattr(group, "core"):
                 tables[group] = {rank: index for index, rank in enumerate(group.core.ranks)}
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
+        """The exit handler. It tells the job whether the script has finished or failed."""
+        if os.getpid() != self._pid:  # A forked child, such as a loader's worker, is no member.
             return
         error = sys.exc_info()[1] or getattr(sys, "last_value", None) or self.exit
         failed = error is not None and not is_clean_exit(error)
-        # A program that cannot recover ends the job. If it died too, the launcher would start
-        # replacements that have nothing to join.
+        # A script with no Training cannot recover from a fault, so it finishes the job. If it
+        # reported a failure instead, the launcher would start replacements with no job to join.
         gave_up = self.fault is not None and self.training is None
         if isinstance(error, UsageError) and self.training is not None:
             self._stop(error)
@@ -136,15 +155,19 @@ class Session:
         self.works.close()
 
     def _exit_refused(self, message: str) -> None:
-        """The script has ended well, and an exit handler has no other way to change its status."""
+        """Fails a script that was about to exit with status 0. An exit handler can change the
+        status only through `os._exit`."""
         sys.stdout.flush()
         print(message, file=sys.stderr, flush=True)
         self.job.abandon()
         os._exit(1)
 
     def _stop(self, error: UsageError) -> None:
-        """Every replacement would repeat the script's mistake, and a job that went on without this
-        rank could finish with status 0. So the ranks save what they have committed, and stop."""
+        """Stops the whole job with a checkpoint, because of a mistake in the script.
+
+        A replacement would repeat the mistake. And a job that went on without this rank could
+        finish with status 0, which would hide it.
+        """
         if not self.job.catching_up:
             with contextlib.suppress(Terminated, UsageError), self.at(Stage.library):
                 self.job.stop(f"UsageError: {error}")
@@ -155,13 +178,13 @@ def is_clean_exit(error: BaseException) -> bool:
 
 
 def join(options: Options | None = None) -> Session:
-    """Joins the job, unless this process has. A spare waits here for a rank."""
+    """Joins the job, unless this process already has. A spare blocks here until it gets a rank."""
     global _current
     if _current is None:
         _current = Session(options or Options.from_environment())
         if multiprocessing.parent_process() is None:
             atexit.register(_current.close)
-        else:  # Such a process may end without running exit handlers.
+        else:  # A child of `multiprocessing` may end without running `atexit` handlers.
             multiprocessing.util.Finalize(None, _current.close, exitpriority=0)
     return _current
 

@@ -1,4 +1,4 @@
-"""Calls of `torch.distributed` outside the bodies of steps and sections."""
+"""Operations outside steps and sections, where no vote and no retry of a body covers a fault."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ from regroup.torch.backend._work import Work
 
 
 class RetryOperation(Exception):
-    """A fault met the operation before any rank had completed it, and the job is whole again."""
+    """A fault came before any rank had completed the operation, and the job is at full size
+    again."""
 
 
 def begin_operation(session: Session, group: regroup.Group, same_results: bool) -> Operation:
-    """`same_results` if the operation gives every rank the same results."""
+    """Chooses the kind of operation that suits the script's stage, or refuses the call.
+
+    `same_results` says that the operation gives every rank the same results.
+    """
     training = session.training
     if session.is_wrapping and (training is not None or session.job.step > 0):
         return SkippableOperation(session, group)
@@ -42,10 +46,10 @@ def begin_operation(session: Session, group: regroup.Group, same_results: bool) 
 
 
 class SkippableOperation(Operation):
-    """One that a rank can do without the others: in a group of one, or in DDP's constructor.
+    """An operation that a rank can skip: in a group of one, or in the constructor of DDP.
 
-    That constructor compares and broadcasts the parameters. The job does both again when its state
-    gets its first contents, so a fault here costs nothing.
+    That constructor compares and broadcasts the parameters. The job does both again when it first
+    fills its protected state, so nothing is lost if a fault or a late start skips them here.
     """
 
     stages_outputs = True
@@ -59,7 +63,8 @@ class SkippableOperation(Operation):
 
     def start(self, results: list[torch.Tensor], options: object = None) -> Work:
         session = self._session
-        # After a recovery some ranks may be past this call, and a late worker's peers always are.
+        # Only a start-up with no fault so far has all ranks in this call. After a recovery some
+        # ranks may be past it, and the peers of a worker that starts late always are.
         is_live = session.stage is Stage.start_up and session.job.generation == 0
         try:
             if is_live:
@@ -75,7 +80,11 @@ class SkippableOperation(Operation):
 
 
 class RecordedOperation(Operation):
-    """One of the script's own, before its first run. See `_replay`."""
+    """An operation of the script's before its first run. See `_replay` for the record.
+
+    It is replayed if the record has it, and otherwise runs and is recorded. Once the script has a
+    Training, a fault waits for a replacement and then raises RetryOperation.
+    """
 
     def __init__(self, session: Session, group: regroup.Group, same_results: bool) -> None:
         super().__init__(session, group)
@@ -94,7 +103,7 @@ class RecordedOperation(Operation):
         elif self._recovers and not self._messages:
             work = self._run_atomically(entries[0], results)
         else:
-            # Last, as these actions run in reverse.
+            # `_after` runs in reverse, so this records the results once they are delivered.
             self._after.insert(0, lambda: self._record(entries))
             work = self._start(results, options)
         for entry in entries:
@@ -135,8 +144,11 @@ class RecordedOperation(Operation):
         raise RetryOperation
 
     def _run_atomically(self, entry: Entry, results: list[torch.Tensor]) -> Work:
-        """Whoever passes the barrier knows that every rank has its results. So after a fault the
-        ranks either all keep them, or all try again."""
+        """Runs a collective so that after a fault the ranks either all keep it or all retry it.
+
+        A rank enters the barrier only after it has recorded its results. So a rank that passes the
+        barrier knows that all results are recorded, and marks the entry complete for everyone.
+        """
         job, record = self._session.job, self._session.record
         inputs = [each.detach().clone() for each in results]
         work = None
@@ -157,6 +169,7 @@ class RecordedOperation(Operation):
 
 
 def _tile(output: torch.Tensor, source: torch.Tensor) -> None:
+    """Fills `output` with repeats of `source`, if a whole number of them fits."""
     if source.numel() != 0 and output.numel() % source.numel() == 0:
         copies = source.detach().reshape(-1).repeat(output.numel() // source.numel())
         output.detach().copy_(copies.view(output.shape))

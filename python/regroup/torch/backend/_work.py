@@ -1,4 +1,4 @@
-"""PyTorch's handle of an operation under way."""
+"""The handles that PyTorch gets for operations in progress, and their futures."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ import regroup
 
 
 class Work(dist.Work):
-    """`finish` waits for the operation, and puts its result in `tensors`. It runs once."""
+    """The handle of one operation. Any thread may call it.
+
+    `finish` waits for the operation, and copies its results into `tensors`. It runs exactly once,
+    on the first thread that needs the results. `started` is the core's handle, if there is still
+    something to wait for.
+    """
 
     def __init__(
         self,
@@ -30,10 +35,10 @@ class Work(dist.Work):
         self._finish: Callable[[], None] | None = finish
         self._started = started
         self._error: BaseException | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Held while `_finish` runs, so that it runs only once.
 
     def resolve(self) -> None:
-        """Waits, and keeps any error for whoever asks."""
+        """Waits for the operation. An error is not raised, but kept for `wait` and the future."""
         with self._lock:
             if self._finish is None:
                 return
@@ -45,6 +50,8 @@ class Work(dist.Work):
         self._works.forget(self)
 
     def is_ready(self) -> bool:
+        """Whether the core has finished the operation, so that `resolve` will not wait for a
+        peer."""
         started = self._started
         return started is None or started.done()
 
@@ -73,8 +80,9 @@ class Work(dist.Work):
 
     def get_future(self) -> Future:
         resolved = Future(devices=list({each.device for each in self._tensors if each.is_cuda}))
-        # Only an exception from a callback fails a future in a way that C++ can see. It would take
-        # what set_exception() stores for a tensor, and crash.
+        # PyTorch's C++ sees a future as failed only if a callback has raised. It would treat an
+        # exception from set_exception() as the future's tensors, and crash. So the future that is
+        # returned is the result of a callback.
         future = resolved.then(self._outcome)
         self._works.complete(self, resolved)
         return future
@@ -86,10 +94,15 @@ class Work(dist.Work):
 
 
 class WorkTracker:
-    """Everything under way in this process, and the thread that completes futures."""
+    """Holds every operation in progress in this process, and completes their futures.
+
+    Any thread that starts an operation may call it. It starts the thread "regroup-futures" when a
+    future first has to wait, and the callbacks of such futures run on that thread.
+    """
 
     def __init__(self) -> None:
-        # PyTorch lets a caller drop a handle. The core would take that for a cancellation.
+        # PyTorch lets a caller drop the handle of a running operation. The core would treat that as
+        # a cancellation, so the handles are kept here until they are resolved.
         self._pending: dict[int, Work] = {}
         self._queue: queue.Queue[tuple[Work, Future] | None] = queue.Queue()
         self._thread: threading.Thread | None = None
@@ -102,14 +115,16 @@ class WorkTracker:
         self._pending.pop(id(work), None)
 
     def resolve_ready(self) -> None:
-        """Delivers the oldest results, as far as they have arrived."""
+        """Resolves the pending operations in their order, up to the first that is not ready."""
         for work in list(self._pending.values()):
             if not work.is_ready():
                 break
             work.resolve()
 
     def complete(self, work: Work, future: Future) -> None:
-        # A callback may start an operation and wait for its future, as PowerSGD's do.
+        """Sets the result of `future` once `work` is resolved."""
+        # A callback may start an operation and wait for its future, as PowerSGD's callbacks do. If
+        # the futures thread queued that future for itself, it would deadlock.
         if work.is_ready() or threading.current_thread() is self._thread:
             work.resolve()
             future.set_result(work._tensors)
@@ -124,11 +139,11 @@ class WorkTracker:
             work, future = entry
             work.resolve()
             future.set_result(work._tensors)
-            del entry, work, future
+            del entry, work, future  # Or their tensors would stay alive while the queue is empty.
             self._queue.task_done()
 
     def resolve_all(self) -> None:
-        """After a fault: no callback of the old generation may run in the new one."""
+        """Runs before a recovery, so that no callback of the old generation runs in the new one."""
         self._queue.join()
         for work in list(self._pending.values()):
             work.resolve()

@@ -1,4 +1,8 @@
-"""The gradient buffers of Megatron and its forks, recognised by their attributes."""
+"""The adapter for Megatron and its forks, and access to their gradient buffers.
+
+Megatron's objects are recognised by their attributes, so this module does not import Megatron. The
+public module `regroup.torch.megatron` does.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,12 @@ if TYPE_CHECKING:
 # Non-persistent buffers in which Megatron's routers count through a step.
 _ROUTER_COUNTS = ("local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
 
-# Where the wrappers of each age keep their dense buffers, and where those for experts.
+# The attributes in which Megatron's data-parallel wrapper keeps its dense buffers, from the oldest
+# release to the newest, and the attribute for the experts' buffers.
 _DENSE = ("_grad_buffers", "grad_buffers", "buffers")
 _EXPERT = "expert_parallel_buffers"
 
-# What a wrapper, its buffers or its groups of buckets communicate in, depending on their age.
+# The methods that communicate, in any release, on a wrapper, a buffer or a group of buckets.
 _COMMUNICATING_METHODS = (
     "allreduce_gradients",
     "register_grad_ready",
@@ -69,15 +74,18 @@ class BufferLayout(enum.Enum):
 
     @staticmethod
     def of(buffers: Any) -> BufferLayout:
-        """Tells the layout of a data-parallel wrapper, a buffer, or a list or dictionary of them.
+        """Finds the layout of a data-parallel wrapper, a buffer, or a list or dictionary of them.
 
-        Raises UsageError, with the name of its class, for an object of any other kind.
+        Raises UsageError, with the name of the class, for an object of any other kind.
         """
         return TrainerBuffers(buffers).layout
 
 
 class TrainerBuffers:
-    """Memory that the trainer owns, and whose views are its parameters' `main_grad`."""
+    """The flat gradient buffers that a trainer owns. Each parameter's `main_grad` is a view of one.
+
+    Only the training thread uses it.
+    """
 
     def __init__(self, given: Any) -> None:
         self._communicating: list[Any] = []
@@ -101,6 +109,7 @@ class TrainerBuffers:
         return any(_contains(each, parameter.main_grad) for each in self._expert)
 
     def check(self, name: str, parameter: torch.Tensor) -> None:
+        """Raises UsageError unless the parameter's `main_grad` can be reduced where it lies."""
         gradient = getattr(parameter, "main_grad", None)
         if gradient is None or not any(_contains(each, gradient) for each in self.gradients):
             raise UsageError(f"parameter {name} has no main_grad in the buffers that were given")
@@ -115,9 +124,11 @@ class TrainerBuffers:
             raise UsageError(f"parameter {name} and its main_grad must be contiguous")
 
     def take_over(self) -> None:
-        """Stops the trainer's own reductions and gathers, whose shards assume a fixed size.
+        """Disables the trainer's own reductions and gathers, whose shards assume a fixed world
+        size.
 
-        The innermost objects are silenced too: a schedule may hold the wrapper's bound methods.
+        The buffers' and buckets' methods are disabled too. A schedule may already hold bound
+        methods of the wrapper, which would still call them.
         """
         for each in self._communicating:
             for method in _COMMUNICATING_METHODS:
@@ -125,7 +136,7 @@ class TrainerBuffers:
                     setattr(each, method, _do_nothing)
 
     def _add_wrapper(self, wrapper: torch.nn.Module) -> None:
-        # Every module has a method `buffers`, which Megatron's wrapper hides behind a list.
+        # Look in vars(), since getattr() would find the method `buffers` that every module has.
         dense = [each for key in _DENSE if (each := vars(wrapper).get(key)) is not None]
         if not dense:
             raise _unknown_layout(wrapper)
@@ -165,6 +176,7 @@ def _items(given: Any) -> Iterator[Any]:
 
 
 def _contains(whole: torch.Tensor, part: torch.Tensor) -> bool:
+    """Whether the memory of `part` lies within that of `whole`."""
     if part.numel() == 0:
         return True
     return bool(0 <= part.data_ptr() - whole.data_ptr() <= whole.nbytes - part.nbytes)

@@ -1,7 +1,8 @@
-"""Megatron's `mpu`, answered from the job's mesh. Pass this module wherever one is asked for.
+"""Megatron's `mpu` interface, answered from the job's mesh. Pass this module wherever one is
+needed.
 
-Nothing is remembered, so every answer is right after a resize, and a group that was handed out
-before one follows it. `get_model_parallel_*` have their old meaning, tp, as DeepSpeed reads them.
+No answer is cached, so all are right after a resize, and a group that was handed out earlier
+follows the resize too. `get_model_parallel_*` mean tp, as in DeepSpeed and in older Megatrons.
 """
 
 from __future__ import annotations
@@ -52,17 +53,17 @@ model_parallel_is_initialized = is_initialized
 
 
 def destroy_model_parallel() -> None:
-    """Allows another mesh to be set, in a job that has neither state nor a recovery behind it."""
+    """Allows another mesh to be set, if the job has declared no state and has had no recovery."""
     _startup.state = _startup.State()
 
 
 def get_mesh() -> Mesh:
-    """A plain value: ask again after a recovery."""
+    """The mesh as it is now. The value does not follow a resize, so ask again after a recovery."""
     return _startup.mesh_and_rank()[0]
 
 
 def get_seeds() -> Seeds:
-    """What `initialize` used, with the seeds for tensor- and expert-parallel generators."""
+    """The seed that `initialize` used, and the seeds for tensor- and expert-parallel generators."""
     if _startup.state.seeds is None:
         raise UsageError("only regroup.torch.mpu.initialize() sets seeds, and it has not yet")
     return _startup.state.seeds
@@ -93,7 +94,7 @@ def _group(name: str, check_initialized: bool = True) -> dist.ProcessGroup | Non
 def _accessors(
     name: str,
 ) -> tuple[Callable[..., dist.ProcessGroup], Callable[[], int], Callable[[], int]]:
-    """The group, its size, and this member's rank in it."""
+    """Three functions that return the named group, its size, and this member's rank in it."""
     return (
         lambda check_initialized=True: _group(name, check_initialized),
         lambda: len(_ranks(name)),
@@ -118,8 +119,8 @@ def get_tensor_model_parallel_src_rank() -> int:
 
 get_model_parallel_src_rank = get_tensor_model_parallel_src_rank
 
-# Data and context parallelism. One instance of the optimizer spans a group, so a partial group is
-# the whole.
+# Data and context parallelism. Megatron's partial groups are for several instances of its
+# optimizer. Regroup has one instance for the whole group, so the `partial_*` flags change nothing.
 
 
 def _data(with_context_parallel: bool) -> str:
@@ -276,7 +277,8 @@ def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
 
 
 def _chunk(ignore_virtual: bool | None, vp_stage: int | None) -> int | None:
-    """Older Megatrons set the virtual stage, and newer ones pass it. Either counts by default."""
+    """The virtual stage to test. Newer Megatrons pass it as `vp_stage`, and older ones set it with
+    `set_virtual_pipeline_model_parallel_rank`."""
     if ignore_virtual or get_mesh().shape.virtual_stages == 1:
         return None
     return _startup.state.virtual_stage if vp_stage is None else vp_stage

@@ -1,4 +1,4 @@
-"""Reads a mesh from someone else's `mpu` object."""
+"""Reads a mesh from another library's `mpu` object."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from regroup import Mesh, MeshShape, UsageError
 
-# What each axis has been called, the newest name first. The order matters: in Megatron and in
-# DeepSpeed's pipeline grid, which both have a newer name, "model" has come to mean tp and pp.
+# The names that libraries have used for each axis, newest first. The newest name that an object has
+# must win: Megatron and DeepSpeed's pipeline grid both have a newer name for tp, and use "model" to
+# mean tp and pp together.
 _NAMES = {
     "tp": ("tensor_model", "slice", "model"),
     "cp": ("context",),
@@ -25,8 +26,8 @@ _NAMES = {
 def mesh_of(mpu: Any = None) -> Mesh:
     """The mesh that an `mpu` object describes, under any of Megatron's or DeepSpeed's names.
 
-    An axis that it has no name for has size 1, and the order is told from its groups. With no
-    object, every rank is data-parallel.
+    An axis that the object has no accessor for has size 1. The order of the axes is inferred from
+    the object's groups. With no object, every rank is data-parallel.
     """
     world = dist.get_world_size() if dist.is_initialized() else None
     if mpu is None:
@@ -60,7 +61,7 @@ def mesh_of(mpu: Any = None) -> Mesh:
 
 
 def _ordered(mpu: Any, world: int, shape: Callable[..., MeshShape]) -> Mesh:
-    """The first order, from Megatron's default on, that gives this rank the object's groups."""
+    """Tries each order of the axes, Megatron's default first, until this rank's groups match."""
     groups = {axis: _ask_axis(mpu, axis, "group") for axis in _NAMES}
     theirs = {
         axis: dist.get_process_group_ranks(group)
@@ -71,7 +72,7 @@ def _ordered(mpu: Any, world: int, shape: Callable[..., MeshShape]) -> Mesh:
         try:
             ordered = Mesh(world, shape(order="-".join(axes)))
         except UsageError:
-            continue  # Its two grids disagree on the pipeline stages.
+            continue  # In this order the dense and expert grids have different stages.
         if all(ordered.group_of(axis, dist.get_rank()) == theirs[axis] for axis in theirs):
             return ordered
     raise UsageError(f"no order of the axes gives the mpu's groups, {theirs}")

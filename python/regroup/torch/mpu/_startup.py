@@ -23,8 +23,10 @@ T = TypeVar("T")
 
 @dataclass
 class State:
+    """What `mpu` remembers for the whole process. Only the training thread changes it."""
+
     is_initialized: bool = False
-    deferred: MeshShape | None = None
+    deferred: MeshShape | None = None  # Set between initialize(defer=True) and its second half.
     seeds: Seeds | None = None
     virtual_stage: int | None = None
 
@@ -47,8 +49,9 @@ def initialize(
 ) -> Callable[[], None] | None:
     """Joins the job that the environment names, picks the CUDA device, sets the mesh, and seeds.
 
-    A default process group that exists is adopted. With `defer` it only checks its arguments, and
-    returns the function that does the rest; until then ranks and sizes can be asked for.
+    If a default process group exists, the job is formed from its ranks. With `defer`, this only
+    checks its arguments, and returns a function that does the rest. Ranks and sizes can be asked
+    for before that function is called, but groups cannot.
     """
     shape = MeshShape(
         tp=tp,
@@ -71,7 +74,7 @@ def initialize(
         finish()
         return None
     if not dist.is_initialized():
-        Mesh(Options.from_environment().world_size, shape)
+        Mesh(Options.from_environment().world_size, shape)  # Refuses a shape that does not fit.
     state.deferred = shape
     return finish
 
@@ -144,9 +147,10 @@ def _seed(seed: int) -> None:
 
 
 def _adopt() -> None:
-    """Forms the job from another back end's ranks, and makes it the default group.
+    """Forms the job from the ranks of another back end, and makes Regroup's world the default
+    group.
 
-    That back end's groups go on working for whoever holds them, until the first fault.
+    The other back end's groups go on working for code that holds them, until the first fault.
     """
     options = Options.from_environment()
     if not (options.coordinator or options.rendezvous):
@@ -154,7 +158,7 @@ def _adopt() -> None:
         hosts = [""] * options.world_size
         dist.all_gather_object(hosts, socket.gethostname())
         host = os.environ.get("MASTER_ADDR") or hosts[0] if len(set(hosts)) > 1 else "127.0.0.1"
-        # The other back end's store has taken MASTER_PORT.
+        # The other back end's store has taken MASTER_PORT, so rank 0 picks a new port and a key.
         contact = [_free_address(host), secrets.token_hex(32)]
         dist.broadcast_object_list(contact)
         options.master, options.job_key = contact[0], options.job_key or contact[1]

@@ -1,4 +1,4 @@
-"""Gradients are not protected: a recovery clears them. So none may be carried between steps."""
+"""Refuses gradients that are carried from one step to the next, since a recovery loses them."""
 
 from __future__ import annotations
 
@@ -18,23 +18,30 @@ CARRIED_GRADIENTS = (
     "microbatches, and loop over step.batches(loader) with step.backward(loss)"
 )
 
-# What a parameter's gradient is at the end of a step.
+# A parameter's gradient at the end of a step: absent; zero or already used by an optimizer; or not
+# zero and not yet used. Checkpoints store these numbers.
 NONE, CLEARED, UNUSED = range(3)
 
 
 class GradientWatch:
-    """Most scripts leave gradients behind, and clear them in the next step. It is a mistake only if
-    they are still there when a backward pass adds to them, or an optimizer steps."""
+    """Detects a step that uses the gradients of an earlier step.
+
+    Most scripts leave gradients behind, and clear them early in the next step. That is a mistake
+    only if they are still there when a backward pass adds to them, or when an optimizer steps.
+    Autograd's threads call `before_backward`, and the training thread calls the rest.
+    """
 
     def __init__(self, on_gradient: Callable[[], None]) -> None:
         self._on_gradient = on_gradient
         self._optimizers: list[Optimizer] = []
         self._hooked: set[int] = set()
-        self._leftover: set[int] = set()  # The ids of parameters whose gradient is from before.
-        self._carried: dict[int, torch.Tensor] = {}  # Whether that was not zero when it grew.
+        # The ids of the parameters that began this step with a gradient, and have had no new one.
+        self._leftover: set[int] = set()
+        # For parameters that have had a new one: whether the old gradient was still nonzero then.
+        self._carried: dict[int, torch.Tensor] = {}
         self._stepped: list[Optimizer] = []
-        self._follows_update = True
-        self._attempt = object()
+        self._follows_update = True  # Whether any optimizer stepped in the previous step.
+        self._attempt = object()  # Marks a leftover gradient as seen in this attempt.
 
     def add(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
@@ -78,15 +85,20 @@ class GradientWatch:
             raise UsageError(CARRIED_GRADIENTS)
 
     def before_vote(self) -> None:
-        """With two optimizers that take turns, one's pass may spoil the other's gradients, and that
-        one clears them later. So this counts only where no optimizer has used the earlier ones."""
+        """Refuses accumulation across steps in which no optimizer steps.
+
+        When two optimizers take turns, a pass for one may add to the other's old gradients, which
+        that other clears before it uses them. So the check applies only if the previous step had no
+        update.
+        """
         if not self._follows_update and _any(list(self._carried.values())):
             raise UsageError(CARRIED_GRADIENTS)
 
     def end_step(self, parameters: list[torch.Tensor]) -> bytes:
-        """For each of `parameters`: NONE, CLEARED or UNUSED.
+        """Returns NONE, CLEARED or UNUSED for each of `parameters`, or nothing if all are NONE.
 
-        An optimizer treats a gradient of zeros unlike none at all, so a recovery has to know.
+        An optimizer treats a gradient of zeros differently from no gradient, so a recovery must
+        know which of the two to restore.
         """
         self._follows_update, self._leftover = bool(self._stepped), set()
         kinds = {}
@@ -99,8 +111,11 @@ class GradientWatch:
 
 
 def restore(parameters: list[torch.Tensor], kinds: bytes) -> None:
-    """Half a backward pass must not count in the next attempt. A gradient that no optimizer has
-    used is lost, and what takes its place gets the script refused if it does not clear it."""
+    """Resets the gradients after a recovery, to the `kinds` that `end_step` returned.
+
+    This drops the aborted attempt's gradients. An UNUSED gradient cannot be restored. It is filled
+    with ones, so that a script which uses it without clearing it is still refused.
+    """
     for parameter in parameters:
         parameter.grad = None
     for parameter, kind in zip(parameters, kinds):
@@ -109,7 +124,7 @@ def restore(parameters: list[torch.Tensor], kinds: bytes) -> None:
 
 
 def _is_nonzero(gradient: torch.Tensor) -> torch.Tensor:
-    """It does not wait for the device."""
+    """Returns a tensor, so that the host need not wait for the device."""
     return stored_values(local(gradient)).any()
 
 

@@ -1,7 +1,8 @@
-"""Follows what a script does with PyTorch, and refuses what a fault would make wrong.
+"""Watches what a script does with PyTorch, and refuses what a fault would turn into wrong results.
 
-Each refusal comes at the first step that shows the mistake, and says what to write instead. Methods
-whose first argument is `original` stand in for a function of PyTorch's: see `_patches`.
+Each refusal comes at the first step that shows the mistake, and says what to write instead. A
+method whose first argument is `original` runs in place of a function of PyTorch's: see
+`install_guards`.
 """
 
 from __future__ import annotations
@@ -50,24 +51,31 @@ _COLLECTIVE_BETWEEN_CALLS = (
 
 
 class Guards:
+    """The checks of one Training. It also makes a protected optimizer's `step` the commit point.
+
+    It belongs to the training thread. Autograd's threads call it too, while that thread waits in a
+    backward pass. Its patches run on any thread that calls the patched function.
+    """
+
     def __init__(self, training: Training) -> None:
         self._training, self._session, self._state = training, training._session, training._state
         self.gradients = GradientWatch(self._note_gradient)
         self._unprotected_models = UnprotectedModelWatch(self._state)
-        self._watched: set[int] = set()
-        self._versions: list[int] = []
-        self._stepping: list[Optimizer] = []
+        self._watched: set[int] = set()  # The ids of the protected objects that have hooks.
+        self._versions: list[int] = []  # Each parameter's version when the step began.
+        self._stepping: list[Optimizer] = []  # The protected optimizers whose step() is running.
         self._deferred: list[_DeferredUpdate] = []
         self._running: _DeferredUpdate | None = None
         self._is_saving = self.is_fetching = False
-        self._being_copied: list[type] = []
-        self._has_read_state = False
+        self._being_copied: list[type] = []  # The types of protected modules in a deep copy.
+        self._has_read_state = False  # The script has read a state_dict() since its last run.
         self._next_refusal = ""
 
     # Calls and steps.
 
     def refuse_next(self, message: str) -> None:
-        """In the next step or section. An error in an update would tear this rank's state."""
+        """Raises UsageError at the start of the next step or section. Raising it in an update would
+        leave this rank's state half written."""
         self._next_refusal = self._next_refusal or message
 
     def begin_run(self) -> None:
@@ -76,12 +84,14 @@ class Guards:
             self.refuse_next(_STALE_SAVE)
 
     def begin_body(self) -> None:
-        """Only here has the job adopted what the script wrote between calls, and can save it."""
+        """Raises a refusal that was put off. By now the job has adopted what the script wrote
+        between calls, so the checkpoint that follows the refusal includes those writes."""
         message, self._next_refusal = self._next_refusal, ""
         if message:
             raise UsageError(message)
 
     def watch_targets(self) -> None:
+        """Adds hooks to the objects that have been protected since the last call."""
         self._unprotected_models.rescan()
         for target in self._state.targets:
             if id(each := target.object) in self._watched:
@@ -89,7 +99,8 @@ class Guards:
             self._watched.add(id(each))
             if isinstance(each, Optimizer):
                 self.gradients.add(each)
-                each.register_step_pre_hook(self._before_step)  # After the script's own hooks.
+                # This runs after the script's own hooks.
+                each.register_step_pre_hook(self._before_step)
                 each.register_step_post_hook(lambda *_: self._stepping.clear())
             elif isinstance(each, torch.nn.Module):
                 # SyncBatchNorm communicates in a pass. Adapters watch the models that they wrap.
@@ -127,11 +138,13 @@ class Guards:
     # Optimizers.
 
     def before_any_step(self, optimizer: Optimizer) -> None:
+        """Refuses the step of an optimizer that trains the model, unless it is protected and in a
+        body."""
         stage, state = self._session.stage, self._state
         if hasattr(optimizer, "_regroup_trial") or (stage in IN_BODY and state.has(optimizer)):
             return
         if self._stepping and (not optimizer.state or optimizer.state is self._stepping[-1].state):
-            return  # A protected optimizer has it do the work.
+            return  # A protected optimizer is delegating to this one.
         if not self._is_of_model(parameters_of(optimizer)):
             return self._unprotected_models.note_optimizer(parameters_of(optimizer))
         if stage in IN_BODY:
@@ -145,6 +158,7 @@ class Guards:
         )
 
     def _is_of_model(self, parameters: list[torch.Tensor]) -> bool:
+        """Whether any of `parameters` is protected, or belongs to a data-parallel model."""
         if any(each in self._state.parameters or is_distributed(each) for each in parameters):
             return True
         if self._stepping and isinstance(self._stepping[-1], ReplicaOptimizer):
@@ -156,6 +170,8 @@ class Guards:
         return is_leaf and any(id(each) in ids for model in models for each in model.parameters())
 
     def _before_step(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
+        """Makes a protected optimizer's `step` the commit point. With a closure, which still
+        computes, the commit point comes after the closure. A ReplicaOptimizer commits by itself."""
         step = self._training.current_step
         if self._session.stage not in _IN_STEP or optimizer in self._stepping:
             return None
@@ -197,13 +213,15 @@ class Guards:
                 )
         result = original(scaler, optimizer, *rest, **keys)
         if is_ours and self._session.stage in _IN_STEP:
-            # It has left the optimizer out if a gradient overflowed. The rest is an update as ever.
+            # If a gradient has overflowed, the scaler has skipped optimizer.step(). This call is
+            # still the commit point.
             self.gradients.before_update(optimizer)
             if step is not None:
                 step.commit()
         return result
 
     def defer(self, update: Callable[[], object]) -> Callable[[], None]:
+        """Wraps a function given to `on_update`, so that it runs with the checks of an update."""
         plain = [e for e in self._state.of_type(Optimizer) if not isinstance(e, ReplicaOptimizer)]
         deferred = _DeferredUpdate(update, plain if self._session.stage is Stage.compute else [])
         self._deferred.append(deferred)
@@ -218,13 +236,15 @@ class Guards:
 
         return run
 
-    # Passes.
+    # Passes and collectives.
 
     def _note_gradient(self) -> None:
         if (passes := current_passes()) is not None:
             passes.note_gradient()
 
     def note_collective(self, group: regroup.Group) -> None:
+        """Refuses a collective that comes where a fault or a replacement would leave it
+        unmatched."""
         stage = self._session.stage
         if stage is Stage.update:
             raise self._session.refuse(_LATE_COMMUNICATION)
@@ -235,7 +255,7 @@ class Guards:
         if (passes := current_passes()) is not None and self._training._data_ranks.differ_in(group):
             passes.note_collective()
 
-    # Files.
+    # Saving and copying.
 
     def read_state(self, original: Handler, owner: Any, *rest: Any, **keys: Any) -> Any:
         self._note_read(owner)
@@ -249,7 +269,8 @@ class Guards:
         return original(module)
 
     def unpickle_module(self, original: Handler, module: torch.nn.Module, state: Any) -> None:
-        """A deep copy takes a module's state, copies its children, and then comes here."""
+        """Notices a deep copy of a protected module. `deepcopy` calls `__getstate__` on the module,
+        copies its children, and then calls `__setstate__` on the copy, which comes here."""
         original(module, state)
         if self._being_copied[-1:] == [type(module)]:
             self._being_copied.pop()
@@ -267,7 +288,8 @@ class Guards:
         if self._session.stage is not Stage.between_calls:
             return
         if id(owner) in self._state.modules or self._state.has(owner):
-            # After the last run it is right, so it is only the next run that shows the mistake.
+            # Reading the state after the last run is fine. So this is a mistake only if another run
+            # follows, or if this worker already has a later step's weights.
             self._has_read_state = True
             if self._training._is_skipping_run:
                 raise UsageError(_STALE_SAVE)
@@ -289,8 +311,11 @@ class Guards:
 
 
 class _DeferredUpdate:
-    """A function given to `on_update`. It runs later than it stands in the body, and an optimizer's
-    step there must not be overtaken by what follows it."""
+    """A function given to `on_update`, which runs later than its line in the body.
+
+    If the function steps an optimizer, then a `zero_grad()` or a scheduler's step further down the
+    body would come first, and change the result. This class detects that.
+    """
 
     def __init__(self, update: Callable[[], object], optimizers: list[Optimizer]) -> None:
         self._update = update
@@ -298,7 +323,7 @@ class _DeferredUpdate:
         self._too_early: dict[int, str] = {}
 
     def close(self) -> None:
-        """At the commit point."""
+        """Notes, at the commit point, what has changed since `on_update` was called."""
         for optimizer, rates, versions in self._before:
             if (
                 versions
@@ -313,6 +338,7 @@ class _DeferredUpdate:
         self._before = []
 
     def check(self, optimizer: Optimizer) -> None:
+        """Called when the function steps `optimizer`."""
         if id(optimizer) in self._too_early:
             raise UsageError(
                 f"on_update() puts off the optimizer's step until the end of the body, and "
@@ -327,7 +353,7 @@ def _rates(optimizer: Optimizer) -> list[object]:
 
 
 def _gradient_versions(optimizer: Optimizer) -> list[int]:
-    """They change when the gradients are cleared. Empty if there are none."""
+    """The list changes when the gradients are cleared. It is empty if there are no gradients."""
     gradients = (each.grad for each in parameters_of(optimizer))
     return [version(each) for each in gradients if each is not None]
 

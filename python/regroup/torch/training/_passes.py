@@ -1,4 +1,4 @@
-"""The forward and backward passes of one attempt at a step, over this rank's microbatches."""
+"""Follows the forward and backward passes of one attempt at a step."""
 
 from __future__ import annotations
 
@@ -29,15 +29,16 @@ _COLLECTIVE_IN_LOOP = (
 
 @dataclass(frozen=True)
 class Share:
-    """How a step's microbatches fall to the data-parallel ranks."""
+    """How a step's `total` microbatches are divided among its data-parallel `ranks`."""
 
     own: int
+    """The number that this rank has."""
     ranks: int
     total: int
     may_change: bool
-    """Ranks may have other shares than those that the script was written for, now or later."""
+    """Whether shares may differ from those of the first launch at full size, now or later."""
     may_be_uneven: bool
-    """Some ranks may make more passes than others, now or later."""
+    """Whether some ranks may make more passes than others, now or later."""
 
     @property
     def most(self) -> int:
@@ -50,7 +51,7 @@ class Share:
 
 @dataclass
 class _Forward:
-    """A forward pass through a module that may communicate."""
+    """A forward pass through a module that may communicate, with what is needed to repeat it."""
 
     module: torch.nn.Module
     arguments: Any
@@ -60,32 +61,51 @@ class _Forward:
 
 
 class Passes:
-    """Weights each backward pass, lets DDP reduce only in the last, and keeps ranks in step."""
+    """Weights each backward pass, lets a wrapper reduce only in the last, and keeps the ranks'
+    collectives matched when their shares differ.
+
+    It sees only the passes through watched modules: data-parallel wrappers, and models that
+    communicate. The training thread calls it. So do autograd's hooks, while the training thread
+    waits in a backward pass.
+    """
 
     def __init__(self, share: Share, *, sums_gradients: bool) -> None:
-        """`sums_gradients` if a ReplicaOptimizer does, where DDP and FSDP average them."""
+        """`sums_gradients` if a ReplicaOptimizer sums the ranks' gradients. Wrappers average
+        them."""
         self.share, self._sums_gradients = share, sums_gradients
-        self.is_weighted = False  # The script has asked what to weight its loss by.
-        self.knows_total = False  # Or for the global batch's size, to work that out itself.
-        self.is_one_batch = False  # It has asked for its whole share at once.
+        self.is_weighted = False  # The script has read step.weight.
+        # The script has read step.global_microbatches, so it may weight the loss by itself.
+        self.knows_total = False
+        self.is_one_batch = False  # The script has taken its whole share with step.batch().
         self.has_made_gradients = False
-        self.is_in_backward = False
-        self.depth = 0  # Of forward passes through such modules.
-        self.is_in_wrapper = False  # In DDP's own work around a forward pass.
-        self._loops = 0  # Over the microbatches, that are under way.
-        self._iteration = 0  # Of the innermost.
+        self.is_in_backward = False  # In a backward pass that this object has started.
+        self.depth = 0  # How deeply forward passes through watched modules are nested.
+        self.is_in_wrapper = False  # In a wrapper's own work before a forward pass.
+        self._loops = 0  # How many loops over the microbatches are under way.
+        self._iteration = 0  # The index in the innermost of those loops.
         self._backward_calls = 0
+        # Whether a plain loss.backward() has run outside those loops, and through a wrapper.
         self._has_pass_outside_loop = self._has_wrapped_gradients = False
+        # Whether a collective across data ranks has run inside a pass, and outside a pass but in
+        # the current iteration of a loop, or in a completed one.
         self._communicates = self._communicates_in_iteration = self._communicates_in_loop = False
-        self._forwards: list[_Forward] = []  # Since the last `backward`, or the start of this turn.
-        self._finished: Counter[torch.nn.Module] = Counter()  # Passes through each module.
+        # The forward passes since the last `backward`, or since this iteration began.
+        self._forwards: list[_Forward] = []
+        # How many calls of `backward` have gone through each module.
+        self._finished: Counter[torch.nn.Module] = Counter()
+        # The value of `_backward_calls` at each module's first forward pass.
         self._first_seen: dict[torch.nn.Module, int] = {}
+        # For each wrapper that has left out its reduction, a function that turns it back on.
         self.deferred_reductions: dict[torch.nn.Module, Callable[[], None]] = {}
+        # The wrappers whose last pass the script has run with the reduction switched off.
         self._unreduced: set[torch.nn.Module] = set()
 
     def loop(self, items: Iterable[T]) -> Iterator[T]:
-        """A script may also keep the iterator, and never ask for more after the last item. What it
-        does from then on is not part of the loop."""
+        """Yields `items`, one for each microbatch, and notes what happens in each iteration.
+
+        A script may keep the iterator, and never ask for more after the last item. So a collective
+        in the last iteration counts as inside the loop only if the loop then runs to its end.
+        """
         self._loops += 1
         try:
             for self._iteration, item in enumerate(items):
@@ -99,7 +119,7 @@ class Passes:
             self._loops -= 1
             self._communicates_in_iteration = False
 
-    # What PyTorch tells it.
+    # Events from hooks, adapters and the back end.
 
     def note_gradient(self) -> None:
         self.has_made_gradients = True
@@ -107,7 +127,7 @@ class Passes:
             self._has_pass_outside_loop |= self._loops == 0
 
     def note_collective(self) -> None:
-        """One that spans data-parallel ranks."""
+        """Called for each collective whose group has ranks with different samples."""
         if self.is_in_backward or is_in_autograd() or self.is_in_wrapper:
             return
         if self.depth > 0:
@@ -118,6 +138,11 @@ class Passes:
                 raise UsageError(_COLLECTIVE_IN_LOOP)
 
     def enter(self, module: torch.nn.Module, arguments: Any) -> bool:
+        """Called before a forward pass through a watched module.
+
+        Returns True if the pass follows an earlier microbatch's, so that some ranks may not make
+        it.
+        """
         self.depth += 1
         if self.depth > 1 or self.is_in_backward:
             return False
@@ -130,6 +155,7 @@ class Passes:
         return is_later
 
     def leave(self, output: Any, before_backward: Callable[[], None] | None = None) -> None:
+        """Called after that forward pass. It hooks the outputs to see a backward pass begin."""
         self.depth -= 1
         if self.depth > 0 or self.is_in_backward:
             return
@@ -143,7 +169,8 @@ class Passes:
             if self.is_in_backward:
                 return
             self._has_wrapped_gradients |= averages_gradients(forward.module)
-            # In a plain backward pass the script decides when DDP reduces, while all ranks can.
+            # A plain loss.backward() reduces every time, as it does without Regroup. The exception
+            # is a loop in which ranks make different numbers of passes.
             if forward.module in self.deferred_reductions and not self._is_in_uneven_loop():
                 self.deferred_reductions.pop(forward.module)()
 
@@ -172,10 +199,10 @@ class Passes:
             self.deferred_reductions.pop(wrapper, None)
         return would_reduce and not is_last
 
-    # What the script asks of it.
+    # Calls from Step and ReplicaOptimizer.
 
     def backward(self, loss: torch.Tensor, *, retain_graph: bool) -> float:
-        """Returns the factor on each microbatch's gradient."""
+        """Implements `Step.backward`. Returns the factor by which it has scaled each microbatch."""
         forwards = self._forwards
         trained = {forward.module for forward in forwards if forward.with_gradient}
         if any(self._finished[each] >= self._own_passes() for each in trained):
@@ -198,7 +225,8 @@ class Passes:
         return factor
 
     def factor_of_plain_backward(self, is_exact: bool) -> float:
-        """By which gradients that came from `loss.backward()` exceed the microbatches' sum."""
+        """The ratio of the gradients from `loss.backward()` to the plain sum over the
+        microbatches."""
         if self.is_weighted and not self._has_wrapped_gradients and not is_exact:
             return self.share.ranks / self.share.total
         is_joined = self.is_one_batch and self.share.most > 1
@@ -213,8 +241,8 @@ class Passes:
         short = [count for count in self._finished.values() if count < self._own_passes()]
         if short:
             raise UsageError(
-                f"this rank has {self._own_passes()} microbatches, but step.backward() was called for "
-                f"{short[0]}. Call it once for each, in a loop over step.batches(loader)"
+                f"this rank has {self._own_passes()} microbatches, but step.backward() was called "
+                f"for {short[0]}. Call it once for each, in a loop over step.batches(loader)"
             )
         is_weighted = self.is_weighted or self.knows_total
         if self.share.may_change and self._has_wrapped_gradients and not is_weighted:
@@ -226,13 +254,15 @@ class Passes:
             raise UsageError(_COLLECTIVE_IN_LOOP)
 
     def close(self) -> None:
-        """Hooks on tensors refer back to these."""
+        """Breaks the reference cycles between this object and its hooks on tensors."""
         self._forwards, self.deferred_reductions = [], {}
 
     def _own_passes(self) -> int:
         return 1 if self.is_one_batch else max(self.share.own, 1)
 
     def _required_passes(self) -> int:
+        """If passes communicate, every rank must make as many as the rank with the largest
+        share."""
         return (
             self.share.most if self._communicates and not self.is_one_batch else self._own_passes()
         )
@@ -250,8 +280,11 @@ class Passes:
         self._backward_calls += 1
 
     def _run_padding_pass(self, forwards: list[_Forward]) -> None:
-        """Other ranks have one microbatch more, and need this one in its collectives. It repeats
-        its last pass with no weight, and no effect on generators or buffers."""
+        """Repeats the last pass, to match the collectives of the ranks that have one microbatch
+        more.
+
+        The repeat has a gradient of zero, and leaves generators and buffers as they were.
+        """
         buffers = [each for forward in forwards for each in forward.module.buffers()]
         before = [each.clone() for each in buffers]
         roots = []
@@ -274,4 +307,5 @@ class Passes:
 
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy outside the old graph. It is no leaf, so that the module may write it in place."""
     return tensor.detach().requires_grad_().clone() if tensor.requires_grad else tensor

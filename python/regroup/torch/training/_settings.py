@@ -16,7 +16,8 @@ from regroup.torch.training.state._protected import ProtectedState
 
 
 def warn_of_overrides(job: regroup.Job, kept: dict[str, Any], own: dict[str, Any]) -> None:
-    """Says where the checkpoint's settings outrank the script's."""
+    """Logs, on rank 0, each setting in which the checkpoint (`kept`) overrides the script
+    (`own`)."""
     differences = [
         f"{key} = {value!r} (the script has {own[key]!r})"
         for key, value in kept.items()
@@ -28,7 +29,11 @@ def warn_of_overrides(job: regroup.Job, kept: dict[str, Any], own: dict[str, Any
 
 
 class Settings:
-    """A resume that changed the global batch or the slots would skip or repeat samples."""
+    """The global batch, the seed and the number of data slots, as protected state.
+
+    A resume that changed those would skip or repeat samples, so the checkpoint's values win. Only
+    the training thread uses it.
+    """
 
     def __init__(
         self, job: regroup.Job, state: ProtectedState, microbatches: int | None, seed: int
@@ -39,9 +44,9 @@ class Settings:
         self._microbatches, self.seed = microbatches, seed
         self._shards = 1  # The ranks that share one FSDP model.
         self.slots = 1
-        """One for each data-parallel rank that the job began with."""
-        self._own: dict[str, Any] = {}
-        self._kept: dict[str, Any] | None = None
+        """The number of data slots: one for each data-parallel rank that the job began with."""
+        self._own: dict[str, Any] = {}  # As this launch's script has them.
+        self._kept: dict[str, Any] | None = None  # As the job's first launch had them.
         self._has_warned = False
 
     def declare(self, shards: int) -> None:
@@ -55,7 +60,8 @@ class Settings:
 
     def after_load(self) -> None:
         if self._kept is None:
-            self._kept = self._describe()  # Only now is it the same on every rank.
+            # Only after the first load do all ranks have the same optimizer settings.
+            self._kept = self._describe()
         elif not self._has_warned:
             warn_of_overrides(self._job, self._kept, self._own | {"slots": self._kept["slots"]})
         self._has_warned = True
@@ -63,10 +69,10 @@ class Settings:
         self._job.set_batching(self._kept["microbatches"], seed=self.seed)
 
     def limit_ranks_to_microbatches(self) -> None:
-        """Before a step. Ranks that would have no microbatch stand by as spares."""
+        """Runs before each step. Ranks that would get no microbatch stand by as spares."""
         job, options = self._job, self._job.options
         microbatches = self._kept["microbatches"] if self._kept else 0
-        # Without DDP or FSDP a rank can have an empty share, if its script was written for that.
+        # With no wrapper a rank can have an empty share, if the script chose this batch itself.
         if not self._state.wrappers and microbatches == self._microbatches:
             return
         limit = microbatches // self._shards * (job.mesh.world // job.mesh.dp)
@@ -82,7 +88,9 @@ class Settings:
                 "data-parallel ranks, FSDP's shard ranks included. Each needs one: "
                 + ("resume on fewer ranks" if job.step > 0 else "give Training more")
             )
-        job.world().barrier()  # A rank that was still loading the checkpoint would begin again.
+        # The limit ends this generation. A rank that was still loading the checkpoint would then
+        # have to start loading again, so wait for all ranks first.
+        job.world().barrier()
         job.limit_world_size(limit)
 
     def _get(self) -> dict[str, Any] | None:
@@ -92,7 +100,8 @@ class Settings:
         self._kept = kept
 
     def _describe(self) -> dict[str, Any]:
-        """Optimizers and schedulers are restored whole. Their settings are here to be compared."""
+        """Includes the settings of optimizers and schedulers only for `warn_of_overrides`. Those
+        objects are restored from their own state."""
         described = {"microbatches": self._microbatches, "seed": self.seed, "slots": self.slots}
         for target in self._state.targets:
             if isinstance(target.object, Optimizer):

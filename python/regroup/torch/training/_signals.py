@@ -1,7 +1,8 @@
-"""Keeps a script's own signal handlers out of updates.
+"""Keeps a script's signal handlers out of updates, and notes the script's exits.
 
 Python runs a handler between any two instructions, and most handlers end the script. In an update
-that would tear this rank's state, and a scheduler signals all ranks at once.
+that would leave this rank's state half written. A cluster's scheduler signals all ranks at once, so
+no whole copy would remain.
 """
 
 from __future__ import annotations
@@ -22,6 +23,11 @@ SignalHandler = Callable[[int, FrameType | None], object]
 
 
 class Signals:
+    """Wraps the script's handlers, and holds their signals back in updates and in Regroup's code.
+
+    Python runs signal handlers only on the main thread, so this does nothing on any other.
+    """
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._wrappers: dict[int, SignalHandler] = {}
@@ -29,7 +35,7 @@ class Signals:
         self._pid = os.getpid()
 
     def wrap_handlers(self) -> None:
-        """Those that the script has installed since the last call."""
+        """Wraps the handlers that the script has installed since the last call."""
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
@@ -41,7 +47,7 @@ class Signals:
     def _wrap(self, handler: SignalHandler) -> SignalHandler:
         def wrapper(number: int, frame: FrameType | None) -> None:
             is_unsafe = self._session.stage in (Stage.update, Stage.library)
-            # A second Ctrl-C gets through, for an update that hangs.
+            # A second Ctrl-C is never held, so that a user can end an update that hangs.
             is_again = number == signal.SIGINT and (handler, number) in self._held
             if is_unsafe and not is_again and os.getpid() == self._pid:
                 self._held.append((handler, number))
@@ -51,7 +57,7 @@ class Signals:
         return wrapper
 
     def deliver(self) -> None:
-        """Runs the handlers whose signals came at a bad time."""
+        """Runs the handlers of the signals that were held back."""
         while self._held:
             handler, number = self._held.pop(0)
             handler(number, None)

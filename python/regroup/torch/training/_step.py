@@ -1,4 +1,4 @@
-"""What the body of a step is given."""
+"""The object that the body of a step is given."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ Function = TypeVar("Function", bound=Callable[[], object])
 
 
 class Step:
-    """One attempt at an optimizer step.
+    """One attempt at an optimizer step. Use it from the training thread.
 
     Its body computes up to the commit point: the first `step()` of a protected optimizer, or
-    `commit()`, or else the body's end. A fault may have that part run again. The ranks then vote,
+    `commit()`, or else the body's end. A fault may make that part run again. The ranks then vote,
     and every survivor runs the rest of the body, the update, exactly once. Only the update may
     change weights and optimizer state, and it may not communicate.
     """
@@ -30,7 +30,7 @@ class Step:
     def __init__(self, training: Training, core: regroup.Step) -> None:
         self._training, self._core = training, core
         self.number = core.number
-        """From 1."""
+        """The number of the step. The first is 1."""
         self.committed = False
         """Whether the body is past its commit point."""
         self._total = core.global_microbatches
@@ -42,22 +42,26 @@ class Step:
         sizes = training._data_ranks.possible_sizes()
         is_even = all(self._total % each == 0 for each in sizes)
         may_change = not is_even or [*sizes[:2]] != [training._settings.slots]
-        has_experts = training.job.mesh.shape.ep > 1  # The script then makes `passes` on all ranks.
+        # With experts, the script itself makes `passes` passes on every rank.
+        has_experts = training.job.mesh.shape.ep > 1
         share = Share(len(self._ids), ranks, self._total, may_change, not (is_even or has_experts))
         self._passes = Passes(share, sums_gradients=bool(training._state.sharded))
         self.microbatches: list[int] = MicrobatchList(self._passes, self._ids)
         """This rank's share of the global batch, as numbers that count through the whole run."""
         self.passes = max(len(self._ids), share.most if has_experts else 0)
-        """The forward passes to make: with ep above 1, a shorter share ends with an empty one."""
+        """How many forward passes to make. With ep above 1 all ranks must make equally many, so a
+        rank with a shorter share ends with an empty pass."""
 
     @property
     def global_microbatches(self) -> int:
+        """The number of microbatches in this step, over all ranks."""
         self._passes.knows_total = True
         return self._total
 
     @property
     def weight(self) -> float:
-        """Times this, the ranks' mean losses average to the global batch's. 1 for even shares."""
+        """The factor for this rank's mean loss that makes the average over ranks equal the global
+        batch's mean. It is 1 if all ranks have equal shares."""
         self._passes.is_weighted = True
         return self._passes.share.own * self._passes.share.ranks / self._total
 
@@ -101,8 +105,10 @@ class Step:
             optimizer._after_backward(self, loss, factor)
 
     def commit(self) -> None:
-        """The commit point, for an update that is no optimizer's. It returns only if every survivor
-        commits the step. A second call does nothing."""
+        """The commit point, for an update that no optimizer makes.
+
+        It returns only if every survivor commits the step. A second call does nothing.
+        """
         if self.committed:
             return
         session = self._training._session
@@ -115,7 +121,8 @@ class Step:
             raise
 
     def on_update(self, update: Function) -> Function:
-        """Runs `update` at the commit point, or at once if the body is past that."""
+        """Hands `update` to the step to run once the vote has passed. After that, it runs at
+        once."""
         if self.committed:
             update()
         else:
@@ -129,7 +136,10 @@ class Step:
 
 
 class MicrobatchList(list[Any]):
-    """A list with an item for each microbatch, which tells `passes` of each loop over it."""
+    """A list with an item for each microbatch. It tells `passes` when the script loops over it.
+
+    A copy or a pickle of it is a plain list.
+    """
 
     def __init__(self, passes: Passes, items: list[Any]) -> None:
         super().__init__(items)

@@ -1,4 +1,4 @@
-"""The training loop: `Job.run`, with PyTorch's objects kept in step with protected memory."""
+"""The training loop: `Job.run`, with PyTorch's objects and protected memory kept consistent."""
 
 from __future__ import annotations
 
@@ -40,10 +40,11 @@ def _install_patches() -> None:
 
 
 class Training:
-    """Runs steps, and recovers from faults in them. A process has one.
+    """Runs steps, and recovers from faults in them. A process has one, and uses it from one thread.
 
-    A step has `microbatches` over all ranks, whatever their number: by default one for each
-    data-parallel rank of the job at its largest. A job that resumes keeps those of its checkpoint.
+    Each step has `microbatches` over all ranks together, whatever the number of ranks. The default
+    is one for each data-parallel rank of the job at its largest size. A job that resumes keeps the
+    number that its checkpoint has.
     """
 
     def __init__(self, microbatches: int | None = None, *, seed: int = 0) -> None:
@@ -57,7 +58,7 @@ class Training:
             )
         self.job = self._session.job
         self.current_step: Step | None = None
-        """The attempt whose body is running."""
+        """The attempt at a step whose body is running, if any."""
         self._state = ProtectedState(self.job)
         self._settings = Settings(self.job, self._state, microbatches, seed)
         self._data_ranks = DataRanks(self.job)
@@ -66,10 +67,14 @@ class Training:
         self._data = Data(self)
         self._section_writes = SectionWrites()
         self._hooks: list[regroup.Registration] = []
+        # The ranks whose first weights this member has missed in DDP's constructor.
         self._missed_sources: set[int] = set()
+        # The last step of the previous run, and of the current or latest run.
         self._previous_last_step = self._last_step = 0
+        # How many bodies have begun, and how many runs the job had left behind when they came.
         self._attempts = self._skipped_runs = 0
-        self._voted_on: Stage | None = None  # The kind of body whose update comes next.
+        # Stage.compute or Stage.section from a body's vote until its update is stored.
+        self._voted_on: Stage | None = None
 
         _install_patches()
         self._session.training = self
@@ -86,7 +91,7 @@ class Training:
         """
         self._refuse_inside_call("protect")
         for each in objects:
-            # The place in a loader's data is protected by `Step.batches`.
+            # `Step.batches` protects a loader's cursor by itself.
             if self._state.has(each) or isinstance(each, torch.utils.data.DataLoader):
                 continue
             kind = "optimizer" if isinstance(each, Optimizer) else type(each).__name__
@@ -99,7 +104,7 @@ class Training:
             self._state.targets.append(target)
 
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
-        """Calls `body` until step `last_step` has committed. After a fault it calls again."""
+        """Calls `body` until step `last_step` has committed. After a fault it repeats the step."""
         self._begin_call("run")
         self._guards.begin_run()
         if not self._state.is_declared:
@@ -113,8 +118,8 @@ class Training:
     def once(self, body: Callable[[], object]) -> bool:
         """Runs work that is not a step, such as evaluation, until it has succeeded on every rank.
 
-        What it changes in protected state is undone if a fault cuts it short. A member that joins
-        later skips it, and gets False.
+        If a fault cuts `body` short, its changes to protected state are undone. A member that joins
+        later skips the call, and gets False.
         """
 
         def attempt() -> None:
@@ -134,13 +139,14 @@ class Training:
         with self._in_call():
             return self.job.once(attempt)
 
-    # Calls.
+    # What every call of run() and once() does.
 
     def _refuse_inside_call(self, name: str) -> None:
         if self._session.is_in_call:
             raise UsageError(f"{name}() cannot be called from a step or from once()")
 
     def _begin_call(self, name: str) -> None:
+        """Picks up the parameters, schedulers and wrappers that are new since the last call."""
         self._refuse_inside_call(name)
         if self._state.is_declared:
             self._state.rescan()
@@ -148,10 +154,13 @@ class Training:
             self._guards.watch_targets()
 
     def _declare(self) -> None:
+        """Declares all protected state to the job, at the start of the first run."""
         job, state = self.job, self._state
         fault = self._session.fault
         if fault is not None and fault.fault.rank in self._missed_sources and job.step == 0:
-            job.recover_at_full_size()  # Only a replacement of that rank has the first weights.
+            # The source of DDP's broadcast has failed before this member got the first weights.
+            # Only a replacement for that rank can make them again, so wait for one.
+            job.recover_at_full_size()
         models = state.of_type(torch.nn.Module)
         known = {id(each) for model in models for each in model.parameters()}
         trained = (each for one in state.of_type(Optimizer) for each in parameters_of(one))
@@ -175,6 +184,7 @@ class Training:
         self._session.stage = Stage.between_calls
 
     def _check_start_up(self) -> None:
+        """A replacement must get each start-up result from the record or from protected state."""
         strategies = self.job.options.strategies
         if not self._session.record.too_large or not (strategies.recover or strategies.elastic):
             return
@@ -191,7 +201,8 @@ class Training:
                 )
 
     def _adopt_schedulers(self) -> None:
-        """One that another drives, as SequentialLR does, is part of that one's state."""
+        """Protects the schedulers of protected optimizers. A scheduler inside another, such as a
+        SequentialLR, is already part of the outer one's state."""
         schedulers = [each for each in _patches.alive(LRScheduler) if self._is_of_optimizer(each)]
         driven = {id(each) for one in schedulers for each in child_schedulers(one)}
         for each in schedulers:
@@ -203,6 +214,8 @@ class Training:
 
     @contextlib.contextmanager
     def _in_call(self) -> Iterator[None]:
+        """Surrounds the core's `run` or `once`, and delivers the signals that were held
+        meanwhile."""
         self._voted_on = self._session.exit = None
         if self._state.is_declared:
             self._signals.wrap_handlers()
@@ -214,11 +227,11 @@ class Training:
             with contextlib.suppress(SystemExit):  # A handler's status must not replace this one.
                 self._signals.deliver()
             if not isinstance(error, regroup.Terminated) and not error.code:
-                error.code = 1  # Status 0 means finished, and this call has not.
+                error.code = 1  # Status 0 would tell the launcher that the work is finished.
             self._session.exit = error
             raise
         except Exception:
-            self._reset_frameworks()  # The script may catch it, and go on.
+            self._reset_frameworks()  # The script may catch the exception and train on.
             with contextlib.suppress(SystemExit):
                 self._signals.deliver()
             raise
@@ -226,6 +239,7 @@ class Training:
 
     @contextlib.contextmanager
     def _in_body(self, stage: Stage) -> Iterator[None]:
+        """Surrounds one attempt at the script's body of a step or a section."""
         session = self._session
         session.refusal = None
         self._attempts += 1
@@ -234,7 +248,7 @@ class Training:
                 self._signals.deliver()
                 yield
             except Exception as error:
-                # PyTorch's C++ turns what a back end raises into errors of its own.
+                # PyTorch's C++ replaces a back end's exceptions with its own. Raise the original.
                 cause = session.refusal or session.fault
                 if cause is not None and cause is not error:
                     raise cause from error
@@ -256,6 +270,8 @@ class Training:
             step._passes.close()
 
     def _before_vote(self, step: Step, *, in_body: bool) -> None:
+        """Runs the last checks of a step. `in_body` if the commit point is before the body's
+        end."""
         for optimizer in self._state.sharded:
             optimizer._before_vote(step, in_body=in_body)
         step._passes.before_vote()
@@ -276,7 +292,8 @@ class Training:
         self._voted_on = stage
 
     def _store(self) -> None:
-        """After a step's or a section's update, and at the start of a call."""
+        """Copies the objects' state to protected memory: after the update of a step or a section,
+        and at the start of a call, which adopts what the script wrote between calls."""
         voted_on, self._voted_on = self._voted_on, None
         state = self._state
         self._section_writes.apply()
@@ -296,6 +313,8 @@ class Training:
             )
 
     def _load(self) -> None:
+        """Copies protected memory back to the objects, after a recovery or a resume has restored
+        it."""
         self._voted_on = None
         self._section_writes.discard()
         self._state.load(is_skipping_run=self._is_skipping_run)
@@ -305,15 +324,20 @@ class Training:
         for adapter in ADAPTERS:
             adapter.reset(self._state)
 
-    # What its helpers ask.
+    # For the session, the guards and the back end.
 
     @property
     def _is_skipping_run(self) -> bool:
-        """It has the state of a later step than its script has come to."""
+        """Whether the job is past the end of the script's latest run. A worker that starts late is
+        in that state until its script reaches the run that the job is in."""
         return self.job.step > self._last_step
 
     def _refusal_at_exit(self) -> str:
-        """If the job has decided to stop early, a late worker rightly leaves after one run."""
+        """A message if a late worker's script has ended before it reached the job's step, or "".
+
+        One such exit is right: if the job has already decided to stop early, and keeps that in a
+        protected object, the worker sees the decision after its first run and changes nothing.
+        """
         if not self._is_skipping_run or (self._skipped_runs < 2 and not self._state.has_changed()):
             return ""
         return (
@@ -324,7 +348,8 @@ class Training:
         )
 
     def _note_missed_weights(self, source: int) -> None:
-        """DDP's constructor has not had them from that rank."""
+        """Notes that DDP's constructor has skipped its broadcast of the weights from rank
+        `source`."""
         if not self._state.is_declared:
             self._missed_sources.add(source)
             self.job.missed_start_up()

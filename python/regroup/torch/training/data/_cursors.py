@@ -1,8 +1,9 @@
-"""The place in the data. It belongs to slots, and not to ranks.
+"""Keeps track of how far each loader has been read, by data slot and not by rank.
 
-A job has one slot for each data-parallel rank that it began with, and a slot's samples are those
-that this rank would have drawn. Each microbatch of a step is one batch of one slot, whichever rank
-takes it. So no fault, resize or resume skips or repeats a sample.
+A job has one *slot* for each data-parallel rank that it began with. A slot's samples are those that
+this rank would have drawn. Each microbatch of a step is one batch of one slot, whichever rank takes
+it. So no fault, resize or resume skips or repeats a sample. Everything in this package runs on the
+training thread, or in a loader's worker processes.
 """
 
 from __future__ import annotations
@@ -33,8 +34,10 @@ from regroup.torch.training.state._parts import Values
 if TYPE_CHECKING:
     from regroup.torch.training._training import Training
 
-# A loader's protected state. `key` and `script` say which loader's it is, by what a worker that
-# starts late knows too. `settings` are those of the first launch. The rest depends on its kind.
+# A loader's protected state. Checkpoints store its keys. `key` and `script` identify the loader, by
+# facts that a worker which starts late knows too. `script` has the loader's settings in the latest
+# launch, and `settings` those in the first launch, which are the ones in force. The other keys
+# depend on the kind of loader: see `_from_slots` and `Stream`.
 Cursor = dict[str, Any]
 
 # An epoch, and the number of batches that all slots together have drawn in it.
@@ -42,21 +45,28 @@ Offset = tuple[int, int]
 
 
 class Data:
+    """Implements `Step.batches` for all loaders of a Training, and protects their cursors."""
+
     def __init__(self, training: Training) -> None:
         self._training, self._settings = training, training._settings
         self._cursors: list[Cursor] = []
         self.values = Values("training/data", lambda: self._cursors, self._put, is_optional=True)
+        # The data-parallel rank and size that the script has built its loaders for.
         self.initial_rank_and_size = (0, 1)
         self._step: Step | None = None
-        self._first_step: int | None = None  # That this process has attempted.
-        self._drawn: dict[int, tuple[Any, Cursor, Cursor]] = {}  # In this attempt, by loader.
+        self._first_step: int | None = None  # The first step in which this process has drawn data.
+        # By the id of each loader used in this attempt: it, its cursor, and the cursor's old value.
+        self._drawn: dict[int, tuple[Any, Cursor, Cursor]] = {}
         self._caches = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
 
     def _put(self, cursors: list[Cursor]) -> None:
         self._cursors, self._step = cursors, None
 
     def batches(self, step: Step, loader: Any, groups: list[list[int]]) -> Sequence[Any]:
-        """One batch for each list of microbatches. Every rank draws, also with none."""
+        """Returns one batch for each list of microbatches in `groups`.
+
+        A rank with no microbatches must call it too, so that the cursor advances on every rank.
+        """
         if step is not self._step:
             self._step, self._drawn = step, {}
             self._first_step = self._first_step or step.number
@@ -85,7 +95,8 @@ class Data:
     # Finding a loader's cursor.
 
     def _cursor_of(self, loader: Any, kind: str, step: Step) -> Cursor:
-        """Two loaders that are alike go by the order in which a step first uses them."""
+        """Finds or makes the loader's cursor. Loaders that look the same are told apart by the
+        order in which a step first uses them."""
         key, script = _key_of(loader, kind), _settings_of(loader, kind)
         taken = [id(cursor) for _, cursor, _ in self._drawn.values()]
         free = [each for each in self._cursors if each["key"] == key and id(each) not in taken]
@@ -93,8 +104,8 @@ class Data:
             if cursor["script"] == script:
                 return cursor
         if step.number == self._first_step:
-            # A script that resumes may have been edited. Its loader then has no cursor, and a
-            # cursor has no loader.
+            # The script may have been edited before a resume. Then this loader matches no cursor,
+            # and its old cursor matches no loader, so pair those two up.
             others = [(each, _kind_of(each)) for each in _patches.alive(DataLoader)]
             known = [_settings_of(*pair) for pair in others if pair[1] and _key_of(*pair) == key]
             for cursor in (each for each in free if each["script"] not in known):
@@ -104,6 +115,8 @@ class Data:
         return self._cursors[-1]
 
     def _resume(self, cursor: Cursor, script: dict[str, Any], kind: str) -> None:
+        """Gives a saved cursor to a loader whose settings have changed, if the samples are the
+        same."""
         kept = cursor["settings"]
         changed = [key for key in script if script[key] != kept.get(key)]
         if kind == "stream" or "samples" in changed:
@@ -119,6 +132,7 @@ class Data:
         return step.number == self._training._previous_last_step + 1
 
     def _cached(self, loader: Any, name: object, make: Any) -> Any:
+        """An object that lives as long as `loader` does. `make` makes it on first use."""
         cache = self._caches.setdefault(loader, {})
         if name not in cache:
             cache[name] = make()
@@ -126,6 +140,7 @@ class Data:
 
     @contextlib.contextmanager
     def _fetching(self) -> Iterator[None]:
+        """Tells the guards that Regroup, and not the script, is advancing a loader's iterator."""
         guards = self._training._guards
         guards.is_fetching = True
         try:
@@ -161,6 +176,11 @@ class Data:
         start: Cursor,
         groups: list[list[int]],
     ) -> Iterator[Any]:
+        """Reads a loader with a DistributedSampler. `groups` has indices within the step.
+
+        The cursor has the next Offset as `place`, the first as `began`, and the last epoch that the
+        script has set as `set_epoch`.
+        """
         slots, total, seed = self._settings.slots, step._total, self._settings.seed
         settings = cursor["settings"]
         samplers = self._cached(
@@ -182,11 +202,13 @@ class Data:
 
         first = self._first_offset(step, loader, cursor, start)
         following = advance(first, total)
+        # If an epoch begins in this step, do once what the script's own iter(loader) would do.
         if cursor.get("place") != following and (first[1] == 0 or following > (first[0] + 1, 0)):
             if first == cursor["began"] or not loader.persistent_workers:
                 draw_base_seed(loader.generator)
             if self._begins_run(step):
-                prefetcher.stop()  # Its workers have the dataset as it was before this run.
+                # The loader's workers have the dataset as it was before this run.
+                prefetcher.stop()
         cursor["place"] = following
 
         def schedule() -> Iterator[Any]:
@@ -205,8 +227,12 @@ class Data:
     def _first_offset(
         self, step: Step, loader: DataLoader[Any], cursor: Cursor, start: Cursor
     ) -> Offset:
-        """Epochs follow each other by themselves. The script's own `set_epoch` counts where a loop
-        of its own would have begun again: at an epoch's end, or in a new run."""
+        """The offset at which this step begins.
+
+        Epochs follow each other without the script's help. The script's `set_epoch` takes effect
+        only where a loop of its own would have begun again: at the end of an epoch, or in a new
+        run.
+        """
         sampler: Any = distributed_sampler_of(loader)
         if "place" not in start:
             sizes = (self.initial_rank_and_size[1], self._settings.slots)
@@ -235,7 +261,7 @@ class Data:
         first = start.get("drawn", 0)
 
         def draws_of(indices: list[int]) -> list[tuple[int, int]]:
-            """Each one's slot, and its number in that slot."""
+            """For each microbatch, its slot and the number of its batch in that slot."""
             return [divmod(first + _draw_of(each, total, slots), slots)[::-1] for each in indices]
 
         with self._fetching():
@@ -245,7 +271,7 @@ class Data:
 
 
 class _LazyBatches(Sequence[Any]):
-    """Loads each batch when the loop comes to it, as a DataLoader does."""
+    """A sequence that loads each batch when the loop comes to it, as a DataLoader does."""
 
     def __init__(self, passes: Passes, batches: Iterator[Any], count: int) -> None:
         self._passes, self._batches, self._count = passes, batches, count
@@ -266,8 +292,11 @@ class _LazyBatches(Sequence[Any]):
 
 
 def _draw_of(index: int, total: int, slots: int) -> int:
-    """Which of a step's draws its microbatch of that index is. Draws go round the slots, and a
-    rank's microbatches lie together, so a job that is whole gives each rank its own slot's."""
+    """Converts a microbatch's index in its step to the number of its draw.
+
+    Draws go round the slots, while each rank has consecutive microbatches. This order gives every
+    rank the batches of its own slot as long as the job has its first size.
+    """
     if total % slots != 0:
         return index
     slot, number = divmod(index, total // slots)
@@ -281,6 +310,8 @@ def _seeded(samples: list[Any], *values: object) -> SeededIndices:
 
 
 def _kind_of(loader: Any) -> str:
+    """How the loader is read: "stream", "elastic" or "slots". It is "" if the loader cannot be
+    used."""
     if not isinstance(loader, DataLoader):
         return "stream" if callable(loader) else ""
     if isinstance(loader.dataset, IterableDataset):

@@ -14,13 +14,17 @@ from regroup import UsageError
 from regroup.torch._compat import drop_persistent_iterator
 from regroup.torch._generators import global_generators
 
-# Gives the indices of each batch from some step on, for ever, as if there will be no fault.
+# Yields the sample indices of each of this rank's batches, from some step on and without end, on
+# the assumption that no fault will come.
 Schedule = Callable[[], Iterator[Any]]
 
 
 class SeededIndices(list[Any]):
-    """A loader's workers start again after a fault, and their generators with them. So a worker
-    seeds those from each batch that it takes up, and random augmentation is always the same."""
+    """The sample indices of one batch, with a seed for the loader's worker that reads them.
+
+    A loader's workers restart after a fault, and so do their generators. Seeding those for each
+    batch makes random augmentation the same with and without faults.
+    """
 
     seed = 0
 
@@ -32,6 +36,8 @@ class SeededIndices(list[Any]):
 
 
 class _Sampler:
+    """A Schedule in the form of a DataLoader's sampler."""
+
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
 
@@ -40,7 +46,8 @@ class _Sampler:
 
 
 def copy_of(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A DataLoader refuses most assignments once it is made, so they go through `vars`."""
+    """A shallow copy with its own generator and workers. A DataLoader refuses most assignments once
+    it is made, so they go through `vars`."""
     if not getattr(loader, "in_order", True):
         raise UsageError("the loader must deliver its batches in order")
     other = object.__new__(type(loader))
@@ -50,11 +57,15 @@ def copy_of(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 
 def draw_base_seed(generator: torch.Generator | None) -> None:
-    """As `iter(loader)` does at the start of an epoch. Dropout goes on from there."""
+    """Draws the number that `iter(loader)` draws at the start of an epoch. Dropout may use the same
+    generator, so leaving this out would change its masks from those of a run without Regroup."""
     torch.empty((), dtype=torch.int64).random_(generator=generator)
 
 
 class Prefetcher:
+    """Keeps one iterator of a loader alive from step to step, so that its workers can read
+    ahead."""
+
     def __init__(self) -> None:
         self._batches: Iterator[Any] | None = None
         self._expected: object = None
@@ -71,18 +82,22 @@ class Prefetcher:
         following: object,
         fetching: Callable[[], contextlib.AbstractContextManager[object]],
     ) -> Iterator[Any]:
-        """Gives the first `count` batches of the schedule. `now` and `following` stand for this
-        step's part of it and the next one's. If `now` was not expected, the loader starts anew."""
+        """Yields the first `count` batches of the schedule.
+
+        `now` identifies this step's part of the schedule, and `following` the next step's. If `now`
+        is not what the previous call gave as `following`, the batches that were read ahead are
+        wrong, and the loader restarts.
+        """
         if count == 0:
             return  # The loader's workers would search an endless schedule for a first batch.
         if self._expected != now or self._batches is None:
             self.stop()
             own = copy_of(loader)
             if hasattr(own, "state_dict"):
-                own.__class__ = DataLoader  # The schedule is all the state that there is.
+                own.__class__ = DataLoader  # The schedule replaces a stateful loader's own state.
             key = "sampler" if own.batch_sampler is None else "batch_sampler"
             vars(own)[key] = _Sampler(schedule)
-            # A loader draws its workers' seed here, which a run with no fault would not.
+            # iter() draws a seed for the workers. A run with no fault would not draw one here.
             with torch.random.fork_rng([]):
                 self._batches = iter(own)
         batches, self._expected = self._batches, None

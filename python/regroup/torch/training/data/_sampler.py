@@ -1,4 +1,4 @@
-"""Samplers by microbatch, so that what a step trains on does not depend on the number of ranks."""
+"""Samplers that go by microbatch, so that a step's samples do not depend on the number of ranks."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ class ElasticSampler:
         return {"batch_size": self.microbatch_size, "shuffle": self._shuffle, "seed": self._seed}
 
     def _with_settings(self, settings: dict[str, Any]) -> ElasticSampler:
+        """A copy that has the settings of the job's first launch."""
         other = copy.copy(self)
         other.microbatch_size, other._order = settings["batch_size"], None
         other._shuffle, other._seed = settings["shuffle"], settings["seed"]
@@ -71,7 +72,7 @@ def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] |
 
 
 class SlotSamplers:
-    """What a loader with a DistributedSampler gives each of the ranks that the job began with."""
+    """Computes the batches that a loader with a DistributedSampler gives each data slot."""
 
     def __init__(self, loader: DataLoader[Any], settings: dict[str, Any], slots: int) -> None:
         self._batch_sampler, self._sampler = loader.batch_sampler, distributed_sampler_of(loader)
@@ -90,7 +91,8 @@ class SlotSamplers:
         return settings
 
     def length(self, epoch: int, slot: int) -> int:
-        """The batches of each slot in that epoch. `slot` is one that is needed anyway."""
+        """The number of batches that each slot has in that epoch. If it is not known yet, this
+        lists the batches of `slot`, so pass a slot that will be needed anyway."""
         if epoch not in self._lengths:
             self._batches(epoch, slot)
         return self._lengths[epoch]
@@ -111,6 +113,7 @@ class SlotSamplers:
         return self._epochs[epoch][slot]
 
     def _sampler_for(self, epoch: int, slot: int) -> Any:
+        """A copy of the script's sampler, as the rank of that slot would have made it."""
         sampler: Any = copy.copy(self._sampler)
         drops = self._settings["sampler's drop_last"]
         if (sampler.num_replicas, sampler.drop_last) != (self._slots, drops):

@@ -1,8 +1,8 @@
 """Data that can only be read in order: an IterableDataset, or any iterable from a function.
 
-Each slot has a stream of its own, and a rank reads those whose batches it needs. To take over a
-slot, it loads the state that the last reader has shared, if the loader has `state_dict`, as
-StatefulDataLoader does. Otherwise it reads the stream again up to the right place.
+Each data slot has a stream of its own, and a rank reads the streams whose batches it needs. If the
+loader has `state_dict`, as StatefulDataLoader does, a rank takes over a slot by loading the state
+that the previous reader has shared. Otherwise it reads the stream again from its start.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from regroup.torch.backend import _session
 from regroup.torch.training._data_ranks import DataRanks
 from regroup.torch.training.data._prefetch import copy_of, draw_base_seed
 
-# Where datasets keep the rank and the number of ranks that they were made for. A wrong guess does
-# no harm, since a stream that is read for another rank is checked against that rank's own.
+# Attributes in which datasets commonly keep the rank and the number of ranks that they were made
+# for, and attributes that hold further such objects. A wrong guess is caught, because the first
+# batch of a stream that is read for another rank is compared with that rank's own.
 _RANK_NAMES = ("rank", "global_rank", "dp_rank", "shard", "shard_id", "shard_index")
 _SIZE_NAMES = ("world_size", "world", "num_replicas", "dp_world_size", "num_shards", "shards")
 _NESTED_NAMES = ("dataset", "data", "distributed")
@@ -39,8 +40,12 @@ _NOT_PORTABLE = (
 
 
 class Stream:
-    """Its cursor has, for each slot: `seeds` for its generators, the digest of its `first` batch,
-    and `states`."""
+    """Reads one source of batches for any slot.
+
+    The cursor has three lists, by slot: `seeds` for the slot's generators, the digest of its
+    `first` batch, and its reader's last shared state in `states`. It also has `is_stateful`, and
+    `drawn`, the number of batches that all slots together have given.
+    """
 
     def __init__(self, ranks: DataRanks, initial: tuple[int, int], slots: int) -> None:
         self._job, self._ranks, self._initial, self._slots = _session.job(), ranks, initial, slots
@@ -54,8 +59,11 @@ class Stream:
         start: dict[str, Any],
         draws: list[tuple[int, int]],
     ) -> list[Any]:
-        """A collective of the data-parallel ranks, if the stream is new or has state. `start` is
-        the cursor as it was when the step began."""
+        """Returns a batch for each (slot, number) in `draws`.
+
+        It is a collective of all ranks if the stream is new or has state. `start` is the cursor as
+        it was when the step began.
+        """
         if "first" not in cursor:
             self._open(source, cursor)
         slots = {slot for slot, _ in draws}
@@ -92,11 +100,13 @@ class Stream:
             return reader.read(number)
 
     def _open(self, source: Any, cursor: dict[str, Any]) -> None:
-        """Learns each slot's first batch, and tries at once what a fault would need later."""
+        """Records each slot's seeds and first batch. It also reads one slot a second time, another
+        rank's if the job can resize, to refuse now a stream that would fail after a fault."""
         rank, ranks = self._ranks.rank_and_size()
         found = {}
         for slot in range(rank, self._slots, ranks):
-            # Streams whose ranks seed alike may rely on that, as to shuffle before they split.
+            # Derive the seeds from this rank's generators. Ranks that the script seeds alike then
+            # get equal seeds, which a stream needs if it shuffles before it splits.
             digests = {
                 name: each.digest() for name, each in global_generators(on_host=True).items()
             }
@@ -117,7 +127,8 @@ class Stream:
         self._verified.add(slot)
 
     def _all_gather(self, values: dict[int, Any]) -> list[tuple[int, Any]]:
-        """Ranks that hold parts of one model read the same slots, so any one's values will do."""
+        """All ranks' (slot, value) pairs. Ranks that hold parts of one model read the same slots,
+        so a slot may appear several times, with equal values."""
         everyone = self._job.world().all_gather_bytes(_codec.encode(values))
         return [pair for each in everyone for pair in _codec.decode(each).items()]
 
@@ -134,7 +145,7 @@ class Stream:
 
 
 class _Reader:
-    """One slot's batches, epoch after epoch."""
+    """Reads one slot's batches, epoch after epoch. `count` is how many it has read."""
 
     def __init__(self, seeds: dict[str, int], rank_override: tuple[int, int] | None) -> None:
         self._session, self._rank_override, self._seeds = _session.current(), rank_override, seeds
@@ -142,7 +153,8 @@ class _Reader:
         self._batches: Iterator[Any] | None = None
         self._epoch = 0
         self.count = 0
-        # A step that is redone needs its batches again, which the body may have written to.
+        # A step that is redone needs its batches again. The body may have written to the first
+        # ones, so these are copies.
         self._recent: dict[int, Any] = {}
         self._epoch_starts = {0}
 
@@ -150,8 +162,11 @@ class _Reader:
         self._iterable = iterable
 
     def has_state(self) -> bool:
-        """Of a dataset with none, StatefulDataLoader only counts the batches. It miscounts them
-        once it has been loaded, so such a stream is read again like any other."""
+        """Whether the stream can be resumed from a state dictionary.
+
+        If the dataset has no state, StatefulDataLoader only counts batches, and its count is wrong
+        after a load. Such a stream counts as having no state, and is read again from its start.
+        """
         if not all(hasattr(self._iterable, each) for each in ("state_dict", "load_state_dict")):
             return False
         return not isinstance(self._iterable, DataLoader) or _has_dataset_state(self.state()["own"])
@@ -212,8 +227,11 @@ class _Reader:
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """The slot's rank, and generators that nothing else draws from. Workers that a loader forks
-        meanwhile keep both."""
+        """Runs the code inside with the slot's own generators, and with the slot as the process's
+        rank.
+
+        Worker processes that a loader forks meanwhile inherit both.
+        """
         generators = {name: global_generator(name) for name in self._seeds}
         before = {name: each.get() for name, each in generators.items()}
         for name, each in generators.items():
@@ -233,14 +251,17 @@ class _Reader:
 
 
 def _has_dataset_state(state: Mapping[str, Any]) -> bool:
+    """Looks for the keys under which StatefulDataLoader keeps a dataset's own state."""
     if any(state.get(key) is not None for key in ("dataset_state", "dataset_iter_state")):
         return True
     return any(_has_dataset_state(each) for each in state.values() if isinstance(each, Mapping))
 
 
 def _loader_for(loader: DataLoader[Any], initial: tuple[int, int], wanted: tuple[int, int]) -> Any:
+    """A copy of a loader that was made for the `initial` rank and size, changed to the `wanted`."""
     own, dataset = copy_of(loader), loader.dataset
-    # The data itself is only read, and may be most of the process's memory.
+    # Share arrays and long collections with the original. They are only read, and may be most of
+    # the process's memory.
     held = getattr(dataset, "__dict__", {}).values()
     shared = {id(each): each for each in held if hasattr(each, "shape") or _is_long(each)}
     try:

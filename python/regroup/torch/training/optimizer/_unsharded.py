@@ -1,4 +1,4 @@
-"""The parameters that a ReplicaOptimizer has gained since it laid out its shards."""
+"""The parameters that a ReplicaOptimizer has begun to train since it laid out its shards."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ from regroup.torch.training.state._optimizer_state import parameters_of
 
 
 class Unsharded:
-    """Those that were frozen then, or are in a group that was added. Every rank keeps all of their
-    state, in `optimizer.state`, where it is protected like that of any optimizer."""
+    """Trains the parameters that were frozen at first, or are in a group that was added later.
+
+    Every rank keeps all of their state in `optimizer.state`, where it is protected like that of any
+    optimizer. Only the training thread uses it.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Unsharded:
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
 
     def parameters(self) -> list[torch.Tensor]:
-        """Those that train now."""
+        """The unsharded parameters that require gradients now."""
         all_ = parameters_of(self._optimizer)
         trained = [each for each in all_ if id(each) not in self._sharded and each.requires_grad]
         if trained and (self._adopted or any(map(is_expert, trained))):
@@ -50,6 +53,7 @@ class Unsharded:
         self._sums = {}
 
     def sums(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each of those parameters, with the tensor in which its gradients are summed."""
         for each in self.parameters():
             if each not in self._sums:
                 self._sums[each] = torch.zeros(each.shape, dtype=self._dtype, device=each.device)
@@ -64,7 +68,7 @@ class Unsharded:
             batch.run()
 
     def owned(self) -> Iterator[torch.Tensor]:
-        """The sums as float64 in whole granules, on the one rank that counts each in the norm."""
+        """The sums that this rank counts in the norm, as float64 and padded to whole granules."""
         if self._sums and self.group.rank == 0:
             is_counted = counted(self._job, self.group, list(self._sums))
             for sums in (each for each, counts in zip(self._sums.values(), is_counted) if counts):

@@ -1,4 +1,4 @@
-"""What a model has besides its parameters. It may change in any pass, and differ by rank."""
+"""A model's state besides its parameters. Any pass may change it, and it may differ by rank."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from regroup.torch._compat import buffer_table, copy_each, local, non_persistent
 from regroup.torch.training._adapter import ADAPTERS
 from regroup.torch.training.state._parts import Arena, Part, matches
 
-# A buffer that is not persistent is a constant or a cache as a rule. It is protected only once it
-# has changed, and while it keeps its shape: a cache that has grown is its module's to make again.
-# To undo the first change takes a copy, which only small ones get.
+# A non-persistent buffer is usually a constant or a cache. It is protected only once it has
+# changed, and only while it keeps its shape, since a module can rebuild a cache that has grown.
+# Undoing the first change needs a copy of the first values, which only buffers up to this size get.
 _MAX_COPIED_BYTES = 1 << 16
 
 _PLAIN = (bool, int, float, str)
 
 
 class Buffers(Part):
-    """The persistent buffers that have kept their first shape. Modules may assign to them, so they
-    are copied by name."""
+    """The persistent buffers that still have their first shape, type and device.
+
+    A module may assign a new tensor to a buffer, so buffers cannot be protected in place. They are
+    looked up by name, and copied into an arena.
+    """
 
     def __init__(self, name: str, model: torch.nn.Module) -> None:
         self._name = name
@@ -41,6 +44,7 @@ class Buffers(Part):
         return self._arena.declare(job, group, self._name, Protection.inherited)
 
     def fits(self, index: int) -> bool:
+        """Whether that buffer still matches its view in the arena."""
         module, key = self.entries[index]
         tensor = buffer_table(module).get(key)
         return tensor is not None and matches(local(tensor), self._arena.views[index])
@@ -52,7 +56,7 @@ class Buffers(Part):
         self.apply(dict(enumerate(self._arena.views)))
 
     def changes(self) -> dict[int, torch.Tensor]:
-        """The buffers that differ from what was last stored, by their index."""
+        """The current values of the buffers that have changed since `store`, by their index."""
         self._copy_to(self._scratch)
         if all(map(_same_bits, self._scratch.blocks.values(), self._arena.blocks.values())):
             return {}
@@ -82,8 +86,9 @@ def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 class ModuleState:
-    """All that `Buffers` leaves out: extra state, and buffers that are new, have changed their
-    shape, or are not persistent. Modules go by their place in `modules()`."""
+    """What `Buffers` leaves out: extra state, training modes, and buffers that are new, have
+    changed their shape, or are not persistent. A module's number is its index in
+    `model.modules()`."""
 
     def __init__(self, model: torch.nn.Module, buffers: Buffers | None) -> None:
         self.modules = list(model.modules())
@@ -147,6 +152,7 @@ class ModuleState:
             vars(module)["training"] = bool(is_training)
 
     def _covers(self, number: int, key: str, value: torch.Tensor | None) -> bool:
+        """Whether `get` must include that buffer."""
         index = self._in_arena.get((id(self.modules[number]), key))
         if self._buffers is not None and index is not None:
             return not self._buffers.fits(index)
@@ -157,8 +163,8 @@ class ModuleState:
 
 
 class Attributes:
-    """The numbers, strings and flags that modules keep as plain attributes: a counter, a rate of
-    dropout that a script anneals. Only those that differ from their first values are stored."""
+    """The numbers, strings and flags that modules keep as plain attributes, such as a counter or a
+    rate of dropout that the script anneals. Only values that differ from the first are stored."""
 
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         found = [
@@ -200,13 +206,14 @@ def _class_attributes(kind: type) -> dict[str, Any]:
 
 
 def _has_cache(module: torch.nn.Module) -> bool:
-    """Its attributes may then describe that, as a rotary embedding's length does."""
+    """Whether the module may hold an unprotected cache. Its attributes may then describe the cache,
+    as a rotary embedding's length does, and restoring them without it would be wrong."""
     has_tensors = any(isinstance(each, torch.Tensor) for each in vars(module).values())
     return has_tensors or bool(non_persistent_buffers(module))
 
 
 class _Cache:
-    """A buffer as the script first made it."""
+    """Remembers a non-persistent buffer as the script first made it."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._version = tensor, version(tensor)
@@ -214,11 +221,13 @@ class _Cache:
         self._values = tensor.detach().clone() if is_small else None
 
     def has_changed(self, now: torch.Tensor | None) -> bool:
+        """Whether the buffer was written, or replaced by a tensor of the same shape."""
         if now is self._tensor:
             return bool(now is not None and version(now) != self._version)
         return now is not None and matches(now, self._tensor)
 
     def reset(self, now: torch.Tensor | None) -> torch.Tensor | None:
+        """Returns the tensor that the buffer should be in order to count as unchanged."""
         if not self.has_changed(now):
             return now
         if self._values is not None:

@@ -1,8 +1,9 @@
 """Lets a section write weights and optimizer state, and undoes that if a fault cuts it short.
 
-Protected memory must not change before a vote. So each storage is shared with a lazy clone while
-the section runs. PyTorch moves a storage to new memory when it is first written, and the clone
-keeps the protected memory as it was. A section that only reads copies nothing.
+Protected memory must not change before a vote. So while the section runs, each protected storage
+shares its memory with a lazy clone. On the first write PyTorch moves the storage to new memory, and
+the clone keeps the protected memory as it was. A section that only reads copies nothing. Where
+PyTorch cannot clone lazily, a real copy is made.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from regroup.torch._compat import storage_id
 
 
 class _Snapshot:
-    """One storage. `original` has its values from before the section."""
+    """One storage during a section. `whole` views all of it, and `original` has its old values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.whole = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
@@ -28,19 +29,22 @@ class _Snapshot:
     def share(self) -> None:
         try:
             self.original = _compat.lazy_clone(self.whole) if self.is_lazy else self.whole.clone()
-        except RuntimeError:  # The memory is not PyTorch's own, as that of a mapped file.
+        except RuntimeError:  # PyTorch does not own the memory, as with a mapped file.
             self.is_lazy, self.original = False, self.whole.clone()
 
     def has_moved(self) -> bool:
+        """Whether a write has moved the storage out of its protected memory."""
         return self.is_lazy and not _compat.is_copy_on_write(self.whole)
 
     def unshare(self) -> None:
-        """For one that has not moved. With the clone gone, it takes its memory back as it is."""
+        """Drops the clone of a storage that has not moved. `data_ptr()` counts as a write, so the
+        storage, now the only owner, takes its memory back with no copy."""
         self.original = None
         self.whole.data_ptr()
 
     def restore(self) -> torch.Tensor | None:
-        """Puts the storage back as it was. Returns its new values, if it may have any."""
+        """Puts the storage back as it was. Returns the section's values, or None if it wrote
+        none."""
         if self.has_moved():
             _compat.swap_memory(self.whole, self.original)
             self.whole.data_ptr()
@@ -55,7 +59,7 @@ class _Snapshot:
         return written
 
     def pin(self) -> None:
-        """Keeps the storage in its first memory, and the original values in a real copy."""
+        """Switches to a real copy, so that the storage stays at its protected address."""
         if self.is_lazy:
             written = self.restore()
             self.is_lazy = False
@@ -65,13 +69,16 @@ class _Snapshot:
 
 
 class SectionWrites:
+    """Holds back a section's writes to protected tensors until the section has committed."""
+
     def __init__(self) -> None:
         self._snapshots: dict[int, _Snapshot] = {}
         self._pending: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @contextlib.contextmanager
     def deferring(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-        """Afterwards the tensors are as they were, until `apply`."""
+        """The code inside sees its own writes. Afterwards the tensors are as before, until
+        `apply`."""
         self._pending = []
         for tensor in tensors:
             if (key := storage_id(tensor)) not in self._snapshots and tensor.numel() != 0:
@@ -79,7 +86,7 @@ class SectionWrites:
         numpy = torch.Tensor.numpy
 
         def pinned_numpy(tensor: torch.Tensor, **keywords: Any) -> Any:
-            # The array would outlive the memory that a moved storage has.
+            # A NumPy array keeps the storage's address, and would dangle once the storage moved.
             if (
                 type(tensor) is torch.Tensor
                 and not tensor.is_sparse
@@ -99,7 +106,8 @@ class SectionWrites:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """For `torch.save`, which asks for write access that it does not use."""
+        """Suspends the sharing for `torch.save`. That asks for write access although it only reads,
+        which would copy every storage."""
         idle = [each for each in self._snapshots.values() if each.is_lazy and not each.has_moved()]
         for each in idle:
             each.unshare()

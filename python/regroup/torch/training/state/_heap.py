@@ -17,10 +17,11 @@ Key = tuple[Any, ...]
 
 
 class Heap(Part):
-    """Holds the moments of a layer that thaws, say. It is empty in most jobs.
+    """Resizable protected memory, such as for the moments of a layer that thaws. Most jobs use
+    none.
 
-    Its table says which tensors it has, so a member that has never seen them can find them. When
-    that set changes they all move to a new block, in the order of their keys.
+    A protected table lists its tensors, so a member that has never seen them can find them. When
+    the set of tensors changes, they all move to a new block, in the order of their keys.
     """
 
     def __init__(self, name: str, devices: Iterable[torch.device]) -> None:
@@ -48,7 +49,7 @@ class Heap(Part):
         return list(self._blocks.values())
 
     def assign(self, tensors: dict[Key, torch.Tensor]) -> None:
-        """Makes `views` hold these tensors' values, and no others. Call it in an update."""
+        """Makes `views` hold the values of exactly these tensors. Call it only in an update."""
         table = [_describe(key, tensors[key]) for key in sorted(tensors, key=repr)]
         if table != self._table:
             sizes = dict.fromkeys(self._blocks, 0)
@@ -72,6 +73,7 @@ class Heap(Part):
         return buffer(self._blocks[device])
 
     def _lay_out(self, table: list[list[Any]]) -> None:
+        """Makes `views` from a table whose rows are those of `_describe`."""
         self._table, self.views = table, {}
         offsets = dict.fromkeys(self._blocks, 0)
         for key, device, name, shape, strides in table:

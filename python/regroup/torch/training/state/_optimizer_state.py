@@ -1,9 +1,10 @@
-"""Protects the state of a `torch.optim` optimizer, which usually does not exist yet.
+"""Protects the state of a `torch.optim` optimizer, which usually does not exist before its first
+step.
 
 A trial step on scratch parameters shows which tensors the optimizer will make, and each gets a view
-of protected memory. The real optimizer still makes them itself, so that their first values are its
-own. After every update, a tensor that is new, or that it has rebound, is moved into its view.
-What the trial cannot show, such as the state of a layer that is frozen now, goes to the heap.
+of protected memory. The real optimizer still makes the tensors itself, so that it chooses their
+first values. After every update, a tensor that is new or has been rebound moves into its view.
+Tensors that the trial cannot show, such as the state of a layer that is frozen now, go to the heap.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ _PARAMETER_KEYS = ("params", "param_names")
 
 
 class Parameters:
-    """Every protected parameter, numbered alike on all saved_group, as they run the same script."""
+    """Numbers every protected parameter. All members run the same script, so their numbers
+    agree."""
 
     def __init__(self) -> None:
         self.all: list[torch.Tensor] = []
@@ -32,7 +34,7 @@ class Parameters:
         self._numbers: dict[int, int] = {}
 
     def add(self, name: str, parameter: torch.Tensor) -> bool:
-        """Returns whether it is new."""
+        """Returns whether the parameter is new."""
         if parameter in self:
             return False
         self._numbers[id(parameter)] = len(self.all)
@@ -41,6 +43,7 @@ class Parameters:
         return True
 
     def number(self, parameter: torch.Tensor) -> int:
+        """Raises UsageError for a parameter that is not protected."""
         if parameter not in self:
             raise UsageError(
                 "an optimizer has gained a parameter that was made inside a step or a section, "
@@ -66,7 +69,7 @@ def put_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
             del group[key]
         for key, value in values.items():
             if isinstance(group.get(key), torch.Tensor) and isinstance(value, torch.Tensor):
-                group[key].detach().copy_(value)  # A captured graph reads it where it is.
+                group[key].detach().copy_(value)  # A captured CUDA graph reads this address.
             else:
                 group[key] = value
 
@@ -84,16 +87,18 @@ def _metas(state: dict[Any, Any]) -> dict[Any, TensorMeta]:
 def _try_step(
     optimizer: Optimizer, group: dict[str, Any], parameter: torch.Tensor
 ) -> dict[Any, TensorMeta]:
+    """Steps a shallow copy of the optimizer on a scratch parameter, and describes the state it
+    made."""
     scratch = torch.ones_like(parameter).requires_grad_()
     scratch.grad = torch.ones_like(parameter)
     if isinstance(optimizer, torch.optim.SparseAdam):
         scratch.grad = scratch.grad.to_sparse(1)
     trial = object.__new__(type(optimizer))
     vars(trial).update(vars(optimizer))
-    vars(trial).pop("step", None)  # A scheduler's wrapper, which is bound to the real one.
+    vars(trial).pop("step", None)  # A scheduler's wrapper of step() would step the real optimizer.
     trial.param_groups = [{**group, "params": [scratch]}]
     trial.state = defaultdict(dict)
-    trial._regroup_trial = True
+    trial._regroup_trial = True  # Tells the guards to let it step.
     drop_step_hooks(trial)
     try:
         with torch.random.fork_rng([scratch.device] if scratch.is_cuda else []):
@@ -107,7 +112,7 @@ def _try_step(
 
 
 def _probe_state(optimizer: Optimizer) -> list[dict[Any, TensorMeta]]:
-    """The tensors that each parameter's state will have."""
+    """For each parameter, describes the tensors that its state has or will have."""
     probed = []
     for group in optimizer.param_groups:
         tried: dict[object, dict[Any, TensorMeta]] = {}
@@ -124,9 +129,10 @@ def _probe_state(optimizer: Optimizer) -> list[dict[Any, TensorMeta]]:
 
 
 class OptimizerState(Part):
-    """Its parameter groups, their settings, and each parameter's state.
+    """One optimizer's parameter groups, their settings, and each parameter's state.
 
-    An index counts the parameters that the optimizer had at first, and then all protected ones.
+    Stored state refers to a parameter by an index. The parameters that the optimizer had at first
+    come first. Any other parameter has its number in `Parameters`, plus the count of those.
     """
 
     def __init__(
@@ -147,11 +153,15 @@ class OptimizerState(Part):
         probed = _probe_state(optimizer) if probes_state else []
         entries = [(i, key, meta) for i, metas in enumerate(probed) for key, meta in metas.items()]
         self._arena = Arena(meta for _, _, meta in entries)
+        # By parameter index and key: the number of its view in the arena, and that view as the
+        # optimizer should hold it, which may be a DTensor.
         self._views = {
             (index, key): (number, wrap_dtensor(view, meta.spec))
             for number, ((index, key, meta), view) in enumerate(zip(entries, self._arena.views))
         }
-        self._in_heap: list[tuple[int, Any, bool]] = []  # With whether it is a DTensor.
+        # The parameter index and key of each tensor in the heap, and whether it is a DTensor.
+        self._in_heap: list[tuple[int, Any, bool]] = []
+        # Which of the arena's views are in use, and the entries of the state that are no tensors.
         self._filled, self._others = bytearray(), list[list[Any]]()
         self.values = Values(name, self._get_values, self._put_values, capacity=capacity)
 
@@ -164,8 +174,11 @@ class OptimizerState(Part):
         return list(self._arena.blocks.values())
 
     def gather(self) -> dict[Key, torch.Tensor]:
-        """Moves tensors into their views, and returns those that have none. The heap must take
-        those, and `bind_heap` follow, before `values` is stored."""
+        """Moves state tensors into their views in the arena, and returns those that have none.
+
+        The caller must give those to the heap, and then call `bind_heap`, before it stores
+        `values`.
+        """
         self._filled, self._others, self._in_heap = bytearray(len(self._views)), [], []
         for_heap = {}
         states = self._optimizer.state
@@ -187,7 +200,7 @@ class OptimizerState(Part):
                     memory.copy_(local(value).detach())
                     local(
                         view
-                    ).data = memory  # The optimizer may have written `state[key].data = `.
+                    ).data = memory  # The optimizer may have assigned to `state[key].data`.
                     state[key], self._filled[number] = view, 1
                 else:
                     self._in_heap.append((index, key, is_distributed(value)))
@@ -196,7 +209,7 @@ class OptimizerState(Part):
         return for_heap
 
     def has_groups(self, values: dict[str, Any]) -> bool:
-        """Whether the optimizer's parameter groups are those of that state."""
+        """Whether the optimizer now has the parameter groups that the saved `values` have."""
         return bool((values.get("groups") or self._first_groups) == self._groups())
 
     def _index(self, parameter: torch.Tensor) -> int:
@@ -215,6 +228,7 @@ class OptimizerState(Part):
         ]
 
     def bind_heap(self) -> None:
+        """Points the optimizer's state at the heap's views."""
         for index, key, is_dtensor in self._in_heap:
             parameter, view = self._parameter(index), self.heap.views[self._name, index, key]
             state = self._optimizer.state[parameter]
@@ -235,13 +249,14 @@ class OptimizerState(Part):
         groups, saved = self._optimizer.param_groups, values.get("groups") or self._first_groups
         groups[:] = [*groups, *({} for _ in saved)][: len(saved)]
         for group, saved_group in zip(groups, saved):
-            group.update({key: list(values) for key, values in saved_group.items()})
+            group.update({key: list(items) for key, items in saved_group.items()})
             group["params"] = [self._parameter(index) for index in saved_group["params"]]
         put_settings(self._optimizer, values["settings"])
         self._put_state(values)
 
     def load_first_state(self) -> None:
-        """That of the parameters which it began with. The script has yet to add any others."""
+        """Loads only the state of the parameters that the optimizer began with. It is for a late
+        worker whose script has yet to add the others."""
         values, count = self.values.decode(), len(self._first)
         for key in ("others", "heap"):
             values[key] = [each for each in values.get(key, []) if each[0] < count]

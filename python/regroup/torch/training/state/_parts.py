@@ -1,7 +1,8 @@
-"""PyTorch's objects as protected state.
+"""The building blocks of protected state.
 
-The core protects ranges of memory. A part ties some objects to such ranges: `store` brings the
-memory up to date, and `load` the objects, after a recovery has rewritten the memory.
+The core protects ranges of memory. A `Part` ties some Python objects to such ranges. Its `store`
+brings the memory up to date from the objects. Its `load` brings the objects up to date after a
+recovery has rewritten the memory. Everything in this package runs on the training thread.
 """
 
 from __future__ import annotations
@@ -22,17 +23,20 @@ MAX_DICTIONARY_BYTES = 1 << 30
 
 
 class Part:
+    """Some objects, and the protected memory that holds their state."""
+
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
-        """Returns what keeps it registered."""
+        """Registers the memory with the job. Returns the handles that keep it registered."""
         raise NotImplementedError
 
     def memory(self) -> list[torch.Tensor]:
-        """The tensors that are protected where they lie, with no copy to undo a write from."""
+        """The tensors that are protected in place. No second copy exists to undo a write to
+        them."""
         return []
 
 
 class Blob:
-    """Protected bytes, as many as there are at the time."""
+    """Protected bytes whose length may change."""
 
     def __init__(self, name: str, protection: Protection) -> None:
         self.name, self._protection = name, protection
@@ -58,7 +62,7 @@ class Blob:
 
 
 class Values(Part):
-    """Whatever `get` returns and `put` takes."""
+    """A value that `get` returns and `put` takes, encoded into a Blob."""
 
     def __init__(
         self,
@@ -70,8 +74,8 @@ class Values(Part):
         capacity: int = 0,
         is_optional: bool = False,
     ) -> None:
-        """An optional one is empty until the first update, and a checkpoint may lack it. It then
-        has the value that it had when it was declared."""
+        """With `is_optional`, the Blob is empty until the first `store`, and a checkpoint may lack
+        it. An empty Blob stands for the value that `get` returned at the declaration."""
         self.name, self.get, self.put = name, get, put
         self.blob = Blob(name, protection)
         self._limit = max(capacity, MAX_DICTIONARY_BYTES)
@@ -92,7 +96,7 @@ class Values(Part):
             raise UsageError(f"state '{self.name}': {error}") from None
 
     def check_size(self) -> None:
-        """Call it before a vote. An error in an update would tear every copy."""
+        """Call this before a vote. An error in the update would leave every copy half written."""
         if len(self.blob.data) > self._limit:
             raise UsageError(
                 f"state '{self.name}' takes {len(self.blob.data):,} bytes, and the limit is "
@@ -110,7 +114,7 @@ class Values(Part):
 
 
 class Weights(Part):
-    """Tensors that only an update changes, protected where they lie."""
+    """Tensors that only an update changes, protected in place."""
 
     def __init__(
         self,
@@ -134,7 +138,7 @@ class Weights(Part):
         return [memory for _, _, memory in self._entries]
 
     def store(self) -> None:
-        """A script may write `parameter.data = ...`. Such a tensor is brought memory."""
+        """Moves back into protected memory any tensor that `tensor.data = ...` has rebound."""
         for name, tensor, memory in self._rebound():
             if is_distributed(tensor) or not matches(local(tensor), memory):
                 raise UsageError(
@@ -156,7 +160,10 @@ ALIGNMENT = 64  # Bytes, as PyTorch's own allocator gives.
 
 
 class Arena:
-    """Room for many tensors in few states: one for each device and type."""
+    """Packs many tensors into few protected states: one block for each device and type.
+
+    `views` has a tensor in those blocks for each template, in the same order.
+    """
 
     def __init__(self, templates: Iterable[torch.Tensor | TensorMeta]) -> None:
         metas = [each if isinstance(each, TensorMeta) else TensorMeta(each) for each in templates]
@@ -170,8 +177,8 @@ class Arena:
             kind: torch.zeros(size, device=kind[0], dtype=kind[1]) for kind, size in sizes.items()
         }
         self.views = [
-            # Each has its own version counter, so that autograd does not take a write to one for a
-            # write to all.
+            # `.data` gives each view its own version counter. Otherwise autograd would treat a
+            # write to one view as a write to all of them.
             self.blocks[meta.kind].as_strided(meta.shape, meta.strides, offset).data
             for meta, offset in zip(metas, offsets)
         ]
@@ -192,7 +199,7 @@ class Arena:
 
 
 class TensorMeta:
-    """A tensor's description, which keeps no memory alive."""
+    """The shape, strides, type and device of a tensor's local part. It keeps no memory alive."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         own = local(tensor)
@@ -209,7 +216,7 @@ def matches(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def accessors(target: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    """For anything with `state_dict` and `load_state_dict`."""
+    """The `get` and `put` of an object with `state_dict` and `load_state_dict`."""
     if not (hasattr(target, "state_dict") and hasattr(target, "load_state_dict")):
         raise UsageError(
             f"cannot protect a {type(target).__qualname__}: it is no module, optimizer or "

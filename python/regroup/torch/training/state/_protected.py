@@ -1,4 +1,4 @@
-"""Everything that a script has given to `Training.protect`, as parts of protected state."""
+"""Turns everything that a script has given to `Training.protect` into parts of protected state."""
 
 from __future__ import annotations
 
@@ -26,23 +26,28 @@ from regroup.torch.training.state._optimizer_state import OptimizerState, Parame
 from regroup.torch.training.state._parts import Part, Values, Weights, accessors
 from regroup.torch.training.state._rank_state import RankState
 
+# The group that holds the copies of all state but the experts'.
 DENSE = "dp-cp"
 
 
 @dataclass
 class Target:
+    """One protected object, with its stored name and the arguments of `protect`."""
+
     name: str
     object: Any
     per_rank: bool = False
     capacity: int = 0
     group: str = DENSE
     is_adopted: bool = False
+    """Whether Regroup has found the object by itself, and the script has not protected it."""
 
 
 class NamedStates:
-    """Objects by name, that share one state. It is how state joins after the job's list is fixed.
+    """Several objects, by name, in one protected state.
 
-    One that the saved state lacks stays as it is: it was protected later than that was saved.
+    The job's list of states is frozen at the first run, so objects that are protected later go in
+    here. An object that the saved state lacks was protected after the save, and is left as it is.
     """
 
     def __init__(self) -> None:
@@ -61,29 +66,36 @@ class NamedStates:
 
 
 class ProtectedState:
+    """All protected objects of a Training, and the parts that hold their state.
+
+    The names and the order of the parts are stored in checkpoints. "Late" means protected or made
+    after the first run began. Only the training thread changes it.
+    """
+
     def __init__(self, job: regroup.Job) -> None:
         self._job = job
         self.targets: list[Target] = []
         self.is_declared = False
         self.parameters = Parameters()
-        self.modules: dict[int, torch.nn.Module] = {}  # At any depth, by id.
+        # Every protected module and submodule, by id.
+        self.modules: dict[int, torch.nn.Module] = {}
         self.sharded: list[ReplicaOptimizer] = []
         self.wrappers = weakref.WeakSet[torch.nn.Module]()
         """The modules that average the protected parameters' gradients. Adapters add them."""
         self.has_swapped_parameters = False
         """An adapter sets this if its modules hold temporary parameters at times, as FSDP's do."""
         self.rank_state = RankState()
-        self.gradient_kinds = b""
+        self.gradient_kinds = b""  # What `GradientWatch.end_step` has last returned.
         self._names: Counter[str] = Counter()
         self._registrations: list[object] = []
 
         self._weights: list[Weights | Shards] = []
         self._heaps: dict[str, Heap] = {}
-        self._late_parameters: list[int] = []  # They lie in the heap.
+        self._late_parameters: list[int] = []  # Their numbers. Their values lie in the heap.
         self._optimizers: list[OptimizerState] = []
         self._values: list[Values] = []
         self._late, self.late_per_rank = NamedStates(), NamedStates()
-        # What shapes an update: optimizers and schedulers. See `load`.
+        # The settings of optimizers, and the schedulers. `load` may have to leave these out.
         self._schedule: list[Values] = []
         self._late_schedule = NamedStates()
 
@@ -94,11 +106,12 @@ class ProtectedState:
         return any(each is target.object for target in self.targets)
 
     def unique_name(self, kind: str) -> str:
+        """Returns `kind` the first time, and then `kind` with the numbers 2, 3 and so on."""
         self._names[kind] += 1
         return kind if self._names[kind] == 1 else f"{kind}{self._names[kind]}"
 
     def add_values(self, values: Values) -> None:
-        """Some of the library's own. Before `declare`."""
+        """Adds state of Regroup's own. Call it before `declare`."""
         self._values.append(values)
 
     # Declaring.
@@ -121,7 +134,8 @@ class ProtectedState:
         schedule = self._late_schedule
         late_schedule = Values("training/schedule", schedule.get, schedule.put, is_optional=True)
         self._values.append(late)
-        self._schedule.insert(0, late_schedule)  # It has the groups that Shards has settings for.
+        # Load this first: it restores the parameter groups that Shards then loads settings for.
+        self._schedule.insert(0, late_schedule)
         self.rank_state.add("training/rank", self.late_per_rank.get, self.late_per_rank.put)
         parts += [(each, DENSE) for each in (*own, late, late_schedule)]
 
@@ -131,7 +145,8 @@ class ProtectedState:
         self._registrations, self.is_declared = registrations, True
 
     def _model_parts(self) -> Iterator[tuple[Part, str]]:
-        """Models go first, as they know their parameters' names."""
+        """The parts for parameters, each with its group's name. Modules come before optimizers, so
+        that a parameter which both have is stored under its name in the module."""
         sharded = {id(each) for optimizer in self.sharded for each in optimizer._parameters}
         for kind in (torch.nn.Module, Optimizer):
             for target in (each for each in self.targets if isinstance(each.object, kind)):
@@ -146,7 +161,7 @@ class ProtectedState:
                     self._add_module(target, buffers)
 
     def _register(self, target: Target) -> list[tuple[str, torch.Tensor]]:
-        """Returns its parameters that are new."""
+        """Numbers the target's parameters, and returns the new ones with their names."""
         each = target.object
         is_module = isinstance(each, torch.nn.Module)
         named = each.named_parameters() if is_module else enumerate(parameters_of(each))
@@ -165,6 +180,8 @@ class ProtectedState:
         self.late_per_rank.add(f"{target.name}/attributes", attributes.get, attributes.put)
 
     def _other_parts(self, target: Target) -> Iterator[tuple[Part, str]]:
+        """The parts for a target's state besides parameters and buffers, each with its group's
+        name."""
         name, each, capacity = target.name, target.object, target.capacity
         if isinstance(each, ReplicaOptimizer):
             self._add_late_optimizer(target)
@@ -191,7 +208,8 @@ class ProtectedState:
             (self._schedule if isinstance(each, LRScheduler) else self._values).append(values)
             yield values, target.group
 
-    # What the script adds between two calls. Every member does, on its way to the job's call.
+    # What the script adds between two calls. A late worker adds the same objects, as its script
+    # runs up to the call that the job is in.
 
     def add_late(self, target: Target) -> None:
         each = target.object
@@ -210,13 +228,14 @@ class ProtectedState:
             (self.late_per_rank if target.per_rank else states).add(target.name, *accessors(each))
 
     def add_scheduler(self, scheduler: LRScheduler, after_step: int) -> None:
-        """One that the script has not protected itself. It takes no name from those that it has."""
+        """Adopts a scheduler that the script has not protected. Its name has a form of its own, so
+        that it does not shift the numbers in the names of the script's protected schedulers."""
         name = self.unique_name(f"{type(scheduler).__name__} after step {after_step} ")
         self.targets.append(Target(name, scheduler, is_adopted=True))
         self._late_schedule.add(name, *accessors(scheduler))
 
     def add_buffers_of(self, module: torch.nn.Module) -> None:
-        """One whose optimizer alone the script has protected."""
+        """Adopts the buffers of a module that is not protected, though its optimizer is."""
         target = Target(self.unique_name("training/module"), module, is_adopted=True)
         self.targets.append(target)
         self._add_module(target, None)
@@ -236,7 +255,8 @@ class ProtectedState:
             self._late_parameters.append(self.parameters.number(parameter))
 
     def _growable(self) -> Iterator[Target]:
-        """FSDP swaps its modules' parameters for gathered ones, at times until the next pass."""
+        """The targets that may have gained parameters. Modules are left out if some hold temporary
+        parameters, as FSDP's do until the next pass, since those would look new."""
         for target in self.targets:
             is_module = isinstance(target.object, torch.nn.Module)
             if isinstance(target.object, Optimizer) or (
@@ -245,6 +265,7 @@ class ProtectedState:
                 yield target
 
     def rescan(self) -> None:
+        """Protects the parameters and wrappers that the script has made since the last call."""
         for target in self._growable():
             self._add_late_parameters(target)
         self._scan_frameworks()
@@ -254,7 +275,8 @@ class ProtectedState:
             adapter.scan(self)
 
     def refuse_new_parameters(self) -> None:
-        """Before a section's vote."""
+        """Raises UsageError if a section has made a parameter. A late worker would skip that
+        section."""
         for each in (target.object for target in self._growable()):
             own = each.parameters() if isinstance(each, torch.nn.Module) else parameters_of(each)
             for parameter in own:
@@ -267,7 +289,8 @@ class ProtectedState:
         return [tensor for part in parts for tensor in part.memory()]
 
     def has_changed(self) -> bool:
-        """Whether an object of the script's own has, since it was stored or loaded."""
+        """Whether any of the script's rewound objects, schedulers aside, differs from its stored
+        state."""
         names = {each.name for each in self.targets}
         return any(each.encode() != each.blob.data for each in self._values if each.name in names)
 
@@ -290,8 +313,13 @@ class ProtectedState:
             part.store()
 
     def load(self, *, is_skipping_run: bool) -> None:
-        """A member that is catching up will repeat the script's changes between runs. A scheduler
-        may not be stepped past its end, nor a group be added twice, so those wait for the last."""
+        """Restores the objects from protected memory.
+
+        A late worker's script repeats the changes that were made between earlier runs. With the
+        job's current schedule it could step a scheduler past its end, or add a parameter group
+        twice. So the schedule is loaded only once the script has reached the job's run and made the
+        same groups.
+        """
         for weights in self._weights:
             weights.load()
         for values in self._values:
@@ -309,6 +337,7 @@ class ProtectedState:
         self.rank_state.load()
 
     def _has_saved_structure(self) -> bool:
+        """Whether every optimizer has the parameter groups that its saved state has."""
         late = self._schedule[0].decode()
         return all(
             state.has_groups(
@@ -334,7 +363,7 @@ class ProtectedState:
 
 
 def check_protectable(target: Target) -> None:
-    """Refuses at once what `declare` or a step would."""
+    """Raises at the call of `protect` what `declare` or a step would otherwise raise later."""
     each = target.object
     if isinstance(each, torch.nn.Module | Optimizer):
         if target.per_rank:

@@ -1,9 +1,10 @@
 """State that each rank has for itself: generators, buffers, and objects protected `per_rank`.
 
-It is stored before each vote, which carries it to its mirrors on other ranks. What the script
-changes after that, in an update or between two calls, goes into an amendment. That is usually
-empty, and then the same on all ranks. So if a rank dies before its amendment has reached a mirror,
-the job gives its replacement a neighbour's, and that is applied where it fits.
+This state is stored before each vote, and the vote carries it to its mirrors on other ranks. What
+the script changes after that, in an update or between two calls, goes into an *amendment*. The
+amendment is usually empty, or else the same on all ranks. So if a rank dies before its amendment
+has reached a mirror, its replacement gets another rank's. Each amended value has the checksum of
+the value that it replaces, and is applied only if that matches. Amended buffers are always applied.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ _GENERATORS = "generators"
 
 
 class RankState:
+    """Declares, stores and restores all of this rank's own state."""
+
     def __init__(self) -> None:
         self._values: list[tuple[Values, str]] = []
         self._buffers: list[tuple[Buffers, str]] = []
@@ -32,10 +35,13 @@ class RankState:
             _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
         )
         self._amendment = Blob("training/amendment", Protection.inherited)
-        # A rank that growth adds inherits another's generators. If the script seeds them alike on
-        # all ranks that is right. If not, they are seeded anew, or two ranks would draw the same.
+        # A rank that growth adds inherits another rank's generators. That is right if the script
+        # seeds all ranks alike. If it does not, the two ranks would draw the same numbers. Digests
+        # of the generators' first states tell the cases apart: `_first_digests` are inherited with
+        # the generators, and `_own_first_digests` are this process's.
         self._first_digests: dict[str, int] = {}
         self._own_first_digests: dict[str, int] = {}
+        # This is never inherited, so it is 0 on a rank that has only another rank's state.
         self._has_voted = bytearray(1)
         self.add("training/seeds", lambda: self._first_digests, self._put_first_digests)
 
@@ -45,7 +51,8 @@ class RankState:
         self._values.append((Values(name, get, put, Protection.inherited), group))
 
     def add_object(self, values: Values, group: str) -> None:
-        """One of the script's own. A neighbour's amendment is no stand-in for its changes."""
+        """Adds an object that the script has protected `per_rank`. Another rank's amendment could
+        not replace this rank's changes to it, so `amend` reports those."""
         self._values.append((values, group))
         self._script_objects.add(values.name)
 
@@ -69,7 +76,7 @@ class RankState:
         return [*registrations, voted]
 
     def store(self) -> None:
-        """Before a vote."""
+        """Call this before a vote. It empties the amendment."""
         self._global_values.store()
         for values, _ in self._values:
             values.store()
@@ -80,7 +87,7 @@ class RankState:
         self._has_voted[0] = 1
 
     def amend(self) -> list[str]:
-        """Returns the names of the script's own objects that have changed."""
+        """Records all changes since `store`. Returns the names of `per_rank` objects among them."""
         changes: dict[str, Any] = {}
         if self._global_values.encode() != self._global_values.blob.data:
             stored = self._global_values.decode()
