@@ -66,7 +66,8 @@ def load(arguments: argparse.Namespace) -> tuple[nn.Module, TensorDataset]:
 
 def main() -> None:
     arguments = parse_arguments()
-    model, dataset = load(arguments)  # Before joining, so that a spare has done it while it waits.
+    # Load before joining, so that a spare is ready by the time it is needed.
+    model, dataset = load(arguments)
     dist.init_process_group(arguments.backend)
     training = regroup.torch.Training() if arguments.backend == "regroup" else None
     model = DistributedDataParallel(model)

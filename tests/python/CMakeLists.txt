@@ -4,13 +4,13 @@ if(NOT TARGET regroup_python)
   return()
 endif()
 
-set(names backend compare core data endings examples megatron parts refusals replacements state
-          steps training weight_sync)
+set(names backend compare core data endings examples megatron parts refusals replacements source
+          state steps training weight_sync)
 if(NOT REGROUP_SANITIZE)
   list(APPEND names package) # It builds a wheel, which would have no sanitizer.
 endif()
 
-# A file at a time, since each process that imports PyTorch costs seconds.
+# One CTest test for each file, not each function: every process that imports PyTorch costs seconds.
 foreach(name ${names})
   add_test(NAME Python.${name}
     COMMAND ${test_python} -m pytest -q test_${name}.py

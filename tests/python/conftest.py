@@ -1,3 +1,4 @@
+import atexit
 import os
 import sys
 
@@ -12,13 +13,13 @@ for name in set(os.environ) - set(clean_environment()):
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path_factory, monkeypatch):
-    """A job that has to save makes a checkpoint folder in the current one."""
+    """A job that has to save creates its checkpoint folder in the current directory."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
 @pytest.fixture
-def alone():
-    """Leaves whatever job of one rank the test has joined."""
+def single_rank():
+    """After the test, leaves the job of one rank that the test has joined in this process."""
     import torch.distributed as dist
 
     from regroup.torch import mpu
@@ -29,12 +30,13 @@ def alone():
     if dist.is_initialized():
         dist.destroy_process_group()
     if _session.has_joined():
+        atexit.unregister(_session.current().close)
         _session.current().close()
     _session._current = None
 
 
 @pytest.fixture
-def backend(alone):
+def backend(single_rank):
     import torch.distributed as dist
 
     dist.init_process_group("regroup")
@@ -49,7 +51,7 @@ def training(backend):
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
 def device(request):
-    """Workers that a test launches put their tensors there."""
+    """Runs the test for each device. Its workers read the choice from TEST_DEVICE."""
     if request.param == "cuda" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("this PyTorch finds no CUDA device")
     with pytest.MonkeyPatch.context() as patch:

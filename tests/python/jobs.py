@@ -13,18 +13,68 @@ WORKERS = Path(__file__).parent / "workers"
 
 
 def clean_environment():
-    """Without the settings of the user's own jobs."""
+    """This process's environment, without the variables that configure the user's own jobs."""
     theirs = ("REGROUP_", "HIGH_AVAILABILITY", "RANK", "WORLD_SIZE", "MASTER_", "PYTHONPATH")
     return {key: value for key, value in os.environ.items() if not key.startswith(theirs)}
+
+
+class Journal:
+    """What the journals in a run folder record. Tests judge by this, not by the log's wording."""
+
+    def __init__(self, run_dir):
+        self._events = []
+        for path in sorted(run_dir.glob("trace/*.jsonl")):
+            # A killed process may leave half a line, or an empty file.
+            lines = [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+            self._events += [each | {"role": lines[0]["role"]} for each in lines[1:]]
+
+    def events(self, role, event, *fields):
+        """Those fields of each such event of the "coordinator", or of every "member"."""
+        found = (each for each in self._events if (each["role"], each["event"]) == (role, event))
+        return [tuple(each[field] for field in fields) for each in found]
+
+    @property
+    def causes(self):
+        """The cause of each fault."""
+        return [cause for (cause,) in self.events("coordinator", "faulted", "cause")]
+
+    @property
+    def decisions(self):
+        """The strategy of each recovery, and the world size after it."""
+        return self.events("coordinator", "decided", "strategy", "world")
+
+    @property
+    def ending(self):
+        """The reason for which the job has ended, and the coordinator's message."""
+        [ended] = self.events("coordinator", "ended", "reason", "message")
+        return ended
+
+    @property
+    def steps(self):
+        """The numbers of the steps that this launch has committed."""
+        spans = self.events("member", "steps", "last", "count")
+        return sorted({last - back for last, count in spans for back in range(count)})
+
+
+def new_run_dir(folder):
+    """A test may launch several jobs in one folder. Each gets a run folder of its own."""
+    return folder / f"run{len(list(folder.glob('run[0-9]*')))}"
+
+
+def saved_steps(checkpoint_dir):
+    """The steps of the finalized checkpoints in that folder."""
+    manifests = checkpoint_dir.glob("step-*/manifest.json")
+    return sorted({int(each.parent.name[5:13]) for each in manifests})
 
 
 @dataclass
 class Outcome:
     log: str
     reports: list
+    journal: Journal | None = None
 
     def only(self, key):
-        """The value that every report has."""
+        """The value of `key`, which must be the same in every report."""
         values = [report[key] for report in self.reports]
         assert values and all(value == values[0] for value in values), values
         return values[0]
@@ -73,7 +123,8 @@ def launch(
         launcher, python = BUILD / "bin" / "regroup", sys.executable
         environment["PYTHONPATH"] = os.pathsep.join(map(str, [BUILD / "python", *packages]))
     command = [launcher, "run", "-n", ranks, "--heartbeat-timeout", "30s", "--op-timeout", "90s"]
-    command += [*flags, "--", python, *program]
+    run_dir = new_run_dir(folder)
+    command += ["--run-dir", run_dir, *flags, "--", python, *program]
     result = subprocess.run(
         ["timeout", "--signal=INT", "--kill-after=10", "240", *map(str, command)],
         cwd=folder,
@@ -88,4 +139,4 @@ def launch(
     for fault in inject:
         assert f"injecting {fault}\n" in result.stdout
     reports = [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9]*.json"))]
-    return Outcome(result.stdout, reports)
+    return Outcome(result.stdout, reports, Journal(run_dir))

@@ -45,7 +45,7 @@ def ordinary_step(model, *optimizers):
 
 
 def train_alone(net, optimizers, steps, microbatches):
-    """Those steps, in this process."""
+    """Trains those steps in this process, with plain PyTorch."""
     for number in steps:
         for id in range((number - 1) * microbatches, number * microbatches):
             (loss_of(net, id) / microbatches).backward()
@@ -64,22 +64,27 @@ def finish(folder, program, *launch, **settings):
     outcome = forked_jobs.run(folder, program, forked_jobs.Launch(*launch, **settings))
     print(outcome.log)
     assert (outcome.status, outcome.unfired) == (0, []) and outcome.results
-    # In a loader's process that ends early, Python's tidying up races with its own queue's thread.
+    # When a loader's worker ends early, Python's finalizers race with its queue's thread, and may
+    # print a traceback.
     tidying = outcome.log.count("in _run_finalizers")
-    assert outcome.log.count("Traceback") <= tidying and "damaged" not in outcome.log
+    assert outcome.log.count("Traceback") <= tidying and not outcome.has_damage
     return outcome
 
 
 def replaced(folder, program, world, *faults, **variables):
-    """Runs it at one size throughout."""
-    settings = {"strategies": forked_jobs.WHOLE, "restarts": len(faults), "variables": variables}
+    """Runs a job in which every lost worker is replaced, so that its size never changes."""
+    settings = {
+        "strategies": forked_jobs.FIXED_SIZE,
+        "restarts": len(faults),
+        "variables": variables,
+    }
     outcome = finish(folder, program, world, list(faults), **settings)
     assert len(outcome.results) == world
     return outcome
 
 
 def refusal(folder, program, *launch, **settings):
-    """Returns the job's log."""
+    """Runs a job that must fail with a UsageError, and returns its log."""
     outcome = forked_jobs.run(folder, program, forked_jobs.Launch(*launch, **settings))
     print(outcome.log)
     assert outcome.status != 0 and "UsageError" in outcome.log

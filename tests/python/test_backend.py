@@ -28,11 +28,14 @@ def test_gives_what_gloo_gives(verdicts, call):
 
 
 def test_a_fault_in_backward_names_the_culprit_and_ends_the_job(tmp_path):
-    log = launch(tmp_path, 2, WORKERS / "unprotected.py", status=1).log
-    # PyTorch wraps it in a RuntimeError only if the death comes after the all_reduce has started.
-    survivors = [line for line in log.splitlines() if line.startswith("[1]")]
+    outcome = launch(tmp_path, 2, WORKERS / "unprotected.py", status=1)
+    # PyTorch wraps StepAborted in a RuntimeError only if the all_reduce had already started.
+    survivors = [line for line in outcome.log.splitlines() if line.startswith("[1]")]
     assert any("rank 0" in line and "StepAborted" in line for line in survivors)
-    assert "rank 0 (member 1) died" in log and "passed the backward pass" not in log
+    assert ("died", 0, 1) in outcome.journal.events(
+        "coordinator", "faulted", "cause", "rank", "member"
+    )
+    assert outcome.reports == []
 
 
 def test_groups_outlive_a_recovery_with_no_launcher(tmp_path):

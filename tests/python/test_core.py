@@ -1,4 +1,4 @@
-"""The binding of the C++ API, without PyTorch. Threads are the ranks, which needs the GIL free."""
+"""The binding of the C++ API, without PyTorch. Ranks are threads, so calls must release the GIL."""
 
 import ast
 import os

@@ -98,13 +98,17 @@ def sampled(rank, ranks, size=4, **settings):
 
 LOADERS = {
     "sampler": sampled,
-    "sampler with workers": lambda *place: sampled(*place, num_workers=2, drop_last=True),
-    "stream": lambda *place: DataLoader(Lines(*place), 4),
-    "stream with workers": lambda *place: DataLoader(Lines(*place), 4, num_workers=2),
-    "stateful loader": lambda *place: StatefulDataLoader(Lines(*place), 4),
-    "stateful stream": lambda *place: StatefulDataLoader(ResumableLines(*place), 4),
-    "stateful stream with workers": lambda *place: StatefulDataLoader(
-        ResumableLines(*place), 4, num_workers=2
+    "sampler with workers": lambda *rank_and_size: sampled(
+        *rank_and_size, num_workers=2, drop_last=True
+    ),
+    "stream": lambda *rank_and_size: DataLoader(Lines(*rank_and_size), 4),
+    "stream with workers": lambda *rank_and_size: DataLoader(
+        Lines(*rank_and_size), 4, num_workers=2
+    ),
+    "stateful loader": lambda *rank_and_size: StatefulDataLoader(Lines(*rank_and_size), 4),
+    "stateful stream": lambda *rank_and_size: StatefulDataLoader(ResumableLines(*rank_and_size), 4),
+    "stateful stream with workers": lambda *rank_and_size: StatefulDataLoader(
+        ResumableLines(*rank_and_size), 4, num_workers=2
     ),
 }
 
@@ -117,7 +121,8 @@ def test_each_step_has_the_samples_of_the_first_size(tmp_path, kind):
     finish(tmp_path, program, 1, variables=SAVING | {"STEPS": 7})
     larger = finish(tmp_path, program, 4, variables=SAVING | {"STEPS": 10})
     assert larger.results == [drawn_on_gloo(LOADERS[kind], 3, 10)] * 3
-    assert "microbatches = 3 (the script has 4)" in larger.log and "stands by" in larger.log
+    assert "microbatches = 3 (the script has 4)" in larger.log
+    assert ("standby",) in larger.journal.events("member", "entered", "phase")
 
 
 def test_a_rank_with_no_microbatch_draws_nothing_from_a_loader_with_workers(tmp_path):
@@ -144,7 +149,7 @@ def test_a_rank_with_no_microbatch_draws_nothing_from_a_loader_with_workers(tmp_
 
 def test_a_resume_says_which_settings_it_keeps(tmp_path):
     finish(tmp_path, recording(sampled), 2, variables=SAVING | {"STEPS": 2})
-    edited = recording(lambda *place: sampled(*place, size=2))
+    edited = recording(lambda *rank_and_size: sampled(*rank_and_size, size=2))
     outcome = finish(tmp_path, edited, 2, variables=SAVING | {"STEPS": 4})
     assert outcome.results == [drawn_on_gloo(sampled, 2, 4)] * 2
     assert "from the checkpoint: batch_size = 4 (the script has 2)" in outcome.log
@@ -172,10 +177,10 @@ def test_random_augmentation_is_the_same_through_a_replacement(tmp_path, workers
         data = Augmented()
         return DataLoader(data, 4, sampler=DistributedSampler(data), num_workers=workers)
 
-    calm = replaced(tmp_path / "calm", recording(make_loader), 2, STEPS=8)
+    fault_free = replaced(tmp_path / "fault_free", recording(make_loader), 2, STEPS=8)
     killed = replaced(tmp_path / "killed", recording(make_loader), 2, "kill@rank=1,step=4", STEPS=8)
-    assert killed.results == calm.results
-    fractions = [sample % 1 for step in calm.results[0] for sample in step]
+    assert killed.results == fault_free.results
+    fractions = [sample % 1 for step in fault_free.results[0] for sample in step]
     assert len(set(fractions)) == len(fractions)
 
 

@@ -66,11 +66,11 @@ def end(folder, program, *launch, **settings):
 
 
 def assert_resumes_after(folder, step, sharded=False):
-    """From the folder that the job has made for itself."""
+    """Resumes from the checkpoint folder that the job has created, and checks the final weights."""
     [saved] = folder.glob("regroup-checkpoints-*")
     variables = {"REGROUP_CHECKPOINT_DIR": saved}
     outcome = finish(folder, script(sharded=sharded), 2, variables=variables)
-    assert f"loaded {saved}/step-{step:08}" in outcome.log
+    assert outcome.journal.steps == list(range(step + 1, STEPS + 1))
     net = make_net()
     optimizer = adam(net.parameters())
     train_alone(net, [optimizer], range(1, 5), MICROBATCHES)
@@ -131,12 +131,13 @@ def test_running_out_of_memory_gets_one_more_try(tmp_path):
             torch.empty(1 << 60, dtype=torch.uint8)
 
     outcome = finish(tmp_path, script(in_step=allocate), 2)
-    assert "tries once more" in outcome.log and len(outcome.results) == 2
+    assert outcome.journal.causes == ["application"] and len(outcome.results) == 2
 
 
 def test_copies_that_are_all_torn_are_not_saved(tmp_path):
     outcome = end(tmp_path, script(in_update=lambda step: step.number == 6 and raise_error()), 2)
-    assert outcome.status == 1 and "up to 5, are lost" in outcome.log
+    reason, message = outcome.journal.ending
+    assert (outcome.status, reason) == (1, "state lost") and "up to 5, are lost" in message
     assert not list(tmp_path.glob("regroup-checkpoints-*/step-00000006*"))
 
 
@@ -165,13 +166,14 @@ def test_sigterm_saves_and_the_scripts_own_handler_runs(tmp_path, exits):
 
     def program():
         signal.signal(signal.SIGTERM, handler)
-        return script(in_update=preempt)()  # Where an exit would tear the state.
+        # In an update, an exit would leave the state half written.
+        return script(in_update=preempt)()
 
     outcome = end(tmp_path, program, 2)
     assert outcome.status == 75 and outcome.log.count("the script's handler") == 2
     [saved] = tmp_path.glob("regroup-checkpoints-*/step-*")
     step = int(saved.name[5:13])
-    assert step in (6, 7)  # The next vote may be the first to hear of it.
+    assert step in (6, 7)  # The ranks may only agree on the stop at the next vote.
     assert_resumes_after(tmp_path, step)
 
 

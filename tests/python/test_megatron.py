@@ -63,7 +63,7 @@ def test_initialize_adopts_the_back_end_and_seeds(backend):
         (lambda: mpu.mesh_of(json), "json is no mpu"),
     ],
 )
-def test_mpu_says_what_is_wrong(alone, call, complaint):
+def test_mpu_says_what_is_wrong(single_rank, call, complaint):
     with pytest.raises(UsageError, match=complaint):
         call()
 
@@ -94,7 +94,7 @@ def test_a_mesh_must_fit_the_world(backend):
 
 
 @pytest.fixture(scope="module")
-def shaken(tmp_path_factory):
+def faulty(tmp_path_factory):
     statuses, reports = forked(tmp_path_factory.mktemp("layouts"), "layouts.py").values()
     assert statuses == [0, KILLED, 0, KILLED, 0]
     outcome = Outcome("", reports)
@@ -103,14 +103,14 @@ def shaken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", [each.name for each in BufferLayout])
-def test_each_layout_ends_on_the_fault_free_bits(shaken, layout):
+def test_each_layout_ends_on_the_fault_free_bits(faulty, layout):
     has_experts = layout == "dense_and_expert"
     for name in [f"{layout}/plain"] + ([] if has_experts else [f"{layout}/exact"]):
-        for report in shaken.reports:
-            assert report["shaken"][name] == report["calm"][name]
-        assert len({report["calm"][name] for report in shaken.reports}) == 1 + has_experts
-        serial = shaken.only("serial")[has_experts]
-        assert shaken.only("norms")[name] == pytest.approx(serial, rel=0.01)
+        for report in faulty.reports:
+            assert report["faulty"][name] == report["fault_free"][name]
+        assert len({report["fault_free"][name] for report in faulty.reports}) == 1 + has_experts
+        serial = faulty.only("serial")[has_experts]
+        assert faulty.only("norms")[name] == pytest.approx(serial, rel=0.01)
 
 
 @pytest.mark.parametrize("layout", ["flat", "bucketed", "parameters_and_gradients"])

@@ -148,16 +148,24 @@ def test_a_mistake_stops_the_job_and_says_what_to_write(tmp_path, body):
             batches=iter(DataLoader(range(99))),
         )
         training.protect(model, script.optimizer)
-        training.run(9, lambda step: (print("in step", step.number), body(script, step)))
+
+        def train(step):
+            with open("attempts", "a") as file:
+                print(step.number, file=file)
+            body(script, step)
+
+        training.run(9, train)
 
     outcome = forked_jobs.run(tmp_path, program, forked_jobs.Launch(3, restarts=3))
     print(outcome.log)
     has_stepped = any(tmp_path.glob("regroup-checkpoints-*/step-00000001*"))
-    assert has_stepped or "in step 2" not in outcome.log
+    attempts = [int(each) for each in (tmp_path / "attempts").read_text().split()]
+    assert has_stepped or 2 not in attempts
     assert outcome.status == (75 if has_stepped else 1)
-    assert "has stopped the job: UsageError" in outcome.log
+    _, message = outcome.journal.ending
+    assert "has stopped the job: UsageError" in message
     assert MISTAKES[body] in outcome.log
-    assert "in step 3" not in outcome.log and outcome.log.count("in step 1") <= 3
+    assert 3 not in attempts and attempts.count(1) <= 3
 
 
 def test_a_loop_outside_run_is_refused_at_its_first_step(tmp_path):

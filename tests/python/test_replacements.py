@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from forked_jobs import may_die
+from jobs import saved_steps
 from loops import (
     SAVING,
     adam,
@@ -96,9 +97,8 @@ def test_ranks_come_back_when_the_job_is_whole_again(tmp_path):
     outcome = finish(
         tmp_path, program, 4, ["kill@rank=0,step=5", "kill@member=3,step=7"], restarts=2
     )
-    assert "shrank" in outcome.log and sorted(outcome.results) == [
-        (rank, rank) for rank in range(4)
-    ]
+    assert "shrink" in dict(outcome.journal.decisions)
+    assert sorted(outcome.results) == [(rank, rank) for rank in range(4)]
 
 
 def saving_each_epoch(in_section):
@@ -131,7 +131,7 @@ def test_saving_between_runs_is_refused_with_the_steps_so_far_saved(tmp_path):
     launch = forked_jobs.Launch(2, restarts=3, variables={"REGROUP_CHECKPOINT_DIR": "saved"})
     outcome = forked_jobs.run(tmp_path, saving_each_epoch(in_section=False), launch)
     assert outcome.status == 75 and "Put the saving in training.once()" in outcome.log
-    assert "step 3 is saved" in outcome.log and not (tmp_path / "epoch2").exists()
+    assert saved_steps(tmp_path / "saved") == [3] and not (tmp_path / "epoch2").exists()
 
 
 @pytest.mark.parametrize("is_halfway", [True, False])
@@ -151,9 +151,10 @@ def test_a_job_that_is_refused_between_runs_resumes_with_each_write_once(tmp_pat
         return optimizer.param_groups[0]["lr"]
 
     saving = {"REGROUP_CHECKPOINT_DIR": "saved"}
-    assert "step 2 is saved" in refusal(tmp_path, program, 2, variables=saving | {"MISTAKE": 1})
+    refusal(tmp_path, program, 2, variables=saving | {"MISTAKE": 1})
+    assert saved_steps(tmp_path / "saved") == [2]
     resumed = finish(tmp_path, program, 2, variables=saving)
-    assert "loaded" in resumed.log and resumed.results == [pytest.approx(0.02 / 100)] * 2
+    assert resumed.journal.steps == [3, 4] and resumed.results == [pytest.approx(0.02 / 100)] * 2
 
 
 def test_a_replacement_after_the_last_step_ends_with_the_trained_weights(tmp_path):
@@ -204,9 +205,9 @@ def test_a_late_worker_never_ends_the_job_early_by_what_it_sees_on_its_way(tmp_p
     if in_section:
         assert replaced(tmp_path, program, 2, "kill@rank=1,step=7", **SAVING).results == [12, 12]
     else:
-        settings = {"strategies": forked_jobs.WHOLE, "restarts": 1, "variables": SAVING}
+        settings = {"strategies": forked_jobs.FIXED_SIZE, "restarts": 1, "variables": SAVING}
         log = refusal(tmp_path, program, 2, ["kill@rank=1,step=7"], **settings)
-        assert "must not decide from them" in log and "step 6 is saved" in log
+        assert "must not decide from them" in log and saved_steps(tmp_path / "saved")[-1] == 6
 
 
 def test_state_that_a_replacement_lacks_is_found_after_its_first_step(tmp_path):
@@ -221,6 +222,6 @@ def test_state_that_a_replacement_lacks_is_found_after_its_first_step(tmp_path):
 
         training.run(50, train)
 
-    settings = {"strategies": forked_jobs.WHOLE, "restarts": 1}
+    settings = {"strategies": forked_jobs.FIXED_SIZE, "restarts": 1}
     log = refusal(tmp_path, program, 2, ["kill@rank=1,step=4"], **settings)
     assert "after step 4, the copies of 'model/module.0.bias' differ" in log

@@ -62,8 +62,8 @@ def gpt(device, tmp_path):
     return train
 
 
-def by_place(outcome):
-    return {(each["place"], each["bits"]) for each in outcome.reports}
+def by_coordinates(outcome):
+    return {(each["coordinates"], each["bits"]) for each in outcome.reports}
 
 
 def assert_like_megatron(outcome, rel, difference):
@@ -78,10 +78,10 @@ def test_gpt_ends_on_the_fault_free_bits_after_a_replacement(gpt):
     arguments = "--type bfloat16 --dropout 0.1"
     faults = ["abort@rank=0,step=2,point=vote", "kill@rank=1,step=4,op=reduce_scatter"]
     killed = gpt(2, arguments, inject=faults, strategies="retry,recover", flags=["--spares", 1])
-    calm = gpt(2, arguments)
+    fault_free = gpt(2, arguments)
     assert killed.only("layout") == "parameters_and_gradients"
-    assert killed.only("rows") == calm.only("rows")
-    assert killed.only("bits") == calm.only("bits")
+    assert killed.only("rows") == fault_free.only("rows")
+    assert killed.only("bits") == fault_free.only("bits")
 
 
 def test_gpt_with_tensor_parallelism_trains_as_with_megatrons_optimizer(gpt):
@@ -102,7 +102,7 @@ def test_gpt_in_a_pipeline_keeps_its_bits_through_a_shrink_in_exact_mode(gpt):
     small = gpt(2, arguments)
     assert shrunk.only("worlds") == [4] * 4 + [2] * 4
     assert shrunk.only("rows") == small.only("rows")
-    assert by_place(shrunk) == by_place(small)
+    assert by_coordinates(shrunk) == by_coordinates(small)
 
 
 def test_gpt_with_experts_and_a_per_token_loss_trains_as_with_megatrons_optimizer(gpt):
@@ -122,7 +122,7 @@ def test_gpt_grows_again_and_the_newcomers_get_the_routers_biases(gpt):
         flags=["--spares", 1, "--max-restarts", 0],
     )
     assert [world for world, _ in itertools.groupby(outcome.only("worlds"))] == [4, 2, 4]
-    assert len(outcome.reports) == 4 and len(by_place(outcome)) == 2
+    assert len(outcome.reports) == 4 and len(by_coordinates(outcome)) == 2
     assert any(outcome.only("biases")[0])
 
 

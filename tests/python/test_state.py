@@ -67,18 +67,32 @@ def test_a_section_that_is_cut_short_is_undone_with_its_structure(tmp_path):
     )
 
 
+def test_a_flipped_bit_shows_as_damage(tmp_path):
+    """Every other test asserts that there is no damage, so that check must be able to fail."""
+
+    def program():
+        training, model = start(), DDP(make_net())
+        optimizer = adam(model.parameters())
+        training.protect(model, optimizer)
+        training.run(4, ordinary_step(model, optimizer))
+
+    flip = "bitflip@rank=1,step=2,state=model/module.0.weight"
+    outcome = forked_jobs.run(tmp_path, program, forked_jobs.Launch(2, [flip]))
+    assert outcome.status == 0 and outcome.journal.causes == ["memory"] and "damaged" in outcome.log
+
+
 def test_a_section_that_only_reads_copies_no_weights(training):
     net = make_net()
     training.protect(net)
     training.run(1, lambda step: None)
-    home, seen = net[0].weight.data_ptr(), []
+    address, seen = net[0].weight.data_ptr(), []
 
     def read():
         net(samples(0)), torch.save(net.state_dict(), os.devnull)
         seen.append(torch._C._data_address(net[0].weight))
 
     training.once(read)
-    assert seen == [home] == [net[0].weight.data_ptr()]
+    assert seen == [address] == [net[0].weight.data_ptr()]
 
 
 def test_a_new_head_and_its_optimizer_join_between_runs(tmp_path):
@@ -115,9 +129,9 @@ def test_a_hook_keeps_its_state_through_a_replacement(tmp_path):
         assert state.iter == 9 and state.error_dict[0].any()
         return weights(model)
 
-    calm = replaced(tmp_path / "calm", program, 2).results[0]
+    fault_free = replaced(tmp_path / "fault_free", program, 2).results[0]
     faults = "kill@rank=0,step=5,point=vote", "abort@rank=1,step=7,op=all_reduce"
-    assert_all_close(replaced(tmp_path / "killed", program, 2, *faults), calm, atol=0)
+    assert_all_close(replaced(tmp_path / "killed", program, 2, *faults), fault_free, atol=0)
 
 
 def test_fifty_thousand_tensors_go_to_a_replacement_and_through_a_checkpoint(tmp_path):
@@ -137,11 +151,11 @@ def test_fifty_thousand_tensors_go_to_a_replacement_and_through_a_checkpoint(tmp
         replaced(tmp_path, program, 2, "kill@rank=1,step=2", STEPS=3, **saving).results == [{3}] * 2
     )
     resumed = replaced(tmp_path, program, 1, STEPS=4, **saving)
-    assert resumed.results == [{4}] and "loaded" in resumed.log
+    assert resumed.results == [{4}] and resumed.journal.steps == [4]
 
 
 def statistics_job(seed_by_rank):
-    """It trains until the job has three ranks."""
+    """A program that slows down while the job has fewer than three ranks, to wait for growth."""
 
     def program():
         training = start(3)
@@ -170,7 +184,7 @@ def test_a_new_rank_gets_buffers_and_a_generator_as_the_script_would_have(
     if through == "growth":
         settings = {"restarts": 1, "variables": {"STEPS": 3000}}
         outcome = finish(tmp_path, program, 3, ["kill@rank=1,step=30"], **settings)
-        assert "grew from 2 to 3" in outcome.log
+        assert outcome.journal.decisions[-2:] == [("shrink", 2), ("grow", 3)]
     else:
         finish(tmp_path, program, 2, variables=SAVING | {"STEPS": 30})
         outcome = finish(tmp_path, program, 3, variables=SAVING | {"STEPS": 31})

@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 from regroup.torch import ReplicaOptimizer, Training, mpu
 
 
-def alone(steps, microbatches):
+def serial_weights(steps, microbatches):
     net = make_net()
     return weights(train_alone(net, [adam(net.parameters())], range(1, steps + 1), microbatches))
 
@@ -49,7 +49,7 @@ def test_what_follows_the_optimizer_runs_once_on_each_survivor(tmp_path, point):
         return weights(model)
 
     outcome = finish(tmp_path, program, 3, [f"kill@rank=0,step=3,point={point}"])
-    assert_all_close(outcome, alone(6, 3))
+    assert_all_close(outcome, serial_weights(6, 3))
 
 
 def test_a_survivor_keeps_one_microbatch_of_activations_and_reduces_once(tmp_path):
@@ -70,7 +70,7 @@ def test_a_survivor_keeps_one_microbatch_of_activations_and_reduces_once(tmp_pat
         assert set(most) == {1} and reductions[-2:] == [3, 4]
         return weights(model)
 
-    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=1,step=2"]), alone(4, 3))
+    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=1,step=2"]), serial_weights(4, 3))
 
 
 def test_a_closure_comes_before_the_commit_point(tmp_path):
@@ -91,7 +91,7 @@ def test_a_closure_comes_before_the_commit_point(tmp_path):
         return weights(model)
 
     assert_all_close(
-        finish(tmp_path, program, 3, ["kill@rank=2,step=3,op=all_reduce"]), alone(5, 3)
+        finish(tmp_path, program, 3, ["kill@rank=2,step=3,op=all_reduce"]), serial_weights(5, 3)
     )
 
 
@@ -136,10 +136,10 @@ def test_a_loop_of_plain_backward_passes_goes_through_uneven_shares(tmp_path, us
         training.run(5, train)
         return weights(model)
 
-    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=0,step=2"]), alone(5, 3))
+    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=0,step=2"]), serial_weights(5, 3))
 
 
-class Talkative(nn.Module):
+class Communicating(nn.Module):
     """It communicates in its forward pass, as SyncBatchNorm does on a GPU."""
 
     def forward(self, x):
@@ -155,7 +155,7 @@ class Recomputed(nn.Sequential):
 @pytest.mark.parametrize(
     "wrap",
     [
-        lambda net: DDP(net.insert(2, Talkative())),
+        lambda net: DDP(net.insert(2, Communicating())),
         lambda net: DDP(Recomputed(net)),
         lambda net: torch.compile(DDP(net), backend="eager"),
         lambda net: DDP(torch.compile(net, backend="eager")),
@@ -170,7 +170,7 @@ def test_a_model_of_any_kind_goes_through_uneven_shares(tmp_path, wrap):
         training.run(5, ordinary_step(model, optimizer))
         return weights(model)
 
-    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=0,step=3"]), alone(5, 3))
+    assert_all_close(finish(tmp_path, program, 3, ["kill@rank=0,step=3"]), serial_weights(5, 3))
 
 
 def test_fsdp_ranks_each_train_on_their_own_microbatches(tmp_path):
@@ -188,45 +188,45 @@ def test_fsdp_ranks_each_train_on_their_own_microbatches(tmp_path):
         return whole
 
     assert_all_close(
-        finish(tmp_path, program, 3, ["abort@rank=1,step=2,op=all_gather"]), alone(4, 4)
+        finish(tmp_path, program, 3, ["abort@rank=1,step=2,op=all_gather"]), serial_weights(4, 4)
     )
 
 
 def adversaries(wrap):
-    maker, judge = (
+    generator, discriminator = (
         wrap(make_net()),
         wrap(nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))),
     )
-    optimizers = adam(maker.parameters()), adam(judge.parameters())
+    optimizers = adam(generator.parameters()), adam(discriminator.parameters())
 
     def take_turn(number, ids, backward):
         optimizer = optimizers[number % 2]
         optimizer.zero_grad()
         for id in ids:
             made = (
-                maker(samples(id))
+                generator(samples(id))
                 if number % 2 == 0
-                else getattr(maker, "module", maker)(samples(id)).detach()
+                else getattr(generator, "module", generator)(samples(id)).detach()
             )
-            backward(judge(made).sigmoid().mean() * (-1) ** number)
+            backward(discriminator(made).sigmoid().mean() * (-1) ** number)
         optimizer.step()
 
-    return maker, judge, optimizers, take_turn
+    return generator, discriminator, optimizers, take_turn
 
 
 def test_two_models_take_turns(tmp_path):
     def program():
         training = start()
-        maker, judge, optimizers, take_turn = adversaries(DDP)
-        training.protect(maker, judge, *optimizers)
+        generator, discriminator, optimizers, take_turn = adversaries(DDP)
+        training.protect(generator, discriminator, *optimizers)
         training.run(8, lambda step: take_turn(step.number, step.microbatches, step.backward))
-        return weights(maker) + weights(judge)
+        return weights(generator) + weights(discriminator)
 
-    maker, judge, _, take_turn = adversaries(lambda net: net)
+    generator, discriminator, _, take_turn = adversaries(lambda net: net)
     for number in range(1, 9):
         take_turn(number, range(3 * number - 3, 3 * number), lambda loss: (loss / 3).backward())
     outcome = finish(tmp_path, program, 3, ["kill@rank=0,step=4,point=update"])
-    assert_all_close(outcome, weights(maker) + weights(judge))
+    assert_all_close(outcome, weights(generator) + weights(discriminator))
 
 
 def test_a_plateau_scheduler_follows_an_evaluation_in_a_section(tmp_path):
@@ -247,10 +247,10 @@ def test_a_plateau_scheduler_follows_an_evaluation_in_a_section(tmp_path):
             training.once(evaluate)
         return [*weights(model), torch.tensor(optimizer.param_groups[0]["lr"])]
 
-    calm = replaced(tmp_path / "calm", program, 2).results[0]
-    assert calm[-1].item() == pytest.approx(0.02e-3)
+    fault_free = replaced(tmp_path / "fault_free", program, 2).results[0]
+    assert fault_free[-1].item() == pytest.approx(0.02e-3)
     faults = "kill@rank=0,step=7,op=all_reduce", "kill@rank=1,step=11"
-    assert_all_close(replaced(tmp_path / "killed", program, 2, *faults), calm, atol=0)
+    assert_all_close(replaced(tmp_path / "killed", program, 2, *faults), fault_free, atol=0)
 
 
 def test_exact_mode_counts_context_ranks_in_its_limit(tmp_path):
@@ -262,7 +262,7 @@ def test_exact_mode_counts_context_ranks_in_its_limit(tmp_path):
         training.protect(optimizer)
 
         def train(step):
-            step.backward(weight.sum() * 3e6)  # Four such terms would wrap round.
+            step.backward(weight.sum() * 3e6)  # The sum of four such terms would overflow.
             results.append(optimizer.step())
 
         training.run(1, train)
@@ -283,4 +283,4 @@ def test_sharded_optimizers_reduce_together_though_a_rank_has_no_share(tmp_path)
         training.run(3, ordinary_step(net, *optimizers))
         return weights(net)
 
-    assert_all_close(finish(tmp_path, program, 3), alone(3, 2))
+    assert_all_close(finish(tmp_path, program, 3), serial_weights(3, 2))

@@ -12,15 +12,15 @@ def bits_by_rank(outcome):
 
 
 @pytest.fixture(scope="module")
-def calm(device, tmp_path_factory):
-    outcome = launch(tmp_path_factory.mktemp("calm"), 2, WORKERS / "replicated.py")
+def fault_free(device, tmp_path_factory):
+    outcome = launch(tmp_path_factory.mktemp("fault_free"), 2, WORKERS / "replicated.py")
     assert outcome.only("scale") == 2.0**20
     bits = bits_by_rank(outcome)
     assert bits[0][-1] != bits[1][-1]
     return bits
 
 
-def test_ddp_ends_on_the_same_bits_through_replacements_and_retries(calm, device, tmp_path):
+def test_ddp_ends_on_the_same_bits_through_replacements_and_retries(fault_free, device, tmp_path):
     faults = [
         "kill@rank=1,op=all_gather,step=1",  # In the start-up collectives.
         "abort@rank=0,step=1,point=vote",
@@ -34,14 +34,14 @@ def test_ddp_ends_on_the_same_bits_through_replacements_and_retries(calm, device
     outcome = launch(
         tmp_path, 2, WORKERS / "replicated.py", inject=faults, strategies="retry,recover"
     )
-    assert bits_by_rank(outcome) == calm
+    assert bits_by_rank(outcome) == fault_free
 
 
-def test_ddp_resumes_from_a_last_gasp(calm, tmp_path):
+def test_ddp_resumes_from_an_emergency_checkpoint(fault_free, tmp_path):
     job = (tmp_path, 2, WORKERS / "replicated.py")
     settings = {"strategies": "dump", "flags": ["--checkpoint-dir", tmp_path / "saved"]}
     launch(*job, inject=["kill@rank=0,step=9,op=all_reduce"], status=75, **settings)
-    assert bits_by_rank(launch(*job, **settings)) == calm
+    assert bits_by_rank(launch(*job, **settings)) == fault_free
 
 
 def test_a_resize_keeps_the_gradient_scale_and_exact_mode_the_bits(device, tmp_path):
@@ -68,7 +68,7 @@ def test_a_resize_keeps_the_gradient_scale_and_exact_mode_the_bits(device, tmp_p
 def test_hybrid_sharding_recovers_onto_a_spare_and_then_shrinks(device, tmp_path):
     if not hasattr(FSDPModule, "reset_iter_state"):
         pytest.skip("this PyTorch is too old to reset FSDP after a fault")
-    calm = launch(tmp_path / "calm", 4, WORKERS / "hybrid.py")
+    fault_free = launch(tmp_path / "fault_free", 4, WORKERS / "hybrid.py")
     faults = [
         "abort@rank=3,step=2,op=all_gather",
         "kill@rank=1,step=4,op=reduce_scatter",
@@ -76,7 +76,7 @@ def test_hybrid_sharding_recovers_onto_a_spare_and_then_shrinks(device, tmp_path
     ]
     flags = ["--spares", 1, "--max-restarts", 0]
     outcome = launch(tmp_path / "killed", 4, WORKERS / "hybrid.py", inject=faults, flags=flags)
-    assert "replaced 1 of 4 ranks" in outcome.log
-    assert outcome.only("bits") == calm.only("bits")
+    assert ("replace", 4) in outcome.journal.decisions
+    assert outcome.only("bits") == fault_free.only("bits")
     assert outcome.only("world") == 2
-    assert outcome.only("weights") == pytest.approx(calm.only("weights"), abs=1e-5)
+    assert outcome.only("weights") == pytest.approx(fault_free.only("weights"), abs=1e-5)

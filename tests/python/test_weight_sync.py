@@ -1,4 +1,4 @@
-"""Weight sync's binding. The C++ tests have the faults."""
+"""The Python side of weight sync. The C++ tests cover its behaviour under faults."""
 
 import logging
 import signal

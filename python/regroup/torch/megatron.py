@@ -77,9 +77,7 @@ def initialize() -> None:
     session = _startup.joined()
     job, shape = session.job, session.job.mesh.shape
     if parallel_state.is_initialized():
-        raise UsageError(
-            "Megatron has made its groups already, as lists that no resize can follow"
-        )
+        raise UsageError("Megatron has made its groups already, as lists that no resize can follow")
     if shape.split_rank is not None:
         raise UsageError("megatron-core has no split rank")
 

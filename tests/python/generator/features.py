@@ -2,7 +2,7 @@
 
 from generator.script import Script
 
-# Each with a part of the refusal that it may get.
+# Each mistake, with a part of the message with which the script may be refused.
 MISTAKES = {
     "unweighted loss": "step.weight",
     "unprotected optimizer": "protect()",
@@ -23,7 +23,7 @@ MISTAKES = {
 _OPTIMIZERS = [
     ("optim.SGD", "lr=0.1"),
     ("optim.SGD", "lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.01"),
-    # With the usual eps, these would make much of the rounding in a gradient that is nearly 0.
+    # With the usual eps, these would amplify the rounding error of a gradient that is nearly 0.
     ("optim.AdamW", "lr=0.02, eps=1e-2"),
     ("optim.Adam", "lr=0.02, eps=1e-2, amsgrad=True"),
     ("optim.RMSprop", "lr=0.005, eps=1e-2, momentum=0.5"),
@@ -74,13 +74,13 @@ class _Writer:
         world = shape.world
         self._microbatches = random.choice([world, world, world, 2 * world, world + 1, 5])
         self.script.microbatches = self._microbatches
-        # Each rank then has the same slot, generators and batch statistics throughout.
+        # If so, each rank has the same slot, generators and batch statistics throughout.
         self._is_steady = shape.keeps_size and self._microbatches == world
         self._is_one_batch = self._often(0.25) and self._microbatches >= 4
         self._is_one_batch |= self._mistake == "unweighted loss" and self._microbatches >= 4
         self._optimizers = ["optimizer"]
         self._update, self._after_update = [], []
-        self._has_plain_attributes = True  # Not beside a buffer that could be a cache.
+        self._has_plain_attributes = True  # False beside a buffer that could be a cache.
         self._has_scheduler = self._freezes = self._has_scaler = False
 
         self._add("definitions", f"LAST_STEPS = {shape.last_steps}")
@@ -111,23 +111,23 @@ class _Writer:
     def _start_up(self):
         is_default = self._microbatches == self._shape.world and self._often(0.7)
         self._add("training", f"training = Training({'' if is_default else self._microbatches})")
-        place = self._random.choice(["before_training", "start_up", "start_up"])
+        marker = self._random.choice(["before_training", "start_up", "start_up"])
         if self._often(0.2):
             self._add(
-                place,
+                marker,
                 "count = torch.tensor(len(range(dist.get_rank(), 24, dist.get_world_size())))",
                 "dist.all_reduce(count)",
                 "factor *= count.item() / 20",
             )
         if self._often(0.2):
             self._add(
-                place,
+                marker,
                 "settings = [{'factor': 0.75} if dist.get_rank() == 0 else None]",
                 "dist.broadcast_object_list(settings)",
                 "factor *= settings[0]['factor']",
             )
         if self._often(0.1):
-            self._add(place, "dist.barrier()")
+            self._add(marker, "dist.barrier()")
         by_rank = self._shape.parallelism == "ddp" and self._often(0.3)
         self._add("seed", f"torch.manual_seed({'dist.get_rank()' if by_rank else 0})")
 
@@ -169,7 +169,7 @@ class _Writer:
             self._after_update.append("net.shift += 0.01")
 
     def _freezing(self):
-        """Also for the parameter group that `_optimizer` adds later."""
+        """Freezes and thaws a layer. It also decides whether `_optimizer` adds a group later."""
         self._adds_group = self._has_runs and self._often(0.15)
         if not self._often(0.3) or self._is_fsdp:
             return
@@ -207,7 +207,7 @@ class _Writer:
         kind = random.choice(kinds[:4] if self._is_one_batch else kinds)
         size, batches = random.choice([2, 3]), random.randint(2, 5)
         has_epochs = kind == "sampler" and self._has_runs and self._microbatches % world == 0
-        if has_epochs and self._often(0.5):  # Each run is one.
+        if has_epochs and self._often(0.5):  # Each run is one epoch.
             batches = self._shape.last_steps[0] * self._microbatches // world
             self._add("before_run", "loader.sampler.set_epoch(epoch)")
         samples = world * size * batches - (0 if self._is_one_batch else random.randrange(3))

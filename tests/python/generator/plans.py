@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forked_jobs import WHOLE, Launch
+from forked_jobs import FIXED_SIZE, Launch
 
 _POINTS = ["compute", "vote", "voted", "update", "commit", "publish"]
 
@@ -56,18 +56,19 @@ def draw_launches(random, shape, script):
 
 
 def _launch(random, shape, script, world, first_step, last_step, variables):
-    """With faults in those steps. Each leaves a copy of all state, so the job must finish."""
+    """A launch with faults in those steps. Each fault leaves a copy of all state, so it must
+    finish."""
     launch = Launch(world, variables=dict(variables))
     keeps_size = shape.keeps_size or (random.random() < 0.1 and world <= script.microbatches)
     replaces = keeps_size or random.random() < 0.5
-    launch.strategies = WHOLE if keeps_size else ""
+    launch.strategies = FIXED_SIZE if keeps_size else ""
     if replaces:
         launch.spares, launch.restarts = random.choice([0, 0, 1]), 4
 
-    # The least that it may have by now. Ranks for which there is no microbatch stand by.
+    # The smallest size that the job may have by now. Ranks with no microbatch stand by.
     size = min(world, script.microbatches // shape.unit * shape.unit)
     launch.variables |= {"AWAITED_SIZE": size} if replaces else {}
-    # A start-up collective was written for all ranks, so a death in one needs a replacement.
+    # A start-up collective needs all ranks, so a death in it needs a replacement.
     may_die_in_start_up = replaces or not script.has("start_up")
     # Until a script has made its Training, a fault in its collectives ends the job.
     recovers_at_once = not script.has("before_training")
@@ -80,13 +81,15 @@ def _launch(random, shape, script, world, first_step, last_step, variables):
     ):
         launch.faults.append("die@start-up")
         size -= 0 if keeps_size else shape.unit
-    # Faults lie two steps apart, or one might strike before the job has recovered from the last.
+    # Leave two steps between faults, or one might come before the job has recovered from the last.
     steps = range(first_step + len(launch.faults) + random.randrange(3), last_step + 1, 3)
     for step in sorted(random.sample(steps, min(len(steps), random.choice([0, 1, 1, 2, 2, 3])))):
-        has_twin = size > shape.unit
-        kind = random.choice(["kill"] * 5 + ["abort", "abort", "bitflip"]) if has_twin else "abort"
+        has_replica = size > shape.unit
+        kind = (
+            random.choice(["kill"] * 5 + ["abort", "abort", "bitflip"]) if has_replica else "abort"
+        )
         where = f"rank={random.randrange(size)},step={step}"
-        # A step that ends with growth is not published as others are.
+        # A step that ends with growth does not reach the point "publish".
         points = [each for each in _POINTS if each != "publish" or keeps_size or not replaces]
         choices = [f"{kind}@{where},point={point}" for point in points]
         is_past_start_up = step > 1 or (recovers_at_once and may_die_in_start_up)

@@ -23,7 +23,7 @@ from regroup.torch import ElasticSampler, ReplicaOptimizer, Training
 from forked_jobs import may_die
 """
 
-# A line that is only "@name" stands for the lines of that place.
+# A line that is only "@marker" is replaced by the lines that were added under that marker.
 _FRAME = """
 class Net(nn.Module):
     def __init__(self):
@@ -105,17 +105,17 @@ class Script:
         self.microbatches = 0
         self.protected = []
         self.mistake = None
-        """With one, the script may be refused. Without, it must be right."""
+        """A key of `features.MISTAKES`, or None. Only a script with a mistake may be refused."""
         self.sections = []
-        """The steps after which it calls once()."""
+        """The steps after which the script calls once()."""
 
-    def add(self, place, *lines):
-        assert f"@{place}\n" in _FRAME, place
+    def add(self, marker, *lines):
+        assert f"@{marker}\n" in _FRAME, marker
         for each in lines:
-            self._lines[place] += textwrap.dedent(each).strip("\n").splitlines()
+            self._lines[marker] += textwrap.dedent(each).strip("\n").splitlines()
 
-    def has(self, place):
-        return bool(self._lines[place])
+    def has(self, marker):
+        return bool(self._lines[marker])
 
     def add_result(self, name, expression):
         """Names that begin with "rank 0" are compared for that rank alone."""
@@ -124,6 +124,6 @@ class Script:
     def text(self):
         lines = []
         for line in _FRAME.splitlines():
-            indent, mark, place = line.partition("@")
-            lines += [indent + each for each in self._lines[place]] if mark else [line]
+            indent, mark, marker = line.partition("@")
+            lines += [indent + each for each in self._lines[marker]] if mark else [line]
         return "\n".join(lines) + "\n"

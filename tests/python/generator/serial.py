@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 
 def run(text, slots):
-    """In the current folder."""
+    """Runs the script in the current folder, and returns its results."""
     names = {}
     dist = _Dist()
 

@@ -27,7 +27,7 @@ class Verdict:
 
 
 def run(seed, folder):
-    """`folder` is new, and is left with the script, its plan and its logs."""
+    """Creates `folder`, and leaves the script, its plan and its logs there."""
     numbers = random.Random(seed)
     shape = plans.draw_shape(numbers)
     script = features.draw_script(numbers, shape)
@@ -73,7 +73,7 @@ def _check_launch(launch, outcome):
     assert outcome.status == (75 if launch.strategies == "dump" else 0), f"status {outcome.status}"
     assert not outcome.unfired, f"{outcome.unfired} never fired"
     has_flip = any(each.startswith("bitflip") for each in launch.faults)
-    assert has_flip or "damaged" not in outcome.log, "memory was called damaged"
+    assert has_flip or not outcome.has_damage, "memory was called damaged"
     for each in outcome.results:
         assert each["logged"] == sorted(set(each["logged"])), "an update has run twice"
         rank, first_rank, world = each["ranks"]

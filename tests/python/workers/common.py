@@ -9,7 +9,7 @@ DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 if DEVICE == "cuda":
     import torch
 
-    # Not by a prefix to the command, since a spawned rank needs settings of its own.
+    # Copy the script's settings and do not run under it, since each spawned rank needs its own.
     on_one_card = Path(__file__).resolve().parents[2] / "gpu/on_one_card"
     settings = subprocess.check_output([on_one_card, "/usr/bin/env"], env={}, text=True)
     os.environ.update(re.findall(r"^(NCCL_\w+|LOCAL_RANK)=(.*)", settings, re.MULTILINE))
@@ -22,7 +22,7 @@ def report(**values):
 
 
 def digest(*values):
-    """Of tensors' bits, and of the text of anything else, at any depth."""
+    """A hash of the bits of tensors, and of the text of anything else, at any depth."""
     import torch
 
     total = hashlib.sha256()

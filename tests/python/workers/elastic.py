@@ -122,7 +122,7 @@ reference(serial[0], optim.SGD(serial[0].parameters(), lr=0.1), steps)
 torch.testing.assert_close(ddp.module.state_dict(), serial[0].state_dict(), **close)
 for model, alone, (kind, settings, _), result in zip(models, serial[1:], RULES, latest[-1]):
     expected = reference(alone, kind(groups(alone), **settings), steps, 0.5, 0.9)
-    if alone is not serial[1]:  # Adam makes much of the rounding in that wide model's gradients.
+    if alone is not serial[1]:  # Adam amplifies the rounding in that wide model's gradients.
         torch.testing.assert_close(model.state_dict(), alone.state_dict(), **close)
     torch.testing.assert_close((result.loss, result.gradient_norm), expected, rtol=0.01, atol=0)
 report(

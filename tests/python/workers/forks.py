@@ -21,14 +21,15 @@ def members(group):
 
 
 def run(program, world, *faults, spares=0):
-    """Checks that each fault fired. Returns every process's exit status, and the reports."""
+    """Runs `program` on forked ranks, and checks that each fault fired. Returns every process's
+    exit status, and the reports."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
     def main(rank):
-        founder = {"RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        initial = {"RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         spare = {"REGROUP_COORDINATOR": f"127.0.0.1:{port}"}
-        os.environ.update(founder if rank < world else spare, WORLD_SIZE=str(world))
+        os.environ.update(initial if rank < world else spare, WORLD_SIZE=str(world))
         os.environ.update(REGROUP_HEARTBEAT_TIMEOUT="30s", REGROUP_OP_TIMEOUT="60s")
         os.environ.update(REGROUP_INJECT=";".join(faults))
         os.chdir(folder)
@@ -52,5 +53,5 @@ def run(program, world, *faults, spares=0):
     return {"statuses": [each.exitcode for each in ranks], "reports": reports}
 
 
-def conclude(outcomes):
+def write_outcomes(outcomes):
     Path("outcomes").write_text(json.dumps(outcomes))

@@ -193,7 +193,7 @@ training = Training(MICROBATCHES)
 megatron.initialize()
 make_ours = functools.partial(megatron.DistributedOptimizer, training, exact=args.exact)
 model, optimizer, scheduler = build(make_ours)
-homes = [(each.data_ptr(), each.main_grad.data_ptr()) for each in model.parameters()]
+addresses = [(each.data_ptr(), each.main_grad.data_ptr()) for each in model.parameters()]
 history = History()
 training.protect(scheduler, history)
 for last in itertools.count(STEPS):
@@ -201,13 +201,13 @@ for last in itertools.count(STEPS):
     if last == training.job.step and not (args.until_grown and history.rows[-1][0] < 4):
         break
 
-assert homes == [(each.data_ptr(), each.main_grad.data_ptr()) for each in model.parameters()]
+assert addresses == [(each.data_ptr(), each.main_grad.data_ptr()) for each in model.parameters()]
 ours, theirs = weights(model), {"rows": []}
 if args.compare:
     training.once(train_as_megatron_does)
-place = training.job.mesh.coordinates(training.job.rank)
+coordinates = training.job.mesh.coordinates(training.job.rank)
 report(
-    place=f"tp{place.tp} pp{place.pp} ep{place.ep}",
+    coordinates=f"tp{coordinates.tp} pp{coordinates.pp} ep{coordinates.ep}",
     layout=BufferLayout.of(model).name,
     worlds=[row[0] for row in history.rows],
     rows=[row[1:] for row in history.rows],

@@ -5,7 +5,7 @@ Plain sums stop after six steps of each half, before the resize. Exact ones go o
 
 import torch
 from common import digest, report
-from forks import conclude, run
+from forks import run, write_outcomes
 from torch import nn, optim
 from trainers import Wrapper
 
@@ -38,10 +38,10 @@ class Run:
         self.name, self.exact = f"{layout.name}/{'exact' if exact else 'plain'}", exact
         has_experts = layout is BufferLayout.dense_and_expert
         model = Model(mpu.get_expert_model_parallel_rank() if has_experts else None)
-        # No two members pad alike.
+        # Each member pads differently, as Megatron does at different world sizes.
         self.model = Wrapper(model, layout.name, padding=7 * training.job.member)
         assert BufferLayout.of(self.model) is layout
-        self.homes = self.addresses()
+        self.first_addresses = self.addresses()
         self.optimizer = ReplicaOptimizer(
             model.parameters(),
             optim.AdamW,
@@ -70,12 +70,12 @@ class Run:
         self.norms.append(self.optimizer.step(step).gradient_norm)
 
     def bits(self):
-        assert self.addresses() == self.homes
+        assert self.addresses() == self.first_addresses
         return digest(self.model.state_dict(), self.norms)
 
 
 def serial_norms(has_experts):
-    """In plain PyTorch. With four ranks, microbatch i meets expert i mod 2."""
+    """The gradient norms in plain PyTorch. With four ranks, microbatch i goes to expert i mod 2."""
     models = [Model(0), Model(1)] if has_experts else [Model()] * 2
     models[1].first, models[1].second = models[0].first, models[0].second
     parameters = list(nn.ModuleList(models).parameters())
@@ -96,7 +96,8 @@ def main():
     mpu.initialize(ep=2)
     training = Training(MICROBATCHES)
     kinds = [(layout, exact) for layout in BufferLayout for exact in (False, True)]
-    kinds.remove((BufferLayout.dense_and_expert, True))  # A resize changes who meets which expert.
+    # A resize changes which microbatch goes to which expert, so the bits would differ.
+    kinds.remove((BufferLayout.dense_and_expert, True))
     halves = [[Run(training, *kind) for kind in kinds] for _ in range(2)]
 
     def train(step):
@@ -108,8 +109,8 @@ def main():
     training.run(2 * HALF, train)
     report(
         world=training.job.world_size,
-        calm={each.name: each.bits() for each in halves[0]},
-        shaken={each.name: each.bits() for each in halves[1]},
+        fault_free={each.name: each.bits() for each in halves[0]},
+        faulty={each.name: each.bits() for each in halves[1]},
         norms={each.name: each.norms[:PLAIN_STEPS] for each in halves[1]},
         serial=[list(serial_norms(has_experts)) for has_experts in (False, True)],
     )
@@ -117,10 +118,11 @@ def main():
 
 FAULTS = [
     "abort@rank=2,step=9,op=reduce_scatter",
-    "kill@rank=1,step=10,op=reduce_scatter,group=expert_dp",  # All other buffers are reduced.
+    # By then the other buffers are reduced.
+    "kill@rank=1,step=10,op=reduce_scatter,group=expert_dp",
     "abort@rank=0,step=11,point=voted",
     "abort@rank=3,step=12,point=publish",
     "bitflip@rank=2,step=13,state=optimizer14/experts/master",
     "kill@rank=3,step=15,point=vote",
 ]
-conclude(run(main, 4, *FAULTS, spares=1))
+write_outcomes(run(main, 4, *FAULTS, spares=1))

@@ -9,7 +9,7 @@ from common import report
 from deepspeed import comm, ops
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from deepspeed.utils import bwc
-from forks import conclude, members, run
+from forks import members, run, write_outcomes
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -27,7 +27,8 @@ def answer(module, name, keywords):
 
 
 def compare_with_megatron():
-    """Every question that both answer, with each of its flags. Returns their number."""
+    """Compares every accessor that both have, with each of its flags. Returns how many there
+    are."""
     names = [name for name in dir(mpu) if name.startswith(("get_", "is_"))]
     names = [name for name in names if hasattr(parallel_state, name)]
     names = [name for name in names if not name.startswith("get_model_parallel")]
@@ -156,4 +157,4 @@ outcomes = {
     "grid": run(pipeline_grid, 8),
     "model": run(unpatched_model, 2),
 }
-conclude(outcomes)
+write_outcomes(outcomes)

@@ -10,7 +10,7 @@ import numpy
 import torch
 import torch.distributed as dist
 from common import report
-from forks import conclude, members, run
+from forks import members, run, write_outcomes
 
 from regroup.torch import Training, job, mpu
 
@@ -18,7 +18,7 @@ OLD_NAMES = (["model"], ["pipe"], ["data"])
 
 
 def check_answers(held):
-    """Against the arithmetic of tp = 2 and pp = 2 in the order tp-pp-dp."""
+    """Checks the accessors against the arithmetic of tp = 2 and pp = 2 in the order tp-pp-dp."""
     rank, world = dist.get_rank(), dist.get_world_size()
     tp, pp, dp = rank % 2, rank // 2 % 2, rank // 4
     tensor, pipeline = [rank - tp, rank - tp + 1], [rank - 2 * pp, rank - 2 * pp + 2]
@@ -108,4 +108,4 @@ outcomes = {
     "builder_dies": run(builder_dies, 3),
     "adopted": run(adopted, 4, "kill@rank=1,step=2"),
 }
-conclude(outcomes)
+write_outcomes(outcomes)

@@ -81,7 +81,7 @@ def main(address):
     replica.start()
     trainer = forks.run(lambda: train(address), 4, "kill@rank=1,step=2,op=all_gather,group=world")
     replica.join()
-    forks.conclude({"trainer": trainer["statuses"], "replica": replica.exitcode})
+    forks.write_outcomes({"trainer": trainer["statuses"], "replica": replica.exitcode})
 
 
 main(os.environ["ADDRESS"])

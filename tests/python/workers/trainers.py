@@ -1,4 +1,5 @@
-"""Stand-ins for the data-parallel wrappers of four ages of Megatron, with their attribute names."""
+"""Stand-ins for Megatron's data-parallel wrapper in four of its releases, with its attribute
+names."""
 
 import torch
 from torch import nn
@@ -29,12 +30,13 @@ class ParamAndGradBuffer:
         self.grad_data, self.buckets = lay_out(parameters, dtype, [1] * len(parameters), padding)
         self.param_data = torch.zeros_like(self.grad_data, dtype=parameters[0].dtype)
         for each in parameters:
-            home = self.param_data.narrow(0, each.main_grad.storage_offset(), each.numel())
-            each.data = home.view_as(each).copy_(each.detach())
+            view = self.param_data.narrow(0, each.main_grad.storage_offset(), each.numel())
+            each.data = view.view_as(each).copy_(each.detach())
 
 
 def lay_out(parameters, dtype, bucket_lengths, padding):
-    """Backwards, as gradients arrive, and with `padding` after each bucket."""
+    """Places the gradients in reverse, the order of their arrival, with `padding` after each
+    bucket."""
     left = list(parameters)
     memory = torch.zeros(sum(p.numel() for p in left) + padding * len(bucket_lengths), dtype=dtype)
     at, buckets = 0, []

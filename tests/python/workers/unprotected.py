@@ -5,6 +5,7 @@ import signal
 
 import torch
 import torch.distributed as dist
+from common import report
 from torch.nn.parallel import DistributedDataParallel
 
 import regroup.torch  # noqa: F401
@@ -15,4 +16,4 @@ dist.barrier()
 if dist.get_rank() == 0:
     model.module.weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
 model(torch.ones(4)).sum().backward()
-print("passed the backward pass")
+report(passed_backward=True)
