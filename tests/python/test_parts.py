@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed import init_process_group
 from torch.utils.data import DataLoader
 
 from regroup import UsageError
@@ -154,6 +155,12 @@ def test_exact_mode_needs_each_microbatch_by_itself(training):
     training.protect(optimizer)
     with pytest.raises(UsageError, match="after each backward pass"):
         training.run(1, lambda step: (weight.sum().backward(), optimizer.step(step)))
+
+
+def test_the_back_end_may_be_named_for_each_device(single_rank):
+    init_process_group("cpu:regroup,cuda:regroup")  # As imported before regroup.torch.
+    assert dist.get_backend() == "regroup"
+    dist.barrier()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ here passes the calls of other back ends through.
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlparse
@@ -60,10 +61,15 @@ def naming(namer: Namer) -> Iterator[None]:
         _namer = None
 
 
+def _is_ours(backend: str) -> bool:
+    """PyTorch also takes a back end for each device, as in "cpu:regroup,cuda:regroup"."""
+    return NAME in re.split("[:,]", backend)
+
+
 def _join(backend: str, url: str, rank: int, world_size: int) -> tuple[int, int] | None:
     """Joins the job in place of PyTorch's rendezvous. That needs a RANK, which a spare lacks, and
     it makes a store that would die with rank 0."""
-    if backend != NAME:
+    if not _is_ours(backend):
         return None
     job = _session.join(_options(url, rank, world_size)).job
     return job.rank, job.world_size
@@ -91,7 +97,7 @@ def _declare_group(
     """The job numbers groups in the order of their declaration, so non-members declare them too."""
     # Under a Regroup default group, every group is Regroup's. Another back end would have no shared
     # store for its rendezvous, and would not survive a fault.
-    if backend != NAME and not isinstance(dist.GroupMember.WORLD, ProcessGroup):
+    if not _is_ours(backend) and not isinstance(dist.GroupMember.WORLD, ProcessGroup):
         return None
     session = _session.join()
     name = _namer and _namer(description, ranks)
