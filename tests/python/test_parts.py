@@ -9,10 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed import init_process_group
 from torch.utils.data import DataLoader
 
 from regroup import UsageError
-from regroup.torch import ElasticSampler, ReplicaOptimizer, _codec, _exact_sum, _state
+from regroup.torch import ElasticSampler, ReplicaOptimizer, _codec
+from regroup.torch.training.optimizer import _exact_sum
+from regroup.torch.training.state import _parts
 
 
 def test_the_sampler_gives_each_epoch_every_sample_once():
@@ -110,7 +113,7 @@ def test_an_exception_leaves_the_state_of_the_last_step(training):
 
 
 def test_a_state_dictionary_past_its_limit_is_refused_before_a_vote(training, monkeypatch):
-    monkeypatch.setattr(_state, "MAX_DICTIONARY_BYTES", 1 << 16)
+    monkeypatch.setattr(_parts, "MAX_DICTIONARY_BYTES", 1 << 16)
     small, large = Holder(b""), Holder(bytes(1 << 17))
     training.protect(small)
     training.protect(large, capacity=1 << 18)
@@ -152,6 +155,12 @@ def test_exact_mode_needs_each_microbatch_by_itself(training):
     training.protect(optimizer)
     with pytest.raises(UsageError, match="after each backward pass"):
         training.run(1, lambda step: (weight.sum().backward(), optimizer.step(step)))
+
+
+def test_the_back_end_may_be_named_for_each_device(single_rank):
+    init_process_group("cpu:regroup,cuda:regroup")  # As imported before regroup.torch.
+    assert dist.get_backend() == "regroup"
+    dist.barrier()
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,18 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.optimizer.grad_scaler import ConstantGradScaler, DynamicGradScaler
 
 from regroup import UsageError
-from regroup.torch import _c10d, _startup
-from regroup.torch._layouts import TrainerBuffers
-from regroup.torch._replica_optimizer import ReplicaOptimizer
-from regroup.torch._step import Step
+from regroup.torch._compat import buffer_table
 from regroup.torch._tensors import buffer
-from regroup.torch._training import Training
+from regroup.torch.backend import _registration
+from regroup.torch.frameworks._megatron import TrainerBuffers
+from regroup.torch.mpu import _startup
+from regroup.torch.training._step import Step
+from regroup.torch.training._training import Training
+from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
 
 __all__ = ["DistributedOptimizer", "initialize"]
 
-# How Megatron describes each group that it makes.
+# The mesh's name for each group that Megatron makes, by Megatron's `group_desc`.
 _GROUPS = {
     "TENSOR_MODEL_PARALLEL_GROUP": "tp",
     "CONTEXT_PARALLEL_GROUP": "cp",
@@ -40,9 +42,10 @@ _GROUPS = {
     "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP": "expert_tp-ep-pp",
     "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "world",
 }
+# Suffixes of descriptions under which Megatron makes a second group of the same ranks.
 _VARIANT = re.compile(r"_(GLOO|AG|WITH_EGTP)$")
 
-# The lists of ranks that it keeps beside them.
+# Globals of `parallel_state` that list a group's ranks. A resize makes them stale.
 _RANK_LISTS = {
     "_TENSOR_MODEL_PARALLEL_GLOBAL_RANKS": "tp",
     "_CONTEXT_PARALLEL_GLOBAL_RANKS": "cp",
@@ -55,8 +58,8 @@ _RANK_LISTS = {
     "_EXPERT_MODEL_PARALLEL_RANKS": "ep",
 }
 
-# What would be silently left out.
-_REFUSED = (
+# Settings that Regroup's optimizer would otherwise ignore in silence.
+_UNSUPPORTED = (
     "use_precision_aware_optimizer",
     "optimizer_cpu_offload",
     "reuse_grad_buf_for_mxfp8_param_ag",
@@ -66,9 +69,10 @@ _REFUSED = (
 
 
 def initialize() -> None:
-    """Runs Megatron's `initialize_model_parallel` for the job's mesh, after `mpu.initialize`.
+    """Runs Megatron's `initialize_model_parallel` for the job's mesh. Call `mpu.initialize` first.
 
-    Its groups are then the mesh's, and stay right through a resize. Its CUDA generators are seeded.
+    Megatron's groups are then the mesh's, so they stay right through a resize. This also seeds
+    Megatron's CUDA generators.
     """
     session = _startup.joined()
     job, shape = session.job, session.job.mesh.shape
@@ -79,13 +83,14 @@ def initialize() -> None:
 
     def name_of(description: str, ranks: list[int]) -> str | None:
         name = _GROUPS.get(_VARIANT.sub("", description))
-        if name is None and len(ranks) == 1:  # Any axis of size 1 is a rank by itself, for good.
+        # The group of any axis of size 1 holds just this member, whatever its rank becomes.
+        if name is None and len(ranks) == 1:
             name = next((a for a in ("cp", "ep", "pp", "tp") if getattr(shape, a) == 1), None)
         if name is not None and job.rank in ranks and job.group(name).ranks != ranks:
             raise UsageError(f"Megatron's {description} is {ranks}, which is not the mesh's {name}")
         return name
 
-    with _c10d.naming(name_of):
+    with _registration.naming(name_of):
         parallel_state.initialize_model_parallel(
             shape.tp,
             shape.pp,
@@ -95,22 +100,23 @@ def initialize() -> None:
             order=shape.order,
         )
 
-    def follow() -> None:
+    def refresh_rank_lists() -> None:
         for variable, name in _RANK_LISTS.items():
             if getattr(parallel_state, variable, None) is not None:
                 setattr(parallel_state, variable, job.group(name).ranks)
 
-    session.after_recovery(follow)
+    session.after_recovery(refresh_rank_lists)
     if _startup.state.seeds is not None and torch.cuda.is_available():
         tensor_parallel.model_parallel_cuda_manual_seed(_startup.state.seeds.base)
 
 
 class DistributedOptimizer:
-    """Stands where `get_megatron_optimizer(config, model_chunks)` would.
+    """Replaces the result of `get_megatron_optimizer(config, model_chunks)`.
 
-    The chunks are wrapped in Megatron's DistributedDataParallel, whose buffers it reduces in place.
-    It gives `training` the chunks, its own state and Megatron's generators to protect. Without
-    `param_groups`, it groups the parameters as Megatron does.
+    The chunks must be wrapped in Megatron's DistributedDataParallel, whose buffers this optimizer
+    reduces in place. It protects the chunks, its own state and Megatron's generators with
+    `training`. Without `param_groups`, it groups the parameters as Megatron does. Use it from the
+    training thread.
     """
 
     is_stub_optimizer = False
@@ -128,7 +134,7 @@ class DistributedOptimizer:
         self._training, self._exact = training, exact
         self._gradients = TrainerBuffers(self.model_chunks).gradients
         first = self.model_chunks[0]
-        for name in _REFUSED:
+        for name in _UNSUPPORTED:
             if any(
                 getattr(each, name, False) for each in (config, getattr(first, "ddp_config", 0))
             ):
@@ -139,7 +145,7 @@ class DistributedOptimizer:
                 "exact mode needs each microbatch's gradient by itself, which neither "
                 "calculate_per_token_loss nor expert parallelism gives"
             )
-        optimizer_class, defaults = _rule(config)
+        optimizer_class, defaults = _optimizer_of(config)
         self.optimizer = ReplicaOptimizer(
             _param_groups(config, self.model_chunks) if param_groups is None else param_groups,
             optimizer_class,
@@ -187,7 +193,7 @@ class DistributedOptimizer:
         The parameters change after the step's vote, with the learning rate as it is now.
         """
         step = self._step()
-        loss_scale = self.get_loss_scale().item() * self._weigh(step)
+        loss_scale = self.get_loss_scale().item() * self._rescale_gradients(step)
         result = self.optimizer.step(step, loss_scale=loss_scale)
         if self.grad_scaler is not None:
             self.grad_scaler.update(result.skipped)
@@ -197,7 +203,7 @@ class DistributedOptimizer:
         return True, result.gradient_norm, zeros
 
     def reload_model_params(self, state_dict: Any = None) -> None:
-        """The master weights come from the parameters when the first run starts."""
+        """Has nothing to do, since the first run copies the parameters to the master weights."""
         if self.optimizer._shards:
             raise UsageError("weights must be loaded before the first run()")
 
@@ -215,13 +221,15 @@ class DistributedOptimizer:
             raise UsageError("the optimizer can be used only in the body given to Training.run()")
         return self._training.current_step
 
-    def _weigh(self, step: Step) -> float:
-        """Returns the factor by which the ranks' sum exceeds that of the microbatches' gradients.
+    def _rescale_gradients(self, step: Step) -> float:
+        """Gives every rank's gradients the same scale, and returns that scale.
 
-        Megatron's schedule has divided by this rank's passes, which a resize may make uneven.
+        ReplicaOptimizer expects the plain sum of the microbatches' gradients. But Megatron's
+        schedule has divided by this rank's number of passes, which after a resize may differ by
+        rank.
         """
         mesh = self._training.job.mesh
-        if self._is_per_token:  # It has divided by the global batch's tokens instead.
+        if self._is_per_token:  # Megatron has divided by the global batch's tokens instead.
             return 1 / step.global_microbatches
         if self._exact:
             return mesh.shape.cp
@@ -232,7 +240,11 @@ class DistributedOptimizer:
         return mesh.shape.cp / most
 
     def _tie_embeddings(self) -> None:
-        """Megatron ties them with a start-up collective, which is too large to be replayed."""
+        """Copies the first stage's embedding to the other stages that share it.
+
+        Megatron does so in a start-up collective, which is too large to replay to a replacement. So
+        it is done again when the job first fills its state.
+        """
         group = self._training.job.group("embedding")
         if not group.is_member or group.size == 1:
             return
@@ -244,7 +256,10 @@ class DistributedOptimizer:
 
 
 class ParallelGenerators:
-    """The streams of Megatron's tracker, from which dropout in tensor-parallel regions draws."""
+    """The generators in Megatron's tracker, which dropout in tensor-parallel regions uses.
+
+    Checkpoints store this state under the name of the class, so the name must stay.
+    """
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         states = tensor_parallel.get_cuda_rng_tracker().get_states()
@@ -261,12 +276,19 @@ class ParallelGenerators:
 
 
 class RouterBiases:
-    """They are buffers, but the same on every rank: one that growth adds needs them too."""
+    """The routers' expert biases, as state that is the same on every rank.
+
+    They are buffers, which would be protected for each rank. But a rank that growth adds needs the
+    shared values too. Checkpoints store this state under the name of the class.
+    """
 
     def __init__(self, chunks: list[torch.nn.Module]) -> None:
         modules = (module for chunk in chunks for module in chunk.modules())
-        self._routers = [each for each in modules if each._buffers.get("expert_bias") is not None]
-        for each in self._routers:  # Megatron would widen it in the first forward pass.
+        self._routers = [
+            each for each in modules if buffer_table(each).get("expert_bias") is not None
+        ]
+        # Megatron would convert the bias to float32 in the first forward pass.
+        for each in self._routers:
             each.expert_bias.data = each.expert_bias.float()
 
     def state_dict(self) -> dict[str, list[torch.Tensor]]:
@@ -281,7 +303,7 @@ def _state_of(state: torch.Tensor | torch.Generator) -> torch.Tensor:
     return state.get_state() if isinstance(state, torch.Generator) else state
 
 
-def _rule(config: Any) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+def _optimizer_of(config: Any) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     if config.lr is None:
         raise UsageError("the OptimizerConfig has no lr")
     defaults = {"lr": config.lr, "weight_decay": config.weight_decay}
@@ -310,17 +332,20 @@ def _scaler(config: Any) -> Any:
 
 
 def _param_groups(config: Any, chunks: list[torch.nn.Module]) -> list[dict[str, Any]]:
-    """With the keys that Megatron's scheduler reads. Its own function asks the other ranks."""
-    members: dict[tuple[bool, bool], list[tuple[str, torch.Tensor]]] = {}
+    """Groups the parameters as Megatron does, with the keys that its scheduler reads.
+
+    Megatron's own function communicates, which a replacement could not repeat.
+    """
+    named_by_kind: dict[tuple[bool, bool], list[tuple[str, torch.Tensor]]] = {}
     for index, chunk in enumerate(chunks):
         for name, parameter in chunk.named_parameters(f"chunk{index}" if len(chunks) > 1 else ""):
             is_embedding = getattr(parameter, "is_embedding_or_output_parameter", False)
             key = (_decays(config, name, parameter), is_embedding and bool(config.decoupled_lr))
             if parameter.requires_grad:
-                members.setdefault(key, []).append((name, parameter))
+                named_by_kind.setdefault(key, []).append((name, parameter))
 
     groups = []
-    for (decays, is_decoupled), named in members.items():
+    for (decays, is_decoupled), named in named_by_kind.items():
         max_lr, min_lr = config.lr, config.min_lr
         if is_decoupled:
             max_lr = config.decoupled_lr

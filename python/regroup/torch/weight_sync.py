@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 from regroup import Buffer, Group, Job, Transport, UsageError, _core
-from regroup.torch import _session, _tensors
+from regroup.torch import _compat, _tensors
+from regroup.torch.backend import _session
+from regroup.torch.frameworks._megatron import tensor_parallel_split
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -44,6 +46,7 @@ class Split:
     """In place of `sections`: the (begin, end) ranges that this rank has, in their order."""
 
     def _resolve(self, length: int, tp_rank: int, tp: int) -> tuple[int, _Ranges]:
+        """The whole length of the axis, and this rank's ranges of it."""
         size = length * tp if self.size is None else self.size
         if self.ranges is not None:
             return size, list(self.ranges) or [(0, 0)]
@@ -55,7 +58,7 @@ class Split:
 
 
 def _split_of_dtensor(tensor: Any) -> Split | None:
-    """Each mesh axis chunks what the one before has left."""
+    """Follows DTensor's rule: each axis of the mesh chunks the range that the previous one left."""
     split = None
     mesh = tensor.device_mesh
     for index, placement in enumerate(tensor.placements):
@@ -75,11 +78,11 @@ def _split_of(name: str, tensor: Any, splits: Mapping[str, Split | None]) -> Spl
     for pattern, split in splits.items():
         if fnmatchcase(name, pattern):
             return split
-    if _tensors.is_distributed(tensor):
+    if _compat.is_distributed(tensor):
         return _split_of_dtensor(tensor)
-    if getattr(tensor, "tensor_model_parallel", False):  # Megatron's marks.
-        sections = (1,) * getattr(tensor, "partition_stride", 1)
-        return Split(tensor.partition_dim, sections=sections)
+    if marked := tensor_parallel_split(tensor):
+        axis, parts = marked
+        return Split(axis, sections=(1,) * parts)
     return None
 
 
@@ -99,7 +102,7 @@ def _options(timeout: float, **values: object) -> _core._SyncOptions:
 
 
 class _Weights:
-    """A model's tensors, looked up anew for each call, since offloading moves them."""
+    """A model's tensors. Offloading may move them, so each call looks them up again by name."""
 
     def __init__(self, chunks: Sequence[Model], writes: bool) -> None:
         self._chunks, self._writes = chunks, writes
@@ -112,7 +115,7 @@ class _Weights:
         for chunk, name, tensor in self._named():
             try:
                 split = _split_of(name, tensor, splits)
-                local, buffer = _tensors.local(tensor), self._buffer(name, tensor)
+                local, buffer = _compat.local(tensor), self._buffer(name, tensor)
                 shape, axis = list(local.shape), 0
                 ranges: _Ranges = []
                 if split is not None:
@@ -123,7 +126,7 @@ class _Weights:
             except UsageError as error:
                 problems.append(f"\n  invalid: {name}: {error}")
                 continue
-            # A type that the core lacks is several of one that it has.
+            # An element of a type that the core lacks travels as several bytes or reals.
             parts = local.element_size() // _tensors.flat(local.new_empty(1)).element_size()
             weights.append((name, buffer, shape + [parts] * (parts > 1), axis, ranges, chunk))
             self._shapes[chunk, name] = local.shape
@@ -136,14 +139,15 @@ class _Weights:
         changed = [
             key[1]
             for key, shape in self._shapes.items()
-            if key not in now or _tensors.local(now[key]).shape != shape
+            if key not in now or _compat.local(now[key]).shape != shape
         ]
         if changed:
             raise UsageError(f"these weights are gone, or have another shape: {', '.join(changed)}")
         return [self._buffer(key[1], now[key]) for key in self._shapes]
 
     def _named(self, every: bool = False) -> Iterator[tuple[int, str, torch.Tensor]]:
-        """A sender offers a tied weight under all of its names. A receiver needs the first."""
+        """Each tensor, with its chunk and its name. A sender offers a tied weight under all of its
+        names. A receiver writes it only once, under the first, unless `every` is set."""
         seen = set()
         for chunk, model in enumerate(self._chunks):
             is_module = isinstance(model, torch.nn.Module)
@@ -160,17 +164,19 @@ class _Weights:
                     yield chunk, name, tensor
 
     def _buffer(self, name: str, tensor: torch.Tensor) -> Buffer:
-        local = _tensors.local(tensor).detach()
+        local = _compat.local(tensor).detach()
         if self._writes and not local.is_contiguous():
             raise UsageError(f"a receiver writes {name} in place, so it must be contiguous")
         return _tensors.buffer(_tensors.flat(local.contiguous()))
 
 
 class _Closing:
+    """What a sender and a receiver share: `close`, and use in a `with` statement."""
+
     _core: _core._WeightSender | _core._WeightReceiver
 
     def close(self) -> None:
-        """Hangs up, and frees the copies of the weights."""
+        """Closes the connections, and frees the copies of the weights."""
         self._core.close()
 
     def __enter__(self) -> Self:
@@ -181,12 +187,12 @@ class _Closing:
 
 
 class WeightSender(_Closing):
-    """A training rank's side. Every rank makes one, which sends nothing.
+    """A training rank's side. Every rank makes one. The constructor does not communicate.
 
-    `model` is a module, a mapping from names to tensors, or a list of those: one for each virtual
-    pipeline stage. `splits` maps name patterns, as in "*.o_proj.weight", to how tp splits them; the
-    first match counts. Without one, DTensors and Megatron's parameters say so themselves, and any
-    other tensor is whole. Times are in seconds.
+    `model` is a module, a mapping from names to tensors, or a list of those with one for each
+    virtual pipeline stage. `splits` maps name patterns, such as "*.o_proj.weight", to how tp splits
+    those tensors, and the first match counts. With no match, a DTensor or a parameter of Megatron's
+    describes its own split, and any other tensor is whole. Times are in seconds.
     """
 
     _core: _core._WeightSender
@@ -204,21 +210,23 @@ class WeightSender(_Closing):
         copies: int | None = None,
     ) -> None:
         job = job or _session.job()
-        place = job.mesh.coordinates(job.rank)
+        coordinates = job.mesh.coordinates(job.rank)
         self._weights = _Weights(model if isinstance(model, Sequence) else [model], writes=False)
         self._core = _core._WeightSender(
             job.world(),
-            place,
-            self._weights.describe(splits or {}, place.tp, job.mesh.shape.tp),
+            coordinates,
+            self._weights.describe(splits or {}, coordinates.tp, job.mesh.shape.tp),
             _options(timeout, address=address, key=key, transport=transport, copies=copies),
         )
 
     def publish(self, version: int) -> None:
-        """Offers what the model now holds. A collective: call it in a step's body, or in once()."""
+        """Offers the model's current weights. It is a collective: call it in a step or in
+        once()."""
         self._core.publish(version, self._weights.buffers())
 
     def await_receivers(self, count: int, patience: float) -> int:
-        """Waits for `count` receivers to switch, and returns how many have. A collective too."""
+        """Waits up to `patience` for `count` receivers to switch to the last version, and returns
+        how many have. It is a collective too."""
         return self._core.await_receivers(count, _duration(patience))
 
 
@@ -226,7 +234,8 @@ class WeightReceiver(_Closing):
     """An inference rank's side, outside the training job.
 
     The ranks of `group`, a process group of any back end, switch versions together. `tp_rank` and
-    `tp` are by default this rank's place in it. The rest is as for WeightSender.
+    `tp` default to this process's rank in `group`, and its size. The other arguments are as for
+    WeightSender.
     """
 
     _core: _core._WeightReceiver
@@ -271,7 +280,7 @@ class WeightReceiver(_Closing):
 
     @property
     def version(self) -> int | None:
-        """The one that the model holds."""
+        """The version that the model holds, or None before the first update."""
         return self._core.version()
 
     def update(self, patience: float = 0) -> bool:
@@ -283,7 +292,10 @@ class WeightReceiver(_Closing):
         return self._core.update(_duration(patience), self._weights.buffers(), self._maximum)
 
     def fetch(self, patience: float = 0) -> int | None:
-        """The transfer alone, for another thread to do during inference. Returns its version."""
+        """Transfers a new version without touching the model, and returns its number.
+
+        Another thread may call this during inference. A later `update` then only has to switch.
+        """
         deadline = time.monotonic() + _duration(patience).total_seconds()
         while True:
             left = max(deadline - time.monotonic(), 0)
@@ -292,13 +304,14 @@ class WeightReceiver(_Closing):
                 return version
 
     def _maximum(self, values: list[int]) -> list[int]:
+        """The element-wise maximum over the group, by which its ranks agree on a version."""
         if self._group is None:
             return values
         if isinstance(self._group, Group):
-            ballot = torch.tensor(values, device="cpu")
-            self._group.all_reduce(_tensors.buffer(ballot), op=_core.ReduceOp.max)
+            tensor = torch.tensor(values, device="cpu")
+            self._group.all_reduce(_tensors.buffer(tensor), op=_core.ReduceOp.max)
         else:
             device = "cuda" if dist.get_backend(self._group) == "nccl" else "cpu"
-            ballot = torch.tensor(values, device=device)
-            dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group)
-        return ballot.tolist()
+            tensor = torch.tensor(values, device=device)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return tensor.tolist()
