@@ -63,10 +63,10 @@ void choose_kinds(ChaosArguments& arguments) {
   using chaos::Kind;
   const bool has_hosts = arguments.hosts > 1;
   if (has_hosts && !arguments.has_kinds) {
-    arguments.rules.menu.kinds = {
+    arguments.settings.mix.kinds = {
         {Kind::drop, 2}, {Kind::reject, 2}, {Kind::flap, 1}, {Kind::lose, 1}};
   }
-  for (const auto& [kind, weight] : arguments.rules.menu.kinds) {
+  for (const auto& [kind, weight] : arguments.settings.mix.kinds) {
     require(strikes_hosts(kind) == has_hosts, "{} is for a job {} --hosts", to_string(kind),
             has_hosts ? "without" : "with");
   }
@@ -92,16 +92,16 @@ std::int64_t saved_step(const fs::path& folder) {
 
 /// Runs the job to its end, and again whenever a fault has made it stop with a checkpoint.
 /// Returns its last exit status.
-int endure(RunArguments job, const chaos::Rules& rules, chaos::Summary& summary) {
+int run_until_done(RunArguments job, const chaos::Settings& settings, chaos::Summary& summary) {
   while (true) {
-    chaos::ChaosDriver driver(rules, job.max_restarts, job.run_dir, summary);
+    chaos::ChaosDriver driver(settings, job.max_restarts, job.run_dir, summary);
     job.variables[FaultBoard::variable] = driver.board();
     ++summary.launches;
     const int status = run(job, &driver);
-    const bool had_cause = driver.conclude();
+    const bool may_stop = driver.finish();
     if (status == 0 || !summary.findings.empty()) return status;
-    if (status == 1 && driver.has_struck_at_the_end()) return status;
-    if (status == 75 && had_cause) {
+    if (status == 1 && driver.has_killed_after_last_call()) return status;
+    if (status == 75 && may_stop) {
       const std::int64_t saved = saved_step(summary.checkpoint_dir);
       if (summary.step - saved <= driver.steps_at_risk()) continue;
       summary.findings.push_back(
@@ -115,7 +115,8 @@ int endure(RunArguments job, const chaos::Rules& rules, chaos::Summary& summary)
 }
 
 /// Runs the job with no fault and its own checkpoint folder, and moves its result to `expected`.
-int run_calmly(const ChaosArguments& arguments, const fs::path& expected, chaos::Summary& summary) {
+int run_fault_free(const ChaosArguments& arguments, const fs::path& expected,
+                   chaos::Summary& summary) {
   RunArguments job = arguments.job;
   job.workers *= arguments.hosts;
   job.run_dir = expected.parent_path();
@@ -125,21 +126,21 @@ int run_calmly(const ChaosArguments& arguments, const fs::path& expected, chaos:
     fs::remove_all(job.run_dir / "checkpoints");
     job.variables[variable] = job.run_dir / "checkpoints";
   }
-  chaos::Rules rules = arguments.rules;
-  rules.faults = 0;
-  chaos::Summary calm;
+  chaos::Settings settings = arguments.settings;
+  settings.max_faults = 0;
+  chaos::Summary fault_free;
   log::info("running the job with no fault first");
-  const int status = endure(job, rules, calm);
+  const int status = run_until_done(job, settings, fault_free);
   export_variables({{variable, inherited}});
-  for (const chaos::Finding& finding : calm.findings) {
+  for (const chaos::Finding& finding : fault_free.findings) {
     summary.findings.push_back({finding.kind, "with no fault, " + finding.text});
   }
-  if (!calm.findings.empty()) return status;
-  require(calm.checkpoint_dir.empty() ||
-              calm.checkpoint_dir.string().starts_with(job.run_dir.lexically_normal().string()),
+  if (!fault_free.findings.empty()) return status;
+  require(fault_free.checkpoint_dir.empty() || fault_free.checkpoint_dir.string().starts_with(
+                                                   job.run_dir.lexically_normal().string()),
           "the program has chosen the checkpoint folder {} itself, and would now resume from the "
           "run with no fault; empty it, and leave the choice to --checkpoint-dir or give --expect",
-          quote(calm.checkpoint_dir.string()));
+          quote(fault_free.checkpoint_dir.string()));
   require(is_regular_file(arguments.result), "the job has not written its --result {}",
           quote(arguments.result.string()));
   fs::copy_file(arguments.result, expected, fs::copy_options::overwrite_existing);
@@ -168,7 +169,7 @@ int try_job(const ChaosArguments& arguments, chaos::Summary& summary) {
   if (!arguments.result.empty()) fs::remove(arguments.result);  // Or an old one could pass.
   if (!arguments.result.empty() && expected.empty()) {
     expected = summary.run_dir / "calm" / "result";
-    const int status = run_calmly(arguments, expected, summary);
+    const int status = run_fault_free(arguments, expected, summary);
     if (!summary.findings.empty()) return status;
   }
 
@@ -177,8 +178,8 @@ int try_job(const ChaosArguments& arguments, chaos::Summary& summary) {
   const std::int64_t first_launch = launch_stamp();
   const protocol::Time began = control_time();
   const int status = arguments.hosts == 1
-                         ? endure(job, arguments.rules, summary)
-                         : chaos::run_on_hosts(arguments.hosts, job, arguments.rules, summary);
+                         ? run_until_done(job, arguments.settings, summary)
+                         : chaos::run_on_hosts(arguments.hosts, job, arguments.settings, summary);
   summary.duration = control_time() - began;
   summary.read_journals(job.run_dir, first_launch);
   if (!summary.findings.empty()) return status;
@@ -200,7 +201,7 @@ int try_job(const ChaosArguments& arguments, chaos::Summary& summary) {
 
 int run(ChaosArguments arguments) {
   choose_kinds(arguments);
-  arguments.rules.menu.validate();
+  arguments.settings.mix.validate();
   check_files(arguments);
   chaos::Summary summary;
   summary.seed = arguments.seed.value_or(std::stoull(random_key().substr(0, 7), nullptr, 16));

@@ -13,7 +13,7 @@ namespace regroup::tools {
 
 struct ChaosArguments {
   RunArguments job{.max_restarts = RunArguments::most_restarts};
-  chaos::Rules rules;
+  chaos::Settings settings;
   int hosts = 1;
   bool has_kinds = false;  ///< The user has named them.
   std::optional<std::uint64_t> seed;

@@ -14,10 +14,10 @@ int run(const CoordinatorArguments& arguments) {
   export_variables(arguments.variables);
   const Options options = Options::from_environment();
   raise_descriptor_limit();
-  sigset_t endings;
-  sigemptyset(&endings);
-  for (const int number : {SIGINT, SIGTERM}) sigaddset(&endings, number);
-  ::pthread_sigmask(SIG_BLOCK, &endings, nullptr);
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  for (const int number : {SIGINT, SIGTERM}) sigaddset(&stop_signals, number);
+  ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
 
   const Service service(arguments.listen, options.job_key, arguments.run_dir);
   const std::string address = to_string(service.address());
@@ -34,7 +34,7 @@ int run(const CoordinatorArguments& arguments) {
   log::info("the coordinator listens on {}", address);
 
   constexpr timespec pause{.tv_nsec = 50'000'000};
-  while (::sigtimedwait(&endings, nullptr, &pause) < 0) {
+  while (::sigtimedwait(&stop_signals, nullptr, &pause) < 0) {
     const Service::Status status = service.status();
     if (!status.outcome) continue;
     const Terminated::Reason reason = status.outcome->reason;

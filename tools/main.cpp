@@ -149,35 +149,35 @@ void add_chaos(CLI::App& app, Action& action, std::vector<std::string> typed) {
   CLI::App& command = *app.add_subcommand("chaos", "Run a job under random faults, and judge it");
   auto& arguments = bind_arguments<ChaosArguments>(command, action);
   arguments.typed = std::move(typed);
-  chaos::Menu& menu = arguments.rules.menu;
+  chaos::FaultMix& mix = arguments.settings.mix;
   add_integer<std::int64_t>(command, "--seed", arguments.seed, 0, INT64_MAX,
                             "Chooses the faults (default: any)");
-  add_integer(command, "--faults", arguments.rules.faults, 1, INT_MAX,
+  add_integer(command, "--faults", arguments.settings.max_faults, 1, INT_MAX,
               "The most to fire (default: until the job ends)");
   add_text(command, "--kinds", "Which, with weights, as in kill:3,bitflip (default: all)",
-           [&menu, &arguments](const std::string& text) {
-             menu.kinds = chaos::parse_kinds(text);
+           [&mix, &arguments](const std::string& text) {
+             mix.kinds = chaos::parse_kinds(text);
              arguments.has_kinds = true;
            })
       ->type_name("LIST");
   add_text(command, "--at", "Named points, and 'random' for signals from outside (default: all)",
-           [&menu](const std::string& text) { menu.moments = chaos::parse_moments(text); })
+           [&mix](const std::string& text) { mix.moments = chaos::parse_moments(text); })
       ->type_name("LIST");
   add_integer(command, "--hosts", arguments.hosts, 1, chaos::Network::max_hosts,
               "Runs -n workers on each of that many make-believe hosts, and strikes their network");
-  add_integer(command, "--every", menu.every, 1, 1'000'000,
+  add_integer(command, "--every", mix.every, 1, 1'000'000,
               "Steps of calm between bursts, on average (default 10)");
-  add_integer(command, "--burst", menu.burst, 1, chaos::Menu::largest_burst,
+  add_integer(command, "--burst", mix.burst, 1, chaos::FaultMix::largest_burst,
               "The most faults in a burst (default 3)");
   add_text(command, "--patience", "With no progress for so long, the job hangs (default 5min)",
            [&arguments](const std::string& text) {
-             arguments.rules.patience = parse_duration(text);
-             require(arguments.rules.patience > Duration(), "it must be more than 0");
+             arguments.settings.hang_timeout = parse_duration(text);
+             require(arguments.settings.hang_timeout > Duration(), "it must be more than 0");
            })
       ->type_name("TIME");
-  command.add_flag("--reckless", arguments.rules.reckless,
+  command.add_flag("--reckless", arguments.settings.reckless,
                    "Also deal faults that the job cannot survive");
-  command.add_flag("--survivor", arguments.rules.keeps_survivor,
+  command.add_flag("--survivor", arguments.settings.keeps_survivor,
                    "Never end the first worker, and record what it and the launcher hold");
   command
       .add_option("--result", arguments.result,

@@ -13,7 +13,7 @@
 #include "tools/launcher/scratch_folder.hpp"
 #include "tools/report/json.hpp"
 #include "tools/report/page.hpp"
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools {
@@ -53,7 +53,7 @@ void print_incident(const History& history, const Incident& incident, int number
   fmt::print("\nIncident {}: {}\n", number, log::printable(headline(incident)));
   print_line("when", fmt::format("{}, {} into the run", format_date(history, incident.time),
                                  format_seconds(incident.time)));
-  for (const auto& [label, text] : particulars(incident)) print_line(label, text);
+  for (const auto& [label, text] : details_of(incident)) print_line(label, text);
   std::string phases;
   for (const auto& [name, seconds] : incident.phases) {
     phases += fmt::format("{}{} {}", phases.empty() ? "" : ", ", name, format_seconds(seconds));
@@ -78,20 +78,20 @@ void write_output(const fs::path& path, const std::function<void(const Writer&)>
   fmt::print("{}\n", log::printable(path.string()));
 }
 
-bool is_chosen(const Lane& lane, const FlightArguments& arguments) {
-  return lane.source != nullptr &&
-         (!arguments.member || lane.identity.member == MemberId{*arguments.member}) &&
-         (!arguments.rank || std::ranges::count(lane.ranks, *arguments.rank) > 0);
+bool is_chosen(const MemberRecord& record, const FlightArguments& arguments) {
+  return record.journal != nullptr &&
+         (!arguments.member || record.identity.member == MemberId{*arguments.member}) &&
+         (!arguments.rank || std::ranges::count(record.ranks, *arguments.rank) > 0);
 }
 
-void print_flight(const History& history, const Lane& lane, const trace::Flight& flight) {
-  fmt::print("{} ({}), {}: {}\n", name_of(history, lane), ranks_of(lane),
-             log::printable(whereabouts(lane.identity)),
-             log::printable(lane.ending ? lane.ending->reason : "no end on record"));
+void print_flight(const History& history, const MemberRecord& record, const trace::Flight& flight) {
+  fmt::print("{} ({}), {}: {}\n", name_of(history, record), ranks_of(record),
+             log::printable(location_of(record.identity)),
+             log::printable(record.ending ? record.ending->reason : "no end on record"));
   std::vector<Row> rows{
       {"TIME", "GENERATION", "STEP", "GROUP", "#", "OPERATION", "PEER", "SIZE", "TOOK", "OUTCOME"}};
   for (const trace::Flight::Operation& each : flight.operations) {
-    rows.push_back({fmt::format("{:.6f}", history.clocks.at(*lane.source, each.began)),
+    rows.push_back({fmt::format("{:.6f}", history.clocks.at(*record.journal, each.began)),
                     std::to_string(each.generation), std::to_string(each.step), each.group,
                     std::to_string(each.sequence), each.operation,
                     each.peer < 0 ? "-" : std::to_string(each.peer), format_size(each.bytes),
@@ -141,12 +141,12 @@ int run(const TraceArguments& arguments) {
 int run(const FlightArguments& arguments) {
   const SelectedHistory history(arguments.selection);
   bool any = false;
-  for (const Lane& lane : history.lanes) {
-    if (!is_chosen(lane, arguments)) continue;
+  for (const MemberRecord& record : history.records) {
+    if (!is_chosen(record, arguments)) continue;
     std::string flaw;
-    std::optional<trace::Flight> flight = read_flight(*lane.source, &flaw);
+    std::optional<trace::Flight> flight = read_flight(*record.journal, &flaw);
     if (!flight) {
-      log::warning("the ring of {} cannot be read: {}", name_of(history, lane), flaw);
+      log::warning("the ring of {} cannot be read: {}", name_of(history, record), flaw);
       continue;
     }
     any = true;
@@ -154,9 +154,9 @@ int run(const FlightArguments& arguments) {
     operations.erase(operations.begin(),
                      operations.end() - std::min(operations.size(), arguments.last));
     if (arguments.json) {
-      fmt::print("{}\n", flight_to_json(history, lane, *flight));
+      fmt::print("{}\n", flight_to_json(history, record, *flight));
     } else {
-      print_flight(history, lane, *flight);
+      print_flight(history, record, *flight);
     }
   }
   if (!any) throw std::runtime_error("the run folder has no flight ring of such a member");

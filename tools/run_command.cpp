@@ -65,14 +65,14 @@ Options options_of(const RunArguments& arguments) {
 }
 
 /// Where the job is found.
-std::string meeting_host(const RunArguments& arguments, const Options& options) {
+std::string rendezvous_host(const RunArguments& arguments, const Options& options) {
   if (!options.rendezvous.empty()) return parse_etcd_url(options.rendezvous).endpoints.front().host;
   return options.coordinator.empty() ? arguments.master_addr
                                      : parse_address(options.coordinator).host;
 }
 
-void check_reach(const RunArguments& arguments, const Options& options) {
-  const std::string host = meeting_host(arguments, options);
+void check_reachability(const RunArguments& arguments, const Options& options) {
+  const std::string host = rendezvous_host(arguments, options);
   std::optional<NetworkInterface> route;
   try {
     route = interface_towards(host);
@@ -121,7 +121,7 @@ int run(const RunArguments& arguments, LauncherObserver* observer) {
     options.job_key = folder_key(options.checkpoint_dir);
     set("REGROUP_JOB_KEY", options.job_key);
   }
-  check_reach(arguments, options);
+  check_reachability(arguments, options);
   raise_descriptor_limit();
 
   std::optional<Address> listen;

@@ -14,7 +14,7 @@
 #include "tools/launcher/scratch_folder.hpp"
 #include "tools/metrics/exposition.hpp"
 #include "tools/metrics/server.hpp"
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools {
@@ -25,7 +25,7 @@ using report::count_of;
 using trace::Status;
 
 /// How long --watch waits for a coordinator that may be moving.
-constexpr Duration watch_patience = 30s;
+constexpr Duration watch_timeout = 30s;
 
 Options name_job(const JobSelection& selection) {
   Options named = read_selection(selection);
@@ -117,7 +117,7 @@ void watch(const Options& named, const StatusArguments& arguments) {
       status = query_status(locate(named));
     } catch (const std::exception& error) {
       if (!named.run_dir.empty() && !RunFolder::has_contact(named.run_dir)) return;
-      if (std::chrono::steady_clock::now() > last_heard + watch_patience) throw;
+      if (std::chrono::steady_clock::now() > last_heard + watch_timeout) throw;
       log::debug("{}", error.what());
       continue;
     }
@@ -143,13 +143,13 @@ int run(const MetricsArguments& arguments) {
     fmt::print("{}", metrics::expose(query()));
     return 0;
   }
-  sigset_t endings;
-  sigemptyset(&endings);
-  for (const int number : {SIGINT, SIGTERM}) sigaddset(&endings, number);
-  ::pthread_sigmask(SIG_BLOCK, &endings, nullptr);
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  for (const int number : {SIGINT, SIGTERM}) sigaddset(&stop_signals, number);
+  ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   const metrics::Server server(*arguments.listen, query);
   int number = 0;
-  ::sigwait(&endings, &number);
+  ::sigwait(&stop_signals, &number);
   return 0;
 }
 

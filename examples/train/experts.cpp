@@ -65,31 +65,32 @@ MixtureOfExperts::MixtureOfExperts(Weights& weights, const std::string& name, co
 
 Matrix MixtureOfExperts::forward(Matrix x, const Pass& pass, Tape& tape) const {
   Tape routing;
-  Matrix odds = router_.forward(x, pass, routing);
+  Matrix probabilities = router_.forward(x, pass, routing);
   Indices choices(x.rows());
   for (std::size_t r = 0; r < x.rows(); ++r) {
-    const std::span<float> row = odds.row(r);
+    const std::span<float> row = probabilities.row(r);
     softmax(row);
     choices[r] = std::max_element(row.begin(), row.end()) - row.begin();
   }
 
-  Tape consulting;
-  Matrix y = consult(x, choices, pass, consulting);
+  Tape dispatching;
+  Matrix y = dispatch(x, choices, pass, dispatching);
   for (std::size_t r = 0; r < y.rows(); ++r) {
-    for (float& value : y.row(r)) value *= odds(r, choices[r]);
+    for (float& value : y.row(r)) value *= probabilities(r, choices[r]);
   }
 
-  tape.record([y, odds = std::move(odds), choices = std::move(choices),
+  tape.record([y, probabilities = std::move(probabilities), choices = std::move(choices),
                routing = std::move(routing),
-               consulting = std::move(consulting)](Matrix dy) mutable {
-    Matrix dlogits(odds.rows(), odds.cols());
+               dispatching = std::move(dispatching)](Matrix dy) mutable {
+    Matrix dlogits(probabilities.rows(), probabilities.cols());
     for (std::size_t r = 0; r < dy.rows(); ++r) {
       const float dlog_chosen = dot(dy.row(r), y.row(r));
-      for (std::size_t e = 0; e < odds.cols(); ++e) dlogits(r, e) = -odds(r, e) * dlog_chosen;
+      for (std::size_t e = 0; e < probabilities.cols(); ++e)
+        dlogits(r, e) = -probabilities(r, e) * dlog_chosen;
       dlogits(r, choices[r]) += dlog_chosen;
-      for (float& value : dy.row(r)) value *= odds(r, choices[r]);
+      for (float& value : dy.row(r)) value *= probabilities(r, choices[r]);
     }
-    Matrix dx = consulting.backward(std::move(dy));
+    Matrix dx = dispatching.backward(std::move(dy));
     dx += routing.backward(std::move(dlogits));
     return dx;
   });
@@ -97,8 +98,8 @@ Matrix MixtureOfExperts::forward(Matrix x, const Pass& pass, Tape& tape) const {
 }
 
 /// Takes each row of `x` to its chosen expert, wherever that lives, and brings the answer back.
-Matrix MixtureOfExperts::consult(const Matrix& x, std::span<const std::size_t> choices,
-                                 const Pass& pass, Tape& tape) const {
+Matrix MixtureOfExperts::dispatch(const Matrix& x, std::span<const std::size_t> choices,
+                                  const Pass& pass, Tape& tape) const {
   const regroup::Group& ep = pass.groups.ep;
   Indices order(x.rows());
   std::iota(order.begin(), order.end(), 0);
@@ -114,7 +115,7 @@ Matrix MixtureOfExperts::consult(const Matrix& x, std::span<const std::size_t> c
 
   Matrix y = permute(x, order, tape);
   y = exchange(ep, y, outbound, inbound, tape);
-  y = serve(std::move(y), std::move(received), pass, tape);
+  y = run_local_experts(std::move(y), std::move(received), pass, tape);
   y = exchange(ep, y, inbound, outbound, tape);
   return permute(y, inverse(order), tape);
 }
@@ -124,8 +125,8 @@ Matrix MixtureOfExperts::consult(const Matrix& x, std::span<const std::size_t> c
 ///
 /// Every run is computed alone and gives a gradient of its own. One product over all sources would
 /// be faster, but its rounding would depend on which microbatches meet here, and so on dp.
-Matrix MixtureOfExperts::serve(Matrix x, std::vector<std::int64_t> counts, const Pass& pass,
-                               Tape& tape) const {
+Matrix MixtureOfExperts::run_local_experts(Matrix x, std::vector<std::int64_t> counts,
+                                           const Pass& pass, Tape& tape) const {
   std::vector<Tape> runs(counts.size());
   for (std::size_t i = 0, first = 0; i < counts.size(); first += counts[i++]) {
     if (counts[i] == 0) continue;

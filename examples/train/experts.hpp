@@ -22,9 +22,10 @@ class MixtureOfExperts final : public Layer {
   Matrix forward(Matrix x, const Pass& pass, Tape& tape) const override;
 
  private:
-  Matrix consult(const Matrix& x, std::span<const std::size_t> choices, const Pass& pass,
-                 Tape& tape) const;
-  Matrix serve(Matrix x, std::vector<std::int64_t> counts, const Pass& pass, Tape& tape) const;
+  Matrix dispatch(const Matrix& x, std::span<const std::size_t> choices, const Pass& pass,
+                  Tape& tape) const;
+  Matrix run_local_experts(Matrix x, std::vector<std::int64_t> counts, const Pass& pass,
+                           Tape& tape) const;
 
   Axis ep_;
   Linear router_;

@@ -24,14 +24,14 @@ std::unique_ptr<Layer> make_block(Weights& weights, const Settings& settings, Ax
 
 }  // namespace
 
-Model::Model(Weights& weights, const Settings& settings, const Place& place)
+Model::Model(Weights& weights, const Settings& settings, const ModelCoordinates& coordinates)
     : weights_(weights), width_(settings.size.width) {
   const Size& size = settings.size;
-  if (place.pp.rank == 0) add(std::make_unique<Embedding>(weights, "embedding", size));
-  for (std::size_t i = 0; i < place.pp.share(size.blocks); ++i) {
-    add(make_block(weights, settings, place.ep, place.pp.first(size.blocks) + i));
+  if (coordinates.pp.rank == 0) add(std::make_unique<Embedding>(weights, "embedding", size));
+  for (std::size_t i = 0; i < coordinates.pp.share(size.blocks); ++i) {
+    add(make_block(weights, settings, coordinates.ep, coordinates.pp.first(size.blocks) + i));
   }
-  if (place.pp.rank == place.pp.size - 1) {
+  if (coordinates.pp.rank == coordinates.pp.size - 1) {
     add(std::make_unique<RmsNorm>(weights, "norm", size.width));
     add(std::make_unique<Linear>(weights, "head", size.width, vocabulary));
     add(std::make_unique<CrossEntropy>(size.tokens));

@@ -14,7 +14,7 @@ namespace train {
 class Model final : public Layer {
  public:
   /// Declares the weights of `place` in `weights`, which must outlive the model.
-  Model(Weights& weights, const Settings& settings, const Place& place);
+  Model(Weights& weights, const Settings& settings, const ModelCoordinates& coordinates);
 
   /// The first stage ignores `x`, and the last returns nothing.
   Matrix forward(Matrix x, const Pass& pass, Tape& tape) const override;

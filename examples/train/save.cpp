@@ -47,7 +47,7 @@ std::vector<Tensor> gather_tensors(const regroup::Group& world, const regroup::G
                                    const regroup::ReplicaOptimizer& optimizer) {
   // The unsplit model's weights, declared but given no memory, are a list that all ranks agree on.
   Weights unsplit;
-  const Model model(unsplit, settings, Place{});
+  const Model model(unsplit, settings, ModelCoordinates{});
 
   std::vector<Tensor> tensors;
   for (const Weight& wanted : unsplit.all()) {

@@ -56,7 +56,7 @@ struct Axis {
 };
 
 /// Which part of the model a member holds; by default, all of it. No recovery changes this.
-struct Place {
+struct ModelCoordinates {
   Axis tp;
   Axis ep;
   Axis pp;

@@ -25,7 +25,7 @@ regroup::Batching batching(const Settings& settings) {
 }
 
 /// Tells the job what is to be trained, and learns which part of it falls to this member.
-Place take_place(regroup::Job& job, const Settings& settings, std::string_view text) {
+ModelCoordinates declare_model(regroup::Job& job, const Settings& settings, std::string_view text) {
   job.set_mesh(settings.mesh);
   job.set_batching(batching(settings));
 
@@ -106,10 +106,10 @@ Trainer::Trainer(regroup::Job& job, const Settings& settings, std::string_view t
     : job_(job),
       settings_(settings),
       text_(text),
-      place_(take_place(job, settings, text)),
+      coordinates_(declare_model(job, settings, text)),
       groups_{.tp = job.group("tp"), .ep = job.group("ep"), .pp = job.group("pp")},
-      weights_(place_.tp),
-      model_(weights_, settings, place_),
+      weights_(coordinates_.tp),
+      model_(weights_, settings, coordinates_),
       optimizer_(make_optimizer(job, settings, weights_)) {
   if (settings.cuda) gradient_ = room_for_any_gradient(weights_);
 }

@@ -29,7 +29,7 @@ class Trainer {
   regroup::Job& job_;
   Settings settings_;
   std::string_view text_;
-  Place place_;
+  ModelCoordinates coordinates_;
   Groups groups_;
   Weights weights_;
   Model model_;

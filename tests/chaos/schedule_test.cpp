@@ -10,9 +10,9 @@
 namespace regroup::tools::chaos {
 namespace {
 
-std::string spell(const std::vector<Blow>& blows) {
+std::string spell(const std::vector<PlannedFault>& faults) {
   std::string text;
-  for (const Blow& blow : blows) text += (text.empty() ? "" : " ") + to_string(blow);
+  for (const PlannedFault& fault : faults) text += (text.empty() ? "" : " ") + to_string(fault);
   return text;
 }
 
@@ -25,7 +25,7 @@ TEST(Schedule, IsAFunctionOfTheSeed) {
   }
   EXPECT_EQ(alike, 0);
   // A replay command must mean the same on another machine.
-  EXPECT_EQ(spell(draw_burst({}, 7, 1, false).blows), "leave@commit bitflip@publish");
+  EXPECT_EQ(spell(draw_burst({}, 7, 1, false).faults), "leave@commit bitflip@publish");
 }
 
 TEST(Schedule, ReachesEveryKindAndPoint) {
@@ -34,78 +34,79 @@ TEST(Schedule, ReachesEveryKindAndPoint) {
   int steps = 0;
   for (int seed = 0; seed < 1000; ++seed) {
     const Burst burst = draw_burst({}, seed, 1, seed % 10 == 0);
-    steps += burst.calm_steps;
-    EXPECT_FALSE(is_in_recovery(burst.blows.front().moment));
-    for (const Blow& blow : burst.blows) {
-      kinds.insert(blow.kind);
-      moments.insert(blow.moment);
-      EXPECT_TRUE(blow.moment || blow.kind == Kind::kill || blow.kind == Kind::freeze ||
-                  strikes_the_job(blow.kind));
+    steps += burst.quiet_steps;
+    EXPECT_FALSE(is_in_recovery(burst.faults.front().moment));
+    for (const PlannedFault& fault : burst.faults) {
+      kinds.insert(fault.kind);
+      moments.insert(fault.moment);
+      EXPECT_TRUE(fault.moment || fault.kind == Kind::kill || fault.kind == Kind::freeze ||
+                  strikes_the_job(fault.kind));
     }
   }
-  EXPECT_EQ(kinds.size(), Menu().kinds.size());
+  EXPECT_EQ(kinds.size(), FaultMix().kinds.size());
   EXPECT_EQ(moments.size(),
             static_cast<std::size_t>(Point::finish) + 1);  // All but that, and `random`.
-  EXPECT_NEAR(steps / 1000.0, Menu().every, 1);
+  EXPECT_NEAR(steps / 1000.0, FaultMix().every, 1);
 }
 
-TEST(Schedule, KeepsToTheMenu) {
-  const Menu menu{parse_kinds(" kill:9, BitFlip,"), parse_moments("random,vote"), 1, 2};
+TEST(Schedule, DrawsOnlyFromTheMix) {
+  const FaultMix mix{parse_kinds(" kill:9, BitFlip,"), parse_moments("random,vote"), 1, 2};
   std::map<std::string, int> drawn;
   for (int number = 1; number <= 500; ++number) {
-    const Burst burst = draw_burst(menu, 1, number, true);
-    EXPECT_EQ(burst.calm_steps, 1);
-    EXPECT_LE(burst.blows.size(), 2U);
-    for (const Blow& blow : burst.blows) ++drawn[to_string(blow)];
+    const Burst burst = draw_burst(mix, 1, number, true);
+    EXPECT_EQ(burst.quiet_steps, 1);
+    EXPECT_LE(burst.faults.size(), 2U);
+    for (const PlannedFault& fault : burst.faults) ++drawn[to_string(fault)];
   }
   EXPECT_EQ(drawn.size(), 3U);
   EXPECT_NEAR(1.0 * (drawn["kill@random"] + drawn["kill@vote"]) / drawn["bitflip@vote"], 9, 3);
 }
 
-TEST(Schedule, RefusesAMenuThatMakesNoSense) {
+TEST(Schedule, RefusesAMixThatMakesNoSense) {
   for (const char* list : {"", ",", "maim", "slow", "kill:0", "kill:", "kill:1001"}) {
     EXPECT_THROW(parse_kinds(list), UsageError) << list;
   }
   EXPECT_THROW(parse_moments("noon"), UsageError);
-  EXPECT_THROW((Menu{parse_kinds("bitflip"), parse_moments("random")}.validate()), UsageError);
-  EXPECT_THROW((Menu{.moments = parse_moments("donate")}.validate()), UsageError);
+  EXPECT_THROW((FaultMix{parse_kinds("bitflip"), parse_moments("random")}.validate()), UsageError);
+  EXPECT_THROW((FaultMix{.moments = parse_moments("donate")}.validate()), UsageError);
 }
 
 /// Six ranks that train, with every strategy and no checkpoints.
-Circumstances training(int spare_copies) {
+JobSnapshot training(int spare_copies) {
   using namespace std::chrono_literals;
   return {.policy = {.world_size = 6, .heartbeat_timeout = 5s, .op_timeout = 10s},
           .status = {.world = 6, .member_losses = spare_copies},
           .progress = {.transacts = true, .furthest = 1, .commits = 6},
           .restarts_left = 100,
-          .patience = 5min};
+          .hang_timeout = 5min};
 }
 
-std::string allowed(std::initializer_list<Kind> kinds, const Circumstances& job) {
-  std::vector<Blow> blows;
-  for (const Kind kind : kinds) blows.push_back({kind});
-  const FaultBudget budget = allow(blows, job);
+std::string allowed(std::initializer_list<Kind> kinds, const JobSnapshot& job) {
+  std::vector<PlannedFault> faults;
+  for (const Kind kind : kinds) faults.push_back({kind});
+  const FaultBudget budget = survivable_faults(faults, job);
   std::string text;
-  for (const Blow& blow : budget.blows) text += std::string(regroup::to_string(blow.kind)) + ' ';
-  return text + (budget.overwhelms ? "!" : budget.may_stop ? "stop" : ".");
+  for (const PlannedFault& fault : budget.faults)
+    text += std::string(regroup::to_string(fault.kind)) + ' ';
+  return text + (budget.may_lose_state ? "!" : budget.may_stop ? "stop" : ".");
 }
 
 TEST(FaultBudget, LeavesACopyUnlessThereIsACheckpoint) {
   using enum Kind;
   EXPECT_EQ(allowed({kill, bitflip, abort}, training(1)), "kill abort .");
   EXPECT_EQ(allowed({kill, bitflip, kill}, training(2)), "kill bitflip .");
-  Circumstances job = training(0);
+  JobSnapshot job = training(0);
   job.policy.checkpoint_dir = "saved";
   EXPECT_EQ(allowed({kill, abort}, job), ".");
   job.has_checkpoint = true;
   EXPECT_EQ(allowed({kill, kill, kill}, job), "kill kill !");
-  EXPECT_TRUE(allow({{kill}}, job).may_stop);  // If it is past its steps.
-  EXPECT_FALSE(allow({{kill}}, training(1)).may_stop);
+  EXPECT_TRUE(survivable_faults({{kill}}, job).may_stop);  // If it is past its steps.
+  EXPECT_FALSE(survivable_faults({{kill}}, training(1)).may_stop);
 }
 
 TEST(FaultBudget, FollowsTheStrategies) {
   using enum Kind;
-  Circumstances job = training(2);
+  JobSnapshot job = training(2);
   job.policy.strategies = Strategies::parse("recover");
   EXPECT_EQ(allowed({kill, abort, leave, freeze}, job), "kill freeze .");
   job.restarts_left = 1;
@@ -123,11 +124,11 @@ TEST(FaultBudget, FollowsTheStrategies) {
 
 TEST(FaultBudget, WithholdsWhatTheWatchdogWouldNotWaitFor) {
   using enum Kind;
-  Circumstances job = training(2);
+  JobSnapshot job = training(2);
   EXPECT_EQ(allowed({hang, hang, abort, abort, abort}, job), "hang abort abort .");
   job.status.world = 2;
   EXPECT_EQ(allowed({kill, hang}, job), "kill .");
-  job.patience = std::chrono::seconds(30);
+  job.hang_timeout = std::chrono::seconds(30);
   EXPECT_EQ(allowed({freeze, hang}, job), "freeze .");
 }
 

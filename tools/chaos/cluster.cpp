@@ -18,11 +18,11 @@ using namespace std::chrono_literals;
 
 class Cluster {
  public:
-  Cluster(int hosts, const RunArguments& job, const Rules& rules, Summary& summary)
+  Cluster(int hosts, const RunArguments& job, const Settings& settings, Summary& summary)
       : job_(job),
-        rules_(rules),
+        settings_(settings),
         summary_(summary),
-        dice_(summary.seed),
+        random_(summary.seed),
         network_(hosts),
         nodes_(hosts) {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -44,19 +44,19 @@ class Cluster {
 
   int run() {
     for (int host = 0; host < hosts(); ++host) start(host);
-    std::optional<trace::Status> status = await_whole();
-    while (status && summary_.total().fired < rules_.faults) {
+    std::optional<trace::Status> status = await_full_size();
+    while (status && summary_.total().fired < settings_.max_faults) {
       const std::set<MemberId> before = members_of(*status);
-      const std::optional<std::string> harmless = strike(*status);
-      status = await_whole();
+      const std::optional<std::string> harmless = inject_fault(*status);
+      status = await_full_size();
       if (status && harmless && members_of(*status) != before) {
         fail("death", *harmless + " has cost the job a member");
         return 1;
       }
-      if (status) struck_.clear();
+      if (status) affected_hosts_.clear();
     }
     await("its end", [] { return false; });
-    return conclude();
+    return await_exits();
   }
 
  private:
@@ -68,7 +68,7 @@ class Cluster {
   };
 
   int hosts() const { return static_cast<int>(nodes_.size()); }
-  int below(int limit) { return static_cast<int>(dice_() % limit); }
+  int below(int limit) { return static_cast<int>(random_() % limit); }
   void fail(const char* kind, std::string text) {
     summary_.findings.push_back({kind, std::move(text)});
   }
@@ -98,9 +98,9 @@ class Cluster {
   }
 
   /// Lets a moment pass, and notes what has happened in it.
-  void watch() {
-    const timespec moment{0, Duration(10ms).count()};
-    if (::sigtimedwait(&interrupts_, nullptr, &moment) > 0) fail("interrupted", "interrupted");
+  void poll() {
+    const timespec interval{0, Duration(10ms).count()};
+    if (::sigtimedwait(&interrupts_, nullptr, &interval) > 0) fail("interrupted", "interrupted");
     int status = 0;
     for (int pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto node = std::ranges::find(nodes_, pid, &Node::launcher);
@@ -115,23 +115,25 @@ class Cluster {
   }
 
   /// False if the job ends first, or hangs. It may take as long as it likes while it `trains_on`.
-  bool await(const char* what, const std::function<bool()>& condition, bool trains_on = true) {
+  bool await(const char* what, const std::function<bool()>& condition,
+             bool progress_extends = true) {
     Clock::time_point since = Clock::now();
-    for (std::int64_t step = summary_.step; !is_over(); watch()) {
+    for (std::int64_t step = summary_.step; !is_over(); poll()) {
       if (condition()) return true;
-      if (trains_on && std::exchange(step, summary_.step) != summary_.step) since = Clock::now();
-      if (Clock::now() < since + rules_.patience) continue;
+      if (progress_extends && std::exchange(step, summary_.step) != summary_.step)
+        since = Clock::now();
+      if (Clock::now() < since + settings_.hang_timeout) continue;
       fail("hang", fmt::format("the job has not come to {} in {}, after step {}", what,
-                               format_duration(rules_.patience), summary_.step));
+                               format_duration(settings_.hang_timeout), summary_.step));
     }
     return false;
   }
 
-  void pass(Duration time) {
-    for (const auto end = Clock::now() + time; Clock::now() < end && !is_over();) watch();
+  void wait_for(Duration time) {
+    for (const auto end = Clock::now() + time; Clock::now() < end && !is_over();) poll();
   }
 
-  std::optional<trace::Status> ask() const try {
+  std::optional<trace::Status> try_query_status() const try {
     return query_status(options_);
   } catch (const std::runtime_error& error) {
     log::debug("{}", error.what());
@@ -139,36 +141,38 @@ class Cluster {
   }
 
   /// And then for some steps of calm.
-  std::optional<trace::Status> await_whole() {
+  std::optional<trace::Status> await_full_size() {
     std::optional<trace::Status> status;
-    const auto is_whole = [&] {
-      status = ask();
+    const auto is_full_size = [&] {
+      status = try_query_status();
       return status && status->state == "training" && status->world == status->wanted_world &&
              std::ssize(members_of(*status)) == status->world;
     };
     do {
-      if (!await("its full size", is_whole, false)) return std::nullopt;
-      const std::int64_t calm = board_.progress().furthest + 2 + below(2 * rules_.menu.every);
-      if (!await("another step", [&] { return summary_.step >= calm; })) return std::nullopt;
-    } while (!is_whole());
+      if (!await("its full size", is_full_size, false)) return std::nullopt;
+      const std::int64_t quiet_until =
+          board_.progress().furthest + 2 + below(2 * settings_.mix.every);
+      if (!await("another step", [&] { return summary_.step >= quiet_until; })) return std::nullopt;
+    } while (!is_full_size());
     return status;
   }
 
   Kind draw_kind() {
-    std::vector<Kind> urn;
-    for (const auto& [kind, weight] : rules_.menu.kinds) urn.insert(urn.end(), weight, kind);
-    return urn[below(static_cast<int>(urn.size()))];
+    std::vector<Kind> weighted;
+    for (const auto& [kind, weight] : settings_.mix.kinds)
+      weighted.insert(weighted.end(), weight, kind);
+    return weighted[below(static_cast<int>(weighted.size()))];
   }
 
   /// Deals one fault, and ends it. Returns its description if it must not have cost a member.
-  std::optional<std::string> strike(const trace::Status& status) {
+  std::optional<std::string> inject_fault(const trace::Status& status) {
     const Kind kind = draw_kind();
     const int host = below(hosts());
     const int other = (host + 1 + below(hosts() - 1)) % hosts();
-    const int reach = kind == Kind::lose ? 0 : below(3);  // One host, one link, or all.
+    const int scope = kind == Kind::lose ? 0 : below(3);  // One host, one link, or all.
     const bool is_long = kind == Kind::lose || (kind != Kind::flap && below(2) == 0);
-    const bool is_waited_out = reach == 2 && hosts() > 2;
-    if (is_long && !is_waited_out && status.host_losses < 1 && !rules_.reckless) {
+    const bool is_waited_out = scope == 2 && hosts() > 2;
+    if (is_long && !is_waited_out && status.host_losses < 1 && !settings_.reckless) {
       ++summary_.kinds[kind].withheld;
       return std::nullopt;
     }
@@ -176,54 +180,55 @@ class Cluster {
     for (int from = 0; from < hosts(); ++from) {
       for (int to = 0; to < hosts(); ++to) {
         const std::array is_hit{from == host || to == host, from == host && to == other, true};
-        if (from != to && is_hit[reach]) paths.emplace_back(from, to);
+        if (from != to && is_hit[scope]) paths.emplace_back(from, to);
       }
     }
-    const std::array places{fmt::format("host {}", host),
+    const std::array scopes{fmt::format("host {}", host),
                             fmt::format("the link from host {} to host {}", host, other),
                             std::string("the whole network")};
     const std::string text =
-        fmt::format("a {} {} of {}", is_long ? "long" : "short", to_string(kind), places[reach]);
+        fmt::format("a {} {} of {}", is_long ? "long" : "short", to_string(kind), scopes[scope]);
     ++summary_.kinds[kind].fired;
     ++summary_.moments[Moment()];
     log::info("fault {}: {}", summary_.total().fired, text);
-    for (const auto& [from, to] : is_long ? paths : decltype(paths)()) struck_.insert({from, to});
+    for (const auto& [from, to] : is_long ? paths : decltype(paths)())
+      affected_hosts_.insert({from, to});
 
     const Clock::time_point began = Clock::now();
     const Duration timeout = options_.heartbeat_timeout;
     if (kind == Kind::lose) {
-      lose(host, paths, status.world);
+      lose_host(host, paths, status.world);
     } else if (kind == Kind::flap) {
       for (const auto end = began + timeout * 3 / 4;
            Clock::now() + timeout / 4 < end && !is_over();) {
-        black_out(paths, below(2) == 0, timeout * below(100) / 800);
-        pass(timeout * below(100) / 800);
+        block_for(paths, below(2) == 0, timeout * below(100) / 800);
+        wait_for(timeout * below(100) / 800);
       }
     } else {
-      black_out(paths, kind == Kind::reject,
+      block_for(paths, kind == Kind::reject,
                 timeout * (is_long ? 150 + below(500) : 5 + below(75)) / 100);
     }
     const bool was_short = kind != Kind::lose && Clock::now() < began + timeout;
     return was_short || is_waited_out ? std::optional(text) : std::nullopt;
   }
 
-  void black_out(std::span<const Network::Path> paths, bool rejects, Duration time) {
+  void block_for(std::span<const Network::Path> paths, bool rejects, Duration time) {
     network_.block(paths, rejects);
-    pass(time);
+    wait_for(time);
     network_.heal();
   }
 
   /// By a power cut, of which nobody is told, or by a crash of its processes. It comes back with
   /// the same command, at once or when the job has gone on without it.
-  void lose(int host, std::span<const Network::Path> paths, int world) {
+  void lose_host(int host, std::span<const Network::Path> paths, int world) {
     if (below(2) == 0) network_.block(paths, false);
-    network_.switch_off(host);
+    network_.kill_processes(host);
     nodes_[host] = {};
     if (below(2) == 0) {
       await(
           "a smaller size",
           [&] {
-            const auto status = ask();
+            const auto status = try_query_status();
             return status && status->state == "training" && status->world < world;
           },
           false);
@@ -233,8 +238,8 @@ class Cluster {
   }
 
   /// Whether the job has finished while the last fault may have kept that node out of it.
-  bool is_excused(int host) const {
-    return struck_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
+  bool may_be_left_out(int host) const {
+    return affected_hosts_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
   }
 
   /// A node that is left out would wait for a job that has ended, so it gets only a moment.
@@ -242,18 +247,18 @@ class Cluster {
     const Node& node = nodes_[host];
     while (!node.status && node.launcher != 0 && Clock::now() < deadline &&
            summary_.findings.empty()) {
-      watch();
-      if (is_excused(host))
+      poll();
+      if (may_be_left_out(host))
         deadline = std::min(deadline, Clock::now() + options_.heartbeat_timeout);
     }
   }
 
-  int conclude() {
-    const Clock::time_point deadline = Clock::now() + rules_.patience;
+  int await_exits() {
+    const Clock::time_point deadline = Clock::now() + settings_.hang_timeout;
     for (int host = 0; host < hosts(); ++host) await_exit(host, deadline);
     for (int host = 0; host < hosts() && summary_.findings.empty(); ++host) {
       const std::optional<int> status = nodes_[host].status;
-      if (status == 0 || is_excused(host)) continue;
+      if (status == 0 || may_be_left_out(host)) continue;
       status ? fail("exit", fmt::format("node {} exited with status {}", host, *status))
              : fail("hang", fmt::format("node {} has not ended with the job", host));
       return status.value_or(1);
@@ -262,22 +267,22 @@ class Cluster {
   }
 
   const RunArguments& job_;
-  const Rules& rules_;
+  const Settings& settings_;
   Summary& summary_;
-  std::mt19937_64 dice_;
+  std::mt19937_64 random_;
   const FaultBoard board_ = FaultBoard::create(false);
   Network network_;
   std::vector<Node> nodes_;
   sigset_t interrupts_{};
   Options options_;
-  std::set<int> struck_;  ///< Until the job is whole again.
+  std::set<int> affected_hosts_;  ///< Until the job is whole again.
 };
 
 }  // namespace
 
-int run_on_hosts(int hosts, const RunArguments& job, const Rules& rules, Summary& summary) {
+int run_on_hosts(int hosts, const RunArguments& job, const Settings& settings, Summary& summary) {
   ++summary.launches;
-  return Cluster(hosts, job, rules, summary).run();
+  return Cluster(hosts, job, settings, summary).run();
 }
 
 }  // namespace regroup::tools::chaos

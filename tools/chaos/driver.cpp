@@ -31,13 +31,13 @@ constexpr int steps_to_notice = 20;
 constexpr Duration least_lag = 100us;
 constexpr Duration usual_lag = 30ms;
 
-bool follows_operations(const Menu& menu) {
-  return menu.allows(Point::collective) || menu.allows(Point::voted) ||
-         menu.allows(Point::donate) || menu.allows(Point::receive);
+bool follows_operations(const FaultMix& mix) {
+  return mix.allows(Point::collective) || mix.allows(Point::voted) || mix.allows(Point::donate) ||
+         mix.allows(Point::receive);
 }
 
 /// Whether all ranks come there, if any does.
-bool is_common(Point point) {
+bool is_reached_by_all(Point point) {
   return point != Point::join && point != Point::donate && point != Point::receive;
 }
 
@@ -52,42 +52,44 @@ Duration scaled(Duration duration, double factor) {
 
 }  // namespace
 
-ChaosDriver::ChaosDriver(const Rules& rules, int restarts, std::filesystem::path run_dir,
+ChaosDriver::ChaosDriver(const Settings& settings, int restarts, std::filesystem::path run_dir,
                          Summary& summary)
-    : rules_(rules),
+    : settings_(settings),
       run_dir_(std::move(run_dir)),
       summary_(summary),
-      board_(FaultBoard::create(follows_operations(rules.menu), summary.step)),
+      board_(FaultBoard::create(follows_operations(settings.mix), summary.step)),
       restarts_left_(restarts) {
-  rest();
+  draw_next_burst();
 }
 
 Duration ChaosDriver::observe(Workers workers, Service& coordinator) {
-  if (rules_.keeps_survivor && survivor_ == 0 && !workers.empty()) {
+  if (settings_.keeps_survivor && survivor_ == 0 && !workers.empty()) {
     board_.shield(survivor_ = workers.front()->pid());
   }
-  watch();
-  collect();
+  track_progress();
+  collect_fired();
   const Service::Status status = coordinator.status();
   if (status.policy) summary_.checkpoint_dir = status.policy->checkpoint_dir;
-  if (!objection_.empty() || status.outcome) return Duration::max();
-  if (preemption_) strike_job(*std::exchange(preemption_, std::nullopt), workers, coordinator);
+  if (!failure_.empty() || status.outcome) return Duration::max();
+  if (preemption_)
+    inject_job_fault(*std::exchange(preemption_, std::nullopt), workers, coordinator);
   if (paused_until_ && now_ >= *paused_until_) {
     for (const Process* worker : workers) worker->signal(SIGCONT);
     paused_until_.reset();
   }
   if (is_stopping_ || paused_until_) return 10ms;
-  if (striking_) settle(workers, coordinator);
-  if (!striking_ && faults_left() > 0 && has_advanced(burst_.calm_steps)) strike(coordinator);
+  if (is_in_burst_) try_finish_burst(workers, coordinator);
+  if (!is_in_burst_ && faults_left() > 0 && has_advanced(burst_.quiet_steps))
+    start_burst(coordinator);
   send_signals(workers, coordinator);
-  if (!striking_ && faults_left() == 0) return Duration::max();
-  return pause();
+  if (!is_in_burst_ && faults_left() == 0) return Duration::max();
+  return time_to_next_check();
 }
 
 /// A few times a step, more often while signals wait for a point, and seldom in a long timeout.
-Duration ChaosDriver::pause() const {
-  const auto is_signal = [](const Pending& pending) { return !pending.blow.moment; };
-  Duration time = std::max<Duration>(1ms, (now_ - std::max(advanced_at_, marked_at_)) / 8);
+Duration ChaosDriver::time_to_next_check() const {
+  const auto is_signal = [](const Pending& pending) { return !pending.fault.moment; };
+  Duration time = std::max<Duration>(1ms, (now_ - std::max(advanced_at_, baseline_at_)) / 8);
   time = std::ranges::any_of(pending_, is_signal) ? 1ms : std::max(time, step_time_ / 4);
   for (const Pending& each : pending_) {
     if (each.due) time = std::clamp<Duration>(*each.due - Clock::now(), 0s, time);
@@ -95,150 +97,155 @@ Duration ChaosDriver::pause() const {
   return time;
 }
 
-void ChaosDriver::watch() {
+void ChaosDriver::track_progress() {
   now_ = Clock::now();
   const FaultBoard::Progress last = std::exchange(progress_, board_.progress());
   summary_.step = std::max(summary_.step, progress_.furthest);
   const bool advanced = progress_.commits != last.commits ||
                         (progress_.commits == 0 && progress_.operations != last.operations);
-  if (advanced && !is_short_) advanced_at_ = now_;
-  if (deserter_ && progress_.furthest >= deserter_->step + steps_to_lose) {
-    object({"death",
-            fmt::format("process {} (rank {}) exited with 0 before the job's end", deserter_->pid,
-                        deserter_->rank),
-            deserter_->pid});
+  if (advanced && !lacks_ranks_) advanced_at_ = now_;
+  if (early_exit_ && progress_.furthest >= early_exit_->step + steps_to_lose) {
+    fail({"death",
+          fmt::format("process {} (rank {}) exited with 0 before the job's end", early_exit_->pid,
+                      early_exit_->rank),
+          early_exit_->pid});
   }
-  if (now_ - advanced_at_ < rules_.patience) return;
-  object({"hang", fmt::format("the job has {} for {}, after step {}",
-                              is_short_ ? "not become whole again" : "made no progress",
-                              format_duration(rules_.patience), progress_.furthest)});
+  if (now_ - advanced_at_ < settings_.hang_timeout) return;
+  fail({"hang", fmt::format("the job has {} for {}, after step {}",
+                            lacks_ranks_ ? "not become whole again" : "made no progress",
+                            format_duration(settings_.hang_timeout), progress_.furthest)});
 }
 
 /// The first one ends the job.
-void ChaosDriver::object(Finding finding) {
-  if (!objection_.empty()) return;
-  objection_ = finding.text;
+void ChaosDriver::fail(Finding finding) {
+  if (!failure_.empty()) return;
+  failure_ = finding.text;
   summary_.findings.push_back(std::move(finding));
 }
 
 /// A program that has no steps is followed by its operations.
 bool ChaosDriver::has_advanced(int steps) const {
-  return progress_.transacts ? progress_.furthest >= mark_.furthest + steps
-                             : progress_.operations >= mark_.operations + steps;
+  return progress_.transacts ? progress_.furthest >= baseline_.furthest + steps
+                             : progress_.operations >= baseline_.operations + steps;
 }
 
-void ChaosDriver::rest() {
-  striking_ = false;
-  mark_ = progress_;
-  marked_at_ = now_;
+void ChaosDriver::draw_next_burst() {
+  is_in_burst_ = false;
+  baseline_ = progress_;
+  baseline_at_ = now_;
   if (faults_left() == 0) return;
-  burst_ = draw_burst(rules_.menu, summary_.seed, summary_.drawn++, faults_left() == 1);
-  burst_.blows.resize(std::min<std::size_t>(burst_.blows.size(), faults_left()));
+  burst_ = draw_burst(settings_.mix, summary_.seed, summary_.drawn++, faults_left() == 1);
+  burst_.faults.resize(std::min<std::size_t>(burst_.faults.size(), faults_left()));
 }
 
-void ChaosDriver::strike(Service& coordinator) {
+void ChaosDriver::start_burst(Service& coordinator) {
   const std::optional<protocol::Policy> policy = coordinator.status().policy;
   const std::optional<trace::Status> status = policy ? coordinator.inspect() : std::nullopt;
   if (!status) return;
   const auto tracker = std::filesystem::path(policy->checkpoint_dir) / checkpoint::tracker_name;
   std::error_code unreadable;
   const bool has_checkpoint = policy->can_save() && exists(tracker, unreadable);
-  watch();  // Asking for the status has taken a while.
-  if (rules_.keeps_survivor) {
-    std::erase_if(burst_.blows, [](const Blow& blow) { return blow.kind > Kind::pause; });
+  track_progress();  // Asking for the status has taken a while.
+  if (settings_.keeps_survivor) {
+    std::erase_if(burst_.faults,
+                  [](const PlannedFault& fault) { return fault.kind > Kind::pause; });
   }
-  const FaultBudget budget = rules_.reckless
-                                 ? FaultBudget{.blows = burst_.blows, .may_stop = true}
-                                 : allow(burst_.blows, {*policy, *status, progress_, has_checkpoint,
-                                                        restarts_left_, rules_.patience});
-  for (const Blow& blow : burst_.blows) {
-    if (std::ranges::count(budget.blows, blow) == 0) ++summary_.kinds[blow.kind].withheld;
+  const FaultBudget budget =
+      settings_.reckless
+          ? FaultBudget{.faults = burst_.faults, .may_stop = true}
+          : survivable_faults(burst_.faults, {*policy, *status, progress_, has_checkpoint,
+                                              restarts_left_, settings_.hang_timeout});
+  for (const PlannedFault& fault : burst_.faults) {
+    if (std::ranges::count(budget.faults, fault) == 0) ++summary_.kinds[fault.kind].withheld;
   }
-  if (budget.blows.empty()) return rest();
+  if (budget.faults.empty()) return draw_next_burst();
 
-  summary_.overwhelming += budget.overwhelms ? 1 : 0;
+  summary_.overwhelming += budget.may_lose_state ? 1 : 0;
   // The first calm takes in the job's start.
-  const std::int64_t steps = mark_.commits == 0 ? 0 : progress_.furthest - mark_.furthest;
-  if (steps > 0) step_time_ = (now_ - marked_at_) / steps;
+  const std::int64_t steps = baseline_.commits == 0 ? 0 : progress_.furthest - baseline_.furthest;
+  if (steps > 0) step_time_ = (now_ - baseline_at_) / steps;
   damages_before_ = damages_in(*status);
   may_stop_ = budget.may_stop;
   // A rank may die with a step that it alone has committed.
-  const auto kills = [](const Blow& blow) {
-    return costs_the_member(blow.kind) && blow.kind != Kind::exception;
+  const auto kills = [](const PlannedFault& fault) {
+    return costs_the_member(fault.kind) && fault.kind != Kind::exception;
   };
-  steps_at_risk_ = budget.overwhelms || rules_.reckless       ? INT64_MAX
-                   : std::ranges::any_of(budget.blows, kills) ? 1
-                                                              : 0;
-  needs_no_state_ = !rules_.reckless && !progress_.transacts;
+  steps_at_risk_ = budget.may_lose_state || settings_.reckless ? INT64_MAX
+                   : std::ranges::any_of(budget.faults, kills) ? 1
+                                                               : 0;
+  needs_no_state_ = !settings_.reckless && !progress_.transacts;
   has_damaged_ = false;
-  striking_ = true;
+  is_in_burst_ = true;
   fired_ = 0;
   steps_to_settle_ = steps_to_lose;
-  mark_ = progress_;
-  marked_at_ = now_;
-  for (const Blow& blow : budget.blows) {
-    Pending& pending = pending_.emplace_back(Pending{blow, pending_.size()});
-    if (blow.moment) {
-      const bool is_aimed = is_common(*blow.moment) && status->world > 0;
-      board_.post(pending.slot, blow.kind == Kind::preempt ? Kind::slow : blow.kind, *blow.moment,
-                  is_aimed ? std::optional<Rank>(blow.victim % status->world) : std::nullopt);
+  baseline_ = progress_;
+  baseline_at_ = now_;
+  for (const PlannedFault& fault : budget.faults) {
+    Pending& pending = pending_.emplace_back(Pending{fault, pending_.size()});
+    if (fault.moment) {
+      const bool is_aimed = is_reached_by_all(*fault.moment) && status->world > 0;
+      board_.post(pending.slot, fault.kind == Kind::preempt ? Kind::slow : fault.kind,
+                  *fault.moment,
+                  is_aimed ? std::optional<Rank>(fault.victim % status->world) : std::nullopt);
     } else if (pending.slot == 0) {
-      pending.due = now_ + scaled(step_time_, blow.lateness);
+      pending.due = now_ + scaled(step_time_, fault.delay_fraction);
     }
   }
 }
 
-void ChaosDriver::collect() {
+void ChaosDriver::collect_fired() {
   std::erase_if(pending_, [&](const Pending& pending) {
-    const Moment moment = pending.blow.moment;
-    const auto taker = moment ? board_.taker(pending.slot) : std::nullopt;
+    const Moment moment = pending.fault.moment;
+    const auto victim = moment ? board_.taker(pending.slot) : std::nullopt;
     // A newcomer may join a job that has shrunk, and is training again.
-    if (taker) count(pending.blow, *taker, is_in_recovery(moment) && moment != Point::join);
-    if (taker && pending.blow.kind == Kind::preempt) preemption_ = pending.blow;
-    return taker.has_value();
+    if (victim)
+      record_fired(pending.fault, *victim, is_in_recovery(moment) && moment != Point::join);
+    if (victim && pending.fault.kind == Kind::preempt) preemption_ = pending.fault;
+    return victim.has_value();
   });
 }
 
 void ChaosDriver::send_signals(Workers workers, Service& coordinator) {
   std::erase_if(pending_, [&](const Pending& pending) {
     if (!pending.due || Clock::now() < *pending.due) return false;
-    if (strikes_the_job(pending.blow.kind)) {
-      count(pending.blow, ::getpid(), false);
-      strike_job(pending.blow, workers, coordinator);
+    if (strikes_the_job(pending.fault.kind)) {
+      record_fired(pending.fault, ::getpid(), false);
+      inject_job_fault(pending.fault, workers, coordinator);
       return true;
     }
     // The victim may have a rank, be a spare, or not have joined yet.
     std::vector<const Process*> living(workers.begin(), workers.end());
     std::erase_if(living, [&](const Process* worker) {
-      return worker->pid() == survivor_ || doomed_.contains(worker->pid()) ||
-             worker->line.news().end;
+      return worker->pid() == survivor_ || victims_.contains(worker->pid()) ||
+             worker->ipc.news().end;
     });
     if (living.empty()) {
-      ++summary_.kinds[pending.blow.kind].missed;
+      ++summary_.kinds[pending.fault.kind].missed;
       return true;
     }
-    const Process& victim = *living[pending.blow.victim % living.size()];
+    const Process& victim = *living[pending.fault.victim % living.size()];
     const auto status = fired_ > 0 ? coordinator.inspect() : std::nullopt;
-    if (comes_too_late(victim)) {
-      ++summary_.kinds[pending.blow.kind].withheld;
+    if (would_lose_start_up_state(victim)) {
+      ++summary_.kinds[pending.fault.kind].withheld;
       return true;
     }
-    victim.signal(pending.blow.kind == Kind::kill ? SIGKILL : SIGSTOP);
-    count(pending.blow, victim.pid(), status && status->state != "training");
+    victim.signal(pending.fault.kind == Kind::kill ? SIGKILL : SIGSTOP);
+    record_fired(pending.fault, victim.pid(), status && status->state != "training");
     return true;
   });
 }
 
-void ChaosDriver::strike_job(const Blow& blow, Workers workers, Service& coordinator) {
+void ChaosDriver::inject_job_fault(const PlannedFault& fault, Workers workers,
+                                   Service& coordinator) {
   const auto handles_signals = [](const Process* worker) {
-    return worker->line.news().handles_signals;
+    return worker->ipc.news().handles_signals;
   };
-  if (blow.kind == Kind::pause) {
+  if (fault.kind == Kind::pause) {
     for (const Process* worker : workers) worker->signal(SIGSTOP);
     paused_until_ = Clock::now() + coordinator.status().policy.value().heartbeat_timeout * 3 / 2;
-  } else if (blow.kind == Kind::orphan) {
-    is_orphaned_ = true;
-  } else if (blow.lateness < 0.5 && std::ranges::all_of(workers, handles_signals)) {
+  } else if (fault.kind == Kind::orphan) {
+    wants_launcher_dead_ = true;
+  } else if (fault.delay_fraction < 0.5 && std::ranges::all_of(workers, handles_signals)) {
     for (const Process* worker : workers) worker->signal(SIGTERM);
     is_stopping_ = true;
   } else {
@@ -249,7 +256,7 @@ void ChaosDriver::strike_job(const Blow& blow, Workers workers, Service& coordin
 
 /// The workers must train on by themselves. Then they are stopped, to get a launcher again.
 void ChaosDriver::observe_orphans(const Options& job) {
-  watch();
+  track_progress();
   if (is_stopping_ || !has_advanced(steps_to_leave + 2)) return;
   try {
     is_stopping_ = send_command(job, {.verb = protocol::Command::Verb::stop}).granted;
@@ -260,7 +267,7 @@ void ChaosDriver::observe_orphans(const Options& job) {
 
 /// Whether a start-up section has begun since the burst was allowed, and may have left the victim
 /// with the only copy of something. It is held still, so that the answer lasts until the signal.
-bool ChaosDriver::comes_too_late(const Process& victim) const {
+bool ChaosDriver::would_lose_start_up_state(const Process& victim) const {
   if (!needs_no_state_) return false;
   victim.signal(SIGSTOP);
   if (!board_.progress().transacts) return false;
@@ -268,30 +275,30 @@ bool ChaosDriver::comes_too_late(const Process& victim) const {
   return true;
 }
 
-void ChaosDriver::count(const Blow& blow, int victim, bool in_recovery) {
-  Count& tally = summary_.kinds[blow.kind];
+void ChaosDriver::record_fired(const PlannedFault& fault, int victim, bool in_recovery) {
+  Count& tally = summary_.kinds[fault.kind];
   ++tally.fired;
   tally.in_recovery += in_recovery ? 1 : 0;
-  ++summary_.moments[blow.moment];
+  ++summary_.moments[fault.moment];
   if (++fired_ > 1) summary_.in_bursts += fired_ == 2 ? 2 : 1;
-  if (costs_the_member(blow.kind) && blow.kind != Kind::leave) doomed_.insert(victim);
-  if (blow.kind == Kind::leave) steps_to_settle_ = steps_to_leave;
-  if (damages_state(blow.kind)) has_damaged_ = true;
-  mark_ = board_.progress();
-  advanced_at_ = marked_at_ = Clock::now();
-  is_short_ = false;
-  log::info("fault {}: {} in process {}", summary_.total().fired, to_string(blow), victim);
+  if (costs_the_member(fault.kind) && fault.kind != Kind::leave) victims_.insert(victim);
+  if (fault.kind == Kind::leave) steps_to_settle_ = steps_to_leave;
+  if (damages_state(fault.kind)) has_damaged_ = true;
+  baseline_ = board_.progress();
+  advanced_at_ = baseline_at_ = Clock::now();
+  lacks_ranks_ = false;
+  log::info("fault {}: {} in process {}", summary_.total().fired, to_string(fault), victim);
 
   const double range = 1.0 * std::max(usual_lag, step_time_) / least_lag;
   for (Pending& later : pending_) {
-    if (later.blow.moment || later.due) continue;
-    later.due = marked_at_ + scaled(least_lag, std::pow(range, later.blow.lateness));
+    if (later.fault.moment || later.due) continue;
+    later.due = baseline_at_ + scaled(least_lag, std::pow(range, later.fault.delay_fraction));
   }
 }
 
-void ChaosDriver::settle(Workers workers, Service& coordinator) {
+void ChaosDriver::try_finish_burst(Workers workers, Service& coordinator) {
   const auto is_timed = [](const Pending& pending) { return pending.due.has_value(); };
-  if (!has_advanced(steps_to_settle_) || (burst_.closing && fired_ == 0) ||
+  if (!has_advanced(steps_to_settle_) || (burst_.waits_for_end && fired_ == 0) ||
       std::ranges::any_of(pending_, is_timed)) {
     return;
   }
@@ -299,53 +306,57 @@ void ChaosDriver::settle(Workers workers, Service& coordinator) {
   if (!status || status->state != "training") return;
   const bool is_latent = has_damaged_ && damages_in(*status) == damages_before_;
   if (is_latent && !has_advanced(steps_to_notice)) return;
-  is_short_ = progress_.commits > 0 && status->world < status->wanted_world &&
-              std::ssize(workers) >= status->wanted_world;
-  if (is_short_ || !withdraw()) return;
+  lacks_ranks_ = progress_.commits > 0 && status->world < status->wanted_world &&
+                 std::ssize(workers) >= status->wanted_world;
+  if (lacks_ranks_ || !withdraw()) return;
 
   if (survivor_ != 0)
     record_footprints(run_dir_ / "footprints.jsonl", status->recoveries, survivor_);
-  rest();
+  draw_next_burst();
 }
 
 /// False if a blow has fired at the last moment. Those that have not go all the same.
 bool ChaosDriver::withdraw() {
   std::erase_if(pending_, [&](const Pending& pending) {
-    const bool is_missed = !pending.blow.moment || board_.withdraw(pending.slot);
-    if (is_missed) ++summary_.kinds[pending.blow.kind].missed;
+    const bool is_missed = !pending.fault.moment || board_.withdraw(pending.slot);
+    if (is_missed) ++summary_.kinds[pending.fault.kind].missed;
     return is_missed;
   });
   return pending_.empty();
 }
 
 bool ChaosDriver::on_exit(const Process& worker, const Exit& exit, bool job_is_over) {
-  collect();
-  const WorkerStatus& news = worker.line.news();
-  const bool has_left = news.end == Terminated::Reason::drained;
+  collect_fired();
+  const WorkerStatus& reported = worker.ipc.news();
+  const bool has_left = reported.end == Terminated::Reason::drained;
   restarts_left_ = std::max(restarts_left_ - 1, 0);
-  furthest_call_ = std::max(furthest_call_, news.reached);
-  has_finished_ = has_finished_ || (news.end == Terminated::Reason::finished && news.rank >= 0);
-  if (doomed_.erase(worker.pid()) != 0) {
-    if (news.rank >= 0) killed_at_ = std::max(killed_at_.value_or(news.reached), news.reached);
+  furthest_call_ = std::max(furthest_call_, reported.reached);
+  has_finished_ =
+      has_finished_ || (reported.end == Terminated::Reason::finished && reported.rank >= 0);
+  if (victims_.erase(worker.pid()) != 0) {
+    if (reported.rank >= 0)
+      killed_at_ = std::max(killed_at_.value_or(reported.reached), reported.reached);
     return has_left;
   }
   if (is_stopping_) return false;
-  if (exit.status == 0 && !news.end && news.rank >= 0 && !deserter_) {
-    deserter_ = {worker.pid(), news.rank, board_.progress().furthest};
+  if (exit.status == 0 && !reported.end && reported.rank >= 0 && !early_exit_) {
+    early_exit_ = {worker.pid(), reported.rank, board_.progress().furthest};
   }
   if (exit.status == 0 || exit.status == 75) return has_left;
   // The job's own status tells of these: it has ended badly, or has no use for a late spare.
-  const bool is_leftover = exit.signal == SIGKILL && (!news.joined || news.rank < 0);
-  const bool shares_the_end = exit.status && news.end && news.end != Terminated::Reason::finished &&
-                              news.end != Terminated::Reason::evicted;
-  if (exit.status == 2 || (job_is_over && (is_leftover || shares_the_end))) return false;
+  const bool is_leftover = exit.signal == SIGKILL && (!reported.joined || reported.rank < 0);
+  const bool ends_with_job = exit.status && reported.end &&
+                             reported.end != Terminated::Reason::finished &&
+                             reported.end != Terminated::Reason::evicted;
+  if (exit.status == 2 || (job_is_over && (is_leftover || ends_with_job))) return false;
 
-  const std::string text = fmt::format(
-      "process {}{} {}{}, which no fault explains", worker.pid(),
-      news.rank >= 0 ? fmt::format(" (rank {})", news.rank) : "",
-      news.end == Terminated::Reason::evicted ? "was evicted and " : "", tools::to_string(exit));
+  const std::string text =
+      fmt::format("process {}{} {}{}, which no fault explains", worker.pid(),
+                  reported.rank >= 0 ? fmt::format(" (rank {})", reported.rank) : "",
+                  reported.end == Terminated::Reason::evicted ? "was evicted and " : "",
+                  tools::to_string(exit));
   summary_.findings.push_back({"death", text, worker.pid()});
-  if (objection_.empty() && !job_is_over) objection_ = text;
+  if (failure_.empty() && !job_is_over) failure_ = text;
   return false;
 }
 
@@ -354,11 +365,11 @@ void ChaosDriver::on_interruption() {
   summary_.findings.push_back({"interrupted", "the command was interrupted"});
 }
 
-bool ChaosDriver::conclude() {
+bool ChaosDriver::finish() {
   withdraw();
-  collect();
+  collect_fired();
   summary_.step = std::max(summary_.step, board_.progress().furthest);
-  return striking_ && fired_ > 0 && may_stop_;
+  return is_in_burst_ && fired_ > 0 && may_stop_;
 }
 
 }  // namespace regroup::tools::chaos

@@ -13,10 +13,10 @@
 
 namespace regroup::tools::chaos {
 
-struct Rules {
-  Menu menu;
-  int faults = INT_MAX;
-  Duration patience = std::chrono::minutes(5);
+struct Settings {
+  FaultMix mix;
+  int max_faults = INT_MAX;
+  Duration hang_timeout = std::chrono::minutes(5);
   bool reckless = false;
   bool keeps_survivor = false;
 };
@@ -25,23 +25,24 @@ struct Rules {
 /// enters them in the summary, with any hang and any death that they do not explain.
 class ChaosDriver : public LauncherObserver {
  public:
-  ChaosDriver(const Rules& rules, int restarts, std::filesystem::path run_dir, Summary& summary);
+  ChaosDriver(const Settings& settings, int restarts, std::filesystem::path run_dir,
+              Summary& summary);
 
   /// The value for FaultBoard::variable.
   std::string board() const { return board_.name(); }
 
   Duration observe(std::span<const Process* const> workers, Service& coordinator) override;
   bool on_exit(const Process& worker, const Exit& exit, bool job_is_over) override;
-  bool wants_launcher_dead() const override { return is_orphaned_; }
+  bool wants_launcher_dead() const override { return wants_launcher_dead_; }
   void observe_orphans(const Options& job) override;
   void on_interruption() override;
-  std::string objection() const override { return objection_; }
+  std::string failure() const override { return failure_; }
 
   /// Call when the launcher has returned. Says whether a burst gave the job cause to stop.
-  bool conclude();
+  bool finish();
 
   /// Whether a fault has hit a rank after its last call, which a job cannot make up for.
-  bool has_struck_at_the_end() const { return has_finished_ && killed_at_ >= furthest_call_; }
+  bool has_killed_after_last_call() const { return has_finished_ && killed_at_ >= furthest_call_; }
 
   /// The committed steps that its last burst may have cost.
   std::int64_t steps_at_risk() const { return steps_at_risk_; }
@@ -52,53 +53,53 @@ class ChaosDriver : public LauncherObserver {
 
   /// A blow that has been dealt, and has yet to fire.
   struct Pending {
-    Blow blow;
+    PlannedFault fault;
     std::size_t slot = 0;                       ///< On the board.
     std::optional<Clock::time_point> due = {};  ///< Of a signal.
   };
 
   /// A rank that has exited with 0, but has not finished.
-  struct Deserter {
+  struct EarlyExit {
     int pid = 0;
     Rank rank = 0;
     std::int64_t step = 0;  ///< The furthest, then.
   };
 
-  void rest();
-  void strike(Service& coordinator);
-  void collect();
+  void draw_next_burst();
+  void start_burst(Service& coordinator);
+  void collect_fired();
   void send_signals(Workers workers, Service& coordinator);
-  void strike_job(const Blow& blow, Workers workers, Service& coordinator);
-  bool comes_too_late(const Process& victim) const;
-  void count(const Blow& blow, int victim, bool in_recovery);
-  void settle(Workers workers, Service& coordinator);
+  void inject_job_fault(const PlannedFault& fault, Workers workers, Service& coordinator);
+  bool would_lose_start_up_state(const Process& victim) const;
+  void record_fired(const PlannedFault& fault, int victim, bool in_recovery);
+  void try_finish_burst(Workers workers, Service& coordinator);
   bool withdraw();
-  void watch();
-  void object(Finding finding);
-  Duration pause() const;
+  void track_progress();
+  void fail(Finding finding);
+  Duration time_to_next_check() const;
   bool has_advanced(int steps) const;
-  std::int64_t faults_left() const { return rules_.faults - summary_.total().fired; }
+  std::int64_t faults_left() const { return settings_.max_faults - summary_.total().fired; }
 
-  const Rules rules_;
+  const Settings settings_;
   const std::filesystem::path run_dir_;
   Summary& summary_;
   FaultBoard board_;
   int restarts_left_;
   int survivor_ = 0;
-  std::set<int> doomed_;  ///< Workers that a fault is to end.
-  std::optional<Deserter> deserter_;
-  std::string objection_;
+  std::set<int> victims_;  ///< Workers that a fault is to end.
+  std::optional<EarlyExit> early_exit_;
+  std::string failure_;
   std::optional<decltype(WorkerStatus::reached)> killed_at_;  ///< The furthest of the doomed.
   decltype(WorkerStatus::reached) furthest_call_{};
   std::optional<Clock::time_point> paused_until_;
-  std::optional<Blow> preemption_;  ///< Its victim has begun a long computation.
+  std::optional<PlannedFault> preemption_;  ///< Its victim has begun a long computation.
   bool has_finished_ = false;
-  bool is_orphaned_ = false;
+  bool wants_launcher_dead_ = false;
   bool is_stopping_ = false;
   std::int64_t steps_at_risk_ = 0;
 
   Burst burst_;
-  bool striking_ = false;  ///< From a burst's dealing until the job is whole again.
+  bool is_in_burst_ = false;  ///< From a burst's dealing until the job is whole again.
   std::list<Pending> pending_;
   int fired_ = 0;  ///< In this burst.
   int steps_to_settle_ = 0;
@@ -106,12 +107,12 @@ class ChaosDriver : public LauncherObserver {
   bool needs_no_state_ = false;  ///< The burst was allowed as no member had begun to compute.
   bool has_damaged_ = false;
   std::int64_t damages_before_ = 0;  ///< As the coordinator had counted them.
-  bool is_short_ = false;            ///< The job trains, but lacks ranks that it could have.
+  bool lacks_ranks_ = false;         ///< The job trains, but lacks ranks that it could have.
 
   FaultBoard::Progress progress_ = board_.progress();
-  FaultBoard::Progress mark_;  ///< At the last fault, or at the start of the calm.
+  FaultBoard::Progress baseline_;  ///< At the last fault, or at the start of the calm.
   Clock::time_point now_ = Clock::now();
-  Clock::time_point marked_at_ = now_;
+  Clock::time_point baseline_at_ = now_;
   Clock::time_point advanced_at_ = now_;
   Duration step_time_{};
 };

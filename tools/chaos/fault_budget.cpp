@@ -7,10 +7,10 @@ namespace regroup::tools::chaos {
 namespace {
 
 /// A job gives up at the fourth fault after it has gone back for one step three times.
-constexpr int most_returns = 2;
+constexpr int max_step_retries = 2;
 
 /// The ranks of one copy of the model, which is what a loss can cost a job that shrinks.
-int model_size(const Circumstances& job) {
+int model_size(const JobSnapshot& job) {
   const auto axis = [&](const char* name) {
     const auto found = job.status.mesh.find(name);
     return found == job.status.mesh.end() ? 1 : found->second;
@@ -19,13 +19,13 @@ int model_size(const Circumstances& job) {
 }
 
 /// How many ranks the job can lose, whichever they are, and still fill its mesh.
-int room_to_shrink(const Circumstances& job) {
+int room_to_shrink(const JobSnapshot& job) {
   if (!job.policy.strategies.elastic) return 0;
   return (job.status.world - job.policy.min_world_size) / model_size(job);
 }
 
 /// How many members may lose their state at once.
-int spare_copies(const Circumstances& job) {
+int spare_copies(const JobSnapshot& job) {
   if (job.status.member_losses >= 0) return job.status.member_losses;
   // What a start-up section has computed lies in groups that are not known yet.
   const int world = job.status.world > 0 ? job.status.world : job.policy.world_size;
@@ -33,38 +33,38 @@ int spare_copies(const Circumstances& job) {
 }
 
 /// Whether every rank has committed a step, so that there is state to check and to save.
-bool has_trained(const Circumstances& job) {
+bool has_trained(const JobSnapshot& job) {
   return job.progress.commits >= static_cast<std::uint64_t>(job.policy.world_size);
 }
 
 /// Whether the job would notice it, and in time for the watchdog.
-bool is_noticed(const Blow& blow, const Circumstances& job) {
-  if (blow.kind == Kind::freeze) return 4 * job.policy.heartbeat_timeout < job.patience;
-  if (blow.kind != Kind::hang) return !damages_state(blow.kind) || has_trained(job);
-  return 2 * job.policy.op_timeout + 4 * job.policy.heartbeat_timeout < job.patience;
+bool is_noticed(const PlannedFault& fault, const JobSnapshot& job) {
+  if (fault.kind == Kind::freeze) return 4 * job.policy.heartbeat_timeout < job.hang_timeout;
+  if (fault.kind != Kind::hang) return !damages_state(fault.kind) || has_trained(job);
+  return 2 * job.policy.op_timeout + 4 * job.policy.heartbeat_timeout < job.hang_timeout;
 }
 
 /// For a kind that strikes the whole job. A pause must outlast the heartbeat timeout, and after the
 /// others the job is started again.
-std::optional<FaultBudget> judge_alone(const Blow& blow, const Circumstances& job) {
-  const bool is_pause = blow.kind == Kind::pause;
+std::optional<FaultBudget> assess_job_wide(const PlannedFault& fault, const JobSnapshot& job) {
+  const bool is_pause = fault.kind == Kind::pause;
   const bool can_wait =
-      4 * job.policy.heartbeat_timeout < std::min(job.patience, job.policy.join_timeout);
+      4 * job.policy.heartbeat_timeout < std::min(job.hang_timeout, job.policy.join_timeout);
   const bool is_whole =
       job.status.state == "training" && job.status.world >= job.status.wanted_world;
   if (!has_trained(job) || !is_whole || !(is_pause ? can_wait : job.policy.can_save()))
     return std::nullopt;
   if (is_pause && job.policy.op_timeout < 4 * job.policy.heartbeat_timeout) return std::nullopt;
-  return FaultBudget{.blows = {blow}, .may_stop = !is_pause};
+  return FaultBudget{.faults = {fault}, .may_stop = !is_pause};
 }
 
 /// Empty if the job may not survive them.
-std::optional<FaultBudget> judge(const std::vector<Blow>& blows, const Circumstances& job) {
+std::optional<FaultBudget> assess(const std::vector<PlannedFault>& faults, const JobSnapshot& job) {
   const auto count = [&](auto matches) {
-    return static_cast<int>(std::ranges::count_if(blows, matches, &Blow::kind));
+    return static_cast<int>(std::ranges::count_if(faults, matches, &PlannedFault::kind));
   };
   if (count(strikes_the_job) > 0)
-    return blows.size() == 1 ? judge_alone(blows[0], job) : std::nullopt;
+    return faults.size() == 1 ? assess_job_wide(faults[0], job) : std::nullopt;
   // An exception that comes twice in a step is taken for the program's own, and stops the job.
   const int exceptions = count([](Kind kind) { return kind == Kind::exception; });
   if (exceptions > 0 && (!has_trained(job) || (exceptions > 1 && !job.policy.can_save())))
@@ -83,7 +83,7 @@ std::optional<FaultBudget> judge(const std::vector<Blow>& blows, const Circumsta
   const int freezes = count([](Kind kind) { return kind == Kind::freeze; });
   if (freezes > 0 && (excess > 0 || 2 * freezes > job.status.world - (losses - freezes)))
     return std::nullopt;
-  if (aborts + std::max(damages, excess) > most_returns) return std::nullopt;
+  if (aborts + std::max(damages, excess) > max_step_retries) return std::nullopt;
 
   const Strategies& allowed = job.policy.strategies;
   // A member that is leaving does not wait for its replacement.
@@ -95,21 +95,21 @@ std::optional<FaultBudget> judge(const std::vector<Blow>& blows, const Circumsta
     if (!goes_on || !job.policy.can_roll_back() || !job.has_checkpoint) return std::nullopt;
     // A program that is past its steps cannot roll back, and the tries of the step after one
     // checkpoint add up over all bursts.
-    return FaultBudget{.blows = blows, .overwhelms = true, .may_stop = true};
+    return FaultBudget{.faults = faults, .may_lose_state = true, .may_stop = true};
   }
   if (!goes_on && !(job.policy.can_save() && has_trained(job))) return std::nullopt;
-  return FaultBudget{.blows = blows, .may_stop = !goes_on || exceptions > 1};
+  return FaultBudget{.faults = faults, .may_stop = !goes_on || exceptions > 1};
 }
 
 }  // namespace
 
-FaultBudget allow(const std::vector<Blow>& blows, const Circumstances& job) {
+FaultBudget survivable_faults(const std::vector<PlannedFault>& faults, const JobSnapshot& job) {
   FaultBudget budget;
-  for (const Blow& blow : blows) {
-    std::vector<Blow> more = budget.blows;
-    more.push_back(blow);
-    if (is_noticed(blow, job)) budget = judge(more, job).value_or(budget);
-    if (budget.blows.empty()) break;
+  for (const PlannedFault& fault : faults) {
+    std::vector<PlannedFault> more = budget.faults;
+    more.push_back(fault);
+    if (is_noticed(fault, job)) budget = assess(more, job).value_or(budget);
+    if (budget.faults.empty()) break;
   }
   return budget;
 }

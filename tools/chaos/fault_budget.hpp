@@ -9,23 +9,24 @@
 namespace regroup::tools::chaos {
 
 /// A job at the moment before a burst.
-struct Circumstances {
+struct JobSnapshot {
   protocol::Policy policy;
   trace::Status status;
   FaultBoard::Progress progress;
   bool has_checkpoint = false;
   int restarts_left = 0;
-  Duration patience{};  ///< The watchdog's.
+  Duration hang_timeout{};  ///< The watchdog's.
 };
 
 struct FaultBudget {
-  std::vector<Blow> blows;
-  bool overwhelms = false;  ///< They may take the last copy of some state, and cost a roll-back.
-  bool may_stop = false;    ///< The job may answer them by stopping with a checkpoint.
+  std::vector<PlannedFault> faults;
+  bool may_lose_state =
+      false;              ///< They may take the last copy of some state, and cost a roll-back.
+  bool may_stop = false;  ///< The job may answer them by stopping with a checkpoint.
 };
 
 /// Those of a burst's blows that the job is bound to survive, whomever they hit: by itself, or by
 /// stopping with a checkpoint. None if the first is not among them.
-FaultBudget allow(const std::vector<Blow>& blows, const Circumstances& job);
+FaultBudget survivable_faults(const std::vector<PlannedFault>& faults, const JobSnapshot& job);
 
 }  // namespace regroup::tools::chaos

@@ -20,20 +20,20 @@ namespace {
 
 constexpr const char* needs = "--hosts needs root, iproute2 and nftables";
 
-Fd present_namespace() { return Fd(::open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC)); }
+Fd current_namespace() { return Fd(::open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC)); }
 
 Fd enter_new_namespace() {
   require(::unshare(CLONE_NEWNET) == 0, "{}: {}", needs, std::strerror(errno));
-  return present_namespace();
+  return current_namespace();
 }
 
-void enter(const Fd& place) { REGROUP_CHECK(::setns(place.get(), CLONE_NEWNET) == 0); }
+void enter(const Fd& netns) { REGROUP_CHECK(::setns(netns.get(), CLONE_NEWNET) == 0); }
 
 std::string path_of(const Fd& fd) { return fmt::format("/proc/{}/fd/{}", ::getpid(), fd.get()); }
 
 }  // namespace
 
-Network::Network(int hosts) : home_(present_namespace()) {
+Network::Network(int hosts) : original_(current_namespace()) {
   for (int host = 0; host < hosts; ++host) hosts_.push_back(enter_new_namespace());
   switch_ = enter_new_namespace();
   std::string script = "ip link set lo up; ip link add switch up type bridge\n";
@@ -53,8 +53,8 @@ Network::Network(int hosts) : home_(present_namespace()) {
 }
 
 Network::~Network() {
-  for (int host = 0; host < std::ssize(hosts_); ++host) switch_off(host);
-  enter(home_);
+  for (int host = 0; host < std::ssize(hosts_); ++host) kill_processes(host);
+  enter(original_);
 }
 
 std::string Network::ip(int host) { return fmt::format("10.77.0.{}", host + 1); }
@@ -67,7 +67,7 @@ int Network::start(int host, std::span<const std::string> command) const {
   return start(hosts_.at(host), words);
 }
 
-int Network::start(const Fd& place, std::span<const std::string> command) const {
+int Network::start(const Fd& netns, std::span<const std::string> command) const {
   std::vector<char*> argv;
   for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
   argv.push_back(nullptr);
@@ -78,7 +78,7 @@ int Network::start(const Fd& place, std::span<const std::string> command) const 
   posix_spawnattr_setsigmask(&attributes, &none);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
   int pid = 0;
-  enter(place);
+  enter(netns);
   const int error = posix_spawnp(&pid, argv[0], nullptr, &attributes, argv.data(), environ);
   enter(switch_);
   posix_spawnattr_destroy(&attributes);
@@ -87,10 +87,10 @@ int Network::start(const Fd& place, std::span<const std::string> command) const 
   return pid;
 }
 
-void Network::run(const Fd& place, const std::string& script) const {
+void Network::run(const Fd& netns, const std::string& script) const {
   const std::array<std::string, 3> shell{"sh", "-ec", "PATH=$PATH:/usr/sbin:/sbin\n" + script};
   int status = 0;
-  ::waitpid(start(place, shell), &status, 0);
+  ::waitpid(start(netns, shell), &status, 0);
   require(status == 0, "{}, and one of them has failed", needs);
 }
 
@@ -111,7 +111,7 @@ void Network::heal() const {
 }
 
 /// Only what this process has started, and its offspring, can be in that namespace.
-void Network::switch_off(int host) const {
+void Network::kill_processes(int host) const {
   struct stat wanted {};
   if (::fstat(hosts_[host].get(), &wanted) != 0) return;
   // Stopped processes start no others, so the second look finds them all.

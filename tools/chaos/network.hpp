@@ -35,13 +35,13 @@ class Network {
   void heal() const;
 
   /// Kills all of its processes at one instant.
-  void switch_off(int host) const;
+  void kill_processes(int host) const;
 
  private:
-  void run(const Fd& place, const std::string& script) const;
-  int start(const Fd& place, std::span<const std::string> command) const;
+  void run(const Fd& netns, const std::string& script) const;
+  int start(const Fd& netns, std::span<const std::string> command) const;
 
-  Fd home_;
+  Fd original_;
   Fd switch_;
   std::vector<Fd> hosts_;
 };

@@ -14,7 +14,7 @@ using Moments = std::vector<Moment>;
 constexpr std::string_view random_moment = "random";
 constexpr int greatest_weight = 1000;
 
-const Moments opening_moments{Moment(), Point::join, Point::section};
+const Moments start_up_moments{Moment(), Point::join, Point::section};
 const Moments step_moments{Moment(),      Point::compute, Point::collective,
                            Point::vote,   Point::voted,   Point::update,
                            Point::commit, Point::publish, Point::checkpoint};
@@ -24,7 +24,7 @@ const Moments recovery_moments{Point::report,  Point::decided,  Point::donate,
 const Moments closing_moments{Point::section};
 
 /// Whether that is a fault of which Regroup promises to take notice.
-bool suits(Kind kind, Moment moment) {
+bool is_valid_at(Kind kind, Moment moment) {
   if (kind == Kind::kill || kind == Kind::freeze) return true;
   if (kind == Kind::exception || kind == Kind::preempt) return moment == Point::compute;
   if (!moment || strikes_the_job(kind)) return !moment && strikes_the_job(kind);
@@ -47,9 +47,9 @@ bool suits(Kind kind, Moment moment) {
   }
 }
 
-class Dice {
+class FaultSampler {
  public:
-  Dice(const Menu& menu, std::uint64_t seed, std::uint64_t number) : menu_(menu) {
+  FaultSampler(const FaultMix& mix, std::uint64_t seed, std::uint64_t number) : mix_(mix) {
     std::seed_seq words{seed, seed >> 32, number, number >> 32};
     engine_.seed(words);
   }
@@ -58,26 +58,28 @@ class Dice {
   int below(std::size_t limit) { return static_cast<int>(engine_() % limit); }
 
   /// Empty if the menu has nothing for those moments.
-  std::optional<Blow> blow(const Moments& wanted) {
-    std::vector<Kind> urn;
-    for (const auto& [kind, weight] : menu_.kinds) {
-      if (!choices(kind, wanted).empty()) urn.insert(urn.end(), weight, kind);
+  std::optional<PlannedFault> fault(const Moments& wanted) {
+    std::vector<Kind> weighted;
+    for (const auto& [kind, weight] : mix_.kinds) {
+      if (!choices(kind, wanted).empty()) weighted.insert(weighted.end(), weight, kind);
     }
-    if (urn.empty()) return std::nullopt;
-    const Kind kind = urn[below(urn.size())];
+    if (weighted.empty()) return std::nullopt;
+    const Kind kind = weighted[below(weighted.size())];
     const Moments moments = choices(kind, wanted);
     // Signals reach what nobody has named, so they get half of all chances.
     const Moment moment = !moments[0] && below(2) == 0 ? Moment() : moments[below(moments.size())];
-    return Blow{kind, moment, static_cast<std::uint32_t>(below(1 << 30)), below(1024) / 1024.0};
+    return PlannedFault{kind, moment, static_cast<std::uint32_t>(below(1 << 30)),
+                        below(1024) / 1024.0};
   }
 
  private:
   Moments choices(Kind kind, Moments moments) const {
-    std::erase_if(moments, [&](Moment each) { return !menu_.allows(each) || !suits(kind, each); });
+    std::erase_if(moments,
+                  [&](Moment each) { return !mix_.allows(each) || !is_valid_at(kind, each); });
     return moments;
   }
 
-  const Menu& menu_;
+  const FaultMix& mix_;
   std::mt19937_64 engine_;
 };
 
@@ -100,8 +102,8 @@ std::string_view name_of(Moment moment) {
 
 bool is_in_recovery(Moment moment) { return std::ranges::count(recovery_moments, moment) != 0; }
 
-void Menu::validate() const {
-  require(Dice(*this, 0, 0).blow(step_moments).has_value(),
+void FaultMix::validate() const {
+  require(FaultSampler(*this, 0, 0).fault(step_moments).has_value(),
           "none of these --kinds can begin a burst --at these points; add one of a step, such as "
           "compute");
 }
@@ -111,8 +113,8 @@ std::map<Kind, int> parse_kinds(std::string_view list) {
   for (const std::string_view entry : entries_of(list)) {
     const std::size_t colon = entry.find(':');
     const Kind kind = parse_kind(trim(entry.substr(0, colon)));
-    require(Menu().kinds.contains(kind) || strikes_hosts(kind), "{} is for REGROUP_INJECT alone",
-            quote(entry));
+    require(FaultMix().kinds.contains(kind) || strikes_hosts(kind),
+            "{} is for REGROUP_INJECT alone", quote(entry));
     kinds[kind] =
         colon == std::string_view::npos
             ? 1
@@ -129,23 +131,25 @@ std::set<Moment> parse_moments(std::string_view list) {
   return moments;
 }
 
-std::string to_string(const Blow& blow) {
-  return fmt::format("{}@{}", regroup::to_string(blow.kind), name_of(blow.moment));
+std::string to_string(const PlannedFault& fault) {
+  return fmt::format("{}@{}", regroup::to_string(fault.kind), name_of(fault.moment));
 }
 
-Burst draw_burst(const Menu& menu, std::uint64_t seed, std::uint64_t number, bool one_is_left) {
-  Dice dice(menu, seed, number);
-  if (number == 0 && dice.below(3) == 0) {
-    if (const auto blow = dice.blow(opening_moments)) return {0, {*blow}};
+Burst draw_burst(const FaultMix& mix, std::uint64_t seed, std::uint64_t number,
+                 bool is_last_fault) {
+  FaultSampler sampler(mix, seed, number);
+  if (number == 0 && sampler.below(3) == 0) {
+    if (const auto fault = sampler.fault(start_up_moments)) return {0, {*fault}};
   }
-  const int calm_steps = 1 + dice.below(2 * menu.every - 1);
-  if (one_is_left && dice.below(2) == 0) {
-    if (const auto blow = dice.blow(closing_moments)) return {calm_steps, {*blow}, true};
+  const int quiet_steps = 1 + sampler.below(2 * mix.every - 1);
+  if (is_last_fault && sampler.below(2) == 0) {
+    if (const auto fault = sampler.fault(closing_moments)) return {quiet_steps, {*fault}, true};
   }
-  Burst burst{calm_steps, {dice.blow(step_moments).value()}};
-  for (int more = dice.below(menu.burst); more > 0; --more) {
-    std::optional<Blow> blow = dice.blow(dice.below(2) == 0 ? recovery_moments : step_moments);
-    burst.blows.push_back(blow ? *blow : dice.blow(step_moments).value());
+  Burst burst{quiet_steps, {sampler.fault(step_moments).value()}};
+  for (int more = sampler.below(mix.burst); more > 0; --more) {
+    std::optional<PlannedFault> fault =
+        sampler.fault(sampler.below(2) == 0 ? recovery_moments : step_moments);
+    burst.faults.push_back(fault ? *fault : sampler.fault(step_moments).value());
   }
   return burst;
 }

@@ -24,7 +24,7 @@ std::string_view name_of(Moment moment);
 bool is_in_recovery(Moment moment);
 
 /// What may be drawn.
-struct Menu {
+struct FaultMix {
   static constexpr int largest_burst = FaultBoard::slots;
 
   /// With their weights. Those that must be waited out are rarer.
@@ -48,31 +48,31 @@ std::map<Kind, int> parse_kinds(std::string_view list);
 /// Reads "random,vote,donate". Throws UsageError.
 std::set<Moment> parse_moments(std::string_view list);
 
-struct Blow {
+struct PlannedFault {
   Kind kind = Kind::kill;
   Moment moment;
   std::uint32_t victim = 0;  ///< Modulo the number of ranks, or of processes.
   /// From 0 to 1. Of a signal that begins a burst, how far into a step it comes. Of a later one,
   /// how long after the first.
-  double lateness = 0;
+  double delay_fraction = 0;
 
-  bool operator==(const Blow&) const = default;
+  bool operator==(const PlannedFault&) const = default;
 };
 
 /// As in "kill@vote".
-std::string to_string(const Blow& blow);
+std::string to_string(const PlannedFault& fault);
 
 /// Faults that come together. The first begins a recovery, which the rest join or interrupt.
 struct Burst {
-  int calm_steps = 0;  ///< Before it. With none, it comes while the job starts.
-  std::vector<Blow> blows;
-  bool closing = false;  ///< It waits for the program's end, however far off that is.
+  int quiet_steps = 0;  ///< Before it. With none, it comes while the job starts.
+  std::vector<PlannedFault> faults;
+  bool waits_for_end = false;  ///< It waits for the program's end, however far off that is.
 
   bool operator==(const Burst&) const = default;
 };
 
 /// The burst with that number, from 0, for a valid menu. A last fault may be
 /// kept for the program's end.
-Burst draw_burst(const Menu& menu, std::uint64_t seed, std::uint64_t number, bool one_is_left);
+Burst draw_burst(const FaultMix& mix, std::uint64_t seed, std::uint64_t number, bool is_last_fault);
 
 }  // namespace regroup::tools::chaos

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "src/base/units.hpp"
-#include "tools/report/sources.hpp"
-#include "tools/report/wording.hpp"
+#include "tools/report/journals.hpp"
+#include "tools/report/text.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools::chaos {
@@ -39,14 +39,14 @@ Count Summary::total() const {
 void Summary::read_journals(const std::filesystem::path& folder, std::int64_t first_launch) {
   if (!is_directory(folder / trace::folder_name)) return;
   std::vector<std::string> flaws;
-  for (const report::Source& source : report::read_sources(folder, flaws)) {
-    if (source.is_member() || source.identity.launch < first_launch) continue;
+  for (const report::ProcessJournal& journal : report::read_journals(folder, flaws)) {
+    if (journal.is_member() || journal.identity.launch < first_launch) continue;
     std::map<MemberId, int> pids;
-    source.each<trace::Joined>(
+    journal.each<trace::Joined>(
         [&](Duration, const trace::Joined& joined) { pids[joined.member] = joined.pid; });
-    source.each<trace::Decided>(
+    journal.each<trace::Decided>(
         [&](Duration, const trace::Decided& decided) { ++strategies[decided.strategy]; });
-    source.each<trace::Faulted>([&](Duration, const trace::Faulted& fault) {
+    journal.each<trace::Faulted>([&](Duration, const trace::Faulted& fault) {
       ++causes[fault.cause];
       for (Finding& finding : findings) {
         if (finding.pid == 0 || finding.pid != pids[fault.member] || fault.cause == "died")

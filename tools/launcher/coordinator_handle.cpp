@@ -12,12 +12,12 @@ CoordinatorHandle::CoordinatorHandle(Options options, const std::optional<Addres
 }
 
 void CoordinatorHandle::follow(const std::string& address) {
-  const std::lock_guard lock(moving_);
+  const std::lock_guard lock(mutex_);
   options_.coordinator = address;
 }
 
 Options CoordinatorHandle::located() const {
-  const std::lock_guard lock(moving_);
+  const std::lock_guard lock(mutex_);
   return options_;
 }
 

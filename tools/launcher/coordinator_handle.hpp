@@ -32,13 +32,13 @@ class CoordinatorHandle {
   Service* service() noexcept { return service_ ? &*service_ : nullptr; }
 
   Reply ask(protocol::Command command) const;
-  void tell(protocol::Command command) { told_.push_back(ask(std::move(command))); }
+  void send(protocol::Command command) { in_flight_.push_back(ask(std::move(command))); }
 
  private:
-  mutable std::mutex moving_;
+  mutable std::mutex mutex_;
   Options options_;
   std::optional<Service> service_;
-  std::list<Reply> told_;
+  std::list<Reply> in_flight_;
 };
 
 }  // namespace regroup::tools

@@ -28,17 +28,17 @@ constexpr Duration longest_back_off = 5s;
 constexpr Duration spare_exit_time = 2s;
 
 /// How long an evicted worker that nobody else has killed gets to say so.
-constexpr Duration last_words_time = 200ms;
+constexpr Duration eviction_exit_time = 200ms;
 
 /// Deadlines are looked at this often; output, news, signals and exits at once.
 constexpr int poll_ms = 50;
-constexpr int petition_poll_ms = 10;
+constexpr int restart_poll_ms = 10;
 
 /// A worker's two pipes, its line and that line's listener, and its call to the coordinator.
 constexpr int descriptors_per_worker = 5;
 constexpr int own_descriptors = 32;
 
-const RunArguments& affordable(const RunArguments& arguments) {
+const RunArguments& check_descriptors(const RunArguments& arguments) {
   const int workers = arguments.workers + arguments.spares;
   require_descriptors(own_descriptors + descriptors_per_worker * workers,
                       fmt::format("to run {} workers", workers));
@@ -63,29 +63,29 @@ Fd capture_signals() {
 }
 
 /// Whether a worker's end is the whole job's. A spare is only told that it is not needed.
-bool ends_the_job(const WorkerStatus& news) {
+bool ends_the_job(const WorkerStatus& reported) {
   using enum Terminated::Reason;
-  return news.end == stopped || news.end == mismatch || news.end == state_lost ||
-         (news.end == finished && news.rank >= 0);
+  return reported.end == stopped || reported.end == mismatch || reported.end == state_lost ||
+         (reported.end == finished && reported.rank >= 0);
 }
 
 /// It has a rank, and the job has not ended its part in any other way than by finishing.
-bool has_part(const WorkerStatus& news) {
+bool has_part(const WorkerStatus& reported) {
   using enum Terminated::Reason;
-  return news.joined && news.rank >= 0 && news.end.value_or(finished) == finished;
+  return reported.joined && reported.rank >= 0 && reported.end.value_or(finished) == finished;
 }
 
 /// One that has stayed to the job's end is behind nobody, even if a recovery came without it.
-decltype(WorkerStatus::reached) standing_of(const WorkerStatus& news) {
-  return news.end == Terminated::Reason::finished ? decltype(news.reached){INT64_MAX}
-                                                  : news.reached;
+decltype(WorkerStatus::reached) standing_of(const WorkerStatus& reported) {
+  return reported.end == Terminated::Reason::finished ? decltype(reported.reached){INT64_MAX}
+                                                      : reported.reached;
 }
 
 }  // namespace
 
 Launcher::Launcher(const RunArguments& arguments, Options options,
                    const std::optional<Address>& listen)
-    : arguments_(affordable(arguments)),
+    : arguments_(check_descriptors(arguments)),
       options_(std::move(options)),
       signals_(capture_signals()),
       coordinator_(options_, listen),
@@ -119,11 +119,11 @@ Launcher::Launcher(const RunArguments& arguments, Options options,
 int Launcher::run(LauncherObserver* observer) {
   observer_ = observer;
   while (true) {
-    for (Slot& slot : slots_) tend(slot);
+    for (Slot& slot : slots_) supervise(slot);
     update_job();
-    if (std::ranges::none_of(slots_, &Slot::in_use) && !serves_others()) return conclude();
+    if (std::ranges::none_of(slots_, &Slot::in_use) && !serves_others()) return finish();
     wait(observe());
-    if (observer_ != nullptr && observer_->wants_launcher_dead()) return play_dead();
+    if (observer_ != nullptr && observer_->wants_launcher_dead()) return simulate_death();
   }
 }
 
@@ -134,29 +134,29 @@ Duration Launcher::observe() {
     if (slot.process) workers.push_back(&*slot.process);
   }
   const Duration pause = observer_->observe(workers, *coordinator_.service());
-  if (const std::string why = observer_->objection(); !why.empty()) abandon(1, why);
+  if (const std::string why = observer_->failure(); !why.empty()) kill_workers(1, why);
   return pause;
 }
 
 /// Workers know a launcher only by its sockets and pipes, so to them this is its death.
-int Launcher::play_dead() {
+int Launcher::simulate_death() {
   coordinator_.service()->stop();
   for (Slot& slot : slots_) {
     if (!slot.process) continue;
-    slot.process->line.hang_up();
+    slot.process->ipc.hang_up();
     slot.process->out.close(prefix(slot));
     slot.process->err.close(prefix(slot));
   }
   const auto has_rank = [](const Slot& slot) {
-    return slot.process && has_part(slot.process->line.news());
+    return slot.process && has_part(slot.process->ipc.news());
   };
   int status = 0;
   while (std::ranges::any_of(slots_, has_rank)) {
     observer_->observe_orphans(coordinator_.located());
     signalfd_siginfo info{};
-    const bool is_told =
+    const bool is_signalled =
         ::read(signals_.get(), &info, sizeof info) > 0 && info.ssi_signo != SIGCHLD;
-    if (is_told || !observer_->objection().empty()) return 1;
+    if (is_signalled || !observer_->failure().empty()) return 1;
     for (Slot& slot : slots_) {
       const std::optional<Exit> exit = has_rank(slot) ? slot.process.value().poll() : std::nullopt;
       if (!exit) continue;
@@ -180,7 +180,7 @@ void Launcher::start(Slot& slot) {
   slot.start_at.reset();
   slot.kill_at.reset();
   try {
-    slot.process.emplace(arguments_.command, variables, outlet_);
+    slot.process.emplace(arguments_.command, variables, writer_);
   } catch (const std::exception& error) {
     if (slot.restarts == 0) throw;
     ++slot.early_deaths;  // It is no reason to end the workers that are training.
@@ -192,9 +192,9 @@ void Launcher::wait(Duration longest) {
   std::vector<pollfd> watched{{signals_.get(), POLLIN, 0}};
   int limit_ms = poll_ms;
   for (const Slot& slot : slots_) {
-    if (slot.petition) limit_ms = petition_poll_ms;
+    if (slot.petition) limit_ms = restart_poll_ms;
     if (!slot.process) continue;
-    for (const int fd : {slot.process->line.fd(), slot.process->out.fd(), slot.process->err.fd()}) {
+    for (const int fd : {slot.process->ipc.fd(), slot.process->out.fd(), slot.process->err.fd()}) {
       watched.push_back({fd, POLLIN, 0});
     }
   }
@@ -206,7 +206,7 @@ void Launcher::wait(Duration longest) {
     if (!slot.process) continue;
     const pollfd* own = std::exchange(next, next + 3);
     if ((own[0].revents | own[1].revents | own[2].revents) == 0) continue;
-    hear(slot);  // First, so that a line gets the rank that its writer had.
+    read_status(slot);  // First, so that a line gets the rank that its writer had.
     if (own[1].revents != 0) slot.process->out.relay(prefix(slot));
     if (own[2].revents != 0) slot.process->err.relay(prefix(slot));
   }
@@ -216,29 +216,29 @@ void Launcher::wait(Duration longest) {
   }
 }
 
-void Launcher::hear(Slot& slot) {
-  WorkerIpc& line = slot.process.value().line;
-  const std::string known = line.news().coordinator;
-  const std::uint64_t saved_bytes = line.news().saved_bytes;
-  if (!line.listen()) return;
-  const WorkerStatus& news = line.news();
-  if (news.joined) latest_ = news;
-  furthest_ = std::max(furthest_, news.reached);
-  any_stepped_ = any_stepped_ || news.has_stepped;
-  any_saved_ = any_saved_ || news.has_saved;
-  if (news.end == Reason::evicted && !slot.kill_at && !news.has_last_copy) {
-    slot.kill_at = Clock::now() + last_words_time;
+void Launcher::read_status(Slot& slot) {
+  WorkerIpc& ipc = slot.process.value().ipc;
+  const std::string known = ipc.news().coordinator;
+  const std::uint64_t saved_bytes = ipc.news().saved_bytes;
+  if (!ipc.listen()) return;
+  const WorkerStatus& reported = ipc.news();
+  if (reported.joined) latest_ = reported;
+  furthest_ = std::max(furthest_, reported.reached);
+  any_stepped_ = any_stepped_ || reported.has_stepped;
+  any_saved_ = any_saved_ || reported.has_saved;
+  if (reported.end == Reason::evicted && !slot.kill_at && !reported.has_last_copy) {
+    slot.kill_at = Clock::now() + eviction_exit_time;
   }
   // A write that makes progress is waited for.
-  if (kill_at_ && news.saved_bytes != saved_bytes) {
+  if (kill_at_ && reported.saved_bytes != saved_bytes) {
     kill_at_ = std::max(*kill_at_, Clock::now() + latest_.grace_period);
   }
-  if (ends_the_job(news) && !outcome_) outcome_ = news.end;
-  if (news.coordinator.empty() || news.coordinator == known) return;
-  if (news.coordinator == coordinator_.address()) return;
-  if (!known.empty()) log::info("the coordinator has moved to {}", news.coordinator);
-  coordinator_.follow(news.coordinator);
-  if (run_folder_) run_folder_->write({news.coordinator, options_.job_key});
+  if (ends_the_job(reported) && !outcome_) outcome_ = reported.end;
+  if (reported.coordinator.empty() || reported.coordinator == known) return;
+  if (reported.coordinator == coordinator_.address()) return;
+  if (!known.empty()) log::info("the coordinator has moved to {}", reported.coordinator);
+  coordinator_.follow(reported.coordinator);
+  if (run_folder_) run_folder_->write({reported.coordinator, options_.job_key});
 }
 
 void Launcher::handle_signal(int number) {
@@ -251,7 +251,7 @@ void Launcher::handle_signal(int number) {
     stopping_ = true;
     stop();
   } else if (number == SIGINT || number == SIGQUIT) {
-    abandon(1, "interrupted");
+    kill_workers(1, "interrupted");
   } else if (number == SIGTSTP) {
     signal_all(SIGSTOP);
     std::raise(SIGSTOP);
@@ -269,13 +269,13 @@ void Launcher::stop() {
   if (service != nullptr) service->stop_job();
   for (Slot& slot : slots_) {
     if (!slot.process) continue;
-    hear(slot);
+    read_status(slot);
     if (!slot.has_member()) slot.process->signal(SIGTERM);
-    if (service == nullptr) slot.process->line.ask_to_leave();
+    if (service == nullptr) slot.process->ipc.ask_to_leave();
   }
 }
 
-void Launcher::tend(Slot& slot) {
+void Launcher::supervise(Slot& slot) {
   if (slot.process) {
     if (const std::optional<Exit> exit = slot.process->poll()) on_exit(slot, *exit);
   }
@@ -286,7 +286,7 @@ void Launcher::tend(Slot& slot) {
 
   if (!slot.stopped_since) slot.stopped_since = Clock::now();
   if (Clock::now() < *slot.stopped_since + latest_.heartbeat_timeout + 500ms) return;
-  if (outcome_ && outcome_ != Reason::finished && has_part(slot.process->line.news())) {
+  if (outcome_ && outcome_ != Reason::finished && has_part(slot.process->ipc.news())) {
     slot.process->signal(SIGCONT);  // It may have the last copy to save.
   } else if (may_kill_stopped(slot)) {
     slot.process->signal(SIGKILL);
@@ -297,7 +297,7 @@ void Launcher::tend(Slot& slot) {
 /// a worker before it has joined, nor after the job has ended.
 bool Launcher::may_kill_stopped(Slot& slot) {
   const Process& process = slot.process.value();
-  if (outcome_ || process.line.news().end) return true;
+  if (outcome_ || process.ipc.news().end) return true;
   if (!slot.has_member()) {
     // It may have been suspended together with the whole job.
     const auto runs = [](const Slot& each) { return each.has_member() && !each.stopped_since; };
@@ -305,16 +305,16 @@ bool Launcher::may_kill_stopped(Slot& slot) {
   }
   if (!slot.membership.valid()) {
     slot.membership = coordinator_.ask({.verb = Verb::status});
-    slot.asked_about = process.line.news().member;
+    slot.asked_about = process.ipc.news().member;
   }
   if (slot.membership.wait_for(0s) != std::future_status::ready) return false;
   const std::optional<protocol::Answer> answer = slot.membership.get();
   slot.stopped_since = Clock::now() - latest_.heartbeat_timeout;  // It asks again in a while.
   // An answer that was asked for an earlier worker in this slot would not list the present one.
-  if (!answer || !answer->granted || slot.asked_about != process.line.news().member) return false;
+  if (!answer || !answer->granted || slot.asked_about != process.ipc.news().member) return false;
   const trace::Status status = trace::parse_status(answer->text);
   const auto is_it = [&](const trace::Status::Member& each) {
-    return each.member == process.line.news().member;
+    return each.member == process.ipc.news().member;
   };
   return status.state == "training" && std::ranges::none_of(status.members, is_it);
 }
@@ -322,38 +322,39 @@ bool Launcher::may_kill_stopped(Slot& slot) {
 void Launcher::on_exit(Slot& slot, const Exit& exit) {
   Process& process = slot.process.value();
   const int pid = process.pid();
-  hear(slot);
+  read_status(slot);
   process.out.close(prefix(slot));
   process.err.close(prefix(slot));
-  const WorkerStatus news = process.line.news();
+  const WorkerStatus reported = process.ipc.news();
   // A member's 75 counts only if the job has stopped, and is not just its program's choice.
-  const bool has_saved = exit.status == 75 && (!news.joined || news.has_saved);
+  const bool has_saved = exit.status == 75 && (!reported.joined || reported.has_saved);
   const bool died = exit.status != 0 && !has_saved;
   any_saved_ = any_saved_ || has_saved;
-  any_deserted_ = any_deserted_ || (exit.status == 0 && news.is_in_call && !news.end);
+  any_deserted_ = any_deserted_ || (exit.status == 0 && reported.is_in_call && !reported.end);
   any_failed_ = any_failed_ || died;
   any_misused_ = any_misused_ || exit.status == 2;
   const bool is_wanted = observer_ != nullptr && !forced_status_ &&
                          observer_->on_exit(process, exit, outcome_.has_value());
-  const bool sent_away = news.end == Reason::refused || news.end == Reason::drained;
-  if (died && news.joined && news.rank >= 0 && !sent_away) {
-    failed_at_ = std::max(failed_at_.value_or(Reached{}), standing_of(news));
+  const bool was_dismissed = reported.end == Reason::refused || reported.end == Reason::drained;
+  if (died && reported.joined && reported.rank >= 0 && !was_dismissed) {
+    failed_at_ = std::max(failed_at_.value_or(Reached{}), standing_of(reported));
   }
   slot.process.reset();
   slot.stopped_since.reset();
 
   // Once there are steps to lose, and from any newcomer, that status is a death like any other.
   if (exit.status == 2 && slot.initial_member && !any_stepped_)
-    abandon(2, fmt::format("process {} reports wrong usage", pid));
+    kill_workers(2, fmt::format("process {} reports wrong usage", pid));
   if (forced_status_) return;
-  if (news.joined) slot.initial_member.reset();
-  if (news.initial_rank >= 0) slot.rank = news.initial_rank;
-  slot.early_deaths = news.joined ? 0 : slot.early_deaths + 1;
+  if (reported.joined) slot.initial_member.reset();
+  if (reported.initial_rank >= 0) slot.rank = reported.initial_rank;
+  slot.early_deaths = reported.joined ? 0 : slot.early_deaths + 1;
 
   const std::string death = fmt::format("process {} {}", pid, to_string(exit));
-  if ((died && !sent_away) || is_wanted) return replace(slot, death, news.end == Reason::evicted);
+  if ((died && !was_dismissed) || is_wanted)
+    return replace(slot, death, reported.end == Reason::evicted);
   if (died && !outcome_) log::info("{}", death);
-  vacate(slot);
+  give_up_on(slot);
 }
 
 /// Starts another worker in the slot, if the job allows it.
@@ -365,7 +366,7 @@ void Launcher::replace(Slot& slot, const std::string& death, bool was_evicted) {
     slot.petition = {death, Clock::now(), true, true};
   } else if (!may_restart()) {
     if (!outcome_) log::info("{}", death);
-    vacate(slot);
+    give_up_on(slot);
   } else if (arguments_.is_only_node()) {
     --restarts_left_;
     restart(slot, death);
@@ -387,7 +388,7 @@ void Launcher::pursue(Slot& slot, Petition& petition) {
   slot.petition.reset();
   if (granted) return restart(slot, death);
   if (!outcome_) log::info("{}", death);
-  vacate(slot);
+  give_up_on(slot);
 }
 
 /// Empty while it is too early to say.
@@ -423,12 +424,12 @@ void Launcher::restart(Slot& slot, const std::string& death) {
 }
 
 /// No worker will start in the slot, so nobody should wait for it.
-void Launcher::vacate(Slot& slot) {
+void Launcher::give_up_on(Slot& slot) {
   slot.start_at.reset();
   if (!slot.initial_member) return;
   if (Service* service = coordinator_.service())
     return service->lose_initial_member(*slot.initial_member);
-  coordinator_.tell({.verb = Verb::absent, .rank = *slot.initial_member});
+  coordinator_.send({.verb = Verb::absent, .rank = *slot.initial_member});
 }
 
 bool Launcher::can_use_workers() const {
@@ -439,11 +440,11 @@ bool Launcher::can_use_workers() const {
 /// is none, though it may still be exiting.
 bool Launcher::is_finisher(const Slot& slot) const {
   if (outcome_ != Reason::finished || !slot.process) return false;
-  const WorkerStatus& news = slot.process->line.news();
-  return has_part(news) && standing_of(news) >= furthest_;
+  const WorkerStatus& reported = slot.process->ipc.news();
+  return has_part(reported) && standing_of(reported) >= furthest_;
 }
 
-void Launcher::hear(const Service::Status& status) {
+void Launcher::read_status(const Service::Status& status) {
   if (!status.outcome) return;
   outcome_ = status.outcome->reason;
   furthest_ = std::max(furthest_, Reached{status.ended_at.step, status.ended_at.section});
@@ -454,14 +455,14 @@ bool Launcher::serves_others() {
   const Service* service = coordinator_.service();
   if (service == nullptr || stopping_ || forced_status_) return false;
   const Service::Status status = service->status();
-  hear(status);
+  read_status(status);
   return !status.outcome && status.members > 0;
 }
 
 /// Keeps the coordinator informed, and sees that a job which is over ends.
 void Launcher::update_job() {
   if (Service* service = coordinator_.service()) {
-    hear(service->status());
+    read_status(service->status());
     const auto is_coming = [](const Slot& slot) { return slot.in_use() && !slot.has_member(); };
     // Another node can always come back.
     const bool expected =
@@ -470,7 +471,7 @@ void Launcher::update_job() {
       service->expect_newcomers(expected);
   }
   for (Slot& slot : slots_) {
-    if (slot.start_at && (outcome_ || stopping_ || forced_status_)) vacate(slot);
+    if (slot.start_at && (outcome_ || stopping_ || forced_status_)) give_up_on(slot);
   }
   const auto finishes = [&](const Slot& slot) { return is_finisher(slot); };
   if (std::ranges::any_of(slots_, finishes)) {
@@ -482,13 +483,13 @@ void Launcher::update_job() {
   if (kill_at_ && Clock::now() >= *kill_at_) signal_all(SIGKILL);
 }
 
-void Launcher::abandon(int status, const std::string& why) {
+void Launcher::kill_workers(int status, const std::string& why) {
   if (forced_status_) return;
   forced_status_ = status;
   const bool ends_all = arguments_.is_only_node() || status == 2;
   log::error("{}; ending {}", why, ends_all ? "the job" : "this node's workers");
   if (Service* service = coordinator_.service()) service->silence();
-  if (ends_all && !arguments_.is_only_node()) coordinator_.tell({.verb = Verb::abandon});
+  if (ends_all && !arguments_.is_only_node()) coordinator_.send({.verb = Verb::abandon});
   signal_all(SIGKILL);
 }
 
@@ -500,11 +501,11 @@ void Launcher::signal_all(int number) {
 
 std::string Launcher::prefix(const Slot& slot) {
   const Rank rank =
-      slot.has_member() ? slot.process.value().line.news().rank : slot.initial_member.value_or(-1);
+      slot.has_member() ? slot.process.value().ipc.news().rank : slot.initial_member.value_or(-1);
   return rank < 0 ? "[spare] " : fmt::format("[{}] ", rank);
 }
 
-int Launcher::conclude() {
+int Launcher::finish() {
   const int status = exit_status();
   if (outcome_ == Reason::finished && status != 0 && !forced_status_) {
     const char* why =

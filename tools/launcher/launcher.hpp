@@ -58,32 +58,32 @@ class Launcher {
     std::optional<Process> process = {};
 
     bool in_use() const noexcept { return process || start_at || petition; }
-    bool has_member() const noexcept { return process && process->line.news().joined; }
+    bool has_member() const noexcept { return process && process->ipc.news().joined; }
   };
 
   void start(Slot& slot);
   Duration observe();
-  int play_dead();
+  int simulate_death();
   bool may_kill_stopped(Slot& slot);
-  int conclude();
+  int finish();
   void wait(Duration longest);
-  void hear(Slot& slot);
+  void read_status(Slot& slot);
   void handle_signal(int number);
   void stop();
-  void tend(Slot& slot);
+  void supervise(Slot& slot);
   void on_exit(Slot& slot, const Exit& exit);
   void replace(Slot& slot, const std::string& death, bool was_evicted = false);
   void pursue(Slot& slot, Petition& petition);
   std::optional<bool> await_answer(Petition& petition);
   void restart(Slot& slot, const std::string& death);
-  void vacate(Slot& slot);
+  void give_up_on(Slot& slot);
   bool can_use_workers() const;
   bool may_restart() const { return restarts_left_ > 0 && can_use_workers(); }
   bool is_finisher(const Slot& slot) const;
-  void hear(const Service::Status& status);
+  void read_status(const Service::Status& status);
   bool serves_others();
   void update_job();
-  void abandon(int status, const std::string& why);
+  void kill_workers(int status, const std::string& why);
   void signal_all(int number);
   static std::string prefix(const Slot& slot);
   int exit_status() const;
@@ -91,7 +91,7 @@ class Launcher {
   const RunArguments& arguments_;
   const Options options_;
   const Fd signals_;
-  const Outlet outlet_;
+  const OutputWriter writer_;
   CoordinatorHandle coordinator_;
   std::optional<RunFolder> run_folder_;
   std::optional<metrics::Server> metrics_;

@@ -32,7 +32,7 @@ class LauncherObserver {
   virtual void on_interruption() = 0;
 
   /// Why the launcher must kill the job. Empty while it need not.
-  virtual std::string objection() const = 0;
+  virtual std::string failure() const = 0;
 };
 
 }  // namespace regroup::tools

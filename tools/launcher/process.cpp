@@ -56,9 +56,10 @@ std::string to_string(const Exit& exit) {
              : fmt::format("ended by signal {} ({})", exit.signal, ::strsignal(exit.signal));
 }
 
-Process::Process(std::span<const std::string> command, Variables variables, const Outlet& outlet)
-    : out(outlet, STDOUT_FILENO), err(outlet, STDERR_FILENO) {
-  variables[launcher_variable] = line.name();
+Process::Process(std::span<const std::string> command, Variables variables,
+                 const OutputWriter& writer)
+    : out(writer, STDOUT_FILENO), err(writer, STDERR_FILENO) {
+  variables[launcher_variable] = ipc.name();
   const Fd out_end = out.take_write_end();
   const Fd err_end = err.take_write_end();
   const std::vector<std::string> environment = environment_with(variables);
@@ -85,10 +86,10 @@ Process::Process(std::span<const std::string> command, Variables variables, cons
   require(error == 0, "cannot run {}: {}", quote(command.front()), std::strerror(error));
 }
 
-Process::~Process() { bury(); }
+Process::~Process() { reap(); }
 
 void Process::signal(int number) const noexcept {
-  if (!buried_) ::kill(-pid_, number);
+  if (!is_reaped_) ::kill(-pid_, number);
 }
 
 std::optional<Exit> Process::poll() {
@@ -102,16 +103,16 @@ std::optional<Exit> Process::poll() {
   if (::waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
     return std::nullopt;
   }
-  bury();
+  reap();
   return info.si_code == CLD_EXITED ? Exit{info.si_status} : Exit{std::nullopt, info.si_status};
 }
 
 /// The launcher is a subreaper, so the group's orphans are its children too.
-void Process::bury() noexcept {
-  if (buried_) return;
+void Process::reap() noexcept {
+  if (is_reaped_) return;
   signal(SIGKILL);
   ::kill(pid_, SIGKILL);  // In case it has left its group.
-  buried_ = true;
+  is_reaped_ = true;
   ::waitpid(pid_, nullptr, 0);
   while (::waitpid(-pid_, nullptr, 0) > 0) continue;
 }

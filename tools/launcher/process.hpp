@@ -6,7 +6,7 @@
 #include <string>
 
 #include "recovery/control/launcher_ipc.hpp"
-#include "tools/launcher/output.hpp"
+#include "tools/launcher/output_relay.hpp"
 
 namespace regroup::tools {
 
@@ -32,7 +32,7 @@ std::string to_string(const Exit& exit);
 class Process {
  public:
   /// Throws UsageError if there is no such program.
-  Process(std::span<const std::string> command, Variables variables, const Outlet& outlet);
+  Process(std::span<const std::string> command, Variables variables, const OutputWriter& writer);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();
@@ -48,16 +48,16 @@ class Process {
   /// Whether it was stopped by a signal, as of the last poll().
   bool stopped() const noexcept { return stopped_; }
 
-  Output out;
-  Output err;
-  WorkerIpc line;
+  OutputRelay out;
+  OutputRelay err;
+  WorkerIpc ipc;
 
  private:
-  void bury() noexcept;
+  void reap() noexcept;
 
   int pid_ = 0;
   bool stopped_ = false;
-  bool buried_ = false;
+  bool is_reaped_ = false;
 };
 
 }  // namespace regroup::tools

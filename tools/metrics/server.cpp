@@ -17,9 +17,9 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr Duration shelf_life = 500ms;
+constexpr Duration cache_lifetime = 500ms;
 constexpr std::size_t threads = 4;
-constexpr time_t patience_seconds = 2;
+constexpr time_t timeout_seconds = 2;
 
 }  // namespace
 
@@ -41,7 +41,7 @@ class Server::Impl {
       log::debug("no metrics: {}", error.what());
       page_ = expose(std::nullopt);
     }
-    stale_at_ = Clock::now() + shelf_life;
+    stale_at_ = Clock::now() + cache_lifetime;
     return page_;
   }
 
@@ -61,9 +61,9 @@ Server::Server(const Address& address, Query query)
   httplib::Server& http = impl_->http;
   http.new_task_queue = [] { return new httplib::ThreadPool(threads); };
   http.set_keep_alive_max_count(1);
-  http.set_keep_alive_timeout(patience_seconds);
-  http.set_read_timeout(patience_seconds);
-  http.set_write_timeout(patience_seconds);
+  http.set_keep_alive_timeout(timeout_seconds);
+  http.set_read_timeout(timeout_seconds);
+  http.set_write_timeout(timeout_seconds);
   // The default is SO_REUSEPORT, under which two jobs would take turns to answer.
   http.set_socket_options([](int socket) {
     const int yes = 1;

@@ -26,23 +26,23 @@ struct Clock {
   Readings readings = {};
 };
 
-std::vector<Clock> gather(std::span<const Source> sources, Seconds epoch) {
+std::vector<Clock> gather(std::span<const ProcessJournal> journals, Seconds epoch) {
   std::vector<Clock> clocks;
   std::map<std::string, std::size_t> indices;
-  for (const Source& source : sources) {
-    const Preamble& preamble = source.preamble;
+  for (const ProcessJournal& journal : journals) {
+    const Preamble& preamble = journal.preamble;
     const auto [index, is_new] = indices.emplace(preamble.clock, clocks.size());
     if (is_new)
       clocks.push_back({preamble.clock, seconds(preamble.wall) - epoch - seconds(preamble.time)});
     const auto note = [&, &readings = clocks[index->second].readings](
                           Duration time, Generation generation, std::int64_t step) {
-      readings.emplace(Instant{source.identity.launch, generation, step}, seconds(time));
+      readings.emplace(Instant{journal.identity.launch, generation, step}, seconds(time));
     };
-    source.each<RankAssigned>(
+    journal.each<RankAssigned>(
         [&](Duration t, const RankAssigned& e) { note(t, e.generation, generation_start); });
-    source.each<Decided>(
+    journal.each<Decided>(
         [&](Duration t, const Decided& e) { note(t, e.generation, generation_start); });
-    source.each<Steps>([&](Duration t, const Steps& e) {
+    journal.each<Steps>([&](Duration t, const Steps& e) {
       if (e.count > 0) note(t, e.generation, e.last);
     });
   }
@@ -80,11 +80,11 @@ Seconds shifted(const Clocks::Shifts& shifts, Seconds reading) {
 
 }  // namespace
 
-Clocks::Clocks(std::span<const Source> sources) {
-  if (sources.empty()) return;
-  epoch_ = seconds(sources.front().preamble.wall);
+Clocks::Clocks(std::span<const ProcessJournal> journals) {
+  if (journals.empty()) return;
+  epoch_ = seconds(journals.front().preamble.wall);
   Readings known;
-  for (std::vector<Clock> left = gather(sources, epoch_); !left.empty();) {
+  for (std::vector<Clock> left = gather(journals, epoch_); !left.empty();) {
     Shifts shifts;
     auto next = std::ranges::find_if(left, [&](const Clock& clock) {
       shifts = fit(clock, known);
@@ -102,12 +102,13 @@ Clocks::Clocks(std::span<const Source> sources) {
   }
 
   std::vector<Seconds> starts;
-  for (const Source& source : sources) starts.push_back(at(source, source.preamble.time));
+  for (const ProcessJournal& journal : journals)
+    starts.push_back(at(journal, journal.preamble.time));
   origin_ = std::ranges::min(starts);
 }
 
-Seconds Clocks::at(const Source& source, Duration time) const {
-  return shifted(shifts_.at(source.preamble.clock), seconds(time)) - origin_;
+Seconds Clocks::at(const ProcessJournal& journal, Duration time) const {
+  return shifted(shifts_.at(journal.preamble.clock), seconds(time)) - origin_;
 }
 
 }  // namespace regroup::report

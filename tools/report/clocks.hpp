@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/report/sources.hpp"
+#include "tools/report/journals.hpp"
 
 namespace regroup::report {
 
@@ -20,9 +20,9 @@ using Seconds = double;
 class Clocks {
  public:
   Clocks() = default;
-  explicit Clocks(std::span<const Source> sources);
+  explicit Clocks(std::span<const ProcessJournal> journals);
 
-  Seconds at(const Source& source, Duration time) const;
+  Seconds at(const ProcessJournal& journal, Duration time) const;
 
   /// When the first process began, in seconds since 1970.
   Seconds origin() const noexcept { return epoch_ + origin_; }

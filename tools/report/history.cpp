@@ -12,26 +12,27 @@ namespace {
 
 using namespace trace;
 
-std::int64_t launch_of(const Source& source) { return source.identity.launch; }
+std::int64_t launch_of(const ProcessJournal& journal) { return journal.identity.launch; }
 
 /// `sources` are sorted by launch.
-std::vector<std::span<const Source>> split_launches(std::span<const Source> sources) {
-  std::vector<std::span<const Source>> launches;
-  while (!sources.empty()) {
-    const auto end = std::ranges::upper_bound(sources, launch_of(sources.front()), {}, launch_of);
-    launches.push_back(sources.first(end - sources.begin()));
-    sources = sources.subspan(launches.back().size());
+std::vector<std::span<const ProcessJournal>> split_launches(
+    std::span<const ProcessJournal> journals) {
+  std::vector<std::span<const ProcessJournal>> launches;
+  while (!journals.empty()) {
+    const auto end = std::ranges::upper_bound(journals, launch_of(journals.front()), {}, launch_of);
+    launches.push_back(journals.first(end - journals.begin()));
+    journals = journals.subspan(launches.back().size());
   }
   return launches;
 }
 
 /// Whether its first step was not the job's.
-bool has_resumed(std::span<const Source> launch) {
+bool has_resumed(std::span<const ProcessJournal> launch) {
   std::optional<std::int64_t> first;
-  for (const Source& source : launch) {
+  for (const ProcessJournal& journal : launch) {
     const auto note = [&](std::int64_t step) { first = std::min(first.value_or(step), step); };
-    source.each<Discarded>([&](Duration, const Discarded& attempt) { note(attempt.step); });
-    source.each<Steps>([&](Duration, const Steps& steps) {
+    journal.each<Discarded>([&](Duration, const Discarded& attempt) { note(attempt.step); });
+    journal.each<Steps>([&](Duration, const Steps& steps) {
       if (steps.count > 0) note(steps.last - steps.count + 1);
     });
   }
@@ -39,29 +40,29 @@ bool has_resumed(std::span<const Source> launch) {
 }
 
 /// Returns how many launches it has dropped.
-std::size_t drop_other_jobs(std::vector<Source>& sources) {
-  std::vector<std::span<const Source>> earlier = split_launches(sources);
+std::size_t drop_other_jobs(std::vector<ProcessJournal>& journals) {
+  std::vector<std::span<const ProcessJournal>> earlier = split_launches(journals);
   while (earlier.size() > 1 && has_resumed(earlier.back())) earlier.pop_back();
   if (earlier.empty()) return 0;
-  sources.erase(sources.begin(), sources.begin() + (earlier.back().data() - sources.data()));
+  journals.erase(journals.begin(), journals.begin() + (earlier.back().data() - journals.data()));
   return earlier.size() - 1;
 }
 
 /// In each generation, the member that has seen most of it speaks for the job.
-void add_progress(const Launch& launch, std::vector<Progress>& progress) {
+void add_progress(const Launch& launch, std::vector<StepRun>& progress) {
   std::map<Generation, int> worlds;
-  launch.each<RankAssigned>([&](const Source&, Seconds, const RankAssigned& seated) {
-    worlds[seated.generation] = seated.world;
+  launch.each<RankAssigned>([&](const ProcessJournal&, Seconds, const RankAssigned& assigned) {
+    worlds[assigned.generation] = assigned.world;
   });
-  const auto steps_in = [](const std::vector<Progress>& runs) {
+  const auto steps_in = [](const std::vector<StepRun>& runs) {
     return runs.empty() ? -1 : runs.back().last_step - runs.front().first_step;
   };
-  std::map<Generation, std::vector<Progress>> longest;
-  for (const Lane& lane : launch.lanes) {
-    std::map<Generation, std::vector<Progress>> own;
-    for (const Segment& segment : lane.segments) {
+  std::map<Generation, std::vector<StepRun>> longest;
+  for (const MemberRecord& record : launch.records) {
+    std::map<Generation, std::vector<StepRun>> own;
+    for (const Segment& segment : record.segments) {
       if (segment.kind != Segment::Kind::steps) continue;
-      std::vector<Progress>& runs = own[segment.generation];
+      std::vector<StepRun>& runs = own[segment.generation];
       // Between two steps the job publishes the first, which is work too.
       runs.push_back({runs.empty() ? segment.begin : runs.back().end, segment.end,
                       segment.first_step, segment.last_step, worlds[segment.generation],
@@ -78,7 +79,7 @@ void add_progress(const Launch& launch, std::vector<Progress>& progress) {
 
 void add_scalars(const Launch& launch, std::map<std::string, std::vector<Sample>>& scalars) {
   std::map<std::string, std::map<std::pair<Generation, std::int64_t>, Sample>> found;
-  launch.each<Steps>([&](const Source&, Seconds time, const Steps& steps) {
+  launch.each<Steps>([&](const ProcessJournal&, Seconds time, const Steps& steps) {
     for (const auto& [name, summary] : steps.scalars) {
       found[name]
           .try_emplace({steps.generation, steps.last}, Sample{time, steps.last})
@@ -111,12 +112,12 @@ std::optional<double> goodput_of(const History& history) {
 std::optional<std::pair<Seconds, Ended>> Launch::ending() const {
   std::optional<std::pair<Seconds, Ended>> of_job;
   std::optional<std::pair<Seconds, Ended>> of_last_rank;
-  each<Ended>([&](const Source& source, Seconds time, const Ended& ended) {
-    if (!source.is_member()) of_job = {time, ended};
+  each<Ended>([&](const ProcessJournal& journal, Seconds time, const Ended& ended) {
+    if (!journal.is_member()) of_job = {time, ended};
     // With no coordinator left, members stop by themselves. Other ends are one member's alone.
-    const Lane* lane = lane_of(source.identity.member);
+    const MemberRecord* record = record_of(journal.identity.member);
     const bool is_shared = ended.reason != "evicted" && ended.reason != "drained" &&
-                           ended.reason != "refused" && lane != nullptr && !lane->ranks.empty();
+                           ended.reason != "refused" && record != nullptr && !record->ranks.empty();
     // That one rank has finished says nothing of the others.
     const auto weight = [](Seconds at, const Ended& end) {
       return std::pair(end.reason != "finished", at);
@@ -126,32 +127,32 @@ std::optional<std::pair<Seconds, Ended>> Launch::ending() const {
       of_last_rank = {time, ended};
     }
   });
-  const auto outlives = [&](const Lane& lane) {
-    return lane.source != nullptr && !lane.ending && lane.end > of_last_rank->first;
+  const auto outlives = [&](const MemberRecord& record) {
+    return record.journal != nullptr && !record.ending && record.end > of_last_rank->first;
   };
-  if (of_last_rank && std::ranges::any_of(lanes, outlives)) of_last_rank.reset();
+  if (of_last_rank && std::ranges::any_of(records, outlives)) of_last_rank.reset();
   // A member's words say whether the checkpoint was whole.
   return of_last_rank && (!of_job || of_job->second.reason == "stopped") ? of_last_rank : of_job;
 }
 
 History::History(const std::filesystem::path& run_dir, bool all)
-    : folder(run_dir), sources(read_sources(run_dir, flaws)) {
+    : folder(run_dir), journals(read_journals(run_dir, flaws)) {
   name = std::filesystem::canonical(run_dir).filename();
-  std::ranges::stable_sort(sources, {}, launch_of);
-  if (const std::size_t others = all ? 0 : drop_other_jobs(sources); others > 0) {
+  std::ranges::stable_sort(journals, {}, launch_of);
+  if (const std::size_t others = all ? 0 : drop_other_jobs(journals); others > 0) {
     flaws.push_back(
         fmt::format("earlier launches in this folder are left out ({}); --all shows them", others));
   }
-  clocks = Clocks(sources);
+  clocks = Clocks(journals);
 
   std::vector<Launch> found;
-  for (const std::span<const Source> own : split_launches(sources)) {
+  for (const std::span<const ProcessJournal> own : split_launches(journals)) {
     found.push_back({++launches, own, clocks});
-    std::ranges::move(make_lanes(found.back()), std::back_inserter(lanes));
+    std::ranges::move(make_member_records(found.back()), std::back_inserter(records));
   }
   for (Launch& launch : found) {
-    launch.lanes = {std::ranges::lower_bound(lanes, launch.number, {}, &Lane::launch),
-                    std::ranges::upper_bound(lanes, launch.number, {}, &Lane::launch)};
+    launch.records = {std::ranges::lower_bound(records, launch.number, {}, &MemberRecord::launch),
+                      std::ranges::upper_bound(records, launch.number, {}, &MemberRecord::launch)};
     find_incidents(launch, *this);
     add_progress(launch, progress);
     add_scalars(launch, scalars);
@@ -162,7 +163,7 @@ History::History(const std::filesystem::path& run_dir, bool all)
   std::ranges::stable_sort(incidents, {}, &Incident::time);
   std::ranges::stable_sort(changes, {}, &Change::time);
   for (auto& [scalar, samples] : scalars) std::ranges::stable_sort(samples, {}, &Sample::time);
-  for (const Lane& lane : lanes) duration = std::max(duration, lane.end);
+  for (const MemberRecord& record : records) duration = std::max(duration, record.end);
   for (const Incident& incident : incidents) duration = std::max(duration, incident.end);
   goodput = goodput_of(*this);
 }

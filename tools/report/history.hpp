@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "tools/report/clocks.hpp"
-#include "tools/report/sources.hpp"
+#include "tools/report/journals.hpp"
 
 /// What happened in a run, as pieced together from its journals and flight rings.
 namespace regroup::report {
@@ -27,10 +27,10 @@ struct Segment {
   std::int64_t last_step = 0;
 };
 
-struct Lane {
+struct MemberRecord {
   int launch = 1;
   trace::Joined identity;
-  const Source* source = nullptr;  ///< Null if only the coordinator has a record of it.
+  const ProcessJournal* journal = nullptr;  ///< Null if only the coordinator has a record of it.
   Seconds begin = 0;
   Seconds end = 0;
   std::vector<Rank> ranks = {};  ///< That it has held, in order.
@@ -41,7 +41,7 @@ struct Lane {
 struct Culprit {
   trace::Faulted fault;
   Seconds time = 0;
-  const Lane* lane = nullptr;  ///< Null for a founder that never joined.
+  const MemberRecord* record = nullptr;  ///< Null for a founder that never joined.
   std::string stack = {};
   /// Of a member that never came back.
   std::optional<trace::Flight::Operation> last_operation = {};
@@ -60,7 +60,7 @@ struct Incident {
   std::vector<trace::Decided> decisions = {};
   /// "recovered", "ended" if the job did, "unknown" if the record does, or "none" needed.
   std::string outcome = {};
-  std::string last_words = {};  ///< Of a job that ended.
+  std::string end_message = {};  ///< Of a job that ended.
   std::int64_t steps_redone = 0;
   std::uint64_t bytes_repaired = 0;
   std::vector<std::pair<std::string, Seconds>> phases = {};
@@ -76,7 +76,7 @@ struct Change {
 };
 
 /// Steps that the job has committed without a break.
-struct Progress {
+struct StepRun {
   Seconds begin = 0;
   Seconds end = 0;
   std::int64_t first_step = 0;
@@ -104,16 +104,16 @@ class History {
   std::filesystem::path folder;
   std::string name;
   std::vector<std::string> flaws;  ///< What could not be read, or was left out.
-  std::vector<Source> sources;
+  std::vector<ProcessJournal> journals;
   Clocks clocks;
 
   int launches = 0;
   Seconds duration = 0;
   std::optional<trace::Ended> ending;  ///< Of the last launch.
-  std::vector<Lane> lanes;             ///< By launch and member.
+  std::vector<MemberRecord> records;   ///< By launch and member.
   std::vector<Incident> incidents;     ///< These and the rest, in the order of time.
   std::vector<Change> changes;
-  std::vector<Progress> progress;
+  std::vector<StepRun> progress;
   std::map<std::string, std::vector<Sample>> scalars;
 
   /// From the first step's start, the share of the time that went into steps which were kept.

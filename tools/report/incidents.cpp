@@ -16,30 +16,30 @@ constexpr Generation never = std::numeric_limits<Generation>::max();
 
 /// The generations that an incident has ended: from `first`, until the one in which the job has
 /// recovered.
-struct Span {
+struct GenerationRange {
   Generation first = 0;
   Generation recovered = never;
 
   bool has(Generation generation) const { return generation >= first && generation < recovered; }
 };
 
-struct Return {
+struct RecoveryEnd {
   Seconds time = 0;
   std::int64_t step = 0;
   std::uint64_t bytes = 0;
 };
 
-class Finder {
+class IncidentFinder {
  public:
-  Finder(const Launch& launch, History& history) : launch_(launch), history_(history) {
-    launch.each<Decided>([&](const Source&, Seconds time, const Decided& decided) {
+  IncidentFinder(const Launch& launch, History& history) : launch_(launch), history_(history) {
+    launch.each<Decided>([&](const ProcessJournal&, Seconds time, const Decided& decided) {
       decisions_[decided.generation] = {time, decided};
     });
-    launch.each<Recovered>([&](const Source&, Seconds time, const Recovered& recovered) {
-      Return& all = returns_[recovered.generation];
+    launch.each<Recovered>([&](const ProcessJournal&, Seconds time, const Recovered& recovered) {
+      RecoveryEnd& all = recoveries_[recovered.generation];
       all = {std::max(all.time, time), recovered.step, all.bytes + recovered.bytes_received};
     });
-    launch.each<Stack>([&](const Source&, Seconds, const Stack& stack) {
+    launch.each<Stack>([&](const ProcessJournal&, Seconds, const Stack& stack) {
       stacks_[{stack.member, stack.generation}] = stack.text;
     });
     gather_faults();
@@ -48,7 +48,7 @@ class Finder {
   void find() {
     while (!faults_.empty()) history_.incidents.push_back(take_incident());
     account_for_end();
-    launch_.each<Straggled>([&](const Source&, Seconds time, const Straggled& straggled) {
+    launch_.each<Straggled>([&](const ProcessJournal&, Seconds time, const Straggled& straggled) {
       history_.incidents.push_back(describe_straggler(time, straggled));
     });
     for (const auto& [generation, entry] : decisions_) {
@@ -61,23 +61,24 @@ class Finder {
  private:
   /// What members have seen counts only where no coordinator has left its own finding.
   void gather_faults() {
-    std::map<Generation, std::vector<Culprit>> hearsay;
-    launch_.each<Faulted>([&](const Source& source, Seconds time, const Faulted& fault) {
+    std::map<Generation, std::vector<Culprit>> member_reports;
+    launch_.each<Faulted>([&](const ProcessJournal& journal, Seconds time, const Faulted& fault) {
       if (fault.cause == to_string(Cause::membership)) return;
       if (fault.rank < 0 && fault.member != MemberId::none) {
-        if (source.is_member()) return;
+        if (journal.is_member()) return;
         history_.changes.push_back(
             {time, fmt::format("member {}, which had no rank, was lost: {}",
                                static_cast<std::uint32_t>(fault.member), fault.evidence)});
         return;
       }
-      std::vector<Culprit>& known = (source.is_member() ? hearsay : faults_)[fault.generation];
+      std::vector<Culprit>& known =
+          (journal.is_member() ? member_reports : faults_)[fault.generation];
       const auto is_same = [&](const Culprit& each) { return each.fault.rank == fault.rank; };
       if (std::ranges::none_of(known, is_same)) {
-        known.push_back({fault, time, launch_.lane_of(fault.member)});
+        known.push_back({fault, time, launch_.record_of(fault.member)});
       }
     });
-    faults_.merge(hearsay);
+    faults_.merge(member_reports);
     for (auto& [generation, culprits] : faults_) {
       const auto is_nameless = [](const Culprit& each) { return each.fault.rank < 0; };
       if (culprits.size() > 1) std::erase_if(culprits, is_nameless);
@@ -86,33 +87,34 @@ class Finder {
   }
 
   Incident take_incident() {
-    Span span{faults_.begin()->first};
-    const auto back = returns_.upper_bound(span.first);
-    if (back != returns_.end()) span.recovered = back->first;
+    GenerationRange range{faults_.begin()->first};
+    const auto recovery = recoveries_.upper_bound(range.first);
+    if (recovery != recoveries_.end()) range.recovered = recovery->first;
 
-    Incident incident{launch_.number, span.first};
+    Incident incident{launch_.number, range.first};
     do {
       for (Culprit& culprit : faults_.begin()->second) {
         incident.culprits.push_back(std::move(culprit));
       }
       faults_.erase(faults_.begin());
-    } while (!faults_.empty() && span.has(faults_.begin()->first));
+    } while (!faults_.empty() && range.has(faults_.begin()->first));
     incident.cause = incident.culprits.front().fault.cause;
     incident.end = incident.time = incident.culprits.front().time;
 
-    for (auto next = decisions_.upper_bound(span.first);
-         next != decisions_.end() && next->first <= span.recovered; next = decisions_.erase(next)) {
+    for (auto next = decisions_.upper_bound(range.first);
+         next != decisions_.end() && next->first <= range.recovered;
+         next = decisions_.erase(next)) {
       incident.decisions.push_back(next->second.second);
     }
-    count_steps(incident, span);
-    const Seconds stopped = time_phases(incident, span).value_or(incident.time);
-    for (Culprit& culprit : incident.culprits) dump(culprit, incident, stopped);
+    count_steps(incident, range);
+    const Seconds stopped = time_phases(incident, range).value_or(incident.time);
+    for (Culprit& culprit : incident.culprits) add_stack_and_flight(culprit, incident, stopped);
 
-    if (back != returns_.end()) {
-      conclude(incident, back->second);
+    if (recovery != recoveries_.end()) {
+      mark_recovered(incident, recovery->second);
     } else if (const auto ending = launch_.ending()) {
       incident.outcome = "ended";
-      incident.last_words = ending->second.message;
+      incident.end_message = ending->second.message;
       incident.end = std::max(incident.end, ending->first);
     } else {
       incident.outcome = "unknown";
@@ -136,9 +138,9 @@ class Finder {
       Incident& incident =
           incidents.emplace_back(Incident{launch_.number, 0, 1, ended.reason, time, time});
       incident.outcome = "ended";
-      incident.last_words = ended.message;
-      for (const Lane& lane : launch_.lanes) {
-        for (const Segment& segment : lane.segments) {
+      incident.end_message = ended.message;
+      for (const MemberRecord& record : launch_.records) {
+        for (const Segment& segment : record.segments) {
           incident.generation = std::max(incident.generation, segment.generation);
           if (segment.kind == Kind::steps)
             incident.step = std::max(incident.step, segment.last_step + 1);
@@ -147,21 +149,22 @@ class Finder {
     }
   }
 
-  static void conclude(Incident& incident, const Return& back) {
+  static void mark_recovered(Incident& incident, const RecoveryEnd& recovery) {
     incident.outcome = "recovered";
-    incident.end = std::max(incident.end, back.time);
-    incident.bytes_repaired = back.bytes;
+    incident.end = std::max(incident.end, recovery.time);
+    incident.bytes_repaired = recovery.bytes;
     if (incident.decisions.empty()) return;
-    incident.steps_redone += std::max<std::int64_t>(incident.decisions.front().step - back.step, 0);
+    incident.steps_redone +=
+        std::max<std::int64_t>(incident.decisions.front().step - recovery.step, 0);
   }
 
   /// The step is the one that members have thrown away, else the last that they had committed.
-  void count_steps(Incident& incident, Span span) const {
+  void count_steps(Incident& incident, GenerationRange range) const {
     std::int64_t committed = incident.decisions.empty() ? 0 : incident.decisions.front().step;
     std::int64_t discarded = 0;
-    for (const Lane& lane : launch_.lanes) {
-      for (const Segment& segment : lane.segments) {
-        if (!span.has(segment.generation)) continue;
+    for (const MemberRecord& record : launch_.records) {
+      for (const Segment& segment : record.segments) {
+        if (!range.has(segment.generation)) continue;
         if (segment.kind == Kind::steps) committed = std::max(committed, segment.last_step);
         if (segment.kind == Kind::discarded) discarded = std::max(discarded, segment.last_step);
       }
@@ -172,18 +175,18 @@ class Finder {
 
   /// The phases are those of one survivor, so that they add up: the one that spent longest in them.
   /// Returns when that one stopped.
-  std::optional<Seconds> time_phases(Incident& incident, Span span) const {
+  std::optional<Seconds> time_phases(Incident& incident, GenerationRange range) const {
     std::optional<Seconds> stopped;
-    for (const Lane& lane : launch_.lanes) {
+    for (const MemberRecord& record : launch_.records) {
       Incident own;
       bool is_survivor = false;
-      for (const Segment& segment : lane.segments) {
+      for (const Segment& segment : record.segments) {
         if (segment.kind == Kind::standby) is_survivor = false;
         if (segment.kind != Kind::recovery) continue;
         // A recovery begins with its stop. Later phases are already in the generation that it
         // makes.
         if (segment.name == to_string(Phase::stop)) {
-          is_survivor = span.has(segment.generation) && segment.rank >= 0;
+          is_survivor = range.has(segment.generation) && segment.rank >= 0;
         }
         if (!is_survivor) continue;
         if (own.phases.empty()) own.time = segment.begin;
@@ -200,14 +203,14 @@ class Finder {
   }
 
   /// Asks the ring of a member that never came back where it was, and when it was last at work.
-  void dump(Culprit& culprit, Incident& incident, Seconds stopped) const {
+  void add_stack_and_flight(Culprit& culprit, Incident& incident, Seconds stopped) const {
     const Faulted& fault = culprit.fault;
     if (const auto stack = stacks_.find({fault.member, fault.generation}); stack != stacks_.end()) {
       culprit.stack = stack->second;
     }
-    const Source* source = culprit.lane != nullptr ? culprit.lane->source : nullptr;
-    if (source == nullptr || was_seated_after(*source, fault.generation)) return;
-    const std::optional<Flight> flight = read_flight(*source);
+    const ProcessJournal* journal = culprit.record != nullptr ? culprit.record->journal : nullptr;
+    if (journal == nullptr || was_assigned_after(*journal, fault.generation)) return;
+    const std::optional<Flight> flight = read_flight(*journal);
     if (!flight) return;
 
     // The threads of a member that hangs go on noting that it lives.
@@ -215,7 +218,7 @@ class Finder {
         fault.cause == to_string(Cause::died) || fault.cause == to_string(Cause::frozen);
     std::optional<Seconds> last_sign;
     const auto note = [&](Duration reading) {
-      const Seconds time = launch_.clocks.at(*source, reading);
+      const Seconds time = launch_.clocks.at(*journal, reading);
       if (time <= culprit.time) last_sign = std::max(last_sign.value_or(time), time);
     };
     if (has_halted) note(flight->last_alive);
@@ -231,10 +234,10 @@ class Finder {
     incident.phases.emplace(incident.phases.begin(), "detect", std::max(stopped - *last_sign, 0.0));
   }
 
-  static bool was_seated_after(const Source& source, Generation generation) {
+  static bool was_assigned_after(const ProcessJournal& journal, Generation generation) {
     bool found = false;
-    source.each<RankAssigned>([&](Duration, const RankAssigned& seated) {
-      found = found || seated.generation > generation;
+    journal.each<RankAssigned>([&](Duration, const RankAssigned& assigned) {
+      found = found || assigned.generation > generation;
     });
     return found;
   }
@@ -245,25 +248,25 @@ class Finder {
         format_duration(straggled.late), straggled.phase.empty() ? "" : ", in " + straggled.phase);
     const Faulted fault{"straggler", straggled.generation, straggled.member, straggled.rank,
                         evidence};
-    const Lane* lane = launch_.lane_of(straggled.member);
+    const MemberRecord* record = launch_.record_of(straggled.member);
     Incident incident{launch_.number, fault.generation, straggled.step, fault.cause, time, time};
-    incident.culprits = {{fault, time, lane}};
+    incident.culprits = {{fault, time, record}};
     incident.outcome = "none";
 
     // It was swapped if the next decision, which no fault had called for, took its rank.
     const auto next = decisions_.upper_bound(fault.generation);
     if (next == decisions_.end() || next->second.second.strategy != "replace") return incident;
     bool keeps_rank = false;
-    if (lane != nullptr && lane->source != nullptr) {
-      lane->source->each<RankAssigned>([&](Duration, const RankAssigned& seated) {
-        keeps_rank = keeps_rank || (seated.generation == next->first && seated.rank >= 0);
+    if (record != nullptr && record->journal != nullptr) {
+      record->journal->each<RankAssigned>([&](Duration, const RankAssigned& assigned) {
+        keeps_rank = keeps_rank || (assigned.generation == next->first && assigned.rank >= 0);
       });
     }
-    const auto back = returns_.find(next->first);
-    if (keeps_rank || back == returns_.end()) return incident;
+    const auto recovery = recoveries_.find(next->first);
+    if (keeps_rank || recovery == recoveries_.end()) return incident;
     incident.decisions = {next->second.second};
     time_phases(incident, {next->first - 1, next->first});
-    conclude(incident, back->second);
+    mark_recovered(incident, recovery->second);
     decisions_.erase(next);
     return incident;
   }
@@ -273,7 +276,7 @@ class Finder {
   // These two shrink as incidents claim them.
   std::map<Generation, std::vector<Culprit>> faults_;
   std::map<Generation, std::pair<Seconds, Decided>> decisions_;
-  std::map<Generation, Return> returns_;
+  std::map<Generation, RecoveryEnd> recoveries_;
   std::map<std::pair<MemberId, Generation>, std::string> stacks_;
 };
 
@@ -285,6 +288,8 @@ Seconds Incident::duration() const {
   return sum;
 }
 
-void find_incidents(const Launch& launch, History& history) { Finder(launch, history).find(); }
+void find_incidents(const Launch& launch, History& history) {
+  IncidentFinder(launch, history).find();
+}
 
 }  // namespace regroup::report

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 
 namespace regroup::report {
 namespace {
@@ -41,8 +41,8 @@ Json json_of(const trace::Joined& identity) {
 
 Json json_of(const Culprit& culprit) {
   const trace::Faulted& fault = culprit.fault;
-  Json json = json_of(culprit.lane != nullptr ? culprit.lane->identity
-                                              : trace::Joined{.member = fault.member});
+  Json json = json_of(culprit.record != nullptr ? culprit.record->identity
+                                                : trace::Joined{.member = fault.member});
   json["rank"] = fault.rank < 0 ? Json() : Json(fault.rank);
   json["generation"] = fault.generation;
   json["cause"] = fault.cause;
@@ -89,7 +89,7 @@ class TraceWriter {
   void run() {
     write_(R"({"displayTimeUnit":"ms","traceEvents":[)");
     write_job();
-    for (const Lane& lane : history_.lanes) write_lane(lane);
+    for (const MemberRecord& record : history_.records) write_member(record);
     write_("\n]}\n");
   }
 
@@ -161,7 +161,7 @@ class TraceWriter {
       slices.push_back({change.time, change.time, change.text, Json::object()});
     }
     write_track("incidents", std::move(slices));
-    for (const Progress& run : history_.progress) {
+    for (const StepRun& run : history_.progress) {
       if (run.begins_generation) count("ranks", run.begin, run.world);
     }
     for (const auto& [name, samples] : history_.scalars) {
@@ -171,12 +171,12 @@ class TraceWriter {
     }
   }
 
-  void write_lane(const Lane& lane) {
-    begin_process(fmt::format("{} ({}), {}", name_of(history_, lane), ranks_of(lane),
-                              whereabouts(lane.identity)));
+  void write_member(const MemberRecord& record) {
+    begin_process(fmt::format("{} ({}), {}", name_of(history_, record), ranks_of(record),
+                              location_of(record.identity)));
     std::vector<Slice> steps;
     std::vector<Slice> phases;
-    for (const Segment& segment : lane.segments) {
+    for (const Segment& segment : record.segments) {
       const bool is_step =
           segment.kind == Segment::Kind::steps || segment.kind == Segment::Kind::discarded;
       (is_step ? steps : phases)
@@ -189,12 +189,14 @@ class TraceWriter {
     write_track("phases", std::move(phases));
 
     const std::optional<Flight> flight =
-        lane.source != nullptr ? read_flight(*lane.source) : std::nullopt;
+        record.journal != nullptr ? read_flight(*record.journal) : std::nullopt;
     if (!flight) return;
     std::vector<Slice> operations;
     for (const Flight::Operation& each : flight->operations) {
-      const auto at = [&](Duration reading) { return history_.clocks.at(*lane.source, reading); };
-      operations.push_back({at(each.began), each.ended ? at(*each.ended) : lane.end,
+      const auto at = [&](Duration reading) {
+        return history_.clocks.at(*record.journal, reading);
+      };
+      operations.push_back({at(each.began), each.ended ? at(*each.ended) : record.end,
                             fmt::format("{} {}", each.operation, each.group), json_of(each)});
     }
     write_track("operations", std::move(operations));
@@ -218,17 +220,19 @@ std::string incidents_to_json(const History& history) {
   return dump(list, 2);
 }
 
-std::string flight_to_json(const History& history, const Lane& lane, const Flight& flight) {
-  Json json = json_of(lane.identity);
-  json["launch"] = lane.launch;
-  json["ranks"] = lane.ranks;
+std::string flight_to_json(const History& history, const MemberRecord& record,
+                           const Flight& flight) {
+  Json json = json_of(record.identity);
+  json["launch"] = record.launch;
+  json["ranks"] = record.ranks;
   json["step"] = flight.step;
   Json& operations = json["operations"] = Json::array();
   for (const Flight::Operation& operation : flight.operations) {
     Json& each = operations.emplace_back(json_of(operation));
-    each["began"] = rounded(history.clocks.at(*lane.source, operation.began));
-    each["ended"] =
-        operation.ended ? Json(rounded(history.clocks.at(*lane.source, *operation.ended))) : Json();
+    each["began"] = rounded(history.clocks.at(*record.journal, operation.began));
+    each["ended"] = operation.ended
+                        ? Json(rounded(history.clocks.at(*record.journal, *operation.ended)))
+                        : Json();
   }
   return dump(json);
 }

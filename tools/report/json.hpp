@@ -13,7 +13,8 @@ namespace regroup::report {
 std::string incidents_to_json(const History& history);
 
 /// One line of `regroup flight --json`. The lane has a source.
-std::string flight_to_json(const History& history, const Lane& lane, const trace::Flight& flight);
+std::string flight_to_json(const History& history, const MemberRecord& record,
+                           const trace::Flight& flight);
 
 /// Chrome's trace event format, which Perfetto opens. It comes in pieces, as it may be large.
 void write_trace(const History& history, const std::function<void(std::string_view)>& write);

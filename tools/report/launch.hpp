@@ -11,29 +11,29 @@ namespace regroup::report {
 
 struct Launch {
   int number = 1;
-  std::span<const Source> sources;
+  std::span<const ProcessJournal> journals;
   const Clocks& clocks;
-  std::span<const Lane> lanes = {};
+  std::span<const MemberRecord> records = {};
 
   /// Calls `visit(source, time, event)` for each event of that type, in no order of time.
   template <class Event>
   void each(auto visit) const {
-    for (const Source& source : sources) {
-      source.each<Event>([&](Duration time, const Event& event) {
-        visit(source, clocks.at(source, time), event);
+    for (const ProcessJournal& journal : journals) {
+      journal.each<Event>([&](Duration time, const Event& event) {
+        visit(journal, clocks.at(journal, time), event);
       });
     }
   }
 
   /// Null if it has none.
-  const Lane* lane_of(MemberId member) const;
+  const MemberRecord* record_of(MemberId member) const;
 
   /// How the job ended, and when. Empty if it has not, or the record stops before.
   std::optional<std::pair<Seconds, trace::Ended>> ending() const;
 };
 
 /// By member.
-std::vector<Lane> make_lanes(const Launch& launch);
+std::vector<MemberRecord> make_member_records(const Launch& launch);
 
 /// Adds the launch's incidents and changes. It needs its lanes.
 void find_incidents(const Launch& launch, History& history);

@@ -6,7 +6,7 @@
 
 #include "src/base/log.hpp"
 #include "tools/report/json.hpp"
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 
 namespace regroup::report {
 namespace {
@@ -29,9 +29,9 @@ std::string make_tiles(const History& history) {
     total += incident.duration();
     longest = std::max(longest, incident.duration());
   }
-  const Progress last = history.progress.empty() ? Progress{} : history.progress.back();
+  const StepRun last = history.progress.empty() ? StepRun{} : history.progress.back();
   int fewest = last.world;
-  for (const Progress& run : history.progress) fewest = std::min(fewest, run.world);
+  for (const StepRun& run : history.progress) fewest = std::min(fewest, run.world);
 
   return "<div class=tiles>\n" +
          tile("Goodput", history.goodput ? fmt::format("{:.1f}%", 100 * *history.goodput) : "–",
@@ -64,7 +64,7 @@ std::string make_card(const Incident& incident, std::size_t number) {
       "<article class=card id=incident-{0}><h3><span class=pin>{0}</span>{1} <small>at {2}</small>"
       "</h3>\n<dl>\n",
       number, html(headline(incident)), format_seconds(incident.time));
-  for (const auto& [label, text] : particulars(incident)) {
+  for (const auto& [label, text] : details_of(incident)) {
     card += fmt::format("<dt>{}</dt><dd>{}</dd>\n", label, html(text));
   }
   card += "</dl>\n" + make_phases(incident);
@@ -121,11 +121,11 @@ std::string make_page(const History& history) {
   };
   const std::string date = format_date(history, 0);
   const std::string subtitle =
-      history.lanes.empty()
+      history.records.empty()
           ? "No member has joined."
           : fmt::format("{} {} UTC · {} · {} · {}", date.substr(0, 10), date.substr(11, 8),
                         format_seconds(history.duration),
-                        count_of(std::ssize(history.lanes), "member"), html(outcome_of(history)));
+                        count_of(std::ssize(history.records), "member"), html(outcome_of(history)));
   return fmt::format(
       R"(<!DOCTYPE html>
 <html lang=en>

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "tools/report/page.hpp"
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 
 namespace regroup::report {
 namespace {
@@ -18,7 +18,7 @@ using Kind = Segment::Kind;
 constexpr int columns = 1000;
 constexpr int sample_bins = 500;
 constexpr int rate_bins = 120;
-constexpr std::size_t most_lanes = 256;
+constexpr std::size_t most_members = 256;
 constexpr std::size_t most_charts = 64;
 /// A series of fewer points shows each.
 constexpr std::size_t fewest_without_dots = 40;
@@ -76,7 +76,7 @@ class Timeline {
       : history_(history), duration_(std::max(history.duration, 1e-3)) {
     for (std::size_t i = 0; i < history.incidents.size(); ++i) {
       for (const Culprit& culprit : history.incidents[i].culprits) {
-        faults_.emplace(culprit.lane, std::pair(i + 1, &culprit));
+        faults_.emplace(culprit.record, std::pair(i + 1, &culprit));
       }
     }
   }
@@ -98,7 +98,7 @@ class Timeline {
         "class=recovery></i>recovery</span>"
         "<span><i class=standby></i>standing by</span><span><i class=marked></i>marked phase</span>"
         "<span><b>×</b> culprit</span></div></section>\n",
-        pins, rows, lanes(), axis(), rules);
+        pins, rows, member_rows(), axis(), rules);
   }
 
  private:
@@ -160,7 +160,7 @@ class Timeline {
   std::string rate_chart() const {
     const Seconds width = duration_ / rate_bins;
     std::array<double, rate_bins + 1> rates{};
-    for (const Progress& run : history_.progress) {
+    for (const StepRun& run : history_.progress) {
       const auto steps = static_cast<double>(run.last_step - run.first_step) + 1;
       for (int i = bin(run.begin, rate_bins); i <= bin(run.end, rate_bins); ++i) {
         const Seconds overlap = std::min(run.end, (i + 1) * width) - std::max(run.begin, i * width);
@@ -177,10 +177,10 @@ class Timeline {
   }
 
   std::string world_chart() const {
-    const Scale scale{0, 1.0 * std::ranges::max(history_.progress, {}, &Progress::world).world};
+    const Scale scale{0, 1.0 * std::ranges::max(history_.progress, {}, &StepRun::world).world};
     std::string outline = point('M', history_.progress.front().begin, 100);
     int world = 0;
-    for (const Progress& run : history_.progress) {
+    for (const StepRun& run : history_.progress) {
       if (std::exchange(world, run.world) == run.world) continue;
       outline += fmt::format("H{:.1f}V{:.1f}", columns * share(run.begin), scale.y(run.world));
     }
@@ -189,8 +189,8 @@ class Timeline {
   }
 
   /// Joins the steps of a generation, the phases of a recovery, and what lies within a pixel.
-  std::vector<Segment> blocks_of(const Lane& lane) const {
-    std::vector<Segment> segments = lane.segments;
+  std::vector<Segment> blocks_of(const MemberRecord& record) const {
+    std::vector<Segment> segments = record.segments;
     std::ranges::stable_sort(segments, {}, &Segment::kind);
     std::vector<Segment> blocks;
     for (Segment& next : segments) {
@@ -217,16 +217,16 @@ class Timeline {
                        left(begin), 100 * (share(end) - share(begin)), html(title), text);
   }
 
-  std::string lane_row(const Lane& lane) const {
-    std::string plot = block("life", lane.begin, lane.end, whereabouts(lane.identity), "");
-    for (const Segment& each : blocks_of(lane)) {
+  std::string member_row(const MemberRecord& record) const {
+    std::string plot = block("life", record.begin, record.end, location_of(record.identity), "");
+    for (const Segment& each : blocks_of(record)) {
       const bool has_room = each.kind == Kind::steps && each.end - each.begin > duration_ / 16;
       plot += block(kind_styles.at(static_cast<std::size_t>(each.kind)), each.begin, each.end,
                     fmt::format("{} ({}, generation {})", title_of(each),
                                 format_seconds(each.end - each.begin), each.generation),
                     has_room ? fmt::format("rank {}", each.rank) : "");
     }
-    for (auto [fault, end] = faults_.equal_range(&lane); fault != end; ++fault) {
+    for (auto [fault, end] = faults_.equal_range(&record); fault != end; ++fault) {
       const auto [number, culprit] = fault->second;
       plot += fmt::format("<a class=fault href=#incident-{} style=\"{}\" title=\"{}\">×</a>",
                           number, left(culprit->time), html(culprit->fault.evidence));
@@ -234,30 +234,30 @@ class Timeline {
     return fmt::format(
         "<div class=\"row lane\"><div class=label title=\"{}\">{} <small>{}</small></div>"
         "<div class=plot>{}</div></div>\n",
-        html(ranks_of(lane) + ", " + whereabouts(lane.identity)), name_of(history_, lane),
-        html(lane.identity.host), plot);
+        html(ranks_of(record) + ", " + location_of(record.identity)), name_of(history_, record),
+        html(record.identity.host), plot);
   }
 
   /// Of too many, culprits go first.
-  std::string lanes() const {
-    std::set<const Lane*> shown;
+  std::string member_rows() const {
+    std::set<const MemberRecord*> shown;
     for (const bool culprits_only : {true, false}) {
-      for (const Lane& lane : history_.lanes) {
-        if (shown.size() < most_lanes && (!culprits_only || faults_.contains(&lane)))
-          shown.insert(&lane);
+      for (const MemberRecord& record : history_.records) {
+        if (shown.size() < most_members && (!culprits_only || faults_.contains(&record)))
+          shown.insert(&record);
       }
     }
     std::string rows;
-    for (const Lane* lane : shown) rows += lane_row(*lane);
-    if (shown.size() == history_.lanes.size()) return rows;
+    for (const MemberRecord* record : shown) rows += member_row(*record);
+    if (shown.size() == history_.records.size()) return rows;
     return rows + fmt::format("<p class=soft>… and {} more members.</p>\n",
-                              history_.lanes.size() - shown.size());
+                              history_.records.size() - shown.size());
   }
 
   /// The last that was committed by then.
   std::int64_t step_at(Seconds time) const {
     std::int64_t step = 0;
-    for (const Progress& run : history_.progress) {
+    for (const StepRun& run : history_.progress) {
       if (run.begin > time) break;
       const double done = run.end > time ? (time - run.begin) / (run.end - run.begin) : 1;
       step =
@@ -282,13 +282,13 @@ class Timeline {
   const History& history_;
   const Seconds duration_;
   /// With the numbers of their incidents.
-  std::multimap<const Lane*, std::pair<std::size_t, const Culprit*>> faults_;
+  std::multimap<const MemberRecord*, std::pair<std::size_t, const Culprit*>> faults_;
 };
 
 }  // namespace
 
 std::string make_timeline(const History& history) {
-  return history.lanes.empty() ? "" : Timeline(history).make();
+  return history.records.empty() ? "" : Timeline(history).make();
 }
 
 }  // namespace regroup::report

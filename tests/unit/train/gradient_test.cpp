@@ -120,7 +120,7 @@ void expect_gradients(const std::function<std::unique_ptr<Layer>(Weights&)>& mak
 }
 
 std::unique_ptr<Layer> make_model(Weights& weights) {
-  return std::make_unique<Model>(weights, Settings{.size = toy, .experts = 2}, Place{});
+  return std::make_unique<Model>(weights, Settings{.size = toy, .experts = 2}, ModelCoordinates{});
 }
 
 TEST(Gradients, Embedding) {

@@ -189,7 +189,7 @@ TEST(Sizes, HaveTheParametersThatTheDocsState) {
   std::vector<std::size_t> counts;
   for (const Size& known : sizes) {
     Weights weights;
-    const Model model(weights, {.size = known}, Place{});
+    const Model model(weights, {.size = known}, ModelCoordinates{});
     counts.push_back(0);
     for (const Weight& weight : weights.all()) counts.back() += weight.rows * weight.cols;
   }

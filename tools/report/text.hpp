@@ -28,16 +28,16 @@ std::string headline(const Incident& incident);
 std::string strategy_of(const Incident& incident);
 
 /// Labelled lines: each culprit and its evidence, the strategy and the cost.
-std::vector<std::pair<std::string, std::string>> particulars(const Incident& incident);
+std::vector<std::pair<std::string, std::string>> details_of(const Incident& incident);
 
 /// "member 3", with its launch if there are several.
-std::string name_of(const History& history, const Lane& lane);
+std::string name_of(const History& history, const MemberRecord& record);
 
 /// "rank 2", "rank 3 → 2", "spare".
-std::string ranks_of(const Lane& lane);
+std::string ranks_of(const MemberRecord& record);
 
 /// "process 4711 on node1, device 0".
-std::string whereabouts(const trace::Joined& identity);
+std::string location_of(const trace::Joined& identity);
 
 /// "step 7", "steps 8–15", "recovery: repair".
 std::string title_of(const Segment& segment);

@@ -1,4 +1,4 @@
-#include "tools/launcher/outlet.hpp"
+#include "tools/launcher/output_writer.hpp"
 
 #include <fmt/chrono.h>
 #include <poll.h>
@@ -18,7 +18,7 @@
 namespace regroup::tools {
 namespace {
 
-constexpr auto patience_with_reader = std::chrono::minutes(1);
+constexpr auto reader_timeout = std::chrono::minutes(1);
 
 /// If the reader has gone, the job goes on without it.
 void write_all(int fd, std::string_view text) {
@@ -44,7 +44,7 @@ std::string log_line(LogLevel level, std::string_view line) {
 }  // namespace
 
 /// The thread and the log share it, and so can outlive the outlet.
-struct Outlet::Queue {
+struct OutputWriter::Queue {
   void add(int target, std::string text) {
     const std::lock_guard lock(mutex);
     if (bytes + text.size() > max_waiting_bytes) {
@@ -82,7 +82,7 @@ struct Outlet::Queue {
   bool is_closed = false;
 };
 
-Outlet::Outlet()
+OutputWriter::OutputWriter()
     : queue_(std::make_shared<Queue>()),
       thread_(start_thread("regroup-output", [queue = queue_] { queue->serve(); })) {
   set_log_sink([queue = queue_](LogLevel level, std::string_view line) {
@@ -90,14 +90,14 @@ Outlet::Outlet()
   });
 }
 
-Outlet::~Outlet() {
+OutputWriter::~OutputWriter() {
   std::unique_lock lock(queue_->mutex);
   queue_->is_closed = true;
   queue_->changed.notify_all();
   for (std::size_t before = queue_->bytes; before != 0; before = queue_->bytes) {
     const auto has_moved = [&] { return queue_->bytes != before; };
     // The log then stays with the queue, since a line of its own would block too.
-    if (!queue_->changed.wait_for(lock, patience_with_reader, has_moved)) {
+    if (!queue_->changed.wait_for(lock, reader_timeout, has_moved)) {
       thread_.detach();
       return;
     }
@@ -107,7 +107,7 @@ Outlet::~Outlet() {
   thread_.join();
 }
 
-void Outlet::write(int target, std::string text) const {
+void OutputWriter::write(int target, std::string text) const {
   if (!text.empty()) queue_->add(target, std::move(text));
 }
 

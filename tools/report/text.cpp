@@ -1,4 +1,4 @@
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 
 #include <fmt/core.h>
 
@@ -50,7 +50,7 @@ void add_culprit(const Culprit& culprit, std::vector<std::pair<std::string, std:
   if (fault.member != MemberId::none) {
     who += fmt::format(" (member {})", static_cast<std::uint32_t>(fault.member));
   }
-  if (culprit.lane != nullptr) who += ", " + whereabouts(culprit.lane->identity);
+  if (culprit.record != nullptr) who += ", " + location_of(culprit.record->identity);
   lines.emplace_back("culprit", who);
 
   std::string evidence = fault.evidence;
@@ -116,7 +116,7 @@ std::string strategy_of(const Incident& incident) {
   return incident.outcome == "recovered" ? "unknown" : "none";
 }
 
-std::vector<std::pair<std::string, std::string>> particulars(const Incident& incident) {
+std::vector<std::pair<std::string, std::string>> details_of(const Incident& incident) {
   std::vector<std::pair<std::string, std::string>> lines;
   const std::size_t shown = std::min(incident.culprits.size(), most_culprits_named);
   for (std::size_t i = 0; i < shown; ++i) add_culprit(incident.culprits[i], lines);
@@ -137,27 +137,27 @@ std::vector<std::pair<std::string, std::string>> particulars(const Incident& inc
         fmt::format("{} redone, {} repaired, {} in all", count_of(incident.steps_redone, "step"),
                     format_size(incident.bytes_repaired), format_seconds(incident.duration())));
   } else if (incident.outcome == "ended") {
-    lines.emplace_back("outcome", "the job ended: " + incident.last_words);
+    lines.emplace_back("outcome", "the job ended: " + incident.end_message);
   } else if (incident.outcome == "unknown") {
     lines.emplace_back("outcome", "the record ends before a recovery");
   }
   return lines;
 }
 
-std::string name_of(const History& history, const Lane& lane) {
+std::string name_of(const History& history, const MemberRecord& record) {
   const std::string name =
-      fmt::format("member {}", static_cast<std::uint32_t>(lane.identity.member));
-  return history.launches > 1 ? fmt::format("launch {}, {}", lane.launch, name) : name;
+      fmt::format("member {}", static_cast<std::uint32_t>(record.identity.member));
+  return history.launches > 1 ? fmt::format("launch {}, {}", record.launch, name) : name;
 }
 
-std::string ranks_of(const Lane& lane) {
-  if (lane.ranks.empty()) return lane.source != nullptr ? "spare" : "no journal";
-  if (lane.ranks.size() == 1) return fmt::format("rank {}", lane.ranks.front());
-  return fmt::format("rank {}{}{}", lane.ranks.front(), lane.ranks.size() > 2 ? " → … → " : " → ",
-                     lane.ranks.back());
+std::string ranks_of(const MemberRecord& record) {
+  if (record.ranks.empty()) return record.journal != nullptr ? "spare" : "no journal";
+  if (record.ranks.size() == 1) return fmt::format("rank {}", record.ranks.front());
+  return fmt::format("rank {}{}{}", record.ranks.front(),
+                     record.ranks.size() > 2 ? " → … → " : " → ", record.ranks.back());
 }
 
-std::string whereabouts(const trace::Joined& identity) {
+std::string location_of(const trace::Joined& identity) {
   return fmt::format("process {} on {}{}", identity.pid, identity.host,
                      identity.device.empty() ? "" : ", device " + identity.device);
 }

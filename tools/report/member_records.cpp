@@ -9,23 +9,24 @@ using namespace trace;
 using Kind = Segment::Kind;
 
 /// Follows one member's events, in order.
-class LaneMaker {
+class MemberRecordBuilder {
  public:
-  LaneMaker(Lane& lane, const Clocks& clocks) : lane_(lane), clocks_(clocks) {}
+  MemberRecordBuilder(MemberRecord& record, const Clocks& clocks)
+      : record_(record), clocks_(clocks) {}
 
   void make() {
-    lane_.begin = lane_.end = at(lane_.source->preamble.time);
-    for (const Stamped& stamped : lane_.source->events) {
+    record_.begin = record_.end = at(record_.journal->preamble.time);
+    for (const Stamped& stamped : record_.journal->events) {
       reading_ = stamped.time;
-      lane_.end = std::max(lane_.end, at(reading_));
+      record_.end = std::max(record_.end, at(reading_));
       std::visit([&](const auto& event) { follow(event); }, stamped.event);
     }
-    if (!lane_.ending) follow_ring();
-    end_phase(lane_.end);
+    if (!record_.ending) follow_ring();
+    end_phase(record_.end);
   }
 
  private:
-  Seconds at(Duration reading) const { return clocks_.at(*lane_.source, reading); }
+  Seconds at(Duration reading) const { return clocks_.at(*record_.journal, reading); }
 
   /// Of something that has just ended.
   Segment& add(Kind kind, Duration duration, Generation generation) {
@@ -33,16 +34,16 @@ class LaneMaker {
     const Seconds begin = std::min(at(reading_ - duration), end);
     // The fate of a step is known only part of the way through a recovery.
     if (kind != Kind::marked && phase_ && stopped_ > begin) end = std::min(end, stopped_);
-    return lane_.segments.emplace_back(Segment{kind, begin, end, generation, rank_});
+    return record_.segments.emplace_back(Segment{kind, begin, end, generation, rank_});
   }
 
   void follow(const auto& /*other*/) {}
 
-  void follow(const RankAssigned& seated) {
-    generation_ = seated.generation;
-    rank_ = seated.rank;
-    if (rank_ >= 0 && (lane_.ranks.empty() || lane_.ranks.back() != rank_)) {
-      lane_.ranks.push_back(rank_);
+  void follow(const RankAssigned& assigned) {
+    generation_ = assigned.generation;
+    rank_ = assigned.rank;
+    if (rank_ >= 0 && (record_.ranks.empty() || record_.ranks.back() != rank_)) {
+      record_.ranks.push_back(rank_);
     }
   }
 
@@ -77,31 +78,31 @@ class LaneMaker {
 
   void follow(const Ended& ended) {
     end_phase(at(reading_));
-    if (!lane_.ending) lane_.ending = ended;
+    if (!record_.ending) record_.ending = ended;
   }
 
   void end_phase(Seconds time) {
     if (!phase_) return;
     phase_->end = std::max(time, phase_->begin);
-    lane_.segments.push_back(*std::exchange(phase_, std::nullopt));
+    record_.segments.push_back(*std::exchange(phase_, std::nullopt));
   }
 
   /// The journal of a member that was killed lacks its last steps, which its ring has seen.
   void follow_ring() {
-    const std::optional<Flight> flight = read_flight(*lane_.source);
+    const std::optional<Flight> flight = read_flight(*record_.journal);
     if (!flight) return;
-    Segment rest{Kind::steps, lane_.end, lane_.end, generation_, rank_};
-    lane_.end = std::max(lane_.end, at(flight->last_alive));
+    Segment rest{Kind::steps, record_.end, record_.end, generation_, rank_};
+    record_.end = std::max(record_.end, at(flight->last_alive));
     if (phase_ || flight->operations.empty()) return;
 
     std::int64_t known = 0;
-    for (const Segment& segment : lane_.segments) {
+    for (const Segment& segment : record_.segments) {
       if (segment.kind == Kind::steps && segment.generation == generation_)
         known = segment.last_step;
     }
     for (const Flight::Operation& operation : flight->operations) {
       const Seconds time = at(operation.ended.value_or(operation.began));
-      lane_.end = std::max(lane_.end, time);
+      record_.end = std::max(record_.end, time);
       if (operation.generation != generation_ || operation.step <= known) continue;
       if (operation.step >= flight->step || time < rest.begin) continue;
       if (rest.first_step == 0 && known == 0) rest.begin = at(operation.began);
@@ -109,10 +110,10 @@ class LaneMaker {
       rest.last_step = operation.step;
       rest.end = time;
     }
-    if (rest.first_step > 0) lane_.segments.push_back(rest);
+    if (rest.first_step > 0) record_.segments.push_back(rest);
   }
 
-  Lane& lane_;
+  MemberRecord& record_;
   const Clocks& clocks_;
   Duration reading_{};  ///< Of the event at hand.
   Generation generation_ = 0;
@@ -123,41 +124,43 @@ class LaneMaker {
 
 }  // namespace
 
-std::vector<Lane> make_lanes(const Launch& launch) {
-  std::map<MemberId, Lane> lanes;
-  for (const Source& source : launch.sources) {
-    if (!source.is_member()) continue;
-    Lane& lane = lanes[source.identity.member] = {launch.number, source.identity, &source};
-    LaneMaker(lane, launch.clocks).make();
+std::vector<MemberRecord> make_member_records(const Launch& launch) {
+  std::map<MemberId, MemberRecord> records;
+  for (const ProcessJournal& journal : launch.journals) {
+    if (!journal.is_member()) continue;
+    MemberRecord& record =
+        records[journal.identity.member] = {launch.number, journal.identity, &journal};
+    MemberRecordBuilder(record, launch.clocks).make();
   }
 
   // Members on other hosts may have had a run folder of their own, or none.
-  Seconds last_heard = 0;
-  for (const Source& source : launch.sources) {
-    last_heard = std::max(last_heard, launch.clocks.at(source, source.events.back().time));
+  Seconds last_event = 0;
+  for (const ProcessJournal& journal : launch.journals) {
+    last_event = std::max(last_event, launch.clocks.at(journal, journal.events.back().time));
   }
-  launch.each<Joined>([&](const Source&, Seconds time, const Joined& joined) {
-    lanes.try_emplace(joined.member, Lane{launch.number, joined, nullptr, time, last_heard});
+  launch.each<Joined>([&](const ProcessJournal&, Seconds time, const Joined& joined) {
+    records.try_emplace(joined.member,
+                        MemberRecord{launch.number, joined, nullptr, time, last_event});
   });
 
-  launch.each<Faulted>([&](const Source&, Seconds time, const Faulted& fault) {
-    const auto lane = lanes.find(fault.member);
-    if (lane == lanes.end() || lane->second.source != nullptr) return;
+  launch.each<Faulted>([&](const ProcessJournal&, Seconds time, const Faulted& fault) {
+    const auto record = records.find(fault.member);
+    if (record == records.end() || record->second.journal != nullptr) return;
     for (const Cause loss : {Cause::died, Cause::frozen, Cause::hung}) {
-      if (fault.cause == to_string(loss)) lane->second.end = time;
+      if (fault.cause == to_string(loss)) record->second.end = time;
     }
   });
 
-  std::vector<Lane> list;
-  list.reserve(lanes.size());
-  for (auto& [member, lane] : lanes) list.push_back(std::move(lane));
+  std::vector<MemberRecord> list;
+  list.reserve(records.size());
+  for (auto& [member, record] : records) list.push_back(std::move(record));
   return list;
 }
 
-const Lane* Launch::lane_of(MemberId member) const {
-  const auto found =
-      std::ranges::lower_bound(lanes, member, {}, [](const Lane& l) { return l.identity.member; });
-  return found != lanes.end() && found->identity.member == member ? &*found : nullptr;
+const MemberRecord* Launch::record_of(MemberId member) const {
+  const auto found = std::ranges::lower_bound(
+      records, member, {}, [](const MemberRecord& l) { return l.identity.member; });
+  return found != records.end() && found->identity.member == member ? &*found : nullptr;
 }
 
 }  // namespace regroup::report

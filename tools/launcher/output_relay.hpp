@@ -4,16 +4,16 @@
 #include <string_view>
 
 #include "src/base/posix.hpp"
-#include "tools/launcher/outlet.hpp"
+#include "tools/launcher/output_writer.hpp"
 
 namespace regroup::tools {
 
 /// Passes one of a worker's output streams on, a whole line at a time, behind a prefix. A line that
 /// is a JSON object gets none, so that it stays readable by machines.
-class Output {
+class OutputRelay {
  public:
   /// Makes a pipe that leads to the launcher's descriptor `target`.
-  Output(const Outlet& outlet, int target);
+  OutputRelay(const OutputWriter& writer, int target);
 
   /// For the worker. Drop it once the worker has started.
   Fd take_write_end() noexcept { return std::move(write_end_); }
@@ -31,7 +31,7 @@ class Output {
  private:
   void emit(std::string_view prefix, bool to_the_end);
 
-  const Outlet& outlet_;
+  const OutputWriter& writer_;
   int target_;
   Fd read_end_;
   Fd write_end_;

@@ -1,4 +1,4 @@
-#include "tools/launcher/output.hpp"
+#include "tools/launcher/output_relay.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -13,7 +13,8 @@ constexpr std::size_t max_line_bytes = std::size_t{1} << 20;
 
 }  // namespace
 
-Output::Output(const Outlet& outlet, int target) : outlet_(outlet), target_(target) {
+OutputRelay::OutputRelay(const OutputWriter& writer, int target)
+    : writer_(writer), target_(target) {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw_errno("cannot make a pipe for a worker");
   read_end_ = Fd(ends[0]);
@@ -21,7 +22,7 @@ Output::Output(const Outlet& outlet, int target) : outlet_(outlet), target_(targ
   ::fcntl(read_end_.get(), F_SETFL, O_NONBLOCK);
 }
 
-bool Output::relay(std::string_view prefix) {
+bool OutputRelay::relay(std::string_view prefix) {
   if (!read_end_) return false;
   std::array<char, 65536> chunk;
   const ssize_t bytes = ::read(read_end_.get(), chunk.data(), chunk.size());
@@ -31,14 +32,14 @@ bool Output::relay(std::string_view prefix) {
   return bytes > 0;
 }
 
-void Output::close(std::string_view prefix) {
+void OutputRelay::close(std::string_view prefix) {
   // Bounded, since a process that has left the worker's group may still be writing.
   for (int reads = 0; reads < 64 && relay(prefix); ++reads) continue;
   read_end_ = {};
   emit(prefix, true);
 }
 
-void Output::emit(std::string_view prefix, bool to_the_end) {
+void OutputRelay::emit(std::string_view prefix, bool to_the_end) {
   if (to_the_end && !pending_.empty() && pending_.back() != '\n') pending_ += '\n';
   std::string text;
   std::string_view rest = pending_;
@@ -50,7 +51,7 @@ void Output::emit(std::string_view prefix, bool to_the_end) {
     rest.remove_prefix(end + 1);
   }
   pending_.erase(0, pending_.size() - rest.size());
-  outlet_.write(target_, std::move(text));
+  writer_.write(target_, std::move(text));
 }
 
 }  // namespace regroup::tools

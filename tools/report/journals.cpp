@@ -1,4 +1,4 @@
-#include "tools/report/sources.hpp"
+#include "tools/report/journals.hpp"
 
 #include <algorithm>
 #include <fstream>
@@ -34,7 +34,7 @@ std::string read_file(const fs::path& path) {
 }
 
 /// Returns how many lines are damaged. One with no line break is still being written, or was cut.
-int read_journal(std::string_view text, Source& source) {
+int read_journal(std::string_view text, ProcessJournal& journal) {
   int damaged = 0;
   for (bool is_first = true; !text.empty(); is_first = false) {
     const std::size_t end = text.find('\n');
@@ -43,9 +43,9 @@ int read_journal(std::string_view text, Source& source) {
     text.remove_prefix(is_cut ? text.size() : end + 1);
     try {
       if (is_first) {
-        source.preamble = parse_preamble(line);
+        journal.preamble = parse_preamble(line);
       } else if (!trim(line).empty()) {
-        if (auto stamped = parse_event(line)) source.events.push_back(std::move(*stamped));
+        if (auto stamped = parse_event(line)) journal.events.push_back(std::move(*stamped));
       }
     } catch (const std::runtime_error&) {
       if (is_cut) break;
@@ -101,33 +101,34 @@ std::set<std::string> list_stems(const fs::path& run_dir) {
 
 }  // namespace
 
-std::vector<Source> read_sources(const fs::path& run_dir, std::vector<std::string>& flaws) {
+std::vector<ProcessJournal> read_journals(const fs::path& run_dir,
+                                          std::vector<std::string>& flaws) {
   const std::set<std::string> stems = list_stems(run_dir);
-  std::vector<Source> sources;
+  std::vector<ProcessJournal> journals;
   for (const std::string& stem : stems) {
-    Source source{stem};
+    ProcessJournal journal{stem};
     for (const std::string_view suffix : {older_journal_suffix, journal_suffix}) {
       const fs::path path = stem + std::string(suffix);
       const std::string name = path.filename();
       try {
-        if (const int damaged = read_journal(read_file(path), source); damaged > 0) {
+        if (const int damaged = read_journal(read_file(path), journal); damaged > 0) {
           flaws.push_back(fmt::format("{}: damaged lines are left out ({})", name, damaged));
         }
       } catch (const std::runtime_error& error) {
         flaws.push_back(fmt::format("{} is left out: {}", name, error.what()));
       }
     }
-    source.each<Joined>([&](Duration, const Joined& joined) { source.identity = joined; });
-    if (source.identity.member == MemberId::none) continue;
-    coarsen(source.events, std::max<std::size_t>(64, most_steps_events / stems.size()));
-    sources.push_back(std::move(source));
+    journal.each<Joined>([&](Duration, const Joined& joined) { journal.identity = joined; });
+    if (journal.identity.member == MemberId::none) continue;
+    coarsen(journal.events, std::max<std::size_t>(64, most_steps_events / stems.size()));
+    journals.push_back(std::move(journal));
   }
-  return sources;
+  return journals;
 }
 
-std::optional<Flight> read_flight(const Source& source, std::string* flaw) {
+std::optional<Flight> read_flight(const ProcessJournal& journal, std::string* flaw) {
   try {
-    const std::string bytes = read_file(source.stem + std::string(flight_suffix));
+    const std::string bytes = read_file(journal.stem + std::string(flight_suffix));
     return parse_flight(std::as_bytes(std::span(bytes)));
   } catch (const std::runtime_error& error) {
     if (flaw != nullptr) *flaw = error.what();
