@@ -1,13 +1,12 @@
 add_subdirectory(chaos)
 
 regroup_program(regroup_cli
-  SOURCES main.cpp chaos_command.cpp checkpoint_command.cpp coordinator_command.cpp ctl_command.cpp
-          job_selection.cpp mesh_command.cpp report_commands.cpp run_command.cpp status_commands.cpp
-          table.cpp
+  SOURCES main.cpp chaos_command.cpp checkpoint_command.cpp coordinator_command.cpp job_commands.cpp
+          job_selection.cpp mesh_command.cpp report_commands.cpp run_command.cpp table.cpp
           chaos/cluster.cpp chaos/driver.cpp chaos/footprint.cpp chaos/network.cpp chaos/summary.cpp
-          launcher/coordinator_handle.cpp launcher/launcher.cpp launcher/output_relay.cpp
-          launcher/output_writer.cpp launcher/process.cpp launcher/run_folder.cpp
-          launcher/scratch_folder.cpp
+          launcher/coordinator_handle.cpp launcher/job_state.cpp launcher/launcher.cpp
+          launcher/output_relay.cpp launcher/output_writer.cpp launcher/process.cpp
+          launcher/restart_policy.cpp launcher/run_folder.cpp launcher/scratch_folder.cpp
           metrics/exposition.cpp metrics/server.cpp
           report/clocks.cpp report/history.cpp report/incidents.cpp report/journals.cpp
           report/json.cpp report/member_records.cpp report/page.cpp report/page_style.cpp

@@ -1,9 +1,6 @@
-#include "tools/chaos_command.hpp"
-
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
@@ -15,6 +12,7 @@
 #include "src/base/units.hpp"
 #include "src/checkpoint/store.hpp"
 #include "tools/chaos/cluster.hpp"
+#include "tools/commands.hpp"
 
 namespace regroup::tools {
 namespace {
@@ -22,11 +20,8 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string shell_word(std::string_view word) {
-  const auto is_plain = [](char c) {
-    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
-           std::string_view("%+,-./:@_").find(c) != std::string_view::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) return std::string(word);
+  constexpr auto plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789%+,-./:@_";
+  if (!word.empty() && word.find_first_not_of(plain) == word.npos) return std::string(word);
   std::string quoted = "'";
   for (const char c : word) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
   return quoted + "'";

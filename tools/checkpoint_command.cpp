@@ -1,5 +1,3 @@
-#include "tools/checkpoint_command.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -13,6 +11,7 @@
 #include "src/checkpoint/manifest.hpp"
 #include "src/checkpoint/names.hpp"
 #include "src/checkpoint/store.hpp"
+#include "tools/commands.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools {

@@ -1,9 +1,8 @@
-#include "tools/coordinator_command.hpp"
-
 #include <csignal>
 
 #include "recovery/control/service.hpp"
 #include "src/base/log.hpp"
+#include "tools/commands.hpp"
 #include "tools/job_selection.hpp"
 #include "tools/launcher/run_folder.hpp"
 #include "tools/metrics/server.hpp"
@@ -14,10 +13,7 @@ int run(const CoordinatorArguments& arguments) {
   export_variables(arguments.variables);
   const Options options = Options::from_environment();
   raise_descriptor_limit();
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  for (const int number : {SIGINT, SIGTERM}) sigaddset(&stop_signals, number);
-  ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  const sigset_t stop_signals = block_signals({SIGINT, SIGTERM});
 
   const Service service(arguments.listen, options.job_key, arguments.run_dir);
   const std::string address = to_string(service.address());

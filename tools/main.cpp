@@ -14,15 +14,10 @@
 #include "src/base/units.hpp"
 #include "src/trace/flight_recorder.hpp"
 #include "tools/chaos/network.hpp"
-#include "tools/chaos_command.hpp"
-#include "tools/checkpoint_command.hpp"
-#include "tools/coordinator_command.hpp"
-#include "tools/ctl_command.hpp"
-#include "tools/mesh_command.hpp"
+#include "tools/commands.hpp"
 #include "tools/metrics/server.hpp"
-#include "tools/report_commands.hpp"
 #include "tools/run_command.hpp"
-#include "tools/status_commands.hpp"
+#include "tools/table.hpp"
 
 namespace regroup::tools {
 namespace {
@@ -336,9 +331,7 @@ std::pair<const CLI::App*, std::string> innermost(const CLI::App& app) {
   std::erase(unknown, "--");
   std::string problem = unknown.empty() ? error.what() : quote(unknown.front()) + " is unexpected";
   std::string choices;
-  for (const CLI::App* each : command->get_subcommands({})) {
-    choices += (choices.empty() ? "" : ", ") + each->get_name();
-  }
+  for (const CLI::App* each : command->get_subcommands({})) append_item(choices, each->get_name());
   if (!choices.empty()) problem += "; the commands are " + choices;
   throw UsageError(fmt::format("{}; see '{} --help'", problem, words));
 }

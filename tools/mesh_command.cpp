@@ -1,29 +1,18 @@
-#include "tools/mesh_command.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
+
+#include "tools/commands.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools {
 namespace {
 
-/// Each group of that name, as in "[0,2]".
-std::vector<std::string> bracketed_groups(const Mesh& mesh, const std::string& name) {
-  std::vector<std::string> lists;
-  for (const std::vector<Rank>& ranks : mesh.groups(name)) {
-    lists.push_back(fmt::format("[{}]", fmt::join(ranks, ",")));
-  }
-  return lists;
-}
-
 void print_json(const Mesh& mesh) {
-  std::vector<std::string> entries;
-  for (const std::string& name : Mesh::group_names()) {
-    const std::vector<std::string> lists = bracketed_groups(mesh, name);
-    entries.push_back(fmt::format("\"{}\":[{}]", name, fmt::join(lists, ",")));
-  }
-  fmt::print("{{{}}}\n", fmt::join(entries, ","));
+  nlohmann::ordered_json groups;
+  for (const std::string& name : Mesh::group_names()) groups[name] = mesh.groups(name);
+  fmt::print("{}\n", groups.dump());
 }
 
 void print_summary(const Mesh& mesh) {
@@ -52,9 +41,11 @@ void print_coordinates(const Mesh& mesh) {
 void print_groups(const Mesh& mesh) {
   std::vector<Row> rows{{"group", "size", "ranks"}};
   for (const std::string& name : Mesh::group_names()) {
-    const std::vector<std::string> lists = bracketed_groups(mesh, name);
-    rows.push_back({name, std::to_string(mesh.group_of(name, 0).size()),
-                    fmt::format("{}", fmt::join(lists, " "))});
+    std::string lists;
+    for (const std::vector<Rank>& ranks : mesh.groups(name)) {
+      lists += fmt::format("[{}] ", fmt::join(ranks, ","));
+    }
+    rows.push_back({name, std::to_string(mesh.group_of(name, 0).size()), lists});
   }
   print_table(rows);
 }

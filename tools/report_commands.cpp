@@ -1,4 +1,5 @@
-#include "tools/report_commands.hpp"
+// The commands that read the run folder of a job, ended or not: `explain`, `report`, `trace` and
+// `flight`.
 
 #include <fmt/core.h>
 
@@ -10,6 +11,7 @@
 #include "src/base/check.hpp"
 #include "src/base/log.hpp"
 #include "src/base/units.hpp"
+#include "tools/commands.hpp"
 #include "tools/launcher/scratch_folder.hpp"
 #include "tools/report/json.hpp"
 #include "tools/report/page.hpp"
@@ -56,7 +58,7 @@ void print_incident(const History& history, const Incident& incident, int number
   for (const auto& [label, text] : details_of(incident)) print_line(label, text);
   std::string phases;
   for (const auto& [name, seconds] : incident.phases) {
-    phases += fmt::format("{}{} {}", phases.empty() ? "" : ", ", name, format_seconds(seconds));
+    append_item(phases, name + ' ' + format_seconds(seconds));
   }
   if (!phases.empty()) print_line("phases", phases);
   for (const Culprit& culprit : incident.culprits) print_stack(culprit);
@@ -91,7 +93,7 @@ void print_flight(const History& history, const MemberRecord& record, const trac
   std::vector<Row> rows{
       {"TIME", "GENERATION", "STEP", "GROUP", "#", "OPERATION", "PEER", "SIZE", "TOOK", "OUTCOME"}};
   for (const trace::Flight::Operation& each : flight.operations) {
-    rows.push_back({fmt::format("{:.6f}", history.clocks.at(*record.journal, each.began)),
+    rows.push_back({fmt::format("{:.6f}", history.at(record, each.began)),
                     std::to_string(each.generation), std::to_string(each.step), each.group,
                     std::to_string(each.sequence), each.operation,
                     each.peer < 0 ? "-" : std::to_string(each.peer), format_size(each.bytes),

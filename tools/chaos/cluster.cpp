@@ -26,9 +26,7 @@ class Cluster {
         network_(hosts),
         nodes_(hosts) {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-    sigemptyset(&interrupts_);
-    for (const int number : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&interrupts_, number);
-    ::pthread_sigmask(SIG_BLOCK, &interrupts_, nullptr);
+    interrupts_ = block_signals({SIGINT, SIGTERM, SIGHUP});
 
     export_variables(job.variables);
     export_variables({{FaultBoard::variable, board_.name()}, {"UCX_NET_DEVICES", std::nullopt}});
@@ -53,7 +51,7 @@ class Cluster {
         fail("death", *harmless + " has cost the job a member");
         return 1;
       }
-      if (status) affected_hosts_.clear();
+      if (status) hit_hosts_.clear();
     }
     await("its end", [] { return false; });
     return await_exits();
@@ -115,12 +113,11 @@ class Cluster {
   }
 
   /// False if the job ends first, or hangs. It may take as long as it likes while it `trains_on`.
-  bool await(const char* what, const std::function<bool()>& condition,
-             bool progress_extends = true) {
+  bool await(const char* what, const std::function<bool()>& condition, bool while_training = true) {
     Clock::time_point since = Clock::now();
     for (std::int64_t step = summary_.step; !is_over(); poll()) {
       if (condition()) return true;
-      if (progress_extends && std::exchange(step, summary_.step) != summary_.step)
+      if (while_training && std::exchange(step, summary_.step) != summary_.step)
         since = Clock::now();
       if (Clock::now() < since + settings_.hang_timeout) continue;
       fail("hang", fmt::format("the job has not come to {} in {}, after step {}", what,
@@ -150,18 +147,16 @@ class Cluster {
     };
     do {
       if (!await("its full size", is_full_size, false)) return std::nullopt;
-      const std::int64_t quiet_until =
-          board_.progress().furthest + 2 + below(2 * settings_.mix.every);
-      if (!await("another step", [&] { return summary_.step >= quiet_until; })) return std::nullopt;
+      const std::int64_t until = board_.progress().furthest + 2 + below(2 * settings_.mix.every);
+      if (!await("another step", [&] { return summary_.step >= until; })) return std::nullopt;
     } while (!is_full_size());
     return status;
   }
 
   Kind draw_kind() {
-    std::vector<Kind> weighted;
-    for (const auto& [kind, weight] : settings_.mix.kinds)
-      weighted.insert(weighted.end(), weight, kind);
-    return weighted[below(static_cast<int>(weighted.size()))];
+    std::vector<Kind> pool;
+    for (const auto& [kind, weight] : settings_.mix.kinds) pool.insert(pool.end(), weight, kind);
+    return pool[below(static_cast<int>(pool.size()))];
   }
 
   /// Deals one fault, and ends it. Returns its description if it must not have cost a member.
@@ -192,7 +187,7 @@ class Cluster {
     ++summary_.moments[Moment()];
     log::info("fault {}: {}", summary_.total().fired, text);
     for (const auto& [from, to] : is_long ? paths : decltype(paths)())
-      affected_hosts_.insert({from, to});
+      hit_hosts_.insert({from, to});
 
     const Clock::time_point began = Clock::now();
     const Duration timeout = options_.heartbeat_timeout;
@@ -239,7 +234,7 @@ class Cluster {
 
   /// Whether the job has finished while the last fault may have kept that node out of it.
   bool may_be_left_out(int host) const {
-    return affected_hosts_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
+    return hit_hosts_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
   }
 
   /// A node that is left out would wait for a job that has ended, so it gets only a moment.
@@ -275,7 +270,7 @@ class Cluster {
   std::vector<Node> nodes_;
   sigset_t interrupts_{};
   Options options_;
-  std::set<int> affected_hosts_;  ///< Until the job is whole again.
+  std::set<int> hit_hosts_;  ///< Until the job is whole again.
 };
 
 }  // namespace

@@ -71,8 +71,7 @@ Duration ChaosDriver::observe(Workers workers, Service& coordinator) {
   const Service::Status status = coordinator.status();
   if (status.policy) summary_.checkpoint_dir = status.policy->checkpoint_dir;
   if (!failure_.empty() || status.outcome) return Duration::max();
-  if (preemption_)
-    inject_job_fault(*std::exchange(preemption_, std::nullopt), workers, coordinator);
+  if (preemption_) inject_job_wide(*std::exchange(preemption_, std::nullopt), workers, coordinator);
   if (paused_until_ && now_ >= *paused_until_) {
     for (const Process* worker : workers) worker->signal(SIGCONT);
     paused_until_.reset();
@@ -198,8 +197,7 @@ void ChaosDriver::collect_fired() {
     const Moment moment = pending.fault.moment;
     const auto victim = moment ? board_.taker(pending.slot) : std::nullopt;
     // A newcomer may join a job that has shrunk, and is training again.
-    if (victim)
-      record_fired(pending.fault, *victim, is_in_recovery(moment) && moment != Point::join);
+    if (victim) note_fired(pending.fault, *victim, is_in_recovery(moment) && moment != Point::join);
     if (victim && pending.fault.kind == Kind::preempt) preemption_ = pending.fault;
     return victim.has_value();
   });
@@ -209,15 +207,14 @@ void ChaosDriver::send_signals(Workers workers, Service& coordinator) {
   std::erase_if(pending_, [&](const Pending& pending) {
     if (!pending.due || Clock::now() < *pending.due) return false;
     if (strikes_the_job(pending.fault.kind)) {
-      record_fired(pending.fault, ::getpid(), false);
-      inject_job_fault(pending.fault, workers, coordinator);
+      note_fired(pending.fault, ::getpid(), false);
+      inject_job_wide(pending.fault, workers, coordinator);
       return true;
     }
     // The victim may have a rank, be a spare, or not have joined yet.
     std::vector<const Process*> living(workers.begin(), workers.end());
     std::erase_if(living, [&](const Process* worker) {
-      return worker->pid() == survivor_ || victims_.contains(worker->pid()) ||
-             worker->ipc.news().end;
+      return worker->pid() == survivor_ || victims_.contains(worker->pid()) || worker->status().end;
     });
     if (living.empty()) {
       ++summary_.kinds[pending.fault.kind].missed;
@@ -230,15 +227,15 @@ void ChaosDriver::send_signals(Workers workers, Service& coordinator) {
       return true;
     }
     victim.signal(pending.fault.kind == Kind::kill ? SIGKILL : SIGSTOP);
-    record_fired(pending.fault, victim.pid(), status && status->state != "training");
+    note_fired(pending.fault, victim.pid(), status && status->state != "training");
     return true;
   });
 }
 
-void ChaosDriver::inject_job_fault(const PlannedFault& fault, Workers workers,
-                                   Service& coordinator) {
+void ChaosDriver::inject_job_wide(const PlannedFault& fault, Workers workers,
+                                  Service& coordinator) {
   const auto handles_signals = [](const Process* worker) {
-    return worker->ipc.news().handles_signals;
+    return worker->status().handles_signals;
   };
   if (fault.kind == Kind::pause) {
     for (const Process* worker : workers) worker->signal(SIGSTOP);
@@ -275,7 +272,7 @@ bool ChaosDriver::would_lose_start_up_state(const Process& victim) const {
   return true;
 }
 
-void ChaosDriver::record_fired(const PlannedFault& fault, int victim, bool in_recovery) {
+void ChaosDriver::note_fired(const PlannedFault& fault, int victim, bool in_recovery) {
   Count& tally = summary_.kinds[fault.kind];
   ++tally.fired;
   tally.in_recovery += in_recovery ? 1 : 0;
@@ -327,34 +324,30 @@ bool ChaosDriver::withdraw() {
 
 bool ChaosDriver::on_exit(const Process& worker, const Exit& exit, bool job_is_over) {
   collect_fired();
-  const WorkerStatus& reported = worker.ipc.news();
-  const bool has_left = reported.end == Terminated::Reason::drained;
+  const WorkerStatus& last = worker.status();
+  const bool has_left = last.end == Terminated::Reason::drained;
   restarts_left_ = std::max(restarts_left_ - 1, 0);
-  furthest_call_ = std::max(furthest_call_, reported.reached);
-  has_finished_ =
-      has_finished_ || (reported.end == Terminated::Reason::finished && reported.rank >= 0);
+  furthest_call_ = std::max(furthest_call_, last.reached);
+  has_finished_ = has_finished_ || (last.end == Terminated::Reason::finished && last.rank >= 0);
   if (victims_.erase(worker.pid()) != 0) {
-    if (reported.rank >= 0)
-      killed_at_ = std::max(killed_at_.value_or(reported.reached), reported.reached);
+    if (last.rank >= 0) killed_at_ = std::max(killed_at_.value_or(last.reached), last.reached);
     return has_left;
   }
   if (is_stopping_) return false;
-  if (exit.status == 0 && !reported.end && reported.rank >= 0 && !early_exit_) {
-    early_exit_ = {worker.pid(), reported.rank, board_.progress().furthest};
+  if (exit.status == 0 && !last.end && last.rank >= 0 && !early_exit_) {
+    early_exit_ = {worker.pid(), last.rank, board_.progress().furthest};
   }
   if (exit.status == 0 || exit.status == 75) return has_left;
   // The job's own status tells of these: it has ended badly, or has no use for a late spare.
-  const bool is_leftover = exit.signal == SIGKILL && (!reported.joined || reported.rank < 0);
-  const bool ends_with_job = exit.status && reported.end &&
-                             reported.end != Terminated::Reason::finished &&
-                             reported.end != Terminated::Reason::evicted;
+  const bool is_leftover = exit.signal == SIGKILL && (!last.joined || last.rank < 0);
+  const bool ends_with_job = exit.status && last.end && last.end != Terminated::Reason::finished &&
+                             last.end != Terminated::Reason::evicted;
   if (exit.status == 2 || (job_is_over && (is_leftover || ends_with_job))) return false;
 
-  const std::string text =
-      fmt::format("process {}{} {}{}, which no fault explains", worker.pid(),
-                  reported.rank >= 0 ? fmt::format(" (rank {})", reported.rank) : "",
-                  reported.end == Terminated::Reason::evicted ? "was evicted and " : "",
-                  tools::to_string(exit));
+  const std::string text = fmt::format(
+      "process {}{} {}{}, which no fault explains", worker.pid(),
+      last.rank >= 0 ? fmt::format(" (rank {})", last.rank) : "",
+      last.end == Terminated::Reason::evicted ? "was evicted and " : "", tools::to_string(exit));
   summary_.findings.push_back({"death", text, worker.pid()});
   if (failure_.empty() && !job_is_over) failure_ = text;
   return false;

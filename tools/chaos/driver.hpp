@@ -69,9 +69,9 @@ class ChaosDriver : public LauncherObserver {
   void start_burst(Service& coordinator);
   void collect_fired();
   void send_signals(Workers workers, Service& coordinator);
-  void inject_job_fault(const PlannedFault& fault, Workers workers, Service& coordinator);
+  void inject_job_wide(const PlannedFault& fault, Workers workers, Service& coordinator);
   bool would_lose_start_up_state(const Process& victim) const;
-  void record_fired(const PlannedFault& fault, int victim, bool in_recovery);
+  void note_fired(const PlannedFault& fault, int victim, bool in_recovery);
   void try_finish_burst(Workers workers, Service& coordinator);
   bool withdraw();
   void track_progress();
@@ -89,8 +89,8 @@ class ChaosDriver : public LauncherObserver {
   std::set<int> victims_;  ///< Workers that a fault is to end.
   std::optional<EarlyExit> early_exit_;
   std::string failure_;
-  std::optional<decltype(WorkerStatus::reached)> killed_at_;  ///< The furthest of the doomed.
-  decltype(WorkerStatus::reached) furthest_call_{};
+  std::optional<Reached> killed_at_;  ///< The furthest of the doomed.
+  Reached furthest_call_{};
   std::optional<Clock::time_point> paused_until_;
   std::optional<PlannedFault> preemption_;  ///< Its victim has begun a long computation.
   bool has_finished_ = false;

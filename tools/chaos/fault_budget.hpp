@@ -20,8 +20,8 @@ struct JobSnapshot {
 
 struct FaultBudget {
   std::vector<PlannedFault> faults;
-  bool may_lose_state =
-      false;              ///< They may take the last copy of some state, and cost a roll-back.
+  /// The faults may take the last copy of some state, and so cost a roll-back.
+  bool may_lose_state = false;
   bool may_stop = false;  ///< The job may answer them by stopping with a checkpoint.
 };
 

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sched.h>
-#include <spawn.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,6 +13,7 @@
 #include <filesystem>
 
 #include "src/base/check.hpp"
+#include "tools/launcher/process.hpp"
 
 namespace regroup::tools::chaos {
 namespace {
@@ -68,20 +68,10 @@ int Network::start(int host, std::span<const std::string> command) const {
 }
 
 int Network::start(const Fd& netns, std::span<const std::string> command) const {
-  std::vector<char*> argv;
-  for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
-  argv.push_back(nullptr);
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &none);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
   int pid = 0;
   enter(netns);
-  const int error = posix_spawnp(&pid, argv[0], nullptr, &attributes, argv.data(), environ);
+  const int error = spawn(pid, command);
   enter(switch_);
-  posix_spawnattr_destroy(&attributes);
   errno = error;
   if (error != 0) throw_errno("cannot run " + command.front());
   return pid;

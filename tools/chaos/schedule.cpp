@@ -24,7 +24,7 @@ const Moments recovery_moments{Point::report,  Point::decided,  Point::donate,
 const Moments closing_moments{Point::section};
 
 /// Whether that is a fault of which Regroup promises to take notice.
-bool is_valid_at(Kind kind, Moment moment) {
+bool applies_at(Kind kind, Moment moment) {
   if (kind == Kind::kill || kind == Kind::freeze) return true;
   if (kind == Kind::exception || kind == Kind::preempt) return moment == Point::compute;
   if (!moment || strikes_the_job(kind)) return !moment && strikes_the_job(kind);
@@ -59,12 +59,12 @@ class FaultSampler {
 
   /// Empty if the menu has nothing for those moments.
   std::optional<PlannedFault> fault(const Moments& wanted) {
-    std::vector<Kind> weighted;
+    std::vector<Kind> pool;
     for (const auto& [kind, weight] : mix_.kinds) {
-      if (!choices(kind, wanted).empty()) weighted.insert(weighted.end(), weight, kind);
+      if (!choices(kind, wanted).empty()) pool.insert(pool.end(), weight, kind);
     }
-    if (weighted.empty()) return std::nullopt;
-    const Kind kind = weighted[below(weighted.size())];
+    if (pool.empty()) return std::nullopt;
+    const Kind kind = pool[below(pool.size())];
     const Moments moments = choices(kind, wanted);
     // Signals reach what nobody has named, so they get half of all chances.
     const Moment moment = !moments[0] && below(2) == 0 ? Moment() : moments[below(moments.size())];
@@ -75,7 +75,7 @@ class FaultSampler {
  private:
   Moments choices(Kind kind, Moments moments) const {
     std::erase_if(moments,
-                  [&](Moment each) { return !mix_.allows(each) || !is_valid_at(kind, each); });
+                  [&](Moment each) { return !mix_.allows(each) || !applies_at(kind, each); });
     return moments;
   }
 
@@ -135,14 +135,13 @@ std::string to_string(const PlannedFault& fault) {
   return fmt::format("{}@{}", regroup::to_string(fault.kind), name_of(fault.moment));
 }
 
-Burst draw_burst(const FaultMix& mix, std::uint64_t seed, std::uint64_t number,
-                 bool is_last_fault) {
+Burst draw_burst(const FaultMix& mix, std::uint64_t seed, std::uint64_t number, bool is_last) {
   FaultSampler sampler(mix, seed, number);
   if (number == 0 && sampler.below(3) == 0) {
     if (const auto fault = sampler.fault(start_up_moments)) return {0, {*fault}};
   }
   const int quiet_steps = 1 + sampler.below(2 * mix.every - 1);
-  if (is_last_fault && sampler.below(2) == 0) {
+  if (is_last && sampler.below(2) == 0) {
     if (const auto fault = sampler.fault(closing_moments)) return {quiet_steps, {*fault}, true};
   }
   Burst burst{quiet_steps, {sampler.fault(step_moments).value()}};

@@ -73,6 +73,6 @@ struct Burst {
 
 /// The burst with that number, from 0, for a valid menu. A last fault may be
 /// kept for the program's end.
-Burst draw_burst(const FaultMix& mix, std::uint64_t seed, std::uint64_t number, bool is_last_fault);
+Burst draw_burst(const FaultMix& mix, std::uint64_t seed, std::uint64_t number, bool is_last);
 
 }  // namespace regroup::tools::chaos

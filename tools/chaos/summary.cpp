@@ -19,9 +19,7 @@ Row row_of(std::string_view name, const Count& count) {
 
 std::string list_of(const std::map<std::string, std::int64_t>& counts) {
   std::string text;
-  for (const auto& [name, count] : counts) {
-    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", count, name);
-  }
+  for (const auto& [name, count] : counts) append_item(text, fmt::format("{} {}", count, name));
   return text.empty() ? "none" : text;
 }
 
@@ -39,7 +37,7 @@ Count Summary::total() const {
 void Summary::read_journals(const std::filesystem::path& folder, std::int64_t first_launch) {
   if (!is_directory(folder / trace::folder_name)) return;
   std::vector<std::string> flaws;
-  for (const report::ProcessJournal& journal : report::read_journals(folder, flaws)) {
+  for (const report::JournalFile& journal : report::read_journals(folder, flaws)) {
     if (journal.is_member() || journal.identity.launch < first_launch) continue;
     std::map<MemberId, int> pids;
     journal.each<trace::Joined>(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <future>
 #include <list>
 #include <mutex>
@@ -39,6 +40,32 @@ class CoordinatorHandle {
   Options options_;
   std::optional<Service> service_;
   std::list<Reply> in_flight_;
+};
+
+/// Finds out, without blocking, whether the job is training without a stopped worker. A launcher
+/// has one for each slot, so a query can outlive the worker that it was about. One thread.
+class EvictionCheck {
+ public:
+  /// Calls `ask` for the job's status, unless a query is under way. Returns nothing until the
+  /// answer has come, and then whether the answer proves that the job has dropped `member`.
+  std::optional<bool> poll(MemberId member, auto ask) {
+    if (!reply_.valid()) {
+      reply_ = ask();
+      asked_about_ = member;
+    }
+    if (reply_.wait_for(Duration::zero()) != std::future_status::ready) return std::nullopt;
+    const std::optional<protocol::Answer> answer = reply_.get();
+    // An answer to a query about the slot's previous worker may date from before `member` joined.
+    // That it does not list `member` then proves nothing.
+    if (!answer || !answer->granted || asked_about_ != member) return false;
+    const trace::Status status = trace::parse_status(answer->text);
+    return status.state == "training" &&
+           std::ranges::count(status.members, member, &trace::Status::Member::member) == 0;
+  }
+
+ private:
+  CoordinatorHandle::Reply reply_;
+  MemberId asked_about_ = MemberId::none;
 };
 
 }  // namespace regroup::tools

@@ -6,7 +6,6 @@
 
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <condition_variable>
 #include <deque>
 #include <mutex>

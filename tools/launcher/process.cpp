@@ -1,15 +1,12 @@
 #include "tools/launcher/process.hpp"
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <vector>
 
 #include "src/base/check.hpp"
 #include "src/base/units.hpp"
@@ -50,6 +47,30 @@ void raise_descriptor_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+sigset_t block_signals(const std::vector<int>& numbers) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int number : numbers) sigaddset(&set, number);
+  ::pthread_sigmask(SIG_BLOCK, &set, nullptr);
+  return set;
+}
+
+int spawn(int& pid, std::span<const std::string> command, const Variables& variables,
+          const posix_spawn_file_actions_t* actions) {
+  const std::vector<std::string> environment = environment_with(variables);
+  const std::vector<char*> argv = pointers_to(command);
+  const std::vector<char*> envp = pointers_to(environment);
+  sigset_t none;
+  sigemptyset(&none);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &none);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+  const int error = posix_spawnp(&pid, argv[0], actions, &attributes, argv.data(), envp.data());
+  posix_spawnattr_destroy(&attributes);
+  return error;
+}
+
 std::string to_string(const Exit& exit) {
   return exit.status
              ? fmt::format("exited with status {}", *exit.status)
@@ -62,23 +83,13 @@ Process::Process(std::span<const std::string> command, Variables variables,
   variables[launcher_variable] = ipc.name();
   const Fd out_end = out.take_write_end();
   const Fd err_end = err.take_write_end();
-  const std::vector<std::string> environment = environment_with(variables);
-  const std::vector<char*> argv = pointers_to(command);
-  const std::vector<char*> envp = pointers_to(environment);
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&actions, out_end.get(), STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&actions, err_end.get(), STDERR_FILENO);
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &none);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-  const int error = posix_spawnp(&pid_, argv[0], &actions, &attributes, argv.data(), envp.data());
-  posix_spawnattr_destroy(&attributes);
+  const int error = spawn(pid_, command, variables, &actions);
   posix_spawn_file_actions_destroy(&actions);
 
   errno = error;

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <spawn.h>
+
+#include <csignal>
 #include <map>
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "recovery/control/launcher_ipc.hpp"
 #include "tools/launcher/output_relay.hpp"
@@ -18,6 +22,18 @@ void export_variables(const Variables& variables);
 
 /// Each worker takes several descriptors in its launcher, its coordinator and its neighbours.
 void raise_descriptor_limit();
+
+/// Blocks these signals in the calling thread, and in the threads that it starts afterwards.
+/// Returns them as a set, for sigwait() or signalfd().
+sigset_t block_signals(const std::vector<int>& numbers);
+
+/// Starts `command` in a new process group, with no signal blocked, and stores its id in `pid`.
+/// Returns 0 or an error number, as posix_spawnp() does.
+int spawn(int& pid, std::span<const std::string> command, const Variables& variables = {},
+          const posix_spawn_file_actions_t* actions = nullptr);
+
+/// How far a worker's program has come. The values are ordered.
+using Reached = decltype(WorkerStatus::reached);
 
 /// How a process ended.
 struct Exit {
@@ -47,6 +63,9 @@ class Process {
 
   /// Whether it was stopped by a signal, as of the last poll().
   bool stopped() const noexcept { return stopped_; }
+
+  /// What the worker has last reported through `ipc`. The reference follows later reports.
+  const WorkerStatus& status() const noexcept { return ipc.news(); }
 
   OutputRelay out;
   OutputRelay err;

@@ -1,13 +1,11 @@
 #include "tools/launcher/scratch_folder.hpp"
 
 #include <fcntl.h>
+#include <fmt/chrono.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <chrono>
 #include <ctime>
 #include <vector>
 
@@ -25,11 +23,8 @@ constexpr std::string_view prefix = "run-";
 std::string new_name() {
   timespec now{};
   ::clock_gettime(CLOCK_REALTIME, &now);
-  std::tm parts{};
-  ::gmtime_r(&now.tv_sec, &parts);
-  std::array<char, 32> date{};
-  std::strftime(date.data(), date.size(), "%Y%m%d-%H%M%S", &parts);
-  return fmt::format("{}{}.{:03}-{}", prefix, date.data(), now.tv_nsec / 1'000'000, ::getpid());
+  return fmt::format("{}{:%Y%m%d-%H%M%S}.{:03}-{}", prefix, fmt::gmtime(now.tv_sec),
+                     now.tv_nsec / 1'000'000, ::getpid());
 }
 
 std::vector<fs::path> newest_first(const fs::path& parent) {

@@ -26,10 +26,10 @@ struct Clock {
   Readings readings = {};
 };
 
-std::vector<Clock> gather(std::span<const ProcessJournal> journals, Seconds epoch) {
+std::vector<Clock> gather(std::span<const JournalFile> journals, Seconds epoch) {
   std::vector<Clock> clocks;
   std::map<std::string, std::size_t> indices;
-  for (const ProcessJournal& journal : journals) {
+  for (const JournalFile& journal : journals) {
     const Preamble& preamble = journal.preamble;
     const auto [index, is_new] = indices.emplace(preamble.clock, clocks.size());
     if (is_new)
@@ -80,7 +80,7 @@ Seconds shifted(const Clocks::Shifts& shifts, Seconds reading) {
 
 }  // namespace
 
-Clocks::Clocks(std::span<const ProcessJournal> journals) {
+Clocks::Clocks(std::span<const JournalFile> journals) {
   if (journals.empty()) return;
   epoch_ = seconds(journals.front().preamble.wall);
   Readings known;
@@ -102,12 +102,11 @@ Clocks::Clocks(std::span<const ProcessJournal> journals) {
   }
 
   std::vector<Seconds> starts;
-  for (const ProcessJournal& journal : journals)
-    starts.push_back(at(journal, journal.preamble.time));
+  for (const JournalFile& journal : journals) starts.push_back(at(journal, journal.preamble.time));
   origin_ = std::ranges::min(starts);
 }
 
-Seconds Clocks::at(const ProcessJournal& journal, Duration time) const {
+Seconds Clocks::at(const JournalFile& journal, Duration time) const {
   return shifted(shifts_.at(journal.preamble.clock), seconds(time)) - origin_;
 }
 

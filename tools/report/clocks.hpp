@@ -3,7 +3,6 @@
 #include <map>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "tools/report/journals.hpp"
 
@@ -20,9 +19,9 @@ using Seconds = double;
 class Clocks {
  public:
   Clocks() = default;
-  explicit Clocks(std::span<const ProcessJournal> journals);
+  explicit Clocks(std::span<const JournalFile> journals);
 
-  Seconds at(const ProcessJournal& journal, Duration time) const;
+  Seconds at(const JournalFile& journal, Duration time) const;
 
   /// When the first process began, in seconds since 1970.
   Seconds origin() const noexcept { return epoch_ + origin_; }

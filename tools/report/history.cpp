@@ -12,12 +12,11 @@ namespace {
 
 using namespace trace;
 
-std::int64_t launch_of(const ProcessJournal& journal) { return journal.identity.launch; }
+std::int64_t launch_of(const JournalFile& journal) { return journal.identity.launch; }
 
 /// `sources` are sorted by launch.
-std::vector<std::span<const ProcessJournal>> split_launches(
-    std::span<const ProcessJournal> journals) {
-  std::vector<std::span<const ProcessJournal>> launches;
+std::vector<std::span<const JournalFile>> split_launches(std::span<const JournalFile> journals) {
+  std::vector<std::span<const JournalFile>> launches;
   while (!journals.empty()) {
     const auto end = std::ranges::upper_bound(journals, launch_of(journals.front()), {}, launch_of);
     launches.push_back(journals.first(end - journals.begin()));
@@ -27,9 +26,9 @@ std::vector<std::span<const ProcessJournal>> split_launches(
 }
 
 /// Whether its first step was not the job's.
-bool has_resumed(std::span<const ProcessJournal> launch) {
+bool has_resumed(std::span<const JournalFile> launch) {
   std::optional<std::int64_t> first;
-  for (const ProcessJournal& journal : launch) {
+  for (const JournalFile& journal : launch) {
     const auto note = [&](std::int64_t step) { first = std::min(first.value_or(step), step); };
     journal.each<Discarded>([&](Duration, const Discarded& attempt) { note(attempt.step); });
     journal.each<Steps>([&](Duration, const Steps& steps) {
@@ -40,8 +39,8 @@ bool has_resumed(std::span<const ProcessJournal> launch) {
 }
 
 /// Returns how many launches it has dropped.
-std::size_t drop_other_jobs(std::vector<ProcessJournal>& journals) {
-  std::vector<std::span<const ProcessJournal>> earlier = split_launches(journals);
+std::size_t drop_other_jobs(std::vector<JournalFile>& journals) {
+  std::vector<std::span<const JournalFile>> earlier = split_launches(journals);
   while (earlier.size() > 1 && has_resumed(earlier.back())) earlier.pop_back();
   if (earlier.empty()) return 0;
   journals.erase(journals.begin(), journals.begin() + (earlier.back().data() - journals.data()));
@@ -51,7 +50,7 @@ std::size_t drop_other_jobs(std::vector<ProcessJournal>& journals) {
 /// In each generation, the member that has seen most of it speaks for the job.
 void add_progress(const Launch& launch, std::vector<StepRun>& progress) {
   std::map<Generation, int> worlds;
-  launch.each<RankAssigned>([&](const ProcessJournal&, Seconds, const RankAssigned& assigned) {
+  launch.each<RankAssigned>([&](const JournalFile&, Seconds, const RankAssigned& assigned) {
     worlds[assigned.generation] = assigned.world;
   });
   const auto steps_in = [](const std::vector<StepRun>& runs) {
@@ -79,7 +78,7 @@ void add_progress(const Launch& launch, std::vector<StepRun>& progress) {
 
 void add_scalars(const Launch& launch, std::map<std::string, std::vector<Sample>>& scalars) {
   std::map<std::string, std::map<std::pair<Generation, std::int64_t>, Sample>> found;
-  launch.each<Steps>([&](const ProcessJournal&, Seconds time, const Steps& steps) {
+  launch.each<Steps>([&](const JournalFile&, Seconds time, const Steps& steps) {
     for (const auto& [name, summary] : steps.scalars) {
       found[name]
           .try_emplace({steps.generation, steps.last}, Sample{time, steps.last})
@@ -96,8 +95,7 @@ std::optional<double> goodput_of(const History& history) {
   Seconds kept = 0;
   std::int64_t redone_from = std::numeric_limits<std::int64_t>::max();
   for (auto run = history.progress.rbegin(); run != history.progress.rend(); ++run) {
-    const auto steps = static_cast<double>(run->last_step - run->first_step) + 1;
-    const double share = static_cast<double>(redone_from - run->first_step) / steps;
+    const double share = static_cast<double>(redone_from - run->first_step) / run->steps();
     kept += (run->end - run->begin) * std::clamp(share, 0.0, 1.0);
     redone_from = std::min(redone_from, run->first_step);
   }
@@ -109,10 +107,22 @@ std::optional<double> goodput_of(const History& history) {
 
 }  // namespace
 
+Seconds Incident::duration() const {
+  Seconds sum = 0;
+  for (const auto& [name, seconds] : phases) sum += seconds;
+  return sum;
+}
+
+const MemberRecord* Launch::record_of(MemberId member) const {
+  const auto found = std::ranges::lower_bound(
+      records, member, {}, [](const MemberRecord& l) { return l.identity.member; });
+  return found != records.end() && found->identity.member == member ? &*found : nullptr;
+}
+
 std::optional<std::pair<Seconds, Ended>> Launch::ending() const {
   std::optional<std::pair<Seconds, Ended>> of_job;
   std::optional<std::pair<Seconds, Ended>> of_last_rank;
-  each<Ended>([&](const ProcessJournal& journal, Seconds time, const Ended& ended) {
+  each<Ended>([&](const JournalFile& journal, Seconds time, const Ended& ended) {
     if (!journal.is_member()) of_job = {time, ended};
     // With no coordinator left, members stop by themselves. Other ends are one member's alone.
     const MemberRecord* record = record_of(journal.identity.member);
@@ -146,7 +156,7 @@ History::History(const std::filesystem::path& run_dir, bool all)
   clocks = Clocks(journals);
 
   std::vector<Launch> found;
-  for (const std::span<const ProcessJournal> own : split_launches(journals)) {
+  for (const std::span<const JournalFile> own : split_launches(journals)) {
     found.push_back({++launches, own, clocks});
     std::ranges::move(make_member_records(found.back()), std::back_inserter(records));
   }

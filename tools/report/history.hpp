@@ -30,12 +30,13 @@ struct Segment {
 struct MemberRecord {
   int launch = 1;
   trace::Joined identity;
-  const ProcessJournal* journal = nullptr;  ///< Null if only the coordinator has a record of it.
+  const JournalFile* journal = nullptr;  ///< Null if only the coordinator has a record of it.
   Seconds begin = 0;
   Seconds end = 0;
   std::vector<Rank> ranks = {};  ///< That it has held, in order.
   std::vector<Segment> segments = {};
   std::optional<trace::Ended> ending = {};
+  std::map<Generation, Rank> rank_in = {};  ///< For each generation that it was part of.
 };
 
 struct Culprit {
@@ -83,6 +84,8 @@ struct StepRun {
   std::int64_t last_step = 0;
   int world = 0;
   bool begins_generation = false;
+
+  double steps() const { return static_cast<double>(last_step - first_step) + 1; }
 };
 
 /// Of all members that logged it.
@@ -101,10 +104,15 @@ class History {
   History(const History&) = delete;
   History& operator=(const History&) = delete;
 
+  /// The time in the run of a reading of the member's own clock. The member must have a journal.
+  Seconds at(const MemberRecord& record, Duration time) const {
+    return clocks.at(*record.journal, time);
+  }
+
   std::filesystem::path folder;
   std::string name;
   std::vector<std::string> flaws;  ///< What could not be read, or was left out.
-  std::vector<ProcessJournal> journals;
+  std::vector<JournalFile> journals;
   Clocks clocks;
 
   int launches = 0;

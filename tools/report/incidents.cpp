@@ -1,3 +1,5 @@
+// Groups a launch's faults, decisions and recoveries into incidents.
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -29,17 +31,17 @@ struct RecoveryEnd {
   std::uint64_t bytes = 0;
 };
 
-class IncidentFinder {
+class Analyzer {
  public:
-  IncidentFinder(const Launch& launch, History& history) : launch_(launch), history_(history) {
-    launch.each<Decided>([&](const ProcessJournal&, Seconds time, const Decided& decided) {
+  Analyzer(const Launch& launch, History& history) : launch_(launch), history_(history) {
+    launch.each<Decided>([&](const JournalFile&, Seconds time, const Decided& decided) {
       decisions_[decided.generation] = {time, decided};
     });
-    launch.each<Recovered>([&](const ProcessJournal&, Seconds time, const Recovered& recovered) {
+    launch.each<Recovered>([&](const JournalFile&, Seconds time, const Recovered& recovered) {
       RecoveryEnd& all = recoveries_[recovered.generation];
       all = {std::max(all.time, time), recovered.step, all.bytes + recovered.bytes_received};
     });
-    launch.each<Stack>([&](const ProcessJournal&, Seconds, const Stack& stack) {
+    launch.each<Stack>([&](const JournalFile&, Seconds, const Stack& stack) {
       stacks_[{stack.member, stack.generation}] = stack.text;
     });
     gather_faults();
@@ -48,7 +50,7 @@ class IncidentFinder {
   void find() {
     while (!faults_.empty()) history_.incidents.push_back(take_incident());
     account_for_end();
-    launch_.each<Straggled>([&](const ProcessJournal&, Seconds time, const Straggled& straggled) {
+    launch_.each<Straggled>([&](const JournalFile&, Seconds time, const Straggled& straggled) {
       history_.incidents.push_back(describe_straggler(time, straggled));
     });
     for (const auto& [generation, entry] : decisions_) {
@@ -61,8 +63,8 @@ class IncidentFinder {
  private:
   /// What members have seen counts only where no coordinator has left its own finding.
   void gather_faults() {
-    std::map<Generation, std::vector<Culprit>> member_reports;
-    launch_.each<Faulted>([&](const ProcessJournal& journal, Seconds time, const Faulted& fault) {
+    std::map<Generation, std::vector<Culprit>> reported;
+    launch_.each<Faulted>([&](const JournalFile& journal, Seconds time, const Faulted& fault) {
       if (fault.cause == to_string(Cause::membership)) return;
       if (fault.rank < 0 && fault.member != MemberId::none) {
         if (journal.is_member()) return;
@@ -71,14 +73,13 @@ class IncidentFinder {
                                static_cast<std::uint32_t>(fault.member), fault.evidence)});
         return;
       }
-      std::vector<Culprit>& known =
-          (journal.is_member() ? member_reports : faults_)[fault.generation];
+      std::vector<Culprit>& known = (journal.is_member() ? reported : faults_)[fault.generation];
       const auto is_same = [&](const Culprit& each) { return each.fault.rank == fault.rank; };
       if (std::ranges::none_of(known, is_same)) {
         known.push_back({fault, time, launch_.record_of(fault.member)});
       }
     });
-    faults_.merge(member_reports);
+    faults_.merge(reported);
     for (auto& [generation, culprits] : faults_) {
       const auto is_nameless = [](const Culprit& each) { return each.fault.rank < 0; };
       if (culprits.size() > 1) std::erase_if(culprits, is_nameless);
@@ -208,9 +209,10 @@ class IncidentFinder {
     if (const auto stack = stacks_.find({fault.member, fault.generation}); stack != stacks_.end()) {
       culprit.stack = stack->second;
     }
-    const ProcessJournal* journal = culprit.record != nullptr ? culprit.record->journal : nullptr;
-    if (journal == nullptr || was_assigned_after(*journal, fault.generation)) return;
-    const std::optional<Flight> flight = read_flight(*journal);
+    const MemberRecord* record = culprit.record;
+    if (record == nullptr || record->journal == nullptr) return;
+    if (record->rank_in.upper_bound(fault.generation) != record->rank_in.end()) return;
+    const std::optional<Flight> flight = read_flight(*record->journal);
     if (!flight) return;
 
     // The threads of a member that hangs go on noting that it lives.
@@ -218,7 +220,7 @@ class IncidentFinder {
         fault.cause == to_string(Cause::died) || fault.cause == to_string(Cause::frozen);
     std::optional<Seconds> last_sign;
     const auto note = [&](Duration reading) {
-      const Seconds time = launch_.clocks.at(*journal, reading);
+      const Seconds time = launch_.clocks.at(*record->journal, reading);
       if (time <= culprit.time) last_sign = std::max(last_sign.value_or(time), time);
     };
     if (has_halted) note(flight->last_alive);
@@ -232,14 +234,6 @@ class IncidentFinder {
     if (flight->step > 0) incident.step = flight->step;
     if (!last_sign) return;
     incident.phases.emplace(incident.phases.begin(), "detect", std::max(stopped - *last_sign, 0.0));
-  }
-
-  static bool was_assigned_after(const ProcessJournal& journal, Generation generation) {
-    bool found = false;
-    journal.each<RankAssigned>([&](Duration, const RankAssigned& assigned) {
-      found = found || assigned.generation > generation;
-    });
-    return found;
   }
 
   Incident describe_straggler(Seconds time, const Straggled& straggled) {
@@ -256,12 +250,8 @@ class IncidentFinder {
     // It was swapped if the next decision, which no fault had called for, took its rank.
     const auto next = decisions_.upper_bound(fault.generation);
     if (next == decisions_.end() || next->second.second.strategy != "replace") return incident;
-    bool keeps_rank = false;
-    if (record != nullptr && record->journal != nullptr) {
-      record->journal->each<RankAssigned>([&](Duration, const RankAssigned& assigned) {
-        keeps_rank = keeps_rank || (assigned.generation == next->first && assigned.rank >= 0);
-      });
-    }
+    const bool keeps_rank = record != nullptr && record->rank_in.contains(next->first) &&
+                            record->rank_in.at(next->first) >= 0;
     const auto recovery = recoveries_.find(next->first);
     if (keeps_rank || recovery == recoveries_.end()) return incident;
     incident.decisions = {next->second.second};
@@ -282,14 +272,6 @@ class IncidentFinder {
 
 }  // namespace
 
-Seconds Incident::duration() const {
-  Seconds sum = 0;
-  for (const auto& [name, seconds] : phases) sum += seconds;
-  return sum;
-}
-
-void find_incidents(const Launch& launch, History& history) {
-  IncidentFinder(launch, history).find();
-}
+void find_incidents(const Launch& launch, History& history) { Analyzer(launch, history).find(); }
 
 }  // namespace regroup::report

@@ -34,7 +34,7 @@ std::string read_file(const fs::path& path) {
 }
 
 /// Returns how many lines are damaged. One with no line break is still being written, or was cut.
-int read_journal(std::string_view text, ProcessJournal& journal) {
+int read_journal(std::string_view text, JournalFile& journal) {
   int damaged = 0;
   for (bool is_first = true; !text.empty(); is_first = false) {
     const std::size_t end = text.find('\n');
@@ -101,12 +101,11 @@ std::set<std::string> list_stems(const fs::path& run_dir) {
 
 }  // namespace
 
-std::vector<ProcessJournal> read_journals(const fs::path& run_dir,
-                                          std::vector<std::string>& flaws) {
+std::vector<JournalFile> read_journals(const fs::path& run_dir, std::vector<std::string>& flaws) {
   const std::set<std::string> stems = list_stems(run_dir);
-  std::vector<ProcessJournal> journals;
+  std::vector<JournalFile> journals;
   for (const std::string& stem : stems) {
-    ProcessJournal journal{stem};
+    JournalFile journal{stem};
     for (const std::string_view suffix : {older_journal_suffix, journal_suffix}) {
       const fs::path path = stem + std::string(suffix);
       const std::string name = path.filename();
@@ -126,7 +125,7 @@ std::vector<ProcessJournal> read_journals(const fs::path& run_dir,
   return journals;
 }
 
-std::optional<Flight> read_flight(const ProcessJournal& journal, std::string* flaw) {
+std::optional<Flight> read_flight(const JournalFile& journal, std::string* flaw) {
   try {
     const std::string bytes = read_file(journal.stem + std::string(flight_suffix));
     return parse_flight(std::as_bytes(std::span(bytes)));

@@ -11,7 +11,7 @@
 namespace regroup::report {
 
 /// The journal of one member or coordinator.
-struct ProcessJournal {
+struct JournalFile {
   std::string stem;  ///< Its files' path, less their suffixes.
   trace::Preamble preamble;
   trace::Joined identity;              ///< Of a coordinator, only the launch counts.
@@ -31,11 +31,10 @@ struct ProcessJournal {
 /// Reads what can be read, also of a job that is running or was cut off. `flaws` gains a line for
 /// each file that has more wrong with it than a half-written end. Processes that never joined are
 /// left out. Throws UsageError if `run_dir` is no run folder.
-std::vector<ProcessJournal> read_journals(const std::filesystem::path& run_dir,
-                                          std::vector<std::string>& flaws);
+std::vector<JournalFile> read_journals(const std::filesystem::path& run_dir,
+                                       std::vector<std::string>& flaws);
 
 /// Empty if it is missing, damaged or of a later release; `flaw` then says which.
-std::optional<trace::Flight> read_flight(const ProcessJournal& journal,
-                                         std::string* flaw = nullptr);
+std::optional<trace::Flight> read_flight(const JournalFile& journal, std::string* flaw = nullptr);
 
 }  // namespace regroup::report

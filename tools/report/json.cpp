@@ -193,10 +193,8 @@ class TraceWriter {
     if (!flight) return;
     std::vector<Slice> operations;
     for (const Flight::Operation& each : flight->operations) {
-      const auto at = [&](Duration reading) {
-        return history_.clocks.at(*record.journal, reading);
-      };
-      operations.push_back({at(each.began), each.ended ? at(*each.ended) : record.end,
+      operations.push_back({history_.at(record, each.began),
+                            each.ended ? history_.at(record, *each.ended) : record.end,
                             fmt::format("{} {}", each.operation, each.group), json_of(each)});
     }
     write_track("operations", std::move(operations));
@@ -229,10 +227,8 @@ std::string flight_to_json(const History& history, const MemberRecord& record,
   Json& operations = json["operations"] = Json::array();
   for (const Flight::Operation& operation : flight.operations) {
     Json& each = operations.emplace_back(json_of(operation));
-    each["began"] = rounded(history.clocks.at(*record.journal, operation.began));
-    each["ended"] = operation.ended
-                        ? Json(rounded(history.clocks.at(*record.journal, *operation.ended)))
-                        : Json();
+    each["began"] = rounded(history.at(record, operation.began));
+    each["ended"] = operation.ended ? Json(rounded(history.at(record, *operation.ended))) : Json();
   }
   return dump(json);
 }

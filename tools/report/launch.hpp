@@ -11,14 +11,14 @@ namespace regroup::report {
 
 struct Launch {
   int number = 1;
-  std::span<const ProcessJournal> journals;
+  std::span<const JournalFile> journals;
   const Clocks& clocks;
   std::span<const MemberRecord> records = {};
 
   /// Calls `visit(source, time, event)` for each event of that type, in no order of time.
   template <class Event>
   void each(auto visit) const {
-    for (const ProcessJournal& journal : journals) {
+    for (const JournalFile& journal : journals) {
       journal.each<Event>([&](Duration time, const Event& event) {
         visit(journal, clocks.at(journal, time), event);
       });

@@ -1,3 +1,5 @@
+// Turns each member's journal and flight ring into a MemberRecord.
+
 #include <algorithm>
 
 #include "tools/report/launch.hpp"
@@ -41,7 +43,7 @@ class MemberRecordBuilder {
 
   void follow(const RankAssigned& assigned) {
     generation_ = assigned.generation;
-    rank_ = assigned.rank;
+    rank_ = record_.rank_in[generation_] = assigned.rank;
     if (rank_ >= 0 && (record_.ranks.empty() || record_.ranks.back() != rank_)) {
       record_.ranks.push_back(rank_);
     }
@@ -126,7 +128,7 @@ class MemberRecordBuilder {
 
 std::vector<MemberRecord> make_member_records(const Launch& launch) {
   std::map<MemberId, MemberRecord> records;
-  for (const ProcessJournal& journal : launch.journals) {
+  for (const JournalFile& journal : launch.journals) {
     if (!journal.is_member()) continue;
     MemberRecord& record =
         records[journal.identity.member] = {launch.number, journal.identity, &journal};
@@ -135,15 +137,15 @@ std::vector<MemberRecord> make_member_records(const Launch& launch) {
 
   // Members on other hosts may have had a run folder of their own, or none.
   Seconds last_event = 0;
-  for (const ProcessJournal& journal : launch.journals) {
+  for (const JournalFile& journal : launch.journals) {
     last_event = std::max(last_event, launch.clocks.at(journal, journal.events.back().time));
   }
-  launch.each<Joined>([&](const ProcessJournal&, Seconds time, const Joined& joined) {
+  launch.each<Joined>([&](const JournalFile&, Seconds time, const Joined& joined) {
     records.try_emplace(joined.member,
                         MemberRecord{launch.number, joined, nullptr, time, last_event});
   });
 
-  launch.each<Faulted>([&](const ProcessJournal&, Seconds time, const Faulted& fault) {
+  launch.each<Faulted>([&](const JournalFile&, Seconds time, const Faulted& fault) {
     const auto record = records.find(fault.member);
     if (record == records.end() || record->second.journal != nullptr) return;
     for (const Cause loss : {Cause::died, Cause::frozen, Cause::hung}) {
@@ -155,12 +157,6 @@ std::vector<MemberRecord> make_member_records(const Launch& launch) {
   list.reserve(records.size());
   for (auto& [member, record] : records) list.push_back(std::move(record));
   return list;
-}
-
-const MemberRecord* Launch::record_of(MemberId member) const {
-  const auto found = std::ranges::lower_bound(
-      records, member, {}, [](const MemberRecord& l) { return l.identity.member; });
-  return found != records.end() && found->identity.member == member ? &*found : nullptr;
 }
 
 }  // namespace regroup::report

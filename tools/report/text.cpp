@@ -1,6 +1,6 @@
 #include "tools/report/text.hpp"
 
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 
 #include <algorithm>
 #include <array>
@@ -81,11 +81,7 @@ std::string format_date(const History& history, Seconds time) {
   const std::int64_t milliseconds =
       std::llround(std::clamp(history.clocks.origin() + time, 0.0, 9e9) * 1e3);
   const std::time_t whole = milliseconds / 1000;
-  std::tm parts{};
-  ::gmtime_r(&whole, &parts);
-  std::array<char, 32> text{};
-  std::strftime(text.data(), text.size(), "%Y-%m-%dT%H:%M:%S", &parts);
-  return fmt::format("{}.{:03}Z", text.data(), milliseconds % 1000);
+  return fmt::format("{:%Y-%m-%dT%H:%M:%S}.{:03}Z", fmt::gmtime(whole), milliseconds % 1000);
 }
 
 std::string headline(const Incident& incident) {

@@ -161,10 +161,9 @@ class Timeline {
     const Seconds width = duration_ / rate_bins;
     std::array<double, rate_bins + 1> rates{};
     for (const StepRun& run : history_.progress) {
-      const auto steps = static_cast<double>(run.last_step - run.first_step) + 1;
       for (int i = bin(run.begin, rate_bins); i <= bin(run.end, rate_bins); ++i) {
         const Seconds overlap = std::min(run.end, (i + 1) * width) - std::max(run.begin, i * width);
-        if (overlap > 0) rates[i] += steps * overlap / (run.end - run.begin) / width;
+        if (overlap > 0) rates[i] += run.steps() * overlap / (run.end - run.begin) / width;
       }
     }
     const Scale scale{0, std::ranges::max(rates)};
@@ -260,9 +259,7 @@ class Timeline {
     for (const StepRun& run : history_.progress) {
       if (run.begin > time) break;
       const double done = run.end > time ? (time - run.begin) / (run.end - run.begin) : 1;
-      step =
-          run.first_step - 1 +
-          static_cast<std::int64_t>(done * static_cast<double>(run.last_step - run.first_step + 1));
+      step = run.first_step - 1 + static_cast<std::int64_t>(done * run.steps());
     }
     return step;
   }

@@ -1,4 +1,4 @@
-#include "tools/status_commands.hpp"
+// The commands that steer or show a running job: `ctl`, `status` and `metrics`.
 
 #include <fmt/core.h>
 #include <unistd.h>
@@ -8,8 +8,11 @@
 #include <cstdio>
 #include <thread>
 
+#include "recovery/control/client.hpp"
+#include "src/base/check.hpp"
 #include "src/base/log.hpp"
 #include "src/base/units.hpp"
+#include "tools/commands.hpp"
 #include "tools/launcher/run_folder.hpp"
 #include "tools/launcher/scratch_folder.hpp"
 #include "tools/metrics/exposition.hpp"
@@ -57,7 +60,7 @@ std::string describe_margin(const Status& status) {
 std::string describe_faults(const Status& status) {
   std::string text;
   for (const auto& [cause, count] : status.faults) {
-    if (count > 0) text += fmt::format("{}{} {}", text.empty() ? "" : ", ", count, cause);
+    if (count > 0) append_item(text, fmt::format("{} {}", count, cause));
   }
   if (text.empty()) return "none";
   return fmt::format("{}; {} in recoveries", text, format_duration(status.recovery_time));
@@ -129,6 +132,15 @@ void watch(const Options& named, const StatusArguments& arguments) {
 
 }  // namespace
 
+int run(const CtlArguments& arguments) {
+  const Options named = read_selection(arguments.job);
+  require(names_a_job(named), "name the job by its run folder, --coordinator or --rendezvous");
+  const protocol::Answer answer = send_command(locate(named), arguments.command);
+  if (!answer.granted) throw std::runtime_error(answer.text);
+  fmt::print("{}\n", log::printable(answer.text));
+  return 0;
+}
+
 int run(const StatusArguments& arguments) {
   const Options named = name_job(arguments.job);
   show(query_status(locate(named)), arguments);
@@ -143,10 +155,7 @@ int run(const MetricsArguments& arguments) {
     fmt::print("{}", metrics::expose(query()));
     return 0;
   }
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  for (const int number : {SIGINT, SIGTERM}) sigaddset(&stop_signals, number);
-  ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  const sigset_t stop_signals = block_signals({SIGINT, SIGTERM});
   const metrics::Server server(*arguments.listen, query);
   int number = 0;
   ::sigwait(&stop_signals, &number);
