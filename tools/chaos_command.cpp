@@ -27,7 +27,8 @@ std::string shell_word(std::string_view word) {
   return quoted + "'";
 }
 
-/// With the seed, and the options that come from the environment. The job's key is a secret.
+/// The command line that repeats this run. It includes the seed and the options that came from the
+/// environment, but not the job's key, which is a secret.
 std::string replay_command(const ChaosArguments& arguments, std::uint64_t seed) {
   std::string line;
   for (const OptionSpec& spec : option_specs()) {
@@ -67,7 +68,8 @@ void choose_kinds(ChaosArguments& arguments) {
   }
 }
 
-/// Not a ScratchFolder, which later jobs would remove.
+/// The folder is not a ScratchFolder, because later jobs would remove that and a failure's evidence
+/// with it.
 fs::path make_run_dir() {
   std::string name = fs::absolute(fs::temp_directory_path() / "regroup-chaos-XXXXXX");
   if (::mkdtemp(name.data()) == nullptr) throw_errno("cannot make " + name);
@@ -143,7 +145,7 @@ int run_fault_free(const ChaosArguments& arguments, const fs::path& expected,
   return status;
 }
 
-/// Empty if there is none.
+/// Describes the first difference between the files. Returns an empty string if they are equal.
 std::string difference_between(const fs::path& result, const fs::path& expected) {
   std::ifstream ours(result, std::ios::binary);
   std::ifstream theirs(expected, std::ios::binary);
@@ -158,10 +160,12 @@ std::string difference_between(const fs::path& result, const fs::path& expected)
                      quote(result.string()), same);
 }
 
-/// Returns the job's exit status.
+/// Runs the job under faults, and compares its result with a fault-free one. Returns the job's exit
+/// status.
 int try_job(const ChaosArguments& arguments, chaos::Summary& summary) {
   fs::path expected = arguments.expected;
-  if (!arguments.result.empty()) fs::remove(arguments.result);  // Or an old one could pass.
+  // Or an old result could pass for new.
+  if (!arguments.result.empty()) fs::remove(arguments.result);
   if (!arguments.result.empty() && expected.empty()) {
     expected = summary.run_dir / "calm" / "result";
     const int status = run_fault_free(arguments, expected, summary);

@@ -37,7 +37,7 @@ Found find_one(const fs::path& folder) {
   return {*id, path, std::ranges::find(revoked, *id) != revoked.end()};
 }
 
-/// Best first.
+/// The selected checkpoints, with the one that a job would prefer first.
 std::vector<Found> find(const CheckpointSelection& selection) {
   require(fs::is_directory(selection.folder), "{} is not a folder", quote(selection.folder));
   const checkpoint::Store store(selection.folder);
@@ -63,7 +63,7 @@ std::string describe(const CheckpointSelection& selection) {
   return fmt::format("checkpoint{} in {}", step, quote(selection.folder));
 }
 
-/// Those that a job could resume from, if they are whole. There is at least one.
+/// The selected checkpoints that no roll-back has revoked. Throws if there is none.
 std::vector<Found> find_candidates(const CheckpointSelection& selection) {
   std::vector<Found> found = find(selection);
   const std::size_t revoked = std::erase_if(found, [](const Found& each) { return each.revoked; });

@@ -21,14 +21,15 @@ struct ChaosArguments {
   RunArguments job{.max_restarts = RunArguments::most_restarts};
   chaos::Settings settings;
   int hosts = 1;
-  bool has_kinds = false;  ///< The user has named them.
+  bool has_kinds = false;  ///< The user has given --kinds.
   std::optional<std::uint64_t> seed;
   std::filesystem::path result;
   std::filesystem::path expected;
   bool json = false;
-  std::vector<std::string> typed;  ///< The whole command line.
+  std::vector<std::string> typed;  ///< The whole command line, for the replay command.
 };
 
+/// `regroup chaos`: runs a job under random faults. Returns 1 if it finds anything wrong.
 int run(ChaosArguments arguments);
 
 struct CoordinatorArguments {
@@ -38,8 +39,8 @@ struct CoordinatorArguments {
   Variables variables;
 };
 
-/// `regroup coordinator`: serves one job. Returns 0 if that finished, 75 if it stopped with a
-/// folder to save in, and else 1.
+/// `regroup coordinator`: serves one job. Returns 0 if the job finished, 75 if it was stopped after
+/// at least one step, and 1 otherwise.
 int run(const CoordinatorArguments& arguments);
 
 struct CtlArguments {
@@ -47,6 +48,7 @@ struct CtlArguments {
   protocol::Command command;
 };
 
+/// `regroup ctl`: sends one command to a running job.
 int run(const CtlArguments& arguments);
 
 struct StatusArguments {
@@ -64,9 +66,10 @@ struct MetricsArguments {
 int run(const StatusArguments& arguments);
 int run(const MetricsArguments& arguments);
 
+/// Names the run that `explain`, `report`, `trace` or `flight` reads.
 struct RunSelection {
   std::filesystem::path run_dir;  ///< Empty for the latest job that was given none.
-  bool all = false;               ///< Also the launches that the last has not resumed from.
+  bool all = false;               ///< Include launches that the last one has not resumed from.
 };
 
 struct ExplainArguments {

@@ -27,7 +27,7 @@ using namespace std::chrono_literals;
 using report::count_of;
 using trace::Status;
 
-/// How long --watch waits for a coordinator that may be moving.
+/// How long --watch waits for a coordinator that does not answer, as during a failover.
 constexpr Duration watch_timeout = 30s;
 
 Options name_job(const JobSelection& selection) {

@@ -11,19 +11,21 @@ namespace regroup::tools {
 /// How a command names a running job.
 struct JobSelection {
   std::filesystem::path run_dir;
-  Variables variables;  ///< With no run folder, the job is found as a worker would find it.
+  /// Options from flags. With no run folder, the job is found as a worker would find it.
+  Variables variables;
 };
 
-/// Reads the flags and the environment, so it is for the main thread. The options name a run folder
-/// or else a coordinator, unless the job was not named at all.
+/// Changes and reads the environment, so call it from the main thread. The result names a run
+/// folder, or else a coordinator, or nothing if the user has named no job.
 Options read_selection(const JobSelection& selection);
 
 bool names_a_job(const Options& options);
 
-/// Where the coordinator is at this moment. Throws UsageError if no job runs in the folder.
+/// Options that reach the job's current coordinator. Throws UsageError if no job runs in the
+/// folder.
 Options locate(const Options& named);
 
-/// Throws std::runtime_error if the coordinator does not give one.
+/// Throws std::runtime_error if the coordinator gives no status.
 trace::Status query_status(const Options& located);
 
 }  // namespace regroup::tools

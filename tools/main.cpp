@@ -1,5 +1,5 @@
-// The `regroup` command line. CLI11 is slow to compile, so only this file includes it: a command is
-// a plain struct of arguments, and an overload of run() in a file of its own.
+// The `regroup` command line. CLI11 is slow to compile, so only this file includes it. It fills in
+// the plain structs of commands.hpp, and calls their overloads of run().
 
 #include <CLI/CLI.hpp>
 #include <climits>
@@ -25,7 +25,7 @@ namespace {
 /// The command that parsing has chosen. It returns the exit status.
 using Action = std::function<int()>;
 
-/// Makes `command` run with the returned arguments, which live as long as it does.
+/// Makes `command` call run() with the returned arguments, which live as long as the command.
 template <class Arguments>
 Arguments& bind_arguments(CLI::App& command, Action& action) {
   auto arguments = std::make_shared<Arguments>();
@@ -33,7 +33,8 @@ Arguments& bind_arguments(CLI::App& command, Action& action) {
   return *arguments;
 }
 
-/// Adds an option that `set` reads, and names it in any UsageError.
+/// Adds an option whose text `set` parses. A UsageError from `set` is reported with the flag's
+/// name.
 CLI::Option* add_text(CLI::App& command, const std::string& flag, const std::string& help,
                       std::function<void(const std::string&)> set) {
   const auto read = [flag, set = std::move(set)](const std::string& text) {
@@ -46,7 +47,7 @@ CLI::Option* add_text(CLI::App& command, const std::string& flag, const std::str
   return command.add_option_function<std::string>(flag, read, help);
 }
 
-/// CLI11's own integers would take 010 for eight.
+/// Adds a decimal option. CLI11's own integer options would read 010 as eight.
 template <class Integer, class Target>
 CLI::Option* add_integer(CLI::App& command, const std::string& flag, Target& target, Integer min,
                          Integer max, const std::string& help) {
@@ -56,7 +57,8 @@ CLI::Option* add_integer(CLI::App& command, const std::string& flag, Target& tar
   return add_text(command, flag, help, set)->type_name("N");
 }
 
-/// Adds the flags of the options whose variables are `wanted`. They reach the library as those.
+/// Adds a flag for each library option whose variable is `wanted`. The value reaches the library
+/// through that environment variable.
 void add_variables(CLI::App& command, Variables& variables, bool (*wanted)(std::string_view)) {
   for (const OptionSpec& spec : option_specs()) {
     if (spec.flag.empty() || !wanted(spec.variable)) continue;
@@ -95,7 +97,7 @@ void add_job_selection(CLI::App& command, JobSelection& job) {
   });
 }
 
-/// As torchrun has them.
+/// Adds the flags for several nodes, with torchrun's names.
 void add_node_flags(CLI::App& command, RunArguments& arguments) {
   add_text(command, "--nnodes", "Nodes at the start, and at most (default 1)",
            [&arguments](std::string_view text) {
@@ -326,7 +328,7 @@ std::pair<const CLI::App*, std::string> innermost(const CLI::App& app) {
 
 [[noreturn]] void refuse(const CLI::App& app, const CLI::ParseError& error) {
   const auto [command, words] = innermost(app);
-  // CLI11 would speak of what is missing, when the cause is a word that it did not know.
+  // For an unknown word, CLI11 would complain of a missing argument. Name the word instead.
   std::vector<std::string> unknown = app.remaining(true);
   std::erase(unknown, "--");
   std::string problem = unknown.empty() ? error.what() : quote(unknown.front()) + " is unexpected";

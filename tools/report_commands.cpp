@@ -27,7 +27,7 @@ using Writer = std::function<void(std::string_view)>;
 
 constexpr int most_stack_lines = 40;
 
-/// The history that the user has selected, who is warned of its flaws.
+/// The history of the run that the user has selected. Logs a warning for each of its flaws.
 class SelectedHistory : public History {
  public:
   explicit SelectedHistory(const RunSelection& selection)

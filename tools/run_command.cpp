@@ -29,11 +29,11 @@ void check_sizes(const RunArguments& arguments) {
           arguments.node(), arguments.max_nodes);
 }
 
-/// Every worker inherits the launcher's own environment.
+/// Sets a variable for all workers, which inherit the launcher's own environment.
 void set(const char* name, const std::string& value) { ::setenv(name, value.c_str(), 1); }
 void set(const char* name, int value) { set(name, std::to_string(value)); }
 
-/// Those of torchrun's variables that are the same for all of a node's workers.
+/// Sets those of torchrun's variables that are the same for all of a node's workers.
 void set_torchrun_variables(const RunArguments& arguments, int master_port) {
   ::unsetenv("TORCHELASTIC_USE_AGENT_STORE");
   set("WORLD_SIZE", arguments.min_nodes * arguments.workers);
@@ -48,7 +48,8 @@ void set_torchrun_variables(const RunArguments& arguments, int master_port) {
   ::setenv("PYTHONUNBUFFERED", "1", 0);  // Or a killed worker's last lines would be lost.
 }
 
-/// Reads the options as a worker will, so that a mistake is reported once and before any starts.
+/// Reads the options as a worker will, so that a mistake is reported once, before any worker
+/// starts.
 Options options_of(const RunArguments& arguments) {
   ::unsetenv("REGROUP_COORDINATOR");
   ::unsetenv("REGROUP_SPARE");
@@ -64,7 +65,7 @@ Options options_of(const RunArguments& arguments) {
   return options;
 }
 
-/// Where the job is found.
+/// The host at which workers first look for the job.
 std::string rendezvous_host(const RunArguments& arguments, const Options& options) {
   if (!options.rendezvous.empty()) return parse_etcd_url(options.rendezvous).endpoints.front().host;
   return options.coordinator.empty() ? arguments.master_addr
@@ -77,7 +78,8 @@ void check_reachability(const RunArguments& arguments, const Options& options) {
   try {
     route = interface_towards(host);
   } catch (const UsageError&) {
-    // Workers wait for a name that a scheduler has yet to publish.
+    // The name may not resolve until a scheduler has registered it, and workers wait for that. Such
+    // a host is not loopback, so the job needs a key.
     if (options.job_key.empty()) throw;
     return;
   }
@@ -92,7 +94,7 @@ void check_reachability(const RunArguments& arguments, const Options& options) {
   }
 }
 
-/// Empty if there is none to be had, which is no reason not to train.
+/// Returns an empty path if no folder can be made. The job then runs without a journal.
 std::filesystem::path choose_run_dir(const RunArguments& arguments,
                                      std::optional<ScratchFolder>& scratch) {
   if (!arguments.run_dir.empty()) return std::filesystem::absolute(arguments.run_dir);

@@ -19,7 +19,7 @@ struct RunArguments {
   int workers = 1;  ///< On each node.
   int spares = 0;
   int max_restarts = 3;
-  int min_nodes = 1;  ///< Those that found the job. The rest grow it.
+  int min_nodes = 1;  ///< The nodes that the job starts with. Later nodes grow it.
   int max_nodes = 1;
   std::optional<int> node_rank;
   std::string master_addr = "127.0.0.1";
@@ -35,7 +35,8 @@ struct RunArguments {
 
 class LauncherObserver;
 
-/// An overseer needs a job of one node, whose coordinator runs in the launcher.
+/// `regroup run`: returns the exit status. An observer needs a job of one node, whose coordinator
+/// runs in the launcher.
 int run(const RunArguments& arguments, LauncherObserver* observer = nullptr);
 
 }  // namespace regroup::tools

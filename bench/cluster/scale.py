@@ -21,7 +21,7 @@ RANKS_A_HOST = 8
 VOTES = 100
 STEPS = 7
 MTU = 65000  # So that a TCP segment is a message, unless the message is larger.
-PATIENCE_S = 600
+TIMEOUT_S = 600
 ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
@@ -30,14 +30,16 @@ def shell(script: str) -> str:
 
 
 def wait_for(what: str, condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not condition():
         if time.monotonic() > deadline:
-            sys.exit(f"no {what} in {PATIENCE_S} s:\n{Path('output').read_text()[-4000:]}")
+            sys.exit(f"no {what} in {TIMEOUT_S} s:\n{Path('output').read_text()[-4000:]}")
         time.sleep(0.05)
 
 
 class Job:
+    """A job with one launcher on each host."""
+
     def __init__(self, hosts: int, timeout: str, *command: object) -> None:
         self.hosts = hosts
         self.launchers = []
@@ -55,7 +57,7 @@ class Job:
         return [int(pid) for each in children for pid in each.read_text().split()]
 
     def segments(self) -> int:
-        """That carry data, sent by all hosts."""
+        """The number of TCP segments with data that all hosts have sent."""
         total = 0
         for launcher in self.launchers:
             names, values = Path(f"/proc/{launcher.pid}/net/netstat").read_text().splitlines()[:2]
@@ -71,7 +73,7 @@ class Job:
         return [count(pid) for pid in self.workers()]
 
     def memory(self) -> float:
-        """A rank's median, in MiB, with its share of what is shared."""
+        """The median memory of a rank in MiB, including its share of shared memory."""
         texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self.workers())
         return statistics.median(int(each.split("Pss:")[1].split()[0]) for each in texts) / 1024
 
@@ -84,7 +86,7 @@ class Job:
         self.launchers.pop(host).wait()
 
     def finish(self) -> None:
-        statuses = [each.wait(PATIENCE_S) for each in self.launchers]
+        statuses = [each.wait(TIMEOUT_S) for each in self.launchers]
         if any(statuses):
             sys.exit(f"the nodes exited with {statuses}:\n{Path('output').read_text()[-4000:]}")
 
@@ -141,7 +143,7 @@ def measure_training(hosts: int) -> list[object]:
 
 
 def measure(ranks: int) -> None:
-    """In namespaces of its own."""
+    """Builds the hosts and prints one row. It must run in the namespaces that ISOLATE makes."""
     hosts = ranks // RANKS_A_HOST
     script = "mount -t tmpfs tmpfs /run; ip link set lo up; ip link add switch up type bridge\n"
     for host in range(hosts):

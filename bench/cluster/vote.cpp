@@ -1,5 +1,6 @@
-// regroup-bench-vote STEPS: steps with nothing in them but the vote. Before them rank 0 prints
-// "begun", and after them "ended". Each time it waits for a file of that name.
+// regroup-bench-vote STEPS: runs steps that contain nothing but the vote. Rank 0 prints "begun"
+// before the steps and "ended" after them. Each time it waits for a file of that name, so that
+// scale.py can read its counters.
 
 #include <cstdio>
 #include <filesystem>

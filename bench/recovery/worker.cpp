@@ -32,6 +32,7 @@ std::int64_t memory(const std::string& key) {
   return kibibytes * 1024;
 }
 
+/// Holds the sharded state, and times recoveries, checkpoint pauses and plain copies of that state.
 class Worker {
  public:
   Worker(Job& job, std::size_t parameters) : job_(job) {
@@ -73,7 +74,9 @@ class Worker {
                       memory("VmHWM:") - resident_at_start_));
   }
 
-  /// Real steps between checkpoints take longer than writing one does.
+  /// Waits until the checkpoint of `step` is finalized, if one is due. In a real job the steps
+  /// between two checkpoints take longer than writing one, and these empty steps must not overtake
+  /// the writer.
   void await_checkpoint(std::int64_t step) const {
     const Options& options = job_.options();
     if (step == 0 || options.checkpoint_every == 0 || step % options.checkpoint_every != 0) return;
@@ -85,7 +88,8 @@ class Worker {
     }
   }
 
-  /// Copies the first `copies` of what it holds of each state to `target`.
+  /// Copies this member's first `copies` replica ranges of each state to `target`. Returns the
+  /// seconds taken.
   double time_copy(std::size_t copies, std::byte* target) const {
     const auto began = Clock::now();
     for (const ShardedState& state : states_) {
@@ -97,8 +101,9 @@ class Worker {
     return seconds(Clock::now() - began);
   }
 
-  /// A newcomer copies alone, as it received alone. In a job that saves all copy at once, as they
-  /// pause at once.
+  /// Times plain memory copies, as a baseline. A newcomer copies alone, because it received its
+  /// state alone. In a job that saves checkpoints all ranks copy at once, because they all pause at
+  /// once.
   void time_copies() const {
     const std::size_t bytes = bytes_held();
     for (const bool huge : {false, true}) {

@@ -34,7 +34,8 @@ std::int64_t own_bytes() {
 }
 
 void memory(int groups, std::size_t bytes) {
-  constexpr int calls = 4;  // Even the smallest message then visits every slot.
+  // With this many calls, even small messages touch every slot of a channel.
+  constexpr int calls = 4;
   std::vector<float> values(bytes / sizeof(float));
   const std::int64_t before = own_bytes();
 

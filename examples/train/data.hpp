@@ -25,11 +25,11 @@ struct Token {
   unsigned char target = 0;
 };
 
-/// One rank's tokens of a microbatch. One with no tokens is padding.
+/// One rank's tokens of a microbatch. A microbatch with no tokens is padding.
 struct Microbatch {
-  Random random{0};             ///< The same on every rank that works on it.
+  Random random{0};             ///< The same on every rank that works on the microbatch.
   std::size_t first_token = 0;  ///< Where `tokens` begin in the whole microbatch.
-  std::vector<Token> tokens;    ///< They point into the text.
+  std::vector<Token> tokens;    ///< Their contexts point into the training text.
 };
 
 /// Draws the microbatch that `seed` stands for, and keeps this context-parallel rank's share.

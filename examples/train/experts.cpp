@@ -42,7 +42,8 @@ Matrix exchange(const regroup::Group& ep, const Matrix& x, const Indices& to, co
   return exchange(ep, x, to, from);
 }
 
-/// Turns tokens for each of a rank's experts into elements for each rank.
+/// Given the number of tokens for each expert of each rank, returns the number of elements for each
+/// rank.
 Indices elements_by_rank(std::span<const std::int64_t> tokens, std::size_t ranks,
                          std::size_t width) {
   Indices elements(ranks);
@@ -97,7 +98,8 @@ Matrix MixtureOfExperts::forward(Matrix x, const Pass& pass, Tape& tape) const {
   return y;
 }
 
-/// Takes each row of `x` to its chosen expert, wherever that lives, and brings the answer back.
+/// Sends each row of `x` to the rank of its chosen expert, and returns the experts' outputs in the
+/// order of `x`.
 Matrix MixtureOfExperts::dispatch(const Matrix& x, std::span<const std::size_t> choices,
                                   const Pass& pass, Tape& tape) const {
   const regroup::Group& ep = pass.groups.ep;

@@ -10,11 +10,11 @@
 
 namespace train {
 
-/// Sends each token to the one expert that a router likes best, and scales the answer by the
-/// router's probability. No token is dropped, so the exchange is uneven.
+/// Sends each token to the expert that the router scores highest, and scales the expert's output by
+/// the router's probability. No token is dropped, so ranks exchange different numbers of tokens.
 ///
-/// Each expert-parallel rank holds an equal run of the experts. All of them must make equally many
-/// passes, which is what padding microbatches are for.
+/// Each expert-parallel rank holds an equal, contiguous share of the experts. Every pass is a
+/// collective of those ranks, so a rank with fewer microbatches runs padding microbatches.
 class MixtureOfExperts final : public Layer {
  public:
   MixtureOfExperts(Weights& weights, const std::string& name, const Size& size, std::size_t experts,
@@ -29,7 +29,7 @@ class MixtureOfExperts final : public Layer {
 
   Axis ep_;
   Linear router_;
-  std::vector<Mlp> experts_;  ///< This rank's.
+  std::vector<Mlp> experts_;  ///< The experts that this rank holds.
 };
 
 }  // namespace train

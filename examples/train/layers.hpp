@@ -15,8 +15,8 @@ class Layer {
  public:
   virtual ~Layer() = default;
 
-  /// Computes the output, and records the way back on `tape`. What `pass` refers to must live until
-  /// the tape has run.
+  /// Computes the output, and records the backward pass on `tape`. What `pass` refers to must live
+  /// until the tape has run.
   virtual Matrix forward(Matrix x, const Pass& pass, Tape& tape) const = 0;
 };
 
@@ -66,8 +66,8 @@ class Mlp final : public Layer {
   Linear down_;
 };
 
-/// Zeroes a tenth of the elements. Which ones depends on the microbatch, the layer's name and the
-/// position in the whole microbatch, and so not on who computes them.
+/// Zeroes a tenth of the elements. The choice depends on the microbatch, the layer's name and the
+/// position in the whole microbatch. It does not depend on the rank that computes the element.
 class Dropout final : public Layer {
  public:
   explicit Dropout(std::string name);

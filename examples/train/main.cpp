@@ -1,6 +1,6 @@
 // regroup-train: a byte-level language model that trains through faults. See docs/trainer.md.
 //
-// A founder, a spare and a restarted worker all run this same program.
+// An initial member, a spare and a restarted worker all run this same program.
 
 #include <string>
 
@@ -15,7 +15,7 @@ namespace train {
 namespace {
 
 void run(const CommandLine& line) {
-  // Whatever can be refused is refused before joining, while no other worker depends on this one.
+  // Check all inputs before joining, while no other worker depends on this one.
   const Settings& settings = line.settings;
   regroup::Options options = regroup::Options::from_environment();
   options.apply(line.mindspeed);

@@ -68,7 +68,7 @@ class Matrix {
 
 float dot(std::span<const float> a, std::span<const float> b);
 
-/// One row, the sum of all.
+/// A matrix of one row, which is the sum of all rows.
 Matrix sum_rows(const Matrix& matrix);
 
 /// Turns logits into probabilities, and returns the log of the sum of their exponentials.

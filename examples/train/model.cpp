@@ -38,7 +38,7 @@ Model::Model(Weights& weights, const Settings& settings, const ModelCoordinates&
   }
 }
 
-/// The layer owns the weights that were declared since the one before it.
+/// Appends a layer, which owns the weights that were declared since the previous layer was added.
 void Model::add(std::unique_ptr<Layer> layer) {
   const std::size_t first = entries_.empty() ? 0 : entries_.back().end_weight;
   entries_.push_back({std::move(layer), first, weights_.all().size()});
@@ -47,8 +47,8 @@ void Model::add(std::unique_ptr<Layer> layer) {
 Matrix Model::forward(Matrix x, const Pass& pass, Tape& tape) const {
   for (const Entry& entry : entries_) {
     if (pass.last) {
-      // This runs just after the layer's backward pass. Its gradients can then travel while those
-      // of earlier layers are computed.
+      // This entry runs just after the layer's backward pass. The layer's gradients can then be
+      // reduced while those of earlier layers are still being computed.
       tape.record([this, &entry, pass](Matrix dx) {
         for (std::size_t i = entry.end_weight; i > entry.first_weight; --i) {
           pass.sink.finish(weights_.all()[i - 1]);

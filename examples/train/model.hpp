@@ -13,13 +13,13 @@ namespace train {
 /// One pipeline stage of the language model: an embedding, residual blocks, a head and the loss.
 class Model final : public Layer {
  public:
-  /// Declares the weights of `place` in `weights`, which must outlive the model.
+  /// Declares the weights for these `coordinates` in `weights`, which must outlive the model.
   Model(Weights& weights, const Settings& settings, const ModelCoordinates& coordinates);
 
   /// The first stage ignores `x`, and the last returns nothing.
   Matrix forward(Matrix x, const Pass& pass, Tape& tape) const override;
 
-  /// The columns of what passes between stages.
+  /// The number of columns of the activations that pass between stages.
   std::size_t width() const { return width_; }
 
  private:

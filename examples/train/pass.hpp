@@ -18,8 +18,8 @@ struct Groups {
   regroup::Group pp;
 };
 
-/// Takes what a pass yields. Gradients are handed over as they are computed, so the model keeps no
-/// buffer for them.
+/// Receives the loss and the gradients of a pass. Gradients are handed over as they are computed,
+/// so the model keeps no buffer for them.
 class Sink {
  public:
   virtual ~Sink() = default;
@@ -29,7 +29,7 @@ class Sink {
   virtual void finish(const Weight& weight) = 0;
 };
 
-/// One microbatch's way forward and back through this rank's layers.
+/// One microbatch's forward and backward pass through this rank's layers.
 struct Pass {
   const Microbatch& batch;
   const Groups& groups;
@@ -37,7 +37,7 @@ struct Pass {
   bool last = false;  ///< No other backward pass follows it in this step.
 };
 
-/// The backward pass, as the forward pass writes it down. Each entry owns the activations that it
+/// The backward pass, which the forward pass records. Each entry owns the activations that it
 /// needs, so an aborted step leaves nothing behind to reset.
 class Tape {
  public:

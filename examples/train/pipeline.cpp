@@ -21,7 +21,7 @@ void run_pipeline(const Model& stage, std::span<const Microbatch> microbatches,
   const auto exists = [&](regroup::Rank rank) { return rank >= 0 && rank < stages; };
 
   std::vector<Tape> tapes(microbatches.size());
-  Matrix result;  // Of the turn before, and bound for `destination`.
+  Matrix result;  // The previous turn's output, to be sent to `destination`.
   regroup::Rank destination = -1;
 
   for (const Turn turn : one_forward_one_backward(microbatches.size(), stages - 1 - self)) {
@@ -29,7 +29,8 @@ void run_pipeline(const Model& stage, std::span<const Microbatch> microbatches,
     const int direction = turn.forward ? 1 : -1;
     const regroup::Rank source = self - direction;
 
-    // Neighbours send to each other at the same time, so the send and the receive go in one batch.
+    // Adjacent stages send to each other at the same time. The send and the receive go in one
+    // batch, so that neither waits for the other.
     Matrix input(exists(source) ? batch.tokens.size() : 0, stage.width());
     regroup::Batch transfers = pp.batch();
     if (exists(destination)) transfers.send(result, destination);

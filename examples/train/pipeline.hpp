@@ -20,7 +20,8 @@ struct Turn {
 /// stages after it, which bounds the activations that it keeps.
 std::vector<Turn> one_forward_one_backward(std::size_t microbatches, std::size_t later_stages);
 
-/// Takes every microbatch forward and back through this stage. All stages get the same ones.
+/// Takes every microbatch forward and back through this stage. Every stage of a pipeline must be
+/// given the same microbatches.
 void run_pipeline(const Model& stage, std::span<const Microbatch> microbatches,
                   const Groups& groups, Sink& sink);
 

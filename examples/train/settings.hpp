@@ -11,14 +11,14 @@ namespace train {
 
 inline constexpr std::size_t vocabulary = 256;
 
-/// A model's dimensions, and what suits them.
+/// A model's dimensions, with a microbatch size and a learning rate that suit them.
 struct Size {
   std::string_view name;
   std::size_t context;  ///< Bytes that a prediction sees. It divides `width`.
-  std::size_t width;    ///< Of the residual stream.
-  std::size_t hidden;   ///< Inside a block.
+  std::size_t width;    ///< The width of the residual stream.
+  std::size_t hidden;   ///< The hidden units of a block.
   std::size_t blocks;
-  std::size_t tokens;  ///< In a microbatch.
+  std::size_t tokens;  ///< The tokens in a microbatch.
   double lr;
 };
 
@@ -28,7 +28,7 @@ inline constexpr std::array sizes{
     Size{"large", 16, 1024, 3072, 16, 16, 1e-4},
 };
 
-/// Everything that decides what is computed. The number of ranks is not among it.
+/// Everything that decides what is computed. The number of ranks is not part of that.
 struct Settings {
   Size size = sizes.front();
   regroup::MeshShape mesh;
@@ -45,7 +45,7 @@ struct Settings {
 /// Throws UsageError, with the arithmetic, if the model cannot be split as the mesh asks.
 void check_split(const Settings& settings);
 
-/// One rank's position among those that split something.
+/// One rank's position along an axis of the mesh.
 struct Axis {
   std::size_t rank = 0;
   std::size_t size = 1;

@@ -37,7 +37,7 @@ void StepLog::write(const StepRecord& record) {
   const Clock::time_point now = Clock::now();
   if (file_.is_open()) append(record, now);
 
-  // Every rank keeps the time, as any may become rank 0.
+  // Every rank tracks when progress was last due, because any rank may become rank 0.
   const bool first = ++steps_since_shown_ == 0;
   if (first || record.step % progress_steps == 0 || record.step == last_step_ ||
       now - shown_at_ >= progress_interval) {

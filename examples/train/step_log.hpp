@@ -9,8 +9,8 @@
 
 namespace train {
 
-/// A step as one rank computed it. A recovery may commit it under another generation and rank, so
-/// these are noted in the step's body.
+/// A step as one rank computed it. A recovery may change the generation and the rank before the
+/// step commits, so the step's body fills in the record.
 struct StepRecord {
   std::int64_t step = 0;
   regroup::Generation generation = 0;
@@ -19,7 +19,8 @@ struct StepRecord {
   regroup::StepResult result;
 };
 
-/// Reports committed steps: each as a line of JSON, and now and then rank 0's on standard output.
+/// Reports committed steps. Each goes to a file as a line of JSON, and rank 0 prints its progress
+/// now and then. Use it from the training thread.
 class StepLog {
  public:
   /// Creates `folder` and opens <pid>.jsonl in it, or throws UsageError. With an empty path there

@@ -24,7 +24,8 @@ regroup::Batching batching(const Settings& settings) {
   return result;
 }
 
-/// Tells the job what is to be trained, and learns which part of it falls to this member.
+/// Declares the mesh, the batching and the settings that all workers must share. Returns which part
+/// of the model this member holds.
 ModelCoordinates declare_model(regroup::Job& job, const Settings& settings, std::string_view text) {
   job.set_mesh(settings.mesh);
   job.set_batching(batching(settings));
@@ -79,6 +80,7 @@ regroup::cuda::Array room_for_any_gradient(const Weights& weights) {
   return {largest, regroup::DataType::float32};
 }
 
+/// Hands the losses and gradients of one step to the optimizer.
 class OptimizerSink final : public Sink {
  public:
   OptimizerSink(regroup::ReplicaOptimizer& optimizer, const regroup::Step& step,
@@ -115,7 +117,7 @@ Trainer::Trainer(regroup::Job& job, const Settings& settings, std::string_view t
 }
 
 regroup::StepResult Trainer::step(regroup::Step& step) {
-  // Unlike the rest of its place, a member's cp rank can change in a recovery.
+  // Unlike its tp, ep and pp coordinates, a member's cp rank can change in a recovery.
   const Axis cp = axis(job_.mesh().coordinates(job_.rank()).cp, settings_.mesh.cp);
   std::vector<Microbatch> microbatches;
   for (const regroup::MicrobatchId id : step.microbatches()) {

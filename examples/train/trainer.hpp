@@ -13,7 +13,8 @@ namespace train {
 /// This member's part of the model, and its optimizer.
 ///
 /// Nothing here handles faults. It is enough that a step depends only on the weights and on the ids
-/// of its microbatches, and that nothing but Place is remembered about the layout.
+/// of its microbatches, and that the trainer remembers nothing about the mesh but its
+/// ModelCoordinates. Use it from the training thread.
 class Trainer {
  public:
   /// Declares the mesh, the groups and the state. `job` and `text` must outlive the trainer.
@@ -34,7 +35,8 @@ class Trainer {
   Weights weights_;
   Model model_;
   regroup::ReplicaOptimizer optimizer_;
-  regroup::cuda::Array gradient_;  // With --device cuda, each gradient's way to the optimizer.
+  // With --device cuda, each gradient is staged here for the optimizer.
+  regroup::cuda::Array gradient_;
 };
 
 }  // namespace train

@@ -25,14 +25,14 @@ struct WeightSpec {
   std::size_t cols = 1;
   Split split = Split::none;
   bool expert = false;
-  float center = 0;  ///< It starts uniform within `spread` of this.
+  float center = 0;  ///< Initial values are uniform within `spread` of this.
   float spread = 0;
 };
 
 /// This rank's part of a tensor.
 struct Weight {
   WeightSpec whole;
-  std::size_t index = 0;  ///< Among this rank's weights, and so in the optimizer.
+  std::size_t index = 0;  ///< Its index among this rank's weights, and so in the optimizer.
   std::size_t first_row = 0;
   std::size_t first_col = 0;
   std::size_t rows = 0;
@@ -64,7 +64,7 @@ class Weights {
   /// From now on, storage() is on the device.
   void move_to_device();
 
-  /// What the optimizer rewrites after each step.
+  /// The memory that the optimizer rewrites after each step.
   regroup::Buffer storage(const Weight& weight);
 
   /// Brings Weight::values up to date with storage(). Only bfloat16 or device storage needs it.

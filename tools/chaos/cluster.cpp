@@ -16,6 +16,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// Runs one job on emulated hosts under network faults, and enters what goes wrong in the summary.
+/// It runs on the calling thread, and learns the job's state by polling the coordinator's status.
 class Cluster {
  public:
   Cluster(int hosts, const RunArguments& job, const Settings& settings, Summary& summary)
@@ -61,6 +63,7 @@ class Cluster {
   using Clock = std::chrono::steady_clock;
 
   struct Node {
+    /// The launcher's process id, or 0 while the host is down.
     int launcher = 0;
     std::optional<int> status;
   };
@@ -95,7 +98,7 @@ class Cluster {
     nodes_[host] = {network_.start(host, command)};
   }
 
-  /// Lets a moment pass, and notes what has happened in it.
+  /// Waits for up to 10 ms, and then notes interrupts, exited launchers and the job's progress.
   void poll() {
     const timespec interval{0, Duration(10ms).count()};
     if (::sigtimedwait(&interrupts_, nullptr, &interval) > 0) fail("interrupted", "interrupted");
@@ -112,7 +115,8 @@ class Cluster {
            std::ranges::any_of(nodes_, [](const Node& node) { return node.status.has_value(); });
   }
 
-  /// False if the job ends first, or hangs. It may take as long as it likes while it `trains_on`.
+  /// Waits for `condition`. Returns false if the job ends first, or if the hang timeout passes.
+  /// With `while_training`, each committed step starts the timeout again.
   bool await(const char* what, const std::function<bool()>& condition, bool while_training = true) {
     Clock::time_point since = Clock::now();
     for (std::int64_t step = summary_.step; !is_over(); poll()) {
@@ -137,7 +141,8 @@ class Cluster {
     return std::nullopt;
   }
 
-  /// And then for some steps of calm.
+  /// Waits until the job trains at its full size, and has then committed a few steps with no fault.
+  /// Returns nothing if the job ends or hangs first.
   std::optional<trace::Status> await_full_size() {
     std::optional<trace::Status> status;
     const auto is_full_size = [&] {
@@ -159,13 +164,15 @@ class Cluster {
     return pool[below(static_cast<int>(pool.size()))];
   }
 
-  /// Deals one fault, and ends it. Returns its description if it must not have cost a member.
+  /// Injects one fault, and lifts it again. Returns the fault's description if it was too mild to
+  /// justify the loss of a member.
   std::optional<std::string> inject_fault(const trace::Status& status) {
     const Kind kind = draw_kind();
     const int host = below(hosts());
     const int other = (host + 1 + below(hosts() - 1)) % hosts();
     const int scope = kind == Kind::lose ? 0 : below(3);  // One host, one link, or all.
     const bool is_long = kind == Kind::lose || (kind != Kind::flap && below(2) == 0);
+    // If three or more hosts are all cut off from each other, no side may go on alone.
     const bool is_waited_out = scope == 2 && hosts() > 2;
     if (is_long && !is_waited_out && status.host_losses < 1 && !settings_.reckless) {
       ++summary_.kinds[kind].withheld;
@@ -213,8 +220,8 @@ class Cluster {
     network_.heal();
   }
 
-  /// By a power cut, of which nobody is told, or by a crash of its processes. It comes back with
-  /// the same command, at once or when the job has gone on without it.
+  /// Takes a host down, either silently as in a power cut, or by a crash that its peers see. The
+  /// host comes back with the same command, either at once or after the job has shrunk.
   void lose_host(int host, std::span<const Network::Path> paths, int world) {
     if (below(2) == 0) network_.block(paths, false);
     network_.kill_processes(host);
@@ -232,12 +239,13 @@ class Cluster {
     if (!is_over()) start(host);
   }
 
-  /// Whether the job has finished while the last fault may have kept that node out of it.
+  /// Whether the job has finished while the last fault may still have kept this host out of it.
   bool may_be_left_out(int host) const {
     return hit_hosts_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
   }
 
-  /// A node that is left out would wait for a job that has ended, so it gets only a moment.
+  /// Waits for a host's launcher to exit. A node that was left out of a finished job would wait for
+  /// that job for a long time, so such a node gets only one heartbeat timeout.
   void await_exit(int host, Clock::time_point deadline) {
     const Node& node = nodes_[host];
     while (!node.status && node.launcher != 0 && Clock::now() < deadline &&
@@ -270,7 +278,8 @@ class Cluster {
   std::vector<Node> nodes_;
   sigset_t interrupts_{};
   Options options_;
-  std::set<int> hit_hosts_;  ///< Until the job is whole again.
+  /// The hosts that a long fault has cut off, until the job is at its full size again.
+  std::set<int> hit_hosts_;
 };
 
 }  // namespace

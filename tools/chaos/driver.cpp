@@ -19,15 +19,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A rank that is lost may have voted for one step more, but not for two. One that asks to leave
-/// in a vote is heard only in the next.
+/// The steps after which the job must have noticed a fault. A lost rank may have voted for one more
+/// step, but not for two. A rank that asks to leave during a vote is heard only in the next vote.
 constexpr int steps_to_lose = 2;
 constexpr int steps_to_leave = 3;
 
-/// Damage is found in the next update, but a step that overflows has none.
+/// Damaged memory is found in the next update, but a step whose gradients overflow has no update.
 constexpr int steps_to_notice = 20;
 
-/// The later signals of a burst spread over orders of magnitude, as the stages of a recovery do.
+/// The delays of a burst's later signals spread over orders of magnitude, because the stages of a
+/// recovery do too.
 constexpr Duration least_lag = 100us;
 constexpr Duration usual_lag = 30ms;
 
@@ -36,7 +37,7 @@ bool follows_operations(const FaultMix& mix) {
          mix.allows(Point::receive);
 }
 
-/// Whether all ranks come there, if any does.
+/// Whether every rank reaches the point if any rank does. Only then can a fault name its rank.
 bool is_reached_by_all(Point point) {
   return point != Point::join && point != Point::donate && point != Point::receive;
 }
@@ -85,7 +86,8 @@ Duration ChaosDriver::observe(Workers workers, Service& coordinator) {
   return time_to_next_check();
 }
 
-/// A few times a step, more often while signals wait for a point, and seldom in a long timeout.
+/// The driver looks at the job a few times a step. It looks more often while a signal waits for the
+/// burst's first fault, and less often the longer the job has made no progress.
 Duration ChaosDriver::time_to_next_check() const {
   const auto is_signal = [](const Pending& pending) { return !pending.fault.moment; };
   Duration time = std::max<Duration>(1ms, (now_ - std::max(advanced_at_, baseline_at_)) / 8);
@@ -115,14 +117,15 @@ void ChaosDriver::track_progress() {
                             format_duration(settings_.hang_timeout), progress_.furthest)});
 }
 
-/// The first one ends the job.
+/// Records the first finding, which makes the launcher kill the job. Later findings are dropped.
 void ChaosDriver::fail(Finding finding) {
   if (!failure_.empty()) return;
   failure_ = finding.text;
   summary_.findings.push_back(std::move(finding));
 }
 
-/// A program that has no steps is followed by its operations.
+/// Whether the job has advanced that far beyond the baseline. A program that has no steps is
+/// measured by its operations.
 bool ChaosDriver::has_advanced(int steps) const {
   return progress_.transacts ? progress_.furthest >= baseline_.furthest + steps
                              : progress_.operations >= baseline_.operations + steps;
@@ -137,6 +140,8 @@ void ChaosDriver::draw_next_burst() {
   burst_.faults.resize(std::min<std::size_t>(burst_.faults.size(), faults_left()));
 }
 
+/// Injects those faults of the drawn burst that the job can survive: posts them on the board, or
+/// sets the time of the first signal.
 void ChaosDriver::start_burst(Service& coordinator) {
   const std::optional<protocol::Policy> policy = coordinator.status().policy;
   const std::optional<trace::Status> status = policy ? coordinator.inspect() : std::nullopt;
@@ -160,12 +165,12 @@ void ChaosDriver::start_burst(Service& coordinator) {
   if (budget.faults.empty()) return draw_next_burst();
 
   summary_.overwhelming += budget.may_lose_state ? 1 : 0;
-  // The first calm takes in the job's start.
+  // The first interval includes the job's start-up, so it does not show how long a step takes.
   const std::int64_t steps = baseline_.commits == 0 ? 0 : progress_.furthest - baseline_.furthest;
   if (steps > 0) step_time_ = (now_ - baseline_at_) / steps;
   damages_before_ = damages_in(*status);
   may_stop_ = budget.may_stop;
-  // A rank may die with a step that it alone has committed.
+  // A rank that is killed may be the only one that has committed the latest step.
   const auto kills = [](const PlannedFault& fault) {
     return costs_the_member(fault.kind) && fault.kind != Kind::exception;
   };
@@ -192,11 +197,12 @@ void ChaosDriver::start_burst(Service& coordinator) {
   }
 }
 
+/// Counts the faults that members have taken from the board since the last look.
 void ChaosDriver::collect_fired() {
   std::erase_if(pending_, [&](const Pending& pending) {
     const Moment moment = pending.fault.moment;
     const auto victim = moment ? board_.taker(pending.slot) : std::nullopt;
-    // A newcomer may join a job that has shrunk, and is training again.
+    // The point `join` does not imply a recovery: a newcomer may join a shrunken job that trains.
     if (victim) note_fired(pending.fault, *victim, is_in_recovery(moment) && moment != Point::join);
     if (victim && pending.fault.kind == Kind::preempt) preemption_ = pending.fault;
     return victim.has_value();
@@ -251,19 +257,21 @@ void ChaosDriver::inject_job_wide(const PlannedFault& fault, Workers workers,
   }
 }
 
-/// The workers must train on by themselves. Then they are stopped, to get a launcher again.
+/// The workers must first show that they train on with no launcher. Then the job is stopped, so
+/// that it can be resumed under a new launcher.
 void ChaosDriver::observe_orphans(const Options& job) {
   track_progress();
   if (is_stopping_ || !has_advanced(steps_to_leave + 2)) return;
   try {
     is_stopping_ = send_command(job, {.verb = protocol::Command::Verb::stop}).granted;
   } catch (const std::runtime_error& error) {
-    log::debug("{}", error.what());  // A worker has yet to take over.
+    log::debug("{}", error.what());  // No worker has become the coordinator yet.
   }
 }
 
-/// Whether a start-up section has begun since the burst was allowed, and may have left the victim
-/// with the only copy of something. It is held still, so that the answer lasts until the signal.
+/// Whether a start-up section has begun since the burst was found survivable. That section may have
+/// left the victim with the only copy of some state. The victim is stopped first, so that a false
+/// answer stays true until the caller signals the victim.
 bool ChaosDriver::would_lose_start_up_state(const Process& victim) const {
   if (!needs_no_state_) return false;
   victim.signal(SIGSTOP);
@@ -272,6 +280,7 @@ bool ChaosDriver::would_lose_start_up_state(const Process& victim) const {
   return true;
 }
 
+/// Counts a fault that has fired, and starts the delays of the burst's remaining signals.
 void ChaosDriver::note_fired(const PlannedFault& fault, int victim, bool in_recovery) {
   Count& tally = summary_.kinds[fault.kind];
   ++tally.fired;
@@ -293,6 +302,7 @@ void ChaosDriver::note_fired(const PlannedFault& fault, int victim, bool in_reco
   }
 }
 
+/// Draws the next burst, once the job has recovered from this one and is back at its full size.
 void ChaosDriver::try_finish_burst(Workers workers, Service& coordinator) {
   const auto is_timed = [](const Pending& pending) { return pending.due.has_value(); };
   if (!has_advanced(steps_to_settle_) || (burst_.waits_for_end && fired_ == 0) ||
@@ -312,7 +322,8 @@ void ChaosDriver::try_finish_burst(Workers workers, Service& coordinator) {
   draw_next_burst();
 }
 
-/// False if a blow has fired at the last moment. Those that have not go all the same.
+/// Takes back the faults that have not fired, and counts them as missed. Returns false if a member
+/// has taken one at the last moment; the others are withdrawn even then.
 bool ChaosDriver::withdraw() {
   std::erase_if(pending_, [&](const Pending& pending) {
     const bool is_missed = !pending.fault.moment || board_.withdraw(pending.slot);
@@ -338,7 +349,8 @@ bool ChaosDriver::on_exit(const Process& worker, const Exit& exit, bool job_is_o
     early_exit_ = {worker.pid(), last.rank, board_.progress().furthest};
   }
   if (exit.status == 0 || exit.status == 75) return has_left;
-  // The job's own status tells of these: it has ended badly, or has no use for a late spare.
+  // The job's own exit status covers these exits: wrong usage, a worker that fails because the job
+  // has ended badly, and a spare that is killed because the job is over.
   const bool is_leftover = exit.signal == SIGKILL && (!last.joined || last.rank < 0);
   const bool ends_with_job = exit.status && last.end && last.end != Terminated::Reason::finished &&
                              last.end != Terminated::Reason::evicted;

@@ -13,16 +13,20 @@
 
 namespace regroup::tools::chaos {
 
+/// The options of `regroup chaos` that decide which faults are injected.
 struct Settings {
   FaultMix mix;
   int max_faults = INT_MAX;
   Duration hang_timeout = std::chrono::minutes(5);
+  /// Also injects faults that the job cannot survive.
   bool reckless = false;
+  /// Never ends the first worker, and records its resource use after each burst.
   bool keeps_survivor = false;
 };
 
-/// Deals one launch its faults, a burst at a time, and lets the job become whole in between. It
-/// enters them in the summary, with any hang and any death that they do not explain.
+/// Injects faults into one launch of a job, a burst at a time, and lets the job recover fully
+/// between bursts. It enters the faults in the summary, together with any hang and any death that
+/// they do not explain. It runs on the launcher's thread.
 class ChaosDriver : public LauncherObserver {
  public:
   ChaosDriver(const Settings& settings, int restarts, std::filesystem::path run_dir,
@@ -38,31 +42,33 @@ class ChaosDriver : public LauncherObserver {
   void on_interruption() override;
   std::string failure() const override { return failure_; }
 
-  /// Call when the launcher has returned. Says whether a burst gave the job cause to stop.
+  /// Call this when the launcher has returned. Returns whether the last burst was a reason for the
+  /// job to stop with a checkpoint.
   bool finish();
 
-  /// Whether a fault has hit a rank after its last call, which a job cannot make up for.
+  /// Whether a fault has killed a rank after its last call of the library. No other rank can redo
+  /// that work, so the job rightly fails.
   bool has_killed_after_last_call() const { return has_finished_ && killed_at_ >= furthest_call_; }
 
-  /// The committed steps that its last burst may have cost.
+  /// How many committed steps the last burst may have cost.
   std::int64_t steps_at_risk() const { return steps_at_risk_; }
 
  private:
   using Clock = std::chrono::steady_clock;
   using Workers = std::span<const Process* const>;
 
-  /// A blow that has been dealt, and has yet to fire.
+  /// A fault of the current burst that has not fired yet.
   struct Pending {
     PlannedFault fault;
-    std::size_t slot = 0;                       ///< On the board.
-    std::optional<Clock::time_point> due = {};  ///< Of a signal.
+    std::size_t slot = 0;                       ///< Its slot on the fault board.
+    std::optional<Clock::time_point> due = {};  ///< When to send it, if it is a signal.
   };
 
-  /// A rank that has exited with 0, but has not finished.
+  /// A rank that has exited with 0 without finishing the job.
   struct EarlyExit {
     int pid = 0;
     Rank rank = 0;
-    std::int64_t step = 0;  ///< The furthest, then.
+    std::int64_t step = 0;  ///< The furthest committed step at the time of the exit.
   };
 
   void draw_next_burst();
@@ -86,31 +92,33 @@ class ChaosDriver : public LauncherObserver {
   FaultBoard board_;
   int restarts_left_;
   int survivor_ = 0;
-  std::set<int> victims_;  ///< Workers that a fault is to end.
+  std::set<int> victims_;  ///< The process ids of the workers that a fault is expected to end.
   std::optional<EarlyExit> early_exit_;
   std::string failure_;
-  std::optional<Reached> killed_at_;  ///< The furthest of the doomed.
+  std::optional<Reached> killed_at_;  ///< The furthest that a victim had come.
   Reached furthest_call_{};
   std::optional<Clock::time_point> paused_until_;
-  std::optional<PlannedFault> preemption_;  ///< Its victim has begun a long computation.
+  /// A preemption whose victim has begun its long computation.
+  std::optional<PlannedFault> preemption_;
   bool has_finished_ = false;
   bool wants_launcher_dead_ = false;
   bool is_stopping_ = false;
   std::int64_t steps_at_risk_ = 0;
 
   Burst burst_;
-  bool is_in_burst_ = false;  ///< From a burst's dealing until the job is whole again.
+  bool is_in_burst_ = false;  ///< From the start of a burst until the job has recovered.
   std::list<Pending> pending_;
-  int fired_ = 0;  ///< In this burst.
+  int fired_ = 0;  ///< The faults of this burst that have fired.
   int steps_to_settle_ = 0;
   bool may_stop_ = false;
-  bool needs_no_state_ = false;  ///< The burst was allowed as no member had begun to compute.
+  /// The burst is survivable only while no member has computed anything.
+  bool needs_no_state_ = false;
   bool has_damaged_ = false;
-  std::int64_t damages_before_ = 0;  ///< As the coordinator had counted them.
-  bool lacks_ranks_ = false;         ///< The job trains, but lacks ranks that it could have.
+  std::int64_t damages_before_ = 0;  ///< The coordinator's count of memory faults before the burst.
+  bool lacks_ranks_ = false;         ///< The job trains with fewer ranks than it could have.
 
   FaultBoard::Progress progress_ = board_.progress();
-  FaultBoard::Progress baseline_;  ///< At the last fault, or at the start of the calm.
+  FaultBoard::Progress baseline_;  ///< The progress at the last fault, or when the burst was drawn.
   Clock::time_point now_ = Clock::now();
   Clock::time_point baseline_at_ = now_;
   Clock::time_point advanced_at_ = now_;

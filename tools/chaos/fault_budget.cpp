@@ -6,10 +6,11 @@
 namespace regroup::tools::chaos {
 namespace {
 
-/// A job gives up at the fourth fault after it has gone back for one step three times.
+/// A job stops when one step fails for the fourth time, so a burst stays below that.
 constexpr int max_step_retries = 2;
 
-/// The ranks of one copy of the model, which is what a loss can cost a job that shrinks.
+/// The number of ranks in one copy of the model. A job that shrinks may lose that many for one
+/// death.
 int model_size(const JobSnapshot& job) {
   const auto axis = [&](const char* name) {
     const auto found = job.status.mesh.find(name);
@@ -27,7 +28,7 @@ int room_to_shrink(const JobSnapshot& job) {
 /// How many members may lose their state at once.
 int spare_copies(const JobSnapshot& job) {
   if (job.status.member_losses >= 0) return job.status.member_losses;
-  // What a start-up section has computed lies in groups that are not known yet.
+  // No state is declared yet. If a start-up section has run, its results may have only one copy.
   const int world = job.status.world > 0 ? job.status.world : job.policy.world_size;
   return job.progress.transacts || world == 1 ? 0 : 1;
 }
@@ -37,15 +38,15 @@ bool has_trained(const JobSnapshot& job) {
   return job.progress.commits >= static_cast<std::uint64_t>(job.policy.world_size);
 }
 
-/// Whether the job would notice it, and in time for the watchdog.
+/// Whether the job would detect the fault, and do so before the driver's hang timeout.
 bool is_noticed(const PlannedFault& fault, const JobSnapshot& job) {
   if (fault.kind == Kind::freeze) return 4 * job.policy.heartbeat_timeout < job.hang_timeout;
   if (fault.kind != Kind::hang) return !damages_state(fault.kind) || has_trained(job);
   return 2 * job.policy.op_timeout + 4 * job.policy.heartbeat_timeout < job.hang_timeout;
 }
 
-/// For a kind that strikes the whole job. A pause must outlast the heartbeat timeout, and after the
-/// others the job is started again.
+/// For a fault that hits the whole job. A pause must outlast the heartbeat timeout without causing
+/// any other timeout. The other kinds stop the job, which must therefore be able to save.
 std::optional<FaultBudget> assess_job_wide(const PlannedFault& fault, const JobSnapshot& job) {
   const bool is_pause = fault.kind == Kind::pause;
   const bool can_wait =
@@ -58,14 +59,14 @@ std::optional<FaultBudget> assess_job_wide(const PlannedFault& fault, const JobS
   return FaultBudget{.faults = {fault}, .may_stop = !is_pause};
 }
 
-/// Empty if the job may not survive them.
+/// Returns nothing unless the job is sure to survive all of these faults together.
 std::optional<FaultBudget> assess(const std::vector<PlannedFault>& faults, const JobSnapshot& job) {
   const auto count = [&](auto matches) {
     return static_cast<int>(std::ranges::count_if(faults, matches, &PlannedFault::kind));
   };
   if (count(strikes_the_job) > 0)
     return faults.size() == 1 ? assess_job_wide(faults[0], job) : std::nullopt;
-  // An exception that comes twice in a step is taken for the program's own, and stops the job.
+  // The job takes a second exception in one step for a bug in the program, and stops.
   const int exceptions = count([](Kind kind) { return kind == Kind::exception; });
   if (exceptions > 0 && (!has_trained(job) || (exceptions > 1 && !job.policy.can_save())))
     return std::nullopt;
@@ -74,12 +75,13 @@ std::optional<FaultBudget> assess(const std::vector<PlannedFault>& faults, const
   const int aborts = count([](Kind kind) { return kind == Kind::abort; });
   const int leaves = count([](Kind kind) { return kind == Kind::leave; });
   const int excess = std::max(losses + damages - spare_copies(job), 0);
-  // One that hangs is found by a peer that waits for it, so one must be left.
+  // A hung rank is detected only by a peer that waits for it, so such a peer must be left.
   const int hangs = count([](Kind kind) { return kind == Kind::hang; });
   const int least_world =
       job.status.world - std::min(losses - hangs, room_to_shrink(job)) * model_size(job);
   if (hangs > (least_world > 1 ? 1 : 0)) return std::nullopt;
-  // The job waits a minute for silent members that it needs, and stops for a hung one.
+  // The job waits a minute before it evicts frozen members that hold a last copy or are most of its
+  // members. Such a burst would take too long.
   const int freezes = count([](Kind kind) { return kind == Kind::freeze; });
   if (freezes > 0 && (excess > 0 || 2 * freezes > job.status.world - (losses - freezes)))
     return std::nullopt;
@@ -93,8 +95,8 @@ std::optional<FaultBudget> assess(const std::vector<PlannedFault>& faults, const
                        (damages + aborts == 0 || allowed.retry);
   if (excess > 0) {
     if (!goes_on || !job.policy.can_roll_back() || !job.has_checkpoint) return std::nullopt;
-    // A program that is past its steps cannot roll back, and the tries of the step after one
-    // checkpoint add up over all bursts.
+    // The job may stop instead of rolling back: a program that is past its steps cannot roll back,
+    // and the retries of the step after a checkpoint add up over all bursts.
     return FaultBudget{.faults = faults, .may_lose_state = true, .may_stop = true};
   }
   if (!goes_on && !(job.policy.can_save() && has_trained(job))) return std::nullopt;

@@ -15,18 +15,20 @@ struct JobSnapshot {
   FaultBoard::Progress progress;
   bool has_checkpoint = false;
   int restarts_left = 0;
-  Duration hang_timeout{};  ///< The watchdog's.
+  Duration hang_timeout{};  ///< The driver's, after which it calls the job hung.
 };
 
+/// The faults of a burst that may be injected, and what they may cost.
 struct FaultBudget {
   std::vector<PlannedFault> faults;
   /// The faults may take the last copy of some state, and so cost a roll-back.
   bool may_lose_state = false;
-  bool may_stop = false;  ///< The job may answer them by stopping with a checkpoint.
+  bool may_stop = false;  ///< The job may respond by stopping with a checkpoint.
 };
 
-/// Those of a burst's blows that the job is bound to survive, whomever they hit: by itself, or by
-/// stopping with a checkpoint. None if the first is not among them.
+/// Selects the faults of a burst that the job is sure to survive, whichever members they hit,
+/// either by recovering or by stopping with a checkpoint. Selects none unless the first fault is
+/// selected.
 FaultBudget survivable_faults(const std::vector<PlannedFault>& faults, const JobSnapshot& job);
 
 }  // namespace regroup::tools::chaos

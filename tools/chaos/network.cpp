@@ -60,7 +60,8 @@ Network::~Network() {
 std::string Network::ip(int host) { return fmt::format("10.77.0.{}", host + 1); }
 
 int Network::start(int host, std::span<const std::string> command) const {
-  // UCX looks for its devices in /sys, which shows those of whoever has mounted it.
+  // UCX looks for network devices in /sys, which shows the devices of the namespace in which it was
+  // mounted. So each command mounts its own.
   std::vector<std::string> words{
       "unshare", "--mount", "sh", "-ec", R"(mount -t sysfs sysfs /sys; exec "$@")", "sh"};
   words.insert(words.end(), command.begin(), command.end());
@@ -86,7 +87,7 @@ void Network::run(const Fd& netns, const std::string& script) const {
 
 void Network::block(std::span<const Path> paths, bool rejects) const {
   std::vector<std::string> rules(hosts_.size());
-  // Resets pass, or nobody would hear of a rejection.
+  // TCP resets are let through. Otherwise a rejection would never reach the sender.
   const char* verdict = rejects ? "tcp flags & rst == 0 reject with tcp reset" : "drop";
   for (const auto& [from, to] : paths) {
     rules[to] += fmt::format("add rule ip faults input ip saddr {} {};", ip(from), verdict);
@@ -100,11 +101,11 @@ void Network::heal() const {
   for (const Fd& host : hosts_) run(host, "nft flush chain ip faults input");
 }
 
-/// Only what this process has started, and its offspring, can be in that namespace.
+/// The namespace has no name, so only descendants of this process can be in it.
 void Network::kill_processes(int host) const {
   struct stat wanted {};
   if (::fstat(hosts_[host].get(), &wanted) != 0) return;
-  // Stopped processes start no others, so the second look finds them all.
+  // A stopped process cannot fork, so the second pass finds every process that is left.
   for (const int signal : {SIGSTOP, SIGSTOP, SIGKILL}) {
     std::error_code error;
     for (const auto& entry : std::filesystem::directory_iterator("/proc", error)) {

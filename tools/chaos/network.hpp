@@ -8,15 +8,17 @@
 
 namespace regroup::tools::chaos {
 
-/// Network namespaces that stand in for hosts, joined by a switch in one more. They have no names,
-/// so they vanish with their last process, and nothing in them can reach the real network.
+/// Emulates hosts with network namespaces, which a bridge in one more namespace joins. The
+/// namespaces have no names, so they vanish with their last process. Nothing in them can reach the
+/// real network.
 ///
-/// While it lives, the thread that has made it is on the switch, which no fault cuts off.
+/// Use it from the thread that created it. Until the destructor, that thread is in the bridge's
+/// namespace, which no fault cuts off.
 class Network {
  public:
   static constexpr int max_hosts = 200;
 
-  /// From the first host to the second.
+  /// One direction of a link, from the first host to the second.
   using Path = std::pair<int, int>;
 
   /// Throws UsageError without root, iproute2 or nftables.
@@ -27,20 +29,22 @@ class Network {
 
   static std::string ip(int host);
 
-  /// Starts a process there, with this one's environment and output.
+  /// Starts a process on the host, with this process's environment and output. Returns its id.
   int start(int host, std::span<const std::string> command) const;
 
   /// Drops the packets on those paths, or answers them with resets.
   void block(std::span<const Path> paths, bool rejects) const;
+  /// Removes every block.
   void heal() const;
 
-  /// Kills all of its processes at one instant.
+  /// Kills all processes of the host, as if at one instant.
   void kill_processes(int host) const;
 
  private:
   void run(const Fd& netns, const std::string& script) const;
   int start(const Fd& netns, std::span<const std::string> command) const;
 
+  /// The namespace that the creating thread came from.
   Fd original_;
   Fd switch_;
   std::vector<Fd> hosts_;

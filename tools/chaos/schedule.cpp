@@ -23,7 +23,7 @@ const Moments recovery_moments{Point::report,  Point::decided,  Point::donate,
                                Point::start,   Point::load,     Point::gasp};
 const Moments closing_moments{Point::section};
 
-/// Whether that is a fault of which Regroup promises to take notice.
+/// Whether Regroup promises to handle a fault of this kind at this moment.
 bool applies_at(Kind kind, Moment moment) {
   if (kind == Kind::kill || kind == Kind::freeze) return true;
   if (kind == Kind::exception || kind == Kind::preempt) return moment == Point::compute;
@@ -34,7 +34,8 @@ bool applies_at(Kind kind, Moment moment) {
     case Point::vote:
     case Point::commit:
     case Point::publish: return true;
-    // State is not the member's to touch here, or has been verified for the update under way.
+    // State cannot be damaged here: the member may not touch it, or has already verified it for the
+    // update under way.
     case Point::collective:
     case Point::voted:
     case Point::update:
@@ -42,11 +43,13 @@ bool applies_at(Kind kind, Moment moment) {
     case Point::donate:
     case Point::receive:
     case Point::repaired: return !damages_state(kind);
-    // Nobody need be waiting for this thread, or the generation is over already.
+    // At the other points no peer need be waiting for this thread, or the generation has already
+    // ended.
     default: return false;
   }
 }
 
+/// Draws the faults of one burst from a generator that the seed and the burst's number determine.
 class FaultSampler {
  public:
   FaultSampler(const FaultMix& mix, std::uint64_t seed, std::uint64_t number) : mix_(mix) {
@@ -54,10 +57,10 @@ class FaultSampler {
     engine_.seed(words);
   }
 
-  /// The standard's distributions differ from one library to the next.
+  /// Avoids the standard distributions, whose results differ from one library to the next.
   int below(std::size_t limit) { return static_cast<int>(engine_() % limit); }
 
-  /// Empty if the menu has nothing for those moments.
+  /// Returns nothing if the mix has no fault for any of the wanted moments.
   std::optional<PlannedFault> fault(const Moments& wanted) {
     std::vector<Kind> pool;
     for (const auto& [kind, weight] : mix_.kinds) {
@@ -66,7 +69,8 @@ class FaultSampler {
     if (pool.empty()) return std::nullopt;
     const Kind kind = pool[below(pool.size())];
     const Moments moments = choices(kind, wanted);
-    // Signals reach what nobody has named, so they get half of all chances.
+    // A signal at a random instant reaches code that has no named point, so half of the draws are
+    // signals.
     const Moment moment = !moments[0] && below(2) == 0 ? Moment() : moments[below(moments.size())];
     return PlannedFault{kind, moment, static_cast<std::uint32_t>(below(1 << 30)),
                         below(1024) / 1024.0};

@@ -20,20 +20,22 @@ using Moment = std::optional<Point>;
 
 std::string_view name_of(Moment moment);
 
-/// Whether a member comes there only while the job recovers or regroups.
+/// Whether a member reaches this moment only while the job recovers or changes its membership.
 bool is_in_recovery(Moment moment);
 
-/// What may be drawn.
+/// The faults that may be drawn, and how often.
 struct FaultMix {
   static constexpr int largest_burst = FaultBoard::slots;
 
-  /// With their weights. Those that must be waited out are rarer.
+  /// The weight of each kind. Kinds that take a timeout to detect are rarer.
   std::map<Kind, int> kinds{{Kind::kill, 10},   {Kind::crash, 2},   {Kind::freeze, 2},
                             {Kind::hang, 1},    {Kind::abort, 3},   {Kind::leave, 2},
                             {Kind::bitflip, 3}, {Kind::poison, 2},  {Kind::exception, 2},
                             {Kind::pause, 1},   {Kind::preempt, 1}, {Kind::orphan, 1}};
-  std::set<Moment> moments;  ///< Empty for all.
+  std::set<Moment> moments;  ///< Empty allows every moment.
+  /// The mean number of steps between two bursts.
   int every = 10;
+  /// The most faults in one burst.
   int burst = 3;
 
   bool allows(Moment moment) const { return moments.empty() || moments.contains(moment); }
@@ -48,12 +50,13 @@ std::map<Kind, int> parse_kinds(std::string_view list);
 /// Reads "random,vote,donate". Throws UsageError.
 std::set<Moment> parse_moments(std::string_view list);
 
+/// One fault of a burst.
 struct PlannedFault {
   Kind kind = Kind::kill;
   Moment moment;
-  std::uint32_t victim = 0;  ///< Modulo the number of ranks, or of processes.
-  /// From 0 to 1. Of a signal that begins a burst, how far into a step it comes. Of a later one,
-  /// how long after the first.
+  std::uint32_t victim = 0;  ///< Taken modulo the number of ranks, or of processes.
+  /// From 0 to 1. For a signal that begins a burst, it says how far into a step the signal comes.
+  /// For a later signal, it sets the delay after the burst's first fault.
   double delay_fraction = 0;
 
   bool operator==(const PlannedFault&) const = default;
@@ -62,17 +65,18 @@ struct PlannedFault {
 /// As in "kill@vote".
 std::string to_string(const PlannedFault& fault);
 
-/// Faults that come together. The first begins a recovery, which the rest join or interrupt.
+/// Faults that come together. The first starts a recovery, which the others join or interrupt.
 struct Burst {
-  int quiet_steps = 0;  ///< Before it. With none, it comes while the job starts.
+  int quiet_steps = 0;  ///< The steps before the burst. With 0, it comes during start-up.
   std::vector<PlannedFault> faults;
-  bool waits_for_end = false;  ///< It waits for the program's end, however far off that is.
+  /// The burst waits for the closing section, however far off that is.
+  bool waits_for_end = false;
 
   bool operator==(const Burst&) const = default;
 };
 
-/// The burst with that number, from 0, for a valid menu. A last fault may be
-/// kept for the program's end.
+/// Draws the burst with that number, counted from 0. The mix must be valid. If only one more fault
+/// may fire (`is_last`), it may be kept for the program's closing section.
 Burst draw_burst(const FaultMix& mix, std::uint64_t seed, std::uint64_t number, bool is_last);
 
 }  // namespace regroup::tools::chaos

@@ -10,39 +10,41 @@
 
 namespace regroup::tools::chaos {
 
-/// What must not happen to a job.
+/// Something that must never happen to a job, and has happened.
 struct Finding {
-  /// "hang", "death", "exit", "divergence", "no fault" or "interrupted".
+  /// "hang", "death", "exit", "loss", "divergence", "no fault" or "interrupted".
   std::string kind;
   std::string text;
-  int pid = 0;  ///< Of a worker that has died.
+  int pid = 0;  ///< The worker's process id, for a death.
 };
 
+/// What became of the faults of one kind.
 struct Count {
   std::int64_t fired = 0;
-  std::int64_t in_recovery = 0;  ///< Of those that fired.
-  std::int64_t missed = 0;       ///< No member came to their point in time.
+  std::int64_t in_recovery = 0;  ///< Those that fired during a recovery.
+  std::int64_t missed = 0;       ///< No member reached their point in time.
   std::int64_t withheld = 0;     ///< The job might not have survived them.
 };
 
-/// What was done to a job, in all its launches, and what came of it.
+/// The faults that were injected into a job over all of its launches, and the results.
 struct Summary {
   std::uint64_t seed = 0;
   std::map<Kind, Count> kinds;
-  std::map<Moment, std::int64_t> moments;  ///< Of the faults that fired.
-  std::uint64_t drawn = 0;                 ///< Bursts.
+  std::map<Moment, std::int64_t> moments;  ///< How many faults fired at each moment.
+  std::uint64_t drawn = 0;                 ///< The number of bursts drawn so far.
   std::int64_t in_bursts = 0;              ///< Faults that did not fire alone.
   std::int64_t overwhelming = 0;           ///< Bursts that could take the last copy of some state.
   int launches = 0;
   std::int64_t step = 0;
   Duration duration{};
-  std::map<std::string, std::int64_t> causes;      ///< As the coordinator has seen them.
-  std::map<std::string, std::int64_t> strategies;  ///< That it has chosen.
-  std::filesystem::path checkpoint_dir;            ///< As the job has it.
+  std::map<std::string, std::int64_t> causes;      ///< The coordinator's count of faults by cause.
+  std::map<std::string, std::int64_t> strategies;  ///< Its count of decisions by strategy.
+  std::filesystem::path checkpoint_dir;            ///< From the job's own options.
   bool compared = false;
   std::vector<Finding> findings;
+  /// The shell command that injects the same faults again.
   std::string replay;
-  std::filesystem::path run_dir;  ///< Empty if it is not kept.
+  std::filesystem::path run_dir;  ///< Empty once the folder has been removed.
 
   Count total() const;
 

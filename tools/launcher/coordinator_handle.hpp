@@ -12,8 +12,10 @@
 
 namespace regroup::tools {
 
-/// A launcher's dealings with the coordinator, whether it runs that itself or not. Nothing blocks
-/// but the destructor, which gives commands that are under way their bounded time.
+/// A launcher's access to the coordinator, which may run in this process or elsewhere. Each command
+/// runs on a short-lived thread of its own, so only the destructor blocks: it waits for commands
+/// under way, which have timeouts. It is for the launcher's thread, except where a method says
+/// otherwise.
 class CoordinatorHandle {
  public:
   /// Empty if the coordinator could not be reached.
@@ -22,20 +24,22 @@ class CoordinatorHandle {
   /// Runs the coordinator at `listen`, if that is given.
   CoordinatorHandle(Options options, const std::optional<Address>& listen);
 
-  /// Where the coordinator was last known to be. With etcd, empty until a worker has said.
+  /// The coordinator's last known address. With etcd, it is empty until a worker has reported it.
   const std::string& address() const noexcept { return options_.coordinator; }
   void follow(const std::string& address);
 
-  /// For send_command(). Any thread.
+  /// The options that send_command() needs to reach the coordinator. Any thread.
   Options located() const;
 
-  /// Null unless this launcher runs it.
+  /// Null unless the coordinator runs in this process.
   Service* service() noexcept { return service_ ? &*service_ : nullptr; }
 
   Reply ask(protocol::Command command) const;
+  /// Sends a command whose answer does not matter.
   void send(protocol::Command command) { in_flight_.push_back(ask(std::move(command))); }
 
  private:
+  /// Guards the address in `options_`, which follow() writes while the metrics threads read it.
   mutable std::mutex mutex_;
   Options options_;
   std::optional<Service> service_;

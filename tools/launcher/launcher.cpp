@@ -22,14 +22,15 @@ using Verb = protocol::Command::Verb;
 /// How long a spare gets to notice that the job is over.
 constexpr Duration spare_exit_time = 2s;
 
-/// How long an evicted worker that nobody else has killed gets to say so.
+/// How long an evicted worker gets to log its eviction and exit, before the launcher kills it.
 constexpr Duration eviction_exit_time = 200ms;
 
-/// Deadlines are looked at this often; output, news, signals and exits at once.
+/// How often deadlines are checked. Output, status reports, signals and exits wake the loop at
+/// once.
 constexpr int poll_ms = 50;
 constexpr int restart_poll_ms = 10;
 
-/// A worker's two pipes, its line and that line's listener, and its call to the coordinator.
+/// Two pipes, the IPC socket and its listener, and the worker's connection to the coordinator.
 constexpr int descriptors_per_worker = 5;
 constexpr int own_descriptors = 32;
 
@@ -41,7 +42,8 @@ const RunArguments& check_descriptors(const RunArguments& arguments) {
 }
 
 Fd capture_signals() {
-  // Workers inherit this, and so outlive a launcher that was their pipes' reader.
+  // Workers inherit the ignored SIGPIPE. So they survive a write to their pipes after the launcher,
+  // which reads those pipes, has died.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);
   std::vector numbers{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGTSTP, SIGCHLD};
@@ -63,7 +65,8 @@ Launcher::Launcher(const RunArguments& arguments, Options options,
       signals_(capture_signals()),
       coordinator_(options_, listen) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  // Nodes may share a folder that the user has named, so only one keeps the contact.
+  // Nodes may share a run folder that the user has named, so only node 0 writes the contact file
+  // there.
   const bool is_named = !arguments.run_dir.empty();
   if (is_named ? arguments.node() == 0 : !options_.run_dir.empty()) try {
       run_folder_.emplace(options_.run_dir, Contact{coordinator_.address(), options_.job_key});
@@ -109,7 +112,8 @@ Duration Launcher::observe() {
   return pause;
 }
 
-/// Workers know a launcher only by its sockets and pipes, so to them this is its death.
+/// Closes the launcher's sockets and pipes, which workers cannot tell from its death. Then waits
+/// for the workers that have a rank, and returns an exit status that sums up theirs.
 int Launcher::simulate_death() {
   coordinator_.service()->stop();
   for (Slot& slot : slots_) {
@@ -154,7 +158,7 @@ void Launcher::start(Slot& slot) {
     slot.process.emplace(arguments_.command, variables, writer_);
   } catch (const std::exception& error) {
     if (slot.restarts == 0) throw;
-    ++slot.early_deaths;  // It is no reason to end the workers that are training.
+    ++slot.early_deaths;  // A failed restart must not end the workers that are training.
     replace(slot, error.what());
   }
 }
@@ -177,7 +181,7 @@ void Launcher::wait(Duration longest) {
     if (!slot.process) continue;
     const pollfd* own = std::exchange(next, next + 3);
     if ((own[0].revents | own[1].revents | own[2].revents) == 0) continue;
-    read_status(slot);  // First, so that a line gets the rank that its writer had.
+    read_status(slot);  // First, so that each line is prefixed with the worker's latest rank.
     if (own[1].revents != 0) slot.process->out.relay(prefix(slot));
     if (own[2].revents != 0) slot.process->err.relay(prefix(slot));
   }
@@ -187,6 +191,7 @@ void Launcher::wait(Duration longest) {
   }
 }
 
+/// Takes in the worker's new reports, which may move deadlines and the coordinator's address.
 void Launcher::read_status(Slot& slot) {
   const WorkerStatus& worker = slot.process.value().status();
   const std::string known = worker.coordinator;
@@ -196,7 +201,7 @@ void Launcher::read_status(Slot& slot) {
   if (worker.end == Reason::evicted && !slot.kill_at && !worker.has_last_copy) {
     slot.kill_at = Clock::now() + eviction_exit_time;
   }
-  // A write that makes progress is waited for.
+  // A checkpoint write that makes progress extends the grace period.
   if (kill_at_ && worker.saved_bytes != saved_bytes) {
     kill_at_ = std::max(*kill_at_, Clock::now() + job_.latest.grace_period);
   }
@@ -228,8 +233,8 @@ void Launcher::handle_signal(int number) {
   }
 }
 
-/// A job of one node saves and stops. In any other this node's workers leave, which stops the job
-/// only if all do.
+/// Asks a job of one node to save and stop. In a job of several nodes only this node's workers
+/// leave, and the job stops only if the workers of every node do.
 void Launcher::stop() {
   job_.is_stopping = true;
   kill_at_ = Clock::now() + job_.latest.grace_period;
@@ -243,6 +248,7 @@ void Launcher::stop() {
   }
 }
 
+/// Does what is due in one slot: handles an exit, starts a worker, or kills one that is overdue.
 void Launcher::supervise(Slot& slot) {
   if (slot.process) {
     if (const std::optional<Exit> exit = slot.process->poll()) on_exit(slot, *exit);
@@ -258,19 +264,21 @@ void Launcher::supervise(Slot& slot) {
   if (!slot.stopped_since) slot.stopped_since = Clock::now();
   if (Clock::now() < *slot.stopped_since + job_.latest.heartbeat_timeout + 500ms) return;
   if (job_.outcome && job_.outcome != Reason::finished && holds_rank(slot.process->status())) {
-    slot.process->signal(SIGCONT);  // It may have the last copy to save.
+    slot.process->signal(SIGCONT);  // It may hold the last copy of state, and must save that.
   } else if (may_kill_stopped(slot)) {
     slot.process->signal(SIGKILL);
   }
 }
 
-/// A rank may hold the only copy, so the job must have gone on without it. Heartbeats do not cover
-/// a worker before it has joined, nor after the job has ended.
+/// Whether a worker that has been stopped for longer than the heartbeat timeout may be killed. A
+/// member may hold the only copy of some state, so it is killed only once the job trains without
+/// it. The coordinator does not watch a worker before it has joined or after the job has ended, so
+/// the launcher decides those cases alone.
 bool Launcher::may_kill_stopped(Slot& slot) {
   const WorkerStatus& worker = slot.process.value().status();
   if (job_.outcome || worker.end) return true;
   if (!slot.has_member()) {
-    // It may have been suspended together with the whole job.
+    // If every member here is stopped too, the whole job is suspended, and this worker with it.
     const auto runs = [](const Slot& each) { return each.has_member() && !each.stopped_since; };
     return std::ranges::any_of(slots_, runs) || std::ranges::none_of(slots_, &Slot::has_member);
   }
@@ -294,7 +302,8 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   slot.process.reset();
   slot.stopped_since.reset();
 
-  // Once there are steps to lose, and from any newcomer, that status is a death like any other.
+  // Status 2 means wrong usage, and ends the job if an initial member gives it before the first
+  // step. Later, or from a newcomer, it is a death like any other.
   if (exit.status == 2 && slot.initial_member && !job_.any_stepped)
     kill_workers(2, fmt::format("process {} reports wrong usage", pid));
   if (job_.forced_status) return;
@@ -329,7 +338,8 @@ void Launcher::apply_verdict(Slot& slot) {
   slot.restart.reset();
 }
 
-/// No worker will start in the slot, so nobody should wait for it.
+/// No more workers will start in the slot. If the job still expects an initial member from the
+/// slot, this tells the coordinator not to wait.
 void Launcher::give_up_on(Slot& slot) {
   slot.start_at.reset();
   if (!slot.initial_member) return;
@@ -338,7 +348,8 @@ void Launcher::give_up_on(Slot& slot) {
   coordinator_.send({.verb = Verb::absent, .rank = *slot.initial_member});
 }
 
-/// A coordinator stays for workers that others have started, though all of this node's are gone.
+/// Whether this launcher's coordinator still serves workers of other launchers. The launcher must
+/// then stay, although all of its own workers are gone.
 bool Launcher::serves_others() {
   const Service* service = coordinator_.service();
   if (service == nullptr || job_.is_stopping || job_.forced_status) return false;
@@ -347,12 +358,13 @@ bool Launcher::serves_others() {
   return !status.outcome && status.members > 0;
 }
 
-/// Keeps the coordinator informed, and sees that a job which is over ends.
+/// Tells this launcher's coordinator whether new workers can still come. Once the job is over,
+/// cancels pending starts, and kills the workers that outlast their time to exit.
 void Launcher::update_job() {
   if (Service* service = coordinator_.service()) {
     job_.note(service->status());
     const auto is_coming = [](const Slot& slot) { return slot.in_use() && !slot.has_member(); };
-    // Another node can always come back.
+    // In a job of several nodes, another node can always come back.
     const bool expected = !arguments_.is_only_node() || restart_policy_.may_restart() ||
                           std::ranges::any_of(slots_, is_coming);
     if (std::exchange(expects_newcomers_, expected) != expected)
@@ -373,6 +385,7 @@ void Launcher::update_job() {
   if (kill_at_ && Clock::now() >= *kill_at_) signal_all(SIGKILL);
 }
 
+/// Kills this node's workers at once, and fixes the launcher's exit status.
 void Launcher::kill_workers(int status, const std::string& why) {
   if (job_.forced_status) return;
   job_.forced_status = status;

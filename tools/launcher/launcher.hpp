@@ -14,7 +14,12 @@
 
 namespace regroup::tools {
 
-/// Starts one node's workers, and sees them to their end. What it knows of the job, they tell it.
+/// Starts one node's workers, relays their output, replaces those that die, and waits until all
+/// have exited. It learns the state of the job from its own workers, so it works the same way
+/// wherever the coordinator is.
+///
+/// All of its logic runs in one event loop, on the thread that calls run(). The output writer, the
+/// metrics server and a coordinator in this process have threads of their own.
 class Launcher {
  public:
   /// `options` are those that the workers will read from their environment. The coordinator runs
@@ -30,17 +35,21 @@ class Launcher {
   using Clock = std::chrono::steady_clock;
   using Reason = Terminated::Reason;
 
-  /// A place for a worker on this machine. A restarted worker gets the dead one's.
+  /// One worker's position on this node. A replacement takes over the dead worker's slot.
   struct Slot {
     int local_rank = 0;
-    /// The next worker's RANK: that of the last one that had a rank in this slot, if any has.
+    /// The next worker's RANK: the initial rank of the last worker in this slot that had one.
     Rank rank = 0;
-    std::optional<Rank> initial_member;  ///< Until a process in it has joined the job.
+    /// The rank that the job expects from this slot, until one of its workers has joined and
+    /// exited.
+    std::optional<Rank> initial_member;
     int restarts = 0;
+    /// The workers in a row that have died here before they joined.
     int early_deaths = 0;
     std::optional<RestartPolicy::Request> restart = {};  ///< While the request is undecided.
     std::optional<Clock::time_point> start_at = {};
     std::optional<Clock::time_point> kill_at = {};
+    /// Set while a signal such as SIGSTOP has stopped the worker.
     std::optional<Clock::time_point> stopped_since = {};
     EvictionCheck eviction_check = {};
     std::optional<Process> process = {};

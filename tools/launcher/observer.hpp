@@ -11,13 +11,13 @@ class Service;
 
 namespace regroup::tools {
 
-/// Follows a job from inside its launcher, on the launcher's thread. A worker that it is shown has
-/// not been reaped, so a signal to one can reach no stranger.
+/// Follows a job from inside its launcher, on the launcher's thread. The workers that it is shown
+/// have not been reaped, so their process ids cannot belong to other processes yet.
 class LauncherObserver {
  public:
   virtual ~LauncherObserver() = default;
 
-  /// Called whenever the launcher wakes, which it does again within the returned time.
+  /// Called whenever the launcher wakes. The launcher wakes again within the returned time.
   virtual Duration observe(std::span<const Process* const> workers, Service& coordinator) = 0;
 
   /// Whether the launcher is to act as if it had been killed. It then only waits for its workers,
@@ -25,13 +25,13 @@ class LauncherObserver {
   virtual bool wants_launcher_dead() const = 0;
   virtual void observe_orphans(const Options& job) = 0;
 
-  /// Returns whether to replace the worker even if it has not died.
+  /// Returns whether to replace the worker even if its exit does not count as a death.
   virtual bool on_exit(const Process& worker, const Exit& exit, bool job_is_over) = 0;
 
-  /// The launcher has been told to stop, and makes no more calls.
+  /// A signal has asked the launcher to stop. The launcher makes no more calls after this one.
   virtual void on_interruption() = 0;
 
-  /// Why the launcher must kill the job. Empty while it need not.
+  /// The reason why the launcher must kill the job, or an empty string.
   virtual std::string failure() const = 0;
 };
 

@@ -8,14 +8,15 @@
 
 namespace regroup::tools {
 
-/// Passes one of a worker's output streams on, a whole line at a time, behind a prefix. A line that
-/// is a JSON object gets none, so that it stays readable by machines.
+/// Relays one of a worker's output streams, a whole line at a time, with a prefix. A line that is a
+/// JSON object gets no prefix, so that programs can still parse it. Only the launcher's thread uses
+/// it.
 class OutputRelay {
  public:
   /// Makes a pipe that leads to the launcher's descriptor `target`.
   OutputRelay(const OutputWriter& writer, int target);
 
-  /// For the worker. Drop it once the worker has started.
+  /// The end that the worker writes to. Close it once the worker has started.
   Fd take_write_end() noexcept { return std::move(write_end_); }
 
   /// Readable when there is something to relay; -1 once the stream has ended.

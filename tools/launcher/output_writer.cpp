@@ -19,7 +19,7 @@ namespace {
 
 constexpr auto reader_timeout = std::chrono::minutes(1);
 
-/// If the reader has gone, the job goes on without it.
+/// Drops the text if the reader has gone, so that the job goes on.
 void write_all(int fd, std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = ::write(fd, text.data(), text.size());
@@ -31,7 +31,7 @@ void write_all(int fd, std::string_view text) {
   }
 }
 
-/// As the log's own writer would put it.
+/// Formats a line as the default log sink does.
 std::string log_line(LogLevel level, std::string_view line) {
   constexpr std::array names{"debug", "info", "warning", "error"};
   timespec now{};
@@ -42,7 +42,8 @@ std::string log_line(LogLevel level, std::string_view line) {
 
 }  // namespace
 
-/// The thread and the log share it, and so can outlive the outlet.
+/// The writing thread and the log sink share ownership of the queue, so both can outlive the
+/// OutputWriter.
 struct OutputWriter::Queue {
   void add(int target, std::string text) {
     const std::lock_guard lock(mutex);
@@ -73,10 +74,11 @@ struct OutputWriter::Queue {
     }
   }
 
+  /// Guards the fields below. It is never held during a write.
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::pair<int, std::string>> texts;
-  std::size_t bytes = 0;  ///< Including those that are being written.
+  std::size_t bytes = 0;  ///< Includes the text that is being written.
   std::size_t dropped_bytes = 0;
   bool is_closed = false;
 };
@@ -95,7 +97,7 @@ OutputWriter::~OutputWriter() {
   queue_->changed.notify_all();
   for (std::size_t before = queue_->bytes; before != 0; before = queue_->bytes) {
     const auto has_moved = [&] { return queue_->bytes != before; };
-    // The log then stays with the queue, since a line of its own would block too.
+    // On a timeout the log sink stays in place, because a direct write would block too.
     if (!queue_->changed.wait_for(lock, reader_timeout, has_moved)) {
       thread_.detach();
       return;

@@ -6,18 +6,19 @@
 
 namespace regroup::tools {
 
-/// The launcher's standard output and error. While it lives, a thread of its own writes to them,
-/// also what this process logs. So a reader that has stalled, as a pager does, holds up nobody.
+/// Queues text for the launcher's standard output and error, which the thread "regroup-output"
+/// writes. This process's log goes through the queue too. So a stalled reader, such as a pager,
+/// blocks neither the launcher nor the workers.
 class OutputWriter {
  public:
-  /// Past this much that waits for a reader, further text is dropped, and a line says so.
+  /// Once this much text waits for the reader, further text is dropped, and a line says so.
   static constexpr std::size_t max_waiting_bytes = std::size_t{64} << 20;
 
   OutputWriter();
   OutputWriter(const OutputWriter&) = delete;
   OutputWriter& operator=(const OutputWriter&) = delete;
 
-  /// Waits for the rest to be written, unless nothing is read for a minute.
+  /// Waits until the queue is written, but gives up if the reader takes nothing for a minute.
   ~OutputWriter();
 
   /// `target` is STDOUT_FILENO or STDERR_FILENO. Any thread.

@@ -109,7 +109,8 @@ std::optional<Exit> Process::poll() {
     stopped_ = info.si_code == CLD_STOPPED;
     info = {};
   }
-  // Not reaped yet: until then nobody else can get its number, and with it its group's.
+  // WNOWAIT leaves the worker unreaped. So no other process can get its id, which is also the id of
+  // the process group that reap() kills.
   info = {};
   if (::waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
     return std::nullopt;
@@ -118,11 +119,12 @@ std::optional<Exit> Process::poll() {
   return info.si_code == CLD_EXITED ? Exit{info.si_status} : Exit{std::nullopt, info.si_status};
 }
 
-/// The launcher is a subreaper, so the group's orphans are its children too.
+/// Kills and reaps the whole process group. The launcher is a subreaper, so the group's orphans are
+/// its children too.
 void Process::reap() noexcept {
   if (is_reaped_) return;
   signal(SIGKILL);
-  ::kill(pid_, SIGKILL);  // In case it has left its group.
+  ::kill(pid_, SIGKILL);  // In case the worker has left its process group.
   is_reaped_ = true;
   ::waitpid(pid_, nullptr, 0);
   while (::waitpid(-pid_, nullptr, 0) > 0) continue;

@@ -14,13 +14,14 @@
 
 namespace regroup::tools {
 
-/// Changes to the launcher's own environment. No value removes the variable.
+/// Changes to an environment. An entry with no value removes the variable.
 using Variables = std::map<std::string, std::optional<std::string>>;
 
-/// Applies them to this process.
+/// Applies the changes to this process's environment.
 void export_variables(const Variables& variables);
 
-/// Each worker takes several descriptors in its launcher, its coordinator and its neighbours.
+/// Raises the soft limit on descriptors, because each worker takes several in its launcher, in the
+/// coordinator and in its local peers.
 void raise_descriptor_limit();
 
 /// Blocks these signals in the calling thread, and in the threads that it starts afterwards.
@@ -44,7 +45,8 @@ struct Exit {
 /// As in "exited with status 1".
 std::string to_string(const Exit& exit);
 
-/// A child in a process group of its own, so that whatever it starts ends with it.
+/// A worker process with its output pipes and its IPC socket. It has a process group of its own, so
+/// that whatever it starts ends with it. Only the launcher's thread uses it.
 class Process {
  public:
   /// Throws UsageError if there is no such program.
@@ -55,13 +57,14 @@ class Process {
 
   int pid() const noexcept { return pid_; }
 
-  /// Signals its whole group.
+  /// Signals the worker's whole process group.
   void signal(int number) const noexcept;
 
-  /// Never blocks. Once it has ended, ends the rest of its group and says how it ended.
+  /// Returns nothing while the worker lives. Once the worker has ended, kills and reaps the rest of
+  /// its process group, and returns how the worker ended.
   std::optional<Exit> poll();
 
-  /// Whether it was stopped by a signal, as of the last poll().
+  /// Whether a signal had stopped the worker at the last poll().
   bool stopped() const noexcept { return stopped_; }
 
   /// What the worker has last reported through `ipc`. The reference follows later reports.

@@ -38,8 +38,9 @@ class RestartPolicy {
   /// `has_members` says whether any of this node's workers is in the job.
   void poll(Request& request, bool has_members);
 
-  /// For a granted request: logs the restart, and returns when to start the worker. The delay
-  /// doubles with each of the `early_deaths`, the workers in a row that died before they joined.
+  /// For a granted request: logs the restart, and returns the delay before the worker may start.
+  /// The delay doubles with each of the `early_deaths`, the workers in a row that died before they
+  /// joined.
   Duration announce(const Request& request, int early_deaths) const;
 
   /// Whether this node's own count leaves a restart, and the job has a use for a new worker.

@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view prefix = "run-";
 
-/// Names sort by time.
+/// The names sort in the order of their creation.
 std::string new_name() {
   timespec now{};
   ::clock_gettime(CLOCK_REALTIME, &now);
@@ -36,7 +36,8 @@ std::vector<fs::path> newest_first(const fs::path& parent) {
   return folders;
 }
 
-/// The launcher and every writer of a journal hold a shared lock. Empty if it is not to be had.
+/// Returns an empty Fd if the lock is not free. The launcher and every journal writer hold a shared
+/// lock, so an exclusive lock shows that the job has ended.
 Fd try_lock(const fs::path& folder, int kind) {
   Fd fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   return fd && ::flock(fd.get(), kind | LOCK_NB) == 0 ? std::move(fd) : Fd();

@@ -6,9 +6,9 @@
 
 namespace regroup::tools {
 
-/// The run folder of a job that was given none, so that its record is there when it turns out to be
-/// wanted. They lie in $TMPDIR/regroup-UID, which only that user can enter. Making one removes
-/// those of ended jobs, but for the newest few.
+/// The run folder of a job that was given none, so that `regroup explain` works for every job. Such
+/// folders are in $TMPDIR/regroup-UID, which only that user can enter. Creating one removes the
+/// folders of ended jobs, except for the newest few. One thread.
 class ScratchFolder {
  public:
   static constexpr std::size_t most_kept = 8;
@@ -18,7 +18,7 @@ class ScratchFolder {
 
   const std::filesystem::path& path() const noexcept { return path_; }
 
-  /// Throws UsageError if there is none.
+  /// The newest scratch folder. Throws UsageError if there is none.
   static std::filesystem::path latest();
 
  private:

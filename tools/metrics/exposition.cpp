@@ -14,7 +14,7 @@ namespace {
 using trace::seconds;
 using trace::Status;
 
-/// `value` is UTF-8, as it has come through JSON.
+/// Formats one label. `value` is valid UTF-8, because it has come through JSON.
 std::string label(std::string_view name, std::string_view value) {
   std::string text = fmt::format("{}=\"", name);
   for (const char c : value) {
@@ -24,9 +24,10 @@ std::string label(std::string_view name, std::string_view value) {
   return text + '"';
 }
 
+/// Builds the text of one scrape.
 class Page {
  public:
-  /// A name that ends in _total is a counter's.
+  /// Begins a metric family. A name that ends in _total makes a counter, and any other a gauge.
   Page& family(std::string_view name, std::string_view help) {
     name_ = fmt::format("regroup_{}", name);
     text_ += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", name_, help,
@@ -63,7 +64,8 @@ void add_job(Page& page, const Status& status) {
   if (status.member_losses >= 0) page.sample(status.member_losses, label("domain", "member"));
   if (status.host_losses >= 0) page.sample(status.host_losses, label("domain", "host"));
 
-  // A counter that began at 1 would hide the first fault from increase().
+  // Every cause starts at 0. If a counter first appeared at 1, Prometheus's increase() would miss
+  // the first fault.
   std::map<std::string, std::int64_t> faults = status.faults;
   for (int number = 0; number <= UINT8_MAX; ++number) {
     const auto cause = static_cast<Cause>(number);

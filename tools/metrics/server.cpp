@@ -28,6 +28,7 @@ Address parse_listen_address(std::string_view text) {
   return {"127.0.0.1", static_cast<std::uint16_t>(parse_integer(text, 0, 65'535))};
 }
 
+/// The HTTP server, and the cached page that its threads share.
 class Server::Impl {
  public:
   explicit Impl(Query query) : query_(std::move(query)) {}
@@ -51,6 +52,7 @@ class Server::Impl {
 
  private:
   const Query query_;
+  /// Guards the cached page. It is held during a query, so concurrent scrapes share one.
   std::mutex mutex_;
   std::string page_;
   Clock::time_point stale_at_;
@@ -69,7 +71,7 @@ Server::Server(const Address& address, Query query)
     const int yes = 1;
     ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
   });
-  // Before routing, so that no request's body is ever read.
+  // The handler runs before routing, so that no request's body is ever read.
   http.set_pre_routing_handler(
       [this](const httplib::Request& request, httplib::Response& response) {
         if (request.path == "/metrics" && (request.method == "GET" || request.method == "HEAD")) {
@@ -81,7 +83,7 @@ Server::Server(const Address& address, Query query)
         return httplib::Server::HandlerResponse::Handled;
       });
 
-  errno = EADDRNOTAVAIL;  // For a name that is not found.
+  errno = EADDRNOTAVAIL;  // A host name that does not resolve sets no errno.
   const int port = address.port == 0 ? http.bind_to_any_port(address.host)
                    : http.bind_to_port(address.host, address.port) ? address.port
                                                                    : -1;
@@ -90,7 +92,7 @@ Server::Server(const Address& address, Query query)
     impl_->http.listen_after_bind();
     impl_->has_returned = true;
   });
-  // Until then, stop() would do nothing.
+  // stop() does nothing before the server runs, so the destructor could then wait for ever.
   while (!http.is_running() && !impl_->has_returned) std::this_thread::sleep_for(1ms);
   log::info("metrics are at http://{}/metrics",
             to_string(Address{address.host, static_cast<std::uint16_t>(port)}));

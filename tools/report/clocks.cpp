@@ -11,15 +11,18 @@ namespace {
 
 using namespace trace;
 
-/// A launch, a generation, and a step in it or its start.
+/// An event that all members see at about the same time: a launch, a generation, and either a
+/// step's commit or the generation's start.
 using Instant = std::tuple<std::int64_t, Generation, std::int64_t>;
 using Readings = std::map<Instant, Seconds>;
 
 constexpr std::int64_t generation_start = -1;
 
-/// A shift is the median of this many instants, as any one may be late on a busy host.
+/// A shift is the median over this many instants, because a busy host may record any single one
+/// late.
 constexpr std::size_t instants_per_shift = 64;
 
+/// One monotonic clock, with its reading at each instant that it has seen.
 struct Clock {
   std::string name;
   Seconds wall_shift = 0;
@@ -51,7 +54,7 @@ std::vector<Clock> gather(std::span<const JournalFile> journals, Seconds epoch) 
   return clocks;
 }
 
-/// Empty if it has no instant in common with `known`.
+/// The shifts that align `clock` with the `known` times. Empty if the two share no instant.
 Clocks::Shifts fit(const Clock& clock, const Readings& known) {
   std::vector<std::pair<Seconds, Seconds>> shifts;
   for (const auto& [instant, reading] : clock.readings) {

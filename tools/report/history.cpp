@@ -14,7 +14,7 @@ using namespace trace;
 
 std::int64_t launch_of(const JournalFile& journal) { return journal.identity.launch; }
 
-/// `sources` are sorted by launch.
+/// `journals` must be sorted by launch.
 std::vector<std::span<const JournalFile>> split_launches(std::span<const JournalFile> journals) {
   std::vector<std::span<const JournalFile>> launches;
   while (!journals.empty()) {
@@ -25,7 +25,7 @@ std::vector<std::span<const JournalFile>> split_launches(std::span<const Journal
   return launches;
 }
 
-/// Whether its first step was not the job's.
+/// Whether the launch began at a later step than 1, and so from a checkpoint.
 bool has_resumed(std::span<const JournalFile> launch) {
   std::optional<std::int64_t> first;
   for (const JournalFile& journal : launch) {
@@ -38,7 +38,8 @@ bool has_resumed(std::span<const JournalFile> launch) {
   return first > 1;
 }
 
-/// Returns how many launches it has dropped.
+/// Keeps only the last launch and those that it has resumed from. Returns how many launches were
+/// dropped.
 std::size_t drop_other_jobs(std::vector<JournalFile>& journals) {
   std::vector<std::span<const JournalFile>> earlier = split_launches(journals);
   while (earlier.size() > 1 && has_resumed(earlier.back())) earlier.pop_back();
@@ -47,7 +48,7 @@ std::size_t drop_other_jobs(std::vector<JournalFile>& journals) {
   return earlier.size() - 1;
 }
 
-/// In each generation, the member that has seen most of it speaks for the job.
+/// For each generation, the job's progress is taken from the member that recorded the most steps.
 void add_progress(const Launch& launch, std::vector<StepRun>& progress) {
   std::map<Generation, int> worlds;
   launch.each<RankAssigned>([&](const JournalFile&, Seconds, const RankAssigned& assigned) {
@@ -62,7 +63,7 @@ void add_progress(const Launch& launch, std::vector<StepRun>& progress) {
     for (const Segment& segment : record.segments) {
       if (segment.kind != Segment::Kind::steps) continue;
       std::vector<StepRun>& runs = own[segment.generation];
-      // Between two steps the job publishes the first, which is work too.
+      // The gap between two steps counts as work, because the job publishes the first step then.
       runs.push_back({runs.empty() ? segment.begin : runs.back().end, segment.end,
                       segment.first_step, segment.last_step, worlds[segment.generation],
                       runs.empty()});
@@ -124,11 +125,12 @@ std::optional<std::pair<Seconds, Ended>> Launch::ending() const {
   std::optional<std::pair<Seconds, Ended>> of_last_rank;
   each<Ended>([&](const JournalFile& journal, Seconds time, const Ended& ended) {
     if (!journal.is_member()) of_job = {time, ended};
-    // With no coordinator left, members stop by themselves. Other ends are one member's alone.
+    // With no coordinator left, members stop by themselves, and their endings stand for the job's.
+    // An eviction, a drain or a refusal ends only that member.
     const MemberRecord* record = record_of(journal.identity.member);
     const bool is_shared = ended.reason != "evicted" && ended.reason != "drained" &&
                            ended.reason != "refused" && record != nullptr && !record->ranks.empty();
-    // That one rank has finished says nothing of the others.
+    // One rank's finish says nothing about the other ranks, so any other ending outweighs it.
     const auto weight = [](Seconds at, const Ended& end) {
       return std::pair(end.reason != "finished", at);
     };
@@ -141,7 +143,8 @@ std::optional<std::pair<Seconds, Ended>> Launch::ending() const {
     return record.journal != nullptr && !record.ending && record.end > of_last_rank->first;
   };
   if (of_last_rank && std::ranges::any_of(records, outlives)) of_last_rank.reset();
-  // A member's words say whether the checkpoint was whole.
+  // For a stop, a member's message is preferred, because it says whether the checkpoint is
+  // complete.
   return of_last_rank && (!of_job || of_job->second.reason == "stopped") ? of_last_rank : of_job;
 }
 

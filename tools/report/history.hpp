@@ -10,7 +10,7 @@
 #include "tools/report/clocks.hpp"
 #include "tools/report/journals.hpp"
 
-/// What happened in a run, as pieced together from its journals and flight rings.
+/// What happened in a run, reconstructed from its journals and flight rings.
 namespace regroup::report {
 
 /// A stretch of one member's life.
@@ -20,36 +20,39 @@ struct Segment {
   Kind kind = Kind::steps;
   Seconds begin = 0;
   Seconds end = 0;
-  Generation generation = 0;  ///< At its beginning.
+  Generation generation = 0;  ///< The generation in which the segment began.
   Rank rank = -1;
-  std::string name = {};  ///< Of a phase or a mark.
+  std::string name = {};  ///< The name of a recovery phase or of a marked phase.
   std::int64_t first_step = 0;
   std::int64_t last_step = 0;
 };
 
+/// What one member did, from its joining to its end.
 struct MemberRecord {
   int launch = 1;
   trace::Joined identity;
-  const JournalFile* journal = nullptr;  ///< Null if only the coordinator has a record of it.
+  /// Null if only the coordinator's journal mentions the member.
+  const JournalFile* journal = nullptr;
   Seconds begin = 0;
   Seconds end = 0;
-  std::vector<Rank> ranks = {};  ///< That it has held, in order.
+  std::vector<Rank> ranks = {};  ///< The ranks that it has held, in order.
   std::vector<Segment> segments = {};
   std::optional<trace::Ended> ending = {};
-  std::map<Generation, Rank> rank_in = {};  ///< For each generation that it was part of.
+  std::map<Generation, Rank> rank_in = {};  ///< Its rank in each of its generations, or -1.
 };
 
+/// One fault of an incident, with what is known about the member that it names.
 struct Culprit {
   trace::Faulted fault;
   Seconds time = 0;
-  const MemberRecord* record = nullptr;  ///< Null for a founder that never joined.
+  const MemberRecord* record = nullptr;  ///< Null for an initial member that never joined.
   std::string stack = {};
-  /// Of a member that never came back.
+  /// The last entry of the flight ring, if the member never rejoined the job.
   std::optional<trace::Flight::Operation> last_operation = {};
 };
 
-/// From a fault until the job trains again or has ended, however many more come meanwhile. A
-/// straggler is one too.
+/// The time from a fault until the job trains again or ends, including any further faults in that
+/// time. A straggler is also reported as an incident.
 struct Incident {
   int launch = 1;
   Generation generation = 0;
@@ -59,9 +62,10 @@ struct Incident {
   Seconds end = 0;
   std::vector<Culprit> culprits = {};
   std::vector<trace::Decided> decisions = {};
-  /// "recovered", "ended" if the job did, "unknown" if the record does, or "none" needed.
+  /// "recovered"; "ended" if the job ended; "unknown" if the journals end first; or "none" if no
+  /// recovery was needed.
   std::string outcome = {};
-  std::string end_message = {};  ///< Of a job that ended.
+  std::string end_message = {};  ///< The job's last message, if the outcome is "ended".
   std::int64_t steps_redone = 0;
   std::uint64_t bytes_repaired = 0;
   std::vector<std::pair<std::string, Seconds>> phases = {};
@@ -70,7 +74,7 @@ struct Incident {
   Seconds duration() const;
 };
 
-/// What is no incident: the job grows, a member leaves, a spare dies.
+/// An event that is no incident, as when the job grows, a member leaves or a spare dies.
 struct Change {
   Seconds time = 0;
   std::string text;
@@ -88,18 +92,20 @@ struct StepRun {
   double steps() const { return static_cast<double>(last_step - first_step) + 1; }
 };
 
-/// Of all members that logged it.
+/// The values of one scalar at one step, summarised over all members that logged it.
 struct Sample {
   Seconds time = 0;
   std::int64_t step = 0;
   trace::Summary summary = {};
 };
 
-/// Its parts point to each other, so it stays where it is made.
+/// All that the reports show about a run. Its parts point to each other, so it can be neither
+/// copied nor moved. It never changes once it is built.
 class History {
  public:
-  /// A folder may have seen many launches. Unless `all` are wanted, this takes the last and those
-  /// from whose checkpoints it has resumed. Throws UsageError if `run_dir` is no run folder.
+  /// A folder may hold many launches. Unless `all` is set, this reads only the last launch and
+  /// those whose checkpoints it has resumed from. Throws UsageError if `run_dir` is not a run
+  /// folder.
   History(const std::filesystem::path& run_dir, bool all);
   History(const History&) = delete;
   History& operator=(const History&) = delete;
@@ -117,14 +123,14 @@ class History {
 
   int launches = 0;
   Seconds duration = 0;
-  std::optional<trace::Ended> ending;  ///< Of the last launch.
-  std::vector<MemberRecord> records;   ///< By launch and member.
-  std::vector<Incident> incidents;     ///< These and the rest, in the order of time.
+  std::optional<trace::Ended> ending;  ///< How the last launch ended.
+  std::vector<MemberRecord> records;   ///< Sorted by launch and member.
+  std::vector<Incident> incidents;     ///< This and the lists below are sorted by time.
   std::vector<Change> changes;
   std::vector<StepRun> progress;
   std::map<std::string, std::vector<Sample>> scalars;
 
-  /// From the first step's start, the share of the time that went into steps which were kept.
+  /// The share of the time since the first step's start that went into steps which were kept.
   std::optional<double> goodput;
 };
 

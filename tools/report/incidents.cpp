@@ -16,8 +16,8 @@ using Kind = Segment::Kind;
 
 constexpr Generation never = std::numeric_limits<Generation>::max();
 
-/// The generations that an incident has ended: from `first`, until the one in which the job has
-/// recovered.
+/// The generations that one incident has ended: from `first` up to, but without, the generation in
+/// which the job has recovered.
 struct GenerationRange {
   Generation first = 0;
   Generation recovered = never;
@@ -25,12 +25,14 @@ struct GenerationRange {
   bool has(Generation generation) const { return generation >= first && generation < recovered; }
 };
 
+/// The end of one recovery: when the last member resumed, and the bytes that all members received.
 struct RecoveryEnd {
   Seconds time = 0;
   std::int64_t step = 0;
   std::uint64_t bytes = 0;
 };
 
+/// Finds the incidents of one launch, and adds them to the history. One thread.
 class Analyzer {
  public:
   Analyzer(const Launch& launch, History& history) : launch_(launch), history_(history) {
@@ -61,7 +63,8 @@ class Analyzer {
   }
 
  private:
-  /// What members have seen counts only where no coordinator has left its own finding.
+  /// A member's report of a fault counts only for a generation in which no coordinator recorded
+  /// one.
   void gather_faults() {
     std::map<Generation, std::vector<Culprit>> reported;
     launch_.each<Faulted>([&](const JournalFile& journal, Seconds time, const Faulted& fault) {
@@ -87,6 +90,7 @@ class Analyzer {
     }
   }
 
+  /// Makes an incident of the earliest remaining fault and of all others before the next recovery.
   Incident take_incident() {
     GenerationRange range{faults_.begin()->first};
     const auto recovery = recoveries_.upper_bound(range.first);
@@ -159,7 +163,8 @@ class Analyzer {
         std::max<std::int64_t>(incident.decisions.front().step - recovery.step, 0);
   }
 
-  /// The step is the one that members have thrown away, else the last that they had committed.
+  /// The incident's step is the one that members discarded, or else the last one that they
+  /// committed.
   void count_steps(Incident& incident, GenerationRange range) const {
     std::int64_t committed = incident.decisions.empty() ? 0 : incident.decisions.front().step;
     std::int64_t discarded = 0;
@@ -174,8 +179,8 @@ class Analyzer {
     incident.steps_redone = discarded > 0 ? 1 : 0;
   }
 
-  /// The phases are those of one survivor, so that they add up: the one that spent longest in them.
-  /// Returns when that one stopped.
+  /// Takes the phases from a single survivor, so that they add up: the survivor that spent longest
+  /// in them. Returns the time at which that survivor stopped its step.
   std::optional<Seconds> time_phases(Incident& incident, GenerationRange range) const {
     std::optional<Seconds> stopped;
     for (const MemberRecord& record : launch_.records) {
@@ -184,8 +189,8 @@ class Analyzer {
       for (const Segment& segment : record.segments) {
         if (segment.kind == Kind::standby) is_survivor = false;
         if (segment.kind != Kind::recovery) continue;
-        // A recovery begins with its stop. Later phases are already in the generation that it
-        // makes.
+        // Only the first phase of a recovery, the stop, is sure to be in the generation that
+        // failed. Later phases may already be in the new generation.
         if (segment.name == to_string(Phase::stop)) {
           is_survivor = range.has(segment.generation) && segment.rank >= 0;
         }
@@ -203,7 +208,8 @@ class Analyzer {
     return stopped;
   }
 
-  /// Asks the ring of a member that never came back where it was, and when it was last at work.
+  /// Adds the culprit's stack dump. If the member never rejoined, also reads from its flight ring
+  /// which operation it was in, and when it last worked. That time gives the phase "detect".
   void add_stack_and_flight(Culprit& culprit, Incident& incident, Seconds stopped) const {
     const Faulted& fault = culprit.fault;
     if (const auto stack = stacks_.find({fault.member, fault.generation}); stack != stacks_.end()) {
@@ -215,7 +221,8 @@ class Analyzer {
     const std::optional<Flight> flight = read_flight(*record->journal);
     if (!flight) return;
 
-    // The threads of a member that hangs go on noting that it lives.
+    // The background threads of a hung member keep updating `last_alive`, so that field shows the
+    // time of the fault only for a death or a freeze.
     const bool has_halted =
         fault.cause == to_string(Cause::died) || fault.cause == to_string(Cause::frozen);
     std::optional<Seconds> last_sign;
@@ -247,7 +254,7 @@ class Analyzer {
     incident.culprits = {{fault, time, record}};
     incident.outcome = "none";
 
-    // It was swapped if the next decision, which no fault had called for, took its rank.
+    // The straggler was replaced if the next decision that no fault explains took its rank away.
     const auto next = decisions_.upper_bound(fault.generation);
     if (next == decisions_.end() || next->second.second.strategy != "replace") return incident;
     const bool keeps_rank = record != nullptr && record->rank_in.contains(next->first) &&
@@ -263,7 +270,7 @@ class Analyzer {
 
   const Launch& launch_;
   History& history_;
-  // These two shrink as incidents claim them.
+  // Entries are removed from these two maps as incidents claim them.
   std::map<Generation, std::vector<Culprit>> faults_;
   std::map<Generation, std::pair<Seconds, Decided>> decisions_;
   std::map<Generation, RecoveryEnd> recoveries_;

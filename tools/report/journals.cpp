@@ -15,7 +15,7 @@ using namespace trace;
 
 constexpr std::size_t max_journals = 4 * max_ranks;
 constexpr std::size_t max_file_bytes = max_journal_bytes + 2 * max_line_bytes;
-/// Over all journals. Past it, neighbouring runs of steps are merged.
+/// The limit for all journals together. Past it, adjacent runs of steps are merged.
 constexpr std::size_t most_steps_events = 500'000;
 
 /// Empty if there is no such file.
@@ -33,7 +33,8 @@ std::string read_file(const fs::path& path) {
   return bytes;
 }
 
-/// Returns how many lines are damaged. One with no line break is still being written, or was cut.
+/// Adds the events of one file to `journal`, and returns how many lines are damaged. A last line
+/// with no line break does not count: it is still being written, or was cut off.
 int read_journal(std::string_view text, JournalFile& journal) {
   int damaged = 0;
   for (bool is_first = true; !text.empty(); is_first = false) {
@@ -56,7 +57,8 @@ int read_journal(std::string_view text, JournalFile& journal) {
   return damaged;
 }
 
-/// Merges each Steps into the one before it, unless that ends at a multiple of `stride`.
+/// Merges each Steps event into the previous one, unless the previous one ends at a multiple of
+/// `stride`.
 void merge_steps(std::vector<Stamped>& events, std::int64_t stride) {
   std::vector<Stamped> merged;
   for (Stamped& stamped : events) {

@@ -12,9 +12,9 @@ namespace regroup::report {
 
 /// The journal of one member or coordinator.
 struct JournalFile {
-  std::string stem;  ///< Its files' path, less their suffixes.
+  std::string stem;  ///< The path of its files, without their suffixes.
   trace::Preamble preamble;
-  trace::Joined identity;              ///< Of a coordinator, only the launch counts.
+  trace::Joined identity;              ///< For a coordinator, only `launch` is meaningful.
   std::vector<trace::Stamped> events;  ///< In the order of writing.
 
   bool is_member() const { return preamble.role == "member"; }
@@ -28,13 +28,14 @@ struct JournalFile {
   }
 };
 
-/// Reads what can be read, also of a job that is running or was cut off. `flaws` gains a line for
-/// each file that has more wrong with it than a half-written end. Processes that never joined are
-/// left out. Throws UsageError if `run_dir` is no run folder.
+/// Reads as much as it can, also of a job that is still running or was cut off. Adds a line to
+/// `flaws` for each file that has worse damage than a half-written end. Leaves out processes that
+/// never joined. Throws UsageError if `run_dir` is not a run folder.
 std::vector<JournalFile> read_journals(const std::filesystem::path& run_dir,
                                        std::vector<std::string>& flaws);
 
-/// Empty if it is missing, damaged or of a later release; `flaw` then says which.
+/// Reads a member's flight ring. Returns nothing if the ring is missing, damaged or from a later
+/// release, and `flaw` then says which.
 std::optional<trace::Flight> read_flight(const JournalFile& journal, std::string* flaw = nullptr);
 
 }  // namespace regroup::report

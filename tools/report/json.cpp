@@ -18,7 +18,7 @@ std::string dump(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-/// To the microsecond, which is all that aligned clocks are good for.
+/// Rounds to microseconds, since the aligned clocks are no more accurate than that.
 double rounded(Seconds seconds) { return std::round(seconds * 1e6) / 1e6; }
 
 Json json_of(const Flight::Operation& operation) {
@@ -79,8 +79,9 @@ Json json_of(const History& history, const Incident& incident) {
           {"faults", faults}};
 }
 
-/// The job is a process of the trace, and so is each member. What its threads show may not overlap,
-/// so a kind of slice takes as many of them as it needs.
+/// Writes a history in Chrome's trace format. The job is one process of the trace, and each member
+/// is another. The slices of one thread must not overlap, so each track uses as many threads as it
+/// needs.
 class TraceWriter {
  public:
   TraceWriter(const History& history, const std::function<void(std::string_view)>& write)
@@ -101,7 +102,8 @@ class TraceWriter {
     Json arguments;
   };
 
-  /// Whole nanoseconds, so that a slice which ends where the next begins does so here too.
+  /// Rounds to whole nanoseconds, so that slices which touch do not overlap through rounding
+  /// errors.
   static std::int64_t nanoseconds(Seconds time) {
     return std::llround(std::clamp(time, 0.0, 9e9) * 1e9);
   }
@@ -200,7 +202,8 @@ class TraceWriter {
     write_track("operations", std::move(operations));
   }
 
-  /// Clear of the processes' numbers: a thread with its process's is taken for the main one.
+  /// Thread ids stay clear of process ids, because viewers take a thread with its process's id for
+  /// the main thread.
   static constexpr std::int64_t first_thread = 1'000'000;
 
   const History& history_;

@@ -11,14 +11,15 @@ namespace regroup::report {
 /// A list of objects, as `regroup explain --json` prints it.
 std::string incidents_to_json(const History& history);
 
-/// One line of `regroup flight --json`. The lane has a source.
+/// One line of `regroup flight --json`. The member must have a journal.
 std::string flight_to_json(const History& history, const MemberRecord& record,
                            const trace::Flight& flight);
 
-/// Chrome's trace event format, which Perfetto opens. It comes in pieces, as it may be large.
+/// Writes Chrome's trace event format, which Perfetto opens. The trace may be large, so `write`
+/// gets it in chunks.
 void write_trace(const History& history, const std::function<void(std::string_view)>& write);
 
-/// With U+FFFD for each byte that is not UTF-8.
+/// Replaces each byte that is not valid UTF-8 with U+FFFD.
 std::string valid_utf8(std::string_view text);
 
 }  // namespace regroup::report

@@ -5,17 +5,18 @@
 
 #include "tools/report/history.hpp"
 
-// The stages in which a History is made, one launch at a time.
+// A History is built one launch at a time. This header is private to that.
 
 namespace regroup::report {
 
+/// The journals of one launch of a job.
 struct Launch {
   int number = 1;
   std::span<const JournalFile> journals;
   const Clocks& clocks;
   std::span<const MemberRecord> records = {};
 
-  /// Calls `visit(source, time, event)` for each event of that type, in no order of time.
+  /// Calls `visit(journal, time, event)` for each event of that type, one journal after the other.
   template <class Event>
   void each(auto visit) const {
     for (const JournalFile& journal : journals) {
@@ -25,17 +26,17 @@ struct Launch {
     }
   }
 
-  /// Null if it has none.
+  /// Null if the member is not of this launch.
   const MemberRecord* record_of(MemberId member) const;
 
-  /// How the job ended, and when. Empty if it has not, or the record stops before.
+  /// When and how the job ended. Empty if it is still running, or if the journals stop earlier.
   std::optional<std::pair<Seconds, trace::Ended>> ending() const;
 };
 
-/// By member.
+/// The result is sorted by member.
 std::vector<MemberRecord> make_member_records(const Launch& launch);
 
-/// Adds the launch's incidents and changes. It needs its lanes.
+/// Adds the launch's incidents and changes to the history. `launch.records` must be set.
 void find_incidents(const Launch& launch, History& history);
 
 }  // namespace regroup::report

@@ -10,7 +10,7 @@ namespace {
 using namespace trace;
 using Kind = Segment::Kind;
 
-/// Follows one member's events, in order.
+/// Fills in one MemberRecord by replaying the member's events in order. One thread.
 class MemberRecordBuilder {
  public:
   MemberRecordBuilder(MemberRecord& record, const Clocks& clocks)
@@ -30,11 +30,12 @@ class MemberRecordBuilder {
  private:
   Seconds at(Duration reading) const { return clocks_.at(*record_.journal, reading); }
 
-  /// Of something that has just ended.
+  /// Adds a segment that ends at the current event.
   Segment& add(Kind kind, Duration duration, Generation generation) {
     Seconds end = at(reading_);
     const Seconds begin = std::min(at(reading_ - duration), end);
-    // The fate of a step is known only part of the way through a recovery.
+    // A step's commit or discard may be recorded only during the recovery that follows. The segment
+    // still ends where the recovery began.
     if (kind != Kind::marked && phase_ && stopped_ > begin) end = std::min(end, stopped_);
     return record_.segments.emplace_back(Segment{kind, begin, end, generation, rank_});
   }
@@ -89,7 +90,7 @@ class MemberRecordBuilder {
     record_.segments.push_back(*std::exchange(phase_, std::nullopt));
   }
 
-  /// The journal of a member that was killed lacks its last steps, which its ring has seen.
+  /// The journal of a killed member lacks its last steps. This adds them from the flight ring.
   void follow_ring() {
     const std::optional<Flight> flight = read_flight(*record_.journal);
     if (!flight) return;
@@ -117,11 +118,11 @@ class MemberRecordBuilder {
 
   MemberRecord& record_;
   const Clocks& clocks_;
-  Duration reading_{};  ///< Of the event at hand.
+  Duration reading_{};  ///< The current event's time, by the member's own clock.
   Generation generation_ = 0;
   Rank rank_ = -1;
   std::optional<Segment> phase_;
-  Seconds stopped_ = 0;  ///< When it last left its steps for a phase.
+  Seconds stopped_ = 0;  ///< When the member last left its steps for a recovery or standby.
 };
 
 }  // namespace

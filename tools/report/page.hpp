@@ -10,12 +10,12 @@ namespace regroup::report {
 /// One HTML page that loads nothing and has no script.
 std::string make_page(const History& history);
 
-// Its parts.
+// The parts of the page.
 
-/// Makes any bytes text, in an element or in a quoted attribute.
+/// Escapes any bytes for use as text, in an element or in a quoted attribute.
 std::string html(std::string_view text);
 
-/// The charts and the lanes, over one axis of time.
+/// The charts and one row for each member, over one time axis.
 std::string make_timeline(const History& history);
 
 extern const std::string_view page_style;

@@ -7,8 +7,8 @@
 
 #include "tools/report/history.hpp"
 
-// The words that `regroup explain`, the page and the trace have in common. Texts from a job pass
-// through as they are, so whoever shows the result must escape it.
+// The phrases that `regroup explain`, the page and the trace share. Text from a job passes through
+// unchanged, so the caller must escape the result.
 
 namespace regroup::report {
 
@@ -24,7 +24,8 @@ std::string format_date(const History& history, Seconds time);
 /// "rank 2 died in step 80".
 std::string headline(const Incident& incident);
 
-/// The last decision's, or "none".
+/// The strategy of the last decision. With no decision, "unknown" if the job recovered, else
+/// "none".
 std::string strategy_of(const Incident& incident);
 
 /// Labelled lines: each culprit and its evidence, the strategy and the cost.
@@ -42,7 +43,7 @@ std::string location_of(const trace::Joined& identity);
 /// "step 7", "steps 8–15", "recovery: repair".
 std::string title_of(const Segment& segment);
 
-/// "finished", "stopped: ...", or that the record has no end.
+/// "finished", "stopped: ...", or a note that the journals have no ending.
 std::string outcome_of(const History& history);
 
 }  // namespace regroup::report

@@ -20,7 +20,7 @@ constexpr int sample_bins = 500;
 constexpr int rate_bins = 120;
 constexpr std::size_t most_members = 256;
 constexpr std::size_t most_charts = 64;
-/// A series of fewer points shows each.
+/// A series with fewer points than this shows a dot for each.
 constexpr std::size_t fewest_without_dots = 40;
 
 constexpr std::array<const char*, 5> kind_styles{"steps", "discarded", "recovery", "standby",
@@ -31,7 +31,8 @@ struct Scale {
   double low = 0;
   double high = 0;
 
-  /// From 0 at the top to 100. Halves, so that no difference overflows.
+  /// The vertical position, from 0 at the top to 100. The values are halved so that no difference
+  /// overflows.
   double y(double value) const {
     return high > low ? 100 * std::clamp((high / 2 - value / 2) / (high / 2 - low / 2), 0.0, 1.0)
                       : 50;
@@ -70,6 +71,7 @@ Seconds tick_interval(Seconds duration) {
   return 10 * power * unit;
 }
 
+/// Draws a history as HTML and SVG: the charts, a row for each member, and the time axis.
 class Timeline {
  public:
   explicit Timeline(const History& history)
@@ -237,7 +239,7 @@ class Timeline {
         html(record.identity.host), plot);
   }
 
-  /// Of too many, culprits go first.
+  /// If there are too many members to show, culprits are preferred.
   std::string member_rows() const {
     std::set<const MemberRecord*> shown;
     for (const bool culprits_only : {true, false}) {
@@ -253,7 +255,7 @@ class Timeline {
                               history_.records.size() - shown.size());
   }
 
-  /// The last that was committed by then.
+  /// The last step that had been committed by that time.
   std::int64_t step_at(Seconds time) const {
     std::int64_t step = 0;
     for (const StepRun& run : history_.progress) {
@@ -278,7 +280,7 @@ class Timeline {
 
   const History& history_;
   const Seconds duration_;
-  /// With the numbers of their incidents.
+  /// Each member's faults, with the numbers of their incidents.
   std::multimap<const MemberRecord*, std::pair<std::size_t, const Culprit*>> faults_;
 };
 
