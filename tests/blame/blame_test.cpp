@@ -3,55 +3,54 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
-#include <sstream>
 
-#include "recovery/control/client.hpp"
 #include "src/base/network_interface.hpp"
-#include "src/trace/status.hpp"
 #include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
 namespace {
 
+using testing::Contains;
 using testing::ContainsRegex;
+using testing::ElementsAre;
+using testing::Field;
 using testing::HasSubstr;
+using testing::IsEmpty;
 using testing::Not;
+using testing::StartsWith;
 
 /// A loaded machine may hold a healthy process up, but not for this long.
 const Words impatient{"--op-timeout", "2s", "--heartbeat-timeout", "2s"};
 
 Words blame_worker(const char* name) { return {program("blame_worker"), name}; }
 
-std::string name_of(int rank) {
-  return "rank " + std::to_string(rank) + " (member " + std::to_string(rank + 1) + ")";
-}
-
-/// Of every journal in the run folder.
-std::string journals(const Scenario& job) {
-  std::string text;
-  for (const auto& entry : std::filesystem::directory_iterator(job.folder() / "run/trace")) {
-    if (entry.path().extension() == ".jsonl") text += read_file(entry.path());
-  }
-  return text;
-}
-
+/// The job has blamed that initial rank for a hang and taken its stack, and has blamed nobody else.
 void expect_only_blamed(const Scenario& job, int rank) {
-  const std::string output = job.output();
-  EXPECT_THAT(output, HasSubstr("warning: " + name_of(rank) + " hangs: it has held up"));
-  EXPECT_EQ(occurrences(output, "warning: rank "), 1) << "another rank is blamed too";
-  EXPECT_EQ(occurrences(output, "the stack of"), 1);
+  const Journals journals = job.journals();
+  EXPECT_THAT(journals.culprits(), ElementsAre(Culprit{Cause::hung, rank, rank + 1}));
+  EXPECT_THAT(journals.evidence(Cause::hung, rank), ElementsAre(StartsWith("it has held up")));
+  EXPECT_THAT(journals.stragglers(), IsEmpty());
+  EXPECT_THAT(journals.stacks(),
+              ElementsAre(Field(&trace::Stack::member, static_cast<MemberId>(rank + 1))));
+  EXPECT_THAT(job.output(), HasSubstr(phrase::warning + ": rank " + std::to_string(rank)));
 }
 
-/// Empty until the job has a coordinator.
-trace::Status status_of(const Scenario& job) {
-  std::string format;
-  std::string address;
-  std::string key;
-  std::istringstream(read_file(job.folder() / "run/contact")) >> format >> address >> key;
-  if (key.empty()) return {};
-  return trace::parse_status(
-      send_command(parse_address(address), {key, protocol::Command::Verb::status}).text);
+void expect_stack_in_injected_hang(const Scenario& job) {
+  EXPECT_THAT(job.journals().stacks(),
+              Contains(Field(&trace::Stack::text, HasSubstr("regroup::Injector::"))));
+}
+
+/// The job has ended on a deadlock, with no attempt to get past it.
+void expect_not_retried(const Scenario& job) {
+  const Journals journals = job.journals();
+  EXPECT_EQ(journals.ending(), Terminated::Reason::mismatch);
+  EXPECT_THAT(journals.strategies(), IsEmpty());
+  EXPECT_THAT(journals.recoveries(), IsEmpty());
+  EXPECT_THAT(journals.faults(Cause::hung), IsEmpty());
+  EXPECT_EQ(job.restarts(), 0);
 }
 
 class Hang : public testing::TestWithParam<int> {};
@@ -68,9 +67,10 @@ TEST_P(Hang, IsBlamedOnExactlyThatRank) {
   job.expect_success();
   expect_only_blamed(job, rank);
   EXPECT_EQ(job.worlds(), std::vector{8});
-  EXPECT_THAT(job.output(), HasSubstr("held up 7 ranks"));
-  EXPECT_THAT(job.output(), HasSubstr("replaced 1 of 8 ranks"));
-  EXPECT_THAT(journals(job), HasSubstr("regroup::Injector::"));
+  EXPECT_THAT(job.journals().evidence(Cause::hung, rank), Contains(HasSubstr("held up 7 ranks")));
+  EXPECT_THAT(job.journals().decisions(strategy::replace),
+              Contains(Field(&trace::Decided::world, 8)));
+  expect_stack_in_injected_hang(job);
 }
 
 INSTANTIATE_TEST_SUITE_P(EveryRankOfTp2Pp2Dp2, Hang, testing::Range(0, 8));
@@ -99,8 +99,9 @@ TEST(Hangs, TheMemberThatHostsTheCoordinatorIsBlamedLikeAnyOther) {
   EXPECT_EQ(workers[1]->wait(), 0);
   EXPECT_EQ(workers[2]->wait(), 0);
   job.expect_reference_result();
-  EXPECT_THAT(journals(job), HasSubstr("it has held up 2 ranks"));
-  EXPECT_THAT(journals(job), HasSubstr("regroup::Injector::"));
+  EXPECT_THAT(job.journals().evidence(Cause::hung, 0),
+              Contains(HasSubstr("it has held up 2 ranks")));
+  expect_stack_in_injected_hang(job);
 }
 
 TEST(Hangs, ACycleIsTheProgramsBugAndIsNotRetried) {
@@ -112,21 +113,22 @@ TEST(Hangs, ACycleIsTheProgramsBugAndIsNotRetried) {
                                 "tp, which rank 1 has not reached"));
   EXPECT_THAT(output, HasSubstr("rank 1 is in all_reduce(sum) of 4 float32, operation 3 of group "
                                 "dp, which rank 3 has not reached"));
-  EXPECT_THAT(output, Not(ContainsRegex("recovered|hangs|starting another")));
+  expect_not_retried(job);
 }
 
 TEST(Hangs, ALateRankWhoseOtherThreadWaitsIsNoCycle) {
   Scenario job({.workers = 2, .flags = impatient, .program = blame_worker("late-with-thread")});
   EXPECT_EQ(job.launch().wait(), 0);
-  EXPECT_THAT(job.output(), ContainsRegex("rank 0 .*it has held up 1 rank"));
-  EXPECT_THAT(job.output(), HasSubstr("recovered"));
+  EXPECT_THAT(job.journals().evidence(Cause::timeout, 0),
+              Contains(HasSubstr("it has held up 1 rank")));
+  EXPECT_THAT(job.journals().recoveries(), Not(IsEmpty()));
 }
 
 TEST(Hangs, ACycleThroughAnotherThreadIsNotRetried) {
   Scenario job({.workers = 2, .flags = impatient, .program = blame_worker("cycle-with-thread")});
   EXPECT_EQ(job.launch().wait(), 1);
   EXPECT_THAT(job.output(), HasSubstr("the program has a bug: 2 ranks"));
-  EXPECT_THAT(job.output(), Not(HasSubstr("recovered")));
+  expect_not_retried(job);
 }
 
 TEST(LongPhase, OfAnotherThreadIsNotRenewedForEver) {
@@ -138,19 +140,20 @@ TEST(LongPhase, OfAnotherThreadIsNotRenewedForEver) {
 TEST(LongPhase, OutlastsTheOperationTimeoutOfEveryRank) {
   Scenario job({.workers = 3, .flags = impatient, .program = blame_worker("evaluate")});
   job.launch();
-  await("the phase to show", [&] {
-    const trace::Status status = status_of(job);
+  job.await_status("the phase to show", [](const trace::Status& status) {
     return !status.members.empty() && status.members[0].phase == "evaluation";
   });
   EXPECT_EQ(job.launcher().wait(), 0);
-  EXPECT_THAT(job.output(), Not(HasSubstr("warning")));
+  EXPECT_THAT(job.journals().faults(), IsEmpty());
+  EXPECT_THAT(job.output(), Not(HasSubstr(phrase::warning)));
 }
 
 TEST(LongPhase, EndsAtItsLimit) {
   Scenario job({.workers = 3, .flags = impatient, .program = blame_worker("overstay")});
   EXPECT_EQ(job.launch().wait(), 0);
   expect_only_blamed(job, 0);
-  EXPECT_THAT(job.output(), HasSubstr("its long phase 'evaluation' is overdue"));
+  EXPECT_THAT(job.journals().evidence(Cause::hung, 0),
+              Contains(HasSubstr("its long phase 'evaluation' is overdue")));
 }
 
 TEST(Python, MarksALongPhaseAndGivesItsOwnStack) {
@@ -162,7 +165,7 @@ TEST(Python, MarksALongPhaseAndGivesItsOwnStack) {
   EXPECT_EQ(job.launch().wait(), 0);
   expect_only_blamed(job, 1);
   EXPECT_THAT(job.output(), ContainsRegex("worker.py', line [0-9]+, in fetch_for_ever"));
-  EXPECT_THAT(journals(job), HasSubstr("python's loss"));
+  EXPECT_THAT(job.journals().scalars(), Contains("python's loss"));
 #else
   GTEST_SKIP() << "the Python extension is not built; see scripts/setup test";
 #endif
@@ -173,17 +176,22 @@ Config paced(const std::string& inject, const Words& flags = {}) {
   return {.workers = 6, .inject = inject, .flags = flags, .program = blame_worker("pace")};
 }
 
+testing::Matcher<trace::Straggled> is_straggler(Rank rank, const std::string& phase) {
+  return testing::AllOf(Field(&trace::Straggled::rank, rank),
+                        Field(&trace::Straggled::phase, phase));
+}
+
 TEST(Straggler, ARankThatIsThirtyPercentSlowerIsNamed) {
   Scenario job(paced("slow@rank=4,step=2,by=30%", {"--spares", "1"}));
   job.launch();
-  job.await_output("is a straggler");
-  const trace::Status status = status_of(job);
+  job.await_journals("a straggler", [](const Journals& now) { return !now.stragglers().empty(); });
+  const trace::Status status = job.status();
   job.finish();
   EXPECT_EQ(job.launcher().wait(), 0);
   job.expect_injections_fired();
+  EXPECT_THAT(job.journals().stragglers(), ElementsAre(is_straggler(4, "compute")));
+  EXPECT_THAT(job.journals().strategies(), IsEmpty());
   EXPECT_THAT(job.output(), ContainsRegex("rank 4 .* straggler: [23].% slower.*in compute"));
-  EXPECT_EQ(occurrences(job.output(), "is a straggler"), 1);
-  EXPECT_THAT(job.output(), Not(HasSubstr("takes over")));
   EXPECT_EQ(status.members.at(4).late_in, "compute");
   EXPECT_EQ(status.spares, 1);
   EXPECT_EQ(status.member_losses, 5);
@@ -193,12 +201,18 @@ TEST(Straggler, IsSwappedForASpareByOption) {
   Scenario job(paced("slow@rank=1,step=2,point=update,by=500%",
                      {"--spares", "1", "--replace-stragglers", "on"}));
   job.launch();
-  job.await_output("member 2 has left");
-  const trace::Status status = status_of(job);
+  job.await_journals("the swap", [](const Journals& now) { return !now.strategies().empty(); });
+  job.await_status("member 2 to leave", [](const trace::Status& now) {
+    return std::ranges::count(now.members, MemberId{2}, &trace::Status::Member::member) == 0;
+  });
+  const trace::Status status = job.status();
   job.finish();
   EXPECT_EQ(job.launcher().wait(), 0);
-  EXPECT_THAT(job.output(), ContainsRegex("rank 1 .* straggler: .*in update"));
-  EXPECT_THAT(job.output(), ContainsRegex("regrouped in .*: replaced 1 of 6 ranks"));
+  const Journals journals = job.journals();
+  EXPECT_THAT(journals.stragglers(), Contains(is_straggler(1, "update")));
+  EXPECT_THAT(journals.decisions(strategy::replace), Contains(Field(&trace::Decided::world, 6)));
+  EXPECT_THAT(journals.recoveries(), Not(IsEmpty()));
+  EXPECT_THAT(journals.faults(), IsEmpty());
   EXPECT_EQ(status.world, 6);
   EXPECT_TRUE(status.faults.empty());
 }
@@ -210,11 +224,11 @@ TEST(Straggler, AHealthyRunNamesNobody) {
   Scenario job(paced(""));
   job.launch();
   for (int step = 100; step <= steps; step += 100) {
-    await("step " + std::to_string(step), [&] { return status_of(job).step >= step; });
+    await("step " + std::to_string(step), [&] { return job.status().step >= step; });
   }
   job.finish();
   EXPECT_EQ(job.launcher().wait(), 0);
-  EXPECT_THAT(job.output(), Not(HasSubstr("straggler")));
+  EXPECT_THAT(job.journals().stragglers(), IsEmpty());
 }
 
 }  // namespace

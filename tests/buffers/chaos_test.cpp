@@ -27,7 +27,7 @@ TEST_P(Buffers, TakeSparesAndRepairDamage) {
   job.config.flags = {"--spares", "2"};
   job.config.environment["HIGH_AVAILABILITY"] = "recover,retry";
   expect_success(job, {3});
-  EXPECT_GE(occurrences(job.output(), "has damaged memory"), 3);
+  EXPECT_GE(job.journals().faults(Cause::memory).size(), 3U);
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -84,7 +84,7 @@ TEST(SharedStorage, RollsBackWhenTheOnlyCopyIsHit) {
   Scenario job(adopting(1, shared_storage, "bitflip@step=6,state=optimizer/parameters"));
   job.config.flags = {"--checkpoint-dir", "saved", "--checkpoint-every", "2"};
   expect_success(job, {1});
-  EXPECT_THAT(job.output(), HasSubstr("rolled back"));
+  EXPECT_THAT(job.journals().strategies(), testing::Contains(strategy::roll_back));
 }
 
 TEST(BufferCheckpoints, ResumeInAnyLayoutWithOrWithoutSharedStorage) {

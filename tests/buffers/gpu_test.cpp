@@ -42,7 +42,7 @@ TEST_F(GpuBuffers, SharedStorageRollsBackToACheckpoint) {
       on_one_card(3, {"--layout", "experts", "--masters-in-parameters"}, "kill@rank=2,step=6"));
   job.config.flags = {"--replicas", "1", "--checkpoint-dir", "saved", "--checkpoint-every", "2"};
   expect_success(job, {3, 2});
-  EXPECT_THAT(job.output(), testing::HasSubstr("rolled back"));
+  EXPECT_THAT(job.journals().strategies(), testing::Contains(strategy::roll_back));
 }
 
 }  // namespace

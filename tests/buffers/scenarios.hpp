@@ -25,8 +25,8 @@ inline void expect_success(Scenario& job, const std::vector<int>& worlds) {
 /// No process has been replaced, and that many faults have been found.
 inline void expect_repaired_in_place(const Scenario& job, int faults) {
   EXPECT_EQ(job.pids_at(10), job.pids_at(1));
-  EXPECT_GE(occurrences(job.output(), "has damaged memory"), faults);
-  EXPECT_THAT(job.output(), testing::Not(testing::HasSubstr("rolled back")));
+  EXPECT_GE(std::ssize(job.journals().faults(Cause::memory)), faults);
+  EXPECT_THAT(job.journals().decisions(strategy::roll_back), testing::IsEmpty());
 }
 
 }  // namespace regroup::chaos

@@ -4,6 +4,8 @@
 #include <map>
 #include <stdexcept>
 
+#include "tests/chaos/phrases.hpp"
+
 namespace regroup::test {
 namespace {
 
@@ -139,7 +141,7 @@ Trainer::Trainer(Job& job, const Variant& variant)
 
 double Trainer::compute(Step& step) {
   if (!model_.padding_is_intact() || !history_.padding_is_intact()) {
-    throw std::logic_error("WRONG STATE: padding has been written");
+    throw std::logic_error(chaos::phrase::wrong_state + ": padding has been written");
   }
   for (const Parameter& parameter : parameters()) fill(parameter.gradient, 0);
   for (const MicrobatchId& id : step.microbatches()) {

@@ -1,5 +1,6 @@
 // Last gasp, resuming, rolling back, and the strategies that allow each.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -10,6 +11,8 @@
 
 namespace regroup::chaos {
 namespace {
+
+using testing::HasSubstr;
 
 namespace fs = std::filesystem;
 
@@ -185,7 +188,7 @@ TEST(Checkpoint, WithNoneWholeTheJobRefusesToStart) {
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.commits().size(), earlier);
-  EXPECT_GE(occurrences(job.output(), "is whole"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("is whole"));
 }
 
 TEST(Checkpoint, OfAnotherModelIsRefused) {
@@ -194,7 +197,7 @@ TEST(Checkpoint, OfAnotherModelIsRefused) {
   job.config.quirks = {"--elements", "5000"};
   job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "is of another model"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("is of another model"));
 }
 
 TEST(Checkpoint, OnlyTheNewestFewAreKept) {
@@ -235,7 +238,7 @@ TEST(Checkpoint, ALastGaspOntoAFullDiskIsAFailure) {
                 .quirks = {"--disk-full", "1"}});
   job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "no whole checkpoint"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("no whole checkpoint"));
 }
 
 // Rolling back.
@@ -297,7 +300,7 @@ TEST(RollBack, WithNothingToGoBackToEndsTheJob) {
   Scenario job({.inject = "kill@rank=1,step=3", .flags = periodic + Words{"--replicas", "1"}});
   job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "no whole checkpoint to go back to"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("no whole checkpoint to go back to"));
 }
 
 TEST(RollBack, AfterAPrecisionErrorRevokesLaterCheckpoints) {
@@ -325,16 +328,16 @@ TEST(RollBack, APrecisionErrorThatReturnsEndsTheJobWithItsCause) {
       {.flags = periodic, .quirks = {"--precision-at", "7", "--back-to", "5", "--times", "100"}});
   job.launch();
   EXPECT_NE(job.launcher().wait(), 0);
-  EXPECT_GE(occurrences(job.output(), "step 7 has failed 4 times"), 1);
-  EXPECT_GE(occurrences(job.output(), "the loss has spiked"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("step 7 has failed 4 times"));
+  EXPECT_THAT(job.output(), HasSubstr("the loss has spiked"));
 }
 
 TEST(Retry, AnAbortThatReturnsEndsTheJobWithItsCause) {
   Scenario job({.quirks = {"--abort-at", "5", "--times", "100"}});
   job.launch();
   job.expect_exit(75);
-  EXPECT_GE(occurrences(job.output(), "step 5 has failed 4 times"), 1);
-  EXPECT_GE(occurrences(job.output(), "a bad batch"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("step 5 has failed 4 times"));
+  EXPECT_THAT(job.output(), HasSubstr("a bad batch"));
 }
 
 // HIGH_AVAILABILITY.
@@ -362,7 +365,7 @@ TEST_P(Strategy, AllowsItsOwnWayBackAndALastGasp) {
   } else {
     job.expect_exit(word.status);
     EXPECT_EQ(tracker(job), "4\n");
-    EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
+    EXPECT_EQ(job.restarts(), 0);
   }
 }
 

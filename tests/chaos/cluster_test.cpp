@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "tests/chaos/chaos_summary.hpp"
 #include "tests/chaos/hosts.hpp"
 #include "tests/chaos/nodes.hpp"
 
@@ -159,6 +160,7 @@ TEST_F(Cluster, TheCoordinatorMovesWhenItsHostsProcessesDieAndLaunchersFollow) {
   const int moved = job_.await_world(4);
   job_.signal_rank(3, SIGKILL);
   job_.await_world(4, moved + 1);
+  EXPECT_GE(job_.journals().failovers(), 1);
   EXPECT_THAT(job_[2].output(), HasSubstr("the coordinator has moved to "));
   job_.expect_success_on({1, 2});
   expect_one_history();
@@ -167,7 +169,7 @@ TEST_F(Cluster, TheCoordinatorMovesWhenItsHostsProcessesDieAndLaunchersFollow) {
 TEST_F(Cluster, WithNoArbiterTheCoordinatorMovesWithinItsHost) {
   launch(2);
   job_[0].signal(SIGKILL);
-  job_.await_output("has taken over as coordinator");
+  job_.await_failover();
   job_.signal_rank(4, SIGKILL);
   job_.await_world(5);
   job_.expect_success_on({1, 2});
@@ -213,7 +215,7 @@ class Outage : public Cluster, public testing::WithParamInterface<std::tuple<boo
 TEST_P(Outage, OfTheWholeNetworkIsWaitedOut) {
   launch(2, folder());
   hosts().black_out(verdict());
-  job_.await_output("the job needs them");
+  job_.await_output(phrase::waiting_for_silent);
   if (!folder().empty()) job_.await_output("another member has been elected");
   hosts().heal();
   job_.await_step(job_.last_step() + 20);
@@ -309,7 +311,7 @@ TEST_F(Cluster, ChaosOnHostsAndLinksChangesNoBit) {
           job.config.program + job.config.quirks,
       {{"TMPDIR", job.folder().path()}});
   EXPECT_EQ(command.wait(), 0);
-  EXPECT_THAT(command.output(), HasSubstr(R"("fired":5)"));
+  EXPECT_EQ(ChaosSummary(command).fired, 5);
   job.expect_reference_result();
 }
 

@@ -1,5 +1,6 @@
 // A commit point inside the body, and writes between calls of run(), through faults.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <tuple>
@@ -9,6 +10,9 @@
 namespace regroup::chaos {
 namespace {
 
+using testing::HasSubstr;
+using testing::IsEmpty;
+
 const Words committing{"--commit", "1", "--run-length", "4"};
 
 /// A kind of fault, a point, and a step. The calls of run() end with steps 4, 8 and 12.
@@ -17,6 +21,12 @@ using Strike = std::tuple<std::string, std::string, int>;
 std::string label_of(const testing::TestParamInfo<Strike>& info) {
   const auto& [kind, point, step] = info.param;
   return kind + '_' + point + '_' + std::to_string(step);
+}
+
+/// Checksums must not mistake the body's own writes for damage.
+void expect_no_damage(const Scenario& job) {
+  EXPECT_THAT(job.journals().faults(Cause::memory), IsEmpty());
+  EXPECT_EQ(occurrences(job.output(), phrase::damaged), 0);
 }
 
 class CommitInBody : public testing::TestWithParam<Strike> {
@@ -31,7 +41,7 @@ TEST_P(CommitInBody, CostsNoStepAsTheJobGoesOn) {
   Scenario job({.inject = injection(), .quirks = committing});
   job.launch();
   job.expect_success();
-  EXPECT_EQ(occurrences(job.output(), "damaged"), 0);
+  expect_no_damage(job);
 }
 
 TEST_P(CommitInBody, CostsNoStepWithAReplacementThatCatchesUp) {
@@ -42,7 +52,7 @@ TEST_P(CommitInBody, CostsNoStepWithAReplacementThatCatchesUp) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), std::vector{4});
-  EXPECT_EQ(occurrences(job.output(), "damaged"), 0);
+  expect_no_damage(job);
 }
 
 TEST_P(CommitInBody, CostsNoStepThroughAnEmergencyCheckpoint) {
@@ -91,7 +101,7 @@ TEST(TornCopy, IsNeverSaved) {
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.saved_step(), 4);  // The end of the first run.
-  EXPECT_GE(occurrences(job.output(), "up to 5, are lost"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("up to 5, are lost"));
   job.config.quirks = committing;
   job.launch();
   job.expect_exit(0);

@@ -15,7 +15,7 @@
 namespace regroup::chaos {
 namespace {
 
-using testing::ContainsRegex;
+using testing::Contains;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -30,6 +30,14 @@ std::string explain(Scenario& job) {
   Process& process = job.start({program("regroup"), "explain", "run"});
   EXPECT_EQ(process.wait(), 0);
   return process.output();
+}
+
+/// How `regroup explain` ends its first line for a job that has finished.
+constexpr const char* called_finished = "; finished";
+
+void expect_not_finished(Scenario& job) {
+  EXPECT_NE(job.journals().ending(), Terminated::Reason::finished);
+  EXPECT_THAT(explain(job), Not(HasSubstr(called_finished)));
 }
 
 /// The last committed step is saved. The job is then launched as its log says, with no fault, and
@@ -54,7 +62,7 @@ void expect_nothing_lost(Scenario& job) {
 
 void expect_stop_with_nothing_lost(Scenario& job, int status = 75) {
   job.expect_exit(status);
-  EXPECT_THAT(explain(job), Not(ContainsRegex("; finished")));
+  expect_not_finished(job);
   expect_nothing_lost(job);
 }
 
@@ -101,7 +109,8 @@ TEST(Exception, ForWantOfMemoryGetsOneMoreTryInTheSameProcess) {
     Scenario job({.quirks = {"--oom-at", "5", "--times", std::to_string(times)}});
     job.launch();
     job.expect_success();
-    EXPECT_THAT(job.output(), HasSubstr("tries once more"));
+    EXPECT_THAT(job.journals().evidence(Cause::application, 3),
+                Contains(HasSubstr("tries once more")));
     EXPECT_EQ(job.worlds().back(), times == 1 ? 4 : 3);
   }
 }
@@ -134,7 +143,7 @@ TEST_P(Parting, BetweenRunsStopsTheJob) {
   Scenario job({.workers = 3,
                 .flags = one_copy,
                 .program = worker(12, in_runs_of_four),
-                .quirks = {"--part-after", "8", "--parting", std::to_string(parting), "--all-part",
+                .quirks = {"--exit-after", "8", "--exit-how", std::to_string(parting), "--all-exit",
                            by_all ? "1" : "0"}});
   job.launch();
   expect_stop_with_nothing_lost(job);
@@ -148,7 +157,7 @@ INSTANTIATE_TEST_SUITE_P(Ways, Parting,
 TEST(Overwriting, BetweenRunsAndThenFailingLeavesWhatMemoryHoldsWithAWarning) {
   Scenario job({.workers = 1,
                 .program = worker(12, {"--run-length", "4"}),
-                .quirks = {"--part-after", "8"}});
+                .quirks = {"--exit-after", "8"}});
   job.launch();
   expect_stop_with_nothing_lost(job, 1);
   EXPECT_THAT(job.output(), HasSubstr("which may be half done"));
@@ -161,7 +170,7 @@ TEST(QuietParting, OfOneRankBetweenRunsStopsTheJob) {
                   .flags = {"--replicas", replicas},
                   .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "2s"}},
                   .program = worker(12, in_runs_of_four),
-                  .quirks = {"--part-after", "8", "--parting", parting}});
+                  .quirks = {"--exit-after", "8", "--exit-how", parting}});
     job.launch();
     expect_stop_with_nothing_lost(job);
   }
@@ -191,7 +200,7 @@ TEST(NoBoundary, AnotherThreadSavesTheLastCommit) {
   Scenario job({.inject = "hang@rank=1,step=6,point=collective",
                 .flags = one_copy + Words{"--grace-period", "4s"}});
   job.launch();
-  job.await_output("injecting");
+  job.await_injections();
   job.launcher().signal(SIGTERM);
   expect_stop_with_nothing_lost(job);
 }
@@ -200,7 +209,7 @@ TEST(NoBoundary, ForARankThatStaysBetweenRuns) {
   Scenario job({.workers = 3,
                 .flags = one_copy + Words{"--grace-period", "4s"},
                 .program = worker(12, in_runs_of_four),
-                .quirks = {"--part-after", "8", "--parting", "-3"}});
+                .quirks = {"--exit-after", "8", "--exit-how", "-3"}});
   job.launch();
   job.await_output("stays between runs");
   job.launcher().signal(SIGTERM);
@@ -212,7 +221,7 @@ TEST(NoBoundary, UnderAnotherLauncherToo) {
                 .inject = "hang@rank=0,step=6;hang@rank=1,step=6",
                 .environment = {{"REGROUP_GRACE_PERIOD", "4s"}, {"REGROUP_REPLICAS", "1"}}});
   const std::vector<Process*> ranks = job.start_ranks();
-  job.await_output("injecting", 2);
+  job.await_injections(2);
   for (Process* rank : ranks) rank->signal(SIGTERM);
   for (Process* rank : ranks) EXPECT_EQ(rank->wait(), 75);
   expect_nothing_lost(job);
@@ -222,7 +231,7 @@ TEST(NoBoundary, ACopyThatIsStuckInItsUpdateIsNotSaved) {
   Scenario job(
       {.workers = 1, .inject = "hang@step=6,point=update", .flags = {"--grace-period", "1s"}});
   job.launch();
-  job.await_output("injecting");
+  job.await_injections();
   job.launcher().signal(SIGTERM);
   job.expect_exit(1);
   EXPECT_EQ(job.saved_step(), 0);
@@ -236,7 +245,7 @@ TEST(Silence, OfAllWorkersIsWaitedOut) {
   job.await_world(4);
   const std::set<pid_t> workers = job.pids_at(1);
   for (const pid_t pid : workers) ::kill(pid, SIGSTOP);
-  job.await_output("the job needs them");
+  job.await_output(phrase::waiting_for_silent);
   for (const pid_t pid : workers) ::kill(pid, SIGCONT);
   job.await_step(job.last_step() + 20);
   job.expect_success();
@@ -259,7 +268,7 @@ TEST(Silence, OfTheOnlyDonorInARepairIsWaitedOut) {
                 .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "500ms"},
                                 {"HIGH_AVAILABILITY", "retry,recover"}}});
   job.launch();
-  job.await_output("the job needs them");
+  job.await_output(phrase::waiting_for_silent);
   job.signal_rank(0, SIGCONT);
   job.expect_success();
 }
@@ -281,7 +290,7 @@ TEST(HangOfAll, IsNoticedWithStacksAndEndsWithACheckpoint) {
   job.launch();
   job.expect_exit(75);
   EXPECT_THAT(explain(job), HasSubstr("every rank has been stuck in step 6"));
-  EXPECT_EQ(occurrences(job.launcher().output(), "the stack of rank"), 2);
+  EXPECT_EQ(job.journals().stacks().size(), 2U);
   expect_nothing_lost(job);
 }
 
@@ -357,6 +366,7 @@ TEST_P(DeathAfterTheLastCall, IsNeverCalledFinished) {
   job.launch();
   job.expect_exit(1);
   job.expect_reference_result();
+  EXPECT_EQ(job.journals().ending(), Terminated::Reason::failed);
   EXPECT_THAT(explain(job), HasSubstr("failed: a rank has died after its last call"));
 }
 
@@ -368,7 +378,7 @@ TEST(Status, IsNotZeroIfEveryRankExitsWithZeroInAStep) {
   Scenario job({.workers = 1, .quirks = {"--exit-at", "5"}});
   job.launch();
   job.expect_exit(1);
-  EXPECT_THAT(explain(job), Not(ContainsRegex("; finished")));
+  expect_not_finished(job);
 }
 
 TEST(Status, OfAFinishedJobIsZeroAndItLeavesNoFolder) {
@@ -376,7 +386,8 @@ TEST(Status, OfAFinishedJobIsZeroAndItLeavesNoFolder) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.saved_step(), 0);
-  EXPECT_THAT(explain(job), ContainsRegex("; finished"));
+  EXPECT_EQ(job.journals().ending(), Terminated::Reason::finished);
+  EXPECT_THAT(explain(job), HasSubstr(called_finished));
 }
 
 }  // namespace

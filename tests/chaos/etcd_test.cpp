@@ -16,6 +16,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// A word of the job's key, which must never appear in a log.
+const std::string secret = "secret";
+
 class WithEtcd : public testing::Test {
  protected:
   void SetUp() override {
@@ -23,7 +26,7 @@ class WithEtcd : public testing::Test {
     job.config = {.workers = 3,
                   .environment = {{"WORLD_SIZE", "3"}, {"REGROUP_HEARTBEAT_TIMEOUT", "2s"}},
                   .program = worker(0)};
-    options.job_key = job.config.environment["REGROUP_JOB_KEY"] = "a secret of this test";
+    options.job_key = job.config.environment["REGROUP_JOB_KEY"] = "a " + secret + " of this test";
   }
 
   void start_etcd(int count, const Words& tls = {}) {
@@ -130,12 +133,13 @@ TEST_F(WithEtcd, ASilentCoordinatorIsReplacedAndChangesNothingWhenItWakes) {
 
 TEST_F(WithEtcd, TrainingGoesOnWhileItIsDownAndARecoveryWaitsForIt) {
   start_etcd(1);
+  job.config.environment.insert(with_run_folder.begin(), with_run_folder.end());
   start_ranks();
   servers[0]->signal(SIGSTOP);
   job.await_output("cannot use etcd");
   job.await_step(job.last_step() + 20);
   ranks[2]->signal(SIGKILL);
-  job.await_output("rank 2 (member 3) died");
+  job.await_culprit({Cause::died, 2, 3});
   EXPECT_EQ(job.worlds(), std::vector{3});
   servers[0]->signal(SIGCONT);
   job.await_world(2);
@@ -165,7 +169,7 @@ TEST_F(WithEtcd, ALaterTermFencesAnEarlierOne) {
 
 TEST_F(WithEtcd, TlsChecksBothSides) {
   certify("ca", {});
-  certify("stranger", {});
+  certify("untrusted", {});
   for (const char* name : {"server", "client"})
     certify(name, {"-CA", "ca.pem", "-CAkey", "ca.key"});
   options.etcd_ca = job.config.environment["REGROUP_ETCD_CA"] = job.folder() / "ca.pem";
@@ -175,24 +179,24 @@ TEST_F(WithEtcd, TlsChecksBothSides) {
                  "--trusted-ca-file", "ca.pem"});
 
   Options wrong = options;
-  wrong.etcd_ca = job.folder() / "stranger.pem";
+  wrong.etcd_ca = job.folder() / "untrusted.pem";
   EXPECT_FALSE(answers(wrong));
   wrong = options;
   wrong.etcd_cert = wrong.etcd_key = "";
   EXPECT_FALSE(answers(wrong));
   wrong.etcd_cert = options.etcd_cert;
-  wrong.etcd_key = job.folder() / "stranger.key";
+  wrong.etcd_key = job.folder() / "untrusted.key";
   EXPECT_THROW(answers(wrong), UsageError);
 
   job.config.environment.erase("REGROUP_JOB_KEY");
   job.config.environment["REGROUP_JOB_KEY_FILE"] = "key";
-  std::ofstream(job.folder() / "key") << "a secret of this test\n";
+  std::ofstream(job.folder() / "key") << options.job_key << '\n';
   start_ranks();
   EXPECT_EQ(send_command(options, {.verb = protocol::Command::Verb::drain, .rank = 1}).granted,
             true);
   job.await_world(2);
   expect_finish(ranks);
-  EXPECT_EQ(occurrences(job.output(), "secret"), 0);
+  EXPECT_EQ(occurrences(job.output(), secret), 0);
 }
 
 }  // namespace

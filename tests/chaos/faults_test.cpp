@@ -1,5 +1,6 @@
 // A fault at every named point, and what must not count as one.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -10,6 +11,10 @@
 
 namespace regroup::chaos {
 namespace {
+
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
 
 /// How a job gets to a point.
 struct Route {
@@ -74,7 +79,7 @@ std::string name_of(const testing::TestParamInfo<Case>& info) {
 
 void expect_survivors_kept_their_processes(const Scenario& job, int deaths) {
   EXPECT_GE(std::ssize(job.pids_at(job.last_step())), job.config.workers - deaths);
-  EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
+  EXPECT_EQ(job.restarts(), 0);
 }
 
 class Kill : public testing::TestWithParam<Case> {};
@@ -86,7 +91,7 @@ TEST_P(Kill, CostsNoStep) {
   job.launch();
   job.expect_success();
   expect_survivors_kept_their_processes(job, occurrences(job.config.inject, "kill@"));
-  EXPECT_EQ(occurrences(job.output(), "rolled back") > 0, route == "load");
+  EXPECT_EQ(!job.journals().decisions(strategy::roll_back).empty(), route == "load");
 }
 
 INSTANTIATE_TEST_SUITE_P(EveryPoint, Kill,
@@ -129,7 +134,7 @@ TEST(Faults, AFreezeIsNoticedThroughUcx) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
-  EXPECT_GE(occurrences(job.output(), "silent for"), 1);
+  EXPECT_THAT(job.journals().culprits(), Contains(Culprit{Cause::frozen, 1, 2}));
 }
 
 TEST(Faults, RankZeroDiesAgainAndAgainDownToOneRank) {
@@ -140,7 +145,8 @@ TEST(Faults, RankZeroDiesAgainAndAgainDownToOneRank) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{6, 5, 4, 3, 2, 1}));
-  EXPECT_EQ(occurrences(job.output(), "recovered in"), 5);
+  EXPECT_EQ(job.journals().decisions(strategy::shrink).size(), 5U);
+  EXPECT_EQ(job.journals().recoveries().size(), 5U);
 }
 
 TEST(Faults, SecondAndThirdFaultsComeDuringTheRecovery) {
@@ -214,7 +220,7 @@ TEST(Faults, AnExceptionFromTheBodyIsADeath) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
-  EXPECT_GE(occurrences(job.output(), "a bad batch"), 1);
+  EXPECT_THAT(job.journals().evidence(Cause::died, 3), ElementsAre(HasSubstr("a bad batch")));
 }
 
 TEST(Faults, HooksRunOnceAroundARecovery) {
@@ -223,6 +229,14 @@ TEST(Faults, HooksRunOnceAroundARecovery) {
   job.expect_success();
   EXPECT_EQ(occurrences(job.output(), "before recovery: "), 3);
   EXPECT_EQ(occurrences(job.output(), "after recovery: 4 to 3 ranks at step 4\n"), 3);
+  EXPECT_THAT(job.journals().culprits(), ElementsAre(Culprit{Cause::died, 1, 2}));
+  EXPECT_THAT(job.journals().recoveries(), ElementsAre(4));
+}
+
+TEST(Faults, TheLogNamesAFaultAndItsRecoveryOnce) {
+  Scenario job({.inject = "kill@rank=1,step=5,point=vote"});
+  job.launch();
+  job.expect_success();
   EXPECT_EQ(occurrences(job.output(), "rank 1 (member 2) died"), 1);
   EXPECT_EQ(occurrences(job.output(), "recovered in"), 1);
 }
@@ -232,8 +246,9 @@ TEST(Faults, StateWithNoCopyLeftEndsTheJobAndIsNamed) {
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.last_step(), 4);
-  EXPECT_GE(occurrences(job.output(), "no copy is left of"), 1);
-  EXPECT_GE(occurrences(job.output(), "optimizer/master"), 1);
+  EXPECT_EQ(job.journals().ending(), Terminated::Reason::state_lost);
+  EXPECT_THAT(job.output(), HasSubstr("no copy is left of"));
+  EXPECT_THAT(job.output(), HasSubstr("optimizer/master"));
 }
 
 TEST(Faults, TheDeathOfEveryRankIsNotAFreshStart) {
@@ -257,7 +272,7 @@ TEST(NoFault, APauseShorterThanTheHeartbeatTimeoutEvictsNobody) {
                           "slow@rank=2,step=5,point=update,for=500ms;"
                           "slow@rank=2,step=5,point=commit,for=0s"});
   job.launch();
-  job.await_output("injecting", 3);
+  job.await_injections(3);
   job.signal_rank(1, SIGCONT);
   job.expect_success();
   EXPECT_EQ(job.commits().back().generation, 0);

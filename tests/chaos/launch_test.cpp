@@ -61,7 +61,7 @@ TEST(Launch, ALateNodeGrowsTheJobAndASignalledOneLeavesIt) {
   job.expect_exits({1}, 1);  // A scheduler would take a 0 for the end of that node's work.
   job.await_world(4, grown);
   job.expect_success_on({0, 2});
-  EXPECT_EQ(occurrences(job.output(), "died"), 0);
+  EXPECT_THAT(job.journals().faults(Cause::died), testing::IsEmpty());
 }
 
 TEST(Launch, ASignalToEveryNodeSavesAndStops) {
@@ -90,8 +90,8 @@ TEST(Launch, TheRestartBudgetIsTheWholeJobs) {
   job[0].await_output("ended by signal 9");
   job.await_world(3, whole_again + 1);
   job.expect_success_on({0, 1});
-  EXPECT_EQ(occurrences(job[1].output(), "starting another"), 1);
-  EXPECT_EQ(occurrences(job[0].output(), "starting another"), 0);
+  EXPECT_EQ(occurrences(job[1].output(), phrase::restart), 1);
+  EXPECT_EQ(occurrences(job[0].output(), phrase::restart), 0);
 }
 
 TEST(Launch, NodeZeroOutlastsItsWorkersAndAnotherNodeReportsItsOwnLoss) {

@@ -1,13 +1,20 @@
 // What `regroup run` promises about output, signals, exit statuses and what it leaves behind.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <csignal>
 
 #include "tests/chaos/scenario.hpp"
+#include "tools/launcher/coordinator_handle.hpp"
 
 namespace regroup::chaos {
 namespace {
+
+using testing::HasSubstr;
+
+/// What a worker prints to show that it has run.
+const std::string started = "started";
 
 Words shell(const std::string& script) { return {"sh", "-c", script}; }
 
@@ -34,20 +41,20 @@ TEST(Launcher, ASecondCtrlCKillsEverything) {
                 .flags = {"--spares", "1"},
                 .program = shell(R"(sleep 600 & exec "$0" "$@")") + worker(0)});
   job.launch();
-  job.await_output("injecting");
+  job.await_injections();
   job.launcher().signal(SIGINT);
   job.await_output("press Ctrl-C again");
   job.launcher().signal(SIGINT);
   job.expect_exit(1);
-  EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
+  EXPECT_EQ(job.restarts(), 0);
   EXPECT_FALSE(std::filesystem::exists(job.folder() / "run/contact"));
 }
 
 TEST(Launcher, LeavesNoChildOfAWorkerBehind) {
-  Scenario job({.workers = 2, .program = shell("sleep 600 & echo started")});
+  Scenario job({.workers = 2, .program = shell("sleep 600 & echo " + started)});
   job.launch();
   job.expect_exit(0);
-  EXPECT_EQ(occurrences(job.output(), "started"), 2);
+  EXPECT_EQ(occurrences(job.output(), started), 2);
 }
 
 TEST(Launcher, WorkersShareNoMemoryThatCouldOutliveThem) {
@@ -74,8 +81,8 @@ TEST(Launcher, AWorkersWrongUsageEndsTheJobWithNoRestart) {
   Scenario job({.restarts = 3, .quirks = {"--no-such-option", "1"}});
   job.launch();
   job.expect_exit(2);
-  EXPECT_GE(occurrences(job.output(), "--no-such-option"), 1);
-  EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
+  EXPECT_THAT(job.output(), HasSubstr("--no-such-option"));
+  EXPECT_EQ(job.restarts(), 0);
 }
 
 TEST(Launcher, AMeshThatDoesNotDivideIsWrongUsage) {
@@ -89,11 +96,11 @@ TEST(Launcher, RefusesBadSettingsByNameBeforeAnyWorkerStarts) {
                                                                   {"REGROUP_INJECT", "explode"},
                                                                   {"REGROUP_OP_TIMEOUT", "soon"}};
   for (const auto& [name, value] : settings) {
-    Scenario job({.environment = {{name, value}}, .program = shell("echo started")});
+    Scenario job({.environment = {{name, value}}, .program = shell("echo " + started)});
     job.launch();
     job.expect_exit(2);
-    EXPECT_GE(occurrences(job.output(), value), 1);
-    EXPECT_EQ(occurrences(job.output(), "started"), 0);
+    EXPECT_THAT(job.output(), HasSubstr(value));
+    EXPECT_EQ(occurrences(job.output(), started), 0);
   }
 }
 
@@ -101,7 +108,7 @@ TEST(Launcher, WarnsOfAMistypedVariable) {
   Scenario job({.workers = 1, .environment = {{"REGROUP_REPLICA", "3"}}});
   job.launch();
   job.expect_success();
-  EXPECT_GE(occurrences(job.output(), "REGROUP_REPLICAS"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("REGROUP_REPLICAS"));
 }
 
 TEST(Launcher, BacksOffFromAProgramThatNeverJoinsAndThenFails) {
@@ -109,7 +116,7 @@ TEST(Launcher, BacksOffFromAProgramThatNeverJoinsAndThenFails) {
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(occurrences(job.output(), "tried"), 3);
-  EXPECT_EQ(occurrences(job.output(), "starting another in"), 2);
+  EXPECT_EQ(occurrences(job.output(), phrase::restart + " in"), 2);
 }
 
 TEST(Launcher, GoesOnWithoutAFounderThatNeverJoins) {
@@ -128,7 +135,7 @@ TEST(Launcher, AFailureAfterTheJobIsReported) {
 }
 
 TEST(Launcher, AFailureAfterTheLastStepIsReportedThoughItComesBeforeTheJobsEnd) {
-  Scenario job({.workers = 2, .program = raw({"parting", "failed-save"})});
+  Scenario job({.workers = 2, .program = raw({"early-exit", "failed-save"})});
   job.launch();
   job.await_output("an exception ends the program");
   job.finish();
@@ -163,7 +170,7 @@ TEST(Launcher, AStopEndsAJobInWhichEveryRankHangs) {
                 .inject = "hang@rank=0,step=3;hang@rank=1,step=3",
                 .flags = {"--grace-period", "3s"}});
   job.launch();
-  job.await_output("injecting", 2);
+  job.await_injections(2);
   EXPECT_EQ(job.ctl("stop"), 0);
   job.expect_exit(75);
   EXPECT_EQ(job.saved_step(), 2);
@@ -177,6 +184,31 @@ TEST(Launcher, KillsWhatOutlastsTheGracePeriod) {
   job.await_output("deaf", 2);
   job.launcher().signal(SIGTERM);
   job.expect_exit(1);
+}
+
+// The launcher kills a stopped worker if this check says that the job has dropped the worker. Here
+// member 2 is stopped and dies while the query about it is under way. Member 3 takes over its slot,
+// and is later stopped in a pause of the whole job.
+TEST(EvictionCheck, AnAnswerAboutAnEarlierWorkerIsNotAppliedToItsReplacement) {
+  std::vector<std::promise<std::optional<protocol::Answer>>> queries;
+  const auto ask = [&] { return queries.emplace_back().get_future(); };
+  const auto answer_with = [&](const std::vector<MemberId>& members) {
+    trace::Status status{.state = "training"};
+    for (const MemberId member : members) status.members.push_back({.member = member});
+    queries.back().set_value(protocol::Answer{true, trace::to_json(status)});
+  };
+  tools::EvictionCheck check;
+  EXPECT_EQ(check.poll(MemberId{2}, ask), std::nullopt);
+  answer_with({MemberId{1}});
+  EXPECT_EQ(check.poll(MemberId{3}, ask), false);
+
+  // Answers to queries about member 3 itself do count.
+  EXPECT_EQ(check.poll(MemberId{3}, ask), std::nullopt);
+  answer_with({MemberId{1}, MemberId{3}});
+  EXPECT_EQ(check.poll(MemberId{3}, ask), false);
+  EXPECT_EQ(check.poll(MemberId{3}, ask), std::nullopt);
+  answer_with({MemberId{1}});
+  EXPECT_EQ(check.poll(MemberId{3}, ask), true);
 }
 
 TEST(Launcher, ARunFolderHoldsOneJob) {

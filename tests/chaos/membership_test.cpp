@@ -1,5 +1,6 @@
 // Members that come and go: spares, restarts, growth, refusals and leaving.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -10,12 +11,12 @@
 namespace regroup::chaos {
 namespace {
 
+using testing::HasSubstr;
+
 const Environment replace_only{{"HIGH_AVAILABILITY", "recover"}};
 
-/// Harms nobody, and shows in the log that the member has joined.
-std::string on_joining(int member) {
-  return "slow@member=" + std::to_string(member) + ",point=join,for=0s";
-}
+/// What chaos_worker prints when it has run its start-up section, and has not skipped it.
+constexpr const char* ran_start_up = "ran start-up";
 
 /// Whose per-rank state the ranks held at that step.
 std::multiset<int> heirs_at(const Scenario& job, std::int64_t step) {
@@ -31,29 +32,28 @@ std::multiset<int> heirs_at(const Scenario& job, std::int64_t step) {
 class Spare : public testing::TestWithParam<std::string> {};
 
 TEST_P(Spare, TakesTheRankAndItsOwnStateAtOnce) {
-  Scenario job({.inject = on_joining(5),
-                .flags = {"--spares", "1"},
+  Scenario job({.flags = {"--spares", "1"},
                 .environment = {{"REGROUP_TRANSPORT", GetParam()}},
                 .program = worker(0)});
   job.launch();
-  job.await_output("injecting");
+  job.await_member(5);
   job.await_world(4);
   job.signal_rank(0, SIGKILL);
   job.await_world(4, 1);
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4}));
   EXPECT_EQ(heirs_at(job, job.last_step()), (std::multiset{1, 2, 3, 4}));
-  EXPECT_EQ(occurrences(job.output(), "ran start-up"), 4);
+  EXPECT_EQ(occurrences(job.output(), ran_start_up), 4);
 }
 
 INSTANTIATE_TEST_SUITE_P(BothTransports, Spare, testing::Values("auto", "ucx"),
                          [](const auto& test) { return test.param; });
 
 TEST(Replace, ASpareThatIsNeverNeededExitsWithZero) {
-  Scenario job({.workers = 2, .inject = on_joining(3), .program = worker(0)});
+  Scenario job({.workers = 2, .program = worker(0)});
   job.launch();
   Process& spare = job.add_worker();
-  job.await_output("injecting");
+  job.await_member(3);
   job.expect_success();
   EXPECT_EQ(spare.wait(), 0);
   EXPECT_EQ(job.commits().back().generation, 0);
@@ -63,7 +63,7 @@ TEST(Replace, TheDeathOfASpareInterruptsNobody) {
   Scenario job(
       {.inject = "kill@member=5,point=join", .flags = {"--spares", "1"}, .program = worker(0)});
   job.launch();
-  job.await_output("ended by signal");
+  job.await_culprit({Cause::died, -1, 5});
   job.expect_success();
   EXPECT_EQ(job.commits().back().generation, 0);
 }
@@ -77,7 +77,7 @@ TEST_P(Reboot, AHealedWorkerHasTheJobsBatchAndLearningRate) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4}));
-  EXPECT_LE(occurrences(job.output(), "ran start-up"), 4);
+  EXPECT_LE(occurrences(job.output(), ran_start_up), 4);
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -107,7 +107,7 @@ TEST(Replace, EveryFounderInTurnAndLoseNothing) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(heirs_at(job, 12), (std::multiset{1, 2, 3, 4}));
-  EXPECT_EQ(occurrences(job.output(), "ran start-up"), 4);
+  EXPECT_EQ(occurrences(job.output(), ran_start_up), 4);
   EXPECT_EQ(occurrences(job.output(), "ran closing"), 4);
 }
 
@@ -165,7 +165,7 @@ TEST(Replace, DoesNotGuessWhatStartUpLeftInMemory) {
                 .environment = replace_only});
   job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "did all the start-up work"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("did all the start-up work"));
 }
 
 TEST(Replace, UntilTheBudgetIsSpent) {
@@ -175,7 +175,7 @@ TEST(Replace, UntilTheBudgetIsSpent) {
                 .environment = replace_only});
   job.launch();
   job.expect_exit(75);
-  EXPECT_EQ(occurrences(job.output(), "starting another"), 2);
+  EXPECT_EQ(job.restarts(), 2);
   EXPECT_EQ(job.last_step(), 8);
 }
 
@@ -195,7 +195,7 @@ TEST_P(KeptOut, AfterThreeFailuresWhileOthersRemain) {
   Process& refused = job.add_worker({}, {{variable, "flaky"}});
   EXPECT_EQ(refused.wait(), 1);
   EXPECT_EQ(occurrences(refused.output(), GetParam() + " 'flaky'"), 1);
-  job.add_worker({}, {{variable, "sound"}});
+  job.add_worker({}, {{variable, "healthy"}});
   job.await_world(3, generation + 1);
   job.expect_success();
 }
@@ -206,10 +206,7 @@ INSTANTIATE_TEST_SUITE_P(Failing, KeptOut, testing::Values("host", "device"),
 // Growing.
 
 TEST(Grow, PastTheFirstSizeAgainAndAgainWhileExtrasWait) {
-  Scenario job({.workers = 2,
-                .inject = on_joining(7),
-                .flags = {"--max-world-size", "5"},
-                .program = worker(0)});
+  Scenario job({.workers = 2, .flags = {"--max-world-size", "5"}, .program = worker(0)});
   job.launch();
   job.await_world(2);
   job.add_worker();
@@ -217,14 +214,14 @@ TEST(Grow, PastTheFirstSizeAgainAndAgainWhileExtrasWait) {
   job.signal_rank(0, SIGKILL);
   generation = job.await_world(2, generation + 1);
   for (int i = 0; i < 4; ++i) job.add_worker();
-  job.await_output("injecting");
+  job.await_member(7);
   generation = job.await_world(5, generation + 1);
   job.signal_rank(1, SIGKILL);
   job.await_world(5, generation + 1);
   job.expect_success();
   const std::vector<int> worlds = job.worlds();
   EXPECT_EQ(*std::max_element(worlds.begin(), worlds.end()), 5);
-  EXPECT_EQ(occurrences(job.output(), "ran start-up"), 2);
+  EXPECT_EQ(occurrences(job.output(), ran_start_up), 2);
 }
 
 TEST(Grow, FromOneRank) {
@@ -238,13 +235,11 @@ TEST(Grow, FromOneRank) {
 }
 
 TEST(Grow, ByWholeModelCopiesOnly) {
-  Scenario job({.workers = 2,
-                .inject = on_joining(3),
-                .flags = {"--max-world-size", "6"},
-                .program = worker(0, {"--pp", "2"})});
+  Scenario job(
+      {.workers = 2, .flags = {"--max-world-size", "6"}, .program = worker(0, {"--pp", "2"})});
   job.launch();
   job.add_worker();
-  job.await_output("injecting");
+  job.await_member(3);
   job.await_step(job.last_step() + 3);
   EXPECT_EQ(job.commits().back().generation, 0);
   job.add_worker();
@@ -301,7 +296,7 @@ TEST_P(Refused, WithTheDifferenceWhileTheJobGoesOn) {
   job.await_world(2);
   Process& stranger = job.add_worker(GetParam().options, GetParam().environment);
   EXPECT_EQ(stranger.wait(), 1);
-  EXPECT_GE(occurrences(stranger.output(), GetParam().difference), 1);
+  EXPECT_THAT(stranger.output(), HasSubstr(GetParam().difference));
   job.add_worker();
   job.await_world(3);
   job.expect_success();
@@ -329,7 +324,7 @@ TEST_P(Signal, ToOneWorkerHandsItsRankOver) {
   job.signal_rank(0, GetParam());
   job.await_world(3);
   job.expect_success();
-  EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
+  EXPECT_EQ(job.restarts(), 0);
 }
 
 void expect_one_step_saved_and_resumable(Scenario& job) {
@@ -366,12 +361,11 @@ INSTANTIATE_TEST_SUITE_P(Leave, Signal, testing::Values(SIGTERM, SIGUSR1),
                          [](const auto& test) { return test.param == SIGTERM ? "TERM" : "USR1"; });
 
 TEST(Leave, HandsTheRankToASpareWhereTheJobMayNotShrink) {
-  Scenario job({.inject = on_joining(5),
-                .flags = {"--spares", "1", "--replicas", "1"},
+  Scenario job({.flags = {"--spares", "1", "--replicas", "1"},
                 .environment = replace_only,
                 .program = worker(0)});
   job.launch();
-  job.await_output("injecting");
+  job.await_member(5);
   job.await_world(4);
   EXPECT_EQ(job.ctl("drain", {"--rank", "2"}), 0);
   job.await_world(4, 1);
@@ -414,13 +408,14 @@ TEST(Leave, IsADeathWhereHandlersAreOff) {
   job.signal_rank(1, SIGTERM);
   job.await_world(3);
   job.expect_success();
-  EXPECT_GE(occurrences(job.output(), "ended by signal 15"), 1);
+  EXPECT_THAT(job.journals().culprits(), testing::ElementsAre(Culprit{Cause::died, 1, 2}));
+  EXPECT_THAT(job.output(), HasSubstr("ended by signal 15"));
 }
 
 TEST(Leave, WithinTheGracePeriodAlthoughARankHangs) {
   Scenario job({.inject = "hang@rank=1,step=5", .flags = saving + Words{"--grace-period", "5s"}});
   job.launch();
-  job.await_output("injecting");
+  job.await_injections();
   job.launcher().signal(SIGTERM);
   expect_one_step_saved_and_resumable(job);
 }
@@ -431,7 +426,7 @@ TEST(Ctl, PausesSavesAndContinues) {
   job.await_world(4);
   EXPECT_EQ(job.ctl("continue"), 1);
   EXPECT_EQ(job.ctl("pause"), 0);
-  job.await_output("paused after step");
+  job.await_status("the pause", [](const trace::Status& now) { return now.state == "paused"; });
   const std::int64_t step = job.last_step();
 
   EXPECT_EQ(job.ctl("checkpoint-now"), 0);
@@ -440,7 +435,9 @@ TEST(Ctl, PausesSavesAndContinues) {
            std::to_string(step) + '\n';
   });
   job.signal_rank(1, SIGKILL);
-  job.await_output("shrank from 4 to 3");
+  job.await_status("a pause with three ranks", [](const trace::Status& now) {
+    return now.state == "paused" && now.world == 3;
+  });
   EXPECT_EQ(job.last_step(), step);
 
   EXPECT_EQ(job.ctl("continue"), 0);

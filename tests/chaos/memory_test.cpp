@@ -8,24 +8,41 @@
 namespace regroup::chaos {
 namespace {
 
+using testing::Contains;
+using testing::Field;
 using testing::HasSubstr;
+using testing::StartsWith;
 
 /// Large enough for several blocks and pages in each shard.
 Words large_worker() { return worker(12, {"--elements", "60000"}); }
 
 const Words saving_every_other{"--checkpoint-dir", "saved", "--checkpoint-every", "2"};
 
-void expect_repaired_in_place(Scenario& job) {
+/// How the log names damaged memory.
+const std::string has_damage = "has " + phrase::damaged + " memory";
+
+/// Runs the job, which must get over its damage by that strategy with its four processes.
+void expect_repaired_in_place(Scenario& job, const std::string& wanted = strategy::repair) {
   job.launch();
   job.expect_success();
-  EXPECT_THAT(job.output(), HasSubstr("kept all 4 ranks"));
+  EXPECT_THAT(job.journals().decisions(wanted), Contains(Field(&trace::Decided::world, 4)));
   EXPECT_EQ(job.pids_at(12), job.pids_at(1));
+}
+
+void expect_rank_1_blamed(const Scenario& job, const std::string& evidence) {
+  EXPECT_THAT(job.journals().culprits(), Contains(Culprit{Cause::memory, 1, 2}));
+  EXPECT_THAT(job.journals().evidence(Cause::memory, 1), Contains(StartsWith(evidence)));
+}
+
+void expect_roll_back_because(const Scenario& job, const std::string& why) {
+  EXPECT_THAT(job.journals().decisions(strategy::roll_back),
+              Contains(Field(&trace::Decided::summary, HasSubstr(why))));
 }
 
 TEST(DamagedPage, OfStateThatSharesItIsOnlyReported) {
   Scenario job({.inject = "poison@rank=1,step=5,state=ledger,point=vote"});
   expect_repaired_in_place(job);
-  EXPECT_THAT(job.output(), HasSubstr("has damaged memory: 'ledger' [0, 1)"));
+  EXPECT_THAT(job.output(), HasSubstr(has_damage + ": 'ledger' [0, 1)"));
 }
 
 struct Damage {
@@ -41,8 +58,7 @@ TEST_P(DamagedMemory, IsRepairedInPlace) {
   Scenario job({.inject = std::string(kind) + "@rank=1,step=5,state=" + state + ",point=" + point,
                 .program = large_worker()});
   expect_repaired_in_place(job);
-  EXPECT_THAT(job.output(),
-              HasSubstr(std::string("rank 1 (member 2) has damaged memory: '") + state + "' ["));
+  expect_rank_1_blamed(job, std::string("'") + state + "' [");
 }
 
 INSTANTIATE_TEST_SUITE_P(Memory, DamagedMemory,
@@ -72,7 +88,7 @@ TEST(Memory, DamageFoundInAnUpdateDoesNotRedoTheStep) {
 TEST(Memory, ADamagedSavedCopyIsNotRestoredFrom) {
   Scenario job({.inject = "bitflip@rank=1,step=5,state=own;abort@rank=2,step=5,point=vote"});
   expect_repaired_in_place(job);
-  EXPECT_THAT(job.output(), HasSubstr("has damaged memory: 'own'"));
+  EXPECT_THAT(job.output(), HasSubstr(has_damage + ": 'own'"));
 }
 
 TEST(Memory, ADamagedCopyIsNeverADonor) {
@@ -83,7 +99,7 @@ TEST(Memory, ADamagedCopyIsNeverADonor) {
                 .program = large_worker()});
   job.launch();
   job.expect_success();
-  EXPECT_THAT(job.output(), HasSubstr("has damaged memory"));
+  EXPECT_THAT(job.output(), HasSubstr(has_damage));
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
 }
 
@@ -94,8 +110,8 @@ TEST(Memory, ADamagedCopyIsNeverSaved) {
                 .quirks = {"--precision-at", "6", "--back-to", "4"}});
   job.launch();
   job.expect_success();
-  EXPECT_THAT(job.output(), HasSubstr("goes on after step 4"));
-  EXPECT_THAT(job.output(), HasSubstr("rolled back"));
+  EXPECT_THAT(job.journals().recoveries(), Contains(4));
+  EXPECT_THAT(job.journals().strategies(), Contains(strategy::roll_back));
 }
 
 TEST(Memory, ALastGaspTakesDamagedBlocksFromTheirTwins) {
@@ -105,7 +121,7 @@ TEST(Memory, ALastGaspTakesDamagedBlocksFromTheirTwins) {
                 .program = large_worker()});
   job.launch();
   job.expect_exit(75);
-  EXPECT_THAT(job.output(), HasSubstr("step 5 is saved"));
+  EXPECT_EQ(job.saved_step(), 5);
   job.config.inject.clear();
   job.launch();
   job.expect_success();
@@ -115,8 +131,8 @@ TEST(Memory, TheOnlyCopyRollsBack) {
   Scenario job({.inject = "poison@rank=1,step=6",
                 .flags = saving_every_other + Words{"--replicas", "1"},
                 .program = large_worker()});
-  expect_repaired_in_place(job);
-  EXPECT_THAT(job.output(), HasSubstr("rolled back, as no copy is left of 'optimizer/"));
+  expect_repaired_in_place(job, strategy::roll_back);
+  expect_roll_back_because(job, "no copy is left of 'optimizer/");
 }
 
 TEST(Memory, TheOnlyCopyWithNoCheckpointEndsTheJob) {
@@ -124,6 +140,7 @@ TEST(Memory, TheOnlyCopyWithNoCheckpointEndsTheJob) {
       {.inject = "bitflip@rank=1,step=6", .flags = {"--replicas", "1"}, .program = large_worker()});
   job.launch();
   job.expect_exit(1);
+  EXPECT_EQ(job.journals().ending(), Terminated::Reason::state_lost);
   EXPECT_THAT(job.output(), HasSubstr("no copy is left of 'optimizer/"));
 }
 
@@ -132,16 +149,16 @@ TEST(Memory, AMajorityOfCopiesOutvotesOneThatHasDiverged) {
                 .flags = {"--replicas", "3", "--compare-every", "4"},
                 .program = large_worker()});
   expect_repaired_in_place(job);
-  EXPECT_THAT(job.output(), HasSubstr("rank 1 (member 2) has damaged memory: 'optimizer/exp_avg'"));
+  expect_rank_1_blamed(job, "'optimizer/exp_avg'");
 }
 
 TEST(Memory, TwoCopiesThatDisagreeRollBackToWhenTheyLastAgreed) {
   Scenario job({.inject = "diverge@rank=1,step=6,state=optimizer/master",
                 .flags = saving_every_other + Words{"--compare-every", "4"},
                 .program = large_worker()});
-  expect_repaired_in_place(job);
+  expect_repaired_in_place(job, strategy::roll_back);
   EXPECT_THAT(job.output(), HasSubstr("disagree, and none can be blamed"));
-  EXPECT_THAT(job.output(), HasSubstr("goes on after step 4"));
+  EXPECT_THAT(job.journals().recoveries(), Contains(4));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Meshes that shrink, and programs that use groups with no steps.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <tuple>
@@ -9,6 +10,8 @@
 namespace regroup::chaos {
 namespace {
 
+using testing::HasSubstr;
+
 const Words tp2_pp2{"--tp", "2", "--pp", "2"};
 
 TEST(MeshShrinks, ByOneModelCopyIn3D) {
@@ -17,7 +20,7 @@ TEST(MeshShrinks, ByOneModelCopyIn3D) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{8, 4}));
-  EXPECT_EQ(occurrences(job.output(), "stands by"), 3);
+  EXPECT_EQ(job.journals().standbys(), 3);
 }
 
 TEST(MeshShrinks, AndSurvivorsOfTwoBrokenCopiesCombine) {
@@ -61,7 +64,7 @@ TEST(MeshShrinks, BelowOneCopyBeforeTheJobKnowsItsMeshIsAFailure) {
       {.workers = 2, .inject = "kill@rank=1,point=section", .program = raw({"late-mesh"})});
   job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "no step was committed"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("no step was committed"));
 }
 
 TEST(MeshShrinks, DuringStartUp) {
@@ -132,7 +135,7 @@ TEST(MeshShrinks, NoFurtherThanOneCopy) {
       {.workers = 2, .inject = "kill@rank=1,step=5", .program = worker(12, {"--tp", "2"})});
   job.launch();
   job.expect_exit(1);
-  EXPECT_GE(occurrences(job.output(), "too few members"), 1);
+  EXPECT_THAT(job.output(), HasSubstr("too few members"));
 }
 
 TEST(Trainer, ShrinksIn3D) {
@@ -197,10 +200,11 @@ TEST_P(Mismatch, EndsEveryRankAndShowsBothSides) {
   Scenario job({.workers = 3, .restarts = 3, .program = raw({"mismatch", what})});
   job.launch();
   job.expect_exit(1);
+  EXPECT_EQ(job.journals().ending(), Terminated::Reason::mismatch);
   EXPECT_EQ(occurrences(job.output(), "ended by a mismatch"), 3);
   EXPECT_GE(occurrences(job.output(), one_side), 3);
   EXPECT_GE(occurrences(job.output(), other_side), 3);
-  EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
+  EXPECT_EQ(job.restarts(), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(EveryField, Mismatch,

@@ -10,7 +10,7 @@
 #include <map>
 
 #include "regroup/regroup.hpp"
-#include "tests/chaos/partings.hpp"
+#include "tests/chaos/early_exits.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -137,7 +137,7 @@ int main(int argc, char** argv) {
     if (mode == "mismatch") return disagree(job, argument);
     if (mode == "rank-0-dies") return lose_rank_zero_at_once(job);
     if (mode == "late-mesh") return set_mesh_late(job);
-    if (mode == "parting") return part(job, argument);
+    if (mode == "early-exit") return part(job, argument);
     throw regroup::UsageError("chaos_raw_worker does not know '" + mode + "'");
   });
 }

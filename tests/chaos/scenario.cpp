@@ -9,6 +9,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "recovery/control/client.hpp"
 #include "src/base/network_interface.hpp"
 
 namespace regroup::chaos {
@@ -23,9 +24,9 @@ double field(const std::string& line, const char* key) {
 
 Commit parse_commit(const std::string& line) {
   const auto integer = [&](const char* key) { return static_cast<int>(field(line, key)); };
-  return {integer("\"step\":"),     integer("\"generation\":"), integer("\"rank\":"),
-          integer("\"world\":"),    integer("\"pid\":"),        field(line, "\"loss\":"),
-          field(line, "\"time\":"), integer("\"heir_of\":")};
+  return {integer("\"step\":"),     integer("\"generation\":"),  integer("\"rank\":"),
+          integer("\"world\":"),    integer("\"pid\":"),         field(line, "\"loss\":"),
+          field(line, "\"time\":"), integer("\"first_holder\":")};
 }
 
 int option(const Words& command, const std::string& name) {
@@ -169,6 +170,45 @@ void Scenario::await_output(std::string_view text, int times) {
                       [&] { return occurrences(output(), text) >= times; });
 }
 
+void Scenario::await_journals(const std::string& what,
+                              const std::function<bool(const Journals&)>& condition) {
+  await_while_running(what, [&] {
+    const Journals now = journals();
+    return now.exist() && condition(now);
+  });
+}
+
+void Scenario::await_member(int member) {
+  await_journals("member " + std::to_string(member),
+                 [&](const Journals& now) { return now.members().contains(member); });
+}
+
+void Scenario::await_culprit(const Culprit& culprit) {
+  await_journals("the fault " + testing::PrintToString(culprit), [&](const Journals& now) {
+    return std::ranges::count(now.culprits(), culprit) > 0;
+  });
+}
+
+void Scenario::await_failover() {
+  await_journals("a failover", [](const Journals& now) { return now.failovers() > 0; });
+}
+
+/// Asks the coordinator directly. To start `regroup status` at every poll would load the machine.
+trace::Status Scenario::status() const {
+  std::string format;
+  std::string address;
+  std::string key;
+  std::istringstream(read_file(folder_ / "run/contact")) >> format >> address >> key;
+  if (key.empty()) return {};
+  return trace::parse_status(
+      send_command(parse_address(address), {key, protocol::Command::Verb::status}).text);
+}
+
+void Scenario::await_status(const std::string& what,
+                            const std::function<bool(const trace::Status&)>& condition) {
+  await_while_running(what, [&] { return condition(status()); });
+}
+
 void Scenario::await_step(std::int64_t step) {
   await_while_running("step " + std::to_string(step), [&] { return last_step() >= step; });
 }
@@ -269,14 +309,17 @@ void Scenario::expect_injections_fired() const {
   for (std::string entry; std::getline(list, entry, ';');) ++entries[entry];
   const std::string text = output();
   for (const auto& [entry, times] : entries) {
-    EXPECT_GE(occurrences(text, "injecting " + entry + '\n'), times) << entry << " never fired";
+    EXPECT_GE(occurrences(text, phrase::injection + entry + '\n'), times)
+        << entry << " never fired";
   }
 }
 
 void Scenario::expect_sound_history() const {
-  const std::string text = output();
-  EXPECT_EQ(occurrences(text, "WRONG STATE"), 0);
-  const bool rolled_back = occurrences(text, "rolled back") > 0;
+  expect_sound_history([this] { return !journals().decisions(strategy::roll_back).empty(); });
+}
+
+void Scenario::expect_sound_history(const std::function<bool()>& has_rolled_back) const {
+  EXPECT_EQ(occurrences(output(), phrase::wrong_state), 0);
   std::map<pid_t, Commit> latest;
   std::set<std::int64_t> steps;
   for (const Commit& commit : commits()) {
@@ -285,8 +328,8 @@ void Scenario::expect_sound_history() const {
     const Commit previous = std::exchange(entry->second, commit);
     if (is_first || commit.step == previous.step + 1) continue;
     // A member may sit generations out as a spare.
-    const bool explained =
-        commit.step > previous.step ? commit.generation > previous.generation + 1 : rolled_back;
+    const bool explained = commit.step > previous.step ? commit.generation > previous.generation + 1
+                                                       : has_rolled_back();
     EXPECT_TRUE(explained && commit.generation > previous.generation)
         << "process " << commit.pid << " committed step " << commit.step << " after "
         << previous.step;

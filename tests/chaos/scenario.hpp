@@ -3,14 +3,19 @@
 #include <csignal>
 #include <cstdint>
 #include <list>
-#include <memory>
 #include <set>
 
+#include "src/trace/status.hpp"
+#include "tests/chaos/journals.hpp"
+#include "tests/chaos/phrases.hpp"
 #include "tests/chaos/process.hpp"
 
 namespace regroup::chaos {
 
 inline const Words saving{"--checkpoint-dir", "saved"};
+
+/// Gives workers that have no launcher the run folder "run", so that Scenario::journals() works.
+inline const Environment with_run_folder{{"REGROUP_RUN_DIR", "run"}};
 
 /// As Process::wait() gives it.
 constexpr int killed = 128 + SIGKILL;
@@ -103,6 +108,29 @@ class Scenario {
   std::string output() const;
   void await_output(std::string_view text, int times = 1);
 
+  /// What has happened so far. Prefer this to the output, unless a message is what is tested.
+  Journals journals() const { return Journals(folder_ / "run"); }
+
+  /// Waits until the coordinator has admitted the member with that id.
+  void await_member(int member);
+  void await_culprit(const Culprit& culprit);
+  void await_failover();
+
+  /// Waits until `condition` holds for journals(). `what` names it in the failure.
+  void await_journals(const std::string& what,
+                      const std::function<bool(const Journals&)>& condition);
+
+  /// What `regroup status` would show. It is empty until the launcher's job has a coordinator.
+  trace::Status status() const;
+  void await_status(const std::string& what,
+                    const std::function<bool(const trace::Status&)>& condition);
+
+  /// Waits until that many faults of the config's `inject` have fired.
+  void await_injections(int count = 1) { await_output(phrase::injection, count); }
+
+  /// How often the launchers have started a replacement for a dead worker.
+  int restarts() const { return occurrences(output(), phrase::restart); }
+
   /// Waits until some member has committed that step, or a later one.
   void await_step(std::int64_t step);
 
@@ -141,6 +169,9 @@ class Scenario {
   /// No worker has found its state wrong, no step is missing, and each member has committed each
   /// step once, but for roll-backs that the log reports.
   void expect_sound_history() const;
+
+  /// The same for a job that has left no journals, so the caller must say if it has rolled back.
+  void expect_sound_history(const std::function<bool()>& has_rolled_back) const;
 
   /// Every step's loss, and the file "result", equal to the bit those of a run with no fault on the
   /// fewest ranks that fill the mesh.

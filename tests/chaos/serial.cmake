@@ -1,2 +1,2 @@
-# Under TSan it needs both cores for much of its minute.
+# Under TSan this test takes a minute, and needs every core for much of that time.
 set_tests_properties(Launch.SixtyFourProcessesSurviveAKill PROPERTIES RUN_SERIAL TRUE)

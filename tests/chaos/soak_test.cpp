@@ -7,6 +7,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "tests/chaos/chaos_summary.hpp"
 #include "tests/chaos/scenario.hpp"
 
 namespace regroup::chaos {
@@ -49,30 +50,30 @@ int kept_folders(const Scenario& job) {
   return count;
 }
 
-/// Returns the command's output.
-std::string soak(int workers, const Words& mesh, const Words& flags, const Environment& variables) {
+/// Runs a job under `regroup chaos`, and expects the bits of a run with no fault.
+ChaosSummary soak(int workers, const Words& mesh, const Words& flags,
+                  const Environment& variables) {
   Scenario job({.workers = workers, .program = worker(40, mesh), .quirks = {"--step-ms", "1"}});
   Process& command =
       start_chaos(job, brisk + flags + Words{"--result", "result", "--json"}, variables);
   EXPECT_EQ(command.wait(), 0);
   EXPECT_EQ(command.session(), std::vector<pid_t>{});
   EXPECT_EQ(kept_folders(job), 0);
-  job.expect_sound_history();
+  ChaosSummary summary(command);
+  job.expect_sound_history([&] { return summary.strategies.contains(strategy::roll_back); });
   job.expect_reference_result();
-  const std::string output = command.output();
-  EXPECT_THAT(numbers(output, "passed", "fired"),
-              testing::ElementsAre(occurrences(output, "regroup info: fault ")));
-  return output;
+  EXPECT_EQ(summary.fired, occurrences(command.output(), "regroup info: fault "));
+  return summary;
 }
 
 TEST(Soaking, BurstsChangeNoBit) {
-  const std::string output = soak(6, {"--tp", "2"}, {"--seed", "1", "--replicas", "3"}, {});
-  EXPECT_EQ(occurrences(output, "rolled back"), 0);
+  const ChaosSummary summary = soak(6, {"--tp", "2"}, {"--seed", "1", "--replicas", "3"}, {});
+  EXPECT_FALSE(summary.strategies.contains(strategy::roll_back));
   for (const std::string field :
        {"passed", "findings", "fired", "in_bursts", "points", "kinds", "in_recovery", "missed",
         "withheld", "overwhelming", "causes", "strategies", "launches", "step", "seconds",
         "compared", "seed", "replay", "run_dir"}) {
-    EXPECT_THAT(output, testing::HasSubstr('"' + field + "\":"));
+    EXPECT_THAT(summary.keys, testing::Contains(field));
   }
 }
 
@@ -87,9 +88,9 @@ TEST(Soaking, NorDoRollBacks) {
 }
 
 TEST(Soaking, AJobThatStopsIsResumed) {
-  const std::string output =
+  const ChaosSummary summary =
       soak(3, {}, saving + Words{"--seed", "4", "--faults", "4"}, {{"HIGH_AVAILABILITY", "dump"}});
-  EXPECT_THAT(numbers(output, "passed", "launches"), testing::ElementsAre(testing::Gt(1)));
+  EXPECT_GT(summary.launches, 1);
 }
 
 /// scripts/campaign has the long form.
@@ -174,8 +175,7 @@ TEST(ChaosCommand, KeepsItsCalmAfterEachResume) {
       start_chaos(job, saving + Words{"--seed", "4", "--kinds", "kill", "--every", "50", "--json"},
                   {{"HIGH_AVAILABILITY", "dump"}});
   EXPECT_EQ(command.wait(), 0);
-  EXPECT_THAT(numbers(command.output(), "passed", "launches"),
-              testing::ElementsAre(testing::AllOf(testing::Gt(1), testing::Lt(12))));
+  EXPECT_THAT(ChaosSummary(command).launches, testing::AllOf(testing::Gt(1), testing::Lt(12)));
 }
 
 TEST(ChaosCommand, GetsNoSoundDeviceKeptOut) {

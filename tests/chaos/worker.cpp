@@ -19,6 +19,7 @@
 #include <thread>
 
 #include "regroup/regroup.hpp"
+#include "tests/chaos/phrases.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -55,9 +56,9 @@ Settings parse(int argc, char** argv) {
       {"--bad-sample", -1},    // Whoever gets this microbatch throws.
       {"--oom-at", 0},         // The last rank runs out of memory in this step, `--times` times.
       {"--mismatch-at", 0},    // In this step the last rank calls another collective than the rest.
-      {"--part-after", 0},     // After its run to this step, the last rank...
-      {"--parting", -1},       // ...calls exit() with this status; -1 throws, -2 returns, -3 stays.
-      {"--all-part", 0},       // All ranks do so.
+      {"--exit-after", 0},     // After its run to this step, the last rank...
+      {"--exit-how", -1},      // ...calls exit() with this status; -1 throws, -2 returns, -3 stays.
+      {"--all-exit", 0},       // All ranks do so.
       {"--catch", 0},          // It catches what its steps throw, and ends with 0.
       {"--chatter", 0},        // Prints a line in each step, with no flush.
       {"--extra-state", 0},    // Declares state that others lack.
@@ -96,7 +97,7 @@ void say(const std::string& line) {
 
 void check(bool holds, const char* what) {
   if (holds) return;
-  say(std::string("WRONG STATE: ") + what);
+  say(phrase::wrong_state + ": " + what);
   std::abort();
 }
 
@@ -127,10 +128,10 @@ class Trainer {
     for (int last = length; length > 0 && last < get("--steps"); last += length) {
       job_.run(last, body);
       ++runs_[0];
-      if (last != get("--part-after") || !(is_last_rank() || get("--all-part") != 0)) continue;
-      if (get("--parting") >= 0) std::exit(get("--parting"));
-      if (get("--parting") == -1) throw std::runtime_error("a bad evaluation");
-      if (get("--parting") == -2) return false;
+      if (last != get("--exit-after") || !(is_last_rank() || get("--all-exit") != 0)) continue;
+      if (get("--exit-how") >= 0) std::exit(get("--exit-how"));
+      if (get("--exit-how") == -1) throw std::runtime_error("a bad evaluation");
+      if (get("--exit-how") == -2) return false;
       say("stays between runs");
       while (true) ::pause();
     }
@@ -365,7 +366,7 @@ class Trainer {
     const int file = ::open(name.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0644);
     ::dprintf(file,
               R"({"step": %ld, "generation": %u, "rank": %d, "world": %d, "pid": %d, )"
-              R"("loss": %.17g, "time": %.6f, "heir_of": %ld})"
+              R"("loss": %.17g, "time": %.6f, "first_holder": %ld})"
               "\n",
               step, job_.generation(), job_.rank(), job_.world_size(), ::getpid(), loss,
               now.count(), own_[first_holder]);

@@ -1,6 +1,6 @@
 // Ranks order their steps through files here, since operations are what is being tested.
 
-#include "tests/chaos/partings.hpp"
+#include "tests/chaos/early_exits.hpp"
 
 #include <unistd.h>
 

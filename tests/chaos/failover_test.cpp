@@ -13,8 +13,6 @@
 namespace regroup::chaos {
 namespace {
 
-constexpr std::string_view taken_over = "has taken over as coordinator";
-
 /// Kills the launcher alone. Its workers' output goes with it.
 void kill_launcher(Scenario& job) {
   ASSERT_EQ(::kill(job.launcher().pid(), SIGKILL), 0);
@@ -70,7 +68,7 @@ TEST(Takeover, ASpareFollowsAndReplacesTheCoordinatorsRank) {
   Process& spare = job.start_worker(
       {{"REGROUP_COORDINATOR", "127.0.0.1:" + job.config.environment["MASTER_PORT"]},
        {"REGROUP_INJECT", "slow@member=4,point=join,for=1ms"}});
-  spare.await_output("injecting slow");
+  spare.await_output(phrase::injection);
   job.await_step(job.last_step() + 20);
   ranks[0]->signal(SIGKILL);
   job.await_world(3, 1);
@@ -83,9 +81,10 @@ TEST(Takeover, ASpareFollowsAndReplacesTheCoordinatorsRank) {
 class RankZeroDies : public testing::TestWithParam<const char*> {};
 
 TEST_P(RankZeroDies, InAStep) {
-  Scenario job({.inject = fmt::format("kill@rank=0,step=5,point={}", GetParam())});
+  Scenario job({.inject = fmt::format("kill@rank=0,step=5,point={}", GetParam()),
+                .environment = with_run_folder});
   job.expect_statuses(job.start_ranks(), {killed, 0, 0, 0});
-  EXPECT_EQ(occurrences(job.output(), taken_over), 1);
+  EXPECT_EQ(job.journals().failovers(), 1);
   job.expect_reference_result();
 }
 
@@ -133,9 +132,10 @@ TEST(Takeover, RankZeroDiesAsSoonAsItHasJoined) {
 }
 
 TEST(Takeover, RankZeroDrains) {
-  Scenario job({.inject = "leave@rank=0,step=5", .program = worker(0)});
+  Scenario job(
+      {.inject = "leave@rank=0,step=5", .environment = with_run_folder, .program = worker(0)});
   const std::vector<Process*> ranks = job.start_ranks();
-  job.await_output(taken_over);
+  job.await_failover();
   job.await_step(job.last_step() + 20);
   job.signal_rank(1, SIGKILL);
   job.await_world(2);

@@ -1,6 +1,7 @@
 // Failures that users of other libraries report. docs/failures.md lists them, with the few that
 // other files test.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -13,7 +14,9 @@
 namespace regroup::chaos {
 namespace {
 
-Words parting(const std::string& name) { return raw({"parting", name}); }
+using testing::HasSubstr;
+
+Words parting(const std::string& name) { return raw({"early-exit", name}); }
 
 /// Goes before a command.
 Words under_limit(const std::string& limit) {
@@ -93,7 +96,8 @@ TEST_P(Reported, ARankExitsRightAfterItsLastSendAndThatIsNoFault) {
   job.expect_exit(0);
   expect_said(job, "the message is whole");
   expect_said(job, "group [0,1] counts 2", 2);
-  expect_said(job, "warning: rank", 0);
+  EXPECT_THAT(job.journals().faults(), testing::IsEmpty());
+  EXPECT_THAT(job.journals().stragglers(), testing::IsEmpty());
 }
 
 TEST_P(Reported, ARankDiesWhileTheOthersShutDown) {
@@ -134,7 +138,7 @@ TEST(ReportedToo, FiveWorkersArriveForFourPlaces) {
   EXPECT_EQ(job.start_rank(4).wait(), 2);
   const std::string coordinator = "127.0.0.1:" + job.config.environment["MASTER_PORT"];
   workers.push_back(&job.start_worker({{"REGROUP_COORDINATOR", coordinator}}));
-  job.await_output("injecting");
+  job.await_injections();
   for (const int rank : {1, 2, 3}) workers.push_back(&job.start_rank(rank));
   job.expect_statuses(workers, {0, 0, 0, 0, 0});
   expect_said(job, "the job has ended without this spare");
@@ -145,17 +149,17 @@ TEST(ReportedToo, FiveWorkersArriveForFourPlaces) {
 TEST(ReportedToo, AWorkerCrashesAtEveryStartUntilTheBudgetEndsIt) {
   const std::string crashes =
       "crash@member=2,point=section;crash@member=3,point=join;crash@member=4,point=join";
-  for (const auto& [strategy, status] : {std::pair("recover", 1), {"elastic-training", 0}}) {
+  for (const auto& [allowed, status] : {std::pair("recover", 1), {"elastic-training", 0}}) {
     Scenario job({.workers = 2,
                   .inject = crashes,
                   .restarts = 2,
-                  .environment = {{"HIGH_AVAILABILITY", strategy}},
+                  .environment = {{"HIGH_AVAILABILITY", allowed}},
                   .program = worker(0)});
     job.launch();
-    job.await_output("member 4 died");
+    job.await_culprit({Cause::died, -1, 4});
     job.finish();
     job.expect_exit(status);
-    expect_said(job, "starting another", 2);
+    EXPECT_EQ(job.restarts(), 2);
   }
 }
 
@@ -166,10 +170,10 @@ TEST(ReportedToo, TwoProcessesClaimOneRank) {
   const auto expect_refusal = [&](int rank, const std::string& why) {
     Process& claimant = job.start_rank(rank);
     EXPECT_EQ(claimant.wait(), 1);
-    EXPECT_GE(occurrences(claimant.output(), why), 1) << why;
+    EXPECT_THAT(claimant.output(), HasSubstr(why)) << why;
   };
   std::vector<Process*> ranks{&job.start_rank(0), &job.start_rank(1)};
-  job.await_output("injecting");
+  job.await_injections();
   expect_refusal(0, "another process has rank 0");
   expect_refusal(1, "another process has joined as rank 1");
   ranks.push_back(&job.start_rank(2));
@@ -226,7 +230,7 @@ void expect_exhaustion(Scenario& job, decltype(RLIMIT_NOFILE) resource, rlim_t m
   job.await_world(3, 1);
   job.expect_success();
   EXPECT_EQ(newcomer.wait(), 0);
-  EXPECT_GE(occurrences(job.output(), cause), 1) << cause;
+  EXPECT_THAT(job.output(), HasSubstr(cause)) << cause;
 }
 
 TEST_P(Reported, DescriptorsRunOut) {
@@ -274,7 +278,9 @@ TEST_P(Reported, TheUserIsNotRoot) {
   drop_privileges(job);
   job.launch();
   job.expect_success();
-  expect_said(job, "replaced 1 of 3 ranks");
+  EXPECT_THAT(job.journals().decisions(strategy::replace),
+              testing::ElementsAre(testing::Field(&trace::Decided::world, 3)));
+  EXPECT_EQ(job.journals().members(), (std::set{1, 2, 3, 4}));
   EXPECT_EQ(read_file(job.folder() / "saved/latest_checkpointed_iteration.txt"), "12\n");
 }
 
@@ -317,7 +323,7 @@ TEST(ReportedToo, EveryPathHoldsSpaces) {
   EXPECT_EQ(first.wait(), 75);
   Process& explain = regroup({"explain", "run 1"});
   EXPECT_EQ(explain.wait(), 0);
-  EXPECT_GE(occurrences(explain.output(), "died"), 1);
+  EXPECT_THAT(explain.output(), HasSubstr("died"));
   EXPECT_EQ(regroup({"checkpoint", "verify", "saved 1"}).wait(), 0);
 
   job.expect_statuses({&regroup(run)}, {0});
