@@ -23,7 +23,7 @@ using testing::Not;
 using testing::StartsWith;
 
 /// A loaded machine may hold a healthy process up, but not for this long.
-const Words impatient{"--op-timeout", "2s", "--heartbeat-timeout", "2s"};
+const Words short_timeouts{"--op-timeout", "2s", "--heartbeat-timeout", "2s"};
 
 Words blame_worker(const char* name) { return {program("blame_worker"), name}; }
 
@@ -61,7 +61,7 @@ TEST_P(Hang, IsBlamedOnExactlyThatRank) {
   const char* where = std::array{"compute", "collective,group=tp", "update"}[rank % 3];
   Scenario job({.workers = 8,
                 .inject = "hang@rank=" + std::to_string(rank) + ",step=3,point=" + where,
-                .flags = impatient + Words{"--spares", "1"},
+                .flags = short_timeouts + Words{"--spares", "1"},
                 .program = worker(4, {"--tp", "2", "--pp", "2", "--elements", "100"})});
   job.launch();
   job.expect_success();
@@ -76,7 +76,7 @@ TEST_P(Hang, IsBlamedOnExactlyThatRank) {
 INSTANTIATE_TEST_SUITE_P(EveryRankOfTp2Pp2Dp2, Hang, testing::Range(0, 8));
 
 TEST(Hangs, WorkUnderWayDoesNotMakeAStuckRankPartOfACycle) {
-  Scenario job({.workers = 3, .flags = impatient, .program = blame_worker("stuck-with-work")});
+  Scenario job({.workers = 3, .flags = short_timeouts, .program = blame_worker("stuck-with-work")});
   EXPECT_EQ(job.launch().wait(), 0);
   expect_only_blamed(job, 1);
   EXPECT_THAT(job.output(), HasSubstr("reading shard 17"));
@@ -105,7 +105,7 @@ TEST(Hangs, TheMemberThatHostsTheCoordinatorIsBlamedLikeAnyOther) {
 }
 
 TEST(Hangs, ACycleIsTheProgramsBugAndIsNotRetried) {
-  Scenario job({.restarts = 3, .flags = impatient, .program = blame_worker("cycle")});
+  Scenario job({.restarts = 3, .flags = short_timeouts, .program = blame_worker("cycle")});
   EXPECT_EQ(job.launch().wait(), 1);
   const std::string output = job.output();
   EXPECT_THAT(output, HasSubstr("the program has a bug: 4 ranks"));
@@ -117,7 +117,8 @@ TEST(Hangs, ACycleIsTheProgramsBugAndIsNotRetried) {
 }
 
 TEST(Hangs, ALateRankWhoseOtherThreadWaitsIsNoCycle) {
-  Scenario job({.workers = 2, .flags = impatient, .program = blame_worker("late-with-thread")});
+  Scenario job(
+      {.workers = 2, .flags = short_timeouts, .program = blame_worker("late-with-thread")});
   EXPECT_EQ(job.launch().wait(), 0);
   EXPECT_THAT(job.journals().evidence(Cause::timeout, 0),
               Contains(HasSubstr("it has held up 1 rank")));
@@ -125,20 +126,22 @@ TEST(Hangs, ALateRankWhoseOtherThreadWaitsIsNoCycle) {
 }
 
 TEST(Hangs, ACycleThroughAnotherThreadIsNotRetried) {
-  Scenario job({.workers = 2, .flags = impatient, .program = blame_worker("cycle-with-thread")});
+  Scenario job(
+      {.workers = 2, .flags = short_timeouts, .program = blame_worker("cycle-with-thread")});
   EXPECT_EQ(job.launch().wait(), 1);
   EXPECT_THAT(job.output(), HasSubstr("the program has a bug: 2 ranks"));
   expect_not_retried(job);
 }
 
 TEST(LongPhase, OfAnotherThreadIsNotRenewedForEver) {
-  Scenario job({.workers = 2, .flags = impatient, .program = blame_worker("hang-behind-marks")});
+  Scenario job(
+      {.workers = 2, .flags = short_timeouts, .program = blame_worker("hang-behind-marks")});
   EXPECT_EQ(job.launch().wait(), 0);
   expect_only_blamed(job, 0);
 }
 
 TEST(LongPhase, OutlastsTheOperationTimeoutOfEveryRank) {
-  Scenario job({.workers = 3, .flags = impatient, .program = blame_worker("evaluate")});
+  Scenario job({.workers = 3, .flags = short_timeouts, .program = blame_worker("evaluate")});
   job.launch();
   job.await_status("the phase to show", [](const trace::Status& status) {
     return !status.members.empty() && status.members[0].phase == "evaluation";
@@ -149,7 +152,7 @@ TEST(LongPhase, OutlastsTheOperationTimeoutOfEveryRank) {
 }
 
 TEST(LongPhase, EndsAtItsLimit) {
-  Scenario job({.workers = 3, .flags = impatient, .program = blame_worker("overstay")});
+  Scenario job({.workers = 3, .flags = short_timeouts, .program = blame_worker("overstay")});
   EXPECT_EQ(job.launch().wait(), 0);
   expect_only_blamed(job, 0);
   EXPECT_THAT(job.journals().evidence(Cause::hung, 0),
@@ -159,7 +162,7 @@ TEST(LongPhase, EndsAtItsLimit) {
 TEST(Python, MarksALongPhaseAndGivesItsOwnStack) {
 #ifdef PYTHON
   Scenario job({.workers = 2,
-                .flags = impatient,
+                .flags = short_timeouts,
                 .environment = {{"PYTHONPATH", PYTHON_PACKAGES}},
                 .program = {PYTHON, PYTHON_WORKER}});
   EXPECT_EQ(job.launch().wait(), 0);
@@ -171,9 +174,9 @@ TEST(Python, MarksALongPhaseAndGivesItsOwnStack) {
 #endif
 }
 
-/// Shares of 3, 2 and 2 microbatches, on two stages of unequal weight.
-Config paced(const std::string& inject, const Words& flags = {}) {
-  return {.workers = 6, .inject = inject, .flags = flags, .program = blame_worker("pace")};
+/// Ranks have 3, 2 and 2 microbatches, on two pipeline stages with unequal work.
+Config uneven_job(const std::string& inject, const Words& flags = {}) {
+  return {.workers = 6, .inject = inject, .flags = flags, .program = blame_worker("uneven-steps")};
 }
 
 testing::Matcher<trace::Straggled> is_straggler(Rank rank, const std::string& phase) {
@@ -182,7 +185,7 @@ testing::Matcher<trace::Straggled> is_straggler(Rank rank, const std::string& ph
 }
 
 TEST(Straggler, ARankThatIsThirtyPercentSlowerIsNamed) {
-  Scenario job(paced("slow@rank=4,step=2,by=30%", {"--spares", "1"}));
+  Scenario job(uneven_job("slow@rank=4,step=2,by=30%", {"--spares", "1"}));
   job.launch();
   job.await_journals("a straggler", [](const Journals& now) { return !now.stragglers().empty(); });
   const trace::Status status = job.status();
@@ -198,8 +201,8 @@ TEST(Straggler, ARankThatIsThirtyPercentSlowerIsNamed) {
 }
 
 TEST(Straggler, IsSwappedForASpareByOption) {
-  Scenario job(paced("slow@rank=1,step=2,point=update,by=500%",
-                     {"--spares", "1", "--replace-stragglers", "on"}));
+  Scenario job(uneven_job("slow@rank=1,step=2,point=update,by=500%",
+                          {"--spares", "1", "--replace-stragglers", "on"}));
   job.launch();
   job.await_journals("the swap", [](const Journals& now) { return !now.strategies().empty(); });
   job.await_status("member 2 to leave", [](const trace::Status& now) {
@@ -217,11 +220,11 @@ TEST(Straggler, IsSwappedForASpareByOption) {
   EXPECT_TRUE(status.faults.empty());
 }
 
-/// BLAME_STEPS makes it longer.
+/// The variable BLAME_STEPS sets the length of this test.
 TEST(Straggler, AHealthyRunNamesNobody) {
   const char* wanted = std::getenv("BLAME_STEPS");
   const int steps = wanted != nullptr ? std::stoi(wanted) : 300;
-  Scenario job(paced(""));
+  Scenario job(uneven_job(""));
   job.launch();
   for (int step = 100; step <= steps; step += 100) {
     await("step " + std::to_string(step), [&] { return job.status().step >= step; });

@@ -35,7 +35,8 @@ void cycle(Job& job) {
   });
 }
 
-/// Rank 1 is stuck, with an operation under way that waits for a rank which waits for it.
+/// Rank 1 is stuck outside the library, with a barrier under way that waits for rank 0. Rank 0
+/// waits for rank 1 in another group. That looks like a cycle, but only rank 1 is to blame.
 void stuck_with_work(Job& job) {
   const Group first = job.group({0, 1});
   const Registration hook = job.on_hang([] { return "reading shard 17"; });
@@ -50,8 +51,10 @@ void stuck_with_work(Job& job) {
   });
 }
 
-/// Rank 0 is late for a send, while another of its threads waits for the answer. If it `deadlocks`,
-/// it waits for that thread first.
+/// Rank 0 is late for a send, while another of its threads waits for the answer to that send. If it
+/// `deadlocks`, the timeout of that other thread reaches the training thread, which never gets to
+/// the send. Otherwise the training thread goes on to the send after the timeout, which shows that
+/// it was only late.
 void exchange(Job& job, bool deadlocks) {
   const Group world = job.world();
   job.run(3, [&](Step& step) {
@@ -102,8 +105,9 @@ void overstay(Job& job) {
 }
 
 /// Steps until the file "finish" exists. Shares are uneven, the last stage has twice the work, and
-/// now and then a rank is held up. Work is mostly sleep, so that the machine's load has no say.
-void pace(Job& job) {
+/// now and then a rank is held up. The work is mostly sleep, so that the machine's load does not
+/// affect the timings.
+void uneven_steps(Job& job) {
   job.set_mesh({.pp = 2});
   job.set_batching({.microbatches = 7});
   std::array<std::int64_t, 1> last_step{};
@@ -136,7 +140,7 @@ int main(int argc, char** argv) {
     if (name == "hang-behind-marks") return hang_behind_marks(job);
     if (name == "evaluate") return evaluate(job);
     if (name == "overstay") return overstay(job);
-    if (name == "pace") return pace(job);
+    if (name == "uneven-steps") return uneven_steps(job);
     throw regroup::UsageError("blame_worker does not know '" + name + "'");
   });
 }

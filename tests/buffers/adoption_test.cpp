@@ -27,7 +27,7 @@ using enum DataType;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-/// What every rank comes to.
+/// Trains for five steps, expects the same result on every rank, and returns that result.
 std::string train(int ranks, const std::function<Variant(Rank)>& variant_of, int replicas = 2) {
   std::vector<std::string> results(ranks);
   run_ranks(ranks, {.replicas = replicas, .compare_every = 2}, [&](Job& job) {
@@ -181,7 +181,7 @@ TEST(Adoption, RefusesCallsThatWouldLoseGradients) {
 TEST(ShardedMemory, LivesInTheCallersTensorsAndIsRepairedThere) {
   run_ranks(3, {}, [](Job& job) {
     std::vector<std::int32_t> memory(15001, 7);
-    const auto place = [](std::size_t element) {
+    const auto index_of = [](std::size_t element) {
       return element < 9000 ? 6001 + element : element - 9000;
     };
     const ShardedState state =
@@ -191,7 +191,8 @@ TEST(ShardedMemory, LivesInTheCallersTensorsAndIsRepairedThere) {
                    .memory = {Buffer(memory).slice(6001, 9000), Buffer(memory).slice(0, 6000)}},
                   job.world());
     job.run(4, [&](Step& step) {
-      if (step.number() == 2 && job.rank() == 1 && job.generation() == 0) memory[place(9500)] = -1;
+      if (step.number() == 2 && job.rank() == 1 && job.generation() == 0)
+        memory[index_of(9500)] = -1;
       step.on_update([&] {
         for (std::size_t copy = 0; copy < state.copies().size(); ++copy) {
           ShardedState::update({&state, 1}, copy, [](std::size_t offset, auto values) {
@@ -206,7 +207,7 @@ TEST(ShardedMemory, LivesInTheCallersTensorsAndIsRepairedThere) {
     std::vector<std::int32_t> expected(memory.size(), 7);
     for (const Copy& copy : state.copies()) {
       for (std::size_t i = copy.offset; i < copy.offset + copy.values.count(); ++i) {
-        expected[place(i)] += 4 * i;
+        expected[index_of(i)] += 4 * i;
       }
     }
     EXPECT_TRUE(memory == expected);

@@ -9,8 +9,8 @@ const Words shared_storage{"--layout", "both", "--masters-in-parameters"};
 
 class Buffers : public testing::TestWithParam<Words> {};
 
-// In turn: gradients half reduced; a step that survivors may apply from gradients that they kept
-// through a recovery; parameters half gathered.
+// The kills come, in turn: while gradients are half reduced; after a vote, so that survivors may
+// apply gradients that they kept through the recovery; and while parameters are half gathered.
 TEST_P(Buffers, ShrinkThroughKillsInEachPhase) {
   Scenario job(adopting(5, GetParam(),
                         "kill@rank=1,step=2,op=reduce_scatter;kill@rank=3,step=5,point=voted;"
@@ -51,7 +51,7 @@ TEST(ExpertBuffers, ShrinkAndKeepTheirExperts) {
   EXPECT_LT(job.worlds().back(), 6);
 }
 
-// Old and new pieces of the master weights then lie in the same parameters.
+// During a repair, old and new replica ranges of the master weights lie in the same parameters.
 TEST(SharedStorage, SurvivesKillsInTheMiddleOfARepair) {
   Scenario job(adopting(6, shared_storage,
                         "kill@rank=1,step=4;kill@generation=1,point=receive;"

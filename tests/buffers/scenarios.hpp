@@ -6,8 +6,8 @@
 
 namespace regroup::chaos {
 
-/// A job of buffers_worker. Only it gets `variant`, so it is held against a run with no fault that
-/// adopts nothing, on the host.
+/// A job of buffers_worker. The reference run does not get `variant`, so the job is compared with a
+/// fault-free run on the host that adopts no buffers.
 inline Config adopting(int workers, const Words& variant, const std::string& inject,
                        const Words& mesh = {}) {
   return {.workers = workers,
@@ -22,7 +22,8 @@ inline void expect_success(Scenario& job, const std::vector<int>& worlds) {
   EXPECT_EQ(job.worlds(), worlds);
 }
 
-/// No process has been replaced, and that many faults have been found.
+/// Expects that at least that many memory faults were found, and repaired with no roll-back and no
+/// new process.
 inline void expect_repaired_in_place(const Scenario& job, int faults) {
   EXPECT_EQ(job.pids_at(10), job.pids_at(1));
   EXPECT_GE(std::ssize(job.journals().faults(Cause::memory)), faults);

@@ -105,7 +105,7 @@ void Tensors::lay_out(const std::vector<Parameter*>& members, Buffer Parameter::
   }
 }
 
-/// One element more, so that no two allocations are neighbours.
+/// Allocates one element more, so that no two buffers are adjacent.
 Buffer Tensors::allocate(std::size_t count, DataType type) {
   if (on_device_) return device_.emplace_back(count + 1, type).buffer().slice(0, count);
   return {host_.emplace_back((count + 1) * size_of(type)).data(), count, type};
@@ -192,7 +192,8 @@ void Trainer::add_gradient(const Step& step, std::size_t index, std::uint64_t ke
   cuda::synchronize();
 }
 
-/// It reads the parameters in the body, since the vote is the last time that they are verified.
+/// Reads the parameters in the body and not in the update, because the vote is the last time that
+/// they are verified.
 void Trainer::add_to_history(Step& step) const {
   for (std::size_t i = 0; i < parameters().size(); ++i) {
     const Buffer history = history_.parameters()[i].values;

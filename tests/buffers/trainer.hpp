@@ -16,7 +16,7 @@ enum class Layout {
   flat,     ///< One gradient buffer for each type, without padding. Parameters lie on their own.
   buckets,  ///< One float32 gradient buffer, in padded buckets. Parameters lie on their own.
   both,     ///< For each type, parameters and float32 gradients in buckets. Each tensor is padded.
-  experts,  ///< Likewise, with other buffers for the experts.
+  experts,  ///< As `both`, with separate buffers for the experts.
 };
 
 /// A model's tensors in one layout.
@@ -49,8 +49,9 @@ struct Variant {
   int ep = 1;
 };
 
-/// Its gradients are multiples of 1/8 whose sums even a bfloat16 holds, so no result depends on the
-/// variant, `ep` aside, or on the number of ranks. Each depends on every bit of the weights.
+/// A trainer whose gradients are multiples of 1/8, so that even a bfloat16 holds their sums
+/// exactly. Its result therefore depends neither on the number of ranks nor on the variant, except
+/// for `ep`. Each gradient depends on every bit of the weights.
 class Trainer {
  public:
   Trainer(Job& job, const Variant& variant);

@@ -1,6 +1,6 @@
 // buffers_worker --steps N [--ep E] [--layout NAME] [--masters-in-parameters] [--exact] [--cuda]
 //
-// Runs the trainer of "buffers/trainer.hpp", and leaves the files that a Scenario judges.
+// Runs the trainer of tests/buffers/trainer.hpp, and leaves the files that a Scenario judges.
 
 #include <unistd.h>
 

@@ -19,7 +19,7 @@ from plan import BUILD, ROOT, Job, words
 from tables import Record, print_tables
 
 REGROUP = BUILD / "bin/regroup"
-# For a launcher that hangs itself, and its watchdog with it.
+# `regroup chaos` detects hangs inside the launcher, so a hung launcher needs this outer limit.
 JOB_LIMIT = words("timeout", "--foreground", "--signal=INT", "--kill-after=10", 900)
 TIMED_OUT = 124
 
@@ -56,7 +56,7 @@ class References:
 
 
 def unexplained(record: Record) -> list[str]:
-    """What our programs never ask for themselves, so that only a fault may bring it about."""
+    """Lists roll-backs, repairs and aborts that the injected faults do not account for."""
 
     def fired(*kinds: str) -> int:
         return sum(record["kinds"].get(kind, {}).get("fired", 0) for kind in kinds)
@@ -98,7 +98,7 @@ def run(job: Job, folder: Path, references: References) -> Record:
     record |= {"program": job.program, "ranks": job.ranks, "mesh": job.mesh}
     record |= {"transport": job.transport, "allowed": job.strategies}
 
-    if job.seed >= plan.FIRST_BRIEF:  # It may be over before it can survive its first fault.
+    if job.seed >= plan.FIRST_BRIEF:  # A brief job may end before any fault is survivable.
         record["findings"] = [each for each in record["findings"] if each["kind"] != "no fault"]
     record["findings"] += [{"kind": "account", "text": text} for text in unexplained(record)]
     if job.seed in plan.FLATNESS and not record["findings"]:

@@ -1,4 +1,4 @@
-"""Judges what `regroup chaos --survivor` has recorded."""
+"""Looks for leaks in the resource use that `regroup chaos --survivor` has recorded."""
 
 import json
 import statistics

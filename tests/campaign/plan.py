@@ -12,12 +12,12 @@ BUILD = Path(os.environ.get("BUILD_TREE", ROOT / "build"))
 SEEDS = range(1, 531)
 # From this seed on, jobs have only a few steps, so that faults meet their start and their end.
 FIRST_BRIEF = 251
-# From this one on, they are long again, and their faults are those that end a job or seem to.
+# From this seed on, jobs are long again, and get the faults that end a job or seem to.
 FIRST_ENDING = 451
-# From this one on, they run on several hosts, whose network fails. That needs root.
+# From this seed on, jobs run on several hosts, whose network fails. That needs root.
 FIRST_ON_HOSTS = 511
-# The first seeds are long jobs, in which one worker survives every fault.
-# That over UCX is longer, as its memory takes a thousand recoveries to level off.
+# The first seeds are long jobs that look for leaks in one worker, which survives every fault.
+# The job over UCX is longer, because UCX's memory takes a thousand recoveries to level off.
 FLATNESS = {1: ("auto", 1320), 2: ("ucx", 4000)}
 
 # A freeze or a hang must be waited out, and a new PyTorch process takes seconds.
@@ -107,14 +107,14 @@ def torch_job(seed: int, number: int) -> Job:
 
 
 def ending_job(seed: int) -> Job:
-    """It has no periodic checkpoints, so a step that a stop does not save is lost."""
-    dice = random.Random(seed)
+    """A job with no periodic checkpoints, so that any step which a stop does not save is lost."""
+    rng = random.Random(seed)
     is_torch = seed % 15 == 0
-    mesh = [] if is_torch else dice.choice(MESHES).split()
+    mesh = [] if is_torch else rng.choice(MESHES).split()
     model = model_size(mesh)
-    ranks = 2 if is_torch else min(dice.randrange(model, 9, model) for _ in range(2))
+    ranks = 2 if is_torch else min(rng.randrange(model, 9, model) for _ in range(2))
     flags = words("--faults", 8 if is_torch else 20, "--every", 2, "--kinds", ENDING_KINDS)
-    flags += words("--replicas", dice.choice([1, 2]), "--spares", dice.randrange(2))
+    flags += words("--replicas", rng.choice([1, 2]), "--spares", rng.randrange(2))
     flags += words("--heartbeat-timeout", "2s" if is_torch else "1s", "--checkpoint-dir", "saved")
     if is_torch:
         trainer = Path(__file__).parent / "trainer.py"
@@ -124,16 +124,16 @@ def ending_job(seed: int) -> Job:
         command += [word for axis in mesh for word in (f"--{axis}", "2")]
         quirks = words("--short-step-ms", 20, "--step-ms", 5)
     program = "PyTorch, ReplicaOptimizer" if is_torch else "chaos_worker"
-    transport = "ucx" if dice.randrange(4) == 0 else "auto"
+    transport = "ucx" if rng.randrange(4) == 0 else "auto"
     return Job(seed, program, ranks, mesh, transport, EVERY_STRATEGY, command, flags, model, quirks)
 
 
 def job_on_hosts(seed: int) -> Job:
-    dice = random.Random(seed)
-    hosts, mesh = dice.choice([2, 3, 3, 4]), dice.choice(["", "", "tp"]).split()
-    workers = 2 if mesh else dice.choice([1, 2, 2])
+    rng = random.Random(seed)
+    hosts, mesh = rng.choice([2, 3, 3, 4]), rng.choice(["", "", "tp"]).split()
+    workers = 2 if mesh else rng.choice([1, 2, 2])
     command = words(BUILD / "tests/bin/chaos_worker", "--steps", 1200)
-    command += words("--elements", dice.choice([8000, 40_000]), "--tp", model_size(mesh))
+    command += words("--elements", rng.choice([8000, 40_000]), "--tp", model_size(mesh))
     flags = words("--hosts", hosts, "--faults", 18, "--every", 2, "--heartbeat-timeout", "1s")
     quirks = words("--short-step-ms", 40, "--step-ms", 5)
     program = f"chaos_worker on {hosts} hosts"
@@ -151,23 +151,23 @@ def draw(seed: int) -> Job:
     if seed % 20 == 3 and seed // 20 < len(TORCH_JOBS):
         return torch_job(seed, seed // 20)
 
-    dice = random.Random(seed)
-    mesh = dice.choice(MESHES).split()
+    rng = random.Random(seed)
+    mesh = rng.choice(MESHES).split()
     model = model_size(mesh)
-    # The lesser of two, as large jobs cost more.
-    ranks = min(dice.randrange(max(model, 2), 9, model) for _ in range(2))
-    strategies = dice.choice(LASTING + STOPPING[seed % 3 : seed % 3 + 1])
-    replicas = dice.choice([1, 2, 2, 3, 3, 3])
+    # The lesser of two draws, because large jobs cost more.
+    ranks = min(rng.randrange(max(model, 2), 9, model) for _ in range(2))
+    strategies = rng.choice(LASTING + STOPPING[seed % 3 : seed % 3 + 1])
+    replicas = rng.choice([1, 2, 2, 3, 3, 3])
     stops = strategies in STOPPING
     if stops:
-        # A last gasp needs a copy of everything.
+        # An emergency checkpoint needs a copy of everything.
         ranks, replicas = max(ranks, 2 * model), max(replicas, 2)
     is_brief = seed >= FIRST_BRIEF
     is_real = seed % 10 == 5 and not is_brief
-    # Its messages take the transports' paths for bulk.
+    # A large job's messages take the transports' paths for bulk data.
     is_large = seed % 20 == 8 and not is_brief
     if is_brief:
-        steps, faults = 9, dice.choice([1, 2, 3, 9])
+        steps, faults = 9, rng.choice([1, 2, 3, 9])
     elif stops or is_large:
         steps, faults = (40, 10) if stops else (60, 20)
     else:
@@ -175,10 +175,10 @@ def draw(seed: int) -> Job:
 
     flags = words("--faults", faults, "--every", 1 if is_brief else 2, "--kinds", KINDS)
     flags += words("--replicas", replicas)
-    flags += words("--heartbeat-timeout", "1s", "--op-timeout", "2s", "--spares", dice.randrange(2))
-    if stops or replicas == 1 or ranks == model or dice.randrange(3) == 0:
-        flags += words("--checkpoint-dir", "saved", "--checkpoint-every", dice.choice([2, 3, 7]))
-    if dice.randrange(6) == 0:
+    flags += words("--heartbeat-timeout", "1s", "--op-timeout", "2s", "--spares", rng.randrange(2))
+    if stops or replicas == 1 or ranks == model or rng.randrange(3) == 0:
+        flags += words("--checkpoint-dir", "saved", "--checkpoint-every", rng.choice([2, 3, 7]))
+    if rng.randrange(6) == 0:
         # With no point inside an operation, operations run as they do in production.
         flags += words("--at", "random,compute,vote,update,commit,publish,report,decided,repaired")
 
@@ -195,7 +195,7 @@ def draw(seed: int) -> Job:
         "regroup-train" if is_real else "chaos_worker",
         ranks,
         mesh,
-        "ucx" if dice.randrange(2 if is_large or is_real else 4) == 0 else "auto",
+        "ucx" if rng.randrange(2 if is_large or is_real else 4) == 0 else "auto",
         strategies,
         command,
         flags,

@@ -1,4 +1,4 @@
-// Last gasp, resuming, rolling back, and the strategies that allow each.
+// Emergency checkpoints, resuming, rolling back, and the strategies that allow each.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -48,10 +48,10 @@ void expect_resume_after(Scenario& job, std::int64_t step, int workers) {
   EXPECT_EQ(job.commits().at(earlier).step, step + 1);
 }
 
-// Last gasp.
+// Emergency checkpoints.
 
-/// The saved step, which must be the last that a survivor has committed. The first victim may have
-/// passed one more vote on its own.
+/// Returns the saved step, which must be the last that a survivor has committed. The first victim
+/// may have passed one more vote on its own.
 std::int64_t saved_step(const Scenario& job) {
   const std::int64_t step = std::stoll(tracker(job));
   EXPECT_GE(job.pids_at(step).size(), 2U);
@@ -59,9 +59,10 @@ std::int64_t saved_step(const Scenario& job) {
   return step;
 }
 
-class LastGasp : public testing::TestWithParam<std::pair<std::string, std::string>> {};
+class EmergencyCheckpointAfterADeath
+    : public testing::TestWithParam<std::pair<std::string, std::string>> {};
 
-TEST_P(LastGasp, SavesTheLastCommittedStep) {
+TEST_P(EmergencyCheckpointAfterADeath, SavesTheLastCommittedStep) {
   Scenario job({.inject = GetParam().second, .flags = saving, .environment = dump_only});
   job.launch();
   job.expect_exit(75);
@@ -69,7 +70,7 @@ TEST_P(LastGasp, SavesTheLastCommittedStep) {
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    AfterADeath, LastGasp,
+    Points, EmergencyCheckpointAfterADeath,
     testing::Values(std::pair("in_compute", "kill@rank=0,step=6"),
                     std::pair("in_the_vote", "kill@rank=1,step=6,point=voted"),
                     std::pair("in_publish", "kill@rank=3,step=6,point=publish"),
@@ -79,7 +80,7 @@ INSTANTIATE_TEST_SUITE_P(
                     std::pair("and_rank2_writing", "kill@rank=1,step=6;kill@rank=2,point=gasp")),
     [](const auto& test) { return test.param.first; });
 
-TEST(Gasp, ThatLosesTheLastCopyIsNotCalledACheckpoint) {
+TEST(EmergencyCheckpoint, ThatLosesTheLastCopyIsNotCalledACheckpoint) {
   Scenario job({.inject = "kill@rank=1,step=6;kill@rank=3,point=gasp",
                 .flags = saving,
                 .environment = dump_only});
@@ -88,7 +89,7 @@ TEST(Gasp, ThatLosesTheLastCopyIsNotCalledACheckpoint) {
   EXPECT_EQ(tracker(job), "");
 }
 
-TEST(Gasp, NeedsNoCoordinator) {
+TEST(EmergencyCheckpoint, NeedsNoCoordinator) {
   Scenario job({.flags = saving,
                 .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}},
                 .program = worker(0)});
@@ -105,7 +106,7 @@ TEST(Gasp, NeedsNoCoordinator) {
   expect_resume_after(job, step, 2);
 }
 
-TEST(Gasp, InTheClosingSectionLeavesOnlyThatToDo) {
+TEST(EmergencyCheckpoint, InTheClosingSectionLeavesOnlyThatSectionToRedo) {
   Scenario job(
       {.inject = "kill@rank=1,step=13,point=section", .flags = saving, .environment = dump_only});
   job.launch();
@@ -116,7 +117,7 @@ TEST(Gasp, InTheClosingSectionLeavesOnlyThatToDo) {
   EXPECT_EQ(job.pids_at(12).size(), 4U);
 }
 
-TEST(Gasp, OfAMeshResumesWithMoreCopies) {
+TEST(EmergencyCheckpoint, OfAMeshResumesWithMoreCopies) {
   Scenario job({.inject = "kill@rank=1,step=6",
                 .flags = saving,
                 .environment = dump_only,
@@ -126,7 +127,7 @@ TEST(Gasp, OfAMeshResumesWithMoreCopies) {
   expect_resume_after(job, saved_step(job), 6);
 }
 
-TEST(Trainer, ResumesFromALastGaspAtAnotherSize) {
+TEST(Trainer, ResumesFromAnEmergencyCheckpointAtAnotherSize) {
   Scenario job({.inject = "kill@rank=0,step=4",
                 .flags = saving,
                 .environment = dump_only,
@@ -167,7 +168,7 @@ TEST(Checkpoint, ADeathWhileResumingCostsNothing) {
   EXPECT_EQ(job.pids_at(1).size(), 4U);
 }
 
-TEST(Checkpoint, TornAndAlteredOnesAreNamedAndPassedOver) {
+TEST(Checkpoint, TornAndAlteredCheckpointsAreNamedAndSkipped) {
   Scenario job;
   train_with_checkpoints(job);
   const fs::path torn = shards_of(job, "step-00000012").at(0);
@@ -179,7 +180,7 @@ TEST(Checkpoint, TornAndAlteredOnesAreNamedAndPassedOver) {
   EXPECT_EQ(occurrences(job.output(), "passing over"), 2);
 }
 
-TEST(Checkpoint, WithNoneWholeTheJobRefusesToStart) {
+TEST(Checkpoint, TheJobRefusesToStartIfEveryCheckpointIsDamaged) {
   Scenario job;
   train_with_checkpoints(job);
   for (const fs::path& shard : shards_of(job, "step-")) fs::resize_file(shard, 100);
@@ -209,7 +210,7 @@ TEST(Checkpoint, OnlyTheNewestFewAreKept) {
   EXPECT_EQ(tracker(job), "12\n");
 }
 
-TEST(Checkpoint, AWriterThatDiesLeavesOnlyWholeOnesPublished) {
+TEST(Checkpoint, AWriterThatDiesLeavesOnlyCompleteCheckpointsFinalized) {
   Scenario job(
       {.inject = "kill@rank=1,step=8,point=checkpoint", .flags = periodic, .program = worker(14)});
   job.launch();
@@ -219,7 +220,7 @@ TEST(Checkpoint, AWriterThatDiesLeavesOnlyWholeOnesPublished) {
   expect_resume_after(job, 14, 2);
 }
 
-TEST(Checkpoint, AFullDiskLeavesTrainingRunningAndOlderOnesWhole) {
+TEST(Checkpoint, AFullDiskLeavesTrainingRunningAndOlderCheckpointsIntact) {
   Scenario job;
   train_with_checkpoints(job);
   job.config.program = worker(22);
@@ -231,7 +232,7 @@ TEST(Checkpoint, AFullDiskLeavesTrainingRunningAndOlderOnesWhole) {
   expect_resume_after(job, 12, 4);
 }
 
-TEST(Checkpoint, ALastGaspOntoAFullDiskIsAFailure) {
+TEST(Checkpoint, AnEmergencyCheckpointOntoAFullDiskIsAFailure) {
   Scenario job({.inject = "kill@rank=1,step=6",
                 .flags = saving,
                 .environment = dump_only,
@@ -266,8 +267,8 @@ TEST(RollBack, WithOneReplicaAndAReplacement) {
 }
 
 TEST(RollBack, WithAReplacementStaysInItsCallOfRun) {
-  // The others are in run(30), which has begun with a checkpoint of its own. The newcomer passes
-  // through run(20).
+  // The survivors are in run(30), which began with a checkpoint of its own. The replacement runs
+  // the same program, so it must first pass through run(20).
   Scenario job({.inject = "kill@rank=1,step=29",
                 .restarts = 1,
                 .flags = saving + Words{"--checkpoint-every", "9", "--replicas", "1"},
@@ -283,7 +284,8 @@ TEST(RollBack, WithAReplacementStaysInItsCallOfRun) {
 TEST(RollBack, FromTheClosingSectionIsLeftToTheNextLaunch) {
   Scenario job({.inject = "kill@rank=1,step=15,point=section",
                 .flags = periodic + Words{"--replicas", "1"},
-                .program = worker(14, {"--run-length", "7"})});  // The second run saves no end.
+                // The second run() fails before its final checkpoint.
+                .program = worker(14, {"--run-length", "7"})});
   job.launch();
   job.expect_exit(75);
   expect_resume_after(job, std::stoll(tracker(job)), 4);
@@ -342,41 +344,41 @@ TEST(Retry, AnAbortThatReturnsEndsTheJobWithItsCause) {
 
 // HIGH_AVAILABILITY.
 
-struct Word {
+struct Setting {
   std::string name;
-  std::string words;
+  std::string value;
   std::string fault;
   int status;
-  int final_world;  ///< If it goes on.
+  int final_world;  ///< The job's last size, if the job goes on.
 };
 
-class Strategy : public testing::TestWithParam<Word> {};
+class HighAvailability : public testing::TestWithParam<Setting> {};
 
-TEST_P(Strategy, AllowsItsOwnWayBackAndALastGasp) {
-  const Word& word = GetParam();
-  Scenario job({.inject = word.fault + "@rank=1,step=5",
-                .restarts = word.final_world == 3 ? 0 : 3,
+TEST_P(HighAvailability, AllowsItsOwnStrategyAndAnEmergencyCheckpoint) {
+  const Setting& setting = GetParam();
+  Scenario job({.inject = setting.fault + "@rank=1,step=5",
+                .restarts = setting.final_world == 3 ? 0 : 3,
                 .flags = saving,
-                .environment = {{"HIGH_AVAILABILITY", word.words}}});
+                .environment = {{"HIGH_AVAILABILITY", setting.value}}});
   job.launch();
-  if (word.status == 0) {
+  if (setting.status == 0) {
     job.expect_success();
-    EXPECT_EQ(job.commits().back().world, word.final_world);
+    EXPECT_EQ(job.commits().back().world, setting.final_world);
   } else {
-    job.expect_exit(word.status);
+    job.expect_exit(setting.status);
     EXPECT_EQ(tracker(job), "4\n");
     EXPECT_EQ(job.restarts(), 0);
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Words, Strategy,
-                         testing::Values(Word{"dump_abort", "dump", "abort", 75, 0},
-                                         Word{"dump_kill", "DUMP", "kill", 75, 0},
-                                         Word{"retry_abort", " retry, ", "abort", 0, 4},
-                                         Word{"retry_kill", "retry", "kill", 75, 0},
-                                         Word{"recover_abort", "recover", "abort", 75, 0},
-                                         Word{"recover_kill", "dump , Recover", "kill", 0, 4},
-                                         Word{"elastic_kill", "Elastic-Training", "kill", 0, 3}),
+INSTANTIATE_TEST_SUITE_P(Values, HighAvailability,
+                         testing::Values(Setting{"dump_abort", "dump", "abort", 75, 0},
+                                         Setting{"dump_kill", "DUMP", "kill", 75, 0},
+                                         Setting{"retry_abort", " retry, ", "abort", 0, 4},
+                                         Setting{"retry_kill", "retry", "kill", 75, 0},
+                                         Setting{"recover_abort", "recover", "abort", 75, 0},
+                                         Setting{"recover_kill", "dump , Recover", "kill", 0, 4},
+                                         Setting{"elastic_kill", "Elastic-Training", "kill", 0, 3}),
                          [](const auto& test) { return test.param.name; });
 
 }  // namespace

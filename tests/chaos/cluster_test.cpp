@@ -13,9 +13,9 @@ namespace {
 
 using testing::HasSubstr;
 
-constexpr const char* exposed = "the loss of one host";
+constexpr const char* host_loss_warning = "the loss of one host";
 
-/// The one that scripts/setup has unpacked, or else the system's.
+/// The etcd program that scripts/setup has unpacked, or else the system's.
 std::string etcd() { return std::filesystem::exists(UNPACKED_ETCD) ? UNPACKED_ETCD : "etcd"; }
 
 class Cluster : public testing::Test {
@@ -34,13 +34,13 @@ class Cluster : public testing::Test {
 
   void launch_node(int host) { job_.launch_node(host, hosts().on(host)); }
 
-  /// As when its power fails: nobody is told.
+  /// Loses a host as in a power cut, so that no peer sees its connections close.
   void lose(int host) {
     hosts().isolate(host);
     job_.crash(host);
   }
 
-  /// Returns the flags that use it. It is on no host of the job.
+  /// Starts etcd outside the job's hosts, and returns the flags that make a job use it.
   Words start_etcd() {
     const std::string address = hosts().ip(Hosts::bridge) + ":2379";
     job_.start(hosts().on(Hosts::bridge) + Words{etcd(), "--data-dir", "etcd", "--unsafe-no-fsync",
@@ -74,7 +74,7 @@ class Cluster : public testing::Test {
   const Hosts& hosts() { return hosts_ ? *hosts_ : hosts_.emplace(3); }
 
   std::optional<Hosts> hosts_;
-  // The parameter is large enough for the collectives that relay between hosts.
+  // The model is large enough for the hierarchical collectives between hosts.
   Nodes job_{"3",
              {.environment = {{"REGROUP_JOB_KEY", "the key of this test"},
                               {"REGROUP_HEARTBEAT_TIMEOUT", "1500ms"},
@@ -115,7 +115,7 @@ TEST_F(Cluster, SurvivesTheLossOfAHostAndTakesItBack) {
   job_.await_world(6, shrunk);
   job_.expect_success_on({0, 1, 2});
   expect_one_history();
-  EXPECT_EQ(occurrences(job_.output(), exposed), 0);
+  EXPECT_EQ(occurrences(job_.output(), host_loss_warning), 0);
 }
 
 TEST_F(Cluster, BareWorkersExitThoughTheirSocketsToAPeerAreFull) {
@@ -149,7 +149,7 @@ TEST_F(Cluster, WarnsOnceIfAllCopiesShareAHost) {
   job_.config.workers = 2;
   for (int host = 0; host < 3; ++host) launch_node(host);
   job_.expect_success_on({0, 1, 2});
-  EXPECT_EQ(occurrences(job_.output(), exposed), 1);
+  EXPECT_EQ(occurrences(job_.output(), host_loss_warning), 1);
   EXPECT_THAT(job_[0].output(), HasSubstr("lies on host 'host0'"));
 }
 
@@ -166,7 +166,7 @@ TEST_F(Cluster, TheCoordinatorMovesWhenItsHostsProcessesDieAndLaunchersFollow) {
   expect_one_history();
 }
 
-TEST_F(Cluster, WithNoArbiterTheCoordinatorMovesWithinItsHost) {
+TEST_F(Cluster, WithNoLeaseStoreTheCoordinatorMovesWithinItsHost) {
   launch(2);
   job_[0].signal(SIGKILL);
   job_.await_failover();
@@ -175,7 +175,7 @@ TEST_F(Cluster, WithNoArbiterTheCoordinatorMovesWithinItsHost) {
   job_.expect_success_on({1, 2});
 }
 
-TEST_F(Cluster, WithNoArbiterTheLossOfTheCoordinatorsHostMeansALastGasp) {
+TEST_F(Cluster, WithNoLeaseStoreTheLossOfTheCoordinatorsHostMeansAnEmergencyCheckpoint) {
   launch(2, {"--join-timeout", "4s"});
   lose(0);
   job_.expect_exits({1, 2}, 75);
@@ -194,7 +194,7 @@ TEST_F(Cluster, NodeZeroIsLostAndComesBackInOneGrowth) {
   EXPECT_EQ(job_.worlds(), (std::vector{6, 4, 6}));
 }
 
-TEST_F(Cluster, ASecondJobOnTheFolderIsNoReturningNode) {
+TEST_F(Cluster, ASecondJobOnTheFolderIsNotTakenForAReturningNode) {
   launch(1, saving);
   Process& second = job_.start(
       hosts().on(1) + Words{program("regroup"), "run", "-n", "1", "--master-addr", hosts().ip(1)} +
@@ -205,7 +205,8 @@ TEST_F(Cluster, ASecondJobOnTheFolderIsNoReturningNode) {
   EXPECT_EQ(job_.worlds(), std::vector{3});
 }
 
-/// What the firewalls do with packets, and whether the job has a folder for an arbiter.
+/// The parameters say whether packets are rejected and not dropped, and whether the job has a
+/// checkpoint folder, which serves as its lease store.
 class Outage : public Cluster, public testing::WithParamInterface<std::tuple<bool, bool>> {
  protected:
   static const char* verdict() { return std::get<0>(GetParam()) ? Hosts::reject : Hosts::drop; }
@@ -225,7 +226,7 @@ TEST_P(Outage, OfTheWholeNetworkIsWaitedOut) {
 }
 
 TEST_P(Outage, OfOneNodeLeavesItBehindUntilItComesBackByItself) {
-  const int host = folder().empty() ? 2 : 0;  // With an arbiter, even the coordinator's.
+  const int host = folder().empty() ? 2 : 0;  // A lease store lets even the coordinator's host go.
   job_.config.restarts = 1;
   launch(2, folder());
   hosts().isolate(host, verdict());
@@ -275,7 +276,7 @@ TEST_F(Cluster, OnlyOneSideOfAPartitionGoesOn) {
   expect_one_history();
 }
 
-TEST_F(Cluster, WithEtcdTheCoordinatorsSideOfAPartitionYieldsThoughItHoldsAllState) {
+TEST_F(Cluster, WithEtcdAnIsolatedCoordinatorStepsDownThoughItsHostHoldsAllState) {
   if (!has_etcd()) GTEST_SKIP() << "etcd is not installed";
   launch(1, start_etcd() + Words{"--replicas", "3"});
   const int former = coordinator_host();

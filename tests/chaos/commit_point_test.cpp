@@ -16,9 +16,9 @@ using testing::IsEmpty;
 const Words committing{"--commit", "1", "--run-length", "4"};
 
 /// A kind of fault, a point, and a step. The calls of run() end with steps 4, 8 and 12.
-using Strike = std::tuple<std::string, std::string, int>;
+using FaultAt = std::tuple<std::string, std::string, int>;
 
-std::string label_of(const testing::TestParamInfo<Strike>& info) {
+std::string label_of(const testing::TestParamInfo<FaultAt>& info) {
   const auto& [kind, point, step] = info.param;
   return kind + '_' + point + '_' + std::to_string(step);
 }
@@ -29,7 +29,7 @@ void expect_no_damage(const Scenario& job) {
   EXPECT_EQ(occurrences(job.output(), phrase::damaged), 0);
 }
 
-class CommitInBody : public testing::TestWithParam<Strike> {
+class CommitInBody : public testing::TestWithParam<FaultAt> {
  protected:
   static std::string injection() {
     const auto& [kind, point, step] = GetParam();

@@ -1,5 +1,5 @@
-// Failures that users of other libraries report. docs/failures.md lists them, with the few that
-// other files test.
+// Failures that users of other collective libraries often report. The manual lists them, together
+// with a few that other files test.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -16,18 +16,18 @@ namespace {
 
 using testing::HasSubstr;
 
-Words parting(const std::string& name) { return raw({"early-exit", name}); }
+Words early_exit(const std::string& name) { return raw({"early-exit", name}); }
 
-/// Goes before a command.
+/// The words to put before a command to run it under that ulimit.
 Words under_limit(const std::string& limit) {
   return {"sh", "-c", "ulimit " + limit + R"( && exec "$@")", "sh"};
 }
 
-void expect_said(const Scenario& job, const std::string& text, int times = 1) {
+void expect_printed(const Scenario& job, const std::string& text, int times = 1) {
   EXPECT_EQ(occurrences(job.output(), text), times) << text;
 }
 
-class Reported : public testing::TestWithParam<std::string> {
+class CommonFailureOnEachTransport : public testing::TestWithParam<std::string> {
  protected:
   static Config on_transport(Config config) {
     config.environment["REGROUP_TRANSPORT"] = GetParam();
@@ -35,78 +35,79 @@ class Reported : public testing::TestWithParam<std::string> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(BothTransports, Reported, testing::Values("auto", "ucx"),
+INSTANTIATE_TEST_SUITE_P(BothTransports, CommonFailureOnEachTransport,
+                         testing::Values("auto", "ucx"),
                          [](const auto& test) { return test.param; });
 
 // Ranks that leave others waiting.
 
-TEST_P(Reported, AMemberOfTwoGroupsExitsWhileItsPeersWaitInDifferentOnes) {
-  Scenario job(on_transport({.workers = 3, .program = parting("two-groups")}));
+TEST_P(CommonFailureOnEachTransport, AMemberOfTwoGroupsExitsWhileItsPeersWaitInDifferentOnes) {
+  Scenario job(on_transport({.workers = 3, .program = early_exit("two-groups")}));
   job.launch();
   job.expect_exit(0);
-  expect_said(job, "aborted in group [0,1]");
-  expect_said(job, "aborted in group [0,2]");
-  expect_said(job, "recovered, as rank 0 (member 1) died", 2);
-  expect_said(job, "group world counts 2", 2);
+  expect_printed(job, "aborted in group [0,1]");
+  expect_printed(job, "aborted in group [0,2]");
+  expect_printed(job, "recovered, as rank 0 (member 1) died", 2);
+  expect_printed(job, "group world counts 2", 2);
 }
 
-TEST_P(Reported, APeerExitsBeforeASubgroupsFirstCollective) {
-  Scenario job(on_transport({.workers = 3, .program = parting("exit-before-subgroup")}));
+TEST_P(CommonFailureOnEachTransport, APeerExitsBeforeASubgroupsFirstCollective) {
+  Scenario job(on_transport({.workers = 3, .program = early_exit("exit-before-subgroup")}));
   job.launch();
   job.expect_exit(0);
-  expect_said(job, "aborted in group [0,1]");
-  expect_said(job, "recovered, as rank 0 (member 1) died", 2);
-  expect_said(job, "group [0,1] counts 2", 2);
+  expect_printed(job, "aborted in group [0,1]");
+  expect_printed(job, "recovered, as rank 0 (member 1) died", 2);
+  expect_printed(job, "group [0,1] counts 2", 2);
 }
 
-TEST(ReportedToo, APeerFinishesBeforeASubgroupsFirstCollective) {
+TEST(CommonFailure, APeerFinishesBeforeASubgroupsFirstCollective) {
   Scenario job({.workers = 3,
                 .flags = {"--heartbeat-timeout", "1s"},
-                .program = parting("finish-before-subgroup")});
+                .program = early_exit("finish-before-subgroup")});
   job.launch();
   job.expect_exit(0);
-  expect_said(job, "recovered, as rank 0 (member 1) did not arrive in time: it has finished", 2);
-  expect_said(job, "group [0,1] counts 2", 2);
+  expect_printed(job, "recovered, as rank 0 (member 1) did not arrive in time: it has finished", 2);
+  expect_printed(job, "group [0,1] counts 2", 2);
 }
 
-TEST_P(Reported, AnotherThreadAbortsAWaitingCollective) {
-  Scenario job(on_transport({.workers = 2, .program = parting("watchdog")}));
+TEST_P(CommonFailureOnEachTransport, AnotherThreadAbortsAWaitingCollective) {
+  Scenario job(on_transport({.workers = 2, .program = early_exit("watchdog")}));
   job.launch();
   job.expect_exit(0);
-  expect_said(job, "aborted in group world", 2);
-  expect_said(job, "recovered, as rank 0 (member 1) aborted the step: the watchdog barked", 2);
-  expect_said(job, "group world counts 2", 2);
+  expect_printed(job, "aborted in group world", 2);
+  expect_printed(job, "recovered, as rank 0 (member 1) aborted the step: the watchdog barked", 2);
+  expect_printed(job, "group world counts 2", 2);
 }
 
-TEST_P(Reported, ASenderVanishesInMidMessageAndEachRequestEndsOnce) {
+TEST_P(CommonFailureOnEachTransport, ASenderVanishesInMidMessageAndEachRequestEndsOnce) {
   Scenario job(on_transport(
-      {.workers = 3, .inject = "kill@rank=2,op=send", .program = parting("lost-sender")}));
+      {.workers = 3, .inject = "kill@rank=2,op=send", .program = early_exit("lost-sender")}));
   job.launch();
   job.expect_exit(0);
-  expect_said(job, "5 of 5 requests were aborted");
-  expect_said(job, "none of them came back");
+  expect_printed(job, "5 of 5 requests were aborted");
+  expect_printed(job, "none of them came back");
 }
 
 // The end of a job.
 
-TEST_P(Reported, ARankExitsRightAfterItsLastSendAndThatIsNoFault) {
+TEST_P(CommonFailureOnEachTransport, ARankExitsRightAfterItsLastSendAndThatIsNoFault) {
   Scenario job(on_transport(
-      {.workers = 3, .flags = {"--op-timeout", "1s"}, .program = parting("last-send")}));
+      {.workers = 3, .flags = {"--op-timeout", "1s"}, .program = early_exit("last-send")}));
   job.launch();
   job.expect_exit(0);
-  expect_said(job, "the message is whole");
-  expect_said(job, "group [0,1] counts 2", 2);
+  expect_printed(job, "the message is whole");
+  expect_printed(job, "group [0,1] counts 2", 2);
   EXPECT_THAT(job.journals().faults(), testing::IsEmpty());
   EXPECT_THAT(job.journals().stragglers(), testing::IsEmpty());
 }
 
-TEST_P(Reported, ARankDiesWhileTheOthersShutDown) {
+TEST_P(CommonFailureOnEachTransport, ARankDiesWhileTheOthersShutDown) {
   Scenario job(on_transport({.workers = 3, .inject = "kill@rank=1,point=finish"}));
   job.expect_statuses(job.start_ranks(), {0, killed, 0});
   job.expect_reference_result();
 }
 
-TEST(ReportedToo, TheCoordinatorsProcessFinishesWhileAnotherRankWritesACheckpoint) {
+TEST(CommonFailure, TheCoordinatorsProcessFinishesWhileAnotherRankWritesACheckpoint) {
   Scenario job(
       {.workers = 2,
        .inject = "slow@rank=1,step=12,point=checkpoint,for=300ms",
@@ -117,10 +118,10 @@ TEST(ReportedToo, TheCoordinatorsProcessFinishesWhileAnotherRankWritesACheckpoin
   job.expect_statuses(ranks, {0, 0});
 }
 
-TEST(ReportedToo, TheCoordinatorsProcessExitsWhileOtherRanksAreStillSaving) {
+TEST(CommonFailure, TheCoordinatorsProcessExitsWhileOtherRanksAreStillSaving) {
   Scenario job({.workers = 3,
                 .environment = {{"REGROUP_OP_TIMEOUT", "100ms"}},
-                .program = parting("late-save")});
+                .program = early_exit("late-save")});
   const std::vector<Process*> ranks = job.start_ranks();
   ranks[0]->wait();
   job.expect_statuses(ranks, {0, 0, 0});
@@ -131,22 +132,23 @@ TEST(ReportedToo, TheCoordinatorsProcessExitsWhileOtherRanksAreStillSaving) {
 
 // Too many workers, and too few.
 
-TEST(ReportedToo, FiveWorkersArriveForFourPlaces) {
+TEST(CommonFailure, FiveWorkersArriveForFourPlaces) {
   Scenario job({.inject = "slow@member=5,point=join,for=0s"});
   std::vector<Process*> workers{&job.start_rank(0)};
-  // One with a rank that the job lacks is refused. One with none waits, though it came early.
+  // A worker with a rank that the job lacks is refused. A worker with no rank waits as a spare,
+  // although it has come before the initial members.
   EXPECT_EQ(job.start_rank(4).wait(), 2);
   const std::string coordinator = "127.0.0.1:" + job.config.environment["MASTER_PORT"];
   workers.push_back(&job.start_worker({{"REGROUP_COORDINATOR", coordinator}}));
   job.await_injections();
   for (const int rank : {1, 2, 3}) workers.push_back(&job.start_rank(rank));
   job.expect_statuses(workers, {0, 0, 0, 0, 0});
-  expect_said(job, "the job has ended without this spare");
+  expect_printed(job, "the job has ended without this spare");
   EXPECT_EQ(job.worlds(), std::vector{4});
   job.expect_reference_result();
 }
 
-TEST(ReportedToo, AWorkerCrashesAtEveryStartUntilTheBudgetEndsIt) {
+TEST(CommonFailure, AWorkerCrashesAtEveryStartUntilTheBudgetEndsIt) {
   const std::string crashes =
       "crash@member=2,point=section;crash@member=3,point=join;crash@member=4,point=join";
   for (const auto& [allowed, status] : {std::pair("recover", 1), {"elastic-training", 0}}) {
@@ -163,9 +165,9 @@ TEST(ReportedToo, AWorkerCrashesAtEveryStartUntilTheBudgetEndsIt) {
   }
 }
 
-// Neighbours.
+// Other processes on the same machine.
 
-TEST(ReportedToo, TwoProcessesClaimOneRank) {
+TEST(CommonFailure, TwoProcessesClaimOneRank) {
   Scenario job({.workers = 3, .inject = "slow@rank=1,point=join,for=0s", .program = worker(0)});
   const auto expect_refusal = [&](int rank, const std::string& why) {
     Process& claimant = job.start_rank(rank);
@@ -181,7 +183,7 @@ TEST(ReportedToo, TwoProcessesClaimOneRank) {
   expect_refusal(2, "another process has joined as rank 2");
   EXPECT_EQ(job.commits().back().generation, 0);
 
-  // The rank of the dead is free.
+  // A dead worker's rank is free again.
   ranks[2]->signal(SIGKILL);
   ranks.push_back(&job.start_rank(2));
   job.await_world(3, 1);
@@ -189,32 +191,33 @@ TEST(ReportedToo, TwoProcessesClaimOneRank) {
   job.expect_reference_result();
 }
 
-TEST_P(Reported, TwoJobsShareAMachine) {
-  Scenario calm(on_transport({.workers = 2, .program = worker(0)}));
-  Scenario shaken(on_transport({.workers = 2, .inject = "kill@rank=0,step=5", .restarts = 1}));
-  calm.launch();
-  calm.await_world(2);
-  shaken.launch();
-  shaken.expect_success();
-  calm.expect_success();
-  EXPECT_EQ(calm.commits().back().generation, 0);
+TEST_P(CommonFailureOnEachTransport, TwoJobsShareAMachine) {
+  Scenario healthy(on_transport({.workers = 2, .program = worker(0)}));
+  Scenario faulty(on_transport({.workers = 2, .inject = "kill@rank=0,step=5", .restarts = 1}));
+  healthy.launch();
+  healthy.await_world(2);
+  faulty.launch();
+  faulty.expect_success();
+  healthy.expect_success();
+  EXPECT_EQ(healthy.commits().back().generation, 0);
 }
 
-TEST(ReportedToo, TwoJobsShareAPort) {
+TEST(CommonFailure, TwoJobsShareAPort) {
   Scenario first({.workers = 2, .program = worker(0)});
   const std::vector<Process*> ranks = first.start_ranks();
   first.await_world(2);
   Scenario second(first.config);
   second.expect_statuses(second.start_ranks(), {1, 1});
-  expect_said(second, "another job has this MASTER_PORT");
-  expect_said(second, "another job, that needs a port of its own");
+  expect_printed(second, "another job has this MASTER_PORT");
+  expect_printed(second, "another job, that needs a port of its own");
   first.expect_statuses(ranks, {0, 0});
   EXPECT_EQ(first.commits().back().generation, 0);
 }
 
 // The machine.
 
-/// Takes a limit of rank 1 down to `most`, and makes the job grow, for which all need more.
+/// Lowers a resource limit of rank 1 to `most`, and then grows the job, so that every rank needs
+/// more of that resource. Rank 1 must end and name `cause`, and the job must go on.
 void expect_exhaustion(Scenario& job, decltype(RLIMIT_NOFILE) resource, rlim_t most,
                        const std::string& cause) {
   job.config.workers = 3;
@@ -233,32 +236,33 @@ void expect_exhaustion(Scenario& job, decltype(RLIMIT_NOFILE) resource, rlim_t m
   EXPECT_THAT(job.output(), HasSubstr(cause)) << cause;
 }
 
-TEST_P(Reported, DescriptorsRunOut) {
+TEST_P(CommonFailureOnEachTransport, DescriptorsRunOut) {
   Scenario job(on_transport({}));
-  job.config.environment["LSAN_OPTIONS"] = "detect_leaks=0";  // It spins without descriptors.
+  // LeakSanitizer spins with no descriptors.
+  job.config.environment["LSAN_OPTIONS"] = "detect_leaks=0";
   expect_exhaustion(job, RLIMIT_NOFILE, 3, "limit of 3 (ulimit -n)");
 }
 
-TEST(ReportedToo, DescriptorsAreTooFewToStart) {
+TEST(CommonFailure, DescriptorsAreTooFewToStart) {
   Scenario job({.workers = 2, .program = under_limit("-n 20") + worker()});
   job.launch();
   job.expect_exit(1);
-  expect_said(job, "limit of 20 (ulimit -n)", 2);
+  expect_printed(job, "limit of 20 (ulimit -n)", 2);
 
   Scenario launcher({.workers = 20, .prefix = under_limit("-n 100")});
   launcher.launch();
   launcher.expect_exit(1);
-  expect_said(launcher, "to run 20 workers");
+  expect_printed(launcher, "to run 20 workers");
 }
 
-/// Shared memory counts as a file, so this is how any user can be refused some.
-TEST(ReportedToo, SharedMemoryRunsOut) {
+/// Shared memory counts against the limit on file sizes, which even an ordinary user can lower.
+TEST(CommonFailure, SharedMemoryRunsOut) {
   Scenario job;
   expect_exhaustion(job, RLIMIT_FSIZE, 500'000, "bytes of shared memory");
 }
 
-/// Makes the launcher an ordinary user's. If that user cannot reach the build, root gives up its
-/// capabilities instead, which is the same to every check of the kernel's.
+/// Makes the launcher run as an ordinary user. If that user cannot reach the build, root gives up
+/// its capabilities instead, which the kernel's checks treat in the same way.
 void drop_privileges(Scenario& job) {
   if (::geteuid() != 0) return;
   for (const char* folder : {".", "steps"}) {
@@ -269,7 +273,7 @@ void drop_privileges(Scenario& job) {
   job.config.prefix = {"setpriv", "--bounding-set=-all", "--inh-caps=-all"};
 }
 
-TEST_P(Reported, TheUserIsNotRoot) {
+TEST_P(CommonFailureOnEachTransport, TheUserIsNotRoot) {
   Scenario job(on_transport({.workers = 3,
                              .inject = "kill@rank=1,step=5,point=collective",
                              .restarts = 1,
@@ -284,27 +288,27 @@ TEST_P(Reported, TheUserIsNotRoot) {
   EXPECT_EQ(read_file(job.folder() / "saved/latest_checkpointed_iteration.txt"), "12\n");
 }
 
-TEST(ReportedToo, TheUserMayNotWriteCheckpoints) {
+TEST(CommonFailure, TheUserMayNotWriteCheckpoints) {
   Scenario job({.workers = 1, .restarts = 3, .flags = saving});
   drop_privileges(job);
   ::mkdir((job.folder() / "saved").c_str(), 0555);
   job.launch();
   job.expect_exit(2);
-  expect_said(job, "Permission denied");
+  expect_printed(job, "Permission denied");
 }
 
-TEST(ReportedToo, TheUserHasChangedInsideTheProcess) {
+TEST(CommonFailure, TheUserHasChangedInsideTheProcess) {
   Scenario job({.workers = 3,
                 .inject = "kill@member=2,op=barrier",
                 .program = raw({"undumpable", "barrier"})});
   drop_privileges(job);
   job.launch();
   job.expect_exit(0);
-  expect_said(job, "using UCX and not shared memory", 3);
-  expect_said(job, "buffers were left alone", 2);
+  expect_printed(job, "using UCX and not shared memory", 3);
+  expect_printed(job, "buffers were left alone", 2);
 }
 
-TEST(ReportedToo, EveryPathHoldsSpaces) {
+TEST(CommonFailure, EveryPathHoldsSpaces) {
   Scenario job({.program = worker(0)});
   std::filesystem::create_symlink(program("chaos_worker"), job.folder() / "my trainer");
   std::ofstream(job.folder() / "job key") << "a key with spaces\n";
@@ -327,7 +331,7 @@ TEST(ReportedToo, EveryPathHoldsSpaces) {
   EXPECT_EQ(regroup({"checkpoint", "verify", "saved 1"}).wait(), 0);
 
   job.expect_statuses({&regroup(run)}, {0});
-  expect_said(job, "loaded " + job.folder() / "saved 1");
+  expect_printed(job, "loaded " + job.folder() / "saved 1");
   job.config.program[0] = program("chaos_worker");
   job.expect_reference_result();
 }

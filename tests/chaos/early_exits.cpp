@@ -1,4 +1,5 @@
-// Ranks order their steps through files here, since operations are what is being tested.
+// The ranks of these programs wait for each other through files, because the library's operations
+// are what is being tested.
 
 #include "tests/chaos/early_exits.hpp"
 
@@ -19,7 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 using Message = std::vector<float>;
 
-/// More than the transports hold at once.
+/// More elements than the transports can buffer.
 constexpr std::size_t long_message = std::size_t{1} << 21;
 
 void poll_until(const std::function<bool()>& condition) {
@@ -40,7 +41,8 @@ void count_ranks(const Group& group) {
   print("group " + group.name() + " counts " + std::to_string(ranks[0]));
 }
 
-/// `wait` must be aborted. Says where it was, and whom the recovery blames.
+/// Runs `wait`, which a fault must abort. Prints the group that it waited in, recovers, and prints
+/// whom the recovery blames.
 void recover_from(Job& job, const std::function<void()>& wait) {
   try {
     wait();
@@ -50,7 +52,8 @@ void recover_from(Job& job, const std::function<void()>& wait) {
   print("recovered, as " + to_string(job.recover().fault));
 }
 
-/// Rank 0 can then be sure that this rank is in the operation.
+/// Waits in a barrier of `group`, and creates a file once the barrier has started. So rank 0 can be
+/// sure that this rank is in the operation.
 void wait_in(Job& job, const Group& group) {
   recover_from(job, [&] {
     Work work = group.batch().barrier().start();
@@ -76,7 +79,7 @@ void exit_from_two_groups(Job& job) {
   count_ranks(job.world());
 }
 
-/// Rank 2 is not in the subgroup until the recovery has moved it up.
+/// Rank 2 joins the subgroup only when the recovery has made it rank 1.
 void leave_before_a_subgroup(Job& job, bool finishes) {
   const Group subgroup = job.group({0, 1});
   if (job.rank() == 0) {
@@ -116,7 +119,7 @@ void abort_from_another_thread(Job& job) {
   count_ranks(world);
 }
 
-/// Each has a thread that waits for it. Returns how many were aborted.
+/// Waits for each request on a thread of its own. Returns how many were aborted.
 int await_all(std::vector<Work>& requests) {
   std::atomic<int> aborted = 0;
   std::vector<std::jthread> waiters;
@@ -135,7 +138,8 @@ int await_all(std::vector<Work>& requests) {
 }
 
 /// Rank 2 is killed in its send. Rank 0 has requests for that message, for later ones, for one of
-/// rank 1's, and for a collective. One that lived on would take what rank 1 sends afterwards.
+/// rank 1's, and for a collective. A request that outlived the fault would take the message that
+/// rank 1 sends after the recovery.
 void lose_a_sender(Job& job) {
   const Group world = job.world();
   Message message(long_message, static_cast<float>(job.rank()));
@@ -167,7 +171,8 @@ void lose_a_sender(Job& job) {
   }
 }
 
-/// The others outlast the operation timeout, for which rank 2 stays in ~Job(), and go on.
+/// Rank 2 sends and returns. It stays in ~Job() for the operation timeout, and the other ranks go
+/// on only after it has exited.
 void exit_after_the_last_send(Job& job) {
   const Group world = job.world();
   const Group rest = job.group({0, 1});
@@ -195,7 +200,7 @@ void fail_after_the_steps(Job& job) {
 
 }  // namespace
 
-void part(Job& job, const std::string& name) {
+void run_early_exit(Job& job, const std::string& name) {
   const std::map<std::string, std::function<void(Job&)>> programs{
       {"two-groups", exit_from_two_groups},
       {"exit-before-subgroup", [](Job& own) { leave_before_a_subgroup(own, false); }},

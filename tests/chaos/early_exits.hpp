@@ -7,6 +7,6 @@
 namespace regroup::chaos {
 
 /// Runs the program of that name, in which one rank leaves the others at an awkward moment.
-void part(Job& job, const std::string& name);
+void run_early_exit(Job& job, const std::string& name);
 
 }  // namespace regroup::chaos

@@ -1,6 +1,6 @@
-// Every way in which a member or a launcher can end, against two rules: state that was whole in
-// memory is on disk afterwards, and status 0 means finished. No job here is given a folder, unless
-// its test is about that.
+// Every way in which a member or a launcher can end, against two rules: state that was complete in
+// memory is on disk afterwards, and status 0 means that the job has finished. No job here is given
+// a checkpoint folder, unless its test is about that folder.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -21,7 +21,7 @@ using testing::Not;
 
 const Words one_copy{"--replicas", "1"};
 const Words in_runs_of_four{"--run-length", "4", "--rewound-runs", "1"};
-const Environment impatient{{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}, {"REGROUP_OP_TIMEOUT", "1s"}};
+const Environment short_timeouts{{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}, {"REGROUP_OP_TIMEOUT", "1s"}};
 
 /// Microbatch 20 is of step 7, since the batch ramps up.
 const Words bad_sample{"--bad-sample", "20"};
@@ -40,8 +40,8 @@ void expect_not_finished(Scenario& job) {
   EXPECT_THAT(explain(job), Not(HasSubstr(called_finished)));
 }
 
-/// The last committed step is saved. The job is then launched as its log says, with no fault, and
-/// must go on from there to the right end.
+/// Expects that the last committed step is saved. The job is then launched again as its log
+/// advises, with no fault, and must go on from that step to the right result.
 void expect_nothing_lost(Scenario& job) {
   const std::int64_t step = job.last_step();
   ASSERT_GT(step, 0);
@@ -93,18 +93,19 @@ TEST(Exception, OfTheOnlyHolderOfAShardIsSurvivedByAHandOver) {
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
 }
 
-TEST(Exception, ThatTheProgramCatchesStillHasItSave) {
+TEST(Exception, ThatTheProgramCatchesStillLeavesACheckpoint) {
   for (const int workers : {1, 3}) {
     Scenario job(
         {.workers = workers, .flags = one_copy, .quirks = bad_sample + Words{"--catch", "1"}});
     job.launch();
-    // The only rank has chosen to end. Of several, the others have steps left.
+    // A single rank has ended by its own choice. With several, the other ranks still have steps to
+    // do.
     EXPECT_EQ(job.launcher().wait(), workers == 1 ? 0 : 75);
     expect_nothing_lost(job);
   }
 }
 
-TEST(Exception, ForWantOfMemoryGetsOneMoreTryInTheSameProcess) {
+TEST(Exception, OutOfMemoryGetsOneMoreTryInTheSameProcess) {
   for (const int times : {1, 2}) {
     Scenario job({.quirks = {"--oom-at", "5", "--times", std::to_string(times)}});
     job.launch();
@@ -115,7 +116,7 @@ TEST(Exception, ForWantOfMemoryGetsOneMoreTryInTheSameProcess) {
   }
 }
 
-TEST(Exception, InAClosingSectionLeavesOnlyThatToDo) {
+TEST(Exception, InAClosingSectionLeavesOnlyThatSectionToRedo) {
   Scenario job({.workers = 1, .inject = "throw@step=13,point=section"});
   job.launch();
   job.expect_exit(75);
@@ -135,21 +136,22 @@ TEST(Exit, InACommitHookLeavesThatStepSaved) {
   EXPECT_EQ(job.saved_step(), 5);
 }
 
-/// The rank leaves by an exception, by returning, or by exit() with a status.
-class Parting : public testing::TestWithParam<std::tuple<int, bool>> {};
+/// One rank or all leave between two calls of run(), by an exception or by exit() with a status
+/// that is not 0.
+class FailureBetweenRuns : public testing::TestWithParam<std::tuple<int, bool>> {};
 
-TEST_P(Parting, BetweenRunsStopsTheJob) {
-  const auto [parting, by_all] = GetParam();
+TEST_P(FailureBetweenRuns, StopsTheJobWithNothingLost) {
+  const auto [how, by_all] = GetParam();
   Scenario job({.workers = 3,
                 .flags = one_copy,
                 .program = worker(12, in_runs_of_four),
-                .quirks = {"--exit-after", "8", "--exit-how", std::to_string(parting), "--all-exit",
+                .quirks = {"--exit-after", "8", "--exit-how", std::to_string(how), "--all-exit",
                            by_all ? "1" : "0"}});
   job.launch();
   expect_stop_with_nothing_lost(job);
 }
 
-INSTANTIATE_TEST_SUITE_P(Ways, Parting,
+INSTANTIATE_TEST_SUITE_P(Ways, FailureBetweenRuns,
                          testing::Values(std::tuple(-1, false), std::tuple(-1, true),
                                          std::tuple(3, false), std::tuple(3, true),
                                          std::tuple(2, false), std::tuple(2, true)));
@@ -163,14 +165,15 @@ TEST(Overwriting, BetweenRunsAndThenFailingLeavesWhatMemoryHoldsWithAWarning) {
   EXPECT_THAT(job.output(), HasSubstr("which may be half done"));
 }
 
-TEST(QuietParting, OfOneRankBetweenRunsStopsTheJob) {
-  // One that returns has destroyed its state before the job can ask for it.
-  for (const auto& [parting, replicas] : {std::pair("0", "1"), std::pair("-2", "2")}) {
+TEST(CleanExit, OfOneRankBetweenRunsStopsTheJob) {
+  // A rank that returns from main() has destroyed its state before the job can ask for it, so that
+  // case needs a second copy.
+  for (const auto& [how, replicas] : {std::pair("0", "1"), std::pair("-2", "2")}) {
     Scenario job({.workers = 3,
                   .flags = {"--replicas", replicas},
                   .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "2s"}},
                   .program = worker(12, in_runs_of_four),
-                  .quirks = {"--exit-after", "8", "--exit-how", parting}});
+                  .quirks = {"--exit-after", "8", "--exit-how", how}});
     job.launch();
     expect_stop_with_nothing_lost(job);
   }
@@ -196,7 +199,7 @@ TEST_P(Stopping, SignalToTheLauncherSavesInANewFolder) {
 
 INSTANTIATE_TEST_SUITE_P(Signals, Stopping, testing::Values(SIGTERM, SIGINT, SIGHUP));
 
-TEST(NoBoundary, AnotherThreadSavesTheLastCommit) {
+TEST(StopWithNoStepBoundary, AnotherThreadSavesTheLastCommit) {
   Scenario job({.inject = "hang@rank=1,step=6,point=collective",
                 .flags = one_copy + Words{"--grace-period", "4s"}});
   job.launch();
@@ -205,7 +208,7 @@ TEST(NoBoundary, AnotherThreadSavesTheLastCommit) {
   expect_stop_with_nothing_lost(job);
 }
 
-TEST(NoBoundary, ForARankThatStaysBetweenRuns) {
+TEST(StopWithNoStepBoundary, SavesThoughARankStaysBetweenRuns) {
   Scenario job({.workers = 3,
                 .flags = one_copy + Words{"--grace-period", "4s"},
                 .program = worker(12, in_runs_of_four),
@@ -216,7 +219,7 @@ TEST(NoBoundary, ForARankThatStaysBetweenRuns) {
   expect_stop_with_nothing_lost(job);
 }
 
-TEST(NoBoundary, UnderAnotherLauncherToo) {
+TEST(StopWithNoStepBoundary, SavesWithoutOurLauncher) {
   Scenario job({.workers = 2,
                 .inject = "hang@rank=0,step=6;hang@rank=1,step=6",
                 .environment = {{"REGROUP_GRACE_PERIOD", "4s"}, {"REGROUP_REPLICAS", "1"}}});
@@ -227,7 +230,7 @@ TEST(NoBoundary, UnderAnotherLauncherToo) {
   expect_nothing_lost(job);
 }
 
-TEST(NoBoundary, ACopyThatIsStuckInItsUpdateIsNotSaved) {
+TEST(StopWithNoStepBoundary, ACopyThatIsStuckInItsUpdateIsNotSaved) {
   Scenario job(
       {.workers = 1, .inject = "hang@step=6,point=update", .flags = {"--grace-period", "1s"}});
   job.launch();
@@ -252,7 +255,7 @@ TEST(Silence, OfAllWorkersIsWaitedOut) {
   EXPECT_EQ(job.worlds(), (std::vector{4}));
 }
 
-TEST(Silence, OfALastCopyEndsInEvictionAndTheSleeperSaves) {
+TEST(Silence, OfALastCopyEndsInEvictionAndTheEvictedMemberSaves) {
   Scenario job({.inject = "freeze@rank=1,step=6",
                 .flags = one_copy + Words{"--join-timeout", "3s"},
                 .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}}});
@@ -278,15 +281,16 @@ TEST(StepWatch, DoesNotCountAPauseOfTheProcess) {
   StepWatch watch(8ms);
   watch.begin_step();
   watch.begin_step();
-  for (int looks = 0; looks <= 9; ++looks) {
+  for (int checks = 0; checks <= 9; ++checks) {
     std::this_thread::sleep_for(10ms);
-    EXPECT_EQ(watch.is_stuck(0), looks == 9);
+    EXPECT_EQ(watch.is_stuck(0), checks == 9);
   }
 }
 
 TEST(HangOfAll, IsNoticedWithStacksAndEndsWithACheckpoint) {
-  Scenario job(
-      {.workers = 2, .inject = "hang@rank=0,step=6;hang@rank=1,step=6", .environment = impatient});
+  Scenario job({.workers = 2,
+                .inject = "hang@rank=0,step=6;hang@rank=1,step=6",
+                .environment = short_timeouts});
   job.launch();
   job.expect_exit(75);
   EXPECT_THAT(explain(job), HasSubstr("every rank has been stuck in step 6"));
@@ -295,7 +299,7 @@ TEST(HangOfAll, IsNoticedWithStacksAndEndsWithACheckpoint) {
 }
 
 TEST(HangOfALastCopy, EndsWithACheckpoint) {
-  Scenario job({.inject = "hang@rank=2,step=6", .flags = one_copy, .environment = impatient});
+  Scenario job({.inject = "hang@rank=2,step=6", .flags = one_copy, .environment = short_timeouts});
   job.launch();
   expect_stop_with_nothing_lost(job);
 }

@@ -131,7 +131,7 @@ TEST_F(WithEtcd, ASilentCoordinatorIsReplacedAndChangesNothingWhenItWakes) {
   EXPECT_EQ(job.worlds(), (std::vector{3, 2}));
 }
 
-TEST_F(WithEtcd, TrainingGoesOnWhileItIsDownAndARecoveryWaitsForIt) {
+TEST_F(WithEtcd, TrainingGoesOnWhileEtcdIsDownAndARecoveryWaitsForEtcd) {
   start_etcd(1);
   job.config.environment.insert(with_run_folder.begin(), with_run_folder.end());
   start_ranks();

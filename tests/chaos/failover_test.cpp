@@ -1,4 +1,4 @@
-// The coordinator's own death.
+// Failover: the coordinator dies, leaves or falls silent.
 
 #include <fmt/core.h>
 #include <gtest/gtest.h>
@@ -13,7 +13,7 @@
 namespace regroup::chaos {
 namespace {
 
-/// Kills the launcher alone. Its workers' output goes with it.
+/// Kills the launcher, and with it the coordinator, but not the workers.
 void kill_launcher(Scenario& job) {
   ASSERT_EQ(::kill(job.launcher().pid(), SIGKILL), 0);
   EXPECT_EQ(job.launcher().wait(), 128 + SIGKILL);
@@ -26,7 +26,7 @@ void expect_orphans_finish(Scenario& job) {
   job.expect_reference_result();
 }
 
-TEST(Takeover, WorkersOutliveTheLauncherAndEachSuccessor) {
+TEST(Failover, WorkersOutliveTheLauncherAndEachSuccessor) {
   Scenario job({.workers = 4, .program = worker(0)});
   job.launch();
   job.await_world(4);
@@ -39,12 +39,12 @@ TEST(Takeover, WorkersOutliveTheLauncherAndEachSuccessor) {
   expect_orphans_finish(job);
 }
 
-TEST(Takeover, SparesNewcomersAndOperatorsFindTheSuccessor) {
+TEST(Failover, SparesNewcomersAndOperatorsFindTheSuccessor) {
   Scenario job({.workers = 3, .program = worker(0)});
   job.launch();
   job.await_world(3);
   job.add_worker();
-  // A drain shows that it has joined, and leaves a warm job of three.
+  // The drain can only keep three ranks if the added worker has joined.
   EXPECT_EQ(job.ctl("drain", {"--rank", "2"}), 0);
   int generation = job.await_world(3, 1);
   kill_launcher(job);
@@ -59,12 +59,12 @@ TEST(Takeover, SparesNewcomersAndOperatorsFindTheSuccessor) {
   expect_orphans_finish(job);
 }
 
-TEST(Takeover, ASpareFollowsAndReplacesTheCoordinatorsRank) {
+TEST(Failover, ASpareFollowsAndReplacesTheCoordinatorsRank) {
   Scenario job(
       {.workers = 3, .environment = {{"REGROUP_LOG_LEVEL", "info"}}, .program = worker(0)});
   std::vector<Process*> ranks = job.start_ranks();
   job.await_world(3);
-  // It is past its Welcome when this fires.
+  // The injection fires once the coordinator has admitted the spare.
   Process& spare = job.start_worker(
       {{"REGROUP_COORDINATOR", "127.0.0.1:" + job.config.environment["MASTER_PORT"]},
        {"REGROUP_INJECT", "slow@member=4,point=join,for=1ms"}});
@@ -88,11 +88,11 @@ TEST_P(RankZeroDies, InAStep) {
   job.expect_reference_result();
 }
 
-INSTANTIATE_TEST_SUITE_P(Takeover, RankZeroDies, testing::Values("compute", "voted", "commit"));
+INSTANTIATE_TEST_SUITE_P(Failover, RankZeroDies, testing::Values("compute", "voted", "commit"));
 
-class RankZeroDiesToo : public testing::TestWithParam<const char*> {};
+class RankZeroDiesAfterAnotherRank : public testing::TestWithParam<const char*> {};
 
-TEST_P(RankZeroDiesToo, InARecovery) {
+TEST_P(RankZeroDiesAfterAnotherRank, InARecovery) {
   Scenario job(
       {.workers = 5,
        .inject = fmt::format("kill@rank=4,step=5,point=voted;kill@member=1,point={}", GetParam()),
@@ -101,11 +101,12 @@ TEST_P(RankZeroDiesToo, InARecovery) {
   job.expect_reference_result();
 }
 
-INSTANTIATE_TEST_SUITE_P(Takeover, RankZeroDiesToo,
+INSTANTIATE_TEST_SUITE_P(Failover, RankZeroDiesAfterAnotherRank,
                          testing::Values("report", "decided", "repaired"));
 
-/// Makes the first coordinator's thread give way to the other threads of its process.
-void put_coordinator_last(const Process& host) {
+/// Pins the process to one core, and gives its coordinator's thread the lowest priority there. The
+/// process's member then runs as far ahead of the coordinator as it can.
+void deprioritize_coordinator(const Process& host) {
   cpu_set_t one_core{};
   CPU_SET(::sched_getcpu(), &one_core);
   await("the coordinator's thread", [&] {
@@ -121,17 +122,17 @@ void put_coordinator_last(const Process& host) {
   });
 }
 
-TEST(Takeover, RankZeroDiesAsSoonAsItHasJoined) {
+TEST(Failover, RankZeroDiesAsSoonAsItHasJoined) {
   Scenario job({.workers = 3, .program = raw({"rank-0-dies"})});
   Process& host = job.start_rank(0);
-  put_coordinator_last(host);
+  deprioritize_coordinator(host);
   const std::array others{&job.start_rank(1), &job.start_rank(2)};
   EXPECT_EQ(host.wait(), killed);
   for (Process* other : others) EXPECT_EQ(other->wait(), 0);
   EXPECT_EQ(occurrences(job.output(), "a world of 2"), 2);
 }
 
-TEST(Takeover, RankZeroDrains) {
+TEST(Failover, RankZeroDrains) {
   Scenario job(
       {.inject = "leave@rank=0,step=5", .environment = with_run_folder, .program = worker(0)});
   const std::vector<Process*> ranks = job.start_ranks();
@@ -143,12 +144,12 @@ TEST(Takeover, RankZeroDrains) {
   job.expect_reference_result();
 }
 
-TEST(Takeover, RankZeroDiesWhileAnotherIsStillFinishing) {
+TEST(Failover, RankZeroDiesWhileAnotherIsStillFinishing) {
   Scenario job({.inject = "slow@rank=2,point=finish,for=300ms;kill@rank=0,point=finish"});
   job.expect_statuses(job.start_ranks(), {killed, 0, 0, 0});
 }
 
-TEST(Takeover, RankZeroDiesInALastGasp) {
+TEST(Failover, RankZeroDiesInAnEmergencyCheckpoint) {
   Scenario job({.inject = "kill@rank=3,step=5;kill@rank=0,point=gasp",
                 .environment = {{"HIGH_AVAILABILITY", "dump"},
                                 {"REGROUP_REPLICAS", "3"},
@@ -156,7 +157,7 @@ TEST(Takeover, RankZeroDiesInALastGasp) {
   job.expect_statuses(job.start_ranks(), {killed, 75, 75, killed});
 }
 
-TEST(Takeover, ASilentCoordinatorMeansALastGaspAtTheNextFault) {
+TEST(Failover, ASilentCoordinatorMeansAnEmergencyCheckpointAtTheNextFault) {
   Scenario job({.workers = 3,
                 .flags = {"--heartbeat-timeout", "2s", "--checkpoint-dir", "saved"},
                 .program = worker(0)});

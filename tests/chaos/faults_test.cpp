@@ -1,4 +1,4 @@
-// A fault at every named point, and what must not count as one.
+// A fault at every named point, and delays that must not count as faults.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -16,11 +16,11 @@ using testing::Contains;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-/// How a job gets to a point.
+/// How to make a job reach one injection point.
 struct Route {
   const char* name;
   const char* where;       ///< The keys of the injection.
-  const char* first = "";  ///< A fault that leads there.
+  const char* first = "";  ///< An earlier fault that leads the job to the point.
   Words flags = {};
   Words quirks = {};
 };
@@ -99,9 +99,9 @@ INSTANTIATE_TEST_SUITE_P(EveryPoint, Kill,
                                           testing::Values("auto", "ucx")),
                          name_of);
 
-class OtherFault : public testing::TestWithParam<Case> {};
+class CrashFreezeHangOrAbort : public testing::TestWithParam<Case> {};
 
-TEST_P(OtherFault, CostsNoStep) {
+TEST_P(CrashFreezeHangOrAbort, CostsNoStep) {
   const auto& [route, victim, kind] = GetParam();
   Scenario job(config_for(kind, victim, route));
   if (kind == "freeze" || kind == "hang")
@@ -112,7 +112,7 @@ TEST_P(OtherFault, CostsNoStep) {
   expect_survivors_kept_their_processes(job, 2);
 }
 
-INSTANTIATE_TEST_SUITE_P(ChosenPoints, OtherFault,
+INSTANTIATE_TEST_SUITE_P(ChosenPoints, CrashFreezeHangOrAbort,
                          testing::Values(Case{"collective", 0, "crash"}, Case{"update", 1, "crash"},
                                          Case{"receive", 1, "crash"}, Case{"join", 1, "freeze"},
                                          Case{"collective", 0, "freeze"},
@@ -188,11 +188,12 @@ TEST(Faults, AllButOneDieDuringShutDown) {
   Scenario job({.inject = "kill@member=1,step=13,point=section;freeze@member=2,point=finish;"
                           "freeze@member=3,point=finish;slow@member=4,point=finish,for=1ms"});
   job.launch();
-  // While the survivor is in its last section, it still needs the state that these two hold.
+  // Kill the two frozen ranks only when the survivor is past its last section, in which it still
+  // needs their state.
   job.await_output("point=finish", 3);
   job.signal_rank(1, SIGKILL);
   job.signal_rank(2, SIGKILL);
-  job.expect_exit(1);  // Nobody knows what they had left to do.
+  job.expect_exit(1);  // The job cannot know what the killed ranks had left to do.
   job.expect_reference_result();
 }
 

@@ -1,4 +1,5 @@
-// The checkpoint folder: what a job finds there, tries there, and leaves there.
+// The checkpoint folder: what a job requires of it, how a job keeps others out, and what a job
+// leaves in it.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -30,7 +31,7 @@ TEST(CheckpointFolder, GetsTheLastStepOfEveryJob) {
 TEST(CheckpointFolder, GetsTheLastStepThoughAWriterOfItDies) {
   Scenario job({.inject = "kill@rank=1,step=12,point=checkpoint", .flags = saving});
   job.launch();
-  job.launcher().wait();  // 1 if the writer was past its last call.
+  job.launcher().wait();  // The status is 1 if the writer was past its last call.
   job.expect_injections_fired();
   EXPECT_EQ(job.saved_step(), 12);
 }
@@ -54,16 +55,16 @@ TEST(CheckpointFolder, IsFreeAgainOnceAKilledJobsClaimHasLapsed) {
   EXPECT_EQ(start_second_job(job).wait(), 0);
 }
 
-TEST(CheckpointFolder, ThatAnotherJobHasTakenDuringAPauseIsLeftToThat) {
+TEST(CheckpointFolder, ThatAnotherJobHasTakenDuringAPauseIsLeftToThatJob) {
   Scenario job({.workers = 1, .flags = saving, .program = worker(0)});
   job.launch();
   job.await_step(200);
-  const pid_t sleeper = job.signal_rank(0, SIGSTOP);
+  const pid_t paused = job.signal_rank(0, SIGSTOP);
   Scenario other(
       {.workers = 1, .flags = {"--checkpoint-dir", job.folder() / "saved"}, .program = worker(0)});
   other.launch();
   other.await_step(1);
-  ::kill(sleeper, SIGCONT);
+  ::kill(paused, SIGCONT);
   job.expect_exit(75);
   EXPECT_THAT(job.output(), HasSubstr("another job has taken the checkpoint folder"));
   EXPECT_THAT(job.output(), HasSubstr("give --checkpoint-dir"));

@@ -62,7 +62,7 @@ std::string Hosts::ip(int host) const {
 }
 
 Words Hosts::on(int host) const {
-  // The library must find the interface by itself.
+  // UCX_NET_DEVICES is removed, because the library must find the interface by itself.
   return {"env",   "-u",   "UCX_NET_DEVICES", fmt::format("REGROUP_HOST_ID=host{}", host), "ip",
           "netns", "exec", name(host)};
 }
@@ -73,7 +73,7 @@ std::string Hosts::add_address(int host, const std::string& device) const {
 }
 
 std::string Hosts::rule(int from, int to, const char* verdict) const {
-  // Resets pass, or nobody would hear of a rejection.
+  // TCP resets are let through. Otherwise a rejection would never reach the sender.
   const char* spared = verdict == std::string_view(drop) ? "" : "tcp flags '&' rst == 0";
   return fmt::format("ip netns exec {} nft add rule inet faults input {} saddr {} {} {}\n",
                      name(to), ipv6_ ? "ip6" : "ip", ip(from), spared, verdict);

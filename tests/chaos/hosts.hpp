@@ -12,10 +12,11 @@ namespace regroup::chaos {
 /// Nothing touches the real machine's network, and nothing in them can reach it.
 class Hosts {
  public:
-  /// Stands where a host's number would. It has an address too, for a server outside the job.
+  /// Use this in place of a host's number for the bridge's namespace. That namespace has an address
+  /// too, for a server outside the job.
   static constexpr int bridge = -1;
 
-  /// Why there can be none here, if so.
+  /// The reason why this machine cannot make network namespaces, if it cannot.
   static std::optional<std::string> obstacle();
 
   /// Throws if a command fails.
@@ -26,21 +27,23 @@ class Hosts {
 
   std::string ip(int host) const;
 
-  /// Goes before a command to run it there.
+  /// The words to put before a command to run it on that host.
   Words on(int host) const;
 
   // What a firewall does with a packet, in the words of nft.
   static constexpr const char* drop = "drop";
   static constexpr const char* reject = "meta l4proto tcp reject with tcp reset";
 
-  /// From now on `to` does that with what comes from `from`.
+  /// From now on, `to` applies the verdict to packets from `from`.
   void block(int from, int to, const char* verdict = drop) const;
 
   /// Blocks both ways between `host` and everyone else.
   void isolate(int host, const char* verdict = drop) const;
 
+  /// Blocks every link between two hosts.
   void black_out(const char* verdict) const;
 
+  /// Removes every block.
   void heal() const;
 
  private:

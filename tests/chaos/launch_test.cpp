@@ -58,7 +58,7 @@ TEST(Launch, ALateNodeGrowsTheJobAndASignalledOneLeavesIt) {
   job.launch_node(2);
   const int grown = job.await_world(6);
   job[1].signal(SIGTERM);
-  job.expect_exits({1}, 1);  // A scheduler would take a 0 for the end of that node's work.
+  job.expect_exits({1}, 1);  // A scheduler would take 0 to mean that the work is done.
   job.await_world(4, grown);
   job.expect_success_on({0, 2});
   EXPECT_THAT(job.journals().faults(Cause::died), testing::IsEmpty());
@@ -70,7 +70,7 @@ TEST(Launch, ASignalToEveryNodeSavesAndStops) {
   for (const int node : {0, 1}) job.launch_node(node);
   job.await_world(4);
   for (const int node : {0, 1}) job[node].signal(SIGTERM);
-  // The first may have left before the second has its signal.
+  // The first node may have left, with status 1, before the second gets its signal.
   EXPECT_EQ(std::max(job[0].wait(), job[1].wait()), 75);
   EXPECT_THAT((std::vector{job[0].wait(), job[1].wait()}), testing::Each(testing::AnyOf(1, 75)));
 
@@ -101,7 +101,7 @@ TEST(Launch, NodeZeroOutlastsItsWorkersAndAnotherNodeReportsItsOwnLoss) {
   job.expect_exits({2}, 1);
 }
 
-TEST(Launch, WrongUsageOnANodeThatComesLateEndsOnlyThat) {
+TEST(Launch, WrongUsageOnALateNodeEndsOnlyThatNode) {
   Nodes job("1:2", on_loopback({.workers = 1, .program = endless}));
   job.launch_node(0);
   job.await_step(1);
@@ -111,7 +111,7 @@ TEST(Launch, WrongUsageOnANodeThatComesLateEndsOnlyThat) {
   job.expect_success_on({0});
 }
 
-TEST(Launch, WrongUsageOnAFoundingNodeEndsTheJob) {
+TEST(Launch, WrongUsageOnAnInitialNodeEndsTheJob) {
   Nodes job("2", on_loopback({.workers = 1, .program = endless}));
   job.launch_node(0);
   job.config.quirks = {"--no-such-option"};
@@ -142,7 +142,8 @@ TEST(Launch, SixtyFourProcessesSurviveAKill) {
   EXPECT_EQ(job.worlds(), (std::vector{64, 63}));
 }
 
-/// Three workers that start by themselves survive the death of one.
+/// Starts three workers with these variables and no launcher, and expects them to survive the death
+/// of one.
 void run_bare(const std::function<Environment(const std::string& rank)>& variables) {
   Scenario job({.inject = "kill@rank=1,step=4"});
   std::vector<Process*> workers;

@@ -119,7 +119,7 @@ TEST(Launcher, BacksOffFromAProgramThatNeverJoinsAndThenFails) {
   EXPECT_EQ(occurrences(job.output(), phrase::restart + " in"), 2);
 }
 
-TEST(Launcher, GoesOnWithoutAFounderThatNeverJoins) {
+TEST(Launcher, GoesOnWithoutAnInitialMemberThatNeverJoins) {
   Scenario job({.program = shell(R"([ "$RANK" != 1 ] && exec "$0" "$@")") + worker()});
   job.launch();
   job.expect_success();
@@ -142,8 +142,9 @@ TEST(Launcher, AFailureAfterTheLastStepIsReportedThoughItComesBeforeTheJobsEnd) 
   job.expect_exit(1);
 }
 
-TEST(Launcher, AFailureThatTheJobHasMadeUpForIsNotReportedThoughItsExitComesLast) {
-  // The launcher has reaped the other, and so knows that the job has finished.
+TEST(Launcher, ARecoveredFailureIsNotReportedThoughItsProcessExitsLast) {
+  // The failed worker's shell exits only after the launcher has reaped the other worker, and so
+  // knows that the job has finished.
   const std::string linger = R"("$0" "$@" && echo $$ > id && mv id done && exit
       until [ -e done ] && ! kill -0 $(cat done); do sleep 0.01; done; exit 1)";
   Scenario job({.workers = 2, .program = shell(linger) + worker(), .quirks = {"--throw-at", "5"}});

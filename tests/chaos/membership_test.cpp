@@ -18,13 +18,13 @@ const Environment replace_only{{"HIGH_AVAILABILITY", "recover"}};
 /// What chaos_worker prints when it has run its start-up section, and has not skipped it.
 constexpr const char* ran_start_up = "ran start-up";
 
-/// Whose per-rank state the ranks held at that step.
-std::multiset<int> heirs_at(const Scenario& job, std::int64_t step) {
-  std::multiset<int> heirs;
+/// The members that first held the per-rank state which the ranks held at that step.
+std::multiset<int> first_holders_at(const Scenario& job, std::int64_t step) {
+  std::multiset<int> holders;
   for (const Commit& commit : job.commits()) {
-    if (commit.step == step) heirs.insert(commit.heir_of);
+    if (commit.step == step) holders.insert(commit.first_holder);
   }
-  return heirs;
+  return holders;
 }
 
 // Replacing.
@@ -42,7 +42,7 @@ TEST_P(Spare, TakesTheRankAndItsOwnStateAtOnce) {
   job.await_world(4, 1);
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4}));
-  EXPECT_EQ(heirs_at(job, job.last_step()), (std::multiset{1, 2, 3, 4}));
+  EXPECT_EQ(first_holders_at(job, job.last_step()), (std::multiset{1, 2, 3, 4}));
   EXPECT_EQ(occurrences(job.output(), ran_start_up), 4);
 }
 
@@ -70,8 +70,8 @@ TEST(Replace, TheDeathOfASpareInterruptsNobody) {
 
 class Reboot : public testing::TestWithParam<std::pair<std::string, std::string>> {};
 
-/// The newcomer checks its data cursor in its first step. The rate differs in every step, so a
-/// stale one would change the bits of its shard.
+/// The replacement checks its data cursor in its first step. The learning rate differs in every
+/// step, so a stale rate would change the bits of its shard.
 TEST_P(Reboot, AHealedWorkerHasTheJobsBatchAndLearningRate) {
   Scenario job({.inject = GetParam().second, .restarts = 3, .environment = replace_only});
   job.launch();
@@ -99,14 +99,14 @@ INSTANTIATE_TEST_SUITE_P(
         std::pair("of_two_ranks", "kill@rank=1,step=5;kill@rank=2,point=decided")),
     [](const auto& test) { return test.param.first; });
 
-TEST(Replace, EveryFounderInTurnAndLoseNothing) {
+TEST(Replace, EveryInitialMemberInTurnAndLoseNothing) {
   Scenario job({.inject = "kill@member=1,step=3,point=voted;kill@member=2,step=5,point=update;"
                           "kill@member=3,step=7,point=vote;kill@member=4,step=9,point=commit",
                 .restarts = 4,
                 .environment = replace_only});
   job.launch();
   job.expect_success();
-  EXPECT_EQ(heirs_at(job, 12), (std::multiset{1, 2, 3, 4}));
+  EXPECT_EQ(first_holders_at(job, 12), (std::multiset{1, 2, 3, 4}));
   EXPECT_EQ(occurrences(job.output(), ran_start_up), 4);
   EXPECT_EQ(occurrences(job.output(), "ran closing"), 4);
 }
@@ -119,7 +119,7 @@ TEST(Replace, ADonorThatDiesInMidTransfer) {
                 .program = worker(6, {"--elements", "600000", "--microbatches", "1"})});
   job.launch();
   job.expect_success();
-  EXPECT_EQ(heirs_at(job, 6), (std::multiset{1, 2, 3, 4}));
+  EXPECT_EQ(first_holders_at(job, 6), (std::multiset{1, 2, 3, 4}));
 }
 
 TEST(Replace, AFrozenWorkerIsKilledAndStartedAgain) {
@@ -135,9 +135,9 @@ TEST(Replace, AFrozenWorkerIsKilledAndStartedAgain) {
 TEST(Replace, KeepsEveryBitWithoutExactMode) {
   Words inexact = trainer(6);
   std::erase(inexact, "--exact");
-  Scenario calm({.workers = 3, .program = inexact});
-  calm.launch();
-  calm.expect_exit(0);
+  Scenario fault_free({.workers = 3, .program = inexact});
+  fault_free.launch();
+  fault_free.expect_exit(0);
   Scenario job({.workers = 3,
                 .inject = "kill@rank=1,step=3,point=update",
                 .restarts = 1,
@@ -146,7 +146,7 @@ TEST(Replace, KeepsEveryBitWithoutExactMode) {
   job.launch();
   job.expect_exit(0);
   EXPECT_FALSE(read_file(job.folder() / "result").empty());
-  EXPECT_TRUE(read_file(job.folder() / "result") == read_file(calm.folder() / "result"));
+  EXPECT_TRUE(read_file(job.folder() / "result") == read_file(fault_free.folder() / "result"));
 }
 
 TEST(Replace, PassesOnWhatStartUpLeftInMemory) {
@@ -179,17 +179,17 @@ TEST(Replace, UntilTheBudgetIsSpent) {
   EXPECT_EQ(job.last_step(), 8);
 }
 
-class KeptOut : public testing::TestWithParam<std::string> {};
+class FlakyHostOrDevice : public testing::TestWithParam<std::string> {};
 
-TEST_P(KeptOut, AfterThreeFailuresWhileOthersRemain) {
+TEST_P(FlakyHostOrDevice, IsRefusedAfterThreeFailuresWhileOthersRemain) {
   const std::string variable = GetParam() == "host" ? "REGROUP_HOST_ID" : "REGROUP_DEVICE_ID";
   Scenario job({.workers = 2, .flags = {"--max-world-size", "3"}, .program = worker(0)});
   job.launch();
   int generation = job.await_world(2);
   for (int failures = 0; failures < 3; ++failures) {
-    Process& doomed = job.add_worker({}, {{variable, "flaky"}});
+    Process& victim = job.add_worker({}, {{variable, "flaky"}});
     generation = job.await_world(3, generation + 1);
-    doomed.signal(SIGKILL);
+    victim.signal(SIGKILL);
     generation = job.await_world(2, generation + 1);
   }
   Process& refused = job.add_worker({}, {{variable, "flaky"}});
@@ -200,7 +200,7 @@ TEST_P(KeptOut, AfterThreeFailuresWhileOthersRemain) {
   job.expect_success();
 }
 
-INSTANTIATE_TEST_SUITE_P(Failing, KeptOut, testing::Values("host", "device"),
+INSTANTIATE_TEST_SUITE_P(Failing, FlakyHostOrDevice, testing::Values("host", "device"),
                          [](const auto& test) { return test.param; });
 
 // Growing.
@@ -281,22 +281,22 @@ TEST(Shrink, StopsAtTheMinimumSize) {
   EXPECT_EQ(job.last_step(), 5);
 }
 
-struct Stranger {
+struct DifferentWorker {
   std::string name;
   std::string difference;
   Words options = {};
   Environment environment = {};
 };
 
-class Refused : public testing::TestWithParam<Stranger> {};
+class Refused : public testing::TestWithParam<DifferentWorker> {};
 
 TEST_P(Refused, WithTheDifferenceWhileTheJobGoesOn) {
   Scenario job({.workers = 2, .flags = {"--max-world-size", "3"}, .program = worker(0)});
   job.launch();
   job.await_world(2);
-  Process& stranger = job.add_worker(GetParam().options, GetParam().environment);
-  EXPECT_EQ(stranger.wait(), 1);
-  EXPECT_THAT(stranger.output(), HasSubstr(GetParam().difference));
+  Process& newcomer = job.add_worker(GetParam().options, GetParam().environment);
+  EXPECT_EQ(newcomer.wait(), 1);
+  EXPECT_THAT(newcomer.output(), HasSubstr(GetParam().difference));
   job.add_worker();
   job.await_world(3);
   job.expect_success();
@@ -304,12 +304,12 @@ TEST_P(Refused, WithTheDifferenceWhileTheJobGoesOn) {
 
 INSTANTIATE_TEST_SUITE_P(
     Newcomer, Refused,
-    testing::Values(Stranger{"more_state", "state 'extra'", {"--extra-state", "1"}},
-                    Stranger{"larger_state", "optimizer", {"--elements", "5000"}},
-                    Stranger{"group", "ranks 0", {"--extra-group", "1"}},
-                    Stranger{"batch", "batching", {"--microbatches", "5"}},
-                    Stranger{"mesh", "mesh", {"--tp", "2"}},
-                    Stranger{"option", "replicas is 3", {}, {{"REGROUP_REPLICAS", "3"}}}),
+    testing::Values(DifferentWorker{"more_state", "state 'extra'", {"--extra-state", "1"}},
+                    DifferentWorker{"larger_state", "optimizer", {"--elements", "5000"}},
+                    DifferentWorker{"group", "ranks 0", {"--extra-group", "1"}},
+                    DifferentWorker{"batch", "batching", {"--microbatches", "5"}},
+                    DifferentWorker{"mesh", "mesh", {"--tp", "2"}},
+                    DifferentWorker{"option", "replicas is 3", {}, {{"REGROUP_REPLICAS", "3"}}}),
     [](const auto& test) { return test.param.name; });
 
 // Leaving.
@@ -370,7 +370,7 @@ TEST(Leave, HandsTheRankToASpareWhereTheJobMayNotShrink) {
   EXPECT_EQ(job.ctl("drain", {"--rank", "2"}), 0);
   job.await_world(4, 1);
   job.expect_success();
-  EXPECT_EQ(heirs_at(job, job.last_step()), (std::multiset{1, 2, 3, 4}));
+  EXPECT_EQ(first_holders_at(job, job.last_step()), (std::multiset{1, 2, 3, 4}));
 }
 
 TEST(Leave, SurvivesTheLeaverDyingAsItDonates) {

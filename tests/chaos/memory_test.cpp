@@ -39,7 +39,7 @@ void expect_roll_back_because(const Scenario& job, const std::string& why) {
               Contains(Field(&trace::Decided::summary, HasSubstr(why))));
 }
 
-TEST(DamagedPage, OfStateThatSharesItIsOnlyReported) {
+TEST(DamagedPage, ThatStateSharesWithOtherDataIsReportedAndRepaired) {
   Scenario job({.inject = "poison@rank=1,step=5,state=ledger,point=vote"});
   expect_repaired_in_place(job);
   EXPECT_THAT(job.output(), HasSubstr(has_damage + ": 'ledger' [0, 1)"));
@@ -92,8 +92,8 @@ TEST(Memory, ADamagedSavedCopyIsNotRestoredFrom) {
 }
 
 TEST(Memory, ADamagedCopyIsNeverADonor) {
-  // Nobody knows of the damage when the repair is planned. Rank 1 may still be publishing
-  // step 4 when rank 0 dies, so its fault names no step.
+  // The damage is still unknown when the repair is planned. Rank 1 may still be publishing step 4
+  // when rank 0 dies, so the bit flip names no step.
   Scenario job({.inject = "bitflip@rank=1,generation=0,point=report;kill@rank=0,step=5",
                 .flags = {"--replicas", "3"},
                 .program = large_worker()});
@@ -114,7 +114,7 @@ TEST(Memory, ADamagedCopyIsNeverSaved) {
   EXPECT_THAT(job.journals().strategies(), Contains(strategy::roll_back));
 }
 
-TEST(Memory, ALastGaspTakesDamagedBlocksFromTheirTwins) {
+TEST(Memory, AnEmergencyCheckpointTakesDamagedBlocksFromOtherCopies) {
   Scenario job({.inject = "bitflip@rank=1,step=5,point=update",
                 .flags = {"--checkpoint-dir", "saved"},
                 .environment = {{"HIGH_AVAILABILITY", "dump"}},

@@ -24,7 +24,7 @@ TEST(MeshShrinks, ByOneModelCopyIn3D) {
 }
 
 TEST(MeshShrinks, AndSurvivorsOfTwoBrokenCopiesCombine) {
-  // Members 1 and 4 are in different copies, and in different places.
+  // Members 1 and 4 are in different copies of the model, and have different model coordinates.
   Scenario job({.workers = 8,
                 .inject = "kill@member=1,step=5,point=vote;kill@member=4,point=report",
                 .program = worker(12, tp2_pp2)});
@@ -33,7 +33,7 @@ TEST(MeshShrinks, AndSurvivorsOfTwoBrokenCopiesCombine) {
   EXPECT_EQ(job.worlds(), (std::vector{8, 4}));
 }
 
-TEST(MeshShrinks, AndALeftOverMemberLaterReplacesItsLike) {
+TEST(MeshShrinks, AndALeftOverMemberLaterReplacesOneWithItsCoordinates) {
   Scenario job({.workers = 6,
                 .inject = "kill@member=1,step=4;kill@member=4,step=8,point=voted",
                 .program = worker(12, {"--tp", "2"})});

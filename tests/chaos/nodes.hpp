@@ -9,7 +9,7 @@
 
 namespace regroup::chaos {
 
-/// A scenario with a launcher for each node. Its `flags` go to all of them.
+/// A scenario with a launcher for each node. The config's `flags` go to all launchers.
 class Nodes : public Scenario {
  public:
   /// `workers` are those of one node, and `nnodes` is N or MIN:MAX.
@@ -29,7 +29,7 @@ class Nodes : public Scenario {
 
   Process& operator[](int node) { return *nodes_.at(node); }
 
-  /// Kills its launcher and all of its workers.
+  /// Kills the node's launcher and all of its workers, as if at one instant.
   void crash(int node) {
     const std::vector<pid_t> pids = (*this)[node].session();
     ASSERT_FALSE(pids.empty());

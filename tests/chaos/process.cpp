@@ -21,7 +21,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr auto patience = std::chrono::minutes(1);
+constexpr auto await_timeout = std::chrono::minutes(1);
 constexpr int poll_ms = 5;
 constexpr std::size_t most_printed_bytes = 12'000;
 
@@ -46,7 +46,7 @@ std::vector<char*> pointers_to(const Words& words) {
   return pointers;
 }
 
-/// An exception that is on its way to GoogleTest has not been recorded yet.
+/// An exception in flight counts too, because GoogleTest has not yet recorded it as a failure.
 bool test_has_failed() { return testing::Test::HasFailure() || std::uncaught_exceptions() > 0; }
 
 }  // namespace
@@ -77,7 +77,7 @@ int occurrences(std::string_view text, std::string_view part) {
 }
 
 void await(std::string_view what, const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+  const auto deadline = std::chrono::steady_clock::now() + await_timeout;
   while (!condition()) {
     if (std::chrono::steady_clock::now() > deadline) {
       throw std::runtime_error("gave up waiting for " + std::string(what));
@@ -114,7 +114,7 @@ Process::Process(const Words& command, const Environment& environment, const Fol
   if (pid_ < 0) throw_errno("cannot fork");
   if (pid_ > 0) return;
 
-  // If the test is killed, a launcher takes its workers with it.
+  // If the test is killed, the command gets SIGINT. A launcher then ends its workers too.
   ::setsid();
   std::signal(SIGINT, SIG_DFL);
   ::prctl(PR_SET_PDEATHSIG, SIGINT);

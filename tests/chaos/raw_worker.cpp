@@ -15,7 +15,8 @@
 namespace regroup::chaos {
 namespace {
 
-/// For each rank. More than the transports hold at once, so that a death leaves data under way.
+/// The elements for each rank. The transports cannot buffer so many, so a death leaves data in
+/// flight.
 constexpr std::size_t block = std::size_t{1} << 19;
 
 void call(const std::string& name, const Group& world, Buffer input, Buffer output) {
@@ -47,7 +48,8 @@ void call(const std::string& name, const Group& world, Buffer input, Buffer outp
   operations.at(name)();
 }
 
-/// After the throw, any use of the buffers is a crash, and any write through the kernel shows.
+/// Repeats an operation until a fault aborts it, and then makes its buffers inaccessible. Any later
+/// use of them by the library is a crash, and a write through the kernel shows in their contents.
 void survive_operation(Job& job, const std::string& name) {
   const Group world = job.world();
   const std::size_t count = block * world.size();
@@ -137,7 +139,7 @@ int main(int argc, char** argv) {
     if (mode == "mismatch") return disagree(job, argument);
     if (mode == "rank-0-dies") return lose_rank_zero_at_once(job);
     if (mode == "late-mesh") return set_mesh_late(job);
-    if (mode == "early-exit") return part(job, argument);
+    if (mode == "early-exit") return run_early_exit(job, argument);
     throw regroup::UsageError("chaos_raw_worker does not know '" + mode + "'");
   });
 }

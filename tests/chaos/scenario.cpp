@@ -34,7 +34,7 @@ int option(const Words& command, const std::string& name) {
   return found == command.end() ? 1 : std::stoi(found[1]);
 }
 
-/// What a run with no fault comes to.
+/// The losses and the result of a run with no fault.
 struct Reference {
   std::map<std::int64_t, double> losses;
   std::string result;
@@ -327,7 +327,7 @@ void Scenario::expect_sound_history(const std::function<bool()>& has_rolled_back
     const auto [entry, is_first] = latest.emplace(commit.pid, commit);
     const Commit previous = std::exchange(entry->second, commit);
     if (is_first || commit.step == previous.step + 1) continue;
-    // A member may sit generations out as a spare.
+    // A member may skip steps while it stands by as a spare, and repeat steps after a roll-back.
     const bool explained = commit.step > previous.step ? commit.generation > previous.generation + 1
                                                        : has_rolled_back();
     EXPECT_TRUE(explained && commit.generation > previous.generation)

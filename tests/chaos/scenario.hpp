@@ -17,7 +17,7 @@ inline const Words saving{"--checkpoint-dir", "saved"};
 /// Gives workers that have no launcher the run folder "run", so that Scenario::journals() works.
 inline const Environment with_run_folder{{"REGROUP_RUN_DIR", "run"}};
 
-/// As Process::wait() gives it.
+/// What Process::wait() returns for a process that SIGKILL has ended.
 constexpr int killed = 128 + SIGKILL;
 
 /// One line of a worker's step log.
@@ -29,7 +29,8 @@ struct Commit {
   pid_t pid = 0;
   double loss = 0;
   double time = 0;
-  int heir_of = 0;  ///< The member whose per-rank state it holds. Only chaos_worker gives this.
+  /// The member that first held this rank's per-rank state. Only chaos_worker logs it.
+  int first_holder = 0;
 };
 
 /// The command of chaos_worker, whose options worker.cpp lists. With 0 steps it goes on until
@@ -61,7 +62,7 @@ struct Config {
 ///     job.expect_success();
 ///     EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
 ///
-/// Every wait throws at its deadline. Output is printed if the test fails.
+/// Every wait throws at its deadline. Output is printed if the test fails. Use it from one thread.
 class Scenario {
  public:
   explicit Scenario(Config first = {});
@@ -104,7 +105,7 @@ class Scenario {
 
   // Watching.
 
-  /// Of all commands, one after the other.
+  /// The output of all commands, one after the other.
   std::string output() const;
   void await_output(std::string_view text, int times = 1);
 
@@ -138,7 +139,7 @@ class Scenario {
   /// `generation` on, which is the job's latest. Returns that generation.
   int await_world(int world, int generation = 0);
 
-  /// In the order of time.
+  /// Every step that any member has logged as committed, in the order of time.
   std::vector<Commit> commits() const;
   std::int64_t last_step() const;
 
@@ -166,15 +167,15 @@ class Scenario {
 
   void expect_injections_fired() const;
 
-  /// No worker has found its state wrong, no step is missing, and each member has committed each
-  /// step once, but for roll-backs that the log reports.
+  /// Expects that no worker has found its state wrong, that no step is missing, and that each
+  /// member has committed each step once, unless the journals show a roll-back.
   void expect_sound_history() const;
 
   /// The same for a job that has left no journals, so the caller must say if it has rolled back.
   void expect_sound_history(const std::function<bool()>& has_rolled_back) const;
 
-  /// Every step's loss, and the file "result", equal to the bit those of a run with no fault on the
-  /// fewest ranks that fill the mesh.
+  /// Expects that every step's loss and the file "result" have the same bits as in a run with no
+  /// fault, on the fewest ranks that fill the mesh.
   void expect_reference_result() const;
 
  private:

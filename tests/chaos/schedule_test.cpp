@@ -45,7 +45,8 @@ TEST(Schedule, ReachesEveryKindAndPoint) {
   }
   EXPECT_EQ(kinds.size(), FaultMix().kinds.size());
   EXPECT_EQ(moments.size(),
-            static_cast<std::size_t>(Point::finish) + 1);  // All but that, and `random`.
+            // Every point but `finish`, plus `random`.
+            static_cast<std::size_t>(Point::finish) + 1);
   EXPECT_NEAR(steps / 1000.0, FaultMix().every, 1);
 }
 
@@ -100,7 +101,7 @@ TEST(FaultBudget, LeavesACopyUnlessThereIsACheckpoint) {
   EXPECT_EQ(allowed({kill, abort}, job), ".");
   job.has_checkpoint = true;
   EXPECT_EQ(allowed({kill, kill, kill}, job), "kill kill !");
-  EXPECT_TRUE(survivable_faults({{kill}}, job).may_stop);  // If it is past its steps.
+  EXPECT_TRUE(survivable_faults({{kill}}, job).may_stop);  // It may be past its steps.
   EXPECT_FALSE(survivable_faults({{kill}}, training(1)).may_stop);
 }
 
@@ -122,7 +123,7 @@ TEST(FaultBudget, FollowsTheStrategies) {
   EXPECT_EQ(allowed({leave, leave}, job), "leave .");
 }
 
-TEST(FaultBudget, WithholdsWhatTheWatchdogWouldNotWaitFor) {
+TEST(FaultBudget, WithholdsWhatWouldOutlastTheHangTimeout) {
   using enum Kind;
   JobSnapshot job = training(2);
   EXPECT_EQ(allowed({hang, hang, abort, abort, abort}, job), "hang abort abort .");

@@ -1,4 +1,5 @@
-// `regroup chaos`: what it finds in our own jobs, and that it finds what there is.
+// Runs our own jobs under `regroup chaos`, and checks that the command finds faults that are
+// planted.
 
 #include <gmock/gmock.h>
 
@@ -19,8 +20,8 @@ constexpr bool is_sanitized = true;
 constexpr bool is_sanitized = false;
 #endif
 
-/// Leaves out the faults that must be waited for.
-const Words brisk{"--every", "2", "--kinds", "kill:6,crash,abort,leave,bitflip,poison"};
+/// Leaves out the kinds of fault that take a timeout to detect.
+const Words fast_faults{"--every", "2", "--kinds", "kill:6,crash,abort,leave,bitflip,poison"};
 
 Process& start_chaos(Scenario& job, const Words& flags, const Environment& environment = {}) {
   Environment all{{"TMPDIR", job.folder().path()}};
@@ -55,7 +56,7 @@ ChaosSummary soak(int workers, const Words& mesh, const Words& flags,
                   const Environment& variables) {
   Scenario job({.workers = workers, .program = worker(40, mesh), .quirks = {"--step-ms", "1"}});
   Process& command =
-      start_chaos(job, brisk + flags + Words{"--result", "result", "--json"}, variables);
+      start_chaos(job, fast_faults + flags + Words{"--result", "result", "--json"}, variables);
   EXPECT_EQ(command.wait(), 0);
   EXPECT_EQ(command.session(), std::vector<pid_t>{});
   EXPECT_EQ(kept_folders(job), 0);
@@ -77,12 +78,12 @@ TEST(Soaking, BurstsChangeNoBit) {
   }
 }
 
-TEST(Soaking, NorDoTheyOverUcx) {
+TEST(Soaking, BurstsChangeNoBitOverUcx) {
   soak(4, {"--ep", "2"}, {"--seed", "2", "--spares", "1"},
        {{"REGROUP_TRANSPORT", "ucx"}, {"HIGH_AVAILABILITY", "retry,recover"}});
 }
 
-TEST(Soaking, NorDoRollBacks) {
+TEST(Soaking, RollBacksChangeNoBit) {
   soak(4, {"--pp", "2"},
        saving + Words{"--seed", "3", "--replicas", "1", "--checkpoint-every", "3"}, {});
 }
@@ -93,8 +94,9 @@ TEST(Soaking, AJobThatStopsIsResumed) {
   EXPECT_GT(summary.launches, 1);
 }
 
-/// scripts/campaign has the long form.
-void expect_flat(const char* transport) {
+/// Expects that 30 recoveries add no descriptors, threads or mappings to a survivor or to the
+/// launcher. scripts/campaign makes the same check over a thousand recoveries.
+void expect_no_leak(const char* transport) {
   Scenario job({.workers = 3, .program = worker(0), .quirks = {"--step-ms", "0"}});
   Process& command = start_chaos(job,
                                  {"--seed", "5", "--every", "1", "--burst", "1", "--kinds",
@@ -117,10 +119,10 @@ void expect_flat(const char* transport) {
   }
 }
 
-TEST(Flatness, RecoveriesLeaveNothingBehind) { expect_flat("auto"); }
-TEST(Flatness, NorDoTheyOverUcx) { expect_flat("ucx"); }
+TEST(NoLeak, RecoveriesLeaveNothingBehind) { expect_no_leak("auto"); }
+TEST(NoLeak, RecoveriesOverUcxLeaveNothingBehind) { expect_no_leak("ucx"); }
 
-TEST(Flatness, NorDoesAMemberThatStandsByAndReturns) {
+TEST(NoLeak, AMemberThatStandsByAndReturnsLeavesNoDescriptorsBehind) {
   constexpr int rounds = 10;
   Scenario job({.workers = 4,
                 .restarts = rounds,
@@ -169,7 +171,7 @@ TEST(ChaosCommand, FindsAJobThatStopsThoughItCouldGoOn) {
   EXPECT_THAT(command.output(), testing::HasSubstr("started 1 time"));
 }
 
-TEST(ChaosCommand, KeepsItsCalmAfterEachResume) {
+TEST(ChaosCommand, LeavesQuietStepsAfterEachResume) {
   Scenario job({.workers = 2, .program = worker(200), .quirks = {"--step-ms", "1"}});
   Process& command =
       start_chaos(job, saving + Words{"--seed", "4", "--kinds", "kill", "--every", "50", "--json"},
@@ -178,7 +180,7 @@ TEST(ChaosCommand, KeepsItsCalmAfterEachResume) {
   EXPECT_THAT(ChaosSummary(command).launches, testing::AllOf(testing::Gt(1), testing::Lt(12)));
 }
 
-TEST(ChaosCommand, GetsNoSoundDeviceKeptOut) {
+TEST(ChaosCommand, DoesNotGetAHealthyDeviceRefused) {
   const Words on_own_device{"sh", "-c", R"(REGROUP_DEVICE_ID=gpu$LOCAL_RANK exec "$@")", "sh"};
   Scenario job({.workers = 2, .program = on_own_device + worker(0)});
   Process& command = start_chaos(job, {"--kinds", "kill", "--every", "1", "--burst", "1"});
@@ -206,7 +208,7 @@ TEST(ChaosCommand, FindsAHang) {
 TEST(ChaosCommand, FindsAWrongResultAndGivesACommandThatAShellReads) {
   Scenario job({.workers = 2, .program = worker(30), .quirks = {"--step-ms", "1"}});
   std::ofstream(job.folder() / "it's $wrong") << "bits";
-  const Words flags = brisk + Words{"--result", "result", "--expect", "it's $wrong"};
+  const Words flags = fast_faults + Words{"--result", "result", "--expect", "it's $wrong"};
   Process& command = start_chaos(job, flags, {{"HIGH_AVAILABILITY", "retry, recover"}});
   EXPECT_EQ(command.wait(), 1);
   const std::string output = command.output();

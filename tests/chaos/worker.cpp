@@ -56,13 +56,13 @@ Settings parse(int argc, char** argv) {
       {"--bad-sample", -1},    // Whoever gets this microbatch throws.
       {"--oom-at", 0},         // The last rank runs out of memory in this step, `--times` times.
       {"--mismatch-at", 0},    // In this step the last rank calls another collective than the rest.
-      {"--exit-after", 0},     // After its run to this step, the last rank...
+      {"--exit-after", 0},     // After its run() to this step, the last rank...
       {"--exit-how", -1},      // ...calls exit() with this status; -1 throws, -2 returns, -3 stays.
       {"--all-exit", 0},       // All ranks do so.
       {"--catch", 0},          // It catches what its steps throw, and ends with 0.
       {"--chatter", 0},        // Prints a line in each step, with no flush.
       {"--extra-state", 0},    // Declares state that others lack.
-      {"--extra-group", 0},    // Likewise a group.
+      {"--extra-group", 0},    // Declares a group that others lack.
       {"--disk-full", 0},      // From the first step on, no file can be synced.
       {"--signals", 1},        // Options::handle_signals.
   };
@@ -106,6 +106,7 @@ void append(std::string& bytes, const Values& values) {
   bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof values[0]);
 }
 
+/// One rank's model, protected state and misbehaviour. It runs on the training thread.
 class Trainer {
  public:
   Trainer(Job& job, Settings settings) : job_(job), settings_(std::move(settings)) {
@@ -121,7 +122,7 @@ class Trainer {
     build_optimizers();
   }
 
-  /// False if it has left early.
+  /// Returns false if this rank is to return from main() before its last step.
   bool train() {
     const auto body = [this](Step& step) { compute(step); };
     const int length = get("--run-length");
@@ -213,11 +214,11 @@ class Trainer {
 
   void build_optimizers() {
     const Coordinates at = job_.mesh().coordinates(job_.rank());
-    const std::uint64_t place = at.pp * 64 + at.tp * 8;
-    weights_ = noise(get("--elements"), place);
-    experts_ = noise(37, place + 1 + std::uint64_t{4096} * at.ep);
-    frozen_ = noise(11, place + 2);
-    for (const float value : noise(53, place + 3)) halves_.emplace_back(value);
+    const std::uint64_t key_base = at.pp * 64 + at.tp * 8;
+    weights_ = noise(get("--elements"), key_base);
+    experts_ = noise(37, key_base + 1 + std::uint64_t{4096} * at.ep);
+    frozen_ = noise(11, key_base + 2);
+    for (const float value : noise(53, key_base + 3)) halves_.emplace_back(value);
 
     const Group group = job_.group("dp-cp");
     main_.emplace(
@@ -279,7 +280,7 @@ class Trainer {
     });
   }
 
-  /// Compares with a serial run through the same steps.
+  /// Aborts unless the protected state equals what a serial run through the same steps would give.
   void check_state(const Step& step) {
     if (serial_.step >= step.number()) serial_ = {};
     for (; serial_.step + 1 < step.number(); ++serial_.step) {
@@ -293,9 +294,11 @@ class Trainer {
     check(cursor_[next_microbatch] == serial_.consumed, "the data cursor");
     check(ledger_[0] == serial_.ledger, "a microbatch was skipped or repeated");
     check(own_[generator] == hash(own_[first_holder] + own_[draws]), "the generator is torn");
-    // Growth, also by a resume, gives a rank whatever its member had, and a checkpoint keeps that.
-    const bool is_heir = logged_step_ == 0 && own_[draws] > 0 && cursor_[was_short] == 0;
-    const bool continues = logged_step_ == serial_.step || is_heir;
+    // A rank that is added by growth, or by a resume at a larger size, starts with its member's own
+    // generator, and checkpoints keep that. So the generator must be of this step only on a rank
+    // that ran the previous step, or that has replaced such a rank.
+    const bool is_replacement = logged_step_ == 0 && own_[draws] > 0 && cursor_[was_short] == 0;
+    const bool continues = logged_step_ == serial_.step || is_replacement;
     check(!continues || own_[drawn_in] == serial_.step, "the generator is of another step");
   }
 
@@ -382,7 +385,7 @@ class Trainer {
 
   std::array<std::int64_t, 1> secret_{};
   std::array<std::int64_t, 1> ledger_{};
-  std::array<std::int64_t, 1> runs_{};  ///< That have ended.
+  std::array<std::int64_t, 1> runs_{};  ///< The calls of run() that have returned.
   std::array<std::int64_t, 4> cursor_{};
   std::array<std::int64_t, 4> own_{};
   std::array<std::int64_t, 1> extra_{};
@@ -412,8 +415,8 @@ void run(const Settings& settings) {
 }  // namespace
 }  // namespace regroup::chaos
 
-/// Takes the place of the C library's. A full disk reports itself here when allocation is delayed,
-/// and no test needs its files to outlive the machine.
+/// Replaces the C library's fsync(). With delayed allocation, this is where a full disk is
+/// reported. Otherwise it does nothing, because no test needs its files to survive a power cut.
 extern "C" int fsync(int /*fd*/) {
   if (!regroup::chaos::disk_is_full) return 0;
   errno = ENOSPC;

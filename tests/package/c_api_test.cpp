@@ -58,16 +58,16 @@ TEST(CApi, MarksLongPhasesAndLogs) {
 }
 
 TEST(CApi, SendsTheLogToASink) {
-  std::string heard;
+  std::string logged;
   const auto sink = [](regroup_log_level level, const char* line, void* user) {
     if (level == REGROUP_LOG_ERROR) *static_cast<std::string*>(user) += line;
   };
   const auto log_an_error = [] { regroup::guarded_main([] { throw regroup::UsageError("no"); }); };
-  regroup_set_log_sink(sink, &heard);
+  regroup_set_log_sink(sink, &logged);
   log_an_error();
   regroup_set_log_sink(nullptr, nullptr);
   log_an_error();
-  EXPECT_EQ(heard, "no");
+  EXPECT_EQ(logged, "no");
 }
 
 TEST(CApi, RunsEveryOperation) {
@@ -147,7 +147,7 @@ TEST(CApi, RunsEveryOperation) {
   });
 }
 
-TEST(CApi, AFaultIsAStatusAndRecoverMendsIt) {
+TEST(CApi, AFaultIsAStatusAndRecoverClearsIt) {
   run_pair([](regroup_job* job, regroup_group* world, int rank) {
     if (rank == 1) {
       EXPECT_OK(regroup_abort(job, "a bad batch"));

@@ -12,9 +12,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_TREE", ROOT / "build"))
 REGROUP = BUILD / "bin" / "regroup"
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
-# It would end a string, an attribute, an element, a label and a line.
+# Unescaped, this text would end a string, an attribute, an element, a label and a line.
 HOSTILE = '"\'></div><script>alert(1)</script>&amp; é \\n\\\n} x{y="1"} 2 {0} %s'
 
 Json = Any
@@ -40,7 +40,7 @@ class Page(HTMLParser):
         return sum(style in (found.get("class") or "").split() for _, found in self.elements)
 
     def is_inert(self) -> bool:
-        """Whether it can neither run nor load anything."""
+        """Whether the page can neither run nor load anything."""
         harmless = {"class", "style", "title", "id", "d", "role", "aria-label", "viewbox", "href"}
         harmless |= {"lang", "charset", "http-equiv", "content", "name", "preserveaspectratio"}
         return all(
@@ -70,7 +70,7 @@ class Case(unittest.TestCase):
             env=self.environment,
             capture_output=True,
             encoding="utf-8",
-            timeout=PATIENCE_S,
+            timeout=TIMEOUT_S,
             check=False,
         )
 

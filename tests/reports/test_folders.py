@@ -11,14 +11,14 @@ def event(kind: str, time: float, /, **fields: object) -> Json:
 
 
 def steps(first: int, last: int, began: float, generation: int = 0, name: str = "loss") -> Json:
-    """Each takes a second."""
+    """The events of those steps, each of which takes a second."""
     loss = {"count": 1, "mean": 2.5, "min": 2.5, "max": 2.5}
     fields = {"generation": generation, "count": 1, "duration": 1, "scalars": {name: loss}}
     return [event("steps", began + 1 + n - first, last=n, **fields) for n in range(first, last + 1)]
 
 
 def recovery(began: float, generation: int, step: int, received: int) -> list[Json]:
-    """Takes two seconds."""
+    """The events of one recovery, which takes two seconds."""
     return [
         event("entered", began, phase="stop"),
         event("entered", began + 0.25, phase="agree"),

@@ -13,7 +13,7 @@ import unittest
 from collections.abc import Callable
 from typing import TypeVar
 
-from support import BUILD, HOSTILE, PATIENCE_S, REGROUP, ROOT, Case, Json
+from support import BUILD, HOSTILE, TIMEOUT_S, REGROUP, ROOT, Case, Json
 
 WORKER = BUILD / "tests" / "bin" / "reports_worker"
 PROMTOOL = shutil.which("promtool") or shutil.which(ROOT / ".deps/promtool/usr/bin/promtool")
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def wait_for(what: str, look: Callable[[], T | None]) -> T:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not (found := look()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.02)
@@ -94,7 +94,7 @@ class Incidents(Case):
             self.events()
             self.assertIn("Goodput", self.page().text)
 
-    def test_a_job_that_stops_and_resumes_is_one_story(self) -> None:
+    def test_a_job_that_stops_and_resumes_has_one_history(self) -> None:
         self.environment["HIGH_AVAILABILITY"] = "dump"
         flags = "-n 2 --run-dir run --checkpoint-dir saved"
         self.train(flags, "kill@rank=1,step=10", status=75)
@@ -113,7 +113,7 @@ class Incidents(Case):
 
 
 class Running(Case):
-    """Has a job of three ranks and a spare, with names that are out to break things."""
+    """Has a job of three ranks and a spare, whose names need escaping in every format."""
 
     def start(self, name: str, *words: object) -> "subprocess.Popen[bytes]":
         with open(self.folder / name, "wb") as log:
@@ -124,7 +124,7 @@ class Running(Case):
                 stdout=log,
                 stderr=log,
             )
-        self.addCleanup(process.wait, PATIENCE_S)
+        self.addCleanup(process.wait, TIMEOUT_S)
         self.addCleanup(process.send_signal, signal.SIGINT)
         return process
 
@@ -142,7 +142,7 @@ class Running(Case):
         return wait_for(f"the status {wanted}", look)
 
     def get(self, port: int, path: str = "/metrics") -> tuple[int, str]:
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_S)
         self.addCleanup(connection.close)
         connection.request("GET", path)
         response = connection.getresponse()
@@ -190,12 +190,12 @@ class Live(Running):
         wait_for("the watch", lambda: '"recoveries":1' in (self.folder / "watch").read_text())
 
         (self.folder / "finish").touch()
-        self.assertEqual((self.job.wait(PATIENCE_S), watch.wait(PATIENCE_S)), (0, 0))
+        self.assertEqual((self.job.wait(TIMEOUT_S), watch.wait(TIMEOUT_S)), (0, 0))
         seen = [json.loads(line) for line in (self.folder / "watch").read_text().splitlines()]
         self.assertEqual((seen[0]["generation"], seen[-1]["generation"]), (0, 1))
         self.scrape(self.port_in("exporter"), "regroup_up 0")
         exporter.terminate()
-        self.assertEqual(exporter.wait(PATIENCE_S), 0)
+        self.assertEqual(exporter.wait(TIMEOUT_S), 0)
 
 
 @unittest.skipUnless(PROMTOOL, "there is no promtool; scripts/setup test unpacks it")
