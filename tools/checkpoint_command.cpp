@@ -128,7 +128,6 @@ int run(const CheckpointListArguments& arguments) {
   const std::vector<Found> found = find(arguments.selection);
   if (arguments.json) {
     std::vector<std::string> objects;
-    objects.reserve(found.size());
     for (const Found& each : found) objects.push_back(to_json(inspect(each)));
     fmt::print("[{}]\n", fmt::join(objects, ",\n "));
   } else if (found.empty()) {

@@ -58,12 +58,9 @@ std::string describe_margin(const Status& status) {
 }
 
 std::string describe_faults(const Status& status) {
-  std::string text;
-  for (const auto& [cause, count] : status.faults) {
-    if (count > 0) append_item(text, fmt::format("{} {}", count, cause));
-  }
-  if (text.empty()) return "none";
-  return fmt::format("{}; {} in recoveries", text, format_duration(status.recovery_time));
+  std::string counts = format_counts(status.faults);
+  if (status.faults.empty()) return counts;
+  return fmt::format("{}; {} in recoveries", counts, format_duration(status.recovery_time));
 }
 
 std::string remarks_on(const Status::Member& member) {

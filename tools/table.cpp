@@ -8,6 +8,12 @@
 
 namespace regroup::tools {
 
+std::string format_counts(const std::map<std::string, std::int64_t>& counts) {
+  std::string text;
+  for (const auto& [name, count] : counts) append_item(text, fmt::format("{} {}", count, name));
+  return text.empty() ? "none" : text;
+}
+
 void print_table(const std::vector<Row>& rows) {
   std::vector<std::size_t> widths;
   for (const Row& row : rows) {

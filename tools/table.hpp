@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,5 +15,8 @@ void print_table(const std::vector<Row>& rows);
 inline void append_item(std::string& list, const std::string& item) {
   list += (list.empty() ? "" : ", ") + item;
 }
+
+/// As in "2 died, 1 hung", or "none".
+std::string format_counts(const std::map<std::string, std::int64_t>& counts);
 
 }  // namespace regroup::tools

@@ -48,7 +48,7 @@ TEST(Failover, SparesNewcomersAndOperatorsFindTheSuccessor) {
   EXPECT_EQ(job.ctl("drain", {"--rank", "2"}), 0);
   int generation = job.await_world(3, 1);
   kill_launcher(job);
-  await("a command to be heard", [&] { return job.ctl("pause") == 0; });
+  await("the successor to take a command", [&] { return job.ctl("pause") == 0; });
   EXPECT_EQ(job.ctl("continue"), 0);
   job.signal_rank(1, SIGKILL);
   generation = job.await_world(2, generation + 1);

@@ -13,7 +13,7 @@ import unittest
 from collections.abc import Callable
 from typing import TypeVar
 
-from support import BUILD, HOSTILE, TIMEOUT_S, REGROUP, ROOT, Case, Json
+from support import BUILD, HOSTILE, REGROUP, ROOT, TIMEOUT_S, Case, Json
 
 WORKER = BUILD / "tests" / "bin" / "reports_worker"
 PROMTOOL = shutil.which("promtool") or shutil.which(ROOT / ".deps/promtool/usr/bin/promtool")

@@ -20,7 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 
 /// The steps after which the job must have noticed a fault. A lost rank may have voted for one more
-/// step, but not for two. A rank that asks to leave during a vote is heard only in the next vote.
+/// step, but not for two. A rank that asks to leave during a vote is noticed only in the next vote.
 constexpr int steps_to_lose = 2;
 constexpr int steps_to_leave = 3;
 
@@ -78,11 +78,10 @@ Duration ChaosDriver::observe(Workers workers, Service& coordinator) {
     paused_until_.reset();
   }
   if (is_stopping_ || paused_until_) return 10ms;
-  if (is_in_burst_) try_finish_burst(workers, coordinator);
-  if (!is_in_burst_ && faults_left() > 0 && has_advanced(burst_.quiet_steps))
-    start_burst(coordinator);
+  if (in_burst_) try_finish_burst(workers, coordinator);
+  if (!in_burst_ && faults_left() > 0 && has_advanced(burst_.quiet_steps)) start_burst(coordinator);
   send_signals(workers, coordinator);
-  if (!is_in_burst_ && faults_left() == 0) return Duration::max();
+  if (!in_burst_ && faults_left() == 0) return Duration::max();
   return time_to_next_check();
 }
 
@@ -132,7 +131,7 @@ bool ChaosDriver::has_advanced(int steps) const {
 }
 
 void ChaosDriver::draw_next_burst() {
-  is_in_burst_ = false;
+  in_burst_ = false;
   baseline_ = progress_;
   baseline_at_ = now_;
   if (faults_left() == 0) return;
@@ -151,8 +150,7 @@ void ChaosDriver::start_burst(Service& coordinator) {
   const bool has_checkpoint = policy->can_save() && exists(tracker, unreadable);
   track_progress();  // Asking for the status has taken a while.
   if (settings_.keeps_survivor) {
-    std::erase_if(burst_.faults,
-                  [](const PlannedFault& fault) { return fault.kind > Kind::pause; });
+    std::erase_if(burst_.faults, [](const auto& fault) { return fault.kind > Kind::pause; });
   }
   const FaultBudget budget =
       settings_.reckless
@@ -179,7 +177,7 @@ void ChaosDriver::start_burst(Service& coordinator) {
                                                                : 0;
   needs_no_state_ = !settings_.reckless && !progress_.transacts;
   has_damaged_ = false;
-  is_in_burst_ = true;
+  in_burst_ = true;
   fired_ = 0;
   steps_to_settle_ = steps_to_lose;
   baseline_ = progress_;
@@ -188,8 +186,8 @@ void ChaosDriver::start_burst(Service& coordinator) {
     Pending& pending = pending_.emplace_back(Pending{fault, pending_.size()});
     if (fault.moment) {
       const bool is_aimed = is_reached_by_all(*fault.moment) && status->world > 0;
-      board_.post(pending.slot, fault.kind == Kind::preempt ? Kind::slow : fault.kind,
-                  *fault.moment,
+      const Kind kind = fault.kind == Kind::preempt ? Kind::slow : fault.kind;
+      board_.post(pending.slot, kind, *fault.moment,
                   is_aimed ? std::optional<Rank>(fault.victim % status->world) : std::nullopt);
     } else if (pending.slot == 0) {
       pending.due = now_ + scaled(step_time_, fault.delay_fraction);
@@ -374,7 +372,7 @@ bool ChaosDriver::finish() {
   withdraw();
   collect_fired();
   summary_.step = std::max(summary_.step, board_.progress().furthest);
-  return is_in_burst_ && fired_ > 0 && may_stop_;
+  return in_burst_ && fired_ > 0 && may_stop_;
 }
 
 }  // namespace regroup::tools::chaos

@@ -106,7 +106,7 @@ class ChaosDriver : public LauncherObserver {
   std::int64_t steps_at_risk_ = 0;
 
   Burst burst_;
-  bool is_in_burst_ = false;  ///< From the start of a burst until the job has recovered.
+  bool in_burst_ = false;  ///< From the start of a burst until the job has recovered.
   std::list<Pending> pending_;
   int fired_ = 0;  ///< The faults of this burst that have fired.
   int steps_to_settle_ = 0;

@@ -17,12 +17,6 @@ Row row_of(std::string_view name, const Count& count) {
           std::to_string(count.missed), std::to_string(count.withheld)};
 }
 
-std::string list_of(const std::map<std::string, std::int64_t>& counts) {
-  std::string text;
-  for (const auto& [name, count] : counts) append_item(text, fmt::format("{} {}", count, name));
-  return text.empty() ? "none" : text;
-}
-
 }  // namespace
 
 Count Summary::total() const {
@@ -66,7 +60,7 @@ void Summary::print() const {
   std::vector<Row> lines{
       {"job", fmt::format("{} in {}, started {}", report::count_of(step, "step"),
                           format_duration(duration), report::count_of(launches, "time"))},
-      {"decisions", list_of(strategies)}};
+      {"decisions", format_counts(strategies)}};
   for (const Finding& finding : findings) lines.push_back({"FAILED", finding.text});
   if (findings.empty()) {
     lines.push_back({"passed", fmt::format("no hang, no survivor lost{}",

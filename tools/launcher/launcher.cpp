@@ -122,18 +122,15 @@ int Launcher::simulate_death() {
     slot.process->out.close(prefix(slot));
     slot.process->err.close(prefix(slot));
   }
-  const auto has_rank = [](const Slot& slot) {
-    return slot.process && holds_rank(slot.process->status());
-  };
   int status = 0;
-  while (std::ranges::any_of(slots_, has_rank)) {
+  while (std::ranges::any_of(slots_, &Slot::has_rank)) {
     observer_->observe_orphans(coordinator_.located());
     signalfd_siginfo info{};
     const bool is_signalled =
         ::read(signals_.get(), &info, sizeof info) > 0 && info.ssi_signo != SIGCHLD;
     if (is_signalled || !observer_->failure().empty()) return 1;
     for (Slot& slot : slots_) {
-      const std::optional<Exit> exit = has_rank(slot) ? slot.process.value().poll() : std::nullopt;
+      const auto exit = slot.has_rank() ? slot.process.value().poll() : std::nullopt;
       if (!exit) continue;
       if (status != 1 && exit->status != 0) status = exit->status == 75 ? 75 : 1;
       slot.process.reset();
@@ -263,7 +260,7 @@ void Launcher::supervise(Slot& slot) {
 
   if (!slot.stopped_since) slot.stopped_since = Clock::now();
   if (Clock::now() < *slot.stopped_since + job_.latest.heartbeat_timeout + 500ms) return;
-  if (job_.outcome && job_.outcome != Reason::finished && holds_rank(slot.process->status())) {
+  if (job_.outcome && job_.outcome != Reason::finished && slot.has_rank()) {
     slot.process->signal(SIGCONT);  // It may hold the last copy of state, and must save that.
   } else if (may_kill_stopped(slot)) {
     slot.process->signal(SIGKILL);

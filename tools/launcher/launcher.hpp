@@ -56,6 +56,7 @@ class Launcher {
 
     bool in_use() const noexcept { return process || start_at || restart; }
     bool has_member() const noexcept { return process && process->status().joined; }
+    bool has_rank() const { return process && holds_rank(process->status()); }
   };
 
   void start(Slot& slot);

@@ -116,7 +116,7 @@ Seconds Incident::duration() const {
 
 const MemberRecord* Launch::record_of(MemberId member) const {
   const auto found = std::ranges::lower_bound(
-      records, member, {}, [](const MemberRecord& l) { return l.identity.member; });
+      records, member, {}, [](const MemberRecord& each) { return each.identity.member; });
   return found != records.end() && found->identity.member == member ? &*found : nullptr;
 }
 

@@ -154,13 +154,12 @@ class Analyzer {
     }
   }
 
-  static void mark_recovered(Incident& incident, const RecoveryEnd& recovery) {
+  static void mark_recovered(Incident& incident, const RecoveryEnd& end) {
     incident.outcome = "recovered";
-    incident.end = std::max(incident.end, recovery.time);
-    incident.bytes_repaired = recovery.bytes;
+    incident.end = std::max(incident.end, end.time);
+    incident.bytes_repaired = end.bytes;
     if (incident.decisions.empty()) return;
-    incident.steps_redone +=
-        std::max<std::int64_t>(incident.decisions.front().step - recovery.step, 0);
+    incident.steps_redone += std::max<std::int64_t>(incident.decisions.front().step - end.step, 0);
   }
 
   /// The incident's step is the one that members discarded, or else the last one that they

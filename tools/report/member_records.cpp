@@ -155,7 +155,6 @@ std::vector<MemberRecord> make_member_records(const Launch& launch) {
   });
 
   std::vector<MemberRecord> list;
-  list.reserve(records.size());
   for (auto& [member, record] : records) list.push_back(std::move(record));
   return list;
 }
