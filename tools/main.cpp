@@ -1,5 +1,5 @@
-// The `regroup` command line. CLI11 is slow to compile, so only this file includes it: a command is
-// a plain struct of arguments, and an overload of run() in a file of its own.
+// The `regroup` command line. CLI11 is slow to compile, so only this file includes it. It fills in
+// the plain structs of commands.hpp, and calls their overloads of run().
 
 #include <CLI/CLI.hpp>
 #include <climits>
@@ -14,15 +14,10 @@
 #include "src/base/units.hpp"
 #include "src/trace/flight_recorder.hpp"
 #include "tools/chaos/network.hpp"
-#include "tools/chaos_command.hpp"
-#include "tools/checkpoint_command.hpp"
-#include "tools/coordinator_command.hpp"
-#include "tools/ctl_command.hpp"
-#include "tools/mesh_command.hpp"
+#include "tools/commands.hpp"
 #include "tools/metrics/server.hpp"
-#include "tools/report_commands.hpp"
 #include "tools/run_command.hpp"
-#include "tools/status_commands.hpp"
+#include "tools/table.hpp"
 
 namespace regroup::tools {
 namespace {
@@ -30,7 +25,7 @@ namespace {
 /// The command that parsing has chosen. It returns the exit status.
 using Action = std::function<int()>;
 
-/// Makes `command` run with the returned arguments, which live as long as it does.
+/// Makes `command` call run() with the returned arguments, which live as long as the command.
 template <class Arguments>
 Arguments& bind_arguments(CLI::App& command, Action& action) {
   auto arguments = std::make_shared<Arguments>();
@@ -38,7 +33,8 @@ Arguments& bind_arguments(CLI::App& command, Action& action) {
   return *arguments;
 }
 
-/// Adds an option that `set` reads, and names it in any UsageError.
+/// Adds an option whose text `set` parses. A UsageError from `set` is reported with the flag's
+/// name.
 CLI::Option* add_text(CLI::App& command, const std::string& flag, const std::string& help,
                       std::function<void(const std::string&)> set) {
   const auto read = [flag, set = std::move(set)](const std::string& text) {
@@ -51,7 +47,7 @@ CLI::Option* add_text(CLI::App& command, const std::string& flag, const std::str
   return command.add_option_function<std::string>(flag, read, help);
 }
 
-/// CLI11's own integers would take 010 for eight.
+/// Adds a decimal option. CLI11's own integer options would read 010 as eight.
 template <class Integer, class Target>
 CLI::Option* add_integer(CLI::App& command, const std::string& flag, Target& target, Integer min,
                          Integer max, const std::string& help) {
@@ -61,7 +57,8 @@ CLI::Option* add_integer(CLI::App& command, const std::string& flag, Target& tar
   return add_text(command, flag, help, set)->type_name("N");
 }
 
-/// Adds the flags of the options whose variables are `wanted`. They reach the library as those.
+/// Adds a flag for each library option whose variable is `wanted`. The value reaches the library
+/// through that environment variable.
 void add_variables(CLI::App& command, Variables& variables, bool (*wanted)(std::string_view)) {
   for (const OptionSpec& spec : option_specs()) {
     if (spec.flag.empty() || !wanted(spec.variable)) continue;
@@ -100,7 +97,7 @@ void add_job_selection(CLI::App& command, JobSelection& job) {
   });
 }
 
-/// As torchrun has them.
+/// Adds the flags for several nodes, with torchrun's names.
 void add_node_flags(CLI::App& command, RunArguments& arguments) {
   add_text(command, "--nnodes", "Nodes at the start, and at most (default 1)",
            [&arguments](std::string_view text) {
@@ -149,35 +146,35 @@ void add_chaos(CLI::App& app, Action& action, std::vector<std::string> typed) {
   CLI::App& command = *app.add_subcommand("chaos", "Run a job under random faults, and judge it");
   auto& arguments = bind_arguments<ChaosArguments>(command, action);
   arguments.typed = std::move(typed);
-  chaos::Menu& menu = arguments.rules.menu;
+  chaos::FaultMix& mix = arguments.settings.mix;
   add_integer<std::int64_t>(command, "--seed", arguments.seed, 0, INT64_MAX,
                             "Chooses the faults (default: any)");
-  add_integer(command, "--faults", arguments.rules.faults, 1, INT_MAX,
+  add_integer(command, "--faults", arguments.settings.max_faults, 1, INT_MAX,
               "The most to fire (default: until the job ends)");
   add_text(command, "--kinds", "Which, with weights, as in kill:3,bitflip (default: all)",
-           [&menu, &arguments](const std::string& text) {
-             menu.kinds = chaos::parse_kinds(text);
+           [&mix, &arguments](const std::string& text) {
+             mix.kinds = chaos::parse_kinds(text);
              arguments.has_kinds = true;
            })
       ->type_name("LIST");
   add_text(command, "--at", "Named points, and 'random' for signals from outside (default: all)",
-           [&menu](const std::string& text) { menu.moments = chaos::parse_moments(text); })
+           [&mix](const std::string& text) { mix.moments = chaos::parse_moments(text); })
       ->type_name("LIST");
   add_integer(command, "--hosts", arguments.hosts, 1, chaos::Network::max_hosts,
               "Runs -n workers on each of that many make-believe hosts, and strikes their network");
-  add_integer(command, "--every", menu.every, 1, 1'000'000,
+  add_integer(command, "--every", mix.every, 1, 1'000'000,
               "Steps of calm between bursts, on average (default 10)");
-  add_integer(command, "--burst", menu.burst, 1, chaos::Menu::largest_burst,
+  add_integer(command, "--burst", mix.burst, 1, chaos::FaultMix::largest_burst,
               "The most faults in a burst (default 3)");
   add_text(command, "--patience", "With no progress for so long, the job hangs (default 5min)",
            [&arguments](const std::string& text) {
-             arguments.rules.patience = parse_duration(text);
-             require(arguments.rules.patience > Duration(), "it must be more than 0");
+             arguments.settings.hang_timeout = parse_duration(text);
+             require(arguments.settings.hang_timeout > Duration(), "it must be more than 0");
            })
       ->type_name("TIME");
-  command.add_flag("--reckless", arguments.rules.reckless,
+  command.add_flag("--reckless", arguments.settings.reckless,
                    "Also deal faults that the job cannot survive");
-  command.add_flag("--survivor", arguments.rules.keeps_survivor,
+  command.add_flag("--survivor", arguments.settings.keeps_survivor,
                    "Never end the first worker, and record what it and the launcher hold");
   command
       .add_option("--result", arguments.result,
@@ -331,14 +328,12 @@ std::pair<const CLI::App*, std::string> innermost(const CLI::App& app) {
 
 [[noreturn]] void refuse(const CLI::App& app, const CLI::ParseError& error) {
   const auto [command, words] = innermost(app);
-  // CLI11 would speak of what is missing, when the cause is a word that it did not know.
+  // For an unknown word, CLI11 would complain of a missing argument. Name the word instead.
   std::vector<std::string> unknown = app.remaining(true);
   std::erase(unknown, "--");
   std::string problem = unknown.empty() ? error.what() : quote(unknown.front()) + " is unexpected";
   std::string choices;
-  for (const CLI::App* each : command->get_subcommands({})) {
-    choices += (choices.empty() ? "" : ", ") + each->get_name();
-  }
+  for (const CLI::App* each : command->get_subcommands({})) append_item(choices, each->get_name());
   if (!choices.empty()) problem += "; the commands are " + choices;
   throw UsageError(fmt::format("{}; see '{} --help'", problem, words));
 }

@@ -24,21 +24,21 @@ std::unique_ptr<Layer> make_block(Weights& weights, const Settings& settings, Ax
 
 }  // namespace
 
-Model::Model(Weights& weights, const Settings& settings, const Place& place)
+Model::Model(Weights& weights, const Settings& settings, const ModelCoordinates& coordinates)
     : weights_(weights), width_(settings.size.width) {
   const Size& size = settings.size;
-  if (place.pp.rank == 0) add(std::make_unique<Embedding>(weights, "embedding", size));
-  for (std::size_t i = 0; i < place.pp.share(size.blocks); ++i) {
-    add(make_block(weights, settings, place.ep, place.pp.first(size.blocks) + i));
+  if (coordinates.pp.rank == 0) add(std::make_unique<Embedding>(weights, "embedding", size));
+  for (std::size_t i = 0; i < coordinates.pp.share(size.blocks); ++i) {
+    add(make_block(weights, settings, coordinates.ep, coordinates.pp.first(size.blocks) + i));
   }
-  if (place.pp.rank == place.pp.size - 1) {
+  if (coordinates.pp.rank == coordinates.pp.size - 1) {
     add(std::make_unique<RmsNorm>(weights, "norm", size.width));
     add(std::make_unique<Linear>(weights, "head", size.width, vocabulary));
     add(std::make_unique<CrossEntropy>(size.tokens));
   }
 }
 
-/// The layer owns the weights that were declared since the one before it.
+/// Appends a layer, which owns the weights that were declared since the previous layer was added.
 void Model::add(std::unique_ptr<Layer> layer) {
   const std::size_t first = entries_.empty() ? 0 : entries_.back().end_weight;
   entries_.push_back({std::move(layer), first, weights_.all().size()});
@@ -47,8 +47,8 @@ void Model::add(std::unique_ptr<Layer> layer) {
 Matrix Model::forward(Matrix x, const Pass& pass, Tape& tape) const {
   for (const Entry& entry : entries_) {
     if (pass.last) {
-      // This runs just after the layer's backward pass. Its gradients can then travel while those
-      // of earlier layers are computed.
+      // This entry runs just after the layer's backward pass. The layer's gradients can then be
+      // reduced while those of earlier layers are still being computed.
       tape.record([this, &entry, pass](Matrix dx) {
         for (std::size_t i = entry.end_weight; i > entry.first_weight; --i) {
           pass.sink.finish(weights_.all()[i - 1]);

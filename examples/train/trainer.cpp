@@ -24,8 +24,9 @@ regroup::Batching batching(const Settings& settings) {
   return result;
 }
 
-/// Tells the job what is to be trained, and learns which part of it falls to this member.
-Place take_place(regroup::Job& job, const Settings& settings, std::string_view text) {
+/// Declares the mesh, the batching and the settings that all workers must share. Returns which part
+/// of the model this member holds.
+ModelCoordinates declare_model(regroup::Job& job, const Settings& settings, std::string_view text) {
   job.set_mesh(settings.mesh);
   job.set_batching(batching(settings));
 
@@ -79,6 +80,7 @@ regroup::cuda::Array room_for_any_gradient(const Weights& weights) {
   return {largest, regroup::DataType::float32};
 }
 
+/// Hands the losses and gradients of one step to the optimizer.
 class OptimizerSink final : public Sink {
  public:
   OptimizerSink(regroup::ReplicaOptimizer& optimizer, const regroup::Step& step,
@@ -106,16 +108,16 @@ Trainer::Trainer(regroup::Job& job, const Settings& settings, std::string_view t
     : job_(job),
       settings_(settings),
       text_(text),
-      place_(take_place(job, settings, text)),
+      coordinates_(declare_model(job, settings, text)),
       groups_{.tp = job.group("tp"), .ep = job.group("ep"), .pp = job.group("pp")},
-      weights_(place_.tp),
-      model_(weights_, settings, place_),
+      weights_(coordinates_.tp),
+      model_(weights_, settings, coordinates_),
       optimizer_(make_optimizer(job, settings, weights_)) {
   if (settings.cuda) gradient_ = room_for_any_gradient(weights_);
 }
 
 regroup::StepResult Trainer::step(regroup::Step& step) {
-  // Unlike the rest of its place, a member's cp rank can change in a recovery.
+  // Unlike its tp, ep and pp coordinates, a member's cp rank can change in a recovery.
   const Axis cp = axis(job_.mesh().coordinates(job_.rank()).cp, settings_.mesh.cp);
   std::vector<Microbatch> microbatches;
   for (const regroup::MicrobatchId id : step.microbatches()) {

@@ -1,5 +1,6 @@
-// A fault at every named point, and what must not count as one.
+// A fault at every named point, and delays that must not count as faults.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -11,11 +12,15 @@
 namespace regroup::chaos {
 namespace {
 
-/// How a job gets to a point.
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+/// How to make a job reach one injection point.
 struct Route {
   const char* name;
   const char* where;       ///< The keys of the injection.
-  const char* first = "";  ///< A fault that leads there.
+  const char* first = "";  ///< An earlier fault that leads the job to the point.
   Words flags = {};
   Words quirks = {};
 };
@@ -74,7 +79,7 @@ std::string name_of(const testing::TestParamInfo<Case>& info) {
 
 void expect_survivors_kept_their_processes(const Scenario& job, int deaths) {
   EXPECT_GE(std::ssize(job.pids_at(job.last_step())), job.config.workers - deaths);
-  EXPECT_EQ(occurrences(job.output(), "starting another"), 0);
+  EXPECT_EQ(job.restarts(), 0);
 }
 
 class Kill : public testing::TestWithParam<Case> {};
@@ -86,7 +91,7 @@ TEST_P(Kill, CostsNoStep) {
   job.launch();
   job.expect_success();
   expect_survivors_kept_their_processes(job, occurrences(job.config.inject, "kill@"));
-  EXPECT_EQ(occurrences(job.output(), "rolled back") > 0, route == "load");
+  EXPECT_EQ(!job.journals().decisions(strategy::roll_back).empty(), route == "load");
 }
 
 INSTANTIATE_TEST_SUITE_P(EveryPoint, Kill,
@@ -94,9 +99,9 @@ INSTANTIATE_TEST_SUITE_P(EveryPoint, Kill,
                                           testing::Values("auto", "ucx")),
                          name_of);
 
-class OtherFault : public testing::TestWithParam<Case> {};
+class CrashFreezeHangOrAbort : public testing::TestWithParam<Case> {};
 
-TEST_P(OtherFault, CostsNoStep) {
+TEST_P(CrashFreezeHangOrAbort, CostsNoStep) {
   const auto& [route, victim, kind] = GetParam();
   Scenario job(config_for(kind, victim, route));
   if (kind == "freeze" || kind == "hang")
@@ -107,7 +112,7 @@ TEST_P(OtherFault, CostsNoStep) {
   expect_survivors_kept_their_processes(job, 2);
 }
 
-INSTANTIATE_TEST_SUITE_P(ChosenPoints, OtherFault,
+INSTANTIATE_TEST_SUITE_P(ChosenPoints, CrashFreezeHangOrAbort,
                          testing::Values(Case{"collective", 0, "crash"}, Case{"update", 1, "crash"},
                                          Case{"receive", 1, "crash"}, Case{"join", 1, "freeze"},
                                          Case{"collective", 0, "freeze"},
@@ -129,7 +134,7 @@ TEST(Faults, AFreezeIsNoticedThroughUcx) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
-  EXPECT_GE(occurrences(job.output(), "silent for"), 1);
+  EXPECT_THAT(job.journals().culprits(), Contains(Culprit{Cause::frozen, 1, 2}));
 }
 
 TEST(Faults, RankZeroDiesAgainAndAgainDownToOneRank) {
@@ -140,7 +145,8 @@ TEST(Faults, RankZeroDiesAgainAndAgainDownToOneRank) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{6, 5, 4, 3, 2, 1}));
-  EXPECT_EQ(occurrences(job.output(), "recovered in"), 5);
+  EXPECT_EQ(job.journals().decisions(strategy::shrink).size(), 5U);
+  EXPECT_EQ(job.journals().recoveries().size(), 5U);
 }
 
 TEST(Faults, SecondAndThirdFaultsComeDuringTheRecovery) {
@@ -182,11 +188,12 @@ TEST(Faults, AllButOneDieDuringShutDown) {
   Scenario job({.inject = "kill@member=1,step=13,point=section;freeze@member=2,point=finish;"
                           "freeze@member=3,point=finish;slow@member=4,point=finish,for=1ms"});
   job.launch();
-  // While the survivor is in its last section, it still needs the state that these two hold.
+  // Kill the two frozen ranks only when the survivor is past its last section, in which it still
+  // needs their state.
   job.await_output("point=finish", 3);
   job.signal_rank(1, SIGKILL);
   job.signal_rank(2, SIGKILL);
-  job.expect_exit(1);  // Nobody knows what they had left to do.
+  job.expect_exit(1);  // The job cannot know what the killed ranks had left to do.
   job.expect_reference_result();
 }
 
@@ -214,7 +221,7 @@ TEST(Faults, AnExceptionFromTheBodyIsADeath) {
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
-  EXPECT_GE(occurrences(job.output(), "a bad batch"), 1);
+  EXPECT_THAT(job.journals().evidence(Cause::died, 3), ElementsAre(HasSubstr("a bad batch")));
 }
 
 TEST(Faults, HooksRunOnceAroundARecovery) {
@@ -223,6 +230,14 @@ TEST(Faults, HooksRunOnceAroundARecovery) {
   job.expect_success();
   EXPECT_EQ(occurrences(job.output(), "before recovery: "), 3);
   EXPECT_EQ(occurrences(job.output(), "after recovery: 4 to 3 ranks at step 4\n"), 3);
+  EXPECT_THAT(job.journals().culprits(), ElementsAre(Culprit{Cause::died, 1, 2}));
+  EXPECT_THAT(job.journals().recoveries(), ElementsAre(4));
+}
+
+TEST(Faults, TheLogNamesAFaultAndItsRecoveryOnce) {
+  Scenario job({.inject = "kill@rank=1,step=5,point=vote"});
+  job.launch();
+  job.expect_success();
   EXPECT_EQ(occurrences(job.output(), "rank 1 (member 2) died"), 1);
   EXPECT_EQ(occurrences(job.output(), "recovered in"), 1);
 }
@@ -232,8 +247,9 @@ TEST(Faults, StateWithNoCopyLeftEndsTheJobAndIsNamed) {
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.last_step(), 4);
-  EXPECT_GE(occurrences(job.output(), "no copy is left of"), 1);
-  EXPECT_GE(occurrences(job.output(), "optimizer/master"), 1);
+  EXPECT_EQ(job.journals().ending(), Terminated::Reason::state_lost);
+  EXPECT_THAT(job.output(), HasSubstr("no copy is left of"));
+  EXPECT_THAT(job.output(), HasSubstr("optimizer/master"));
 }
 
 TEST(Faults, TheDeathOfEveryRankIsNotAFreshStart) {
@@ -257,7 +273,7 @@ TEST(NoFault, APauseShorterThanTheHeartbeatTimeoutEvictsNobody) {
                           "slow@rank=2,step=5,point=update,for=500ms;"
                           "slow@rank=2,step=5,point=commit,for=0s"});
   job.launch();
-  job.await_output("injecting", 3);
+  job.await_injections(3);
   job.signal_rank(1, SIGCONT);
   job.expect_success();
   EXPECT_EQ(job.commits().back().generation, 0);

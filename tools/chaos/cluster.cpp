@@ -16,19 +16,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// Runs one job on emulated hosts under network faults, and enters what goes wrong in the summary.
+/// It runs on the calling thread, and learns the job's state by polling the coordinator's status.
 class Cluster {
  public:
-  Cluster(int hosts, const RunArguments& job, const Rules& rules, Summary& summary)
+  Cluster(int hosts, const RunArguments& job, const Settings& settings, Summary& summary)
       : job_(job),
-        rules_(rules),
+        settings_(settings),
         summary_(summary),
-        dice_(summary.seed),
+        random_(summary.seed),
         network_(hosts),
         nodes_(hosts) {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-    sigemptyset(&interrupts_);
-    for (const int number : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&interrupts_, number);
-    ::pthread_sigmask(SIG_BLOCK, &interrupts_, nullptr);
+    interrupts_ = block_signals({SIGINT, SIGTERM, SIGHUP});
 
     export_variables(job.variables);
     export_variables({{FaultBoard::variable, board_.name()}, {"UCX_NET_DEVICES", std::nullopt}});
@@ -44,31 +44,32 @@ class Cluster {
 
   int run() {
     for (int host = 0; host < hosts(); ++host) start(host);
-    std::optional<trace::Status> status = await_whole();
-    while (status && summary_.total().fired < rules_.faults) {
+    std::optional<trace::Status> status = await_full_size();
+    while (status && summary_.total().fired < settings_.max_faults) {
       const std::set<MemberId> before = members_of(*status);
-      const std::optional<std::string> harmless = strike(*status);
-      status = await_whole();
+      const std::optional<std::string> harmless = inject_fault(*status);
+      status = await_full_size();
       if (status && harmless && members_of(*status) != before) {
         fail("death", *harmless + " has cost the job a member");
         return 1;
       }
-      if (status) struck_.clear();
+      if (status) hit_hosts_.clear();
     }
     await("its end", [] { return false; });
-    return conclude();
+    return await_exits();
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
   struct Node {
+    /// The launcher's process id, or 0 while the host is down.
     int launcher = 0;
     std::optional<int> status;
   };
 
   int hosts() const { return static_cast<int>(nodes_.size()); }
-  int below(int limit) { return static_cast<int>(dice_() % limit); }
+  int below(int limit) { return static_cast<int>(random_() % limit); }
   void fail(const char* kind, std::string text) {
     summary_.findings.push_back({kind, std::move(text)});
   }
@@ -97,10 +98,10 @@ class Cluster {
     nodes_[host] = {network_.start(host, command)};
   }
 
-  /// Lets a moment pass, and notes what has happened in it.
-  void watch() {
-    const timespec moment{0, Duration(10ms).count()};
-    if (::sigtimedwait(&interrupts_, nullptr, &moment) > 0) fail("interrupted", "interrupted");
+  /// Waits for up to 10 ms, and then notes interrupts, exited launchers and the job's progress.
+  void poll() {
+    const timespec interval{0, Duration(10ms).count()};
+    if (::sigtimedwait(&interrupts_, nullptr, &interval) > 0) fail("interrupted", "interrupted");
     int status = 0;
     for (int pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto node = std::ranges::find(nodes_, pid, &Node::launcher);
@@ -114,61 +115,66 @@ class Cluster {
            std::ranges::any_of(nodes_, [](const Node& node) { return node.status.has_value(); });
   }
 
-  /// False if the job ends first, or hangs. It may take as long as it likes while it `trains_on`.
-  bool await(const char* what, const std::function<bool()>& condition, bool trains_on = true) {
+  /// Waits for `condition`. Returns false if the job ends first, or if the hang timeout passes.
+  /// With `while_training`, each committed step starts the timeout again.
+  bool await(const char* what, const std::function<bool()>& condition, bool while_training = true) {
     Clock::time_point since = Clock::now();
-    for (std::int64_t step = summary_.step; !is_over(); watch()) {
+    for (std::int64_t step = summary_.step; !is_over(); poll()) {
       if (condition()) return true;
-      if (trains_on && std::exchange(step, summary_.step) != summary_.step) since = Clock::now();
-      if (Clock::now() < since + rules_.patience) continue;
+      if (while_training && std::exchange(step, summary_.step) != summary_.step)
+        since = Clock::now();
+      if (Clock::now() < since + settings_.hang_timeout) continue;
       fail("hang", fmt::format("the job has not come to {} in {}, after step {}", what,
-                               format_duration(rules_.patience), summary_.step));
+                               format_duration(settings_.hang_timeout), summary_.step));
     }
     return false;
   }
 
-  void pass(Duration time) {
-    for (const auto end = Clock::now() + time; Clock::now() < end && !is_over();) watch();
+  void wait_for(Duration time) {
+    for (const auto end = Clock::now() + time; Clock::now() < end && !is_over();) poll();
   }
 
-  std::optional<trace::Status> ask() const try {
+  std::optional<trace::Status> try_query_status() const try {
     return query_status(options_);
   } catch (const std::runtime_error& error) {
     log::debug("{}", error.what());
     return std::nullopt;
   }
 
-  /// And then for some steps of calm.
-  std::optional<trace::Status> await_whole() {
+  /// Waits until the job trains at its full size, and has then committed a few steps with no fault.
+  /// Returns nothing if the job ends or hangs first.
+  std::optional<trace::Status> await_full_size() {
     std::optional<trace::Status> status;
-    const auto is_whole = [&] {
-      status = ask();
+    const auto is_full_size = [&] {
+      status = try_query_status();
       return status && status->state == "training" && status->world == status->wanted_world &&
              std::ssize(members_of(*status)) == status->world;
     };
     do {
-      if (!await("its full size", is_whole, false)) return std::nullopt;
-      const std::int64_t calm = board_.progress().furthest + 2 + below(2 * rules_.menu.every);
-      if (!await("another step", [&] { return summary_.step >= calm; })) return std::nullopt;
-    } while (!is_whole());
+      if (!await("its full size", is_full_size, false)) return std::nullopt;
+      const std::int64_t until = board_.progress().furthest + 2 + below(2 * settings_.mix.every);
+      if (!await("another step", [&] { return summary_.step >= until; })) return std::nullopt;
+    } while (!is_full_size());
     return status;
   }
 
   Kind draw_kind() {
-    std::vector<Kind> urn;
-    for (const auto& [kind, weight] : rules_.menu.kinds) urn.insert(urn.end(), weight, kind);
-    return urn[below(static_cast<int>(urn.size()))];
+    std::vector<Kind> pool;
+    for (const auto& [kind, weight] : settings_.mix.kinds) pool.insert(pool.end(), weight, kind);
+    return pool[below(static_cast<int>(pool.size()))];
   }
 
-  /// Deals one fault, and ends it. Returns its description if it must not have cost a member.
-  std::optional<std::string> strike(const trace::Status& status) {
+  /// Injects one fault, and lifts it again. Returns the fault's description if it was too mild to
+  /// justify the loss of a member.
+  std::optional<std::string> inject_fault(const trace::Status& status) {
     const Kind kind = draw_kind();
     const int host = below(hosts());
     const int other = (host + 1 + below(hosts() - 1)) % hosts();
-    const int reach = kind == Kind::lose ? 0 : below(3);  // One host, one link, or all.
+    const int scope = kind == Kind::lose ? 0 : below(3);  // One host, one link, or all.
     const bool is_long = kind == Kind::lose || (kind != Kind::flap && below(2) == 0);
-    const bool is_waited_out = reach == 2 && hosts() > 2;
-    if (is_long && !is_waited_out && status.host_losses < 1 && !rules_.reckless) {
+    // If three or more hosts are all cut off from each other, no side may go on alone.
+    const bool is_waited_out = scope == 2 && hosts() > 2;
+    if (is_long && !is_waited_out && status.host_losses < 1 && !settings_.reckless) {
       ++summary_.kinds[kind].withheld;
       return std::nullopt;
     }
@@ -176,54 +182,55 @@ class Cluster {
     for (int from = 0; from < hosts(); ++from) {
       for (int to = 0; to < hosts(); ++to) {
         const std::array is_hit{from == host || to == host, from == host && to == other, true};
-        if (from != to && is_hit[reach]) paths.emplace_back(from, to);
+        if (from != to && is_hit[scope]) paths.emplace_back(from, to);
       }
     }
-    const std::array places{fmt::format("host {}", host),
+    const std::array scopes{fmt::format("host {}", host),
                             fmt::format("the link from host {} to host {}", host, other),
                             std::string("the whole network")};
     const std::string text =
-        fmt::format("a {} {} of {}", is_long ? "long" : "short", to_string(kind), places[reach]);
+        fmt::format("a {} {} of {}", is_long ? "long" : "short", to_string(kind), scopes[scope]);
     ++summary_.kinds[kind].fired;
     ++summary_.moments[Moment()];
     log::info("fault {}: {}", summary_.total().fired, text);
-    for (const auto& [from, to] : is_long ? paths : decltype(paths)()) struck_.insert({from, to});
+    for (const auto& [from, to] : is_long ? paths : decltype(paths)())
+      hit_hosts_.insert({from, to});
 
     const Clock::time_point began = Clock::now();
     const Duration timeout = options_.heartbeat_timeout;
     if (kind == Kind::lose) {
-      lose(host, paths, status.world);
+      lose_host(host, paths, status.world);
     } else if (kind == Kind::flap) {
       for (const auto end = began + timeout * 3 / 4;
            Clock::now() + timeout / 4 < end && !is_over();) {
-        black_out(paths, below(2) == 0, timeout * below(100) / 800);
-        pass(timeout * below(100) / 800);
+        block_for(paths, below(2) == 0, timeout * below(100) / 800);
+        wait_for(timeout * below(100) / 800);
       }
     } else {
-      black_out(paths, kind == Kind::reject,
+      block_for(paths, kind == Kind::reject,
                 timeout * (is_long ? 150 + below(500) : 5 + below(75)) / 100);
     }
     const bool was_short = kind != Kind::lose && Clock::now() < began + timeout;
     return was_short || is_waited_out ? std::optional(text) : std::nullopt;
   }
 
-  void black_out(std::span<const Network::Path> paths, bool rejects, Duration time) {
+  void block_for(std::span<const Network::Path> paths, bool rejects, Duration time) {
     network_.block(paths, rejects);
-    pass(time);
+    wait_for(time);
     network_.heal();
   }
 
-  /// By a power cut, of which nobody is told, or by a crash of its processes. It comes back with
-  /// the same command, at once or when the job has gone on without it.
-  void lose(int host, std::span<const Network::Path> paths, int world) {
+  /// Takes a host down, either silently as in a power cut, or by a crash that its peers see. The
+  /// host comes back with the same command, either at once or after the job has shrunk.
+  void lose_host(int host, std::span<const Network::Path> paths, int world) {
     if (below(2) == 0) network_.block(paths, false);
-    network_.switch_off(host);
+    network_.kill_processes(host);
     nodes_[host] = {};
     if (below(2) == 0) {
       await(
           "a smaller size",
           [&] {
-            const auto status = ask();
+            const auto status = try_query_status();
             return status && status->state == "training" && status->world < world;
           },
           false);
@@ -232,28 +239,29 @@ class Cluster {
     if (!is_over()) start(host);
   }
 
-  /// Whether the job has finished while the last fault may have kept that node out of it.
-  bool is_excused(int host) const {
-    return struck_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
+  /// Whether the job has finished while the last fault may still have kept this host out of it.
+  bool may_be_left_out(int host) const {
+    return hit_hosts_.contains(host) && std::ranges::count(nodes_, 0, &Node::status) > 0;
   }
 
-  /// A node that is left out would wait for a job that has ended, so it gets only a moment.
+  /// Waits for a host's launcher to exit. A node that was left out of a finished job would wait for
+  /// that job for a long time, so such a node gets only one heartbeat timeout.
   void await_exit(int host, Clock::time_point deadline) {
     const Node& node = nodes_[host];
     while (!node.status && node.launcher != 0 && Clock::now() < deadline &&
            summary_.findings.empty()) {
-      watch();
-      if (is_excused(host))
+      poll();
+      if (may_be_left_out(host))
         deadline = std::min(deadline, Clock::now() + options_.heartbeat_timeout);
     }
   }
 
-  int conclude() {
-    const Clock::time_point deadline = Clock::now() + rules_.patience;
+  int await_exits() {
+    const Clock::time_point deadline = Clock::now() + settings_.hang_timeout;
     for (int host = 0; host < hosts(); ++host) await_exit(host, deadline);
     for (int host = 0; host < hosts() && summary_.findings.empty(); ++host) {
       const std::optional<int> status = nodes_[host].status;
-      if (status == 0 || is_excused(host)) continue;
+      if (status == 0 || may_be_left_out(host)) continue;
       status ? fail("exit", fmt::format("node {} exited with status {}", host, *status))
              : fail("hang", fmt::format("node {} has not ended with the job", host));
       return status.value_or(1);
@@ -262,22 +270,23 @@ class Cluster {
   }
 
   const RunArguments& job_;
-  const Rules& rules_;
+  const Settings& settings_;
   Summary& summary_;
-  std::mt19937_64 dice_;
+  std::mt19937_64 random_;
   const FaultBoard board_ = FaultBoard::create(false);
   Network network_;
   std::vector<Node> nodes_;
   sigset_t interrupts_{};
   Options options_;
-  std::set<int> struck_;  ///< Until the job is whole again.
+  /// The hosts that a long fault has cut off, until the job is at its full size again.
+  std::set<int> hit_hosts_;
 };
 
 }  // namespace
 
-int run_on_hosts(int hosts, const RunArguments& job, const Rules& rules, Summary& summary) {
+int run_on_hosts(int hosts, const RunArguments& job, const Settings& settings, Summary& summary) {
   ++summary.launches;
-  return Cluster(hosts, job, rules, summary).run();
+  return Cluster(hosts, job, settings, summary).run();
 }
 
 }  // namespace regroup::tools::chaos

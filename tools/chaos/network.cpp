@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sched.h>
-#include <spawn.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,26 +13,27 @@
 #include <filesystem>
 
 #include "src/base/check.hpp"
+#include "tools/launcher/process.hpp"
 
 namespace regroup::tools::chaos {
 namespace {
 
 constexpr const char* needs = "--hosts needs root, iproute2 and nftables";
 
-Fd present_namespace() { return Fd(::open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC)); }
+Fd current_namespace() { return Fd(::open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC)); }
 
 Fd enter_new_namespace() {
   require(::unshare(CLONE_NEWNET) == 0, "{}: {}", needs, std::strerror(errno));
-  return present_namespace();
+  return current_namespace();
 }
 
-void enter(const Fd& place) { REGROUP_CHECK(::setns(place.get(), CLONE_NEWNET) == 0); }
+void enter(const Fd& netns) { REGROUP_CHECK(::setns(netns.get(), CLONE_NEWNET) == 0); }
 
 std::string path_of(const Fd& fd) { return fmt::format("/proc/{}/fd/{}", ::getpid(), fd.get()); }
 
 }  // namespace
 
-Network::Network(int hosts) : home_(present_namespace()) {
+Network::Network(int hosts) : original_(current_namespace()) {
   for (int host = 0; host < hosts; ++host) hosts_.push_back(enter_new_namespace());
   switch_ = enter_new_namespace();
   std::string script = "ip link set lo up; ip link add switch up type bridge\n";
@@ -53,50 +53,41 @@ Network::Network(int hosts) : home_(present_namespace()) {
 }
 
 Network::~Network() {
-  for (int host = 0; host < std::ssize(hosts_); ++host) switch_off(host);
-  enter(home_);
+  for (int host = 0; host < std::ssize(hosts_); ++host) kill_processes(host);
+  enter(original_);
 }
 
 std::string Network::ip(int host) { return fmt::format("10.77.0.{}", host + 1); }
 
 int Network::start(int host, std::span<const std::string> command) const {
-  // UCX looks for its devices in /sys, which shows those of whoever has mounted it.
+  // UCX looks for network devices in /sys, which shows the devices of the namespace in which it was
+  // mounted. So each command mounts its own.
   std::vector<std::string> words{
       "unshare", "--mount", "sh", "-ec", R"(mount -t sysfs sysfs /sys; exec "$@")", "sh"};
   words.insert(words.end(), command.begin(), command.end());
   return start(hosts_.at(host), words);
 }
 
-int Network::start(const Fd& place, std::span<const std::string> command) const {
-  std::vector<char*> argv;
-  for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
-  argv.push_back(nullptr);
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &none);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+int Network::start(const Fd& netns, std::span<const std::string> command) const {
   int pid = 0;
-  enter(place);
-  const int error = posix_spawnp(&pid, argv[0], nullptr, &attributes, argv.data(), environ);
+  enter(netns);
+  const int error = spawn(pid, command);
   enter(switch_);
-  posix_spawnattr_destroy(&attributes);
   errno = error;
   if (error != 0) throw_errno("cannot run " + command.front());
   return pid;
 }
 
-void Network::run(const Fd& place, const std::string& script) const {
+void Network::run(const Fd& netns, const std::string& script) const {
   const std::array<std::string, 3> shell{"sh", "-ec", "PATH=$PATH:/usr/sbin:/sbin\n" + script};
   int status = 0;
-  ::waitpid(start(place, shell), &status, 0);
+  ::waitpid(start(netns, shell), &status, 0);
   require(status == 0, "{}, and one of them has failed", needs);
 }
 
 void Network::block(std::span<const Path> paths, bool rejects) const {
   std::vector<std::string> rules(hosts_.size());
-  // Resets pass, or nobody would hear of a rejection.
+  // TCP resets are let through. Otherwise a rejection would never reach the sender.
   const char* verdict = rejects ? "tcp flags & rst == 0 reject with tcp reset" : "drop";
   for (const auto& [from, to] : paths) {
     rules[to] += fmt::format("add rule ip faults input ip saddr {} {};", ip(from), verdict);
@@ -110,11 +101,11 @@ void Network::heal() const {
   for (const Fd& host : hosts_) run(host, "nft flush chain ip faults input");
 }
 
-/// Only what this process has started, and its offspring, can be in that namespace.
-void Network::switch_off(int host) const {
+/// The namespace has no name, so only descendants of this process can be in it.
+void Network::kill_processes(int host) const {
   struct stat wanted {};
   if (::fstat(hosts_[host].get(), &wanted) != 0) return;
-  // Stopped processes start no others, so the second look finds them all.
+  // A stopped process cannot fork, so the second pass finds every process that is left.
   for (const int signal : {SIGSTOP, SIGSTOP, SIGKILL}) {
     std::error_code error;
     for (const auto& entry : std::filesystem::directory_iterator("/proc", error)) {

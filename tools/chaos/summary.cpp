@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "src/base/units.hpp"
-#include "tools/report/sources.hpp"
-#include "tools/report/wording.hpp"
+#include "tools/report/journals.hpp"
+#include "tools/report/text.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools::chaos {
@@ -15,14 +15,6 @@ namespace {
 Row row_of(std::string_view name, const Count& count) {
   return {std::string(name), std::to_string(count.fired), std::to_string(count.in_recovery),
           std::to_string(count.missed), std::to_string(count.withheld)};
-}
-
-std::string list_of(const std::map<std::string, std::int64_t>& counts) {
-  std::string text;
-  for (const auto& [name, count] : counts) {
-    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", count, name);
-  }
-  return text.empty() ? "none" : text;
 }
 
 }  // namespace
@@ -39,14 +31,14 @@ Count Summary::total() const {
 void Summary::read_journals(const std::filesystem::path& folder, std::int64_t first_launch) {
   if (!is_directory(folder / trace::folder_name)) return;
   std::vector<std::string> flaws;
-  for (const report::Source& source : report::read_sources(folder, flaws)) {
-    if (source.is_member() || source.identity.launch < first_launch) continue;
+  for (const report::JournalFile& journal : report::read_journals(folder, flaws)) {
+    if (journal.is_member() || journal.identity.launch < first_launch) continue;
     std::map<MemberId, int> pids;
-    source.each<trace::Joined>(
+    journal.each<trace::Joined>(
         [&](Duration, const trace::Joined& joined) { pids[joined.member] = joined.pid; });
-    source.each<trace::Decided>(
+    journal.each<trace::Decided>(
         [&](Duration, const trace::Decided& decided) { ++strategies[decided.strategy]; });
-    source.each<trace::Faulted>([&](Duration, const trace::Faulted& fault) {
+    journal.each<trace::Faulted>([&](Duration, const trace::Faulted& fault) {
       ++causes[fault.cause];
       for (Finding& finding : findings) {
         if (finding.pid == 0 || finding.pid != pids[fault.member] || fault.cause == "died")
@@ -68,7 +60,7 @@ void Summary::print() const {
   std::vector<Row> lines{
       {"job", fmt::format("{} in {}, started {}", report::count_of(step, "step"),
                           format_duration(duration), report::count_of(launches, "time"))},
-      {"decisions", list_of(strategies)}};
+      {"decisions", format_counts(strategies)}};
   for (const Finding& finding : findings) lines.push_back({"FAILED", finding.text});
   if (findings.empty()) {
     lines.push_back({"passed", fmt::format("no hang, no survivor lost{}",

@@ -7,14 +7,19 @@
 
 #include "tools/launcher/coordinator_handle.hpp"
 #include "tools/launcher/observer.hpp"
-#include "tools/launcher/process.hpp"
+#include "tools/launcher/restart_policy.hpp"
 #include "tools/launcher/run_folder.hpp"
 #include "tools/metrics/server.hpp"
 #include "tools/run_command.hpp"
 
 namespace regroup::tools {
 
-/// Starts one node's workers, and sees them to their end. What it knows of the job, they tell it.
+/// Starts one node's workers, relays their output, replaces those that die, and waits until all
+/// have exited. It learns the state of the job from its own workers, so it works the same way
+/// wherever the coordinator is.
+///
+/// All of its logic runs in one event loop, on the thread that calls run(). The output writer, the
+/// metrics server and a coordinator in this process have threads of their own.
 class Launcher {
  public:
   /// `options` are those that the workers will read from their environment. The coordinator runs
@@ -24,97 +29,70 @@ class Launcher {
   /// Returns the exit status, once no worker is left.
   int run(LauncherObserver* observer = nullptr);
 
-  bool any_failed() const noexcept { return any_failed_; }
+  bool any_failed() const noexcept { return job_.any_failed; }
 
  private:
   using Clock = std::chrono::steady_clock;
   using Reason = Terminated::Reason;
-  using Reached = decltype(WorkerStatus::reached);
 
-  /// A dead worker's wish for a successor. The coordinator keeps the budget of a job of many nodes.
-  struct Petition {
-    std::string death;
-    Clock::time_point since;
-    bool is_left_behind = false;  ///< The job has evicted it, and may be out of reach for long.
-    bool is_joint = false;        ///< It goes with that of another worker that was left behind.
-    CoordinatorHandle::Reply reply = {};
-    Clock::time_point ask_at = {};
-  };
-
-  /// A place for a worker on this machine. A restarted worker gets the dead one's.
+  /// One worker's position on this node. A replacement takes over the dead worker's slot.
   struct Slot {
     int local_rank = 0;
-    /// The next worker's RANK: that of the last one that had a rank in this slot, if any has.
+    /// The next worker's RANK: the initial rank of the last worker in this slot that had one.
     Rank rank = 0;
-    std::optional<Rank> initial_member;  ///< Until a process in it has joined the job.
+    /// The rank that the job expects from this slot, until one of its workers has joined and
+    /// exited.
+    std::optional<Rank> initial_member;
     int restarts = 0;
+    /// The workers in a row that have died here before they joined.
     int early_deaths = 0;
-    std::optional<Petition> petition = {};
+    std::optional<RestartPolicy::Request> restart = {};  ///< While the request is undecided.
     std::optional<Clock::time_point> start_at = {};
     std::optional<Clock::time_point> kill_at = {};
+    /// Set while a signal such as SIGSTOP has stopped the worker.
     std::optional<Clock::time_point> stopped_since = {};
-    CoordinatorHandle::Reply membership = {};  ///< The job's status, while its worker is stopped.
-    MemberId asked_about = MemberId::none;
+    EvictionCheck eviction_check = {};
     std::optional<Process> process = {};
 
-    bool in_use() const noexcept { return process || start_at || petition; }
-    bool has_member() const noexcept { return process && process->line.news().joined; }
+    bool in_use() const noexcept { return process || start_at || restart; }
+    bool has_member() const noexcept { return process && process->status().joined; }
+    bool has_rank() const { return process && holds_rank(process->status()); }
   };
 
   void start(Slot& slot);
   Duration observe();
-  int play_dead();
+  int simulate_death();
   bool may_kill_stopped(Slot& slot);
-  int conclude();
+  int finish();
   void wait(Duration longest);
-  void hear(Slot& slot);
+  void read_status(Slot& slot);
   void handle_signal(int number);
   void stop();
-  void tend(Slot& slot);
+  void supervise(Slot& slot);
   void on_exit(Slot& slot, const Exit& exit);
   void replace(Slot& slot, const std::string& death, bool was_evicted = false);
-  void pursue(Slot& slot, Petition& petition);
-  std::optional<bool> await_answer(Petition& petition);
-  void restart(Slot& slot, const std::string& death);
-  void vacate(Slot& slot);
-  bool can_use_workers() const;
-  bool may_restart() const { return restarts_left_ > 0 && can_use_workers(); }
-  bool is_finisher(const Slot& slot) const;
-  void hear(const Service::Status& status);
+  void apply_verdict(Slot& slot);
+  void give_up_on(Slot& slot);
   bool serves_others();
   void update_job();
-  void abandon(int status, const std::string& why);
+  void kill_workers(int status, const std::string& why);
   void signal_all(int number);
   static std::string prefix(const Slot& slot);
-  int exit_status() const;
 
   const RunArguments& arguments_;
   const Options options_;
   const Fd signals_;
-  const Outlet outlet_;
+  const OutputWriter writer_;
   CoordinatorHandle coordinator_;
   std::optional<RunFolder> run_folder_;
   std::optional<metrics::Server> metrics_;
   std::list<Slot> slots_;
   LauncherObserver* observer_ = nullptr;
 
-  WorkerStatus latest_;  ///< From any worker that has joined.
-  int restarts_left_;
-  std::optional<Clock::time_point> left_behind_at_;
-  std::optional<bool> may_return_;  ///< The answer to that petition.
-  bool expects_newcomers_ = true;
-  bool stopping_ = false;
-  std::optional<Clock::time_point> kill_at_;
-
-  std::optional<Reason> outcome_;
-  std::optional<int> forced_status_;
-  bool any_saved_ = false;
-  bool any_stepped_ = false;
-  bool any_deserted_ = false;  ///< A rank has exited with 0 in the middle of a call.
-  bool any_failed_ = false;
-  bool any_misused_ = false;          ///< A worker has exited with 2.
-  Reached furthest_{};                ///< Of any worker, or the job's end.
-  std::optional<Reached> failed_at_;  ///< The furthest that a rank came before it died.
+  JobState job_{WorkerStatus::of(options_)};
+  RestartPolicy restart_policy_{arguments_, options_, job_, coordinator_};
+  bool expects_newcomers_ = true;             ///< What this launcher last told its own coordinator.
+  std::optional<Clock::time_point> kill_at_;  ///< When all remaining workers are killed.
 };
 
 }  // namespace regroup::tools

@@ -1,15 +1,12 @@
 #include "tools/launcher/process.hpp"
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <vector>
 
 #include "src/base/check.hpp"
 #include "src/base/units.hpp"
@@ -50,34 +47,49 @@ void raise_descriptor_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-std::string to_string(const Exit& exit) {
-  return exit.status
-             ? fmt::format("exited with status {}", *exit.status)
-             : fmt::format("ended by signal {} ({})", exit.signal, ::strsignal(exit.signal));
+sigset_t block_signals(const std::vector<int>& numbers) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int number : numbers) sigaddset(&set, number);
+  ::pthread_sigmask(SIG_BLOCK, &set, nullptr);
+  return set;
 }
 
-Process::Process(std::span<const std::string> command, Variables variables, const Outlet& outlet)
-    : out(outlet, STDOUT_FILENO), err(outlet, STDERR_FILENO) {
-  variables[launcher_variable] = line.name();
-  const Fd out_end = out.take_write_end();
-  const Fd err_end = err.take_write_end();
+int spawn(int& pid, std::span<const std::string> command, const Variables& variables,
+          const posix_spawn_file_actions_t* actions) {
   const std::vector<std::string> environment = environment_with(variables);
   const std::vector<char*> argv = pointers_to(command);
   const std::vector<char*> envp = pointers_to(environment);
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_adddup2(&actions, out_end.get(), STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, err_end.get(), STDERR_FILENO);
   sigset_t none;
   sigemptyset(&none);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigmask(&attributes, &none);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-  const int error = posix_spawnp(&pid_, argv[0], &actions, &attributes, argv.data(), envp.data());
+  const int error = posix_spawnp(&pid, argv[0], actions, &attributes, argv.data(), envp.data());
   posix_spawnattr_destroy(&attributes);
+  return error;
+}
+
+std::string to_string(const Exit& exit) {
+  return exit.status
+             ? fmt::format("exited with status {}", *exit.status)
+             : fmt::format("ended by signal {} ({})", exit.signal, ::strsignal(exit.signal));
+}
+
+Process::Process(std::span<const std::string> command, Variables variables,
+                 const OutputWriter& writer)
+    : out(writer, STDOUT_FILENO), err(writer, STDERR_FILENO) {
+  variables[launcher_variable] = ipc.name();
+  const Fd out_end = out.take_write_end();
+  const Fd err_end = err.take_write_end();
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_adddup2(&actions, out_end.get(), STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, err_end.get(), STDERR_FILENO);
+  const int error = spawn(pid_, command, variables, &actions);
   posix_spawn_file_actions_destroy(&actions);
 
   errno = error;
@@ -85,10 +97,10 @@ Process::Process(std::span<const std::string> command, Variables variables, cons
   require(error == 0, "cannot run {}: {}", quote(command.front()), std::strerror(error));
 }
 
-Process::~Process() { bury(); }
+Process::~Process() { reap(); }
 
 void Process::signal(int number) const noexcept {
-  if (!buried_) ::kill(-pid_, number);
+  if (!is_reaped_) ::kill(-pid_, number);
 }
 
 std::optional<Exit> Process::poll() {
@@ -97,21 +109,23 @@ std::optional<Exit> Process::poll() {
     stopped_ = info.si_code == CLD_STOPPED;
     info = {};
   }
-  // Not reaped yet: until then nobody else can get its number, and with it its group's.
+  // WNOWAIT leaves the worker unreaped. So no other process can get its id, which is also the id of
+  // the process group that reap() kills.
   info = {};
   if (::waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
     return std::nullopt;
   }
-  bury();
+  reap();
   return info.si_code == CLD_EXITED ? Exit{info.si_status} : Exit{std::nullopt, info.si_status};
 }
 
-/// The launcher is a subreaper, so the group's orphans are its children too.
-void Process::bury() noexcept {
-  if (buried_) return;
+/// Kills and reaps the whole process group. The launcher is a subreaper, so the group's orphans are
+/// its children too.
+void Process::reap() noexcept {
+  if (is_reaped_) return;
   signal(SIGKILL);
-  ::kill(pid_, SIGKILL);  // In case it has left its group.
-  buried_ = true;
+  ::kill(pid_, SIGKILL);  // In case the worker has left its process group.
+  is_reaped_ = true;
   ::waitpid(pid_, nullptr, 0);
   while (::waitpid(-pid_, nullptr, 0) > 0) continue;
 }

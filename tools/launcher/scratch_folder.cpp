@@ -1,13 +1,11 @@
 #include "tools/launcher/scratch_folder.hpp"
 
 #include <fcntl.h>
+#include <fmt/chrono.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <chrono>
 #include <ctime>
 #include <vector>
 
@@ -21,15 +19,12 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view prefix = "run-";
 
-/// Names sort by time.
+/// The names sort in the order of their creation.
 std::string new_name() {
   timespec now{};
   ::clock_gettime(CLOCK_REALTIME, &now);
-  std::tm parts{};
-  ::gmtime_r(&now.tv_sec, &parts);
-  std::array<char, 32> date{};
-  std::strftime(date.data(), date.size(), "%Y%m%d-%H%M%S", &parts);
-  return fmt::format("{}{}.{:03}-{}", prefix, date.data(), now.tv_nsec / 1'000'000, ::getpid());
+  return fmt::format("{}{:%Y%m%d-%H%M%S}.{:03}-{}", prefix, fmt::gmtime(now.tv_sec),
+                     now.tv_nsec / 1'000'000, ::getpid());
 }
 
 std::vector<fs::path> newest_first(const fs::path& parent) {
@@ -41,7 +36,8 @@ std::vector<fs::path> newest_first(const fs::path& parent) {
   return folders;
 }
 
-/// The launcher and every writer of a journal hold a shared lock. Empty if it is not to be had.
+/// Returns an empty Fd if the lock is not free. The launcher and every journal writer hold a shared
+/// lock, so an exclusive lock shows that the job has ended.
 Fd try_lock(const fs::path& folder, int kind) {
   Fd fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   return fd && ::flock(fd.get(), kind | LOCK_NB) == 0 ? std::move(fd) : Fd();

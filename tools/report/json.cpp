@@ -6,7 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 
 namespace regroup::report {
 namespace {
@@ -18,7 +18,7 @@ std::string dump(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-/// To the microsecond, which is all that aligned clocks are good for.
+/// Rounds to microseconds, since the aligned clocks are no more accurate than that.
 double rounded(Seconds seconds) { return std::round(seconds * 1e6) / 1e6; }
 
 Json json_of(const Flight::Operation& operation) {
@@ -41,8 +41,8 @@ Json json_of(const trace::Joined& identity) {
 
 Json json_of(const Culprit& culprit) {
   const trace::Faulted& fault = culprit.fault;
-  Json json = json_of(culprit.lane != nullptr ? culprit.lane->identity
-                                              : trace::Joined{.member = fault.member});
+  Json json = json_of(culprit.record != nullptr ? culprit.record->identity
+                                                : trace::Joined{.member = fault.member});
   json["rank"] = fault.rank < 0 ? Json() : Json(fault.rank);
   json["generation"] = fault.generation;
   json["cause"] = fault.cause;
@@ -79,8 +79,9 @@ Json json_of(const History& history, const Incident& incident) {
           {"faults", faults}};
 }
 
-/// The job is a process of the trace, and so is each member. What its threads show may not overlap,
-/// so a kind of slice takes as many of them as it needs.
+/// Writes a history in Chrome's trace format. The job is one process of the trace, and each member
+/// is another. The slices of one thread must not overlap, so each track uses as many threads as it
+/// needs.
 class TraceWriter {
  public:
   TraceWriter(const History& history, const std::function<void(std::string_view)>& write)
@@ -89,7 +90,7 @@ class TraceWriter {
   void run() {
     write_(R"({"displayTimeUnit":"ms","traceEvents":[)");
     write_job();
-    for (const Lane& lane : history_.lanes) write_lane(lane);
+    for (const MemberRecord& record : history_.records) write_member(record);
     write_("\n]}\n");
   }
 
@@ -101,7 +102,8 @@ class TraceWriter {
     Json arguments;
   };
 
-  /// Whole nanoseconds, so that a slice which ends where the next begins does so here too.
+  /// Rounds to whole nanoseconds, so that slices which touch do not overlap through rounding
+  /// errors.
   static std::int64_t nanoseconds(Seconds time) {
     return std::llround(std::clamp(time, 0.0, 9e9) * 1e9);
   }
@@ -161,7 +163,7 @@ class TraceWriter {
       slices.push_back({change.time, change.time, change.text, Json::object()});
     }
     write_track("incidents", std::move(slices));
-    for (const Progress& run : history_.progress) {
+    for (const StepRun& run : history_.progress) {
       if (run.begins_generation) count("ranks", run.begin, run.world);
     }
     for (const auto& [name, samples] : history_.scalars) {
@@ -171,12 +173,12 @@ class TraceWriter {
     }
   }
 
-  void write_lane(const Lane& lane) {
-    begin_process(fmt::format("{} ({}), {}", name_of(history_, lane), ranks_of(lane),
-                              whereabouts(lane.identity)));
+  void write_member(const MemberRecord& record) {
+    begin_process(fmt::format("{} ({}), {}", name_of(history_, record), ranks_of(record),
+                              location_of(record.identity)));
     std::vector<Slice> steps;
     std::vector<Slice> phases;
-    for (const Segment& segment : lane.segments) {
+    for (const Segment& segment : record.segments) {
       const bool is_step =
           segment.kind == Segment::Kind::steps || segment.kind == Segment::Kind::discarded;
       (is_step ? steps : phases)
@@ -189,18 +191,19 @@ class TraceWriter {
     write_track("phases", std::move(phases));
 
     const std::optional<Flight> flight =
-        lane.source != nullptr ? read_flight(*lane.source) : std::nullopt;
+        record.journal != nullptr ? read_flight(*record.journal) : std::nullopt;
     if (!flight) return;
     std::vector<Slice> operations;
     for (const Flight::Operation& each : flight->operations) {
-      const auto at = [&](Duration reading) { return history_.clocks.at(*lane.source, reading); };
-      operations.push_back({at(each.began), each.ended ? at(*each.ended) : lane.end,
+      operations.push_back({history_.at(record, each.began),
+                            each.ended ? history_.at(record, *each.ended) : record.end,
                             fmt::format("{} {}", each.operation, each.group), json_of(each)});
     }
     write_track("operations", std::move(operations));
   }
 
-  /// Clear of the processes' numbers: a thread with its process's is taken for the main one.
+  /// Thread ids stay clear of process ids, because viewers take a thread with its process's id for
+  /// the main thread.
   static constexpr std::int64_t first_thread = 1'000'000;
 
   const History& history_;
@@ -218,17 +221,17 @@ std::string incidents_to_json(const History& history) {
   return dump(list, 2);
 }
 
-std::string flight_to_json(const History& history, const Lane& lane, const Flight& flight) {
-  Json json = json_of(lane.identity);
-  json["launch"] = lane.launch;
-  json["ranks"] = lane.ranks;
+std::string flight_to_json(const History& history, const MemberRecord& record,
+                           const Flight& flight) {
+  Json json = json_of(record.identity);
+  json["launch"] = record.launch;
+  json["ranks"] = record.ranks;
   json["step"] = flight.step;
   Json& operations = json["operations"] = Json::array();
   for (const Flight::Operation& operation : flight.operations) {
     Json& each = operations.emplace_back(json_of(operation));
-    each["began"] = rounded(history.clocks.at(*lane.source, operation.began));
-    each["ended"] =
-        operation.ended ? Json(rounded(history.clocks.at(*lane.source, *operation.ended))) : Json();
+    each["began"] = rounded(history.at(record, operation.began));
+    each["ended"] = operation.ended ? Json(rounded(history.at(record, *operation.ended))) : Json();
   }
   return dump(json);
 }

@@ -1,4 +1,4 @@
-#include "tools/status_commands.hpp"
+// The commands that steer or show a running job: `ctl`, `status` and `metrics`.
 
 #include <fmt/core.h>
 #include <unistd.h>
@@ -8,13 +8,16 @@
 #include <cstdio>
 #include <thread>
 
+#include "recovery/control/client.hpp"
+#include "src/base/check.hpp"
 #include "src/base/log.hpp"
 #include "src/base/units.hpp"
+#include "tools/commands.hpp"
 #include "tools/launcher/run_folder.hpp"
 #include "tools/launcher/scratch_folder.hpp"
 #include "tools/metrics/exposition.hpp"
 #include "tools/metrics/server.hpp"
-#include "tools/report/wording.hpp"
+#include "tools/report/text.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools {
@@ -24,8 +27,8 @@ using namespace std::chrono_literals;
 using report::count_of;
 using trace::Status;
 
-/// How long --watch waits for a coordinator that may be moving.
-constexpr Duration watch_patience = 30s;
+/// How long --watch waits for a coordinator that does not answer, as during a failover.
+constexpr Duration watch_timeout = 30s;
 
 Options name_job(const JobSelection& selection) {
   Options named = read_selection(selection);
@@ -55,12 +58,9 @@ std::string describe_margin(const Status& status) {
 }
 
 std::string describe_faults(const Status& status) {
-  std::string text;
-  for (const auto& [cause, count] : status.faults) {
-    if (count > 0) text += fmt::format("{}{} {}", text.empty() ? "" : ", ", count, cause);
-  }
-  if (text.empty()) return "none";
-  return fmt::format("{}; {} in recoveries", text, format_duration(status.recovery_time));
+  std::string counts = format_counts(status.faults);
+  if (status.faults.empty()) return counts;
+  return fmt::format("{}; {} in recoveries", counts, format_duration(status.recovery_time));
 }
 
 std::string remarks_on(const Status::Member& member) {
@@ -117,7 +117,7 @@ void watch(const Options& named, const StatusArguments& arguments) {
       status = query_status(locate(named));
     } catch (const std::exception& error) {
       if (!named.run_dir.empty() && !RunFolder::has_contact(named.run_dir)) return;
-      if (std::chrono::steady_clock::now() > last_heard + watch_patience) throw;
+      if (std::chrono::steady_clock::now() > last_heard + watch_timeout) throw;
       log::debug("{}", error.what());
       continue;
     }
@@ -128,6 +128,15 @@ void watch(const Options& named, const StatusArguments& arguments) {
 }
 
 }  // namespace
+
+int run(const CtlArguments& arguments) {
+  const Options named = read_selection(arguments.job);
+  require(names_a_job(named), "name the job by its run folder, --coordinator or --rendezvous");
+  const protocol::Answer answer = send_command(locate(named), arguments.command);
+  if (!answer.granted) throw std::runtime_error(answer.text);
+  fmt::print("{}\n", log::printable(answer.text));
+  return 0;
+}
 
 int run(const StatusArguments& arguments) {
   const Options named = name_job(arguments.job);
@@ -143,13 +152,10 @@ int run(const MetricsArguments& arguments) {
     fmt::print("{}", metrics::expose(query()));
     return 0;
   }
-  sigset_t endings;
-  sigemptyset(&endings);
-  for (const int number : {SIGINT, SIGTERM}) sigaddset(&endings, number);
-  ::pthread_sigmask(SIG_BLOCK, &endings, nullptr);
+  const sigset_t stop_signals = block_signals({SIGINT, SIGTERM});
   const metrics::Server server(*arguments.listen, query);
   int number = 0;
-  ::sigwait(&endings, &number);
+  ::sigwait(&stop_signals, &number);
   return 0;
 }
 

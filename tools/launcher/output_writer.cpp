@@ -1,4 +1,4 @@
-#include "tools/launcher/outlet.hpp"
+#include "tools/launcher/output_writer.hpp"
 
 #include <fmt/chrono.h>
 #include <poll.h>
@@ -6,7 +6,6 @@
 
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -18,9 +17,9 @@
 namespace regroup::tools {
 namespace {
 
-constexpr auto patience_with_reader = std::chrono::minutes(1);
+constexpr auto reader_timeout = std::chrono::minutes(1);
 
-/// If the reader has gone, the job goes on without it.
+/// Drops the text if the reader has gone, so that the job goes on.
 void write_all(int fd, std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = ::write(fd, text.data(), text.size());
@@ -32,7 +31,7 @@ void write_all(int fd, std::string_view text) {
   }
 }
 
-/// As the log's own writer would put it.
+/// Formats a line as the default log sink does.
 std::string log_line(LogLevel level, std::string_view line) {
   constexpr std::array names{"debug", "info", "warning", "error"};
   timespec now{};
@@ -43,8 +42,9 @@ std::string log_line(LogLevel level, std::string_view line) {
 
 }  // namespace
 
-/// The thread and the log share it, and so can outlive the outlet.
-struct Outlet::Queue {
+/// The writing thread and the log sink share ownership of the queue, so both can outlive the
+/// OutputWriter.
+struct OutputWriter::Queue {
   void add(int target, std::string text) {
     const std::lock_guard lock(mutex);
     if (bytes + text.size() > max_waiting_bytes) {
@@ -74,15 +74,16 @@ struct Outlet::Queue {
     }
   }
 
+  /// Guards the fields below. It is never held during a write.
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::pair<int, std::string>> texts;
-  std::size_t bytes = 0;  ///< Including those that are being written.
+  std::size_t bytes = 0;  ///< Includes the text that is being written.
   std::size_t dropped_bytes = 0;
   bool is_closed = false;
 };
 
-Outlet::Outlet()
+OutputWriter::OutputWriter()
     : queue_(std::make_shared<Queue>()),
       thread_(start_thread("regroup-output", [queue = queue_] { queue->serve(); })) {
   set_log_sink([queue = queue_](LogLevel level, std::string_view line) {
@@ -90,14 +91,14 @@ Outlet::Outlet()
   });
 }
 
-Outlet::~Outlet() {
+OutputWriter::~OutputWriter() {
   std::unique_lock lock(queue_->mutex);
   queue_->is_closed = true;
   queue_->changed.notify_all();
   for (std::size_t before = queue_->bytes; before != 0; before = queue_->bytes) {
     const auto has_moved = [&] { return queue_->bytes != before; };
-    // The log then stays with the queue, since a line of its own would block too.
-    if (!queue_->changed.wait_for(lock, patience_with_reader, has_moved)) {
+    // On a timeout the log sink stays in place, because a direct write would block too.
+    if (!queue_->changed.wait_for(lock, reader_timeout, has_moved)) {
       thread_.detach();
       return;
     }
@@ -107,7 +108,7 @@ Outlet::~Outlet() {
   thread_.join();
 }
 
-void Outlet::write(int target, std::string text) const {
+void OutputWriter::write(int target, std::string text) const {
   if (!text.empty()) queue_->add(target, std::move(text));
 }
 
