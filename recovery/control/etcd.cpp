@@ -17,9 +17,10 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::size_t max_reply_bytes = std::size_t{8} << 20;
-constexpr time_t patience_seconds = 1;
-/// A server may take 7 s over a write, for a slow disk or an election, before it gives up itself.
-constexpr time_t write_seconds = 8;
+constexpr time_t timeout_seconds = 1;
+/// With a slow disk or during an election, a server may take 7 s over a write before it gives up
+/// itself.
+constexpr time_t write_timeout_seconds = 8;
 constexpr int not_found = 5;  // A gRPC status.
 
 const unsigned char* bytes_of(const std::string& text) {
@@ -62,7 +63,8 @@ std::int64_t number_at(const Json& object, const char* name) {
   return number;
 }
 
-/// OpenSSL writes without MSG_NOSIGNAL, and the program's signal handlers are not ours to change.
+/// Blocks SIGPIPE on this thread while it lives, and then discards any that is pending. OpenSSL
+/// writes without MSG_NOSIGNAL, and the library must not change the program's signal handlers.
 class PipeSignalBlock {
  public:
   PipeSignalBlock() {
@@ -97,8 +99,8 @@ std::unique_ptr<httplib::ClientImpl> client_for(const Address& server, const Opt
     client->set_ca_cert_path(options.etcd_ca);
     client->enable_server_certificate_verification(true);
   }
-  client->set_connection_timeout(patience_seconds);
-  client->set_write_timeout(patience_seconds);
+  client->set_connection_timeout(timeout_seconds);
+  client->set_write_timeout(timeout_seconds);
   client->set_tcp_nodelay(true);
   return client;
 }
@@ -111,7 +113,7 @@ class Etcd::Gateway {
     for (const Address& server : servers) clients_.push_back(client_for(server, options));
   }
 
-  /// Null if etcd says that there is no such lease.
+  /// Returns null if etcd says that there is no such lease.
   Json call(const char* path, const Json& body) {
     const PipeSignalBlock block;
     std::string problem;
@@ -134,9 +136,10 @@ class Etcd::Gateway {
       return text.append(data, size).size() <= max_reply_bytes;
     };
     const bool is_write = request.path != "/v3/kv/range" && request.path != "/v3/lease/keepalive";
-    clients_[current_]->set_read_timeout(is_write ? write_seconds : 2 * patience_seconds);
+    clients_[current_]->set_read_timeout(is_write ? write_timeout_seconds : 2 * timeout_seconds);
     const httplib::Result result = clients_[current_]->send(request);
-    // An error comes with HTTP trailers, at which cpp-httplib gives up, so its body has to tell.
+    // etcd sends an error with HTTP trailers, which cpp-httplib cannot parse. So the body is read
+    // even if the request seems to have failed.
     Json reply = Json::parse(text, nullptr, false);
     if (field(reply, "code") == not_found) return Json();
     if (result && result->status < 300 && reply.is_object() && !reply.contains("error"))

@@ -11,9 +11,9 @@
 
 namespace regroup {
 
-/// A client of etcd's JSON gateway, which turns to the next server when one fails. Every call
-/// blocks: for a silent server a few seconds, beside the time to resolve its name. Throws
-/// Unavailable. One thread at a time.
+/// A client of etcd's JSON gateway, which moves on to the next server when one fails. Every call
+/// blocks, for a few seconds for each silent server plus the time to resolve its name, and may
+/// throw Unavailable. Use it from one thread at a time.
 class Etcd {
  public:
   /// No server has answered. A write may have happened all the same.
@@ -26,12 +26,13 @@ class Etcd {
 
   struct Entry {
     std::string value;
-    std::int64_t created = 0;  ///< Revisions.
+    std::int64_t created = 0;  ///< This and `modified` are revisions.
     std::int64_t modified = 0;
     Lease lease = 0;
   };
 
-  /// The key was last modified in that revision; 0 if it must not exist.
+  /// Holds if the key was last modified in that revision. Revision 0 means that the key does not
+  /// exist.
   struct Condition {
     std::string key;
     std::int64_t modified = 0;
@@ -39,7 +40,7 @@ class Etcd {
 
   struct Write {
     std::string key;
-    std::optional<std::string> value;  ///< None deletes the key.
+    std::optional<std::string> value;  ///< Empty to delete the key.
     Lease lease = 0;
   };
 
@@ -54,7 +55,7 @@ class Etcd {
                                        const std::vector<Write>& writes);
 
   Lease grant(Duration time);
-  /// False if it has expired.
+  /// Returns false if the lease has expired.
   bool renew(Lease lease);
   void revoke(Lease lease);
 

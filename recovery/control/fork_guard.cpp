@@ -11,13 +11,14 @@ namespace regroup {
 namespace {
 
 struct Registry {
-  std::mutex mutex;
+  std::mutex mutex;  ///< Guards `fds`, and is held across every fork().
   std::set<int> fds;
 };
 
 Registry& registry();
 
-/// The numbers stay taken, as the child still has objects that own them.
+/// Points the guarded descriptors at /dev/null. They are not closed, because the child still has
+/// objects that own them.
 void disarm_in_child() {
   const int null = ::open("/dev/null", O_RDWR | O_CLOEXEC);
   for (const int fd : registry().fds) ::dup3(null, fd, O_CLOEXEC);

@@ -4,13 +4,14 @@
 
 namespace regroup {
 
-/// While it lives, neither a forked child nor a program that one runs holds on to a descriptor.
+/// Keeps a descriptor out of child processes, whether they only fork or also run a program.
 /// Otherwise a data loader's processes would keep a dead member's sockets open, and hide its death
-/// from other machines. Destroy it before closing the descriptor. Any thread.
+/// from other machines. Destroy the guard before closing the descriptor. Any thread may use it.
 class ForkGuard {
  public:
-  /// No fork comes between `open` and the guard. It must not block, and must set close-on-exec
-  /// itself, as posix_spawn() waits for no lock. It returns a descriptor, or -1.
+  /// Calls `open`, which returns a descriptor or -1, and lets no fork happen until that is guarded.
+  /// `open` must not block. It must set close-on-exec itself, because posix_spawn() runs no fork
+  /// handlers.
   explicit ForkGuard(const std::function<int()>& open);
   ForkGuard(const ForkGuard&) = delete;
   ForkGuard& operator=(const ForkGuard&) = delete;

@@ -18,7 +18,8 @@ const unsigned char* unsigned_bytes(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
 }
 
-/// The member's threads use OpenSSL while exit() runs its handlers, so it must not tidy up.
+/// The member's threads may use OpenSSL while exit() runs its handlers, so OpenSSL must not clean
+/// up at exit.
 void start_openssl() { REGROUP_CHECK(OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1); }
 
 std::string hmac(std::string_view key, std::string_view text) {
@@ -96,14 +97,14 @@ std::string TlsSession::receive(std::string_view bytes) {
   while ((result = SSL_read(ssl_.get(), chunk.data(), chunk.size())) > 0) {
     text.append(chunk.data(), result);
   }
-  const bool has_shaken = SSL_is_init_finished(ssl_.get()) == 1;
+  const bool is_handshake_done = SSL_is_init_finished(ssl_.get()) == 1;
   // A server that shows a certificate in place of the key has proven nothing.
   if (SSL_get_error(ssl_.get(), result) != SSL_ERROR_WANT_READ ||
-      (has_shaken && SSL_session_reused(ssl_.get()) != 1)) {
+      (is_handshake_done && SSL_session_reused(ssl_.get()) != 1)) {
     state_ = State::failed;
     return {};
   }
-  if (has_shaken) state_ = State::established;
+  if (is_handshake_done) state_ = State::established;
   return text;
 }
 

@@ -13,7 +13,8 @@ namespace regroup {
 /// HMAC-SHA256, in hexadecimal.
 std::string sign(std::string_view key, std::string_view text);
 
-/// TLS 1.3 with the job's key as the pre-shared key, and no certificates.
+/// The settings for TLS 1.3 with the job's key as the pre-shared key, and no certificates. It is
+/// immutable.
 class TlsContext {
  public:
   explicit TlsContext(std::string_view job_key);
@@ -25,23 +26,24 @@ class TlsContext {
   std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)> context_;
 };
 
-/// One end of a connection. It does no I/O: bytes go in and come out. One thread at a time.
+/// One end of a TLS connection. It does no I/O: its owner carries the bytes. Use it from one thread
+/// at a time.
 class TlsSession {
  public:
   enum class Role : std::uint8_t { client, server };
   enum class State : std::uint8_t { handshaking, established, failed };
 
-  /// `context` must outlive it.
+  /// `context` must outlive the session.
   TlsSession(const TlsContext& context, Role role);
 
   /// Takes bytes from the peer, and returns the text that they complete. A client begins the
   /// handshake at its first call.
   std::string receive(std::string_view bytes);
 
-  /// Once it is established.
+  /// Encrypts `text`. The session must be established.
   void send(std::string_view text);
 
-  /// Appends what has to go to the peer.
+  /// Appends the bytes that must be sent to the peer.
   void take_output(std::string& bytes);
 
   State state() const noexcept { return state_; }
