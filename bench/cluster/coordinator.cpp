@@ -27,10 +27,10 @@ using namespace std::chrono_literals;
 constexpr int ranks_a_host = 8;
 const MeshShape shape{.tp = 8, .pp = 8};
 
-/// Counts one kind of order as it reaches the members.
-class Tally {
+/// Counts one kind of message as it reaches the members, and notes when the last has arrived.
+class Countdown {
  public:
-  explicit Tally(int expected) : left_(expected) {}
+  explicit Countdown(int expected) : left_(expected) {}
   void add() {
     if (--left_ == 0) complete_.set_value(control_time());
   }
@@ -45,73 +45,79 @@ class Tally {
   std::promise<Time> complete_;
 };
 
-class Crowd {
+/// The job's members, all on one event loop.
+class LightClients {
  public:
-  Crowd(int world, Address coordinator, const std::string& key)
+  LightClients(int world, Address coordinator, const std::string& key)
       : started(world),
         decided(world - ranks_a_host),
         coordinator_(std::move(coordinator)),
         policy_(test::policy_for(world)),
         view_(test::view_of(world, shape, ranks_a_host)),
         reports_(test::reports_of(view_, 10, 2, 100'000'000, 3)),
-        lines_(world),
+        connections_(world),
         stages_(world),
         loop_(key) {
     for (Rank rank = 0; rank < world; ++rank) loop_.post([this, rank] { join(rank); });
     loop_.repeat([this] { return beat(); });
-    loop_.start("crowd");
+    loop_.start("clients");
   }
-  Crowd(const Crowd&) = delete;
-  Crowd& operator=(const Crowd&) = delete;
-  ~Crowd() {
+  LightClients(const LightClients&) = delete;
+  LightClients& operator=(const LightClients&) = delete;
+  ~LightClients() {
     loop_.stop([this] {
-      for (const auto& line : lines_) line->reset();
+      for (const auto& connection : connections_) connection->reset();
     });
   }
 
   void lose_a_host() {
     loop_.post([this] {
-      for (Rank rank = 0; rank < ranks_a_host; ++rank) lines_[rank]->close();
+      for (Rank rank = 0; rank < ranks_a_host; ++rank) connections_[rank]->close();
     });
   }
 
-  Tally started;
-  Tally decided;
+  Countdown started;
+  Countdown decided;
 
  private:
-  enum class Stage : std::uint8_t { calling, welcomed, training };
+  enum class Stage : std::uint8_t { connecting, welcomed, training };
 
   void join(Rank rank) {
-    lines_[rank] = loop_.dial(coordinator_);
-    lines_[rank]->start({[this, rank](std::string_view text) { hear(rank, text); },
-                         [this, rank](Connection::Failure, const std::string&) {
-                           if (stages_[rank] != Stage::calling) return;
-                           loop_.after(policy_.heartbeat_interval(), [this, rank] { join(rank); });
-                         }});
-    say(rank, test::hello_from(rank, policy_, view_.peer(rank).host));
+    connections_[rank] = loop_.dial(coordinator_);
+    connections_[rank]->start({[this, rank](std::string_view text) { receive(rank, text); },
+                               [this, rank](Connection::Failure, const std::string&) {
+                                 if (stages_[rank] != Stage::connecting) return;
+                                 loop_.after(policy_.heartbeat_interval(),
+                                             [this, rank] { join(rank); });
+                               }});
+    send(rank, test::hello_from(rank, policy_, view_.peer(rank).host));
   }
 
-  void say(Rank rank, const MemberMessage& request) { lines_[rank]->send(wire::encode(request)); }
+  void send(Rank rank, const MemberMessage& message) {
+    connections_[rank]->send(wire::encode(message));
+  }
 
-  void hear(Rank rank, std::string_view text) {
-    // Only the first view is this long. Decoding it is the members' work, each on its own core.
-    if (stages_[rank] == Stage::welcomed && text.size() > 20 * lines_.size()) {
+  void receive(Rank rank, std::string_view text) {
+    // Only the first view is this long. It is not decoded, because real members would each do that
+    // on a core of their own.
+    if (stages_[rank] == Stage::welcomed && text.size() > 20 * connections_.size()) {
       stages_[rank] = Stage::training;
-      say(rank, reports_[rank].declaration);
+      send(rank, reports_[rank].declaration);
       return started.add();
     }
-    const CoordinatorMessage order = wire::decode_coordinator_message(text);
-    if (std::holds_alternative<Welcome>(order)) stages_[rank] = Stage::welcomed;
-    if (std::holds_alternative<Stop>(order)) say(rank, reports_[rank]);
-    if (std::holds_alternative<Decision>(order)) decided.add();
+    const CoordinatorMessage message = wire::decode_coordinator_message(text);
+    if (std::holds_alternative<Welcome>(message)) stages_[rank] = Stage::welcomed;
+    if (std::holds_alternative<Stop>(message)) send(rank, reports_[rank]);
+    if (std::holds_alternative<Decision>(message)) decided.add();
   }
 
-  /// A twentieth of the members at a time, as real ones are not in step.
+  /// Sends the heartbeats of a twentieth of the members at a time, because real members are not
+  /// synchronised.
   Duration beat() {
     constexpr int shifts = 20;
-    for (Rank rank = shift_++ % shifts; rank < std::ssize(lines_); rank += shifts) {
-      if (stages_[rank] == Stage::calling) continue;
-      say(rank, Heartbeat{stages_[rank] == Stage::training ? 10 : 0});
+    for (Rank rank = shift_++ % shifts; rank < std::ssize(connections_); rank += shifts) {
+      if (stages_[rank] == Stage::connecting) continue;
+      send(rank, Heartbeat{stages_[rank] == Stage::training ? 10 : 0});
     }
     return policy_.heartbeat_interval() / shifts;
   }
@@ -120,7 +126,7 @@ class Crowd {
   const Policy policy_;
   const View view_;
   const std::vector<Report> reports_;
-  std::vector<std::shared_ptr<Connection>> lines_;
+  std::vector<std::shared_ptr<Connection>> connections_;
   std::vector<Stage> stages_;
   int shift_ = 0;
   EventLoop loop_;
@@ -160,19 +166,19 @@ void run(int world) {
 
   const auto in_ms = [](Duration time) { return time / 1ms; };
   const Time began = control_time();
-  Crowd crowd(world, address, key);
-  const Duration forming = crowd.started.await() - began;
+  LightClients clients(world, address, key);
+  const Duration forming = clients.started.await() - began;
   std::this_thread::sleep_for(1s);
   const Duration used = processor_time(pid);
   std::this_thread::sleep_for(2s);
   const double load = std::chrono::duration<double>(processor_time(pid) - used) / 2s;
   const std::int64_t resident = mebibytes(pid, "VmRSS:");
-  const Time struck = control_time();
-  crowd.lose_a_host();
-  const Duration recovery = crowd.decided.await() - struck;
+  const Time lost_at = control_time();
+  clients.lose_a_host();
+  const Duration recovery = clients.decided.await() - lost_at;
   fmt::print("| {} | {} | {:.0f}% | {} | {} | {} |\n", world, in_ms(forming), 100 * load,
              in_ms(recovery), resident, mebibytes(pid, "VmHWM:"));
-  ::kill(pid, SIGKILL);  // Or it would tell of every death.
+  ::kill(pid, SIGKILL);  // Otherwise the coordinator would log the death of every client.
 }
 
 }  // namespace

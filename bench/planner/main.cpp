@@ -1,10 +1,11 @@
 // What one death costs the coordinator of a large job: tp 8, pp 8, eight ranks a host, three
-// sharded arrays of 2^30 elements in each place, and a shrink that moves part of every shard.
+// sharded arrays of 2^30 elements for each part of the model, and a shrink that moves part of every
+// shard.
 
 #include <benchmark/benchmark.h>
 
 #include "recovery/control/wire.hpp"
-#include "recovery/protocol/coordinator/coordinator.hpp"
+#include "recovery/protocol/coordinator/role.hpp"
 #include "tests/support/protocol_samples.hpp"
 
 namespace {
@@ -48,12 +49,12 @@ void recovery(benchmark::State& state) {
   const LargeJob job(static_cast<int>(state.range(0)));
   for ([[maybe_unused]] const auto round : state) {
     state.PauseTiming();
-    Coordinator coordinator(job.policy, {.view = job.view}, {}, {});
+    CoordinatorRole coordinator(Candidacy{job.policy, {.view = job.view}}, {});
     for (const View::Slot& slot : job.view.ranks) {
-      coordinator.rejoin({.hello = {.policy = job.policy, .peer = slot.peer},
-                          .view = job.view.stamp(),
-                          .admitted = true},
-                         {});
+      coordinator.greet(Rejoin{.hello = {.policy = job.policy, .peer = slot.peer},
+                               .view = job.view.stamp(),
+                               .admitted = true},
+                        {});
     }
     coordinator.effects();
     state.ResumeTiming();
@@ -66,8 +67,8 @@ void recovery(benchmark::State& state) {
       bytes += wire::encode(report).size() + 1;
       coordinator.receive(initial_member_id(rank), std::move(report), {});
     }
-    for (const auto& [id, order] : coordinator.effects().orders)
-      bytes += wire::encode(order).size() + 1;
+    for (const auto& [id, message] : coordinator.effects().messages)
+      bytes += wire::encode(message).size() + 1;
     state.counters["bytes"] = bytes;
     state.counters["bytes_per_rank"] = static_cast<double>(bytes) / job.view.world();
   }

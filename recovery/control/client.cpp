@@ -7,6 +7,7 @@
 #include "recovery/control/leader_elector.hpp"
 #include "recovery/control/resumable_connection.hpp"
 #include "recovery/control/wire.hpp"
+#include "recovery/protocol/coordinator/role.hpp"
 #include "src/base/log.hpp"
 #include "src/base/posix.hpp"
 
@@ -23,24 +24,26 @@ Client::Client(const Options& options, const Settings& settings, Hello hello, Fa
       first_coordinator_(settings.coordinator),
       outlives_launcher_(settings.coordinator && !options.coordinator.empty()),
       loop_(options.job_key),
-      endpoint_({settings.own_ip}, options.job_key, Service::Standby{}, options.run_dir),
+      endpoint_({settings.own_ip}, options.job_key, options.run_dir,
+                Service::Start::without_coordinator),
       follower_(
-          complete(std::move(hello)),
+          with_addresses(std::move(hello)),
           settings.coordinator ? std::optional(to_string(*settings.coordinator)) : std::nullopt,
           settings.patience, control_time()),
       peer_monitor_(loop_, latch, follower_.policy(),
-                    [this](MemberMessage news) { send(std::move(news)); }) {
+                    [this](MemberMessage message) { send(std::move(message)); }) {
   if (!settings.coordinator || may_meet_in_folder(options)) start_elector(options);
   post([this] { liveness_lock_.hold(); });
   loop_.repeat([this] { return tick(); });
-  // The lifeline goes last: it would overtake our last words, and the dead are not heard.
+  // Release the liveness lock after the last message is flushed. Otherwise the coordinator sees
+  // this member die first, and drops that message.
   loop_.start("regroup-member", [this] { liveness_lock_.release(); });
 }
 
 Client::~Client() {
   loop_.stop([this] {
     announce_end();
-    follower_.hang_up();
+    follower_.disconnect();
     apply_effects();
     stopped_ = true;
   });
@@ -49,36 +52,36 @@ Client::~Client() {
   elector_.reset();
 }
 
-Hello Client::complete(Hello hello) const {
+Hello Client::with_addresses(Hello hello) const {
   hello.peer.liveness_lock = liveness_lock_.address();
   hello.peer.endpoint = to_string(endpoint_.address());
   return hello;
 }
 
 void Client::start_elector(const Options& options) {
-  const auto refer = [this](const std::string& endpoint, Term term) {
-    post([this, endpoint, term] { follower_.refer(endpoint, term, control_time()); });
+  const auto note_leader = [this](const std::string& endpoint, Term term) {
+    post([this, endpoint, term] { follower_.note_leader(endpoint, term, control_time()); });
   };
   const auto elected = [this](const EpochRecord& epoch) {
     post([this, epoch] {
-      take_over(epoch);
-      follower_.refer(to_string(endpoint_.address()), epoch.term, control_time());
+      become_coordinator(epoch);
+      follower_.note_leader(to_string(endpoint_.address()), epoch.term, control_time());
     });
   };
   const auto end = [this](const End& ending) {
     post([this, ending] {
-      if (follower_.is_doubtful()) follower_.end(ending);
+      if (follower_.suspects_coordinator()) follower_.end(ending);
     });
   };
   elector_ = std::make_unique<LeaderElector>(
       options, to_string(endpoint_.address()),
       LeaderElector::Hooks{
           [this](std::optional<EpochRecord> epoch) { endpoint_.commit_epoch(std::move(epoch)); },
-          [this] { endpoint_.lose_leadership(); }, refer, elected, end});
+          [this] { endpoint_.lose_leadership(); }, note_leader, elected, end});
 }
 
-void Client::send(MemberMessage request) {
-  post([this, request = std::move(request)]() mutable { follower_.send(std::move(request)); });
+void Client::send(MemberMessage message) {
+  post([this, message = std::move(message)]() mutable { follower_.send(std::move(message)); });
 }
 
 void Client::beat() {
@@ -88,19 +91,19 @@ void Client::beat() {
 std::optional<CoordinatorMessage> Client::await(
     std::optional<std::chrono::steady_clock::time_point> deadline) {
   std::unique_lock lock(mutex_);
-  const auto has_news = [&] { return !inbox_.empty() || latch_.ending() || has_given_up_; };
+  const auto is_ready = [&] { return !inbox_.empty() || latch_.ending() || has_given_up_; };
   if (deadline) {
-    changed_.wait_until(lock, *deadline, has_news);
+    changed_.wait_until(lock, *deadline, is_ready);
   } else {
-    changed_.wait(lock, has_news);
+    changed_.wait(lock, is_ready);
   }
   if (inbox_.empty()) {
     if (const auto end = latch_.ending()) throw Terminated(*end);
     return std::nullopt;
   }
-  CoordinatorMessage order = std::move(inbox_.front());
+  CoordinatorMessage message = std::move(inbox_.front());
   inbox_.pop_front();
-  return order;
+  return message;
 }
 
 std::optional<End> Client::end() const {
@@ -130,14 +133,14 @@ void Client::post(std::function<void()> event) {
 
 void Client::apply_effects() {
   for (Follower::Effect& effect : follower_.effects()) {
-    if (const auto* request = std::get_if<MemberMessage>(&effect)) {
-      connection_->send(wire::encode(*request));
-    } else if (auto* order = std::get_if<CoordinatorMessage>(&effect)) {
-      deliver(std::move(*order));
+    if (const auto* outgoing = std::get_if<MemberMessage>(&effect)) {
+      connection_->send(wire::encode(*outgoing));
+    } else if (auto* message = std::get_if<CoordinatorMessage>(&effect)) {
+      deliver(std::move(*message));
     } else if (const auto* call = std::get_if<Follower::Dial>(&effect)) {
       dial(call->endpoint);
     } else {
-      take_over(std::nullopt);
+      become_coordinator(std::nullopt);
     }
   }
   endpoint_.set_successor_since(follower_.successor_since());
@@ -146,9 +149,8 @@ void Client::apply_effects() {
     const LeaderElector::CandidateState candidate{follower_.member(), follower_.admitted(),
                                                   follower_.dead_endpoint(), follower_.launch(),
                                                   follower_.is_leaderless()};
-    const bool has_lease_store =
-        follower_.uses_lease_store() || follower_.member() == MemberId::none;
-    elector_->update(has_lease_store && follower_.is_doubtful() && !retired_
+    const bool has_lease_store = follower_.uses_lease_store() || !follower_.has_joined();
+    elector_->update(has_lease_store && follower_.suspects_coordinator() && !retired_
                          ? std::optional(candidate)
                          : std::nullopt);
   }
@@ -165,7 +167,7 @@ void Client::dial(const std::string& endpoint) {
       follower_.receive(wire::decode_coordinator_message(text), control_time());
     } catch (const wire::Malformed& error) {
       log::warning("the coordinator sent a bad message: {}", error.what());
-      follower_.hang_up();
+      follower_.disconnect();
     }
     apply_effects();
   };
@@ -175,15 +177,14 @@ void Client::dial(const std::string& endpoint) {
                     ? loop_.dial(address)
                     : ResumableConnection::dial(loop_, address, follower_.policy().redial_time());
   connection_->start({on_message, [this](Connection::Failure failure, const std::string& why) {
-                        lose_line(failure, why);
+                        lose_connection(failure, why);
                         apply_effects();
                       }});
 }
 
-void Client::lose_line(Connection::Failure failure, const std::string& why) {
+void Client::lose_connection(Connection::Failure failure, const std::string& why) {
   using Failure = Connection::Failure;
-  if (failure == Failure::foreign && follower_.member() == MemberId::none &&
-      follower_.is_at_first_endpoint()) {
+  if (failure == Failure::foreign && !follower_.has_joined() && follower_.is_at_first_endpoint()) {
     return follower_.end({Reason::refused, "cannot join the coordinator: " + why});
   }
   if (!follower_.endpoint().empty() && !latch_.ending()) {
@@ -194,54 +195,56 @@ void Client::lose_line(Connection::Failure failure, const std::string& why) {
   }
   Follower::Loss loss = is_local_ ? Follower::Loss::absent : Follower::Loss::refused;
   if (failure == Failure::closed || failure == Failure::broken) loss = Follower::Loss::closed;
-  follower_.lose_line(loss, control_time());
+  follower_.lose_connection(loss, control_time());
 }
 
-void Client::take_over(std::optional<EpochRecord> epoch) {
-  const Time now = control_time();
-  const std::optional<Decision>& last = follower_.last();
+void Client::become_coordinator(const std::optional<EpochRecord>& epoch) {
   LeaderElector* elector = epoch ? elector_.get() : nullptr;
-  if (!last) return endpoint_.host(Coordinator(std::move(epoch), launch_stamp()), elector, {});
-  Coordinator successor(follower_.policy(), *last, std::move(epoch), now,
-                        follower_.patience_left());
-  successor.expect_newcomers(!outlives_launcher_ || elector != nullptr, now);
-  // With an arbiter newcomers need no such help, and node 0 may want its address back.
-  endpoint_.host(std::move(successor), elector,
+  if (!follower_.last()) {  // etcd has elected this member to form the job.
+    return endpoint_.host(std::make_shared<CoordinatorRole>(epoch, launch_stamp()), elector, {});
+  }
+  Candidacy candidacy{follower_.policy(), *follower_.last(), epoch, follower_.silence_time_left(),
+                      !outlives_launcher_ || elector != nullptr};
+  // With a lease store, newcomers find the successor through that. The first coordinator's address
+  // is then left free, as node 0 may want it back.
+  endpoint_.host(std::make_shared<CoordinatorRole>(std::move(candidacy), control_time()), elector,
                  elector != nullptr ? std::nullopt : first_coordinator_);
 }
 
-void Client::deliver(CoordinatorMessage order) {
-  if (const auto* survey = std::get_if<ProbeRequest>(&order)) return peer_monitor_.survey(*survey);
-  if (const auto* expel = std::get_if<Kill>(&order)) return peer_monitor_.expel(*expel);
-  if (std::holds_alternative<DumpStack>(order)) return dump_stack();
-  const auto* decision = std::get_if<Decision>(&order);
+void Client::deliver(CoordinatorMessage message) {
+  if (const auto* request = std::get_if<ProbeRequest>(&message))
+    return peer_monitor_.probe_peers(*request);
+  if (const auto* request = std::get_if<Kill>(&message)) return peer_monitor_.kill(*request);
+  if (std::holds_alternative<DumpStack>(message)) return dump_stack();
+  const auto* decision = std::get_if<Decision>(&message);
   if (decision != nullptr) peer_monitor_.adopt(decision->view, follower_.member());
 
   const std::lock_guard lock(mutex_);
-  if (auto* stop = std::get_if<Stop>(&order)) {
+  if (auto* stop = std::get_if<Stop>(&message)) {
     latch_.raise(std::move(stop->fault));
-  } else if (std::holds_alternative<Yield>(order)) {
+  } else if (std::holds_alternative<Yield>(message)) {
     yield_ = true;
-  } else if (const auto* answer = std::get_if<Answer>(&order)) {
+  } else if (const auto* answer = std::get_if<Answer>(&message)) {
     claimed_ = answer->granted;
-  } else if (const auto* end = std::get_if<End>(&order)) {
+  } else if (const auto* end = std::get_if<End>(&message)) {
     end_announced_ = true;
     end_ = *end;
     latch_.end(Terminated(end->reason, end->message));
   } else {
     if (decision != nullptr) {
-      // Here and not on the training thread, or it could wipe out the Stop that comes next.
+      // The latch is opened here. If the training thread did it later, it could wipe out a Stop
+      // that follows this decision.
       const Generation generation = decision->view.generation;
       yield_ = false;
       latch_.open(generation);
       if (decision->cut_short) latch_.raise(lost_in_recovery(generation));
     }
-    inbox_.push_back(std::move(order));
+    inbox_.push_back(std::move(message));
   }
   changed_.notify_all();
 }
 
-/// Not on this thread, whose heartbeats must go on.
+/// The stack is read on another thread, because the heartbeats must go on.
 void Client::dump_stack() {
   if (std::exchange(is_dumping_, true)) return;
   if (dump_thread_.joinable()) dump_thread_.join();
@@ -261,7 +264,7 @@ void Client::dump_stack() {
 }
 
 Duration Client::tick() {
-  // Behind whatever the member sent before it ended.
+  // Posted, so that it follows the messages that the member sent before it ended.
   if (latch_.ending()) post([this] { announce_end(); });
   const Time now = control_time();
   Heartbeat heartbeat = pulse_(follower_.endpoint(), follower_.extended_deadline());
@@ -271,7 +274,8 @@ Duration Client::tick() {
   return follower_.policy().heartbeat_interval();
 }
 
-/// What ends this member for the job's sake, and not for its own, ends all of them.
+/// Tells the coordinator that this member has ended. A reason that concerns the whole job is passed
+/// on, and ends all members. For any other, the member just disconnects.
 void Client::announce_end() {
   const std::optional<Terminated> end = latch_.ending();
   if (!end || std::exchange(end_announced_, true)) return;
@@ -279,7 +283,7 @@ void Client::announce_end() {
   if (reason == Reason::mismatch || reason == Reason::state_lost || reason == Reason::stopped) {
     follower_.send(End{reason, end->what()});
   } else {
-    follower_.hang_up();
+    follower_.disconnect();
   }
 }
 
@@ -303,14 +307,14 @@ Answer send_command(const Address& coordinator, const Command& command) {
   const bool in_time = text.wait_for(std::chrono::seconds(10)) == std::future_status::ready;
   loop.stop([&] { connection->close(); });
 
-  const std::string line = in_time ? text.get() : "";
-  if (line.empty()) {
+  const std::string reply_text = in_time ? text.get() : "";
+  if (reply_text.empty()) {
     throw std::runtime_error(
         fmt::format("cannot reach the coordinator at {}: {}", to_string(coordinator), problem));
   }
-  const CoordinatorMessage order = wire::decode_coordinator_message(line);
-  if (const auto* answer = std::get_if<Answer>(&order)) return *answer;
-  const auto* end = std::get_if<End>(&order);
+  const CoordinatorMessage message = wire::decode_coordinator_message(reply_text);
+  if (const auto* answer = std::get_if<Answer>(&message)) return *answer;
+  const auto* end = std::get_if<End>(&message);
   return {false, end != nullptr ? end->message : "the coordinator's answer makes no sense"};
 }
 

@@ -21,61 +21,66 @@ namespace regroup {
 
 class LeaderElector;
 
-/// Runs a protocol::Follower on sockets and a clock. Its thread holds the lifeline, sends the
-/// heartbeats and trips the latch, whatever the training thread is doing. Any thread.
+/// A member's connection to the coordinator. It runs a protocol::Follower on sockets and a clock.
+///
+/// Its thread, "regroup-member", holds the liveness lock, sends the heartbeats and trips the fault
+/// latch, whatever the training thread is doing. It may be called from any thread.
 class Client {
  public:
   struct Settings {
-    std::optional<Address> coordinator;  ///< Numeric. None if etcd says where it is.
-    std::string own_ip;                  ///< By which the other members reach this one.
-    Duration patience{};                 ///< For the first coordinator to answer.
+    std::optional<Address> coordinator;  ///< Numeric. Empty if etcd says where the coordinator is.
+    std::string own_ip;                  ///< The address by which the other members reach this one.
+    Duration patience{};                 ///< How long the first coordinator may take to answer.
     /// Answers a DumpStack, on a thread of its own. It must return in bounded time.
     std::function<std::string()> backtrace = {};
   };
 
-  /// Gives each heartbeat, on the client's thread. It is told the coordinator's door, if one is
-  /// open, and until when the job's long phases last, by control_time().
+  /// Makes each heartbeat, on the client's thread. Its arguments are the coordinator's control
+  /// endpoint, which is empty while there is no connection, and the control_time() until which the
+  /// job's long phases last.
   using Pulse = std::function<protocol::Heartbeat(const std::string& coordinator,
                                                   protocol::Time extended_deadline)>;
 
-  /// Opens the member's door, and says hello.
+  /// Opens the member's own control endpoint, and sends `hello` to the coordinator.
   Client(const Options& options, const Settings& settings, protocol::Hello hello, FaultLatch& latch,
          Pulse pulse);
 
-  /// Hangs up, which before the job's End counts as a death.
+  /// Disconnects. Before the job's End, the coordinator counts that as a death.
   ~Client();
 
-  void send(protocol::MemberMessage request);
+  void send(protocol::MemberMessage message);
 
-  /// Sends a heartbeat ahead of its time, and of whatever is sent next.
+  /// Sends an extra heartbeat, which arrives before any message that is sent after this call.
   void beat();
 
-  /// Blocks for the next Welcome, PeerList, Offer or Decision. Empty if no coordinator answers,
-  /// or `deadline` passes. Throws Terminated once the member has ended.
+  /// Blocks until the next Welcome, PeerList, StartUpLog, Offer or Decision. Returns nothing if the
+  /// member has given up on the coordinator, or `deadline` passes. Throws Terminated once the
+  /// member has ended.
   std::optional<protocol::CoordinatorMessage> await(
       std::optional<std::chrono::steady_clock::time_point> deadline = {});
 
-  /// What the coordinator has said last, if it has ended this member.
+  /// The End that this member has received, if any.
   std::optional<protocol::End> end() const;
 
-  /// Whether no coordinator answers.
+  /// Whether the member has been without a coordinator for so long that it has stopped waiting.
   bool has_given_up() const;
 
   /// Whether the coordinator wants a report at the next step boundary.
   bool yield_requested() const noexcept { return yield_; }
 
-  /// Whether this member may inject that fault. With no coordinator to ask, it may.
+  /// Blocks until the coordinator says whether this member may inject that fault. With no
+  /// coordinator to ask, it may.
   bool claim(std::uint32_t injection);
 
  private:
-  protocol::Hello complete(protocol::Hello hello) const;
+  protocol::Hello with_addresses(protocol::Hello hello) const;
   void start_elector(const Options& options);
   void post(std::function<void()> event);
   void apply_effects();
   void dial(const std::string& endpoint);
-  void lose_line(Connection::Failure failure, const std::string& why);
-  void take_over(std::optional<protocol::EpochRecord> epoch);
-  void deliver(protocol::CoordinatorMessage order);
+  void lose_connection(Connection::Failure failure, const std::string& why);
+  void become_coordinator(const std::optional<protocol::EpochRecord>& epoch);
+  void deliver(protocol::CoordinatorMessage message);
   void dump_stack();
   Duration tick();
   void announce_end();
@@ -84,6 +89,8 @@ class Client {
   const Pulse pulse_;
   const std::function<std::string()> backtrace_;
   const std::optional<Address> first_coordinator_;
+  /// The first coordinator runs outside the workers, usually in a launcher. Once it needs a
+  /// successor, that launcher can start no more workers.
   const bool outlives_launcher_;
   LivenessLock liveness_lock_;
   EventLoop loop_;
@@ -91,17 +98,18 @@ class Client {
   Service endpoint_;
   std::atomic<bool> yield_ = false;
 
-  // The loop's thread alone.
+  // Only for the loop's thread.
   protocol::Follower follower_;
   PeerMonitor peer_monitor_;
   std::shared_ptr<Connection> connection_;
-  bool is_local_ = false;  ///< It leads to this machine.
+  bool is_local_ = false;  ///< The connection leads to this machine.
   std::thread dump_thread_;
   bool is_dumping_ = false;
   bool end_announced_ = false;
   bool retired_ = false;
   bool stopped_ = false;
 
+  /// Guards the fields below. The fault latch is changed while it is held.
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<protocol::CoordinatorMessage> inbox_;
@@ -110,11 +118,11 @@ class Client {
   bool has_given_up_ = false;
 };
 
-/// Gives a running job a command. Throws std::runtime_error if it cannot be reached, or does not
-/// answer.
+/// Sends a command to a running job, and blocks for the answer. Throws std::runtime_error if the
+/// coordinator cannot be reached, or does not answer.
 protocol::Answer send_command(const Address& coordinator, const protocol::Command& command);
 
-/// Likewise, with the address and the key that a member would take from `options`.
+/// Does the same, but finds the coordinator and the key as a member would from `options`.
 protocol::Answer send_command(const Options& options, protocol::Command command);
 
 }  // namespace regroup

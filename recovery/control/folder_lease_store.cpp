@@ -12,13 +12,13 @@
 namespace regroup {
 
 FolderLeaseStore::FolderLeaseStore(std::filesystem::path root, std::string master)
-    : root_(std::move(root)), master_(std::move(master)), log_(root_, "charter") {}
+    : root_(std::move(root)), master_(std::move(master)), log_(root_, "epoch") {}
 
-/// A call into a file system whose server is away never returns, so it gets a thread that can be
-/// left behind. `work` must own what it uses.
+/// A call into a file system whose server is down never returns. So `work` runs on a thread that
+/// can be abandoned, and must own everything that it uses.
 template <class Result>
-Result FolderLeaseStore::within(Duration patience, std::function<Result()> work) {
-  const Clock::time_point deadline = Clock::now() + patience;
+Result FolderLeaseStore::with_timeout(Duration timeout, std::function<Result()> work) {
+  const Clock::time_point deadline = Clock::now() + timeout;
   const auto await_call = [&] {
     if (call_.valid() && call_.wait_until(deadline) != std::future_status::ready) {
       throw std::runtime_error(quote(root_.string()) + " does not answer");
@@ -37,10 +37,11 @@ Result FolderLeaseStore::within(Duration patience, std::function<Result()> work)
   return result.get();
 }
 
-/// A record that cannot be understood, as one of another release, is of no job.
+/// A record that cannot be parsed, such as one from another release, counts as that of a job that
+/// is over.
 FolderLeaseStore::Entry FolderLeaseStore::read() {
-  const auto latest = within<checkpoint::RecordLog::Record>(checkpoint::Claim::lapse,
-                                                            [log = log_] { return log.latest(); });
+  const auto latest = with_timeout<checkpoint::RecordLog::Record>(
+      checkpoint::Claim::lapse, [log = log_] { return log.latest(); });
   const auto revision = static_cast<std::int64_t>(latest.number);
   Entry entry{Record{.revision = revision}};
   std::istringstream lines(latest.text);
@@ -56,18 +57,20 @@ FolderLeaseStore::Entry FolderLeaseStore::read() {
   }
 }
 
-/// As the record after `entry`'s revision.
+/// Writes `entry` as the record that follows its revision. Returns false if another writer was
+/// first.
 bool FolderLeaseStore::write(const Entry& entry) {
   const Record& record = entry.record;
   std::string text = fmt::format("{} {:d}\n{}\n{}\n{}\n", record.lineage, record.is_over,
                                  entry.endpoint, entry.master, wire::encode(record.epoch));
-  return within<bool>(checkpoint::Claim::lapse,
-                      [log = log_, last = record.revision, text = std::move(text)] {
-                        return log.append(last, text);
-                      });
+  return with_timeout<bool>(checkpoint::Claim::lapse,
+                            [log = log_, last = record.revision, text = std::move(text)] {
+                              return log.append(last, text);
+                            });
 }
 
-/// Changes the latest record while it is of the own term. `change` says whether it had to.
+/// Applies `change` to the latest record, and writes the result if `change` returns true. Returns
+/// false if the record is no longer of this leader's term.
 bool FolderLeaseStore::rewrite(const std::function<bool(Entry&)>& change) {
   while (true) {
     Entry entry = read();
@@ -82,15 +85,18 @@ bool FolderLeaseStore::rewrite(const std::function<bool(Entry&)>& change) {
 bool FolderLeaseStore::has_living_job() {
   const Entry entry = read();
   if (entry.record.is_over || entry.master != master_) return false;
-  // Its coordinator may be the very one that was lost, but its members renew the claim.
-  return within<bool>(2 * checkpoint::Claim::lapse, [root = root_, job = entry.record.lineage] {
-    return checkpoint::Claim(root, job, [] {}).is_kept();
-  });
+  // The job's coordinator may be the very process that was lost, but its members renew the claim on
+  // the folder.
+  return with_timeout<bool>(2 * checkpoint::Claim::lapse,
+                            [root = root_, job = entry.record.lineage] {
+                              return checkpoint::Claim(root, job, [] {}).is_kept();
+                            });
 }
 
-bool FolderLeaseStore::found(Lineage launch, const std::string& endpoint) {
-  // The members have made the folder. A coordinator that does not see it is not on their storage.
-  const bool is_claimed = within<bool>(3 * checkpoint::Claim::lapse, [root = root_, launch] {
+bool FolderLeaseStore::begin_job(Lineage launch, const std::string& endpoint) {
+  // The members have created the folder. A coordinator that does not see it does not share their
+  // storage.
+  const bool is_claimed = with_timeout<bool>(3 * checkpoint::Claim::lapse, [root = root_, launch] {
     return is_directory(root) && !checkpoint::Claim(root, launch, [] {}).acquire();
   });
   if (!is_claimed) return false;
@@ -100,9 +106,9 @@ bool FolderLeaseStore::found(Lineage launch, const std::string& endpoint) {
 
 std::optional<LeaseStore::Leadership> FolderLeaseStore::leadership() {
   const auto [record, endpoint, master] = read();
-  if (std::exchange(seen_, record.revision) != record.revision) seen_at_ = Clock::now();
+  if (std::exchange(seen_revision_, record.revision) != record.revision) seen_at_ = Clock::now();
   if (record.is_over || endpoint.empty() || Clock::now() > seen_at_ + checkpoint::Claim::lapse) {
-    vacant_ = record.revision;
+    vacant_revision_ = record.revision;
     return std::nullopt;
   }
   return Leadership{endpoint, record.epoch.term, record.lineage, record.revision,
@@ -114,7 +120,8 @@ std::optional<LeaseStore::Record> FolderLeaseStore::record() { return read().rec
 std::optional<protocol::EpochRecord> FolderLeaseStore::campaign(const std::optional<Record>& last,
                                                                 const std::string& endpoint) {
   Entry entry = read();
-  if (!last || last->revision != vacant_ || entry.record.revision != vacant_) return std::nullopt;
+  if (!last || last->revision != vacant_revision_ || entry.record.revision != vacant_revision_)
+    return std::nullopt;
   ++entry.record.epoch.term;
   entry.endpoint = endpoint;
   if (!write(entry)) return std::nullopt;

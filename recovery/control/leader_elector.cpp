@@ -20,13 +20,13 @@ LeaderElector::LeaderElector(const Options& options, std::string endpoint, Hooks
       folder_(etcd_ ? nullptr
                     : std::make_unique<FolderLeaseStore>(options.checkpoint_dir, options.master)),
       lease_store_(etcd_ ? static_cast<LeaseStore&>(*etcd_) : *folder_) {
-  // All members may be adrift at once, and together they ask some 2,000 times a second at most.
+  // All members may be leaderless at once. Together they poll at most about 2,000 times a second.
   const Duration interval = std::chrono::microseconds(500) * std::max(options.world_size, 200);
   loop_.repeat([this, interval] {
-    work();
+    poll();
     return is_leader_ ? std::min<Duration>(interval, std::chrono::milliseconds(100)) : interval;
   });
-  loop_.start("regroup-arbiter");
+  loop_.start("regroup-lease");
 }
 
 LeaderElector::~LeaderElector() {
@@ -40,10 +40,10 @@ void LeaderElector::update(std::optional<CandidateState> candidate) {
   candidate_ = std::move(candidate);
 }
 
-void LeaderElector::found(std::int64_t launch) {
+void LeaderElector::claim_folder(std::int64_t launch) {
   loop_.post([this, launch] {
     try {
-      if (folder_->found(launch, endpoint_)) become_leader();
+      if (folder_->begin_job(launch, endpoint_)) become_leader();
     } catch (const std::runtime_error& error) {
       log::warning("the job cannot outlive its coordinator's host: {}", error.what());
     }
@@ -54,32 +54,32 @@ void LeaderElector::found(std::int64_t launch) {
 void LeaderElector::propose(EpochRecord epoch) {
   loop_.post([this, epoch = std::move(epoch)] {
     proposal_ = epoch;
-    if (is_leader_ && !unavailable_) work();
+    if (is_leader_ && !unavailable_) poll();
   });
 }
 
 void LeaderElector::resign(bool job_is_over) {
   loop_.post([this, job_is_over] {
     if (!std::exchange(is_leader_, false)) return;
-    rest_until_ = Clock::now() + lease_time_;  // Another may do better.
+    campaigns_after_ = Clock::now() + lease_time_;  // Give another member its turn.
     try {
       if (!unavailable_) lease_store_.resign(job_is_over);
     } catch (const std::runtime_error& error) {
-      log::debug("the office is left to lapse: {}", error.what());
+      log::debug("the lease is left to expire: {}", error.what());
     }
   });
 }
 
-void LeaderElector::work() {
+void LeaderElector::poll() {
   std::unique_lock lock(mutex_);
   const std::optional<CandidateState> candidate = candidate_;
   lock.unlock();
   if (!is_leader_ && !candidate) return;
   try {
     if (is_leader_) {
-      serve();
-    } else if (candidate) {
-      candidate->member == MemberId::none ? seek_job() : seek_coordinator(*candidate);
+      hold_leadership();
+    } else {
+      candidate->member == MemberId::none ? find_job() : find_coordinator(*candidate);
     }
     if (std::exchange(unavailable_, false)) log::info("{} answers again", lease_store_.name());
   } catch (const std::runtime_error& error) {
@@ -90,30 +90,32 @@ void LeaderElector::work() {
   }
 }
 
-void LeaderElector::seek_job() {
+/// For a process that has not joined yet.
+void LeaderElector::find_job() {
   if (const auto leadership = lease_store_.leadership()) {
     vacant_since_.reset();
     lineage_ = leadership->lineage;
-    if (leadership->is_open_to_us) hooks_.refer(leadership->endpoint, leadership->term);
+    if (leadership->is_open_to_us) hooks_.leader_found(leadership->endpoint, leadership->term);
     return;
   }
   if (!etcd_ || !is_initial_member_) return;
   const std::optional<LeaseStore::Record> record = etcd_->record();
-  if (!record) return stand(record);
-  // A charter with nobody in office is either in the midst of an election, or left from a job that
-  // was killed. Time tells.
+  if (!record) return campaign(record);
+  // An epoch record with no leader means either that an election is under way, or that the record
+  // is left over from a job that was killed. An election would be over within two leases.
   if (!vacant_since_) vacant_since_ = Clock::now();
   if (Clock::now() > *vacant_since_ + 2 * lease_time_) etcd_->erase(*record);
 }
 
-void LeaderElector::seek_coordinator(const CandidateState& candidate) {
+void LeaderElector::find_coordinator(const CandidateState& candidate) {
   const auto evict = [&](const char* why) {
     hooks_.end({Terminated::Reason::evicted, std::string("this member was evicted: ") + why});
   };
   const std::optional<LeaseStore::Leadership> leadership = lease_store_.leadership();
   const std::optional<LeaseStore::Record> record = lease_store_.record();
   if (!record || record->lineage != (etcd_ ? lineage_ : candidate.launch)) {
-    // A folder that is another job's now, or was never shared, is no reason to give up state.
+    // The folder may belong to another job by now, or may never have been shared. Neither is a
+    // reason to give up state, so only etcd evicts here.
     if (etcd_) evict("its job is gone from etcd");
     return;
   }
@@ -122,12 +124,13 @@ void LeaderElector::seek_coordinator(const CandidateState& candidate) {
     return evict("the job went on without it");
   }
   if (leadership && leadership->endpoint != candidate.dead_endpoint)
-    return hooks_.refer(leadership->endpoint, leadership->term);
+    return hooks_.leader_found(leadership->endpoint, leadership->term);
   if (leadership) lease_store_.vacate(*leadership);
-  if (candidate.admitted && candidate.may_stand && Clock::now() >= rest_until_) stand(record);
+  if (candidate.admitted && candidate.may_campaign && Clock::now() >= campaigns_after_)
+    campaign(record);
 }
 
-void LeaderElector::stand(const std::optional<LeaseStore::Record>& record) {
+void LeaderElector::campaign(const std::optional<LeaseStore::Record>& record) {
   const std::optional<EpochRecord> epoch = lease_store_.campaign(record, endpoint_);
   if (!epoch) return;
   become_leader();
@@ -142,7 +145,7 @@ void LeaderElector::become_leader() {
   proposal_.reset();
 }
 
-void LeaderElector::serve() {
+void LeaderElector::hold_leadership() {
   if (proposal_) {
     is_leader_ = lease_store_.amend(*proposal_);
     if (is_leader_) hooks_.epoch_committed(*proposal_);

@@ -4,21 +4,21 @@
 #include <optional>
 #include <string>
 
-#include "recovery/protocol/coordinator/takeover.hpp"
+#include "recovery/protocol/view.hpp"
 
 namespace regroup {
 
 /// A store outside the job that settles which coordinator may begin a generation.
 ///
-/// It holds two things. The office says where the coordinator is, and lapses unless that renews it.
-/// The charter has the term and the latest generation, and changes only by compare-and-swap: safety
-/// rests on that alone, and on no clock.
+/// It holds two things. The leadership says where the coordinator is, and lapses unless the
+/// coordinator renews its lease. The epoch record has the term and the latest generation, and
+/// changes only by compare-and-swap. Safety rests on that swap alone, and not on any clock.
 ///
 /// Calls block for a bounded time. They throw std::runtime_error if the store does not answer, and
-/// a write may then have happened all the same. One thread at a time.
+/// a write may then have happened all the same. Use it from one thread at a time.
 class LeaseStore {
  public:
-  /// Tells a job from an earlier one in the same place.
+  /// Distinguishes a job from an earlier one that used the same etcd keys or the same folder.
   using Lineage = std::int64_t;
 
   struct Leadership {
@@ -26,7 +26,7 @@ class LeaseStore {
     protocol::Term term = 0;
     Lineage lineage = 0;
     std::int64_t lease = 0;
-    /// Whether a process that has yet to join, started as this one was, belongs to that job.
+    /// Whether a new process with this process's options belongs to the leader's job.
     bool is_open_to_us = true;
   };
 
@@ -39,27 +39,30 @@ class LeaseStore {
 
   virtual ~LeaseStore() = default;
 
-  /// For messages.
+  /// The store's name in log messages.
   virtual const char* name() const = 0;
 
-  /// Empty while it is vacant.
+  /// Empty while there is no leader.
   virtual std::optional<Leadership> leadership() = 0;
   virtual std::optional<Record> record() = 0;
 
-  /// Takes the vacant office in the term after `last`'s, or founds the job if there is none. Empty
-  /// if another was first.
+  /// Tries to become the leader in the term after that of `last`, or to begin a new job if there is
+  /// no `last`. Returns nothing if another process was first.
   virtual std::optional<protocol::EpochRecord> campaign(const std::optional<Record>& last,
                                                         const std::string& endpoint) = 0;
 
-  /// Its holder is dead, so nobody need wait for it to lapse.
+  /// Ends the lease of a leader that is known to be dead, so that nobody has to wait for its
+  /// expiry.
   virtual void vacate(const Leadership& leadership) = 0;
 
-  // For the winner of a campaign. Those that return false do so once a later term has begun.
+  // For the winner of a campaign. A result of false means that a later term has begun.
 
   virtual Lineage own_lineage() const = 0;
   virtual bool renew() = 0;
+  /// Replaces the epoch record, within the own term.
   virtual bool amend(const protocol::EpochRecord& epoch) = 0;
-  /// Leaves the office vacant, until it calls renew() or another takes it.
+  /// Releases the lease, but keeps the term. renew() takes it back, unless another process has won
+  /// meanwhile.
   virtual bool stand_aside() = 0;
   virtual void resign(bool job_is_over) = 0;
 };

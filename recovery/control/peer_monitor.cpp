@@ -8,37 +8,37 @@ namespace {
 
 using namespace protocol;
 
-/// A member may wait for all the others, but need not knock at every door to find a broken link.
-constexpr std::size_t most_links_watched = 64;
+/// A member may be waiting for all the others, but need not probe them all to find a broken link.
+constexpr std::size_t max_links_watched = 64;
 
 }  // namespace
 
 PeerMonitor::PeerMonitor(EventLoop& loop, FaultLatch& latch, const Policy& policy,
-                         std::function<void(MemberMessage)> tell)
+                         std::function<void(MemberMessage)> send)
     : loop_(loop),
       latch_(latch),
       timeout_(policy.heartbeat_timeout),
       probe_timeout_(policy.redial_time()),
-      tell_(std::move(tell)) {}
+      send_(std::move(send)) {}
 
 void PeerMonitor::adopt(const View& view, MemberId self) {
   view_ = view;
   self_ = self;
   awaited_since_.clear();
   liveness_locks_.clear();
-  neighbour_.reset();
-  if (const auto index = view.index_of(self)) watch_neighbour(*index);
+  local_peer_watch_.reset();
+  if (const auto index = view.index_of(self)) watch_local_peer(*index);
 }
 
-/// The members of a machine watch each other in a ring. In a job on one machine, the coordinator
-/// sees them all.
-void PeerMonitor::watch_neighbour(int self) {
+/// The members on one machine watch each other's liveness locks in a ring. A job on a single
+/// machine needs no ring, because its coordinator watches every lock.
+void PeerMonitor::watch_local_peer(int self) {
   const int count = view_.participants();
   const Peer* next = nullptr;
   bool spans_machines = false;
   for (int step = 1; step < count; ++step) {
     const Peer& peer = view_.peer((self + step) % count);
-    const bool is_local = peer.is_neighbour_of(view_.peer(self));
+    const bool is_local = peer.shares_machine_with(view_.peer(self));
     if (is_local && next == nullptr) next = &peer;
     spans_machines = spans_machines || !is_local;
   }
@@ -46,53 +46,54 @@ void PeerMonitor::watch_neighbour(int self) {
   try {
     if (std::optional<LivenessLockView> liveness_lock =
             LivenessLockView::open(next->liveness_lock)) {
-      neighbour_ = std::make_unique<LivenessWatch>(
-          std::move(*liveness_lock), [this, id = next->member] { tell_(PeerDied{id}); });
+      local_peer_watch_ = std::make_unique<LivenessWatch>(
+          std::move(*liveness_lock), [this, id = next->member] { send_(PeerDied{id}); });
     }
   } catch (const std::system_error&) {
-    return;  // Out of descriptors. Its connection will still close.
+    return;  // Out of descriptors. The coordinator will still see the peer's connection close.
   }
 }
 
-void PeerMonitor::watch(const Heartbeat& heartbeat, bool alone, Time now) {
+void PeerMonitor::watch(const Heartbeat& heartbeat, bool has_given_up, Time now) {
   std::map<MemberId, Time> since;
   for (const MemberId id : heartbeat.awaited) {
-    if (since.size() == most_links_watched) break;
+    if (since.size() == max_links_watched) break;
     const Time began = awaited_since_.try_emplace(id, now).first->second;
     const bool is_long = now > began + timeout_;
     since[id] = is_long ? now : began;
     if (is_long) check_link(id);
   }
   awaited_since_ = std::move(since);
-  if (!alone) return;
+  if (!has_given_up) return;
   if (heartbeat.leaving) {
     latch_.raise({Cause::membership, view_.generation, MemberId::none, -1, "asked to leave"});
   }
-  // Unless an operation is stuck, a neighbour that is gone may simply have finished.
+  // Look only if an operation is stuck, because a local peer that is gone may simply have finished.
   if (!heartbeat.awaited.empty()) check_liveness_locks();
 }
 
-/// Each knock is a new connection, so the end of an outage is noticed at once.
+/// Each try is a new connection, so that TCP's back-off does not hide the end of an outage.
 void PeerMonitor::probe(const Address& endpoint, int tries, Probed done, bool is_first) {
   using ProbeResult = EventLoop::ProbeResult;
-  loop_.probe(endpoint, probe_timeout_,
-              [=, this, done = std::move(done)](ProbeResult probe_result) {
-                if (probe_result == ProbeResult::answered) return done(true, !is_first);
-                if (probe_result == ProbeResult::absent || tries == 1) return done(false, false);
-                loop_.after(probe_result == ProbeResult::refused ? probe_timeout_ : Duration(),
-                            [=, this] { probe(endpoint, tries - 1, done, false); });
-              });
+  loop_.probe(endpoint, probe_timeout_, [=, this, done = std::move(done)](ProbeResult result) {
+    if (result == ProbeResult::answered) return done(true, !is_first);
+    if (result == ProbeResult::absent || tries == 1) return done(false, false);
+    loop_.after(result == ProbeResult::refused ? probe_timeout_ : Duration(),
+                [=, this] { probe(endpoint, tries - 1, done, false); });
+  });
 }
 
-/// Lost packets would otherwise stall the job until the operation's deadline.
+/// Trips the latch if an awaited peer's host cannot be reached. Lost packets would otherwise stall
+/// the job until the operation's deadline.
 void PeerMonitor::check_link(MemberId id) {
   const std::optional<int> index = view_.index_of(id);
   if (!index || view_.peer(*index).endpoint.empty()) return;
-  const Fault fault{Cause::link, view_.generation, id, *index < view_.world() ? *index : -1,
+  const Fault fault{Cause::link, view_.generation, id, view_.rank_at(*index),
                     "its host does not answer a member that waits for it"};
-  probe(parse_address(view_.peer(*index).endpoint), probes_, [this, fault](bool is_reached, bool) {
-    if (!is_reached && awaited_since_.contains(fault.member)) latch_.raise(fault);
-  });
+  probe(parse_address(view_.peer(*index).endpoint), probe_tries_,
+        [this, fault](bool is_reached, bool) {
+          if (!is_reached && awaited_since_.contains(fault.member)) latch_.raise(fault);
+        });
 }
 
 void PeerMonitor::check_liveness_locks() {
@@ -112,30 +113,30 @@ void PeerMonitor::check_liveness_locks() {
   }
 }
 
-void PeerMonitor::survey(const ProbeRequest& survey) {
-  struct Tally {
+void PeerMonitor::probe_peers(const ProbeRequest& request) {
+  struct Pending {
     int open = 0;
-    ProbeReply findings;
+    ProbeReply reply;
   };
-  const auto tally = std::make_shared<Tally>();
-  const std::vector<MemberId>& named = survey.members;
+  const auto pending = std::make_shared<Pending>();
+  const std::vector<MemberId>& named = request.members;
   for (int index = 0; index < view_.participants(); ++index) {
     const Peer& peer = view_.peer(index);
-    const bool is_named = named.empty() || std::count(named.begin(), named.end(), peer.member) != 0;
+    const bool is_named = named.empty() || std::ranges::count(named, peer.member) != 0;
     if (!is_named || peer.member == self_ || peer.endpoint.empty()) continue;
-    ++tally->open;
-    probe(parse_address(peer.endpoint), probes_,
-          [this, tally, id = peer.member](bool is_reached, bool was_slow) {
-            if (!is_reached) tally->findings.unreachable.push_back(id);
-            tally->findings.was_slow = tally->findings.was_slow || was_slow;
-            if (--tally->open == 0) tell_(tally->findings);
+    ++pending->open;
+    probe(parse_address(peer.endpoint), probe_tries_,
+          [this, pending, id = peer.member](bool is_reached, bool was_slow) {
+            if (!is_reached) pending->reply.unreachable.push_back(id);
+            pending->reply.was_slow = pending->reply.was_slow || was_slow;
+            if (--pending->open == 0) send_(pending->reply);
           });
   }
-  if (tally->open == 0) tell_(ProbeReply{});
+  if (pending->open == 0) send_(ProbeReply{});
 }
 
-void PeerMonitor::expel(const Kill& expel) {
-  if (LivenessLockView::kill_owner(expel.liveness_lock)) tell_(PeerDied{expel.member});
+void PeerMonitor::kill(const Kill& request) {
+  if (LivenessLockView::kill_owner(request.liveness_lock)) send_(PeerDied{request.member});
 }
 
 }  // namespace regroup

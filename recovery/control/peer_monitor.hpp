@@ -13,28 +13,29 @@
 
 namespace regroup {
 
-/// Watches a member's peers for what the coordinator cannot see: deaths on the member's machine,
-/// and links that are broken between members alone. Use it on the loop's thread.
+/// Watches a member's peers for what the coordinator cannot see: deaths on the member's own
+/// machine, and broken links between members. Use it on the loop's thread.
 class PeerMonitor {
  public:
-  /// `tell` sends to the coordinator, from any thread.
+  /// `send` sends a message to the coordinator. It must be callable from any thread.
   PeerMonitor(EventLoop& loop, FaultLatch& latch, const protocol::Policy& policy,
-              std::function<void(protocol::MemberMessage)> tell);
+              std::function<void(protocol::MemberMessage)> send);
 
   void adopt(const protocol::View& view, MemberId self);
 
-  /// Call with each heartbeat. A member that is `alone` has no coordinator to hear faults from.
-  void watch(const protocol::Heartbeat& heartbeat, bool alone, protocol::Time now);
+  /// Call it with each heartbeat. A member that `has_given_up` on the coordinator gets no Stop, so
+  /// this then trips the latch for deaths and for a request to leave.
+  void watch(const protocol::Heartbeat& heartbeat, bool has_given_up, protocol::Time now);
 
-  void survey(const protocol::ProbeRequest& survey);
-  void expel(const protocol::Kill& expel);
+  void probe_peers(const protocol::ProbeRequest& request);
+  void kill(const protocol::Kill& request);
 
  private:
-  /// Tells whether the door was reached, and whether that took more than one knock.
+  /// Receives whether the control endpoint was reached, and whether that took more than one probe.
   using Probed = std::function<void(bool is_reached, bool was_slow)>;
 
   void probe(const Address& endpoint, int tries, Probed done, bool is_first = true);
-  void watch_neighbour(int self);
+  void watch_local_peer(int self);
   void check_link(MemberId id);
   void check_liveness_locks();
 
@@ -42,14 +43,14 @@ class PeerMonitor {
   FaultLatch& latch_;
   const Duration timeout_;
   const Duration probe_timeout_;
-  const int probes_ =
-      static_cast<int>(timeout_ / probe_timeout_) + 2;  ///< They outlast the timeout.
-  const std::function<void(protocol::MemberMessage)> tell_;
+  /// Enough tries to outlast the heartbeat timeout.
+  const int probe_tries_ = static_cast<int>(timeout_ / probe_timeout_) + 2;
+  const std::function<void(protocol::MemberMessage)> send_;
   protocol::View view_;
   MemberId self_ = MemberId::none;
   std::map<MemberId, protocol::Time> awaited_since_;
   std::vector<std::optional<LivenessLockView>> liveness_locks_;
-  std::unique_ptr<LivenessWatch> neighbour_;
+  std::unique_ptr<LivenessWatch> local_peer_watch_;
 };
 
 }  // namespace regroup

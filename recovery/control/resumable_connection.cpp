@@ -11,7 +11,7 @@
 namespace regroup {
 namespace {
 
-constexpr std::string_view greeting_word = "line ";
+constexpr std::string_view greeting_word = "resume ";
 
 /// Takes the number that `text` begins with, and the space after it.
 std::optional<std::uint64_t> take_count(std::string_view& text) {
@@ -34,60 +34,63 @@ std::optional<ResumableConnection::Greeting> ResumableConnection::Greeting::pars
 }
 
 std::shared_ptr<ResumableConnection> ResumableConnection::dial(EventLoop& loop, Address address,
-                                                               Duration patience) {
-  auto line = std::make_shared<ResumableConnection>();
-  line->loop_ = &loop;
-  line->address_ = std::move(address);
-  line->patience_ = patience;
-  line->token_ = random_key();
-  line->watch();
-  return line;
+                                                               Duration redial_timeout) {
+  auto connection = std::make_shared<ResumableConnection>();
+  connection->loop_ = &loop;
+  connection->address_ = std::move(address);
+  connection->redial_timeout_ = redial_timeout;
+  connection->token_ = random_key();
+  connection->redial_if_stalled();
+  return connection;
 }
 
-/// A peer that is only slow or paused has its kernel take what is sent, and is left in peace.
-void ResumableConnection::watch() {
+/// A peer that is only slow or paused does not stall the connection, because its kernel still
+/// acknowledges what is sent.
+void ResumableConnection::redial_if_stalled() {
   if (is_closed_) return;
-  if (is_stalled() && !call_) call();
-  loop_->after(patience_ / 4, [line = weak_from_this()] {
-    if (const std::shared_ptr<ResumableConnection> self = line.lock()) self->watch();
+  if (is_stalled() && !attempt_) redial();
+  loop_->after(redial_timeout_ / 4, [weak = weak_from_this()] {
+    if (const std::shared_ptr<ResumableConnection> self = weak.lock()) self->redial_if_stalled();
   });
 }
 
-void ResumableConnection::call() {
-  call_ = loop_->dial(address_, patience_);
-  call_->start({[this](std::string_view text) { hear_answer(text); },
-                [this](Failure failure, const std::string& why) { lose_call(failure, why); }});
-  call_->send(fmt::format("{}{} {} {:d}", greeting_word, token_, received_, is_new_));
-  // The count must hold until the answer, so nothing more is heard on the old connection.
+void ResumableConnection::redial() {
+  attempt_ = loop_->dial(address_, redial_timeout_);
+  attempt_->start(
+      {[this](std::string_view text) { on_answer(text); },
+       [this](Failure failure, const std::string& why) { on_attempt_failed(failure, why); }});
+  attempt_->send(fmt::format("{}{} {} {:d}", greeting_word, token_, received_, is_new_));
+  // The count in the greeting must stay true until the answer, so the old connection is dropped.
   if (connection_) std::exchange(connection_, nullptr)->reset();
 }
 
-void ResumableConnection::hear_answer(std::string_view text) {
+void ResumableConnection::on_answer(std::string_view text) {
   const std::shared_ptr<ResumableConnection> self = shared_from_this();
   const std::optional<std::uint64_t> count = take_count(text);
   is_new_ = false;
-  if (!count || !attach(call_, *count))
+  if (!count || !attach(attempt_, *count))
     return fail(Failure::closed, "it no longer knows this line");
-  call_.reset();
+  attempt_.reset();
 }
 
-void ResumableConnection::lose_call(Failure failure, const std::string& why) {
-  call_.reset();
+void ResumableConnection::on_attempt_failed(Failure failure, const std::string& why) {
+  attempt_.reset();
   if (is_new_ || failure == Failure::foreign) fail(failure, why);
 }
 
-void ResumableConnection::answer(std::shared_ptr<Connection> connection, const Greeting& greeting) {
+void ResumableConnection::resume(std::shared_ptr<Connection> connection, const Greeting& greeting) {
   const std::shared_ptr<ResumableConnection> self = shared_from_this();
   connection->send(std::to_string(received_));
   if (attach(connection, greeting.received)) return;
-  connection->reset();  // A call that the caller has given up, and that a later one has overtaken.
+  // The count is outdated: the caller has given this attempt up, and a later one has overtaken it.
+  connection->reset();
 }
 
 bool ResumableConnection::attach(std::shared_ptr<Connection> connection, std::uint64_t confirmed) {
   if (!confirm(confirmed)) return false;
-  // A hang-up on the old connection would read as the end of the line.
+  // Reset the old connection, because the peer would take an orderly close as final.
   if (const auto old = std::exchange(connection_, std::move(connection))) old->reset();
-  connection_->start({[this](std::string_view text) { hear(text); },
+  connection_->start({[this](std::string_view text) { on_message(text); },
                       [this](Failure failure, const std::string& why) {
                         connection_.reset();
                         if (failure == Failure::closed) fail(failure, why);
@@ -104,7 +107,7 @@ void ResumableConnection::send_shared(std::string head, Text body) {
   unconfirmed_.emplace_back(std::move(head), std::move(body));
 }
 
-void ResumableConnection::hear(std::string_view text) {
+void ResumableConnection::on_message(std::string_view text) {
   const std::shared_ptr<ResumableConnection> self = shared_from_this();
   const std::optional<std::uint64_t> count = take_count(text);
   if (!count || !confirm(*count)) return fail(Failure::closed, "it has lost count");
@@ -120,7 +123,7 @@ bool ResumableConnection::confirm(std::uint64_t count) {
 
 void ResumableConnection::close() {
   is_closed_ = true;
-  if (call_) std::exchange(call_, nullptr)->reset();
+  if (attempt_) std::exchange(attempt_, nullptr)->reset();
   if (connection_) std::exchange(connection_, nullptr)->close();
 }
 

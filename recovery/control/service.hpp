@@ -9,50 +9,58 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "recovery/control/connection.hpp"
 #include "recovery/control/resumable_connection.hpp"
-#include "recovery/protocol/coordinator/coordinator.hpp"
+#include "recovery/protocol/messages.hpp"
 #include "src/health/liveness_lock.hpp"
 #include "src/trace/journal.hpp"
+#include "src/trace/status.hpp"
 
 namespace regroup {
 
 class LeaderElector;
 
-/// A door, and the protocol::Coordinator behind it if there is one, on a thread of their own. Only
-/// those who prove the job's key are heard. Any thread.
+namespace protocol {
+class CoordinatorRole;
+struct Effects;
+}  // namespace protocol
+
+/// A control endpoint, and the protocol::CoordinatorRole behind it if there is one. Only callers
+/// that prove the job's key get an answer.
+///
+/// A job's first coordinator runs in a Service of its own. Every member has one too, which refuses
+/// callers with NotLeader until the member becomes a successor. It works on its own thread,
+/// "regroup-coord", and may be called from any thread.
 class Service {
  public:
   struct Status {
     std::optional<protocol::Policy> policy;
     std::optional<protocol::End> outcome;
     protocol::Position ended_at;  ///< Set with the outcome.
-    bool has_stepped = false;     ///< Likewise.
+    bool has_stepped = false;     ///< Set with the outcome.
     std::size_t members = 0;
   };
 
-  /// Runs a job's first coordinator. Throws UsageError for an address that is not loopback if the
-  /// key is empty, and std::system_error if it cannot listen. Its journal goes into `run_dir`.
-  Service(const Address& address, const std::string& job_key,
-          const std::filesystem::path& run_dir = {});
+  enum class Start : std::uint8_t { with_coordinator, without_coordinator };
 
-  /// A member's door. It defers callers until it is given a coordinator to host().
-  struct Standby {};
-  Service(const Address& address, const std::string& job_key, Standby endpoint,
-          const std::filesystem::path& run_dir = {});
-
+  /// Throws UsageError if the address is not loopback and the key is empty, and std::system_error
+  /// if it cannot listen. A coordinator writes its journal into `run_dir`.
+  Service(const Address& address, const std::string& job_key, std::filesystem::path run_dir = {},
+          Start start = Start::with_coordinator);
   ~Service();
 
-  /// Numeric.
+  /// The numeric address, with the actual port.
   const Address& address() const noexcept { return address_; }
   Status status() const;
 
-  /// What `regroup status` would show. Empty with no coordinator, or if its thread is held up for
-  /// a second.
+  /// What `regroup status` would show. Empty if there is no coordinator, or if the thread does not
+  /// answer within a second.
   std::optional<trace::Status> inspect();
 
-  // See protocol::Coordinator.
+  // For the launcher. See Command::Verb::absent, Coordinator::expect_newcomers() and
+  // Command::Verb::stop.
   void lose_initial_member(Rank rank);
   void expect_newcomers(bool expected);
   void stop_job();
@@ -60,55 +68,57 @@ class Service {
   /// Records in the journal that a job which had finished has failed after all.
   void record_failure(const std::string& why);
 
-  /// Logs nothing more. For a job that is about to be killed, whose deaths are no news.
+  /// Stops logging and journalling. For a job that is about to be killed, whose deaths are
+  /// expected.
   void silence() noexcept { silenced_ = true; }
 
-  // For a member's door.
+  // For a member's control endpoint.
 
-  /// It listens at `also_at` too, if it can. A coordinator with a charter needs an `elector`, which
-  /// must live until stop().
-  void host(protocol::Coordinator coordinator, LeaderElector* elector,
+  /// Runs `role` at this endpoint, and at `also_at` too if it can listen there. A role that a lease
+  /// store has elected needs an `elector`, which must live until stop().
+  void host(std::shared_ptr<protocol::CoordinatorRole> role, LeaderElector* elector,
             std::optional<Address> also_at);
   void commit_epoch(std::optional<protocol::EpochRecord> epoch);
   void lose_leadership();
   /// See protocol::Follower::successor_since().
   void set_successor_since(Generation generation) noexcept { successor_since_ = generation; }
-  /// The member has ended. With nothing to host, the door closes, as it would at its death.
+  /// The member has ended. Once no coordinator runs here, the endpoint closes, as it would if the
+  /// member had died.
   void retire();
-  /// Ends its thread, and with that its calls to the arbiter.
+  /// Ends the thread. After that, nothing calls the elector.
   void stop();
 
  private:
+  /// One open connection.
   struct Session {
     std::shared_ptr<Connection> connection;
-    /// Set while it is no member's: before its greeting, and after its End.
+    /// When to close the connection. Set before its greeting, and after its End has been sent.
     std::optional<protocol::Time> expires;
     MemberId member = MemberId::none;
-    bool is_host = false;  ///< The member shares this process.
-    std::string token;     ///< If the connection is a ResumableConnection.
+    bool is_in_process = false;  ///< The member runs in this process.
+    std::string token;           ///< Set if the connection is a ResumableConnection.
     std::unique_ptr<LivenessWatch> watch;
   };
 
-  Service(const Address& address, const std::string& job_key, std::filesystem::path run_dir,
-          bool is_first);
-
   Address listen(const Address& address);
-  Session& accept(std::shared_ptr<Connection> connection);
-  void answer_line(Session& session, const ResumableConnection::Greeting& greeting);
-  void consult_lease_store(protocol::EpochRecord proposal);
+  Session& open_session(std::shared_ptr<Connection> connection);
+  void resume(Session& session, const ResumableConnection::Greeting& greeting);
+  void propose_epoch(protocol::EpochRecord proposal);
   void receive(Session& session, std::string_view text);
-  void greet(Session& session, protocol::MemberMessage request);
+  void greet(Session& session, protocol::MemberMessage message);
   void admit(Session& session, MemberId id, const std::string& liveness_lock);
   void lose(Session& session, std::string evidence);
   void close(Session& session);
-  void give_way();
+  void yield_leadership();
   void step_down();
   Duration tick();
-  void post(std::function<void(protocol::Coordinator&)> event);
+  void post(std::function<void(protocol::CoordinatorRole&, protocol::Time now)> event);
+  void post_death(MemberId id, const char* evidence);
   void apply_effects();
+  void update_status();
   void send(const protocol::Effects& effects);
   void record(std::vector<trace::Event> events);
-  void probe(MemberId id, const std::string& endpoint, Duration patience);
+  void probe(MemberId id, const std::string& endpoint, Duration timeout);
 
   const std::string job_key_;
   const std::filesystem::path run_dir_;
@@ -116,22 +126,22 @@ class Service {
   Address address_;
   std::once_flag stopped_;
 
-  // The loop's thread alone.
-  std::optional<protocol::Coordinator> coordinator_;
+  // Only for the loop's thread.
+  std::shared_ptr<protocol::CoordinatorRole> role_;
   LeaderElector* elector_ = nullptr;
-  std::unique_ptr<LeaderElector> own_elector_;  ///< Of a first coordinator, which has no member.
-  std::string master_;
+  std::unique_ptr<LeaderElector> own_elector_;  ///< A first coordinator has no Client to own one.
+  std::string master_;                          ///< Hello::master, of rank 0 if that has joined.
   std::optional<trace::Journal> journal_;
   std::optional<Address> also_at_;
   bool retired_ = false;
   std::map<const Connection*, Session> sessions_;
   std::map<MemberId, Session*> members_;
-  std::map<std::string, std::shared_ptr<ResumableConnection>> lines_;  ///< By token.
-  std::set<MemberId> probed_;
+  std::map<std::string, std::shared_ptr<ResumableConnection>> resumables_;  ///< By token.
+  std::set<MemberId> probed_;  ///< The members for which a probe is under way.
 
   std::atomic<bool> silenced_ = false;
   std::atomic<Generation> successor_since_ = 0;
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  ///< Guards `status_`.
   Status status_;
 };
 

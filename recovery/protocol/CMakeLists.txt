@@ -1,6 +1,11 @@
 regroup_library(protocol
-  SOURCES abridge.cpp coordinator/attend.cpp coordinator/blame.cpp coordinator/convene.cpp coordinator/coordinator.cpp coordinator/decide.cpp declaration.cpp
-          delta.cpp planner/host_loss_risk.cpp member/follower.cpp planner/inventory.cpp coordinator/last_copies.cpp coordinator/links.cpp member/member.cpp
-          coordinator/membership.cpp placement.cpp policy.cpp planner/planner.cpp planner/rank_assignment.cpp coordinator/status.cpp coordinator/stragglers.cpp
-          coordinator/takeover.cpp view.cpp coordinator/wait_graph.cpp
+  SOURCES abridge.cpp declaration.cpp delta.cpp placement.cpp policy.cpp view.cpp
+          coordinator/admissions.cpp coordinator/coordinator.cpp coordinator/failure_detector.cpp
+          coordinator/hang_detector.cpp coordinator/link_checker.cpp coordinator/membership.cpp
+          coordinator/operator_requests.cpp coordinator/role.cpp coordinator/status_reporter.cpp
+          coordinator/stop_rules.cpp coordinator/stragglers.cpp coordinator/takeover.cpp
+          coordinator/view_chooser.cpp coordinator/wait_graph.cpp
+          member/follower.cpp member/member.cpp
+          planner/host_loss_risk.cpp planner/inventory.cpp planner/planner.cpp
+          planner/rank_assignment.cpp
   LINKS regroup_base regroup_mesh regroup_trace)

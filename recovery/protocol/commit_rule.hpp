@@ -25,21 +25,23 @@ struct Position {
 
 /// One member's side of the commit rule.
 ///
-/// Whoever passes a vote knows that all have entered it, each holding all that its update needs. So
-/// after a fault the job stands at the furthest position that any survivor has committed: the
-/// others can all follow, and if none has passed, all discard the attempt.
+/// A member that passes a vote knows that all ranks have entered it, each holding all that its
+/// update needs. So after a fault, the job stands at the furthest position that any survivor has
+/// committed. The other survivors can all apply their updates to get there. If no survivor has
+/// passed the vote, all discard the attempt.
 ///
 /// Two conditions keep that safe. A member that has reported never passes the vote by itself, and
-/// an excluded member is never heard again.
+/// no message from an excluded member is ever accepted again.
 struct Progress {
   Position committed;
-  std::optional<Position> voted = {};  ///< Where the vote that it is in would take it.
+  std::optional<Position> voted = {};  ///< If the member is in a vote, the position that it is for.
 };
 
+/// How a member stands to the position that the survivors have agreed on.
 enum class Standing : std::uint8_t {
   current,       ///< It discards any attempt, and its state is good.
   roll_forward,  ///< It applies its update, and then its state is good.
-  stale,         ///< It has sat out, and its state is worthless.
+  stale,         ///< It has missed steps, so its state is worthless.
 };
 
 inline Standing standing(const std::optional<Progress>& progress, Position agreed) noexcept {

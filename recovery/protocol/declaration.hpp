@@ -18,25 +18,28 @@ enum class StateKind : std::uint8_t { replicated, rewound, per_rank, sharded };
 /// The most elements in one state.
 inline constexpr std::uint64_t max_state_count = std::uint64_t{1} << 48;
 
+/// One protected array, as the program has declared it.
 struct StateDeclaration {
   std::string name;
   StateKind kind = StateKind::replicated;
   std::string group;  ///< A GroupRule's name.
   DataType type = DataType::uint8;
   std::uint64_t count = 0;
-  std::uint64_t granule = 1;
-  /// Its size changes, and travels with it. `count` is 1: a member holds all of it or nothing.
+  std::uint64_t granule = 1;  ///< Shards begin at multiples of this many elements.
+  /// The size of the state changes, and is sent along with its contents. `count` is then 1, because
+  /// a member holds all of it or nothing.
   bool resizable = false;
   bool inherited = false;  ///< See Protection::inherited.
 
   bool operator==(const StateDeclaration&) const = default;
 };
 
-/// Stands where a seat's number would, for state that is not per rank.
+/// Stands in for the number of a StableId, for state that is not per rank.
 inline constexpr int no_stable_id = -1;
 
-/// Names one array in the whole job, whatever its number of ranks: "master", "master@tp1.pp0" or
-/// "generator@seat3". Members whose keys are equal hold copies of the same thing.
+/// Names one array in the whole job, whatever the number of ranks: "master", "master@tp1.pp0" or,
+/// for stable id 3, "generator@seat3". Members that have the same key hold copies of the same
+/// array.
 std::string array_key(const StateDeclaration& state, const MeshShape& shape,
                       const ModelCoords& model_coords, int stable_id = no_stable_id);
 
@@ -46,10 +49,13 @@ struct Declaration {
   std::optional<ModelCoords> model_coords;
   std::vector<StateDeclaration> states;
   std::map<std::string, std::string> settings;
-  bool complete = false;  ///< It has reached its first step, and can declare no more.
-  /// The rank that its program started with. It gets that back whenever the job is whole.
+  bool complete = false;  ///< The program has reached its first step, and can declare no more.
+  /// The rank that the program started with. The member gets it back whenever the job has its full
+  /// size.
   std::optional<Rank> initial_rank;
 
+  /// `model_coords`, or all zeros if there are none.
+  ModelCoords coords() const { return model_coords.value_or(ModelCoords{}); }
   bool operator==(const Declaration&) const = default;
 };
 

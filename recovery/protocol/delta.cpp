@@ -7,7 +7,7 @@ namespace {
 
 using Run = ViewDelta::Run;
 
-StableId seat_at(const View& view, int index) {
+StableId stable_id_at(const View& view, int index) {
   return index < view.world() ? view.ranks[index].stable_id : StableId{};
 }
 
@@ -25,10 +25,10 @@ ViewDelta delta_between(const View* base, const View& view) {
   const auto source_of = [&](int index) {
     const auto found = indices.find(view.peer(index).member);
     if (base == nullptr || found == indices.end()) return Run::from_fresh;
-    const bool same_seat =
-        index >= view.world() || seat_at(*base, found->second) == seat_at(view, index);
-    return same_seat && base->peer(found->second) == view.peer(index) ? found->second
-                                                                      : Run::from_fresh;
+    const bool has_same_id =
+        index >= view.world() || stable_id_at(*base, found->second) == stable_id_at(view, index);
+    return has_same_id && base->peer(found->second) == view.peer(index) ? found->second
+                                                                        : Run::from_fresh;
   };
 
   int expected = Run::from_fresh;
@@ -36,7 +36,8 @@ ViewDelta delta_between(const View* base, const View& view) {
     const int source = source_of(index);
     if (delta.runs.empty() || source != expected) delta.runs.push_back({source});
     ++delta.runs.back().count;
-    if (source == Run::from_fresh) delta.fresh.push_back({view.peer(index), seat_at(view, index)});
+    if (source == Run::from_fresh)
+      delta.fresh.push_back({view.peer(index), stable_id_at(view, index)});
     expected = source == Run::from_fresh ? source : source + 1;
   }
   return delta;
@@ -58,7 +59,7 @@ std::optional<View> apply_delta(const View* base, const ViewDelta& delta) {
       for (int i = 0; i < count; ++i, ++fresh) add(fresh->peer, fresh->stable_id);
     } else {
       if (!delta.base || first < 0 || count > base->participants() - first) return std::nullopt;
-      for (int i = first; i < first + count; ++i) add(base->peer(i), seat_at(*base, i));
+      for (int i = first; i < first + count; ++i) add(base->peer(i), stable_id_at(*base, i));
     }
   }
   return view.world() == delta.world ? std::optional(std::move(view)) : std::nullopt;

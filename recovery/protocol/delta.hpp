@@ -7,10 +7,11 @@
 
 namespace regroup::protocol {
 
-/// A view in terms of the one before. Its size follows the change and not the job, so that a
-/// recovery does not cost members² bytes.
+/// A view, expressed as a change to the previous view, the base. Its size depends on the change and
+/// not on the job's size, so that a recovery does not cost members² bytes.
 struct ViewDelta {
-  /// Participants that stand together in the base, or else in `fresh`.
+  /// `count` consecutive participants: those of the base from index `first` on, or else the next
+  /// ones of `fresh`.
   struct Run {
     static constexpr int from_fresh = -1;
 
@@ -18,17 +19,17 @@ struct ViewDelta {
     int count = 0;
   };
 
-  std::optional<Stamp> base;  ///< None if it is complete in itself.
+  std::optional<Stamp> base;  ///< Empty if the delta holds the whole view.
   View header;                ///< The new view, with no participants.
   int world = 0;
   std::vector<Run> runs;
-  std::vector<View::Slot> fresh;
+  std::vector<View::Slot> fresh;  ///< The participants that are new or have changed.
 };
 
-/// `base` may be null.
+/// With a null `base`, the delta holds the whole view.
 ViewDelta delta_between(const View* base, const View& view);
 
-/// Empty if `delta` is not one of `base`, or yields no possible view.
+/// Returns nothing if `delta` was made for another base, or yields no valid view.
 std::optional<View> apply_delta(const View* base, const ViewDelta& delta);
 
 }  // namespace regroup::protocol

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -15,14 +16,17 @@
 #include "regroup/errors.hpp"
 #include "src/base/stall.hpp"
 
-/// What members and the coordinator say to each other, over one ordered connection each.
+/// The messages between the members and the coordinator. Each member has one ordered connection to
+/// the coordinator.
 namespace regroup::protocol {
 
 /// A reading of the sender's or the receiver's own monotonic clock.
 using Time = Duration;
 
-/// What no report would tell a successor. Every member keeps a copy.
+/// The part of the coordinator's state that a successor could not learn from the members' reports.
+/// The coordinator replicates it to every member.
 struct CoordinatorState {
+  /// Permission for one member to inject one fault. See Claim.
   struct Grant {
     std::uint32_t injection = 0;
     MemberId member = MemberId::none;
@@ -30,52 +34,63 @@ struct CoordinatorState {
     bool operator==(const Grant&) const = default;
   };
 
-  std::uint64_t revision = 0;
-  std::uint32_t last_id = 0;
+  std::uint64_t revision = 0;  ///< Rises with each change. A successor takes the highest.
+  std::uint32_t last_id = 0;   ///< The highest member id that has been given out.
   std::vector<Grant> grants;
-  int restarts = 0;
+  int restarts = 0;  ///< How many restarts of workers the launchers have been granted.
   bool has_stepped = false;
   bool paused = false;
   bool stopping = false;
   std::int64_t launch = 0;        ///< See trace::Joined.
-  int spares = 0;                 ///< How many a successor may expect to call.
-  bool uses_lease_store = false;  ///< Only the arbiter's choice may succeed the coordinator.
+  int spares = 0;                 ///< How many spares a successor may expect to reconnect.
+  bool uses_lease_store = false;  ///< Only a member that the lease store elects may be a successor.
 
+  /// Grants the injection to the first member that claims it, and returns whether that is `member`.
+  bool grant(std::uint32_t injection, MemberId member) {
+    const auto found = std::ranges::find(grants, injection, &Grant::injection);
+    if (found != grants.end()) return found->member == member;
+    grants.push_back({injection, member});
+    return true;
+  }
   bool operator==(const CoordinatorState&) const = default;
 };
 
 // From a member.
 
+/// The first message of a process that wants to join the job.
 struct Hello {
-  std::optional<Rank> rank;  ///< The rank that it was launched for.
+  std::optional<Rank> rank;  ///< The rank that the process was launched for. Empty for a spare.
   Policy policy;
-  Peer peer;  ///< With no id yet.
+  Peer peer;  ///< Its member id is none, except inside a Rejoin.
   std::string device;
   int pid = 0;
   int process_group = 0;
-  std::uint32_t last_run = 0;          ///< In the checkpoint folder.
+  std::uint32_t last_run = 0;          ///< The highest run number in the checkpoint folder.
   std::optional<Rank> preferred_rank;  ///< See Options::preferred_rank.
   std::string master = {};             ///< See FolderLeaseStore.
-  int node_size = 0;                   ///< The workers that its launcher starts, if it is known.
-  /// It runs under `regroup chaos`, whose faults must not get a sound host or device kept out.
+  int node_size = 0;                   ///< How many workers its launcher starts, if that is known.
+  /// The process runs under `regroup chaos`, whose faults must not get a healthy host or device
+  /// barred.
   bool expects_faults = false;
 };
 
-/// In place of a Hello, from a member whose line has closed.
+/// The first message of a member that has lost its connection and reconnects, usually to a
+/// successor.
 struct Rejoin {
   Hello hello;
   Term term = 0;
-  std::optional<Stamp> view;  ///< The latest that it has accepted.
-  bool admitted = false;      ///< It takes part in that view.
-  bool offered = false;       ///< It has had a rank, if only a provisional one.
+  std::optional<Stamp> view;  ///< The latest view that the member has accepted.
+  bool admitted = false;      ///< The member is a participant of that view.
+  bool offered = false;       ///< The member has had a rank, if only through an Offer.
   bool finished = false;
-  /// It has been in touch without a break, so no decision has left it out.
+  /// The member has been in touch with a coordinator without a break, so no decision can have left
+  /// it out.
   bool has_valid_lease = false;
-  Generation successor_since =
-      0;  ///< Peer::since of the member that it is calling, as it knows it.
+  /// The Peer::since that the sender knows for the receiver. See Follower::successor_since().
+  Generation successor_since = 0;
   Declaration declaration;
   CoordinatorState coordinator_state;
-  std::vector<MemberId> dead_peers = {};  ///< The deaths that it has seen on its machine.
+  std::vector<MemberId> dead_peers = {};  ///< The deaths that the member has seen on its machine.
 };
 
 /// How long one step took a member. All ranks time the same steps.
@@ -86,22 +101,23 @@ struct StepTiming {
   Generation generation = 0;
   std::int64_t step = 0;
   int microbatches = 0;
-  Times own{};        ///< By phase, without any wait for a peer or a processor.
-  Duration waited{};  ///< For peers.
+  Times own{};        ///< For each phase, without time spent waiting for a peer or a processor.
+  Duration waited{};  ///< The time spent waiting for peers.
 };
 
+/// Shows that the member is alive, and says what it is doing. The answer is an Alive.
 struct Heartbeat {
   std::int64_t step = 0;
   bool leaving = false;
   Generation generation = 0;
-  std::vector<MemberId> awaited = {};  ///< Whom its operations have long been waiting for.
+  std::vector<MemberId> awaited = {};  ///< The peers that its operations have long waited for.
   Time sent{};
   std::string long_phase = {};
-  Duration extension{};  ///< For so long, a long phase of its own excuses it.
-  Stall stall = {};      ///< Once a timeout has ended the generation.
+  Duration extension{};  ///< How much longer its own long phase extends the deadlines.
+  Stall stall = {};      ///< Filled in once a timeout has ended the generation.
   std::vector<StepTiming> timings = {};
-  bool is_stuck = false;          ///< In one step, for too long and with no operation.
-  std::uint64_t saved_bytes = 0;  ///< All that it has written to checkpoints.
+  bool is_stuck = false;          ///< It has been in one step for too long, without any operation.
+  std::uint64_t saved_bytes = 0;  ///< The total that it has written to checkpoints.
 };
 
 /// A verified range of one of the member's declared states.
@@ -111,40 +127,43 @@ struct Holding {
   Range range;
 };
 
-/// What a member was doing when it stopped, which limits where it can be sent.
+/// What a member was doing when it reported. That limits the positions to which it can be sent.
 enum class Activity : std::uint8_t {
   stepping,  ///< In Job::run(): it can go on from any step.
   section,   ///< In Job::once(): it can redo or skip the section, but not go back.
   raw,       ///< In Job::recover(): the program decides.
-  finished,  ///< In ~Job(): it is only a witness.
+  finished,  ///< In ~Job(): it only reports how far it has come.
 };
 
-/// Sent once a generation. The member then does nothing until it hears a Decision.
+/// A member's account of itself at the end of a generation. The member then does nothing until it
+/// gets a Decision or an Offer.
 struct Report {
   Generation generation = 0;
-  std::optional<Fault> fault;        ///< None at a step boundary that the coordinator asked for.
-  std::optional<Progress> progress;  ///< None from a member that stands by with no state.
+  std::optional<Fault> fault;        ///< Empty at a step boundary that the coordinator asked for.
+  std::optional<Progress> progress;  ///< Empty if the member stands by and holds no state.
   Activity activity = Activity::stepping;
   Declaration declaration;
   std::vector<Holding> holdings;
   bool leaving = false;
   bool retired = false;    ///< Its program has dropped state, so its steps are over.
   bool reloading = false;  ///< It was told to load a checkpoint, and has not finished.
-  std::optional<std::int64_t> roll_back_to;
-  std::vector<MemberId> unreachable;  ///< Whom it has lost its link to, or waited for in vain.
-  Stall stall;                        ///< If the fault is a timeout.
-  bool needs_full_size = false;       ///< Its start-up work was written for the job's first size.
-  int world_limit = 0;                ///< If not 0, the most ranks that the program has work for.
-  /// It has begun a call, and still has its state as it was before the program's way there.
+  std::optional<std::int64_t> roll_back_to;  ///< It asks for a checkpoint of this step or earlier.
+  /// The peers to which it has lost the link, or that it has waited for in vain.
+  std::vector<MemberId> unreachable;
+  Stall stall;                   ///< Filled in if the fault is a timeout.
+  bool needs_full_size = false;  ///< Its start-up code works only at the job's initial size.
+  int world_limit = 0;           ///< If not 0, the most ranks that the program has work for.
+  /// The member has begun a call, and can still restore its state to what it was when the previous
+  /// call ended.
   bool can_undo_opening = false;
 
-  // Only while it travels. See abridge().
+  // These are set only on the wire. See abridge().
   bool has_same_states = false;
-  std::vector<Range> whole_states = {};  ///< The indices of those that it holds all of.
+  std::vector<Range> whole_states = {};  ///< The indices of the states that it holds in full.
 };
 
-/// What members have learnt from each other before their first step, for those that come later.
-/// Members send their entries, and the coordinator sends all that it has.
+/// The results of the collectives that members ran before their first step. Newcomers replay them.
+/// Members send their own entries, and the coordinator sends all that it has.
 struct StartUpLog {
   static constexpr std::size_t max_bytes = std::size_t{48} << 20;
 
@@ -161,7 +180,7 @@ struct Backtrace {
 /// Answers a ProbeRequest.
 struct ProbeReply {
   std::vector<MemberId> unreachable;
-  bool was_slow = false;  ///< Some member answered, but not at first.
+  bool was_slow = false;  ///< Some member answered, but only after a retry.
 };
 
 /// A member on the sender's machine is dead.
@@ -169,27 +188,27 @@ struct PeerDied {
   MemberId member = MemberId::none;
 };
 
-/// The arbiter names a later coordinator, to which the sender is about to go. Without this, its
-/// hanging up would read as a death.
+/// The lease store names a later coordinator, and the sender is about to switch to that one.
+/// Without this message, the old coordinator would take the closed connection for a death.
 struct Superseded {};
 
 /// No newcomer shall be admitted on the sender's device.
 struct BadDevice {};
 
-/// The job must save and stop at its next recovery, as every replacement would fail like the
-/// sender.
+/// The job must save and stop at its next recovery, because every replacement would fail as the
+/// sender has.
 struct StopRequest {
   std::string reason;
 };
 
-/// The sender's program has thrown, and is ending. It keeps its state and reports, unless the
-/// exception has torn an update.
+/// The sender's program has thrown an exception, and is ending. The sender keeps its state and
+/// reports, unless the exception has left an update half applied.
 struct ProgramFailure {
   enum class Site : std::uint8_t { body, between_calls, update };
 
   Site site = Site::body;
   std::string text;
-  std::int64_t step = 0;  ///< Its last commit.
+  std::int64_t step = 0;  ///< The last step that the sender has committed.
 };
 
 /// From rank 0, when a recovery is complete.
@@ -198,32 +217,35 @@ struct Resumed {
   std::int64_t step = 0;
 };
 
-/// Its part of a last gasp is written, or cannot be.
+/// The sender has written its part of an emergency checkpoint, or has found that it cannot.
 struct Saved {};
 
-/// Asks to be the one member that injects a fault.
+/// Asks to be the only member that injects this fault. The reply is an Answer.
 struct Claim {
   std::uint32_t injection = 0;
 };
 
-/// Ends the job when a member sends it, and that member when the coordinator does.
+/// From a member, it ends the job. From the coordinator, it ends the member that receives it.
 struct End {
-  Terminated::Reason reason = Terminated::Reason::failed;
+  using Reason = Terminated::Reason;
+
+  Reason reason = Reason::failed;
   std::string message;
-  /// The receiver must save the state that it holds, with no decision to go by.
+  /// The receiver must save the state that it holds, although no decision names a position.
   bool save = false;
   /// The job has finished, and no member of it began as rank 0.
   bool lacks_rank_zero = false;
 
   static End refusal(const std::string& why) {
-    return {Terminated::Reason::refused, "the job refused this member: " + why};
+    return {Reason::refused, "the job refused this member: " + why};
   }
-  static End of_spare() {
-    return {Terminated::Reason::finished, "the job has ended without this spare"};
+  static End of_spare() { return {Reason::finished, "the job has ended without this spare"}; }
+  static End left_behind() {
+    return {Reason::evicted, "this member was evicted: the job went on without it"};
   }
 };
 
-/// From an operator, in place of a Hello.
+/// The only message on the connection of an operator or a launcher. The reply is an Answer.
 struct Command {
   enum class Verb : std::uint8_t {
     drain,
@@ -235,47 +257,53 @@ struct Command {
     absent,   ///< The process that was started for a rank will never join.
     restart,  ///< Asks for one of the job's restarts.
     abandon,  ///< A worker has reported wrong usage.
-    // From onlookers.
+    // From monitoring tools.
     status,  ///< The Answer is a trace::Status, as JSON.
   };
 
-  std::string job_key;  ///< For send_command(). It never travels.
+  std::string job_key;  ///< For send_command(). It is never sent.
   Verb verb = Verb::stop;
-  Rank rank = 0;  ///< For drain and absent. For restart, the job's budget.
+  Rank rank = 0;  ///< For `drain` and `absent`. For `restart`, how many the job may have.
 };
 
 // From the coordinator.
 
+/// Admits a member, in answer to its Hello or Rejoin.
 struct Welcome {
   MemberId member = MemberId::none;
   Term term = 0;
   CoordinatorState coordinator_state;
 };
 
-/// From a door behind which no coordinator is in office.
+/// From a control endpoint at which no coordinator is running.
 struct NotLeader {
-  bool for_good = false;  ///< Nor will one ever be.
+  bool for_good = false;  ///< The caller must skip this member, and try the next successor.
 };
 
-/// From a successor that is still calling its roll.
+/// From a successor whose failover is still under way. It shows that the successor is alive.
 struct FailoverPending {};
 
-/// Lets a spare connect to the participants before it is needed. They come in order of succession.
+/// Lets a spare connect to the participants before it is needed. They are in order of succession.
 struct PeerList {
   std::vector<Peer> peers;
 };
 
-/// A provisional rank, for which a spare builds its model. It reports when it has caught up.
+/// Gives a spare a provisional rank to build its model for. The spare reports once its program has
+/// reached `position`.
 ///
 /// To a participant it means: go on to the call that holds `position`, and report again from there.
 struct Offer {
-  static constexpr Rank same_rank = -1;  ///< For a member that has had one before.
+  static constexpr Rank same_rank = -1;  ///< For a member that has had a rank or an Offer before.
 
   Generation generation = 0;
-  std::optional<MeshShape> shape;  ///< None while the job has not set one.
+  std::optional<MeshShape> shape;  ///< Empty until a member has declared the mesh.
   int world = 1;
   Rank rank = 0;
   Position position;
+
+  ModelCoords model_coords() const {
+    return model_coords_of(Mesh(world, shape.value_or(MeshShape{})), rank);
+  }
 };
 
 /// Abandon the generation and report.
@@ -286,12 +314,12 @@ struct Stop {
 /// Report at the next step boundary.
 struct Yield {};
 
-/// ProbeResult at these members' doors, or at every participant's if none is named.
+/// Probe these members' control endpoints, or every participant's if none is named.
 struct ProbeRequest {
   std::vector<MemberId> members;
 };
 
-/// Say where the training thread is. The recipient is about to be evicted as hung.
+/// Send the stack of the training thread. The recipient is about to be evicted as hung.
 struct DumpStack {};
 
 /// Kill an excluded member that runs on the recipient's machine.
@@ -300,7 +328,8 @@ struct Kill {
   std::string liveness_lock;
 };
 
-/// Counts members as View::index_of() does, and states as each member has declared them.
+/// One range of state to copy in a repair. `from` and `to` are indices as View::index_of() gives
+/// them, and each state is an index into the declaration of the member at that end.
 struct Transfer {
   int from = 0;
   int to = 0;
@@ -310,7 +339,7 @@ struct Transfer {
   Range range;
 };
 
-/// State comes from the best whole checkpoint, and not from peers.
+/// The state is loaded from the best complete checkpoint, instead of being copied from peers.
 struct Reload {
   bool may_start_afresh = false;  ///< No step has been committed, so no checkpoint is needed.
   bool deferred = false;          ///< Some member has yet to declare its state.
@@ -318,31 +347,37 @@ struct Reload {
   std::string why;
 };
 
+/// Begins a generation.
 struct Decision {
   enum class Action : std::uint8_t {
     resume,
     close,                 ///< Some ranks are past their last step, so none needs state any more.
     emergency_checkpoint,  ///< Save, and wait for the End.
-    start,                 ///< Generation 0, for the founders.
+    start,                 ///< Generation 0, for the initial members.
   };
 
   Action action = Action::resume;
   Fault fault;
-  View view;  ///< It travels as `delta`.
+  View view;  ///< It is sent as `delta`, and the Follower fills it in.
   Position position;
   std::optional<Reload> reload;
-  std::vector<Transfer> transfers;  ///< Those that concern the recipient.
-  bool checkpoint = false;
-  bool hold = false;      ///< The job is paused: report again once repaired.
-  bool stranded = false;  ///< In a close: the view has gaps, so no operation can succeed.
-  /// It comes from a successor, without transfers: follow the commit rule, and report again.
+  std::vector<Transfer> transfers;  ///< Only the transfers that concern the recipient.
+  bool checkpoint = false;          ///< An operator has asked for a checkpoint.
+  bool hold = false;                ///< The job is paused: report again once repaired.
+  bool stranded = false;  ///< For `close`: the view has gaps, so no operation can succeed.
+  /// A successor is repeating a decision that the recipient has missed, without its transfers. The
+  /// recipient applies the commit rule, and reports again.
   bool cut_short = false;
   ViewDelta delta;
-  /// Members that have begun the next call go back to `position`, which comes before that.
+  /// Members that have begun the next call must go back to `position`, the end of the previous
+  /// call.
   bool undoes_opening = false;
+
+  bool saves() const noexcept { return action == Action::emergency_checkpoint; }
+  bool rolls_back() const noexcept { return reload && !reload->may_start_afresh; }
 };
 
-/// What ends the generation of a decision that is cut short.
+/// The fault that ends the generation of a decision that is `cut_short`.
 inline Fault lost_in_recovery(Generation generation) {
   return {Cause::died, generation, MemberId::none, -1, "the coordinator was lost in mid-recovery"};
 }
@@ -358,8 +393,8 @@ struct LastDecision {
 
 /// Answers a Heartbeat.
 struct Alive {
-  Time sent{};
-  Duration extension{};  ///< The longest that any member has. No operation times out within it.
+  Time sent{};           ///< Heartbeat::sent of the heartbeat that it answers.
+  Duration extension{};  ///< The longest of any member. No operation times out within it.
   Duration patience{};   ///< How long the job would wait for silent members that it needs.
 };
 
@@ -367,10 +402,11 @@ struct Alive {
 struct Answer {
   bool granted = false;
   std::string text;
-  bool is_premature = false;  ///< No coordinator is in office there, so it may ask again.
+  bool is_premature = false;  ///< No coordinator is running there yet, so ask again later.
 };
 
-/// A rank sends its Declaration on reaching its first step, so that spares can be held to it.
+/// A rank sends its Declaration when it reaches its first step, so that spares can be checked
+/// against it.
 using MemberMessage =
     std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End, Command, Rejoin,
                  LastDecision, ProbeReply, PeerDied, BadDevice, Backtrace, StartUpLog, StopRequest,

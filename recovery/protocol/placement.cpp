@@ -13,7 +13,7 @@ Range overlap(Range a, Range b) noexcept {
 }
 
 std::vector<Range> subtract(Range wanted, std::vector<Range> held) {
-  std::sort(held.begin(), held.end());
+  std::ranges::sort(held);
   std::vector<Range> missing;
   for (const Range range : held) {
     const Range before = overlap(wanted, {0, range.begin});
@@ -46,25 +46,24 @@ Placement::Placement(const View& view, std::span<const Rank> group, int replicas
 
   std::vector<Rank> ring(ranks);
   std::iota(ring.begin(), ring.end(), 0);
-  std::stable_sort(ring.begin(), ring.end(), [&](Rank a, Rank b) { return hosts[a] < hosts[b]; });
+  std::ranges::stable_sort(ring, {}, [&](Rank rank) { return hosts[rank]; });
   const int spacing = ranks / copies_;
   for (int at = 0; at < ranks; ++at) {
     for (int copy = 0; copy < copies_; ++copy) {
       holders_[ring[at] * copies_ + copy] = ring[(at + copy * spacing) % ranks];
     }
   }
-  if (numbers.size() > 1 && copies_ > 1) part_copies(hosts);
+  if (numbers.size() > 1 && copies_ > 1) separate_copies(hosts);
 }
 
-void Placement::part_copies(const std::vector<int>& hosts) {
+void Placement::separate_copies(const std::vector<int>& hosts) {
   Rank elsewhere = 0;
   for (Rank owner = 0; owner < size(); ++owner) {
-    const auto at_home = [&](Rank rank) { return hosts[rank] == hosts[owner]; };
-    const std::span<const Rank> all = holders(owner);
-    if (!std::all_of(all.begin(), all.end(), at_home)) continue;
+    const auto is_on_same_host = [&](Rank rank) { return hosts[rank] == hosts[owner]; };
+    if (!std::ranges::all_of(holders(owner), is_on_same_host)) continue;
     do {
       elsewhere = (elsewhere + 1) % size();
-    } while (at_home(elsewhere));
+    } while (is_on_same_host(elsewhere));
     holders_[(owner + 1) * copies_ - 1] = elsewhere;
   }
 }

@@ -18,20 +18,22 @@ struct Range {
   auto operator<=>(const Range&) const = default;
 };
 
-/// Empty if they share nothing.
+/// The intersection, which may be empty.
 Range overlap(Range a, Range b) noexcept;
 
 /// The parts of `wanted` that no range of `held` covers, in order.
 std::vector<Range> subtract(Range wanted, std::vector<Range> held);
 
-/// Shard `index` of `shards`. Shards begin at multiples of `granule`, and differ by at most one.
+/// Shard `index` of `shards`. Shards begin at multiples of `granule`, and their sizes differ by at
+/// most one granule.
 Range shard_range(std::uint64_t count, std::uint64_t granule, int shards, int index) noexcept;
 
-/// Which ranks of a group hold copies of what each rank owns.
+/// Which ranks of a group hold copies of the shard that each rank owns. It is immutable.
 ///
-/// Ranks stand in a ring, sorted by host, and a shard's copies are spaced evenly around it. That
-/// works for any size, loads all ranks alike, and parts the copies unless one host has more than
-/// its share of the ranks. Then the others take on more, as surviving a host matters most.
+/// The ranks stand in a ring, sorted by host, and a shard's copies are spaced evenly around the
+/// ring. That works for any size and loads all ranks alike. It also puts the copies on different
+/// hosts, unless one host has more than its share of the ranks. In that case the other hosts take
+/// on extra copies, because surviving the loss of a host matters more than balance.
 class Placement {
  public:
   /// `group` holds world ranks of `view`.
@@ -39,16 +41,17 @@ class Placement {
 
   int size() const noexcept { return static_cast<int>(holders_.size()) / copies_; }
 
-  /// Ranks in the group, `owner` first.
+  /// The holders of `owner`'s shard, as ranks within the group, with `owner` first.
   std::span<const Rank> holders(Rank owner) const noexcept {
     return std::span(holders_).subspan(static_cast<std::size_t>(owner) * copies_, copies_);
   }
 
-  /// The owners whose shards `holder` has, itself first.
+  /// The owners of the shards that `holder` has, with `holder` itself first.
   std::vector<Rank> held_by(Rank holder) const;
 
  private:
-  void part_copies(const std::vector<int>& hosts);
+  /// Moves one copy to another host, for each shard whose copies all share a host.
+  void separate_copies(const std::vector<int>& hosts);
 
   int copies_;
   std::vector<Rank> holders_;

@@ -12,9 +12,9 @@ ModelCoords model_coords_of(const Mesh& mesh, Rank rank) {
 }
 
 std::vector<ModelCoords> places_of(const Mesh& mesh) {
-  std::set<ModelCoords> places;
-  for (Rank rank = 0; rank < mesh.world(); ++rank) places.insert(model_coords_of(mesh, rank));
-  return {places.begin(), places.end()};
+  std::set<ModelCoords> all;
+  for (Rank rank = 0; rank < mesh.world(); ++rank) all.insert(model_coords_of(mesh, rank));
+  return {all.begin(), all.end()};
 }
 
 std::string_view host_of(std::string_view endpoint) {
@@ -25,7 +25,7 @@ bool is_on_loopback(std::string_view endpoint) {
   return endpoint.starts_with("127.") || endpoint.starts_with("[::1]");
 }
 
-bool Peer::is_neighbour_of(const Peer& other) const {
+bool Peer::shares_machine_with(const Peer& other) const {
   const std::size_t end = liveness_lock.find(' ');
   return end != std::string::npos &&
          other.liveness_lock.starts_with(std::string_view(liveness_lock).substr(0, end + 1));
@@ -36,9 +36,7 @@ std::vector<Peer> succession(const View& view) {
   for (int index = 0; index < view.participants(); ++index) {
     if (!view.peer(index).endpoint.empty()) peers.push_back(view.peer(index));
   }
-  std::sort(peers.begin(), peers.end(), [](const Peer& a, const Peer& b) {
-    return std::pair(a.since, a.member) < std::pair(b.since, b.member);
-  });
+  std::ranges::sort(peers, {}, [](const Peer& peer) { return std::pair(peer.since, peer.member); });
   return peers;
 }
 
@@ -47,6 +45,18 @@ std::optional<int> View::index_of(MemberId member) const {
     if (peer(index).member == member) return index;
   }
   return std::nullopt;
+}
+
+EpochRecord EpochRecord::of(const View& view) {
+  EpochRecord epoch{view.term, view.generation};
+  for (const View::Slot& slot : view.ranks) epoch.ranks.push_back(slot.peer.member);
+  for (const Peer& donor : view.donors) epoch.donors.push_back(donor.member);
+  return epoch;
+}
+
+bool EpochRecord::lists(MemberId member) const {
+  return ranks.empty() || std::ranges::count(ranks, member) != 0 ||
+         std::ranges::count(donors, member) != 0;
 }
 
 }  // namespace regroup::protocol

@@ -1,4 +1,4 @@
-add_library(simulator OBJECT main.cpp process.cpp referee.cpp story.cpp trainer.cpp world.cpp)
+add_library(simulator OBJECT checker.cpp main.cpp process.cpp scenario.cpp trainer.cpp world.cpp)
 target_link_libraries(simulator PUBLIC regroup_protocol)
 target_compile_options(simulator PRIVATE -O1)
 regroup_configure(simulator)

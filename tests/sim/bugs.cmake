@@ -1,4 +1,5 @@
-# Bugs that the simulator must find: a name, a file of recovery/protocol, and a text to replace.
+# Bugs that the simulator must find: a name, a file of recovery/protocol, the text to replace,
+# and the faulty text.
 macro(bug name file right wrong)
   list(APPEND bugs ${name})
   set(${name}_file ${file})
@@ -11,13 +12,16 @@ bug(resumes_from_the_last_reporter planner/planner.cpp
 bug(counts_a_vote_as_a_commit planner/planner.cpp "survivor.report->progress->committed)"
     "survivor.report->progress->voted.value_or(survivor.report->progress->committed))")
 bug(leads_without_the_silent coordinator/takeover.cpp
-    "missing_.empty() && has_valid_lease()" "now >= deadline_ || missing_.empty()")
-bug(leads_with_no_valid_lease coordinator/takeover.cpp "missing_.empty() && has_valid_lease()" "missing_.empty()")
-bug(ignores_a_later_decision coordinator/takeover.cpp "if (rejoin.view > last_.view.stamp())" "if (false)")
-bug(resends_a_decision_as_new coordinator/convene.cpp "Decision own = missed" "Decision own = last")
+    "known_.missing.empty() && has_valid_lease()" "now >= deadline_ || known_.missing.empty()")
+bug(leads_with_no_valid_lease coordinator/takeover.cpp
+    "known_.missing.empty() && has_valid_lease()" "known_.missing.empty()")
+bug(ignores_a_later_decision coordinator/takeover.cpp
+    "if (rejoin.view > known_.last.view.stamp())" "if (false)")
+bug(resends_a_decision_as_new coordinator/admissions.cpp "Decision own = missed" "Decision own = last")
 bug(forgets_an_unanswered_report member/follower.cpp "if (report_) emit(" "if (false) emit(")
-bug(skips_the_lease_store coordinator/decide.cpp "if (is_epoch_committed(ready->decision))" "if (true)")
-bug(evicts_before_surveying coordinator/links.cpp "if (due.empty()) {" "if (false) {")
+bug(skips_the_lease_store coordinator/coordinator.cpp
+    "if (is_epoch_committed(ready->decision))" "if (true)")
+bug(evicts_before_probing_all coordinator/link_checker.cpp "if (due.empty()) {" "if (false) {")
 
 # In the member's half.
 bug(reports_no_vote member/member.cpp "if (transaction_ && transaction_->voted) report" "if (false) report")

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "src/base/units.hpp"
-#include "tests/sim/story.hpp"
+#include "tests/sim/scenario.hpp"
 
 namespace {
 
@@ -31,7 +31,7 @@ int main(int argc, char** argv) try {
   constexpr std::int64_t most = std::int64_t{1} << 60;
   const std::int64_t first = parse_integer(argv[1], 0, most);
   const std::int64_t count = parse_integer(argv[2], 1, most);
-  std::signal(SIGABRT, print_replay);  // For the protocol's own checks.
+  std::signal(SIGABRT, print_replay);  // The protocol's own checks abort.
 
   sim::Tally all;
   for (std::int64_t seed = first; seed < first + count; ++seed) {
@@ -40,16 +40,16 @@ int main(int argc, char** argv) try {
     const sim::Tally one = sim::play(seed, argc == 4);
     all.finished += one.finished;
     all.faults += one.faults;
-    all.takeovers += one.takeovers;
+    all.failovers += one.failovers;
     all.decisions_resent += one.decisions_resent;
     all.roll_backs += one.roll_backs;
     all.saves += one.saves;
     all.evictions += one.evictions;
   }
   fmt::print(
-      "{} seeds are clean: {} jobs finished; {} faults, {} takeovers, {} decisions sent again, {} "
+      "{} seeds are clean: {} jobs finished; {} faults, {} failovers, {} decisions sent again, {} "
       "evictions of the living, {} roll-backs, {} emergency saves\n",
-      count, all.finished, all.faults, all.takeovers, all.decisions_resent, all.evictions,
+      count, all.finished, all.faults, all.failovers, all.decisions_resent, all.evictions,
       all.roll_backs, all.saves);
 } catch (const std::exception& error) {
   std::fflush(stdout);

@@ -28,30 +28,30 @@ Trainer::Trainer(Process& process) : process_(process), world_(process.world) {}
 // Plumbing.
 
 void Trainer::later(Duration most, std::function<void()> action) {
-  process_.after(world_.up_to(most), [this, epoch = epoch_, action = std::move(action)] {
-    if (epoch == epoch_) action();
+  process_.after(world_.up_to(most), [this, number = task_number_, action = std::move(action)] {
+    if (number == task_number_) action();
   });
 }
 
-void Trainer::send(int index, const std::function<void(Inbox&)>& arrival) {
+void Trainer::send_data(int index, const std::function<void(Inbox&)>& arrival) {
   if (view_.peer(index).endpoint.empty()) return;
   Process& peer = world_.at(view_.peer(index).endpoint);
   process_.send_to(
       peer,
       [&to = peer.trainer.value(), stamp = view_.stamp(), arrival] {
         arrival(to.inboxes_[stamp]);
-        to.hear_peers();
+        to.check_inbox();
       },
       World::Traffic::data);
 }
 
 void Trainer::broadcast(int count, const std::function<void(Inbox&)>& arrival) {
-  for (int index = 0; index < count; ++index) send(index, arrival);
+  for (int index = 0; index < count; ++index) send_data(index, arrival);
 }
 
 std::vector<MemberId> Trainer::awaited() {
   std::vector<MemberId> members;
-  if (wait_ == Wait::pieces) {
+  if (wait_ == Wait::ranges) {
     for (const int donor : donors_) members.push_back(view_.peer(donor).member);
   }
   if (wait_ != Wait::votes && wait_ != Wait::barrier) return members;
@@ -81,10 +81,10 @@ std::vector<Range> Trainer::wanted() const {
 Declaration Trainer::declaration() const {
   const StateDeclaration weights{"w", StateKind::sharded, "dp", DataType::int64, state_.size()};
   return {.shape = world_.shape,
-          .model_coords = place_,
+          .model_coords = model_coords_,
           .states = {weights},
           .complete = true,
-          .initial_rank = home_};
+          .initial_rank = initial_rank_};
 }
 
 void Trainer::change_state(Position target, Generation computed_in) {
@@ -93,12 +93,12 @@ void Trainer::change_state(Position target, Generation computed_in) {
   }
 }
 
-/// Also keeps the deadlines of operations, and of waits for the coordinator.
-Heartbeat Trainer::pulse() {
-  Heartbeat heartbeat{machine_.is_admitted() ? position().step : 0, leaving_, view_.generation,
-                      awaited()};
+/// Also enforces the deadlines of operations, and of waits for the coordinator.
+Heartbeat Trainer::heartbeat() {
+  Heartbeat beat{machine_.is_admitted() ? position().step : 0, leaving_, view_.generation,
+                 awaited()};
   const Duration waited = world_.now() - since_;
-  for (const MemberId id : heartbeat.awaited) {
+  for (const MemberId id : beat.awaited) {
     const Process* peer = world_.find(id);
     const bool is_lost = peer == nullptr || !peer->alive() || !world_.connected(process_, *peer);
     const bool is_reset = peer != nullptr && world_.rejects(process_, *peer);
@@ -109,13 +109,13 @@ Heartbeat Trainer::pulse() {
     }
   }
   if (wait_ == Wait::coordinator && process_.has_given_up()) lose_coordinator();
-  return heartbeat;
+  return beat;
 }
 
 // The machine's tasks.
 
 void Trainer::next_task() {
-  ++epoch_;
+  ++task_number_;
   wait_ = Wait::nothing;
   since_ = world_.now();
   const Task task = machine_.task();
@@ -145,7 +145,7 @@ void Trainer::perform(Task task) {
     case Task::save: return later(30ms, [this] { save(); });
     case Task::watch: return watch(8);
     case Task::end:
-      if (machine_.ending().reason == Terminated::Reason::stopped) process_.tell(machine_.ending());
+      if (machine_.ending().reason == Terminated::Reason::stopped) process_.send(machine_.ending());
       return end(machine_.ending());
     case Task::discard:
       if (machine_.is_stale()) state_ = {};
@@ -163,7 +163,7 @@ void Trainer::go_on_with_program() {
   if (calls_begun_ > 0 && world_.program_writes) {
     change_state(machine_.program().opening(), 0);
     is_overwritten_ = is_overwritten_ || position() > machine_.program();
-    if (is_overwritten_) world_.referee.note_loss();
+    if (is_overwritten_) world_.checker.check_copies();
   }
   const std::int64_t last = calls[calls_begun_++];
   last == 0 ? machine_.begin_section() : machine_.begin_run(last);
@@ -186,7 +186,7 @@ void Trainer::vote() {
   machine_.enter_vote();
   wait_ = Wait::votes;
   since_ = world_.now();
-  world_.referee.note_vote(view_, transaction, *this, wanted());
+  world_.checker.note_vote(view_, transaction, *this, wanted());
   broadcast(view_.world(),
             [target = transaction.target, id = process_.member(),
              yields = yield_ || leaving_](Inbox& inbox) { inbox.votes[target][id] = yields; });
@@ -198,9 +198,9 @@ void Trainer::update() {
   const MemberMachine::Transaction transaction = machine_.transaction().value();
   if (is_write(transaction)) change_state(transaction.target, view_.generation);
   machine_.done();
-  if (position() == Position{1, 0}) process_.tell(Heartbeat{1, leaving_, view_.generation});
+  if (position() == Position{1, 0}) process_.send(Heartbeat{1, leaving_, view_.generation});
   next_task();
-  world_.at_bad_moment(process_);
+  world_.at_critical_moment(process_);
 }
 
 void Trainer::report(bool has_finished) {
@@ -214,7 +214,7 @@ void Trainer::report(bool has_finished) {
   for (std::uint64_t i = 0; i < state_.size(); ++i) {
     if (state_[i] != 0) report.holdings.push_back({0, no_stable_id, {i, i + 1}});
   }
-  process_.tell(std::move(report));
+  process_.send(std::move(report));
 }
 
 void Trainer::install(const View& view) {
@@ -222,10 +222,11 @@ void Trainer::install(const View& view) {
   self_ = view.index_of(process_.member()).value();
   if (self_ >= view.world()) return;
   const ModelCoords model_coords = model_coords_of(Mesh(view.world(), world_.shape), self_);
-  require_that(place_.value_or(model_coords) == model_coords, "a member is given another place");
-  place_ = model_coords;
-  home_ = home_.value_or(self_);
-  world_.referee.note_rank(view, process_.member(), *home_);
+  require_that(model_coords_.value_or(model_coords) == model_coords,
+               "a member is given other model coordinates");
+  model_coords_ = model_coords;
+  initial_rank_ = initial_rank_.value_or(self_);
+  world_.checker.note_rank(view, process_.member(), *initial_rank_);
 }
 
 void Trainer::rebuild() {
@@ -238,30 +239,31 @@ void Trainer::rebuild() {
 
 /// A load ends with a barrier of the ranks, and a repair with one of the donors too.
 void Trainer::move_state(const std::vector<Transfer>& transfers) {
-  wait_ = Wait::pieces;
+  wait_ = Wait::ranges;
   donors_.clear();
   for (const Transfer& transfer : transfers) {
     if (transfer.to == self_) donors_.push_back(transfer.from);
     if (transfer.from != self_) continue;
-    State piece{};
+    State part{};
     for (std::uint64_t i = transfer.range.begin; i < transfer.range.end; ++i) {
       require_that(state_.at(i) != 0, "a donor is asked for what it lacks");
-      piece[i] = state_[i];
+      part[i] = state_[i];
     }
-    send(transfer.to, [piece](Inbox& inbox) { inbox.pieces.push_back(piece); });
+    send_data(transfer.to, [part](Inbox& inbox) { inbox.ranges.push_back(part); });
   }
   if (machine_.task() == Task::load) {
     for (int donor = view_.world(); donor < view_.participants(); ++donor) {
       inboxes_[view_.stamp()].repaired.insert(view_.peer(donor).member);
     }
   }
-  hear_peers();
+  check_inbox();
 }
 
-/// Keeps only what the new layout wants.
+/// Completes a load or a repair, and keeps only the ranges that the new placement assigns to this
+/// member.
 void Trainer::settle() {
   const bool loads = machine_.task() == Task::load;
-  const auto [stored_at, stored] = loads ? world_.referee.load(view_) : Referee::Checkpoint{};
+  const auto [stored_at, stored] = loads ? world_.checker.load(view_) : Checker::Checkpoint{};
   State kept{};
   for (const Range range : wanted()) {
     for (std::uint64_t i = range.begin; i < range.end; ++i) {
@@ -274,13 +276,13 @@ void Trainer::settle() {
     machine_.loaded(stored_at);
   } else {
     machine_.done();
-    world_.referee.note_loss();  // A member may have died since it entered the barrier.
+    world_.checker.check_copies();  // A member may have died since it entered the barrier.
   }
   next_task();
 }
 
 void Trainer::resume() {
-  if (self_ == 0) process_.tell(Resumed{view_.generation, position().step});
+  if (self_ == 0) process_.send(Resumed{view_.generation, position().step});
   if (!machine_.has_rank()) state_ = {};
   machine_.done();
   next_task();
@@ -288,20 +290,20 @@ void Trainer::resume() {
 
 void Trainer::save() {
   const View& view = machine_.is_alone() ? view_ : machine_.decision().value().view;
-  world_.referee.note_save(view, position(), state_);
+  world_.checker.note_save(view, position(), state_);
   if (machine_.is_alone()) {
     machine_.done();
     return next_task();
   }
   wait_ = Wait::coordinator;
-  process_.tell(Saved{});
+  process_.send(Saved{});
 }
 
 void Trainer::watch(int polls_left) {
   const Position target = machine_.transaction().value().target;
   std::optional<Position> found;
   for (const Position position : {target, target.opening()}) {
-    if (world_.referee.has_save(view_, position)) found = position;
+    if (world_.checker.has_save(view_, position)) found = position;
   }
   if (!found && polls_left > 0) return later(50ms, [this, polls_left] { watch(polls_left - 1); });
   machine_.found_peer(found);
@@ -310,9 +312,9 @@ void Trainer::watch(int polls_left) {
 
 // Events.
 
-/// Goes on with whatever it is waiting for, if that has come.
-void Trainer::hear_peers() {
-  if (wait_ != Wait::votes && wait_ != Wait::pieces && wait_ != Wait::barrier) return;
+/// Continues the current task, if the data that it waits for has arrived.
+void Trainer::check_inbox() {
+  if (wait_ != Wait::votes && wait_ != Wait::ranges && wait_ != Wait::barrier) return;
   Inbox& inbox = inboxes_[view_.stamp()];
   if (wait_ == Wait::votes) {
     const auto& votes = inbox.votes[machine_.transaction().value().target];
@@ -320,10 +322,10 @@ void Trainer::hear_peers() {
     machine_.pass_vote(std::ranges::any_of(votes, [](auto vote) { return vote.second; }));
     return next_task();
   }
-  for (const State& piece : inbox.pieces) {
-    for (std::size_t i = 0; i < piece.size(); ++i) state_[i] = piece[i] != 0 ? piece[i] : state_[i];
+  for (const State& part : inbox.ranges) {
+    for (std::size_t i = 0; i < part.size(); ++i) state_[i] = part[i] != 0 ? part[i] : state_[i];
   }
-  if (wait_ == Wait::pieces && inbox.pieces.size() == donors_.size()) {
+  if (wait_ == Wait::ranges && inbox.ranges.size() == donors_.size()) {
     wait_ = Wait::barrier;
     broadcast(view_.participants(),
               [id = process_.member()](Inbox& to) { to.repaired.insert(id); });
@@ -342,32 +344,32 @@ void Trainer::raise(Fault fault) {
   });
 }
 
-void Trainer::obey(CoordinatorMessage order) {
+void Trainer::receive(CoordinatorMessage message) {
   if (has_ended()) return;
-  if (auto* stop = std::get_if<Stop>(&order)) {
+  if (auto* stop = std::get_if<Stop>(&message)) {
     raise(std::move(stop->fault));
-  } else if (std::holds_alternative<Yield>(order)) {
+  } else if (std::holds_alternative<Yield>(message)) {
     yield_ = true;
-  } else if (std::holds_alternative<DumpStack>(order)) {
-    process_.tell(Backtrace{});
-  } else if (auto* ending = std::get_if<End>(&order)) {
+  } else if (std::holds_alternative<DumpStack>(message)) {
+    process_.send(Backtrace{});
+  } else if (auto* ending = std::get_if<End>(&message)) {
     end(std::move(*ending));
-  } else if (const auto* offer = std::get_if<Offer>(&order)) {
+  } else if (const auto* offer = std::get_if<Offer>(&message)) {
     accept(*offer);
-  } else if (auto* decision = std::get_if<Decision>(&order)) {
+  } else if (auto* decision = std::get_if<Decision>(&message)) {
     follow(std::move(*decision));
   }
 }
 
 void Trainer::accept(const Offer& offer) {
   require_that(wait_ == Wait::coordinator, "an offer comes unasked");
-  require_that(machine_.is_admitted() ? offer.rank == Offer::same_rank : !place_,
-               "a member that has a place is offered one");
+  require_that(machine_.is_admitted() ? offer.rank == Offer::same_rank : !model_coords_,
+               "a member that has a model is offered a rank");
   if (!machine_.is_admitted()) {
-    // Every founder has died before declaring the mesh. Job::set_mesh() is not modelled.
+    // Every initial member has died before declaring the mesh. Job::set_mesh() is not modelled.
     if (!offer.shape && !fits(world_.shape, offer.world)) return end({});
-    place_ = model_coords_of(Mesh(offer.world, world_.shape), offer.rank);
-    home_ = offer.rank;
+    model_coords_ = model_coords_of(Mesh(offer.world, world_.shape), offer.rank);
+    initial_rank_ = offer.rank;
   }
   machine_.accept(offer);
   wait_ = Wait::nothing;
@@ -398,7 +400,7 @@ void Trainer::follow(Decision decision) {
   if (starts) {
     install(view);
     view_.shape = world_.shape;
-    process_.tell(declaration());
+    process_.send(declaration());
     machine_.start();
   } else {
     machine_.decide(std::move(decision), process_.member());
@@ -407,17 +409,17 @@ void Trainer::follow(Decision decision) {
 }
 
 void Trainer::lose_coordinator() {
-  world_.referee.note_emergency_checkpoint();
+  world_.checker.note_emergency_checkpoint();
   if (machine_.task() == Task::none) {
     return end({has_finished_ ? Terminated::Reason::finished : Terminated::Reason::failed,
                 "no coordinator answers"});
   }
-  process_.hang_up();
+  process_.disconnect();
   machine_.task() == Task::save
       ? machine_.done()
       : machine_.lose_coordinator(world_.policy.can_save(), "no coordinator answers");
   if (leaving_)
-    world_.referee.note_loss();  // It cannot wait for an election to hand its state over.
+    world_.checker.check_copies();  // A leaver cannot wait for an election to hand its state over.
   next_task();
 }
 
@@ -425,7 +427,7 @@ void Trainer::end(End end) {
   if (ending_) return;
   world_.trace(process_, "ends: " + end.message);
   ending_ = std::move(end);
-  ++epoch_;
+  ++task_number_;
   wait_ = Wait::nothing;
   process_.exit();
 }

@@ -14,23 +14,23 @@ namespace regroup::sim {
 class Process;
 class World;
 
-/// One sharded array. Each element is a hash of all the changes that it has had; 0 if not held.
+/// One sharded array. Each element is a hash of all its changes so far, or 0 if it is not held.
 using State = std::array<std::uint64_t, 12>;
 
 inline constexpr std::int64_t last_step = 16;
 
-/// What the transaction that leads to `target`, or the program's write before that opening, makes
-/// of an element.
+/// An element's new value after the transaction that leads to `target`, or after the program's
+/// write before the opening `target`.
 std::uint64_t changed(std::uint64_t value, protocol::Position target, Generation computed_in);
 
-/// Whether its update changes the state.
+/// Whether the transaction's update changes the state.
 inline bool is_write(const protocol::MemberMachine::Transaction& transaction) {
   using Kind = protocol::MemberMachine::Transaction::Kind;
   return transaction.kind == Kind::step || transaction.kind == Kind::section;
 }
 
-/// Drives the production MemberMachine with timers and a toy state, as Job::Impl does with threads
-/// and tensors. It takes no decision of the protocol itself. Its program is
+/// Drives the production MemberMachine with timers and a toy state, as recovery/job does with
+/// threads and tensors. It makes no decision of the protocol itself. Its program is
 ///
 ///     run(6); write; once(write); write; run(11); write; run(16);
 ///
@@ -39,38 +39,40 @@ class Trainer {
  public:
   explicit Trainer(Process& process);
 
-  protocol::Heartbeat pulse();
-  void obey(protocol::CoordinatorMessage order);
+  protocol::Heartbeat heartbeat();
+  void receive(protocol::CoordinatorMessage message);
   void request_leave() { leaving_ = true; }
 
-  /// It takes part in a view, and has not given up.
+  /// Whether the member takes part in a view, and has not given up.
   bool is_active() const noexcept {
     return machine_.is_admitted() && !machine_.is_alone() && !ending_;
   }
   bool leaving() const noexcept { return leaving_; }
   protocol::Position position() const noexcept { return machine_.position(); }
-  const std::optional<protocol::ModelCoords>& model_coords() const noexcept { return place_; }
+  const std::optional<protocol::ModelCoords>& model_coords() const noexcept {
+    return model_coords_;
+  }
   const State& state() const noexcept { return state_; }
-  /// Its program has written the state on its way to the job's call.
+  /// Whether the program has overwritten the state while it skipped calls to catch up with the job.
   bool is_overwritten() const noexcept { return is_overwritten_; }
   bool has_ended() const noexcept { return ending_ || machine_.is_alone(); }
 
  private:
   using Task = protocol::MemberMachine::Task;
 
-  /// What it is blocked on.
-  enum class Wait : std::uint8_t { nothing, compute, votes, pieces, barrier, coordinator };
+  /// What the training thread is blocked on.
+  enum class Wait : std::uint8_t { nothing, compute, votes, ranges, barrier, coordinator };
 
   /// What has come over the data path in one generation.
   struct Inbox {
     std::map<protocol::Position, std::map<MemberId, bool>> votes;  ///< Whether each yields.
-    std::vector<State> pieces;
+    std::vector<State> ranges;
     std::set<MemberId> repaired;
   };
 
   void later(Duration most, std::function<void()> action);
   void broadcast(int count, const std::function<void(Inbox&)>& arrival);
-  void send(int index, const std::function<void(Inbox&)>& arrival);
+  void send_data(int index, const std::function<void(Inbox&)>& arrival);
   std::vector<MemberId> awaited();
   std::vector<protocol::Range> wanted() const;
   protocol::Declaration declaration() const;
@@ -91,7 +93,7 @@ class Trainer {
   void save();
   void watch(int polls_left);
 
-  void hear_peers();
+  void check_inbox();
   void raise(Fault fault);
   void accept(const protocol::Offer& offer);
   void follow(protocol::Decision decision);
@@ -103,7 +105,7 @@ class Trainer {
   protocol::MemberMachine machine_;
   Wait wait_ = Wait::coordinator;
   protocol::Time since_{};
-  int epoch_ = 0;  ///< Voids the timers of whatever it did before.
+  int task_number_ = 0;  ///< Rises with each task, which voids the timers of the last one.
   std::optional<protocol::End> ending_;
 
   // What the fault latch and the client hold.
@@ -119,10 +121,10 @@ class Trainer {
 
   protocol::View view_;
   int self_ = -1;
-  std::optional<protocol::ModelCoords> place_;
-  std::optional<Rank> home_;
+  std::optional<protocol::ModelCoords> model_coords_;
+  std::optional<Rank> initial_rank_;
   std::map<protocol::Stamp, Inbox> inboxes_;
-  std::vector<int> donors_;  ///< One for each transfer that it receives.
+  std::vector<int> donors_;  ///< The donor of each transfer that this member receives.
 
   State state_{};
   bool is_overwritten_ = false;

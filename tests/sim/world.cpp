@@ -60,8 +60,8 @@ void World::pump(Channel& channel, int to) {
         });
 }
 
-void World::insure(const Process& from, const Process& to) {
-  control(from, to).queue.back().insured = true;
+void World::guarantee_delivery(const Process& from, const Process& to) {
+  control(from, to).queue.back().is_guaranteed = true;
 }
 
 void World::lose_unsent(const Process& from) {
@@ -69,8 +69,9 @@ void World::lose_unsent(const Process& from) {
     if (std::get<0>(ends) != from.index) continue;
     std::deque<Message>& queue = channel.queue;
     const auto unsent = queue.begin() + below(static_cast<int>(queue.size()) + 1);
-    queue.erase(std::remove_if(unsent, queue.end(), [](const Message& m) { return !m.insured; }),
-                queue.end());
+    queue.erase(
+        std::remove_if(unsent, queue.end(), [](const Message& m) { return !m.is_guaranteed; }),
+        queue.end());
   }
 }
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "recovery/protocol/coordinator/takeover.hpp"
-#include "tests/sim/referee.hpp"
+#include "recovery/protocol/messages.hpp"
+#include "tests/sim/checker.hpp"
 
 namespace regroup::sim {
 
@@ -28,7 +28,8 @@ struct LeaseStore {
   bool is_folder = false;  ///< The first coordinator is a launcher, which nobody has elected.
 };
 
-/// A clock, a network and a source of chance, all following from one seed.
+/// A clock, a network and a random generator, all determined by one seed. The whole simulation runs
+/// on one thread.
 class World {
  public:
   using Event = std::function<void()>;
@@ -42,7 +43,7 @@ class World {
   Duration up_to(Duration most) { return Duration(1 + random_() % most.count()); }
 
   void after(Duration delay, Event event);
-  /// False once nothing is left to happen.
+  /// Runs the next event. Returns false if there is none.
   bool step();
 
   Process& spawn(int host);
@@ -52,17 +53,21 @@ class World {
   }
   Process* find(MemberId member) const;
 
-  /// After an outage, a control line is dialled again at once. Data waits for TCP's back-off.
+  /// After an outage, a control connection is redialled at once, whereas data waits for TCP's
+  /// back-off.
   enum class Traffic : std::uint8_t { control, data };
 
-  /// In order, and never lost while the sender lives. It waits out cuts, and pauses of `to`.
+  /// Messages arrive in order, and are never lost while the sender lives. A cut, or a pause of
+  /// `to`, only delays them.
   void send(const Process& from, const Process& to, Event arrival,
             Traffic traffic = Traffic::control);
-  /// Keeps what was last sent from being lost: it is the kernel's word that a line has closed.
-  void insure(const Process& from, const Process& to);
-  /// Loses some of the last things that a dying process has sent.
+  /// Keeps the last message from being lost in a crash. It stands for the kernel's notice that a
+  /// connection has closed.
+  void guarantee_delivery(const Process& from, const Process& to);
+  /// Drops some of the last messages that a dying process has sent.
   void lose_unsent(const Process& from);
-  /// A cut that `rejects` answers each call with a reset, as some firewalls do.
+  /// Adds (+1) or removes (-1) a cut in one direction. A cut that `rejects` answers each new
+  /// connection with a reset, as some firewalls do.
   void cut(const Process& from, const Process& to, int change, bool rejects = false);
   bool rejects(const Process& a, const Process& b);
   bool connected(const Process& a, const Process& b);
@@ -75,17 +80,17 @@ class World {
   MeshShape shape;
   std::optional<LeaseStore> lease_store;
   Duration slowest_message = 2ms;
-  bool neighbours_can_kill = true;
-  bool program_writes = true;  ///< To its state, between its calls.
-  /// Runs when a process has just done something that it would be awkward to die after.
-  std::function<void(Process&)> at_bad_moment = [](Process&) {};
-  Referee referee{*this};
+  bool local_peers_can_kill = true;
+  bool program_writes = true;  ///< The program writes to its state between its calls.
+  /// Runs when a process has just done something after which its death is hardest to handle.
+  std::function<void(Process&)> at_critical_moment = [](Process&) {};
+  Checker checker{*this};
 
  private:
   struct Message {
     Time due;
     Event arrival;
-    bool insured = false;
+    bool is_guaranteed = false;
   };
 
   struct Channel {
@@ -99,11 +104,11 @@ class World {
 
   struct Timer {
     Time due;
-    std::uint64_t order = 0;
+    std::uint64_t message = 0;
     Event event;
 
     bool operator<(const Timer& other) const {
-      return std::pair(due, order) > std::pair(other.due, other.order);
+      return std::pair(due, message) > std::pair(other.due, other.message);
     }
   };
 

@@ -6,7 +6,7 @@
 #include "recovery/protocol/messages.hpp"
 #include "src/mesh/group_rule.hpp"
 
-// What the members of a healthy job would say.
+// Samples of the messages that the members of a healthy job would send.
 namespace regroup::test {
 
 inline protocol::Policy policy_for(int world) {
@@ -21,7 +21,7 @@ inline protocol::Hello hello_from(std::optional<Rank> rank, const protocol::Poli
       rank, policy, {.host = host, .liveness_lock = host + " 1 2 3", .endpoint = "127.0.0.1:1"}};
 }
 
-/// With `per_host` neighbouring ranks on each host.
+/// A view with `per_host` consecutive ranks on each host.
 inline protocol::View view_of(int world, const MeshShape& shape = {}, int per_host = 1) {
   protocol::View view{.shape = shape};
   for (Rank rank = 0; rank < world; ++rank) {
@@ -59,6 +59,17 @@ inline std::vector<protocol::Report> reports_of(const protocol::View& view, std:
     }
   }
   return reports;
+}
+
+/// The messages of a protocol::Effects, with the first view copied for each initial member.
+auto addressed_messages(const auto& effects) {
+  decltype(effects.messages) all;
+  for (const auto& [to, message] : effects.messages) {
+    for (const MemberId id : to == MemberId::none ? effects.initial_members : std::vector{to}) {
+      all.emplace_back(id, message);
+    }
+  }
+  return all;
 }
 
 }  // namespace regroup::test

@@ -1,240 +1,207 @@
-// What the coordinator hears from members, launchers and operators.
-
 #include "recovery/protocol/coordinator/coordinator.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
+#include <set>
+#include <vector>
 
 #include "recovery/protocol/abridge.hpp"
-#include "src/base/units.hpp"
 
 namespace regroup::protocol {
-
-using Reason = Terminated::Reason;
-
 namespace {
 
-std::string rank_is_taken(Rank rank) {
-  return fmt::format(
-      "another process has joined as rank {}, and is alive; if this one is of "
-      "another job, that needs a port of its own",
-      rank);
+using Reason = End::Reason;
+
+bool is_loss(Cause cause) {
+  return cause == Cause::died || cause == Cause::frozen || cause == Cause::hung;
 }
 
 }  // namespace
 
-Effects&& Effects::spelt_out() && {
-  for (auto& [to, order] : std::exchange(orders, {})) {
-    if (to != MemberId::none) {
-      orders.emplace_back(to, std::move(order));
-      continue;
+Coordinator::Coordinator(Effects& out, std::optional<EpochRecord> epoch, std::int64_t launch)
+    : out_(out),
+      state_{.launch = launch},
+      epoch_(std::move(epoch)),
+      term_(epoch_ ? epoch_->term : 0),
+      chooser_(policy_, state_, term_, 1, members_, out) {}
+
+Coordinator::Coordinator(Effects& out, const Handover& handover, Time now)
+    : out_(out),
+      policy_(handover.policy),
+      state_(handover.state),
+      epoch_(handover.epoch),
+      term_(handover.term),
+      now_(now),
+      last_tick_(handover.last_tick),
+      chooser_(policy_, state_, term_, handover.next_generation, members_, out) {
+  const Decision& last = handover.last;
+  enter(last.saves() ? Phase::saving : Phase::running);
+  if (last.saves()) status_.open_incident(now) = {now, true, to_string(last.fault)};
+  if (admissions_.restore(handover, now)) interrupt(lost_in_recovery(view_.generation));
+  for (int index = 0; index < view_.participants(); ++index) {
+    const Peer& peer = view_.peer(index);
+    if (members_.contains(peer.member)) continue;
+    const Rank rank = view_.rank_at(index);
+    failures_.note_abandoned_copy();  // A member that finds no coordinator saves by itself.
+    if (handover.missing.contains(peer.member)) {
+      failures_.add_unfenced(peer.member, rank, now);
+      interrupt({Cause::frozen, 0, peer.member, rank, "it has not answered the new coordinator"});
+      failures_.request_kill(peer, now);
+    } else if (!last.stranded || !peer.endpoint.empty()) {
+      interrupt({Cause::died, 0, peer.member, rank, process_ended});
     }
-    for (const MemberId initial_member : initial_members)
-      orders.emplace_back(initial_member, order);
   }
-  return std::move(*this);
+  expect_newcomers(handover.expects_newcomers, now);
 }
 
-Coordinator::Admission Coordinator::join(Hello hello, Time now) {
+// Events from the driver.
+
+Admission Coordinator::join(Hello hello, Time now) {
   now_ = now;
-  const auto refuse = [&](const std::string& why) {
-    note(true, fmt::format("refused process {} on {}: {}", hello.pid, hello.peer.host, why));
-    return End::refusal(why);
-  };
-  if (takeover_) return NotLeader{};
   if (outcome_ && hello.rank) return *outcome_;
   if (phase_ >= Phase::saving) return End{Reason::finished, "the job has ended"};
-  if (members_.size() >= 2 * max_ranks) return refuse("the job has too many members");
-
-  std::optional<Rank> initial_member = phase_ == Phase::gathering ? hello.rank : std::nullopt;
-  if (initial_member && absent_initial_members_.contains(*initial_member)) initial_member.reset();
-  Member* namesake = hello.rank ? members_.find(initial_member_id(*hello.rank)) : nullptr;
-  if (initial_member && namesake != nullptr) return refuse(rank_is_taken(*initial_member));
-  if (!policy_) {
+  if (!is_known(policy_)) {
     policy_ = hello.policy;
     phase_began_ = last_tick_ = now;
   }
-  if (const auto differs = difference(hello.policy, *policy_)) {
-    if (!initial_member) return refuse(*differs);
-    finish({Reason::mismatch,
-            fmt::format("rank {} has other options: {}", *initial_member, *differs)});
-    return outcome_.value();
+  if (const std::optional<End> refusal = admissions_.check(hello)) {
+    if (refusal->reason == Reason::mismatch) finish(*refusal);
+    return outcome_.value_or(*refusal);
   }
-  if (const auto objection = members_.objection(hello)) return refuse(*objection);
-
-  const MemberId id = members_.add(std::move(hello), initial_member, now).id();
-  if (namesake != nullptr) namesake->rivals.push_back(id);
-  record_arrival(*members_.find(id));
-  welcome(id);
-  if (phase_ != Phase::gathering) {
-    send(id, peer_list());
-    replicate();
-  }
-  may_grow_ = true;
+  const MemberId id = admissions_.admit(std::move(hello), now);
+  if (phase_ != Phase::gathering) replicate();
+  chooser_.reconsider_growth();
   advance();
   return id;
 }
 
-void Coordinator::receive(MemberId from, MemberMessage request, Time now) {
+Admission Coordinator::rejoin(const Rejoin& rejoin, Time now) {
   now_ = now;
-  if (phase_ == Phase::ended) return;
-  if (std::holds_alternative<Superseded>(request)) {
-    has_lost_leadership_ = true;
-    phase_ = Phase::ended;
-    return;
+  const MemberId id = rejoin.hello.peer.member;
+  const Member* known = members_.find(id);
+  if (known != nullptr && outcome_) return known->participant ? *outcome_ : End::of_spare();
+  // Only a predecessor's spare can still come back. Any other caller has lost its connection to
+  // this coordinator or has missed the failover, and both count as its death.
+  if (known != nullptr || view_.has_rank(id) || phase_ == Phase::gathering) {
+    return End::left_behind();
   }
-  if (takeover_) {
-    if (const auto* death = std::get_if<PeerDied>(&request)) {
-      return lose(death->member, "its process ended", now);
-    }
-    auto* last_decision = std::get_if<LastDecision>(&request);
-    if (last_decision == nullptr || !takeover_->present().contains(from)) return;
-    last_decision->decision.view = std::move(last_decision->view);
-    takeover_->adopt(std::move(last_decision->decision));
-    return convene();
+  if (auto end = admissions_.readmit_spare(rejoin, phase_ >= Phase::saving, now)) return *end;
+  admissions_.welcome(id);
+  out_.send(id, members_.peer_list());
+  chooser_.reconsider_growth();
+  advance();
+  return id;
+}
+
+Answer Coordinator::command(const Command& command, Time now) {
+  now_ = now;
+  if (phase_ >= Phase::saving) return {false, "the job is ending"};
+  switch (command.verb) {
+    case Command::Verb::absent:
+      if (phase_ != Phase::gathering) return {false, "the job has formed"};
+      if (command.rank < 0 ||
+          command.rank >= (is_known(policy_) ? policy_.world_size : max_ranks)) {
+        return {false, fmt::format("the job has no rank {}", command.rank)};
+      }
+      admissions_.mark_absent(command.rank);
+      lose(initial_member_id(command.rank), process_ended, now);
+      return {true, "the job will not wait for that rank"};
+    case Command::Verb::restart:
+      if (state_.stopping || state_.restarts >= command.rank) return {false, "no restart is left"};
+      ++state_.restarts;
+      return {true};
+    case Command::Verb::abandon:
+      if (state_.has_stepped) return {false, "the job is training, and goes on"};
+      finish({Reason::failed, "a worker reports wrong usage"});
+      return {true};
+    default: break;
   }
+  Answer answer = requests_.add(command, now);
+  if (!answer.granted) return answer;
+  out_.info("{}", answer.text);
+  replicate();
+  advance();
+  return answer;
+}
+
+void Coordinator::receive(MemberId from, MemberMessage message, Time now) {
+  now_ = now;
   Member* member = members_.find(from);
-  if (member == nullptr) return;
+  if (member == nullptr || phase_ == Phase::ended) return;
   member->last_heard = now;
+  // The answer to a request of the failover may arrive after the failover has won.
+  if (std::holds_alternative<LastDecision>(message)) return;
   std::visit(
-      [&](auto& message) {
-        if constexpr (requires { this->handle(*member, message); }) {
-          this->handle(*member, message);
-        } else if (!std::holds_alternative<LastDecision>(request)) {  // That one is only late.
-          this->exclude(from, Cause::link, "it broke the protocol");
+      [&](auto& content) {
+        if constexpr (requires { this->handle(*member, content); }) {
+          this->handle(*member, content);
+        } else {
+          this->exclude({from, Cause::link, "it broke the protocol"});
           this->advance();
         }
       },
-      request);
+      message);
 }
 
 void Coordinator::lose(MemberId member, std::string evidence, Time now) {
   now_ = now;
   if (phase_ == Phase::ended) return;
-  if (takeover_) {
-    takeover_->lose(member);
-    return convene();
-  }
-  unfenced_.erase(member);
-  exclude(member, Cause::died, std::move(evidence));
+  failures_.note_death(member);
+  exclude({member, Cause::died, std::move(evidence)});
   advance();
-}
-
-void Coordinator::note_refusal(MemberId member, Time now) {
-  now_ = now;
-  if (phase_ == Phase::ended || !takeover_) return;
-  takeover_->note_refusal(member);
-  convene();
 }
 
 void Coordinator::expect_newcomers(bool expected, Time now) {
   now_ = now;
-  expects_newcomers_ = expected;
+  chooser_.expect_newcomers(expected);
   advance();
 }
 
 void Coordinator::commit_epoch(std::optional<EpochRecord> epoch, Time now) {
   now_ = now;
   seeks_lease_store_ = false;
-  replicated_.uses_lease_store = epoch.has_value();
+  state_.uses_lease_store = epoch.has_value();
   replicate();
-  epoch_record_ = std::move(epoch);
-  ending_.proposed.reset();
+  epoch_ = std::move(epoch);
+  ending_.proposed_at.reset();
   advance();
 }
 
-Answer Coordinator::command(const Command& command, Time now) {
-  now_ = now;
-  if (command.verb == Command::Verb::status) return {true, trace::to_json(status(now))};
-  if (takeover_) return {false, "the job is changing its coordinator; try again", true};
-  if (phase_ >= Phase::saving) return {false, "the job is ending"};
-  Answer answer{true};
-  switch (command.verb) {
-    case Command::Verb::drain: {
-      Member* member = members_.holder_of(command.rank);
-      if (member == nullptr) return {false, fmt::format("nobody has rank {}", command.rank)};
-      answer.text = member->name() + " leaves at the next step boundary";
-      members_.mark_leaving(*member);
-      break;
-    }
-    case Command::Verb::pause:
-      answer.text = "the job pauses at the next step boundary";
-      replicated_.paused = true;
-      break;
-    case Command::Verb::proceed:
-      if (!replicated_.paused) return {false, "the job is not paused"};
-      answer.text = "the job continues";
-      replicated_.paused = false;
-      break;
-    case Command::Verb::checkpoint:
-      if (policy_ && !policy_->can_save()) return {false, "the job has no checkpoint folder"};
-      answer.text = "the job saves at the next step boundary";
-      checkpoint_wanted_ = true;
-      break;
-    case Command::Verb::stop:
-      answer.text = "the job stops at the next step boundary";
-      replicated_.stopping = true;
-      // Here too, as a recovery that is under way must not outlast the grace period.
-      if (!urgent_since_) urgent_since_ = now;
-      break;
-    case Command::Verb::absent:
-      if (phase_ != Phase::gathering) return {false, "the job has formed"};
-      if (command.rank < 0 || command.rank >= (policy_ ? policy_->world_size : max_ranks)) {
-        return {false, fmt::format("the job has no rank {}", command.rank)};
-      }
-      absent_initial_members_.insert(command.rank);
-      lose(initial_member_id(command.rank), "its process ended", now);
-      return {true, "the job will not wait for that rank"};
-    case Command::Verb::restart:
-      if (replicated_.stopping || replicated_.restarts >= command.rank)
-        return {false, "no restart is left"};
-      ++replicated_.restarts;
-      return answer;
-    case Command::Verb::abandon:
-      if (replicated_.has_stepped) return {false, "the job is training, and goes on"};
-      finish({Reason::failed, "a worker reports wrong usage"});
-      return answer;
-    case Command::Verb::status: break;
-  }
-  note(false, answer.text);
-  replicate();
-  advance();
-  return answer;
-}
+// Messages from members.
 
 void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
-  hear_doings(member, heartbeat);
-  send(member.id(), Alive{heartbeat.sent, std::max(extended_deadline_ - now_, Duration()),
-                          patience_with_silence()});
+  const bool is_current = members_.note_heartbeat(member, heartbeat);
+  failures_.note_step(member.step, now_);
+  hangs_.note_extension(member);
+  out_.send(member.id(),
+            Alive{heartbeat.sent, std::max(hangs_.extended_deadline() - now_, Duration()),
+                  failures_.outage_timeout()});
   if (phase_ == Phase::running && heartbeat.generation == view_.generation) {
+    if (is_current) {
+      for (const StepTiming& timing : heartbeat.timings) status_.record_timing(member, timing);
+    }
     for (const MemberId id : heartbeat.awaited) {
       const Member* awaited = members_.find(id);
       if (awaited == nullptr || !awaited->has_finished()) continue;
-      // Its last message may be on its way, or have arrived since this heartbeat left.
-      if (now_ <= awaited->stall_heard + policy().heartbeat_timeout) continue;
-      interrupt({Cause::timeout, view_.generation, id, awaited->rank,
+      // The finished member's last data may be on its way, or have arrived since this heartbeat.
+      if (now_ <= awaited->stall_received + policy_.heartbeat_timeout) continue;
+      interrupt({Cause::timeout, 0, id, awaited->rank,
                  fmt::format("it has finished, but {} still waits for it", member.name())});
     }
   }
-  if (!member.leaving && !heartbeat.leaving) refuse_rivals(member);
-  const bool first_step = !replicated_.has_stepped && heartbeat.step > 0;
-  const bool wants_to_leave = heartbeat.leaving && !member.leaving;
-  if (!first_step && !wants_to_leave) return;
-  replicated_.has_stepped = replicated_.has_stepped || first_step;
-  if (wants_to_leave) members_.mark_leaving(member);
-  may_grow_ = true;
-  advance();
-}
-
-/// A process that comes for a founder's rank may be its replacement, though the founder's death is
-/// not known yet. A later heartbeat shows that it is not, unless the founder is leaving.
-void Coordinator::refuse_rivals(Member& initial_member) {
-  if (initial_member.rivals.empty()) return;
-  for (const MemberId id : std::exchange(initial_member.rivals, {})) {
-    if (!members_.spares().contains(id)) continue;
-    dismiss(id, End::refusal(rank_is_taken(initial_member.hello.rank.value())));
+  // A process that was started for this member's rank might have been its replacement, arriving
+  // before its death is known. This heartbeat proves otherwise, unless the member is leaving.
+  if (!member.leaving && !heartbeat.leaving) {
+    for (const MemberId id : std::exchange(member.duplicates, {})) {
+      if (members_.spares().contains(id)) dismiss(id, Admissions::duplicate_of(*member.hello.rank));
+    }
   }
+  const bool is_first_step = !state_.has_stepped && heartbeat.step > 0;
+  const bool wants_to_leave = heartbeat.leaving && !member.leaving;
+  if (!is_first_step && !wants_to_leave) return;
+  if (is_first_step) state_.has_stepped = true;
+  if (wants_to_leave) members_.mark_leaving(member);
+  chooser_.reconsider_growth();
+  advance();
 }
 
 void Coordinator::handle(Member& member, const Declaration& declaration) {
@@ -243,86 +210,84 @@ void Coordinator::handle(Member& member, const Declaration& declaration) {
   member.model_coords = declaration.model_coords;
 }
 
+/// A spare whose declaration differs from the job's is refused. If a participant's differs, nobody
+/// can tell which one is right, so the job ends.
+bool Coordinator::conforms(const Member& member, const Declaration& declaration) {
+  const auto differs = members_.compare(declaration, member.participant);
+  if (!differs) return true;
+  if (member.participant) {
+    finish({Reason::mismatch, fmt::format("on {}, {}", member.name(), *differs)});
+  } else {
+    dismiss(member.id(), End::refusal(*differs));
+  }
+  return false;
+}
+
 void Coordinator::handle(Member& member, Report& report) {
-  const bool has_finished = report.activity == Activity::finished;
-  const bool is_due = member.participant ? report.generation == view_.generation || has_finished
+  const bool is_due = member.participant ? report.generation == view_.generation ||
+                                               report.activity == Activity::finished
                                          : member.offered_at && !report.progress;
   if (!report.has_same_states || !member.states) {
     members_.remember_states(member, report.declaration.states);
   }
   if (member.report || !is_due) {
-    exclude(member.id(), Cause::link, "it reported out of turn");
+    exclude({member.id(), Cause::link, "it reported out of turn"});
   } else if (!expand(report, *member.states)) {
-    exclude(member.id(), Cause::link, "it holds something that lies outside its state");
+    exclude({member.id(), Cause::link, "it holds something that lies outside its state"});
   } else if (conforms(member, report.declaration)) {
-    const bool halts = report.progress && !has_finished;
-    std::optional<Fault> fault = report.fault;
-    if (fault && fault->cause == Cause::timeout && fault->member != MemberId::none) {
-      // Whom it has waited for may have been waiting too.
-      fault = {Cause::timeout, fault->generation, MemberId::none, -1,
-               fmt::format("on {}, {}", member.name(), fault->evidence)};
-    }
-    if (report.progress) member.step = report.progress->committed.step;
-    note_step(member.step);
-    member.stall = std::move(report.stall);
-    member.stall_heard = now_;
-    if (report.progress && report.progress->committed.step > 0) replicated_.has_stepped = true;
-    if (halts) hear_complaints(member, report);
-    members_.file(member, std::move(report));
-    may_grow_ = true;
-    if (halts && fault) {
-      // Deaths reach the coordinator at first hand. Reports only repeat them.
-      if (!ending_.fault || fault->cause == Cause::timeout) interrupt(*fault);
-    }
-    // Its program has caught what a body threw, and has left the others waiting in that step.
-    if (has_finished && fault && fault->cause == Cause::application &&
-        fault->generation == view_.generation && !members_.all_finished()) {
-      interrupt(*fault);
-    }
-    if (halts && phase_ == Phase::running) enter(Phase::collecting);
+    accept_report(member, std::move(report));
   }
   advance();
 }
 
-void Coordinator::hear_complaints(const Member& member, const Report& report) {
-  const bool is_lost = report.fault && report.fault->cause == Cause::link;
-  for (const MemberId id : report.unreachable) {
-    const Member* other = members_.find(id);
-    if (other == nullptr || other == &member || !other->participant) continue;
+void Coordinator::accept_report(Member& member, Report report) {
+  const bool has_finished = report.activity == Activity::finished;
+  const bool halts_generation = report.progress && !has_finished;
+  std::optional<Fault> fault = report.fault;
+  if (fault && fault->cause == Cause::timeout && fault->member != MemberId::none) {
+    // The member that was awaited may have been waiting too, so nobody is blamed yet.
+    fault = {Cause::timeout, fault->generation, MemberId::none, -1,
+             fmt::format("on {}, {}", member.name(), fault->evidence)};
+  }
+  if (report.progress && report.progress->committed.step > 0) state_.has_stepped = true;
+  members_.keep_other_participants(member, report.unreachable);
+  const std::vector<MemberId> unreachable = std::move(report.unreachable);
+  members_.store_report(member, std::move(report));
+  failures_.note_step(member.step, now_);
+  chooser_.reconsider_growth();
+  if (!halts_generation) {
+    // The program has caught what a body threw and has finished, while the others wait in that
+    // step.
+    if (has_finished && fault && fault->cause == Cause::application &&
+        fault->generation == view_.generation && !members_.all_finished()) {
+      interrupt(*fault);
+    }
+    return;
+  }
+  for (const MemberId id : unreachable) {
     links_.suspect(member.id(), id);
-    if (!is_lost) continue;
-    // The outage that has cost it the link may have held this report up, too.
+    if (!fault || fault->cause != Cause::link) continue;
+    // The outage that has cost the member its link may have delayed this report too.
     const Time lost_at = phase_ == Phase::collecting ? phase_began_ : now_;
-    links_.strike(member.id(), id, view_.generation, furthest_step_, lost_at,
-                  policy().heartbeat_timeout);
+    links_.note_loss(member.id(), id, view_.generation, failures_.furthest_step(), lost_at,
+                     policy_.heartbeat_timeout);
     ending_.lost_link = true;
   }
+  // The coordinator learns of deaths at first hand, and later reports only repeat them.
+  if (fault && (!ending_.fault || fault->cause == Cause::timeout)) interrupt(*fault);
+  if (phase_ == Phase::running) enter(Phase::collecting);
 }
 
-void Coordinator::handle(Member& member, ProbeReply& findings) {
-  std::erase_if(findings.unreachable, [&](MemberId id) {
-    const Member* other = members_.find(id);
-    return other == nullptr || other == &member || !other->participant;
-  });
-  links_.learn(member.id(), findings);
+void Coordinator::handle(Member& member, ProbeReply& reply) {
+  members_.keep_other_participants(member, reply.unreachable);
+  links_.note_reply(member.id(), reply);
   advance();
 }
 
 void Coordinator::handle(Member& /*member*/, const Resumed& resumed) {
   if (resumed.generation != view_.generation) return;
-  view_before_repair_.reset();
-  if (!incident_) return;
-  note(false, fmt::format("{} in {}: {}; generation {} goes on after step {}",
-                          incident_->faulty ? "recovered" : "regrouped",
-                          format_duration(now_ - incident_->began), incident_->summary,
-                          view_.generation, resumed.step));
-  incident_->summary.clear();
-  if (phase_ != Phase::running) return;
-  if (incident_->faulty) {
-    ++counters_.recoveries;
-    counters_.recovery_time += now_ - incident_->began;
-  }
-  incident_.reset();
+  failures_.end_repair();
+  status_.record_resumed(resumed.step, phase_, now_);
 }
 
 void Coordinator::handle(Member& member, const Saved& /*saved*/) {
@@ -331,41 +296,382 @@ void Coordinator::handle(Member& member, const Saved& /*saved*/) {
 }
 
 void Coordinator::handle(Member& member, const Claim& claim) {
-  std::vector<CoordinatorState::Grant>& grants = replicated_.grants;
-  const auto found = std::find_if(
-      grants.begin(), grants.end(),
-      [&](const CoordinatorState::Grant& grant) { return grant.injection == claim.injection; });
-  const bool granted = found == grants.end() || found->member == member.id();
-  if (found == grants.end()) grants.push_back({claim.injection, member.id()});
-  replicate();  // First, as the injection may kill this very process.
-  send(member.id(), Answer{granted});
+  const bool granted = state_.grant(claim.injection, member.id());
+  replicate();  // Before the answer, because the injected fault may kill this very process.
+  out_.send(member.id(), Answer{granted});
 }
 
 void Coordinator::handle(Member& /*member*/, const PeerDied& death) {
-  lose(death.member, "its process ended", now_);
+  lose(death.member, process_ended, now_);
 }
 
 void Coordinator::handle(Member& member, const BadDevice& /*bad*/) { members_.bar_device(member); }
 
 void Coordinator::handle(Member& member, const StopRequest& request) {
-  if (!stop_request_.empty() || !member.participant) return;
-  stop_request_ = fmt::format("{} has stopped the job: {}", member.name(), request.reason);
+  if (!member.participant) return;
+  stop_rules_.request_stop(member.name() + " has stopped the job: " + request.reason);
+}
+
+void Coordinator::handle(Member& member, const ProgramFailure& failure) {
+  failures_.note_step(failure.step, now_);
+  if (failure.site == ProgramFailure::Site::update) {
+    exclude({member.id(), Cause::died, failure.text});  // Its state is torn.
+    return advance();
+  }
+  member.failure = failure;
+}
+
+void Coordinator::handle(Member& member, const Backtrace& backtrace) {
+  if (!member.dump_requested_at) return;  // The member has reported after all.
+  const std::string name = member.name();
+  out_.events.emplace_back(trace::Stack{member.id(), view_.generation, backtrace.text});
+  hangs_.evicts_suspects() ? evict_hung(member) : member.dump_requested_at.reset();
+  status_.log_stack(name, backtrace.text);
+  advance();
 }
 
 void Coordinator::handle(Member& /*member*/, const End& end) { finish(end); }
 
-void Coordinator::handle(Member& /*member*/, StartUpLog& log) {
-  start_up_log_.entries.merge(log.entries);
+void Coordinator::handle(Member& /*member*/, StartUpLog& log) { chooser_.add_to_start_up_log(log); }
+
+/// Sends the CoordinatorState to all members, if it has changed.
+void Coordinator::replicate() {
+  state_.last_id = members_.last_id();
+  state_.spares = static_cast<int>(members_.spares().size()) + admissions_.expected_spares(now_);
+  if (state_ == last_replicated_) return;
+  ++state_.revision;
+  last_replicated_ = state_;
+  for (const auto& [id, member] : members_) out_.send(id, state_);
 }
 
-void Coordinator::replicate() {
-  replicated_.last_id = members_.last_id();
-  replicated_.spares =
-      static_cast<int>(members_.spares().size()) + (now_ < spares_due_by_ ? spares_due_ : 0);
-  if (replicated_ == last_replicated_) return;
-  ++replicated_.revision;
-  last_replicated_ = replicated_;
-  for (const auto& [id, member] : members_) send(id, replicated_);
+// Deadlines.
+
+void Coordinator::tick(Time now) {
+  now_ = now;
+  const Duration gap = now - std::exchange(last_tick_, now);
+  if (!is_known(policy_) || phase_ == Phase::ended) return;
+  if (gap > 4 * policy_.heartbeat_interval()) {
+    // This process was paused, so the members' silence during the gap proves nothing.
+    const auto postpone = [&](Time& time) { time = std::min(now, time + gap); };
+    for (auto& [id, member] : members_) {
+      postpone(member.last_heard);
+      if (member.offered_at) postpone(*member.offered_at);
+      if (member.dump_requested_at) postpone(*member.dump_requested_at);
+      member.extended_deadline += gap;
+    }
+    postpone(phase_began_);
+    if (ending_.deciding_since) postpone(*ending_.deciding_since);
+    if (ending_.timeout_reported) postpone(*ending_.timeout_reported);
+  }
+  replicate();
+  check_members();
+  check_phase();
+  if (phase_ != Phase::running) return;
+  if (auto why = hangs_.check_all_ranks(failures_.furthest_step() + 1, now)) {
+    save_and_stop(std::move(*why));
+  } else if (!ending_.sent_yield && chooser_.replace_straggler(status_.stragglers(), now)) {
+    advance();
+  }
+}
+
+void Coordinator::check_members() {
+  const std::vector<Exclusion> silent = failures_.find_silent(epoch_.has_value(), now_);
+  for (const Exclusion& exclusion : silent) exclude(exclusion);
+  if (!silent.empty()) advance();
+
+  hangs_.refresh_extensions();
+  if (phase_ == Phase::ended || failures_.is_waiting(now_)) return;
+  if (phase_ == Phase::collecting) hangs_.suspect_unreported(ending_, phase_began_, now_);
+  const std::vector<MemberId> hung = hangs_.find_unresponsive(now_);
+  const std::vector<Exclusion> overdue = failures_.find_overdue(phase_, phase_began_, now_);
+  for (const MemberId id : hung) evict_hung(members_.at(id));
+  for (const Exclusion& exclusion : overdue) exclude(exclusion);
+  if (!hung.empty() || !overdue.empty()) advance();
+}
+
+void Coordinator::check_phase() {
+  if (phase_ == Phase::gathering && now_ >= phase_began_ + policy_.join_timeout) {
+    admissions_.stop_waiting();
+    advance();
+  } else if (phase_ == Phase::collecting && ending_.retry_at && now_ >= *ending_.retry_at) {
+    advance();
+  } else if (phase_ == Phase::running && chooser_.is_growth_due(now_) && !ending_.sent_yield) {
+    chooser_.reconsider_growth();
+    advance();
+  } else if (phase_ == Phase::running && requests_.has_used_grace(0.5, now_)) {
+    interrupt({Cause::membership, 0, MemberId::none, -1,
+               "no step boundary came within half the grace period"});
+    advance();
+  }
+  // A decision needs every report, but the grace period does not wait for a member that is in a
+  // long computation. That costs steps if the whole job stops, or if the leavers hold a last copy.
+  if (phase_ != Phase::collecting || members_.all_reported() ||
+      !requests_.has_used_grace(0.6, now_))
+    return;
+  std::set<MemberId> leavers;
+  for (const auto& [id, member] : members_) {
+    if (member.asks_to_leave) leavers.insert(id);
+  }
+  if (state_.stopping || failures_.hold_last_copy(leavers)) {
+    save_and_stop("the job was asked to stop, and no step boundary came");
+  }
+}
+
+// Removing members.
+
+/// Removes a member that has failed, and ends the generation if that needs the member.
+void Coordinator::exclude(Exclusion exclusion) {
+  auto& [id, cause, evidence, saves] = exclusion;
+  const Member* member = members_.find(id);
+  if (member == nullptr) return;
+  const Fault fault = members_.fault_of(id, cause, std::move(evidence));
+  const bool is_needed = member->is_needed();
+  const bool is_normal_exit = member->has_finished() && cause == Cause::died;
+  if (phase_ == Phase::gathering && fault.rank >= 0) admissions_.mark_absent(fault.rank);
+  if (!is_normal_exit) members_.count_failure(*member);
+  out_.send(id, End{Reason::evicted, "this member was evicted: " + to_string(fault), saves});
+  if (cause != Cause::died) {
+    const Time lease_expiry = member->last_heard + policy_.heartbeat_timeout;
+    if (is_needed) failures_.add_unfenced(id, fault.rank, lease_expiry);
+    if (!saves) failures_.request_kill(member->hello.peer, now_);
+  }
+  members_.remove(id);
+  links_.forget(id);
+  chooser_.reconsider_growth();
+
+  // interrupt() records the first fault of a generation and every loss. The rest is recorded here.
+  const bool interrupts = is_needed && phase_ != Phase::saving;
+  if (interrupts ? ending_.fault && !is_loss(cause) : !is_normal_exit) status_.record_fault(fault);
+  // The hung member may have blocked others outside the library. They get their time to report
+  // again.
+  if (cause == Cause::hung && ending_.timeout_reported) ending_.timeout_reported = now_;
+  if (interrupts) {
+    interrupt(fault);
+    ending_.lost_member = true;
+  }
+}
+
+/// If the member holds a last copy, the job stops instead: another of the member's threads can
+/// still save that copy.
+void Coordinator::evict_hung(const Member& member) {
+  if (phase_ == Phase::ended) return;
+  if (!failures_.hold_last_copy({member.id()})) {
+    return exclude({member.id(), Cause::hung, member.hang_evidence});
+  }
+  const Fault fault = members_.fault_of(member.id(), Cause::hung, member.hang_evidence);
+  status_.record_fault(fault);
+  save_and_stop(to_string(fault) + "; it holds the only copy of some state");
+}
+
+/// Sends a spare away. That is no fault, and ends no generation.
+void Coordinator::dismiss(MemberId id, End end) {
+  end.reason == Reason::drained ? out_.info("member {} has left", number_of(id))
+                                : out_.warn("member {}: {}", number_of(id), end.message);
+  out_.send(id, std::move(end));
+  members_.remove(id);
+  links_.forget(id);
+  replicate();
+}
+
+// From one generation to the next.
+
+/// Does whatever the last event has made possible.
+void Coordinator::advance() {
+  if (!is_known(policy_)) return;
+  if (phase_ < Phase::saving) {
+    for (auto& [id, end] : admissions_.review_spares(now_)) dismiss(id, std::move(end));
+  }
+  if (phase_ == Phase::gathering) form_initial_view();
+  if (phase_ < Phase::saving && members_.all_finished()) {
+    const auto began_as_zero = [](const Member& m) { return m.participant && m.initial_rank == 0; };
+    finish({.reason = Reason::finished,
+            .message = "the job has finished",
+            .save = ending_.lost_member,
+            .lacks_rank_zero = !members_.any(began_as_zero)});
+  }
+  if (phase_ == Phase::running) request_boundary();
+  if (phase_ == Phase::collecting && members_.all_reported()) decide();
+  if (phase_ == Phase::saving && members_.all_saved()) {
+    finish({Reason::stopped, status_.incident().value().summary});
+  }
+}
+
+void Coordinator::enter(Phase phase) {
+  phase_ = phase;
+  phase_began_ = now_;
+  ending_.deciding_since.reset();
+  if (phase == Phase::collecting) status_.open_incident(now_);
+}
+
+/// If an initial member is absent, the job begins with an ordinary recovery.
+void Coordinator::form_initial_view() {
+  std::optional<View> view = admissions_.initial_view();
+  if (!view) return;
+  if (seeks_lease_store_ && policy_.can_save()) {
+    if (!std::exchange(ending_.proposed_at, now_)) out_.proposal = EpochRecord{};
+    return;
+  }
+  members_.adopt(std::move(*view));
+  enter(Phase::running);
+  // The Stop goes before the decision, so that no member starts an operation with a vacant rank.
+  for (const Rank rank : admissions_.absent()) {
+    interrupt({Cause::died, 0, MemberId::none, rank, "it was gone before the job had formed"});
+  }
+  out_.send(MemberId::none,
+            Decision{.action = Decision::Action::start, .delta = delta_between(nullptr, view_)});
+  for (const auto& [id, member] : members_) {
+    member.participant ? out_.initial_members.push_back(id) : out_.send(id, members_.peer_list());
+  }
+}
+
+/// Asks the ranks to report at the next step boundary, if there is something to do there.
+void Coordinator::request_boundary() {
+  requests_.start_grace_period(now_);
+  if (ending_.sent_yield) return;
+  if (!requests_.need_decision() && !state_.paused && !chooser_.wants_growth(now_)) return;
+  ending_.sent_yield = true;
+  for (const auto& [id, member] : members_) {
+    if (member.rank >= 0) out_.send(id, Yield{});
+  }
+}
+
+/// Ends the generation. The loss of a member replaces an earlier fault as the cause, because that
+/// fault was probably what a survivor noticed of the loss.
+void Coordinator::interrupt(Fault fault) {
+  if (phase_ != Phase::running && phase_ != Phase::collecting) return;
+  fault.generation = view_.generation;
+  const bool is_first = !ending_.fault;
+  if (fault.cause == Cause::timeout && !ending_.timeout_reported) ending_.timeout_reported = now_;
+  if (!is_first && !is_loss(fault.cause)) return;
+  ending_.deciding_since.reset();
+  if (fault.cause != Cause::membership) status_.record_fault(fault);
+  if (is_first || !ending_.lost_member || ending_.fault->member == MemberId::none) {
+    ending_.fault = fault;
+  }
+  if (is_loss(fault.cause)) ending_.lost_member = true;
+  if (!is_first) return;
+
+  enter(Phase::collecting);
+  if (fault.cause != Cause::membership) status_.open_incident(now_).has_fault = true;
+  for (const auto& [id, member] : members_) {
+    if (member.participant && !member.report) out_.send(id, Stop{fault});
+  }
+}
+
+/// Runs once every participant has reported, and again after each event until it gets through.
+void Coordinator::decide() {
+  ending_.retry_at.reset();
+  if (state_.paused && !ending_.fault && !requests_.need_decision()) return status_.record_pause();
+  if (!status_.incident()) enter(Phase::collecting);  // A pause has ended.
+  if (!ending_.deciding_since) ending_.deciding_since = now_;
+
+  if (!are_links_checked()) return;
+  if (auto deadlock = hangs_.diagnose_timeout(ending_, now_)) return finish(std::move(*deadlock));
+  if (!is_fenced()) return;
+  if (auto failed = stop_rules_.settle_program_failures(ending_)) {
+    exclude(std::move(*failed));
+    return advance();
+  }
+  // A first step that only dead members have committed is discarded like any other.
+  if (state_.has_stepped && members_.is_before_first_step()) {
+    state_.has_stepped = false;
+    replicate();
+  }
+  auto choice =
+      chooser_.choose(stop_rules_.why_stop(members_.position(), ending_, now_), ending_, now_);
+  if (auto* end = std::get_if<End>(&choice)) return finish(std::move(*end));
+  auto* ready = std::get_if<Plan>(&choice);
+  if (ready == nullptr || awaits_spares(ready->decision)) return;
+  if (is_epoch_committed(ready->decision)) carry_out(std::move(*ready));
+}
+
+/// Returns false while members are probing their links. Then it evicts for the broken ones.
+bool Coordinator::are_links_checked() {
+  for (auto& [id, request] : links_.next_requests()) out_.send(id, std::move(request));
+  if (!links_.has_all_replies()) return false;
+  for (const MemberId id : links_.conclude()) {
+    exclude({id, Cause::link, "other members cannot reach it"});
+  }
+  return true;
+}
+
+/// Returns false while an excluded member may still act on the old view.
+bool Coordinator::is_fenced() {
+  const auto [fenced_at, may_be_training] = failures_.fence();
+  if (now_ < fenced_at) {
+    ending_.retry_at = fenced_at;
+    return false;
+  }
+  if (may_be_training) {
+    finish({Reason::stopped, "no rank can be reached, and they may be training on"});
+  }
+  return !may_be_training;
+}
+
+/// A successor does not shrink the job while its predecessor's spares may still be looking for it.
+bool Coordinator::awaits_spares(const Decision& decision) {
+  const bool shrinks =
+      decision.action == Decision::Action::resume && decision.view.world() < view_.world();
+  if (!shrinks || admissions_.expected_spares(now_) == 0 || requests_.is_in_grace_period())
+    return false;
+  ending_.retry_at = admissions_.spares_deadline();
+  return true;
+}
+
+/// A generation may begin only once the lease store holds its record. The plan is made again when
+/// the store answers, because members may have died meanwhile. An emergency checkpoint and a close
+/// commit no step, so they need no record.
+bool Coordinator::is_epoch_committed(const Decision& decision) {
+  if (!epoch_ || decision.action != Decision::Action::resume) return true;
+  EpochRecord wanted = EpochRecord::of(decision.view);
+  wanted.term = term_;
+  if (!ending_.proposed_at) {
+    if (wanted == *epoch_) return true;
+    ending_.proposed_at = now_;
+    out_.proposal = std::move(wanted);
+  }
+  ending_.retry_at = *ending_.proposed_at + policy_.join_timeout;
+  return false;
+}
+
+/// Begins the next generation.
+void Coordinator::carry_out(Plan plan) {
+  Decision& decision = plan.decision;
+  const bool saves = decision.saves();
+  stop_rules_.count_retry(decision, ending_, now_);
+  status_.record_decision(plan);
+  requests_.carry_out(decision);
+  decision.undoes_opening = ending_.undoes_opening;
+  enter(saves ? Phase::saving : Phase::running);
+  ending_ = {};
+  hangs_.begin_generation();
+  if (!saves) failures_.clear_unfenced();
+  failures_.begin_repair(chooser_.install(decision));
+  replicate();  // Otherwise a successor would wait for a spare that has a rank by now.
+  chooser_.announce(std::move(decision));
+  if (!saves) request_boundary();
+}
+
+/// Ends the job with no decision. Each member saves its last commit by itself, on another thread if
+/// its training thread is busy.
+void Coordinator::save_and_stop(std::string why) {
+  finish({.reason = Reason::stopped, .message = std::move(why), .save = true});
+}
+
+void Coordinator::finish(End end) {
+  if (phase_ == Phase::ended) return;
+  if (end.reason == Reason::state_lost && failures_.furthest_step() > 0) {
+    end.message += fmt::format("; the steps after the last checkpoint, up to {}, are lost",
+                               failures_.furthest_step());
+    end.save = failures_.has_abandoned_copies();
+  }
+  if (end.reason == Reason::mismatch || end.reason == Reason::failed) end.save = state_.has_stepped;
+  for (const auto& [id, member] : members_) {
+    out_.send(id, member.participant || member.rank >= 0 ? end : End::of_spare());
+  }
+  out_.record_end(end);
+  outcome_ = std::move(end);
+  phase_ = Phase::ended;
 }
 
 }  // namespace regroup::protocol

@@ -3,21 +3,29 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace regroup::protocol {
 
-std::string Member::name() const {
-  const auto number = static_cast<std::uint32_t>(id());
-  return rank >= 0 ? fmt::format("rank {} (member {})", rank, number)
-                   : fmt::format("member {}", number);
+std::vector<StateDeclaration> all_states(const std::map<ModelCoords, Declaration>& declarations) {
+  std::vector<StateDeclaration> all;
+  for (const auto& [model_coords, declaration] : declarations) {
+    all.insert(all.end(), declaration.states.begin(), declaration.states.end());
+  }
+  return all;
 }
 
-Member& Membership::add(Hello hello, std::optional<Rank> initial_member, Time now) {
+std::string Member::name() const {
+  return rank >= 0 ? fmt::format("rank {} (member {})", rank, number_of(id()))
+                   : fmt::format("member {}", number_of(id()));
+}
+
+Member& Membership::add(Hello hello, std::optional<Rank> initial_rank, Time now) {
   skip_ids(hello.policy.world_size);
   const MemberId id =
-      initial_member ? initial_member_id(*initial_member) : static_cast<MemberId>(++last_id_);
+      initial_rank ? initial_member_id(*initial_rank) : static_cast<MemberId>(++last_id_);
   hello.peer.member = id;
-  Member& member = members_[id] = Member{std::move(hello), now, initial_member.value_or(-1)};
+  Member& member = members_[id] = Member{std::move(hello), now, initial_rank.value_or(-1)};
   member.initial_rank = member.hello.rank ? member.hello.rank : member.hello.preferred_rank;
   count(member, +1);
   return member;
@@ -25,14 +33,13 @@ Member& Membership::add(Hello hello, std::optional<Rank> initial_member, Time no
 
 Member& Membership::restore(const Rejoin& rejoin, Time now) {
   const MemberId id = rejoin.hello.peer.member;
-  skip_ids(static_cast<std::uint32_t>(id));
+  skip_ids(number_of(id));
   spares_.insert(id);
   Member& member = members_[id] = Member{rejoin.hello, now};
   remember_states(member, rejoin.declaration.states);
   member.model_coords = rejoin.declaration.model_coords;
-  member.initial_rank = rejoin.declaration.initial_rank;
-  if (!member.initial_rank)
-    member.initial_rank = rejoin.hello.rank ? rejoin.hello.rank : rejoin.hello.preferred_rank;
+  member.initial_rank = rejoin.hello.rank ? rejoin.hello.rank : rejoin.hello.preferred_rank;
+  if (rejoin.declaration.initial_rank) member.initial_rank = rejoin.declaration.initial_rank;
   return member;
 }
 
@@ -53,6 +60,15 @@ Member* Membership::holder_of(Rank rank) {
   return nullptr;
 }
 
+Fault Membership::fault_of(MemberId id, Cause cause, std::string evidence) const {
+  return {cause, view_.generation, id, contains(id) ? at(id).rank : -1, std::move(evidence)};
+}
+
+void Membership::keep_other_participants(const Member& sender, std::vector<MemberId>& ids) const {
+  std::erase_if(
+      ids, [&](MemberId id) { return id == sender.id() || !contains(id) || !at(id).participant; });
+}
+
 void Membership::count(const Member& member, int sign) {
   if (!member.participant) {
     if (sign < 0) spares_.erase(member.id());
@@ -71,22 +87,45 @@ void Membership::mark_saved(Member& member) {
   count(member, +1);
 }
 
-void Membership::adopt(const View& view) {
+View Membership::adopt(View view) {
   for (auto& [id, member] : members_) member.rank = -1;
   for (int index = 0; index < view.participants(); ++index) {
     Member* member = find(view.peer(index).member);
     if (member == nullptr || member->has_finished() || view.peer(index).endpoint.empty()) continue;
     count(*member, -1);
     member->hello.peer.since = view.peer(index).since;
-    member->rank = index < view.world() ? index : -1;
+    member->rank = view.rank_at(index);
     member->participant = true;
     member->report.reset();
     member->stall = {};
     count(*member, +1);
   }
+  return std::exchange(view_, std::move(view));
 }
 
-void Membership::file(Member& member, Report report) {
+PeerList Membership::peer_list() const {
+  PeerList list{succession(view_)};
+  std::erase_if(list.peers, [&](const Peer& peer) { return !contains(peer.member); });
+  return list;
+}
+
+bool Membership::note_heartbeat(Member& member, Heartbeat& heartbeat) {
+  const Time now = member.last_heard;
+  member.step = heartbeat.step;
+  member.asks_to_leave = heartbeat.leaving;
+  member.is_stuck = heartbeat.is_stuck;
+  if (member.saved_bytes != heartbeat.saved_bytes) member.wrote_at = now;
+  member.saved_bytes = heartbeat.saved_bytes;
+  member.long_phase = std::move(heartbeat.long_phase);
+  member.extended_deadline = now + heartbeat.extension;
+  if (!member.participant || member.report || heartbeat.generation != view_.generation)
+    return false;
+  member.stall = std::move(heartbeat.stall);
+  member.stall_received = now;
+  return true;
+}
+
+void Membership::store_report(Member& member, Report report) {
   count(member, -1);
   member.participant = member.participant && (report.progress || member.rank >= 0);
   if (report.leaving) mark_leaving(member);
@@ -94,6 +133,9 @@ void Membership::file(Member& member, Report report) {
   if (member.offered_at) member.build_time = member.last_heard - *member.offered_at;
   member.offered_at.reset();
   member.dump_requested_at.reset();
+  if (report.progress) member.step = report.progress->committed.step;
+  member.stall = std::move(report.stall);
+  member.stall_received = member.last_heard;
   member.report = std::move(report);
   count(member, +1);
 }
@@ -166,12 +208,12 @@ std::vector<Survivor> Membership::survivors() const {
   return all;
 }
 
-std::vector<StateDeclaration> Membership::states() const {
-  std::vector<StateDeclaration> all;
-  for (const auto& [model_coords, declaration] : standards_) {
-    all.insert(all.end(), declaration.states.begin(), declaration.states.end());
-  }
-  return all;
+bool Membership::is_before_first_step() const {
+  // A member that is loading a checkpoint does not know yet where the job stands.
+  const auto knows = [](const Member& m) {
+    return m.report && m.report->progress && !m.report->reloading;
+  };
+  return position().step == 0 && any(knows);
 }
 
 std::optional<std::string> Membership::compare(const Declaration& declaration, bool participant) {
@@ -180,29 +222,27 @@ std::optional<std::string> Membership::compare(const Declaration& declaration, b
     return difference(*declaration.shape, *shape_);
   }
   if (!declaration.complete) return std::nullopt;
-  const ModelCoords model_coords = declaration.model_coords.value_or(ModelCoords{});
-  if (participant) standards_.try_emplace(model_coords, declaration);
-  const auto standard = standards_.find(model_coords);
-  return standard == standards_.end() ? std::nullopt : difference(declaration, standard->second);
+  if (participant) references_.try_emplace(declaration.coords(), declaration);
+  const auto reference = references_.find(declaration.coords());
+  return reference == references_.end() ? std::nullopt : difference(declaration, reference->second);
 }
 
-void Membership::record_failure(const Member& member, Generation generation) {
+void Membership::count_failure(const Member& member) {
   const Hello& hello = member.hello;
   if (hello.expects_faults) return;
   std::set<Generation>& generations = failures_[{hello.peer.host, hello.device}];
-  if (generations.size() < most_failures) generations.insert(generation);
+  if (generations.size() < max_failures) generations.insert(view_.generation);
 }
 
 void Membership::bar_device(const Member& member) {
   if (!member.hello.device.empty()) barred_.emplace(member.hello.peer.host, member.hello.device);
 }
 
-std::optional<std::string> Membership::objection(const Hello& hello) const {
+std::optional<std::string> Membership::why_barred(const Hello& hello) const {
   const auto others_remain = [&](bool same_host_counts) {
-    return std::any_of(members_.begin(), members_.end(), [&](const auto& entry) {
-      const Hello& other = entry.second.hello;
-      return other.peer.host != hello.peer.host ||
-             (same_host_counts && other.device != hello.device);
+    return any([&](const Member& other) {
+      return other.hello.peer.host != hello.peer.host ||
+             (same_host_counts && other.hello.device != hello.device);
     });
   };
   if (barred_.contains({hello.peer.host, hello.device}) && others_remain(true)) {
@@ -213,15 +253,15 @@ std::optional<std::string> Membership::objection(const Hello& hello) const {
     const auto& [host, device] = where;
     if (host != hello.peer.host) continue;
     const bool bad_device =
-        barred_.contains(where) || (!device.empty() && generations.size() >= most_failures);
+        barred_.contains(where) || (!device.empty() && generations.size() >= max_failures);
     if (bad_device && device == hello.device && others_remain(true)) {
       return fmt::format("device '{}' of host '{}' has failed {} times", device, host,
                          generations.size());
     }
-    // A device that is kept out has answered for its failures: they do not count against its host.
+    // The failures of a barred device are explained, so they do not count against its host.
     if (!bad_device) of_host.insert(generations.begin(), generations.end());
   }
-  if (of_host.size() < most_failures || !others_remain(false)) return std::nullopt;
+  if (of_host.size() < max_failures || !others_remain(false)) return std::nullopt;
   return fmt::format("host '{}' has failed {} times", hello.peer.host, of_host.size());
 }
 

@@ -11,31 +11,33 @@
 
 namespace regroup::protocol {
 
-/// Finds the ranks that are steadily late.
+/// Finds the ranks that are steadily late. Part of the Coordinator.
 ///
 /// In each timed step, a rank's own time is compared with the median of the ranks that do the same
-/// work. A late step adds a point to its score, and any other takes three off. So it is named only
-/// if it is late in more than three steps of four, which no noise that hits all ranks alike can do.
+/// work. A late step adds one point to the rank's score, and any other step takes three off. So a
+/// rank is named as a straggler only if it is late in more than three steps out of four, which
+/// noise that hits all ranks alike cannot cause.
 class Stragglers {
  public:
-  /// The score at which a rank is named. It is cleared again at 0.
+  /// The score at which a rank is named as a straggler. It stays named until its score is 0 again.
   static constexpr int naming_score = 32;
 
-  /// Medians over its latest timed steps.
+  /// Medians over a straggler's latest timed steps.
   struct Lateness {
-    Duration time{};   ///< In each step.
-    double ratio = 0;  ///< Of that to its peers' own time.
+    Duration time{};   ///< How much longer than its peers it takes for a step.
+    double ratio = 0;  ///< The ratio of `time` to its peers' own time.
     std::string_view phase;
   };
 
-  struct News {
+  struct Change {
     MemberId member = MemberId::none;
-    std::optional<Lateness> lateness;  ///< None if it has caught up.
+    std::optional<Lateness> lateness;  ///< Empty if the member has caught up.
   };
 
-  /// A step is judged once every rank's lap is in. All must be of one generation.
-  std::vector<News> hear(MemberId member, Rank rank, const StepTiming& lap, int world,
-                         const MeshShape& shape);
+  /// Judges the step once every rank's timing is in, and returns the members that are newly named
+  /// or have caught up. All timings must be of one generation.
+  std::vector<Change> add(MemberId member, Rank rank, const StepTiming& timing, int world,
+                          const MeshShape& shape);
 
   /// Starts a generation. Members that still have a rank keep their scores.
   void adopt(const View& view);
@@ -45,10 +47,10 @@ class Stragglers {
  private:
   struct Sample {
     MemberId member = MemberId::none;
-    StepTiming lap;
+    StepTiming timing;
   };
 
-  /// What one step took a member beyond its peers.
+  /// How much longer one step took a member than its peers.
   struct Excess {
     StepTiming::Times times{};
     double ratio = 0;
@@ -59,12 +61,12 @@ class Stragglers {
     std::deque<Excess> recent;
   };
 
-  void compare(std::span<const Sample* const> cohort, std::vector<News>& news);
-  void judge(const Sample& sample, const StepTiming::Times& usual, std::vector<News>& news);
+  void compare(std::span<const Sample* const> cohort, std::vector<Change>& changes);
+  void judge(const Sample& sample, const StepTiming::Times& usual, std::vector<Change>& changes);
   static Lateness summarise(const std::deque<Excess>& recent);
 
-  std::map<std::int64_t, std::map<Rank, Sample>> open_;  ///< By step.
-  std::map<MemberId, Record> records_;                   ///< Of those with a score.
+  std::map<std::int64_t, std::map<Rank, Sample>> open_;  ///< The steps that lack timings.
+  std::map<MemberId, Record> records_;  ///< For the members whose score is above 0.
   std::map<MemberId, Lateness> named_;
 };
 

@@ -9,7 +9,7 @@
 namespace regroup::protocol {
 namespace {
 
-constexpr std::size_t most_links_shown = 6;
+constexpr std::size_t max_links_shown = 6;
 
 std::string describe(const Stall::Wait& wait) {
   return fmt::format("{}, operation {} of group {}", wait.call, wait.sequence, wait.group);
@@ -40,7 +40,8 @@ WaitGraph::WaitGraph(std::vector<Node> nodes) {
   for (const Edge& edge : indirect) vertices_.at(edge.from).out.push_back(edge);
 }
 
-/// Where an operation goes through one of its members, the others wait for whom that one waits for.
+/// In an operation that passes through one hub member, the others wait only for the hub. This adds
+/// edges from them to the members that the hub waits for in the same operation.
 void WaitGraph::add_waits_behind(const Edge& edge, std::vector<Edge>& edges) const {
   if (edge.wait->awaited.size() != 1) return;
   for (const Edge& next : vertices_.at(edge.to).out) {
@@ -102,7 +103,7 @@ std::optional<MemberId> WaitGraph::latecomer() const {
   return found;
 }
 
-/// Depth first, with a stack of its own, as a chain can be as long as the job is large.
+/// Searches depth first with an explicit stack, because a chain can be as long as the job is large.
 std::vector<WaitGraph::Edge> WaitGraph::cycle() const {
   std::map<MemberId, std::size_t> edges_tried;
   std::set<MemberId> on_path;
@@ -129,7 +130,8 @@ std::vector<WaitGraph::Edge> WaitGraph::cycle() const {
 }
 
 std::string WaitGraph::describe_waits_for(MemberId member) const {
-  // Breadth first, against the edges. Of the farthest, the one that has waited longest is shown.
+  // Search breadth first, against the edges. The chain that is shown starts at the farthest member,
+  // and among those at the one that has waited longest.
   std::map<MemberId, const Edge*> towards{{member, nullptr}};
   std::vector<MemberId> farthest{member};
   while (true) {
@@ -149,7 +151,7 @@ std::string WaitGraph::describe_waits_for(MemberId member) const {
   std::vector<const Edge*> chain;
   for (const Edge* edge = towards[last]; edge != nullptr; edge = towards[edge->to]) {
     chain.insert(chain.begin(), edge);
-    if (chain.size() > most_links_shown) chain.pop_back();
+    if (chain.size() > max_links_shown) chain.pop_back();
   }
 
   std::string text = fmt::format("it has held up {} {} for {}: {} waits for it in {}", held_up,

@@ -10,18 +10,19 @@
 
 namespace regroup::protocol {
 
-/// Who waits for whom, across all groups, when a timeout has ended a generation.
+/// Who waits for whom, across all groups, when a timeout has ended a generation. It is immutable.
 ///
-/// A member that only waits is freed by the coordinator's Stop, and reports. One that stays silent
-/// is busy or stuck outside the library, and the graph says whether it has held the others up.
+/// A member that only waits in an operation is freed by the coordinator's Stop, and reports. A
+/// member that does not report is busy or stuck outside the library, and the graph shows whether it
+/// has held the others up.
 class WaitGraph {
  public:
   struct Node {
     MemberId member = MemberId::none;
     std::string name;
     const Stall* stall = nullptr;  ///< It must outlive the graph.
-    Duration age{};                ///< Of `stall`.
-    bool silent = false;           ///< It has not reported.
+    Duration age{};                ///< How long ago `stall` was received.
+    bool silent = false;           ///< The member has not reported.
   };
 
   struct Edge {
@@ -33,22 +34,25 @@ class WaitGraph {
   /// Waits for members that are not among `nodes` are left out.
   explicit WaitGraph(std::vector<Node> nodes);
 
-  /// The longest that anyone has waited for it, if anyone does.
+  /// The longest time for which any other member has waited for `member`, if any waits for it.
   std::optional<Duration> longest_wait_for(MemberId member) const;
 
-  /// Whether a silent member's waits lead to no other silent one that could explain its silence.
+  /// Whether a silent member is a root cause: its waits lead to no other silent member that could
+  /// explain its silence.
   bool is_root(MemberId member) const;
 
-  /// Of the members that are not blocked themselves, the one that was awaited longest.
+  /// Among the members that are not blocked themselves, the one that has been awaited longest.
   std::optional<MemberId> latecomer() const;
 
-  /// Members that are each blocked in an operation which the next has not begun. That is a deadlock
-  /// even if they were seen at different times. Empty if there is none.
+  /// A cycle of members, each blocked in an operation that the next has not begun. That is a
+  /// deadlock even if their stalls were recorded at different times. Empty if there is no such
+  /// cycle.
   std::vector<Edge> cycle() const;
 
-  /// For people to read: how long it has been awaited, and the longest chain that ends at it.
+  /// For people to read: how long `member` has been awaited, and the longest chain of waits that
+  /// ends at it.
   std::string describe_waits_for(MemberId member) const;
-  /// One side of a cycle.
+  /// For people to read: one edge of a cycle.
   std::string describe_side(const Edge& edge) const;
 
  private:

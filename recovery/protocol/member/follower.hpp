@@ -13,94 +13,103 @@
 namespace regroup::protocol {
 
 /// A member's side of the control protocol. It hides a change of coordinator from the rest of the
-/// member: it finds the successor, or becomes it, and repeats what is still unanswered.
+/// member: it finds the successor, or makes this member the successor, and repeats the messages
+/// that are still unanswered.
 ///
-/// A state machine with no I/O, clock or threads, like Coordinator.
+/// A state machine with no I/O, clock or threads. Each call is one event, and effects() returns
+/// what the driver must do about it.
 class Follower {
  public:
-  /// Drops the line, and opens one to `endpoint`. An empty door only drops it.
+  /// Close the connection, and open one to `endpoint` unless that is empty.
   struct Dial {
     std::string endpoint;
   };
 
-  /// Run a Coordinator behind this member's own door.
-  struct TakeOver {};
+  /// Start a successor at this member's own control endpoint.
+  struct StartFailover {};
 
-  /// A MemberMessage goes down the line, and an CoordinatorMessage to the rest of the member.
-  using Effect = std::variant<Dial, TakeOver, MemberMessage, CoordinatorMessage>;
+  /// A MemberMessage must be sent to the coordinator, and a CoordinatorMessage delivered to the
+  /// rest of the member.
+  using Effect = std::variant<Dial, StartFailover, MemberMessage, CoordinatorMessage>;
 
-  /// How a line has ended.
+  /// How a connection has ended.
   enum class Loss : std::uint8_t {
     closed,
-    refused,  ///< By another machine, which proves nothing: it may be a firewall's doing.
-    absent,   ///< This machine's own kernel says that nobody of this job is at that door.
+    refused,  ///< Another machine has refused it. That proves nothing, as a firewall may have.
+    absent,   ///< This machine's own kernel says that no process of this job listens there.
   };
 
-  /// With no `coordinator`, an arbiter refers the member to each one. The first may take
-  /// `patience` to answer.
-  Follower(Hello hello, std::optional<std::string> coordinator, Duration patience, Time now);
+  /// Without a `coordinator`, the member learns of each coordinator through note_leader(). The
+  /// first coordinator may take `join_timeout` to answer.
+  Follower(Hello hello, std::optional<std::string> coordinator, Duration join_timeout, Time now);
 
-  void send(MemberMessage request);
-  void receive(CoordinatorMessage order, Time now);
+  void send(MemberMessage message);
+  void receive(CoordinatorMessage message, Time now);
 
-  void lose_line(Loss loss, Time now);
+  void lose_connection(Loss loss, Time now);
 
-  /// From the arbiter, while is_leaderless(): who holds office.
-  void refer(const std::string& endpoint, Term term, Time now);
+  /// The lease store names this leader. Call it while suspects_coordinator().
+  void note_leader(const std::string& endpoint, Term term, Time now);
 
-  /// Call once a Policy::heartbeat_interval().
+  /// Call it once every Policy::heartbeat_interval().
   void tick(Heartbeat heartbeat, Time now);
 
-  /// Ends the line for good. The coordinator counts that as a death.
-  void hang_up();
-  /// Likewise, and tells the rest of the member why.
+  /// Closes the connection for good. The coordinator counts that as a death.
+  void disconnect();
+  /// Disconnects, and delivers `end` to the rest of the member.
   void end(End end);
   bool ended() const noexcept { return ended_; }
 
   std::vector<Effect> effects() { return std::exchange(effects_, {}); }
 
-  /// It has no coordinator that answers.
+  /// Whether the member has no coordinator that answers.
   bool is_leaderless() const noexcept {
-    return line_ == Line::closed || time_of(unanswered_) > timeout() ||
-           (member() == MemberId::none && !uses_lease_store_);
+    return connection_ == ConnectionState::closed || time_of(unanswered_) > timeout() ||
+           (!has_joined() && !uses_lease_store_);
   }
-  /// Its coordinator has missed a few heartbeats. It should ask the arbiter whether there is a
-  /// successor, who would wait only one heartbeat timeout for it.
-  bool is_doubtful() const noexcept {
+  /// Whether the coordinator has left a few heartbeats unanswered. The member should then ask the
+  /// lease store for a successor already, because a successor waits only one heartbeat timeout for
+  /// it.
+  bool suspects_coordinator() const noexcept {
     return is_leaderless() || time_of(unanswered_) > timeout() / 4;
   }
-  /// It has been adrift for so long that nobody should wait for a decision.
-  bool has_given_up() const noexcept { return ended_ || time_of(leaderless_) > patience(); }
-  /// For a successor that it hosts: how much longer the job waits for silent members.
-  Duration patience_left() const noexcept { return job_patience_ - time_of(leaderless_); }
+  /// Whether the member has been leaderless for so long that it should stop waiting for a decision.
+  bool has_given_up() const noexcept { return ended_ || time_of(leaderless_) > give_up_timeout(); }
+  /// How much longer the job waits for silent members. A successor in this process starts with
+  /// that.
+  Duration silence_time_left() const noexcept { return outage_timeout_ - time_of(leaderless_); }
   bool uses_lease_store() const noexcept { return uses_lease_store_; }
   std::int64_t launch() const noexcept { return replicated_.launch; }
-  /// It takes part in the latest view that it knows, and so may take over.
+  /// Whether the member is a participant of the latest view that it knows, and so may be a
+  /// successor.
   bool admitted() const noexcept { return admitted_; }
-  /// Callers who have it in line from before this generation must pass it over. It has been a spare
-  /// since, and if it has come back, it is last in line.
+  /// The generation from which this member's turn in the order of succession dates. A caller that
+  /// knows the member from an earlier generation has an outdated order, because the member has been
+  /// a spare since, and has lost its turn. Such a caller must be told to skip the member.
   Generation successor_since() const noexcept { return successor_since_; }
 
   /// Until then some member is in a long phase, and no operation may time out.
   Time extended_deadline() const noexcept { return extended_deadline_; }
 
   MemberId member() const noexcept { return hello_.peer.member; }
+  bool has_joined() const noexcept { return member() != MemberId::none; }
   const Policy& policy() const noexcept { return hello_.policy; }
-  /// Whether it is calling the address that it was started with.
+  /// Whether the member is connecting to the address that it was started with.
   bool is_at_first_endpoint() const {
     return uses_lease_store_ || endpoints_.empty() ||
            endpoints_.front().endpoint == first_endpoint_;
   }
-  /// The door of the coordinator that has refused it last, while no other has answered.
+  /// The control endpoint of a coordinator that is known to be dead, until a successor is found.
   const std::string& dead_endpoint() const noexcept { return dead_endpoint_; }
-  /// The coordinator's door, or nothing while it has none.
+  /// The coordinator's control endpoint. Empty unless the member is connected and welcomed.
   std::string endpoint() const {
-    return line_ == Line::open ? endpoints_.front().endpoint : std::string();
+    return connection_ == ConnectionState::open ? endpoints_.front().endpoint : std::string();
   }
+  /// The last decision that the member has accepted, without its transfers.
   const std::optional<Decision>& last() const noexcept { return last_; }
 
  private:
-  enum class Line : std::uint8_t { closed, greeting, open };
+  enum class ConnectionState : std::uint8_t { closed, greeting, open };
 
   struct Successor {
     std::string endpoint;
@@ -112,13 +121,14 @@ class Follower {
     return beats * policy().heartbeat_interval();
   }
 
-  Duration patience() const noexcept;
-  void emit(MemberMessage request);
-  void keep(CoordinatorState coordinator_state);
+  bool has_finished() const { return report_ && report_->activity == Activity::finished; }
+  Duration give_up_timeout() const noexcept;
+  void emit(MemberMessage message);
+  void adopt_state(CoordinatorState coordinator_state);
   void try_other_endpoint();
   void list_successors();
   void dial(Time now);
-  void pass_on(Time now);
+  void try_next_successor(Time now);
   void welcome(const Welcome& welcome);
   bool accept(Decision& decision);
   void accept(const Offer& offer);
@@ -127,29 +137,31 @@ class Follower {
 
   Hello hello_;
   bool uses_lease_store_;
-  const Duration join_patience_;
-  Duration job_patience_ = policy().least_patience();
+  const Duration join_timeout_;
+  Duration outage_timeout_ = policy().least_patience();
   std::vector<Effect> effects_;
 
-  // The line.
-  Line line_ = Line::closed;
+  // The connection.
+  ConnectionState connection_ = ConnectionState::closed;
   bool ended_ = false;
-  bool hosting_ = false;
-  std::deque<Successor> endpoints_;  ///< The one that it is at, then those to try after it.
+  bool is_hosting_ = false;
+  std::deque<Successor> endpoints_;  ///< The current endpoint, and then those to try after it.
   std::string first_endpoint_;
   std::string dead_endpoint_;
   Term term_ = 0;
-  std::int64_t unanswered_ = 0;  ///< Counts heartbeats and not time, so our pauses do not count.
-  std::int64_t leaderless_ = 0;  ///< Likewise, since it has heard a coordinator that is in office.
-  bool was_hung_up_on_ = false;  ///< By the one whose door it is calling again.
-  bool is_remote_ = false;       ///< Its last coordinator was on another machine.
+  /// Heartbeats since any answer. Counting heartbeats instead of time leaves out pauses of this
+  /// process.
+  std::int64_t unanswered_ = 0;
+  std::int64_t leaderless_ = 0;  ///< Heartbeats since a message from an established coordinator.
+  bool was_closed_by_peer_ = false;  ///< The endpoint being redialled had closed our connection.
+  bool is_remote_ = false;           ///< The last coordinator was on another machine.
   bool is_leaving_ = false;
-  std::vector<StateDeclaration> known_states_;  ///< To whoever is at the line's other end.
+  std::vector<StateDeclaration> known_states_;  ///< What the other end knows. See abridge().
   Time dialled_{};
-  /// No coordinator has decided, nor will before then, to go on without this member.
+  /// Until then, no coordinator can have decided to go on without this member.
   Time lease_expiry_{};
 
-  // What it knows of the job.
+  // What the member knows about the job.
   std::optional<Decision> last_;
   std::vector<Peer> known_peers_;
   CoordinatorState replicated_;
@@ -157,17 +169,17 @@ class Follower {
   Generation successor_since_ = 0;
   bool offered_ = false;
   Declaration declaration_;
-  std::optional<Fault> stopped_by_;
+  std::optional<Fault> stopped_by_;  ///< The fault in the last Stop.
   std::vector<MemberId> awaited_;
   Time extended_deadline_{};
 
-  // What a successor must hear again.
+  // The messages that must be sent again to a successor.
   std::optional<Report> report_;
   std::optional<Claim> claim_;
   std::vector<MemberId> dead_peers_;
   StartUpLog start_up_log_;
-  std::vector<MemberMessage> last_words_;
-  std::vector<MemberMessage> reasons_;  ///< Why it is going to report, which must come before that.
+  std::vector<MemberMessage> final_messages_;
+  std::vector<MemberMessage> report_reasons_;  ///< They must arrive before the report.
 };
 
 }  // namespace regroup::protocol

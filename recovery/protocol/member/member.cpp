@@ -47,8 +47,9 @@ void MemberMachine::begin(Activity activity, std::optional<Position> end) {
   activity_ = activity;
   call_end_ = end;
   if (lifecycle_ == Lifecycle::catching_up) {
-    // In every call that ends at the job's step, and not only in the one that holds its position.
-    // A program may save its result after its last run, while the others are in a last section.
+    // The member catches up in every call that ends at the job's step, and not only in the call
+    // that holds the job's position. That is because a program may save its result after its last
+    // run, while the others are in a final section.
     const bool is_long_past = end && position_.step > end->step;
     task_ = is_long_past ? Task::none : Task::catch_up;
     if (is_long_past) program_ = *end;
@@ -75,8 +76,8 @@ void MemberMachine::advance() {
   } else if (is_run && lifecycle_ == Lifecycle::loading) {
     task_ = Task::load;
   } else if (position_ >= call_end_.value() && (is_admitted() || !is_run)) {
-    // A member takes the job's state in its first run, even if it then skips that run. A program
-    // may read its state to tell which calls to make.
+    // A newcomer fetches the job's state in its first run, even if it then skips that run, because
+    // a program may read its state to decide which calls to make.
     leave_call();
   } else if (!is_admitted()) {
     task_ = Task::report;
@@ -118,8 +119,8 @@ void MemberMachine::leave_call() {
 void MemberMachine::done() {
   switch (task_) {
     case Task::adopt:
-      // Before the first step any fault starts the job afresh, from the program's memory. So writes
-      // need no position of their own until then.
+      // Writes between calls get a position of their own. Before the first step they need none,
+      // because any fault then starts the job afresh from the program's memory.
       if (position_ == program_ && position_.step > 0) {
         position_ = position_.opening();
         opening_is_due_ = true;
@@ -153,8 +154,9 @@ void MemberMachine::caught_up(bool needs_repair) {
 
 void MemberMachine::loaded(std::optional<Position> checkpoint) {
   REGROUP_CHECK(task_ == Task::load);
-  // Going on would run the steps of an earlier call with this call's body, and leave out what the
-  // program did in between. A new launch repeats both in their order.
+  // The checkpoint is from an earlier call. Going on would run that call's steps with this call's
+  // body, and leave out what the program did in between. A new launch repeats both in the right
+  // order.
   if (checkpoint && program_.step > 0 && *checkpoint < program_.opening()) {
     return end(Reason::stopped, reload_.why +
                                     ", and the program has left the call of run() in "
@@ -209,8 +211,9 @@ void MemberMachine::undo_opening() {
 
 void MemberMachine::accept(const Offer& offer) {
   if (is_admitted()) {
-    // A peer has opened the next call, and its state has the writes that the program made on the
-    // way there. This member's must have them too before any of it is compared, sent or saved.
+    // A peer has opened the next call, so its state includes what the program wrote between the
+    // calls. This member's state must include those writes too before any of it is compared, sent
+    // or saved.
     REGROUP_CHECK(task_ == Task::report);
     must_leave_call_ = true;
     return follow_commit_rule(offer.position.before_opening());
@@ -227,17 +230,16 @@ void MemberMachine::follow_commit_rule(Position agreed) {
   task_ = own == Standing::roll_forward ? Task::update : Task::discard;
 }
 
-/// The transaction that the fault met, if any, has been applied or undone.
+/// Continues after the interrupted transaction, if there was one, has been applied or undone.
 void MemberMachine::after_verdict() {
   if (must_leave_call_) return leave_call();
-  const bool stops =
-      is_alone_ || decision_.value().action == Decision::Action::emergency_checkpoint;
+  const bool stops = is_alone_ || decision_.value().saves();
   task_ = stops ? Task::save : Task::rebuild;
 }
 
 void MemberMachine::after_rebuild() {
   const Decision& decision = decision_.value();
-  opening_is_due_ = position_.opened;  // Some ranks may have passed it, but not all.
+  opening_is_due_ = position_.opened;  // Some ranks may not have passed it, so all repeat it.
   if (decision.action == Decision::Action::close) {
     lifecycle_ = decision.stranded ? Lifecycle::stranded : Lifecycle::closed;
     task_ = Task::resume;
@@ -264,8 +266,9 @@ void MemberMachine::after_resume() {
 
 // The emergency checkpoint.
 
-/// Each member saves what it has committed. One that has voted, and finds a peer's checkpoint past
-/// that vote, knows that the peer has passed it, and follows.
+/// Without a coordinator, each member saves what it has committed. If a member has voted, and finds
+/// a peer's checkpoint from after that vote, the peer has passed the vote. The member then applies
+/// its update and saves again.
 void MemberMachine::lose_coordinator(bool can_save, std::string why) {
   REGROUP_CHECK(task_ == Task::report);
   if (!is_admitted()) return end(Reason::finished, "the coordinator is gone; this spare leaves");

@@ -12,8 +12,8 @@
 namespace regroup::protocol {
 namespace {
 
-/// The first rank of a group whose members all share a host. Placement parts the copies in any
-/// other.
+/// The first rank of a group whose members all share a host. In any other group, Placement puts the
+/// copies on different hosts.
 std::optional<Rank> confined_group(const View& view, const GroupRule& rule) {
   const Mesh mesh = view.mesh();
   std::vector<bool> seen(view.world());
@@ -33,7 +33,7 @@ bool is_spread(const StateDeclaration& state) {
   return state.kind == StateKind::sharded || state.kind == StateKind::per_rank;
 }
 
-/// Gives `visit` each set of ranks that are alone in holding some range.
+/// Calls `visit` with each set of ranks that hold all the copies of some range.
 void for_each_set_of_holders(const View& view, std::span<const StateDeclaration> states,
                              int replicas,
                              const std::function<void(const std::vector<Rank>&)>& visit) {
@@ -98,6 +98,14 @@ bool loses_state(const View& view, std::span<const StateDeclaration> states, int
     is_lost = is_lost || std::ranges::all_of(holders, has_gone);
   });
   return is_lost;
+}
+
+bool needs_absent_members(const View& view, std::span<const StateDeclaration> states, int replicas,
+                          const std::function<bool(MemberId)>& is_alive,
+                          const std::function<bool(MemberId)>& is_present) {
+  return fits(view.shape, view.world()) &&
+         loses_state(view, states, replicas, std::not_fn(is_present)) &&
+         !loses_state(view, states, replicas, std::not_fn(is_alive));
 }
 
 }  // namespace regroup::protocol

@@ -13,15 +13,15 @@ namespace regroup::protocol {
 namespace {
 
 /// A range is split over several donors only into parts of at least this size.
-constexpr std::uint64_t least_part_bytes = 1 << 20;
-constexpr std::uint64_t most_donors = 8;
-constexpr int most_losses_named = 6;
+constexpr std::uint64_t min_part_bytes = 1 << 20;
+constexpr std::uint64_t max_donors = 8;
+constexpr int max_losses_named = 6;
 
 bool is_good(const Report* report, Position position) {
   return report != nullptr && standing(report->progress, position) != Standing::stale;
 }
 
-/// As an optimizer's arrays are.
+/// Whether two states have the same shards, as an optimizer's arrays do.
 bool is_sharded_alike(const StateDeclaration& a, const StateDeclaration& b) {
   return a.count == b.count && a.granule == b.granule && a.group == b.group;
 }
@@ -35,7 +35,7 @@ Inventory::Inventory(const View& view, std::span<const Report* const> reports, P
   for (int member = 0; member < std::ssize(reports); ++member) {
     const Report* report = reports[member];
     if (report == nullptr || !report->declaration.complete) continue;
-    examples.try_emplace(report->declaration.model_coords.value_or(ModelCoords{}), report);
+    examples.try_emplace(report->declaration.coords(), report);
     if (!is_good(report, position)) continue;
     for (const auto& [state, stable_id, range] : report->holdings) {
       if (!range.empty())
@@ -49,7 +49,7 @@ Inventory::Inventory(const View& view, std::span<const Report* const> reports, P
     const bool first = seen.insert(model_coords).second;
     const auto example = examples.find(model_coords);
     if (example == examples.end()) {
-      if (first) unheard_.push_back(model_coords);
+      if (first) undeclared_.push_back(model_coords);
       continue;
     }
     const std::vector<StateDeclaration>& states = example->second->declaration.states;
@@ -67,7 +67,7 @@ Inventory::Inventory(const View& view, std::span<const Report* const> reports, P
 
 Inventory::Array& Inventory::array_of(const Report& report, std::uint32_t state, int stable_id) {
   const Declaration& declaration = report.declaration;
-  const ModelCoords model_coords = declaration.model_coords.value_or(ModelCoords{});
+  const ModelCoords model_coords = declaration.coords();
   const auto look_up = [&] {
     const StateDeclaration& declared = declaration.states[state];
     Array& array = arrays_[array_key(declared, view_.shape, model_coords, stable_id)];
@@ -76,9 +76,10 @@ Inventory::Array& Inventory::array_of(const Report& report, std::uint32_t state,
   };
   if (stable_id != no_stable_id) return *look_up();
 
-  // Members in one place declare alike, so the key is worked out once for all of them.
-  if (recent_ == by_place_.end() || recent_->first != model_coords) {
-    recent_ = by_place_.try_emplace(model_coords).first;
+  // Members with the same model coordinates declare the same states, so the key is worked out once
+  // for all of them.
+  if (recent_ == by_coords_.end() || recent_->first != model_coords) {
+    recent_ = by_coords_.try_emplace(model_coords).first;
   }
   std::vector<Array*>& known = recent_->second;
   if (known.size() <= state) known.resize(state + 1);
@@ -87,22 +88,23 @@ Inventory::Array& Inventory::array_of(const Report& report, std::uint32_t state,
 }
 
 void Inventory::Array::index() {
-  std::stable_sort(sources.begin(), sources.end(),
-                   [](const Source& a, const Source& b) { return a.range < b.range; });
-  std::uint64_t reach = 0;
+  std::ranges::stable_sort(sources, {}, &Source::range);
+  std::uint64_t furthest_end = 0;
   for (std::uint32_t i = 0; i < sources.size(); ++i) {
     const Range range = sources[i].range;
-    reach = std::max(reach, range.end);
-    if (spans.empty() || spans.back().range != range) spans.push_back({range, reach, i});
+    furthest_end = std::max(furthest_end, range.end);
+    if (spans.empty() || spans.back().range != range) spans.push_back({range, furthest_end, i});
     ++spans.back().count;
   }
-  if (reach != 0) density = static_cast<double>(spans.size()) / static_cast<double>(reach);
+  if (furthest_end != 0)
+    density = static_cast<double>(spans.size()) / static_cast<double>(furthest_end);
 }
 
 Inventory::Span* Inventory::Array::furthest_from(std::uint64_t element) {
   if (spans.empty()) return nullptr;
-  // The last that begins at or before the element. Shards are of one size, so it is nearly always
-  // where the element's share of the array says, and a search would miss the cache at each step.
+  // Find the last span that begins at or before the element. Shards have equal sizes, so
+  // interpolation nearly always finds it, whereas a binary search would miss the cache at each
+  // step.
   const auto is_later = [](std::uint64_t at, const Span& other) { return at < other.range.begin; };
   Span* const first = spans.data();
   Span* const last = &spans.back();
@@ -111,15 +113,15 @@ Inventory::Span* Inventory::Array::furthest_from(std::uint64_t element) {
   if (is_later(element, *span) || (span != last && !is_later(element, span[1]))) {
     span = std::upper_bound(first + 1, last + 1, element, is_later) - 1;
   }
-  if (span->range.begin > element || span->reach <= element) return nullptr;
-  while (span->range.end != span->reach) --span;
+  if (span->range.begin > element || span->furthest_end <= element) return nullptr;
+  while (span->range.end != span->furthest_end) --span;
   return span;
 }
 
 std::string Inventory::lost() const {
   std::vector<std::string> losses;
-  losses.reserve(unheard_.size());
-  for (const ModelCoords& model_coords : unheard_) {
+  losses.reserve(undeclared_.size());
+  for (const ModelCoords& model_coords : undeclared_) {
     losses.push_back(fmt::format("all of tp {}, pp {}, ep {}", model_coords.tp, model_coords.pp,
                                  model_coords.ep));
   }
@@ -128,27 +130,27 @@ std::string Inventory::lost() const {
     std::vector<Range> held;
     for (const Span& span : array.spans) {
       if (held.empty() || held.back().end < span.range.begin) held.push_back(span.range);
-      held.back().end = span.reach;
+      held.back().end = span.furthest_end;
     }
     for (const Range range : subtract({0, array.declaration->count}, std::move(held))) {
       losses.push_back(fmt::format("'{}' [{}, {})", key, range.begin, range.end));
     }
   }
   std::string text;
-  for (int i = 0; i < std::min<int>(std::ssize(losses), most_losses_named); ++i) {
+  for (int i = 0; i < std::min<int>(std::ssize(losses), max_losses_named); ++i) {
     text += (i == 0 ? "" : ", ") + losses[i];
   }
-  if (losses.size() > most_losses_named) {
-    text += fmt::format(" and {} more", losses.size() - most_losses_named);
+  if (losses.size() > max_losses_named) {
+    text += fmt::format(" and {} more", losses.size() - max_losses_named);
   }
   return text;
 }
 
 std::vector<Transfer> Inventory::transfers() {
-  // A resize cuts most pieces in two.
-  std::size_t pieces = 0;
-  for (const auto& [key, array] : arrays_) pieces += array.sources.size();
-  transfers_.reserve(2 * pieces);
+  // A resize cuts most of the held ranges in two.
+  std::size_t sources = 0;
+  for (const auto& [key, array] : arrays_) sources += array.sources.size();
+  transfers_.reserve(2 * sources);
   std::vector<Range> shards;
   for (Rank rank = 0; rank < view_.world(); ++rank) {
     const std::vector<StateDeclaration>& states = reports_[rank]->declaration.states;
@@ -173,7 +175,7 @@ std::vector<Transfer> Inventory::transfers() {
   return std::move(transfers_);
 }
 
-/// A new seat starts from the state of the first older seat in its place.
+/// A new stable id starts from the state of the first older id that has the same model coordinates.
 void Inventory::inherit(Rank rank, std::uint32_t state) {
   const Report& report = *reports_[rank];
   const auto is_of_state = [&](const Holding& holding) { return holding.state == state; };
@@ -196,7 +198,7 @@ void Inventory::find_shards(Rank rank, const StateDeclaration& state, std::vecto
   }
 }
 
-/// Lays out the whole group when its first rank comes up.
+/// Computes the shares of the whole group when the first of its ranks is asked for.
 const Inventory::Share& Inventory::share_of(Rank rank, const std::string& group_name) {
   std::vector<Share>& shares = shares_[group_name];
   shares.resize(view_.world());
@@ -216,7 +218,7 @@ const Inventory::Share& Inventory::share_of(Rank rank, const std::string& group_
 
 void Inventory::fetch(Rank rank, std::uint32_t state, int stable_id, Range wanted) {
   const Report& report = *reports_[rank];
-  std::vector<Range> islands;  // Most holdings only trim an end, which needs no list.
+  std::vector<Range> islands;  // Most holdings only trim an end of `wanted`, and need no entry.
   if (is_good(&report, position_)) {
     for (const Holding& holding : report.holdings) {
       if (holding.state != state || holding.stable_id != stable_id) continue;
@@ -244,19 +246,20 @@ void Inventory::fetch_missing(Rank rank, std::uint32_t state, int stable_id, Ran
   while (!missing.empty()) {
     Span* span = array.furthest_from(missing.begin);
     REGROUP_CHECK(span != nullptr);
-    // Ranks come in order, and will ask for what follows once the other arrays have had their turn.
+    // Ranks are served in order, so the next sources and spans of this array will be needed soon,
+    // after the other arrays have had their turn.
     const std::size_t ahead = std::min<std::size_t>(span->first + 8, array.sources.size() - 1);
     __builtin_prefetch(&array.sources[ahead]);
     __builtin_prefetch(span + std::min<std::ptrdiff_t>(4, &array.spans.back() - span));
     const Range range = overlap(missing, span->range);
     // This runs for every transfer of the job, so it divides by a variable only once.
-    const auto parts = std::clamp<std::uint64_t>(range.size() * element_bytes / least_part_bytes, 1,
-                                                 std::min<std::uint64_t>(span->count, most_donors));
+    const auto parts = std::clamp<std::uint64_t>(range.size() * element_bytes / min_part_bytes, 1,
+                                                 std::min<std::uint64_t>(span->count, max_donors));
     const std::uint64_t each = range.size() / parts;
     const std::uint64_t longer = range.size() % parts;
     for (std::uint64_t i = 0; i < parts; ++i) {
-      const Source& source = array.sources[span->first + span->turn];
-      if (++span->turn == span->count) span->turn = 0;
+      const Source& source = array.sources[span->first + span->next_source];
+      if (++span->next_source == span->count) span->next_source = 0;
       const Range part{missing.begin, missing.begin + each + (i < longer ? 1 : 0)};
       transfers_.push_back({source.member, rank, source.state, state, stable_id, part});
       missing.begin = part.end;

@@ -10,22 +10,24 @@
 
 namespace regroup::protocol {
 
-/// Who holds which ranges of the job's state, and what must move to fill a new view.
+/// Works out who holds which ranges of the job's state, and what must be copied to fill a new view.
+/// It refers to its arguments, and is used on one thread.
 class Inventory {
  public:
-  /// `reports` are those of `view`'s participants, in its order; null for one that is gone. Only
-  /// what is good at `position` counts.
+  /// `reports` are those of `view`'s participants, in the same order, with null for a member that
+  /// is gone. Only state that is current at `position` counts.
   Inventory(const View& view, std::span<const Report* const> reports, Position position,
             int replicas);
 
-  /// What has no copy left, for people to read. Empty if the state is whole.
+  /// Lists the ranges that have no copy left, for people to read. Empty if nothing is lost.
   std::string lost() const;
 
-  /// Moves only what a rank lacks, and spreads each range over its holders. Needs whole state, and
-  /// a report from every rank.
+  /// The transfers that give each rank what it lacks, with each range spread over its holders.
+  /// Nothing may be lost, and every rank must have reported.
   std::vector<Transfer> transfers();
 
  private:
+  /// One range that one participant holds.
   struct Source {
     Range range;
     int member = 0;
@@ -35,10 +37,10 @@ class Inventory {
   /// Sources with the same range: `count` of them from `first` on.
   struct Span {
     Range range;
-    std::uint64_t reach = 0;  ///< The furthest end of this and all earlier spans.
+    std::uint64_t furthest_end = 0;  ///< The furthest end of this and all earlier spans.
     std::uint32_t first = 0;
     std::uint32_t count = 0;
-    std::uint32_t turn = 0;
+    std::uint32_t next_source = 0;  ///< The sources take turns as donors.
   };
 
   struct Array {
@@ -46,9 +48,10 @@ class Inventory {
     bool required = false;
     std::vector<Source> sources;
     std::vector<Span> spans;
-    double density = 0;  ///< Spans for each element.
+    double density = 0;  ///< The number of spans divided by the number of elements.
 
     void index();
+    /// Of the spans that contain `element`, the one that extends furthest. Null if there is none.
     Span* furthest_from(std::uint64_t element);
   };
 
@@ -71,11 +74,11 @@ class Inventory {
   Position position_;
   int replicas_;
   std::map<std::string, Array> arrays_;
-  std::map<ModelCoords, std::vector<Array*>> by_place_;
-  decltype(by_place_)::iterator recent_ = by_place_.end();
+  std::map<ModelCoords, std::vector<Array*>> by_coords_;
+  decltype(by_coords_)::iterator recent_ = by_coords_.end();
   std::map<std::string, std::vector<Share>> shares_;  ///< By group name and rank.
-  std::vector<ModelCoords>
-      unheard_;  ///< Places in which nobody is left to say what state there was.
+  /// Model coordinates at which no member is left to say what state there was.
+  std::vector<ModelCoords> undeclared_;
   std::vector<Transfer> transfers_;
 };
 

@@ -15,7 +15,7 @@
 namespace regroup::protocol {
 namespace {
 
-using Lineup = std::vector<const Survivor*>;  // By new rank. Empty if there is none.
+using Lineup = std::vector<const Survivor*>;  // By new rank. Empty if no view is possible.
 using Outcome = std::variant<Invitations, Plan, End>;
 
 bool takes_part(const Survivor& survivor) {
@@ -34,17 +34,19 @@ bool is_staying(const Survivor& survivor) { return !survivor.leaving; }
 
 template <class Predicate>
 bool any_participant(const Situation& situation, Predicate predicate) {
-  return std::any_of(situation.survivors.begin(), situation.survivors.end(),
-                     [&](const Survivor& s) { return takes_part(s) && predicate(*s.report); });
+  return std::ranges::any_of(situation.survivors, [&](const Survivor& s) {
+    return takes_part(s) && predicate(*s.report);
+  });
 }
 
 MeshShape shape_of(const Situation& situation) { return situation.shape.value_or(MeshShape{}); }
 
+/// The largest world, of `least` to `most` ranks, that the `eligible` survivors can fill.
 Lineup line_up(const Situation& situation, bool (*eligible)(const Survivor&), int least, int most) {
   if (situation.world_limit != 0) most = std::min(most, situation.world_limit);
   const MeshShape shape = shape_of(situation);
   const int world = situation.view.world();
-  const auto mesh = fits(shape, world) ? std::optional(Mesh(world, shape)) : std::nullopt;
+  const std::optional<Mesh> mesh = mesh_if_valid(world, shape);
   Lineup pool;
   std::vector<Candidate> candidates;
   for (const Survivor& survivor : situation.survivors) {
@@ -57,13 +59,13 @@ Lineup line_up(const Situation& situation, bool (*eligible)(const Survivor&), in
   }
   Lineup lineup;
   for (const int index :
-       stable_id(shape, world, candidates, least, most, situation.policy.world_size)) {
+       assign_ranks(shape, world, candidates, least, most, situation.policy.world_size)) {
     lineup.push_back(pool[index]);
   }
   return lineup;
 }
 
-/// How many tensor-parallel groups it spreads over several hosts.
+/// How many tensor-parallel groups the lineup spreads over several hosts.
 std::ptrdiff_t split_groups(const Situation& situation, const Lineup& lineup) {
   const Mesh mesh(static_cast<int>(lineup.size()), shape_of(situation));
   return std::ranges::count_if(mesh.groups("tp"), [&](const std::vector<Rank>& group) {
@@ -72,9 +74,9 @@ std::ptrdiff_t split_groups(const Situation& situation, const Lineup& lineup) {
   });
 }
 
-/// A newcomer builds its model as the rank that it will have once the job is whole, in a world of
-/// the job's first size at least. What its program keeps from its start is then true, and the
-/// results of start-up collectives fit.
+/// Makes an Offer to each spare of the lineup that needs one. The offer is for the rank that the
+/// spare will have once the job is back at its initial size. What the spare's program remembers
+/// from its start-up is then true, and the recorded results of start-up collectives fit.
 Invitations invite(const Situation& situation, const Lineup& lineup, Position position) {
   const auto needs_offer = [](const Survivor* s) { return !is_ready(*s) && !s->invited; };
   Invitations invitations;
@@ -106,8 +108,8 @@ Invitations invite(const Situation& situation, const Lineup& lineup, Position po
   return invitations;
 }
 
-/// Participants that have yet to leave the call which ended just before `position`.
-Invitations send_on_laggards(const Situation& situation, Position position) {
+/// Sends on the participants that are still in the call which ended just before `position`.
+Invitations advance_laggards(const Situation& situation, Position position) {
   Invitations invitations;
   for (const Survivor& survivor : situation.survivors) {
     if (!position.opened || !takes_part(survivor)) continue;
@@ -122,8 +124,10 @@ Invitations send_on_laggards(const Situation& situation, Position position) {
   return invitations;
 }
 
-/// Survivors keep their seats. A newcomer takes one that was vacated in its place, else a new one.
-std::vector<StableId> assign_seats(const Situation& situation, const Lineup& lineup, Position now) {
+/// Survivors keep their stable ids. A newcomer takes an id that was vacated at its model
+/// coordinates, or else a new one.
+std::vector<StableId> assign_stable_ids(const Situation& situation, const Lineup& lineup,
+                                        Position now) {
   const View& last = situation.view;
   const Mesh mesh(static_cast<int>(lineup.size()), shape_of(situation));
   std::vector<bool> kept(last.world());
@@ -140,70 +144,71 @@ std::vector<StableId> assign_seats(const Situation& situation, const Lineup& lin
     if (!kept[rank] && same_shape) vacated[model_coords_of(last_mesh, rank)].push_back(stable_id);
   }
 
-  std::vector<StableId> seats;
+  std::vector<StableId> ids;
   int unused = 0;
   for (Rank rank = 0; rank < mesh.world(); ++rank) {
     if (lineup[rank]->rank >= 0) {
-      seats.push_back(last.ranks[lineup[rank]->rank].stable_id);
+      ids.push_back(last.ranks[lineup[rank]->rank].stable_id);
     } else if (std::deque<StableId>& free = vacated[model_coords_of(mesh, rank)]; !free.empty()) {
-      seats.push_back(free.front());
+      ids.push_back(free.front());
       free.pop_front();
     } else {
-      // A job that resumes seats rank r at seat r, so the numbers are kept alike where possible.
+      // A job that resumes from a checkpoint gives stable id r to rank r, so keep the two equal
+      // where possible.
       const Rank initial_rank = lineup[rank]->initial_rank.value_or(rank);
       while (used[unused]) ++unused;
       const int number =
           initial_rank < std::ssize(used) && !used[initial_rank] ? initial_rank : unused;
       used[number] = true;
-      seats.push_back({number, now});
+      ids.push_back({number, now});
     }
   }
-  return seats;
+  return ids;
 }
 
 /// A view, and the report of each of its participants.
-struct Roll {
+struct NextView {
   View view;
   std::vector<const Report*> reports;
 };
 
-Roll next_view(const Situation& situation, const Lineup& lineup, Position position) {
-  Roll roll{{situation.view.run, situation.generation, shape_of(situation)}};
-  const std::vector<StableId> seats = assign_seats(situation, lineup, position);
-  std::vector<bool> seated(situation.survivors.size());
-  roll.view.ranks.reserve(lineup.size());
+NextView next_view(const Situation& situation, const Lineup& lineup, Position position) {
+  NextView next{{situation.view.run, situation.generation, shape_of(situation)}};
+  const std::vector<StableId> ids = assign_stable_ids(situation, lineup, position);
+  std::vector<bool> has_rank(situation.survivors.size());
+  next.view.ranks.reserve(lineup.size());
   for (std::size_t rank = 0; rank < lineup.size(); ++rank) {
-    roll.view.ranks.push_back({*lineup[rank]->peer, seats[rank]});
-    roll.reports.push_back(lineup[rank]->report);
-    seated[lineup[rank] - situation.survivors.data()] = true;
+    next.view.ranks.push_back({*lineup[rank]->peer, ids[rank]});
+    next.reports.push_back(lineup[rank]->report);
+    has_rank[lineup[rank] - situation.survivors.data()] = true;
   }
-  for (std::size_t i = 0; i < seated.size(); ++i) {
+  for (std::size_t i = 0; i < has_rank.size(); ++i) {
     const Survivor& survivor = situation.survivors[i];
-    if (seated[i] || !takes_part(survivor) || has_finished(survivor)) continue;
-    roll.view.donors.push_back(*survivor.peer);
-    roll.reports.push_back(survivor.report);
+    if (has_rank[i] || !takes_part(survivor) || has_finished(survivor)) continue;
+    next.view.donors.push_back(*survivor.peer);
+    next.reports.push_back(survivor.report);
   }
-  return roll;
+  return next;
 }
 
-/// The last view under the next number, gaps and all.
-Roll same_view(const Situation& situation) {
-  Roll roll{situation.view, std::vector<const Report*>(situation.view.ranks.size())};
-  roll.view.generation = situation.generation;
-  if (fits(shape_of(situation), roll.view.world())) roll.view.shape = shape_of(situation);
-  roll.view.donors.clear();
+/// The last view with the next generation's number. The ranks of lost members stay as gaps.
+NextView same_view(const Situation& situation) {
+  NextView next{situation.view, std::vector<const Report*>(situation.view.ranks.size())};
+  next.view.generation = situation.generation;
+  if (fits(shape_of(situation), next.view.world())) next.view.shape = shape_of(situation);
+  next.view.donors.clear();
   for (const Survivor& survivor : situation.survivors) {
     if (survivor.rank >= 0) {
-      roll.reports[survivor.rank] = survivor.report;
+      next.reports[survivor.rank] = survivor.report;
     } else if (takes_part(survivor)) {
-      roll.view.donors.push_back(*survivor.peer);
-      roll.reports.push_back(survivor.report);
+      next.view.donors.push_back(*survivor.peer);
+      next.reports.push_back(survivor.report);
     }
   }
-  for (Rank rank = 0; rank < roll.view.world(); ++rank) {
-    if (roll.reports[rank] == nullptr) roll.view.ranks[rank].peer.endpoint.clear();
+  for (Rank rank = 0; rank < next.view.world(); ++rank) {
+    if (next.reports[rank] == nullptr) next.view.ranks[rank].peer.endpoint.clear();
   }
-  return roll;
+  return next;
 }
 
 bool is_reloading(const Situation& situation) {
@@ -222,36 +227,37 @@ std::optional<std::int64_t> roll_back_target(const Situation& situation) {
 
 Outcome emergency_checkpoint(const Situation& situation, Position position,
                              const std::string& why) {
-  const bool witnessed = any_participant(situation, [](const Report&) { return true; });
-  if (!witnessed)
-    return End{Terminated::Reason::state_lost, why + "; no member that held state is left"};
+  const bool has_survivor = any_participant(situation, [](const Report&) { return true; });
+  if (!has_survivor)
+    return End{End::Reason::state_lost, why + "; no member that held state is left"};
   if (position.step == 0 || is_reloading(situation) || roll_back_target(situation)) {
-    return End{Terminated::Reason::stopped, why};
+    return End{End::Reason::stopped, why};
   }
-  Roll roll = same_view(situation);
+  NextView next = same_view(situation);
   const std::string lost =
-      Inventory(roll.view, roll.reports, position, situation.policy.replicas).lost();
+      Inventory(next.view, next.reports, position, situation.policy.replicas).lost();
   if (!lost.empty()) {
-    return End{Terminated::Reason::state_lost, fmt::format("{}; no copy is left of {}", why, lost)};
+    return End{End::Reason::state_lost, fmt::format("{}; no copy is left of {}", why, lost)};
   }
-  // With nowhere to save it is still a decision: a step that one has committed, all commit.
+  // Even with no checkpoint folder this takes a decision, because a step that one survivor has
+  // committed must be committed by all.
   return Plan{
-      {Decision::Action::emergency_checkpoint, situation.fault, std::move(roll.view), position},
+      {Decision::Action::emergency_checkpoint, situation.fault, std::move(next.view), position},
       why};
 }
 
-/// Lets the ranks that are still busy run to their end. Others have let go of their state, so there
-/// is nothing to repair.
+/// Lets the ranks that are still busy run to their end. Other ranks have finished and released
+/// their state, so there is nothing to repair.
 Plan close(Situation situation, Position position) {
   const auto is_busy = [](const Survivor& s) { return s.rank >= 0 && !has_finished(s); };
-  situation.world_limit = 0;  // It is for steps, and they are over.
+  situation.world_limit = 0;  // The limit applies to steps, and those are over.
   const Lineup lineup = line_up(situation, is_busy, 1, situation.view.world());
-  const auto busy = std::count_if(situation.survivors.begin(), situation.survivors.end(), is_busy);
+  const auto busy = std::ranges::count_if(situation.survivors, is_busy);
   const bool stranded = lineup.empty() || std::ssize(lineup) < busy;
-  Roll roll = stranded ? same_view(situation) : next_view(situation, lineup, position);
+  NextView next = stranded ? same_view(situation) : next_view(situation, lineup, position);
   return {{.action = Decision::Action::close,
            .fault = situation.fault,
-           .view = std::move(roll.view),
+           .view = std::move(next.view),
            .position = position,
            .stranded = stranded},
           "the ranks that have not finished go on alone"};
@@ -263,20 +269,21 @@ std::string summarise(const View& last, const View& next, const Lineup& lineup) 
                        last.world(), next.world());
   }
   const auto newcomers =
-      std::count_if(lineup.begin(), lineup.end(), [](const Survivor* s) { return s->rank < 0; });
+      std::ranges::count_if(lineup, [](const Survivor* s) { return s->rank < 0; });
   return newcomers == 0 ? fmt::format("kept all {} ranks", next.world())
                         : fmt::format("replaced {} of {} ranks", newcomers, next.world());
 }
 
-/// Finds the state for a new view: on peers if it is whole there, else in a checkpoint.
+/// Finds the state for a new view: on the survivors if they have all of it, or else in a
+/// checkpoint.
 Outcome restore(const Situation& situation, const Lineup& lineup, Position position) {
-  Roll roll = next_view(situation, lineup, position);
+  NextView next = next_view(situation, lineup, position);
   Plan result{{Decision::Action::resume, situation.fault, {}, position},
-              summarise(situation.view, roll.view, lineup)};
+              summarise(situation.view, next.view, lineup)};
   Reload reload{
       .may_start_afresh = position.step == 0 && !situation.has_stepped,
-      .deferred = std::any_of(lineup.begin(), lineup.end(),
-                              [](const Survivor* s) { return !s->report->declaration.complete; }),
+      .deferred = std::ranges::any_of(
+          lineup, [](const Survivor* s) { return !s->report->declaration.complete; }),
   };
   if (const auto target = roll_back_target(situation)) {
     reload.newest_step = *target;
@@ -284,7 +291,7 @@ Outcome restore(const Situation& situation, const Lineup& lineup, Position posit
   } else if (position.step == 0 || is_reloading(situation)) {
     reload.why = "no member holds state";
   } else {
-    Inventory inventory(roll.view, roll.reports, position, situation.policy.replicas);
+    Inventory inventory(next.view, next.reports, position, situation.policy.replicas);
     if (const std::string lost = inventory.lost(); !lost.empty()) {
       reload.why = "no copy is left of " + lost;
     } else {
@@ -293,21 +300,21 @@ Outcome restore(const Situation& situation, const Lineup& lineup, Position posit
   }
   if (!reload.why.empty()) {
     if (!reload.may_start_afresh && !situation.policy.can_roll_back()) {
-      return End{Terminated::Reason::state_lost,
+      return End{End::Reason::state_lost,
                  fmt::format("{}; {}", to_string(situation.fault), reload.why)};
     }
     result.decision.reload = std::move(reload);
   }
-  result.decision.view = std::move(roll.view);
+  result.decision.view = std::move(next.view);
   return result;
 }
 
-/// Whether waiting for a newcomer could lead anywhere.
+/// Whether the state can be restored at all. If not, there is no point in waiting for a newcomer.
 bool can_be_restored(const Situation& situation, Position position) {
   if (situation.policy.can_roll_back()) return true;
   if (position.step == 0) return !situation.has_stepped;
-  const Roll roll = same_view(situation);
-  return Inventory(roll.view, roll.reports, position, situation.policy.replicas).lost().empty();
+  const NextView next = same_view(situation);
+  return Inventory(next.view, next.reports, position, situation.policy.replicas).lost().empty();
 }
 
 }  // namespace
@@ -331,7 +338,7 @@ Outcome plan(const Situation& situation) {
   };
   const std::string forbidden = fmt::format("HIGH_AVAILABILITY is '{}'", to_string(allowed));
 
-  if (Invitations laggards = send_on_laggards(situation, position); !laggards.offers.empty()) {
+  if (Invitations laggards = advance_laggards(situation, position); !laggards.offers.empty()) {
     return laggards;
   }
   if (any_participant(situation, [](const Report& report) {
@@ -342,8 +349,8 @@ Outcome plan(const Situation& situation) {
   if (!situation.stop.empty()) return emergency_checkpoint(situation, position, situation.stop);
 
   const int world = situation.view.world();
-  const auto staying = std::count_if(survivors.begin(), survivors.end(),
-                                     [](const Survivor& s) { return s.rank >= 0 && !s.leaving; });
+  const auto staying =
+      std::ranges::count_if(survivors, [](const Survivor& s) { return s.rank >= 0 && !s.leaving; });
   const bool is_plain_retry = situation.fault.cause != Cause::membership &&
                               situation.fault.cause != Cause::died && !roll_back_target(situation);
   if (staying == world ? is_plain_retry && !allowed.retry : !allowed.recover && !allowed.elastic) {
@@ -360,23 +367,24 @@ Outcome plan(const Situation& situation) {
   const Lineup ready =
       line_up(situation, is_ready, least, allowed.elastic ? policy.max_world_size : world);
   if (std::ssize(ready) < world && (allowed.recover || ready.empty())) {
-    const Lineup hoped = line_up(situation, is_staying, least, std::max(least, world));
+    const Lineup with_all_spares = line_up(situation, is_staying, least, std::max(least, world));
     const bool could_wait =
-        hoped.size() > ready.size() || (ready.empty() && situation.expects_newcomers);
+        with_all_spares.size() > ready.size() || (ready.empty() && situation.expects_newcomers);
     if (could_wait && can_be_restored(situation, position)) {
-      return invite(situation, hoped, position);
+      return invite(situation, with_all_spares, position);
     }
   }
   const auto is_spare = [](const Survivor* s) { return s->rank < 0; };
   if (shape_of(situation).tp > 1 && std::ranges::any_of(ready, is_spare) && staying < world) {
-    // The first spare to be ready must not split a group that the rest of its host is about to
-    // fill.
+    // Wait for slower spares if they keep a tensor-parallel group on one host, which the spare that
+    // happens to be ready first would split.
     const int size = static_cast<int>(ready.size());
-    const Lineup hoped = line_up(situation, is_staying, size, size);
+    const Lineup with_all_spares = line_up(situation, is_staying, size, size);
     const bool is_on_its_way =
-        !std::ranges::all_of(hoped, [](const Survivor* s) { return is_ready(*s); });
-    if (is_on_its_way && split_groups(situation, hoped) < split_groups(situation, ready)) {
-      return invite(situation, hoped, position);
+        !std::ranges::all_of(with_all_spares, [](const Survivor* s) { return is_ready(*s); });
+    if (is_on_its_way &&
+        split_groups(situation, with_all_spares) < split_groups(situation, ready)) {
+      return invite(situation, with_all_spares, position);
     }
   }
   if (ready.empty() && needs_full_size) {

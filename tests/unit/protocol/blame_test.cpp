@@ -21,7 +21,7 @@ using testing::IsEmpty;
 
 MemberId id(Rank rank) { return MemberId(rank + 1); }
 
-class Graph : public testing::Test {
+class WaitGraphTest : public testing::Test {
  protected:
   enum Group : std::uint8_t { tp, pp, dp };
 
@@ -47,7 +47,7 @@ class Graph : public testing::Test {
   std::map<Rank, Stall> stalls;
 };
 
-TEST_F(Graph, AChainAcrossGroupsLeadsToItsRoot) {
+TEST_F(WaitGraphTest, AChainAcrossGroupsLeadsToItsRoot) {
   wait(1, 0, tp, 8s);
   wait(5, 1, pp, 9s);
   wait(7, 5, dp, 10s);
@@ -61,7 +61,7 @@ TEST_F(Graph, AChainAcrossGroupsLeadsToItsRoot) {
             "barrier, operation 1 of group dp");
 }
 
-TEST_F(Graph, ASilentMemberBehindAnotherIsNoRoot) {
+TEST_F(WaitGraphTest, ASilentMemberBehindAnotherIsNoRoot) {
   wait(2, 1, dp);
   wait(1, 3, pp);
   wait(3, 0, tp);
@@ -72,7 +72,7 @@ TEST_F(Graph, ASilentMemberBehindAnotherIsNoRoot) {
   EXPECT_TRUE(graph({0, 1}).is_root(id(0)) && graph({0, 1}).is_root(id(1)));
 }
 
-TEST_F(Graph, ACycleHasOnlyThoseWhoAreOnIt) {
+TEST_F(WaitGraphTest, ACycleHasOnlyThoseWhoAreOnIt) {
   wait(0, 2, pp);
   wait(2, 3, tp);
   wait(3, 2, dp);
@@ -87,7 +87,7 @@ TEST_F(Graph, ACycleHasOnlyThoseWhoAreOnIt) {
   EXPECT_THAT(graph({3}).cycle(), IsEmpty());
 }
 
-TEST_F(Graph, ACycleIsFoundBehindTheHubOfAnOperation) {
+TEST_F(WaitGraphTest, ACycleIsFoundBehindTheHubOfAnOperation) {
   wait(1, 0, dp);
   wait(0, 2, dp);
   wait(2, 1, tp);
@@ -98,7 +98,7 @@ TEST_F(Graph, ACycleIsFoundBehindTheHubOfAnOperation) {
             "rank 1 is in barrier, operation 1 of group dp, which rank 2 has not reached");
 }
 
-TEST_F(Graph, TwoPathsToOneMemberAreNoCycle) {
+TEST_F(WaitGraphTest, TwoPathsToOneMemberAreNoCycle) {
   wait(0, 1, tp);
   wait(0, 2, dp);
   wait(1, 3, dp);
@@ -106,7 +106,7 @@ TEST_F(Graph, TwoPathsToOneMemberAreNoCycle) {
   EXPECT_THAT(graph().cycle(), IsEmpty());
 }
 
-TEST_F(Graph, LostDataIsNoCycle) {
+TEST_F(WaitGraphTest, LostDataIsNoCycle) {
   wait(0, 1, tp);
   wait(1, 0, tp);
   EXPECT_THAT(graph().cycle(), IsEmpty());
@@ -116,20 +116,20 @@ TEST_F(Graph, LostDataIsNoCycle) {
   EXPECT_THAT(graph().cycle(), IsEmpty());
 }
 
-TEST_F(Graph, WorkThatNobodyIsBlockedOnIsNoCycle) {
+TEST_F(WaitGraphTest, WorkThatNobodyIsBlockedOnIsNoCycle) {
   wait(0, 1, tp);
   wait(1, 0, dp).blocks = false;
   EXPECT_THAT(graph().cycle(), IsEmpty());
   EXPECT_EQ(graph().latecomer(), id(1));
 }
 
-TEST_F(Graph, TakesACycleOfTwentyThousand) {
+TEST_F(WaitGraphTest, TakesACycleOfTwentyThousand) {
   constexpr int ranks = 20'000;
   for (Rank rank = 0; rank < ranks; ++rank) wait(rank, (rank + 1) % ranks, rank % 2 == 0 ? tp : dp);
   EXPECT_EQ(std::ssize(graph().cycle()), ranks);
 }
 
-class Pace : public testing::Test {
+class StragglerDetection : public testing::Test {
  protected:
   /// Each microbatch takes 10 ms, before `change`. Returns the ranks that are newly named.
   std::vector<Rank> run(int steps, const std::function<void(Rank, StepTiming&)>& change) {
@@ -140,10 +140,10 @@ class Pace : public testing::Test {
       for (Rank rank = 0; rank < world; ++rank) {
         const int dp = mesh.coordinates(rank).dp;
         const int share = microbatches / mesh.dp() + (dp < microbatches % mesh.dp() ? 1 : 0);
-        StepTiming lap{0, step, share, {2ms + share * 10ms, 100us, 3ms, 1ms}};
-        change(rank, lap);
-        for (const auto& news : stragglers.hear(id(rank), rank, lap, world, shape)) {
-          if (news.lateness) named.push_back(static_cast<Rank>(news.member) - 1);
+        StepTiming timing{0, step, share, {2ms + share * 10ms, 100us, 3ms, 1ms}};
+        change(rank, timing);
+        for (const auto& found : stragglers.add(id(rank), rank, timing, world, shape)) {
+          if (found.lateness) named.push_back(static_cast<Rank>(found.member) - 1);
         }
       }
     }
@@ -155,8 +155,8 @@ class Pace : public testing::Test {
   }
 
   static std::function<void(Rank, StepTiming&)> slower(Rank slow, double factor) {
-    return [=](Rank rank, StepTiming& lap) {
-      for (Duration& time : lap.own) stretch(time, rank == slow ? factor : 1);
+    return [=](Rank rank, StepTiming& timing) {
+      for (Duration& time : timing.own) stretch(time, rank == slow ? factor : 1);
     };
   }
 
@@ -171,7 +171,7 @@ class Pace : public testing::Test {
   Stragglers stragglers;
 };
 
-TEST_F(Pace, ThirtyPercentIsNamedOnceAndClearedWhenItEnds) {
+TEST_F(StragglerDetection, ThirtyPercentIsNamedOnceAndClearedWhenItEnds) {
   EXPECT_THAT(run(Stragglers::naming_score - 1, slower(2, 1.3)), IsEmpty());
   EXPECT_THAT(run(100, slower(2, 1.3)), ElementsAre(2));
   const Stragglers::Lateness lateness = stragglers.named().at(id(2));
@@ -182,38 +182,39 @@ TEST_F(Pace, ThirtyPercentIsNamedOnceAndClearedWhenItEnds) {
   EXPECT_THAT(stragglers.named(), IsEmpty());
 }
 
-TEST_F(Pace, ThePhaseIsTheOneThatHasGrown) {
-  run(40, [](Rank rank, StepTiming& lap) { lap.own[2] += rank == 0 ? 6ms : 0ms; });
+TEST_F(StragglerDetection, ThePhaseIsTheOneThatHasGrown) {
+  run(40, [](Rank rank, StepTiming& timing) { timing.own[2] += rank == 0 ? 6ms : 0ms; });
   EXPECT_EQ(stragglers.named().at(id(0)).phase, "update");
 }
 
-TEST_F(Pace, ThirtyPercentIsFoundThroughNoise) {
-  const auto noisy = [&](Rank rank, StepTiming& lap) {
-    stretch(lap.own[0], (rank == 1 ? 1.3 : 1) * (0.9 + 0.2 * draw()) * (draw() < 0.05 ? 3 : 1));
+TEST_F(StragglerDetection, ThirtyPercentIsFoundThroughNoise) {
+  const auto noisy = [&](Rank rank, StepTiming& timing) {
+    stretch(timing.own[0], (rank == 1 ? 1.3 : 1) * (0.9 + 0.2 * draw()) * (draw() < 0.05 ? 3 : 1));
   };
   EXPECT_THAT(run(100, noisy), ElementsAre(1));
 }
 
-TEST_F(Pace, NoiseNamesNobodyHoweverLoud) {
+TEST_F(StragglerDetection, NoiseNamesNobodyHoweverLoud) {
   world = 2;  // The worst case: each is the later one in half of the steps.
-  EXPECT_THAT(run(50'000, [&](Rank, StepTiming& lap) { stretch(lap.own[0], 1 + 20 * draw()); }),
-              IsEmpty());
+  EXPECT_THAT(
+      run(50'000, [&](Rank, StepTiming& timing) { stretch(timing.own[0], 1 + 20 * draw()); }),
+      IsEmpty());
 }
 
-TEST_F(Pace, BurstsAndSmallDifferencesNameNobody) {
-  const auto bursts = [](Rank rank, StepTiming& lap) {
-    stretch(lap.own[0], rank == 0 && lap.step % 40 < 25 ? 5 : 1);
+TEST_F(StragglerDetection, BurstsAndSmallDifferencesNameNobody) {
+  const auto bursts = [](Rank rank, StepTiming& timing) {
+    stretch(timing.own[0], rank == 0 && timing.step % 40 < 25 ? 5 : 1);
   };
   EXPECT_THAT(run(400, bursts), IsEmpty());
   EXPECT_THAT(run(400, slower(1, 1.12)), IsEmpty());
-  const auto hidden_by_a_device = [](Rank rank, StepTiming& lap) {
-    slower(2, 1.3)(rank, lap);
-    lap.waited = 1s;
+  const auto hidden_by_a_device = [](Rank rank, StepTiming& timing) {
+    slower(2, 1.3)(rank, timing);
+    timing.waited = 1s;
   };
   EXPECT_THAT(run(400, hidden_by_a_device), IsEmpty());
 }
 
-TEST_F(Pace, AnUnevenShareIsNoLatenessAndHidesNone) {
+TEST_F(StragglerDetection, AnUnevenShareIsNoLatenessAndHidesNone) {
   for (const int count : {1, 2, 5, 7, 9}) {
     microbatches = count;
     EXPECT_THAT(run(100, slower(0, 1)), IsEmpty()) << count;
@@ -222,25 +223,25 @@ TEST_F(Pace, AnUnevenShareIsNoLatenessAndHidesNone) {
   EXPECT_THAT(run(100, slower(3, 1.3)), ElementsAre(3));
 }
 
-TEST_F(Pace, AHeavierStageIsNoLatenessAndHidesNone) {
+TEST_F(StragglerDetection, AHeavierStageIsNoLatenessAndHidesNone) {
   world = 8;
   shape = {.tp = 2, .pp = 2};
   const auto staged = [](double factor) {
-    return [=](Rank rank, StepTiming& lap) {
-      stretch(lap.own[0], rank >= 4 ? 3 : 1);
-      slower(1, factor)(rank, lap);
+    return [=](Rank rank, StepTiming& timing) {
+      stretch(timing.own[0], rank >= 4 ? 3 : 1);
+      slower(1, factor)(rank, timing);
     };
   };
   EXPECT_THAT(run(100, staged(1)), IsEmpty());
   EXPECT_THAT(run(100, staged(1.3)), ElementsAre(1));
 }
 
-TEST_F(Pace, WithoutTwinsTheSlicesOfATensorAreCompared) {
+TEST_F(StragglerDetection, WithoutReplicasTheRanksOfATensorGroupAreCompared) {
   shape = {.tp = 4};
   EXPECT_THAT(run(40, slower(3, 1.3)), ElementsAre(3));
 }
 
-TEST_F(Pace, ANameLastsAsLongAsTheRank) {
+TEST_F(StragglerDetection, AStragglerStaysNamedWhileItHasARank) {
   run(40, slower(3, 1.3));
   stragglers.adopt(test::view_of(4));
   EXPECT_EQ(stragglers.named().size(), 1U);

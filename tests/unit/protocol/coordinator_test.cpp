@@ -1,10 +1,9 @@
-// Scripted conversations. tests/sim covers their interleavings.
-
-#include "recovery/protocol/coordinator/coordinator.hpp"
+// Scripted exchanges of messages with a coordinator. tests/sim covers their interleavings.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "recovery/protocol/coordinator/role.hpp"
 #include "recovery/protocol/member/follower.hpp"
 #include "tests/support/protocol_samples.hpp"
 
@@ -21,32 +20,35 @@ class Conversation : public testing::Test {
   void SetUp() override { start({}); }
 
   void start(std::optional<EpochRecord> epoch) {
-    coordinator = Coordinator(std::move(epoch));
-    for (Rank rank = 0; rank < 4; ++rank) coordinator.join(hello(rank), now);
+    role.emplace(std::move(epoch));
+    for (Rank rank = 0; rank < 4; ++rank) role->greet(hello(rank), now);
     view = {};
     last = take<Decision>(1).value();
     last.view = view = apply_delta(nullptr, last.delta).value();
-    orders.clear();
+    messages.clear();
   }
 
   Hello hello(std::optional<Rank> rank) const {
     return test::hello_from(rank, policy, "host" + std::to_string(rank.value_or(9)));
   }
 
+  Coordinator& leader() { return *role->leader(); }
+
   void collect() {
-    Effects effects = coordinator.effects().spelt_out();
-    orders.insert(orders.end(), effects.orders.begin(), effects.orders.end());
+    Effects effects = role->effects();
+    for (auto& each : test::addressed_messages(effects)) messages.push_back(std::move(each));
     if (effects.proposal) proposal = effects.proposal;
   }
 
+  /// Removes and returns the first message of that kind that has been sent to `member`.
   template <class Kind>
   std::optional<Kind> take(int member) {
     collect();
-    for (auto order = orders.begin(); order != orders.end(); ++order) {
-      if (order->first != MemberId(member) || !std::holds_alternative<Kind>(order->second))
+    for (auto message = messages.begin(); message != messages.end(); ++message) {
+      if (message->first != MemberId(member) || !std::holds_alternative<Kind>(message->second))
         continue;
-      Kind found = std::get<Kind>(order->second);
-      orders.erase(order);
+      Kind found = std::get<Kind>(message->second);
+      messages.erase(message);
       return found;
     }
     return std::nullopt;
@@ -58,12 +60,12 @@ class Conversation : public testing::Test {
     if (!decision) return false;
     last = *decision;
     last.view = view = apply_delta(&view, decision->delta).value();
-    orders.clear();
+    messages.clear();
     return true;
   }
 
-  void say(int member, MemberMessage request) {
-    coordinator.receive(MemberId(member), std::move(request), now);
+  void send(int member, MemberMessage message) {
+    role->receive(MemberId(member), std::move(message), now);
   }
 
   void report(const std::vector<int>& members, const std::optional<Fault>& fault = {},
@@ -72,19 +74,21 @@ class Conversation : public testing::Test {
       Report report = test::reports_of(view, step)[view.index_of(MemberId(member)).value()];
       report.fault = fault;
       report.unreachable = unreachable;
-      say(member, report);
+      send(member, report);
     }
   }
 
+  /// Lets `time` pass, with heartbeats from the members that are `alive`.
   void pass(Duration time, const std::vector<int>& alive) {
     for (const Time end = now + time; now < end;) {
       now += policy.heartbeat_interval();
-      for (const int member : alive) say(member, Heartbeat{10});
-      coordinator.tick(now);
+      for (const int member : alive) send(member, Heartbeat{10});
+      role->tick(now);
     }
     collect();
-    std::erase_if(orders,
-                  [](const auto& order) { return std::holds_alternative<Alive>(order.second); });
+    std::erase_if(messages, [](const auto& message) {
+      return std::holds_alternative<Alive>(message.second);
+    });
   }
 
   /// The member reports a timeout, after waiting that long for another in a group of its own.
@@ -92,19 +96,19 @@ class Conversation : public testing::Test {
     Report report = test::reports_of(view, 10)[member - 1];
     report.fault = Fault{Cause::timeout, view.generation, MemberId(awaited), awaited - 1, "late"};
     report.stall.waits.push_back({{member}, 1, "group", "barrier", {MemberId(awaited)}, waited});
-    say(member, report);
+    send(member, report);
   }
 
-  Coordinator::Admission rejoin(int member, const View& known, bool has_valid_lease,
-                                const CoordinatorState& coordinator_state = {}) {
+  Admission rejoin(int member, const View& known, bool has_valid_lease,
+                   const CoordinatorState& coordinator_state = {}) {
     Hello again = hello(member - 1);
     again.peer.member = MemberId(member);
-    return coordinator.rejoin({.hello = again,
-                               .view = known.stamp(),
-                               .admitted = true,
-                               .has_valid_lease = has_valid_lease,
-                               .coordinator_state = coordinator_state},
-                              now);
+    return role->greet(Rejoin{.hello = again,
+                              .view = known.stamp(),
+                              .admitted = true,
+                              .has_valid_lease = has_valid_lease,
+                              .coordinator_state = coordinator_state},
+                       now);
   }
 
   Policy policy = [] {
@@ -113,10 +117,10 @@ class Conversation : public testing::Test {
     return brief;
   }();
   Time now = 1s;
-  Coordinator coordinator;
+  std::optional<CoordinatorRole> role;
   View view;
   Decision last;
-  std::vector<std::pair<MemberId, CoordinatorMessage>> orders;
+  std::vector<std::pair<MemberId, CoordinatorMessage>> messages;
   std::optional<EpochRecord> proposal;
 };
 
@@ -130,7 +134,7 @@ TEST(Heartbeats, AreRarerInALargeJobButNeverTooRareForTheTimeout) {
 }
 
 TEST_F(Conversation, ADeathStopsAllAndTheDecisionWaitsForEveryReport) {
-  coordinator.lose(MemberId{4}, "gone", now);
+  role->lose(MemberId{4}, "gone", now);
   EXPECT_EQ(take<Stop>(2).value().fault.rank, 3);
   report({1, 2});
   EXPECT_FALSE(decided());
@@ -139,43 +143,43 @@ TEST_F(Conversation, ADeathStopsAllAndTheDecisionWaitsForEveryReport) {
   EXPECT_EQ(view.world(), 3);
 }
 
-TEST_F(Conversation, TheSilentAreEvictedAndNeverHeardAgain) {
+TEST_F(Conversation, ASilentMemberIsEvictedAndItsLaterMessagesAreDropped) {
   const View old = view;
   pass(policy.heartbeat_timeout + 100ms, {1, 2, 3});
   EXPECT_EQ(take<End>(4).value().reason, Reason::evicted);
-  say(4, test::reports_of(view, 11)[3]);
+  send(4, test::reports_of(view, 11)[3]);
   report({1, 2, 3});
   ASSERT_TRUE(decided());
   EXPECT_EQ(last.position.step, 10);
-  say(4, End{Reason::mismatch});
+  send(4, End{Reason::mismatch});
   EXPECT_EQ(std::get<End>(std::get<CoordinatorMessage>(rejoin(4, old, true))).reason,
             Reason::evicted);
-  EXPECT_FALSE(coordinator.outcome());
+  EXPECT_FALSE(leader().outcome());
 }
 
 TEST_F(Conversation, AWaitForARankThatHasFinishedIsAFaultOnlyIfItLasts) {
   Report finished = test::reports_of(view, 10)[1];
   finished.activity = Activity::finished;
-  say(2, finished);
+  send(2, finished);
   const Heartbeat waiting{.step = 10, .awaited = {MemberId(2)}};
-  say(1, waiting);
+  send(1, waiting);
   EXPECT_FALSE(take<Stop>(1));
   pass(policy.heartbeat_timeout + 1s, {1, 2, 3, 4});
-  say(1, waiting);
+  send(1, waiting);
   EXPECT_EQ(take<Stop>(1).value().fault.member, MemberId(2));
 }
 
-TEST_F(Conversation, ASecondClaimantOfARankIsRefusedUnlessTheFirstIsNeverHeardAgain) {
-  for (const Rank rank : {1, 2}) coordinator.join(hello(rank), now);
+TEST_F(Conversation, ASecondProcessForARankIsRefusedUnlessTheFirstStaysSilent) {
+  for (const Rank rank : {1, 2}) role->greet(hello(rank), now);
   pass(policy.heartbeat_timeout + 1s, {1, 2, 4, 5, 6});
   EXPECT_EQ(take<End>(5).value().reason, Reason::refused);
   EXPECT_FALSE(take<End>(6));
 }
 
-TEST_F(Conversation, TheReplacementOfALeavingRankIsNoRival) {
-  coordinator.join(hello(1), now);
-  say(2, Heartbeat{.step = 10, .leaving = true});
-  say(2, Heartbeat{.step = 10, .leaving = true});
+TEST_F(Conversation, TheReplacementOfALeavingRankIsNoDuplicate) {
+  role->greet(hello(1), now);
+  send(2, Heartbeat{.step = 10, .leaving = true});
+  send(2, Heartbeat{.step = 10, .leaving = true});
   EXPECT_FALSE(take<End>(5));
 }
 
@@ -190,9 +194,9 @@ TEST_F(Conversation, AStepThatKeepsFailingStopsTheJobHoweverManyHaveFailedBefore
 }
 
 TEST_F(Conversation, AFirstStepThatOnlyTheDeadHaveCommittedIsDoneAgain) {
-  say(4, Heartbeat{1});
-  coordinator.lose(MemberId{4}, "gone", now);
-  for (const int member : {1, 2, 3}) say(member, test::reports_of(view, 0)[member - 1]);
+  send(4, Heartbeat{1});
+  role->lose(MemberId{4}, "gone", now);
+  for (const int member : {1, 2, 3}) send(member, test::reports_of(view, 0)[member - 1]);
   ASSERT_TRUE(decided());
   EXPECT_TRUE(last.reload.value().may_start_afresh);
 }
@@ -200,28 +204,28 @@ TEST_F(Conversation, AFirstStepThatOnlyTheDeadHaveCommittedIsDoneAgain) {
 TEST_F(Conversation, NewcomersSkipTheStartUpThoughNoRankIsLeft) {
   policy.checkpoint_dir = "saved";
   start({});
-  say(1, Heartbeat{10});
-  coordinator.join(hello(std::nullopt), now);
-  for (const int member : {1, 2, 3, 4}) coordinator.lose(MemberId(member), "gone", now);
+  send(1, Heartbeat{10});
+  role->greet(hello(std::nullopt), now);
+  for (const int member : {1, 2, 3, 4}) role->lose(MemberId(member), "gone", now);
   ASSERT_TRUE(take<Offer>(5));
-  say(5, Report{.activity = Activity::section});
+  send(5, Report{.activity = Activity::section});
   EXPECT_EQ(take<Offer>(5).value().position.step, 1);
 }
 
-TEST_F(Conversation, ItsOwnPauseEvictsNobody) {
-  coordinator.tick(now += 10 * policy.heartbeat_timeout);
-  EXPECT_EQ(coordinator.members().size(), 4U);
+TEST_F(Conversation, APauseOfTheCoordinatorEvictsNobody) {
+  role->tick(now += 10 * policy.heartbeat_timeout);
+  EXPECT_EQ(leader().members().size(), 4U);
 }
 
 TEST_F(Conversation, WithEveryRankSilentNothingGoesOn) {
-  coordinator.join(hello(std::nullopt), now);
+  role->greet(hello(std::nullopt), now);
   pass(55s, {5});
-  EXPECT_EQ(coordinator.members().size(), 5U);
+  EXPECT_EQ(leader().members().size(), 5U);
   pass(5s + 3 * policy.heartbeat_timeout, {5});
-  EXPECT_EQ(coordinator.outcome().value().reason, Reason::stopped);
+  EXPECT_EQ(leader().outcome().value().reason, Reason::stopped);
 }
 
-TEST_F(Conversation, MostRanksAreWaitedForAndOneIsNot) {
+TEST_F(Conversation, ASilentMajorityIsWaitedForButOneSilentRankIsNot) {
   pass(30s, {1});
   pass(2 * policy.heartbeat_timeout, {1, 2, 3, 4});
   EXPECT_FALSE(take<Stop>(1));
@@ -230,26 +234,26 @@ TEST_F(Conversation, MostRanksAreWaitedForAndOneIsNot) {
 }
 
 TEST_F(Conversation, TheSilentHoldersOfALastCopyAreEvictedLateAndLeftAlive) {
-  for (const int member : {1, 2, 3, 4}) say(member, test::reports_of(view, 10)[0].declaration);
+  for (const int member : {1, 2, 3, 4}) send(member, test::reports_of(view, 10)[0].declaration);
   pass(55s, {2, 4});  // Ranks 0 and 2 hold the same shards.
-  EXPECT_EQ(coordinator.members().size(), 4U);
+  EXPECT_EQ(leader().members().size(), 4U);
   pass(10s, {2, 4});
   EXPECT_TRUE(take<End>(1).value().save);
   EXPECT_TRUE(take<End>(3).value().save);
   EXPECT_FALSE(take<Kill>(2) || take<Kill>(4));
 }
 
-TEST_F(Conversation, AStepThatKeepsFailingEndsInALastGasp) {
+TEST_F(Conversation, AStepThatKeepsFailingEndsInAnEmergencyCheckpoint) {
   for (int tries = 0; tries < 4; ++tries) {
     EXPECT_NE(last.action, Decision::Action::emergency_checkpoint);
     report({1, 2, 3, 4}, Fault{Cause::application});
     ASSERT_TRUE(decided());
   }
   EXPECT_EQ(last.action, Decision::Action::emergency_checkpoint);
-  for (const int member : {1, 2, 3}) say(member, Saved{});
-  EXPECT_FALSE(coordinator.outcome());
-  say(4, Saved{});
-  EXPECT_EQ(coordinator.outcome().value().reason, Reason::stopped);
+  for (const int member : {1, 2, 3}) send(member, Saved{});
+  EXPECT_FALSE(leader().outcome());
+  send(4, Saved{});
+  EXPECT_EQ(leader().outcome().value().reason, Reason::stopped);
 }
 
 TEST_F(Conversation, OnlyTheRootOfAHangIsEvictedThoughAnotherStillComputes) {
@@ -259,9 +263,9 @@ TEST_F(Conversation, OnlyTheRootOfAHangIsEvictedThoughAnotherStillComputes) {
   pass(policy.heartbeat_timeout + 100ms, {1, 2, 3, 4});
   ASSERT_TRUE(take<DumpStack>(4));
   EXPECT_FALSE(take<End>(4));
-  say(4, Backtrace{"#0 stuck()"});
+  send(4, Backtrace{"#0 stuck()"});
   EXPECT_EQ(take<End>(4).value().reason, Reason::evicted);
-  coordinator.lose(MemberId{4}, "it was killed", now);
+  role->lose(MemberId{4}, "it was killed", now);
 
   pass(3 * policy.heartbeat_timeout, {1, 2, 3});
   EXPECT_FALSE(take<DumpStack>(3));
@@ -270,11 +274,11 @@ TEST_F(Conversation, OnlyTheRootOfAHangIsEvictedThoughAnotherStillComputes) {
   EXPECT_EQ(view.world(), 3);
   EXPECT_EQ(last.fault.cause, Cause::hung);
   EXPECT_EQ(last.fault.rank, 3);
-  EXPECT_THAT(coordinator.status(now).faults, testing::ElementsAre(testing::Pair("hung", 1)));
+  EXPECT_THAT(role->status(now).faults, testing::ElementsAre(testing::Pair("hung", 1)));
 }
 
 TEST_F(Conversation, AHungMemberThatGivesNoStackIsEvictedAllTheSame) {
-  coordinator.lose(MemberId{4}, "gone", now);
+  role->lose(MemberId{4}, "gone", now);
   report({1, 2});
   pass(policy.op_timeout + 100ms, {1, 2, 3});
   EXPECT_TRUE(take<DumpStack>(3));
@@ -297,15 +301,15 @@ TEST_F(Conversation, ACycleEndsTheJob) {
   time_out(2, 1, 1s);
   report({3, 4});
   EXPECT_FALSE(decided());
-  EXPECT_EQ(coordinator.outcome().value().reason, Reason::mismatch);
+  EXPECT_EQ(leader().outcome().value().reason, Reason::mismatch);
 }
 
-TEST_F(Conversation, ALongPhaseReprievesAllAndExcusesItsMemberFromARecovery) {
-  const auto evaluate = [&] { say(3, Heartbeat{.long_phase = "evaluation", .extension = 1h}); };
+TEST_F(Conversation, ALongPhaseExtendsAllDeadlinesIncludingItsMembersToReport) {
+  const auto evaluate = [&] { send(3, Heartbeat{.long_phase = "evaluation", .extension = 1h}); };
   evaluate();
-  say(1, Heartbeat{});
+  send(1, Heartbeat{});
   EXPECT_EQ(take<Alive>(1).value().extension, 1h);
-  coordinator.lose(MemberId{4}, "gone", now);
+  role->lose(MemberId{4}, "gone", now);
   report({1, 2});
   for (const Time end = now + 2 * policy.op_timeout; now < end;) {
     evaluate();
@@ -320,21 +324,21 @@ TEST_F(Conversation, AStragglerLeavesOnlyOnceASpareIsReady) {
   policy.replace_stragglers = true;
   start({});
   const Declaration declaration = test::reports_of(view, 10)[0].declaration;
-  for (const int member : {1, 2, 3, 4}) say(member, declaration);
+  for (const int member : {1, 2, 3, 4}) send(member, declaration);
   for (int step = 1; step <= Stragglers::naming_score; ++step) {
     for (const int member : {1, 2, 3, 4}) {
-      say(member, Heartbeat{.step = step, .timings = {{0, step, 1, {member == 3 ? 13ms : 10ms}}}});
+      send(member, Heartbeat{.step = step, .timings = {{0, step, 1, {member == 3 ? 13ms : 10ms}}}});
     }
   }
-  EXPECT_EQ(coordinator.status(now).members.at(2).late, 3ms);
+  EXPECT_EQ(role->status(now).members.at(2).late, 3ms);
   pass(1s, {1, 2, 3, 4});
-  coordinator.join(hello(std::nullopt), now);
+  role->greet(hello(std::nullopt), now);
   pass(1s, {1, 2, 3, 4, 5});
   EXPECT_EQ(take<Offer>(5).value().rank, 2);
   EXPECT_FALSE(take<Offer>(5));
   EXPECT_FALSE(take<Yield>(1));
 
-  say(5, Report{.declaration = declaration});
+  send(5, Report{.declaration = declaration});
   pass(100ms, {1, 2, 3, 4, 5});
   EXPECT_TRUE(take<Yield>(1));
   report({1, 2, 3, 4});
@@ -344,121 +348,121 @@ TEST_F(Conversation, AStragglerLeavesOnlyOnceASpareIsReady) {
 }
 
 TEST_F(Conversation, StatusFollowsARecovery) {
-  say(1, test::reports_of(view, 10)[0].declaration);
+  send(1, test::reports_of(view, 10)[0].declaration);
   pass(100ms, {1, 2, 3, 4});
-  trace::Status status = coordinator.status(now);
+  trace::Status status = role->status(now);
   EXPECT_EQ(status.state, "training");
   EXPECT_EQ(status.step, 10);
   EXPECT_EQ(status.mesh.at("dp"), 4);
   EXPECT_EQ(status.member_losses, 1);
 
-  coordinator.lose(MemberId{4}, "gone", now);
+  role->lose(MemberId{4}, "gone", now);
   report({1, 2, 3});
-  EXPECT_EQ(coordinator.status(now).state, "recovering");
-  EXPECT_EQ(coordinator.status(now).member_losses, 0);
+  EXPECT_EQ(role->status(now).state, "recovering");
+  EXPECT_EQ(role->status(now).member_losses, 0);
   now += 20ms;
-  say(1, Resumed{1, 10});
-  status = trace::parse_status(coordinator.command({.verb = Verb::status}, now).text);
+  send(1, Resumed{1, 10});
+  status = trace::parse_status(role->command({.verb = Verb::status}, now).text);
   EXPECT_EQ(status.members.size(), 3U);
   EXPECT_EQ(status.wanted_world, 4);
   EXPECT_EQ(status.host_losses, 1);
   EXPECT_EQ(status.recoveries, 1);
-  EXPECT_EQ(coordinator.status(now).recovery_time, 20ms);
+  EXPECT_EQ(role->status(now).recovery_time, 20ms);
 }
 
 TEST_F(Conversation, APausedJobStillRecovers) {
-  coordinator.command({.verb = Verb::pause}, now);
+  role->command({.verb = Verb::pause}, now);
   EXPECT_TRUE(take<Yield>(3));
   report({1, 2, 3, 4});
   pass(1s, {1, 2, 3, 4});
   EXPECT_FALSE(decided());
-  coordinator.lose(MemberId{4}, "gone", now);
+  role->lose(MemberId{4}, "gone", now);
   ASSERT_TRUE(decided());
   EXPECT_TRUE(last.hold);
   report({1, 2, 3});
-  coordinator.command({.verb = Verb::proceed}, now);
+  role->command({.verb = Verb::proceed}, now);
   ASSERT_TRUE(decided());
   EXPECT_FALSE(last.hold);
 }
 
 TEST_F(Conversation, ADrainedRankDonatesAndThenLeaves) {
-  coordinator.command({.verb = Verb::drain, .rank = 2}, now);
+  role->command({.verb = Verb::drain, .rank = 2}, now);
   report({1, 2, 3, 4});
   ASSERT_TRUE(decided());
   EXPECT_EQ(view.donors.at(0).member, MemberId{3});
-  say(3, Report{.generation = view.generation});
+  send(3, Report{.generation = view.generation});
   EXPECT_EQ(take<End>(3).value().reason, Reason::drained);
 }
 
 TEST_F(Conversation, OtherOptionsAndBadDevicesAreRefused) {
   Hello newcomer = hello(std::nullopt);
   newcomer.device = "gpu0";
-  const auto id = std::get<MemberId>(coordinator.join(newcomer, now));
-  coordinator.receive(id, BadDevice{}, now);
-  coordinator.lose(id, "gone", now);
-  EXPECT_TRUE(std::holds_alternative<CoordinatorMessage>(coordinator.join(newcomer, now)));
+  const auto id = std::get<MemberId>(role->greet(newcomer, now));
+  role->receive(id, BadDevice{}, now);
+  role->lose(id, "gone", now);
+  EXPECT_TRUE(std::holds_alternative<CoordinatorMessage>(role->greet(newcomer, now)));
   newcomer.device = "gpu1";
-  EXPECT_TRUE(std::holds_alternative<MemberId>(coordinator.join(newcomer, now)));
+  EXPECT_TRUE(std::holds_alternative<MemberId>(role->greet(newcomer, now)));
   newcomer.policy.replicas = 3;
-  EXPECT_EQ(std::get<End>(std::get<CoordinatorMessage>(coordinator.join(newcomer, now))).reason,
+  EXPECT_EQ(std::get<End>(std::get<CoordinatorMessage>(role->greet(newcomer, now))).reason,
             Reason::refused);
 }
 
-TEST_F(Conversation, ANeighbourIsAskedToKillTheExcluded) {
-  coordinator.join(test::hello_from(std::nullopt, policy, "host3"), now);
+TEST_F(Conversation, ALocalPeerIsAskedToKillAnExcludedMember) {
+  role->greet(test::hello_from(std::nullopt, policy, "host3"), now);
   pass(policy.heartbeat_timeout + 100ms, {1, 2, 3, 5});
   EXPECT_EQ(take<Kill>(5).value().member, MemberId{4});
 }
 
-TEST_F(Conversation, ALinkThatKeepsBeingLostCostsOneEndEvenIfItsDoorsAnswer) {
+TEST_F(Conversation, ALinkThatKeepsBeingLostCostsOneEndEvenIfProbesSucceed) {
   constexpr int flaps = 10;  // They cost nothing, as they are over within the timeout.
   for (int round = 0; round <= flaps; ++round) {
     if (round == flaps) pass(policy.heartbeat_timeout + 1s, {1, 2, 3, 4});
     report({2}, Fault{Cause::link}, {MemberId{3}});
     report({1, 3, 4});
-    for (int surveys = 0; surveys < 2; ++surveys) {
+    for (int rounds = 0; rounds < 2; ++rounds) {
       for (const int member : {2, 3}) {
-        if (take<ProbeRequest>(member)) say(member, ProbeReply{});
+        if (take<ProbeRequest>(member)) send(member, ProbeReply{});
       }
     }
     ASSERT_EQ(decided(), round < flaps);
     ASSERT_EQ(last.action, Decision::Action::resume);
   }
-  // The decision waits until the evicted member has heard.
+  // The decision waits until the evicted member has disconnected.
   EXPECT_EQ(take<End>(3).value().reason, Reason::evicted);
-  coordinator.lose(MemberId{3}, "it hung up", now);
+  role->lose(MemberId{3}, "it hung up", now);
   ASSERT_TRUE(decided());
   EXPECT_EQ(view.world(), 3);
 }
 
 TEST_F(Conversation, ASuccessorWaitsForTheSilentAndKeepsInjectionsSpent) {
-  say(2, Claim{7});
+  send(2, Claim{7});
   const CoordinatorState coordinator_state = take<CoordinatorState>(3).value();
-  coordinator = Coordinator(policy, last, {}, now);
+  role.emplace(Candidacy{policy, last}, now);
   for (const int member : {1, 2, 3})
     rejoin(member, view, true, member == 3 ? coordinator_state : CoordinatorState{});
   pass(3 * policy.heartbeat_timeout, {});
-  EXPECT_FALSE(coordinator.is_leader());
+  EXPECT_FALSE(role->leader());
   rejoin(4, view, true);
   EXPECT_EQ(take<Welcome>(4).value().term, 1U);
   EXPECT_FALSE(take<Stop>(4));
-  say(4, Claim{7});
+  send(4, Claim{7});
   EXPECT_FALSE(take<Answer>(4).value().granted);
 }
 
 TEST_F(Conversation, ASuccessorCompletesAHalfDeliveredDecision) {
   const Decision first = last;
-  coordinator.lose(MemberId{4}, "gone", now);
+  role->lose(MemberId{4}, "gone", now);
   report({1, 2, 3});
   ASSERT_TRUE(decided());
 
-  coordinator = Coordinator(policy, first, {}, now);
+  role.emplace(Candidacy{policy, first}, now);
   rejoin(1, first.view, true);
   rejoin(2, view, true);
   rejoin(3, first.view, true);
   ASSERT_TRUE(take<GetLastDecision>(2));
   last.transfers.clear();
-  say(2, LastDecision{last, view});
+  send(2, LastDecision{last, view});
   const Decision missed = take<Decision>(3).value();
   EXPECT_TRUE(missed.cut_short);
   EXPECT_EQ(apply_delta(&first.view, missed.delta), view);
@@ -466,18 +470,18 @@ TEST_F(Conversation, ASuccessorCompletesAHalfDeliveredDecision) {
 }
 
 TEST_F(Conversation, AMemberThatWasOutOfTouchCannotTakeOverAlone) {
-  coordinator = Coordinator(policy, last, {}, now);
+  role.emplace(Candidacy{policy, last}, now);
   rejoin(1, view, false);
-  for (const int member : {2, 3, 4}) coordinator.lose(MemberId(member), "gone", now);
-  EXPECT_FALSE(coordinator.is_leader());
+  for (const int member : {2, 3, 4}) role->lose(MemberId(member), "gone", now);
+  EXPECT_FALSE(role->leader());
 }
 
-TEST_F(Conversation, WithAnArbiterNoGenerationBeginsUnratified) {
+TEST_F(Conversation, WithALeaseStoreNoGenerationBeginsBeforeItsEpochIsCommitted) {
   start(EpochRecord{1});
-  coordinator.lose(MemberId{4}, "gone", now);
+  role->lose(MemberId{4}, "gone", now);
   report({1, 2, 3});
   EXPECT_FALSE(decided());
-  coordinator.commit_epoch(proposal.value(), now);
+  leader().commit_epoch(proposal.value(), now);
   ASSERT_TRUE(decided());
   EXPECT_EQ(EpochRecord::of(view), proposal);
 }
@@ -486,15 +490,15 @@ TEST_F(Conversation, ALongPhaseLeavesTheWholeWaitForAReplacement) {
   policy.strategies.elastic = false;
   policy.join_timeout = 10s;
   start({});
-  say(3, Heartbeat{.long_phase = "evaluation", .extension = 1h});
-  coordinator.lose(MemberId{4}, "gone", now);
+  send(3, Heartbeat{.long_phase = "evaluation", .extension = 1h});
+  role->lose(MemberId{4}, "gone", now);
   report({1, 2});
   pass(2 * policy.join_timeout, {1, 2, 3});
   report({3});
   pass(policy.join_timeout - 1s, {1, 2, 3});
-  EXPECT_FALSE(decided() || coordinator.outcome());
+  EXPECT_FALSE(decided() || leader().outcome());
   pass(2s, {1, 2, 3});
-  EXPECT_TRUE(decided() || coordinator.outcome());
+  EXPECT_TRUE(decided() || leader().outcome());
 }
 
 class Succession : public Conversation {
@@ -502,11 +506,11 @@ class Succession : public Conversation {
   /// The job has a spare, and loses its last rank together with its coordinator.
   void SetUp() override {
     start({});
-    spare.peer.member = std::get<MemberId>(coordinator.join(spare, now));
+    spare.peer.member = std::get<MemberId>(role->greet(spare, now));
     const CoordinatorState coordinator_state = take<CoordinatorState>(1).value();
-    coordinator = Coordinator(policy, last, {}, now);
+    role.emplace(Candidacy{policy, last}, now);
     for (const int member : {1, 2, 3}) rejoin(member, view, true, coordinator_state);
-    coordinator.lose(MemberId{4}, "gone", now);
+    role->lose(MemberId{4}, "gone", now);
     report({1, 2, 3});
     pass(policy.heartbeat_timeout / 2, {1, 2, 3});
     ASSERT_FALSE(decided());
@@ -515,8 +519,8 @@ class Succession : public Conversation {
   Hello spare = hello({});
 };
 
-TEST_F(Succession, WaitsForASpareToCall) {
-  coordinator.rejoin({.hello = spare}, now);
+TEST_F(Succession, WaitsForASpareToReconnect) {
+  role->greet(Rejoin{.hello = spare}, now);
   EXPECT_EQ(take<Offer>(static_cast<int>(spare.peer.member)).value().rank, 3);
 }
 
@@ -526,7 +530,7 @@ TEST_F(Succession, ShrinksOnceTheSpareIsOverdue) {
   EXPECT_EQ(view.world(), 3);
 }
 
-TEST_F(Conversation, AReprieveDoesNotOutliveItsCoordinator) {
+TEST_F(Conversation, ADeadlineExtensionDoesNotOutliveItsCoordinator) {
   Follower follower(hello(0), "first:1", 1s, now);
   follower.receive(Welcome{MemberId{1}}, now);
   follower.receive(Alive{now, 1h}, now);
@@ -540,7 +544,7 @@ TEST_F(Conversation, AReprieveDoesNotOutliveItsCoordinator) {
 TEST_F(Conversation, AMemberRefusesAnOlderCoordinator) {
   Follower follower(hello(0), "first:1", 1s, now);
   follower.receive(Welcome{MemberId{1}, 5}, now);
-  follower.lose_line(Follower::Loss::closed, now);
+  follower.lose_connection(Follower::Loss::closed, now);
   follower.receive(Welcome{MemberId{1}, 4}, now);
   EXPECT_TRUE(follower.ended());
 }

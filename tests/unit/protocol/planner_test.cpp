@@ -1,4 +1,5 @@
-// Placement, seating, the inventory, the planner, deltas and covers: the pure functions.
+// The pure functions: placement, rank assignment, the inventory, the planner, deltas and vertex
+// covers.
 
 #include "recovery/protocol/planner/planner.hpp"
 
@@ -8,7 +9,7 @@
 #include <random>
 #include <set>
 
-#include "recovery/protocol/coordinator/links.hpp"
+#include "recovery/protocol/coordinator/link_checker.hpp"
 #include "recovery/protocol/planner/inventory.hpp"
 #include "recovery/protocol/planner/rank_assignment.hpp"
 #include "tests/support/protocol_samples.hpp"
@@ -79,52 +80,56 @@ std::vector<Candidate> survivors_of(const Mesh& mesh, const std::set<Rank>& dead
   return candidates;
 }
 
-TEST(Seating, ASpareTakesTheVacantRankAndNobodyMoves) {
+TEST(RankAssignment, ASpareTakesTheVacantRankAndNobodyMoves) {
   std::vector<Candidate> candidates = survivors_of(Mesh(4, {.tp = 2}), {1});
   candidates.emplace_back();
-  EXPECT_EQ(stable_id({.tp = 2}, 4, candidates, 1, 4, 4), (std::vector{0, 3, 1, 2}));
+  EXPECT_EQ(assign_ranks({.tp = 2}, 4, candidates, 1, 4, 4), (std::vector{0, 3, 1, 2}));
 }
 
-TEST(Seating, SurvivorsOfBrokenCopiesCombine) {
+TEST(RankAssignment, SurvivorsOfBrokenReplicasCombine) {
   const std::vector<Candidate> candidates = survivors_of(Mesh(6, {.tp = 2}), {0, 3});
   std::vector<Rank> former;
-  for (const int index : stable_id({.tp = 2}, 6, candidates, 1, 6, 6))
+  for (const int index : assign_ranks({.tp = 2}, 6, candidates, 1, 6, 6))
     former.push_back(candidates[index].rank);
   EXPECT_EQ(former, (std::vector{4, 5, 2, 1}));
 }
 
-/// A letter for each candidate's host. Those after the survivors are spares that have built
-/// nothing.
-std::string hosts_seated(const MeshShape& shape, int world, const std::set<Rank>& dead,
-                         std::string_view hosts) {
+/// `hosts` has a letter for each candidate's host: first the survivors, and then spares that have
+/// built no model. Returns the host of each rank.
+std::string assigned_hosts(const MeshShape& shape, int world, const std::set<Rank>& dead,
+                           std::string_view hosts) {
   std::vector<Candidate> candidates = survivors_of(Mesh(world, shape), dead);
   for (Candidate& survivor : candidates) survivor.initial_rank = survivor.rank;
   candidates.resize(hosts.size());
   for (std::size_t i = 0; i < hosts.size(); ++i) candidates[i].host = hosts.substr(i, 1);
-  std::string seated;
-  for (const int index : stable_id(shape, world, candidates, 1, world, world))
-    seated += hosts[index];
-  return seated;
+  std::string assigned;
+  for (const int index : assign_ranks(shape, world, candidates, 1, world, world))
+    assigned += hosts[index];
+  return assigned;
 }
 
-TEST(Seating, SparesComeHostByHost) { EXPECT_EQ(hosts_seated({}, 4, {2, 3}, "aacdd"), "aadd"); }
+TEST(RankAssignment, SparesComeHostByHost) {
+  EXPECT_EQ(assigned_hosts({}, 4, {2, 3}, "aacdd"), "aadd");
+}
 
-TEST(Seating, ATensorGroupStaysOnOneHostIfItCan) {
-  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {3}, "aabcccb"), "aabb");  // The spare beside the survivor.
-  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {3}, "aabcc"), "aacc");    // A whole new group.
-  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {3}, "aabc"), "aabc");     // No other choice.
-  // Survivors of broken copies, of which each host has one of either place.
-  const std::string shrunk = hosts_seated({.tp = 2}, 8, {1, 2, 4, 7}, "abab");
+TEST(RankAssignment, ATensorGroupStaysOnOneHostIfItCan) {
+  EXPECT_EQ(assigned_hosts({.tp = 2}, 4, {3}, "aabcccb"),
+            "aabb");                                              // The spare beside the survivor.
+  EXPECT_EQ(assigned_hosts({.tp = 2}, 4, {3}, "aabcc"), "aacc");  // A whole new group.
+  EXPECT_EQ(assigned_hosts({.tp = 2}, 4, {3}, "aabc"), "aabc");   // No other choice.
+  // Survivors of broken replicas. Each host has one for either tensor slice.
+  const std::string shrunk = assigned_hosts({.tp = 2}, 8, {1, 2, 4, 7}, "abab");
   EXPECT_TRUE(shrunk == "aabb" || shrunk == "bbaa") << shrunk;
 }
 
-TEST(Seating, AGroupThatWasLaunchedAcrossHostsIsLeftAlone) {
-  EXPECT_EQ(hosts_seated({.tp = 2}, 4, {}, "abbacc"), "abba");
+TEST(RankAssignment, AGroupThatWasLaunchedAcrossHostsIsLeftAlone) {
+  EXPECT_EQ(assigned_hosts({.tp = 2}, 4, {}, "abbacc"), "abba");
 }
 
-TEST(Seating, NoWorldWithoutEveryPlaceOrBelowTheLeast) {
-  EXPECT_TRUE(stable_id({.tp = 2}, 4, survivors_of(Mesh(4, {.tp = 2}), {0, 2}), 1, 4, 4).empty());
-  EXPECT_TRUE(stable_id({}, 4, survivors_of(Mesh(4), {0}), 4, 4, 4).empty());
+TEST(RankAssignment, NoWorldLacksModelCoordinatesOrIsBelowTheMinimum) {
+  EXPECT_TRUE(
+      assign_ranks({.tp = 2}, 4, survivors_of(Mesh(4, {.tp = 2}), {0, 2}), 1, 4, 4).empty());
+  EXPECT_TRUE(assign_ranks({}, 4, survivors_of(Mesh(4), {0}), 4, 4, 4).empty());
 }
 
 /// A job after step 10.
@@ -237,13 +242,13 @@ TEST(Planner, LostStateIsNamedOrReloaded) {
   EXPECT_TRUE(job.decide_without({0, 2}).reload);
 }
 
-TEST(Planner, WhatIsForbiddenEndsInALastGasp) {
+TEST(Planner, AForbiddenStrategyEndsInAnEmergencyCheckpoint) {
   Job job(4);
   job.policy.strategies = Strategies::parse("retry");
   EXPECT_EQ(job.decide_without({}, Cause::link).action, Decision::Action::resume);
-  const Decision gasp = job.decide_without({3});
-  EXPECT_EQ(gasp.action, Decision::Action::emergency_checkpoint);
-  EXPECT_EQ(succession(gasp.view).size(), 3U);
+  const Decision decision = job.decide_without({3});
+  EXPECT_EQ(decision.action, Decision::Action::emergency_checkpoint);
+  EXPECT_EQ(succession(decision.view).size(), 3U);
 }
 
 TEST(Planner, AColdSpareIsInvitedOnce) {
@@ -296,11 +301,11 @@ std::set<int> cover_of(const std::vector<std::pair<int, int>>& pairs) {
   std::set<Link> links;
   for (const auto& [a, b] : pairs) links.emplace(MemberId(a), MemberId(b));
   std::set<int> chosen;
-  for (const MemberId id : cover(links)) chosen.insert(static_cast<int>(id));
+  for (const MemberId id : vertex_cover(links)) chosen.insert(static_cast<int>(id));
   return chosen;
 }
 
-TEST(Cover, TakesTheFewest) {
+TEST(VertexCover, TakesTheFewest) {
   EXPECT_EQ(cover_of({{1, 2}}), std::set{2});
   EXPECT_EQ(cover_of({{1, 2}, {1, 3}, {1, 4}}), std::set{1});
   EXPECT_EQ(cover_of({{1, 3}, {1, 4}, {1, 5}, {2, 3}, {2, 4}, {2, 5}}), (std::set{1, 2}));

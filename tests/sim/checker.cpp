@@ -1,4 +1,4 @@
-#include "tests/sim/referee.hpp"
+#include "tests/sim/checker.hpp"
 
 #include <algorithm>
 
@@ -8,7 +8,7 @@ namespace regroup::sim {
 
 using namespace protocol;
 
-void Referee::note_vote(const View& view, const Transaction& transaction, const Trainer& voter,
+void Checker::note_vote(const View& view, const Transaction& transaction, const Trainer& voter,
                         const std::vector<Range>& wanted) {
   Ballot& ballot = ballots_[{view.stamp(), transaction.target}];
   for (const Range range : wanted) {
@@ -22,14 +22,14 @@ void Referee::note_vote(const View& view, const Transaction& transaction, const 
   if (++ballot.votes == view.world()) complete(view, transaction, voter.position(), ballot.base);
 }
 
-std::uint64_t Referee::value_at(Position position) const {
+std::uint64_t Checker::value_at(Position position) const {
   const auto found = history_.find(position.before_opening());
   if (found == history_.end()) return 0;
   const bool is_written = position.opened && world_.program_writes;
   return is_written ? changed(found->second, position, 0) : found->second;
 }
 
-void Referee::complete(const View& view, const Transaction& transaction, Position from,
+void Checker::complete(const View& view, const Transaction& transaction, Position from,
                        std::uint64_t base) {
   if (view.stamp() != latest_ && view.generation <= latest_.generation && history_.size() > 1) {
     // An evicted member may wake and cast the last vote of a ballot that the others have left.
@@ -54,7 +54,7 @@ void Referee::complete(const View& view, const Transaction& transaction, Positio
   if (world_.policy.can_save() && is_due) checkpoint_ = {from, base};
 }
 
-void Referee::note_save(const View& view, Position position, const State& state) {
+void Checker::note_save(const View& view, Position position, const State& state) {
   ++tally.saves;
   std::uint64_t& saved = saves_[{view.stamp(), position}];
   for (const std::uint64_t value : state) {
@@ -64,34 +64,34 @@ void Referee::note_save(const View& view, Position position, const State& state)
   }
 }
 
-void Referee::note_rank(const View& view, MemberId member, Rank initial_rank) {
-  homes_[member] = initial_rank;
+void Checker::note_rank(const View& view, MemberId member, Rank initial_rank) {
+  initial_ranks_[member] = initial_rank;
   if (view.world() != world_.policy.world_size) return;
-  std::set<Rank> homes;
-  bool all_at_home = true;
+  std::set<Rank> initial_ranks;
+  bool all_have_theirs = true;
   for (Rank rank = 0; rank < view.world(); ++rank) {
-    const auto found = homes_.find(view.peer(rank).member);
-    if (found == homes_.end() || found->second >= view.world()) return;
-    homes.insert(found->second);
-    all_at_home = all_at_home && found->second == rank;
+    const auto found = initial_ranks_.find(view.peer(rank).member);
+    if (found == initial_ranks_.end() || found->second >= view.world()) return;
+    initial_ranks.insert(found->second);
+    all_have_theirs = all_have_theirs && found->second == rank;
   }
-  require_that(all_at_home || std::ssize(homes) < view.world(),
+  require_that(all_have_theirs || std::ssize(initial_ranks) < view.world(),
                "the job is whole, but a member does not have its rank back");
 }
 
-Referee::Checkpoint Referee::load(const View& view) {
+Checker::Checkpoint Checker::load(const View& view) {
   return loads_.try_emplace(view.stamp(), checkpoint_).first->second;
 }
 
-void Referee::note_order(MemberId to, const CoordinatorMessage& order) {
-  if (const auto* decision = std::get_if<Decision>(&order)) {
+void Checker::note_message(MemberId to, const CoordinatorMessage& message) {
+  if (const auto* decision = std::get_if<Decision>(&message)) {
     if (decision->cut_short) ++tally.decisions_resent;
     if (decision->reload && !decision->reload->may_start_afresh && has_stepped() &&
         !world_.lease_store) {
-      require_that(exposed_ || has_saved_in_emergency_ || tally.evictions > 0,
+      require_that(has_lost_copies_ || has_saved_in_emergency_ || tally.evictions > 0,
                    "the job rolls back while a copy lives");
     }
-  } else if (const auto* end = std::get_if<End>(&order)) {
+  } else if (const auto* end = std::get_if<End>(&message)) {
     const Process* process = world_.find(to);
     const bool lives =
         process != nullptr && process->alive() && !process->trainer.value().has_ended();
@@ -99,23 +99,24 @@ void Referee::note_order(MemberId to, const CoordinatorMessage& order) {
   }
 }
 
-void Referee::note_loss() {
+void Checker::check_copies() {
   std::set<std::pair<ModelCoords, std::size_t>> held;
-  std::set<ModelCoords> staffed;
+  std::set<ModelCoords> filled;
   for (const auto& process : world_.processes()) {
     const std::optional<Trainer>& trainer = process->trainer;
     if (!process->alive() || !trainer || !trainer->is_active()) continue;
-    // A newcomer may be the only one that has heard of its admission.
+    // A member with no state does not count: it may be a newcomer whose admission nobody else knows
+    // of.
     const bool has_state =
         std::ranges::any_of(trainer->state(), [](auto each) { return each != 0; });
-    if (!trainer->leaving() && has_state) staffed.insert(trainer->model_coords().value());
+    if (!trainer->leaving() && has_state) filled.insert(trainer->model_coords().value());
     for (std::size_t i = 0; i < State().size(); ++i) {
       if (trainer->state()[i] != 0 && !trainer->is_overwritten())
         held.emplace(trainer->model_coords().value(), i);
     }
   }
-  exposed_ = exposed_ || held.size() < world_.shape.tp * State().size() ||
-             std::ssize(staffed) < world_.shape.tp;
+  has_lost_copies_ = has_lost_copies_ || held.size() < world_.shape.tp * State().size() ||
+                     std::ssize(filled) < world_.shape.tp;
 }
 
 }  // namespace regroup::sim

@@ -1,4 +1,4 @@
-#include "tests/sim/story.hpp"
+#include "tests/sim/scenario.hpp"
 
 #include <fmt/core.h>
 
@@ -11,22 +11,22 @@ namespace {
 
 using namespace protocol;
 
-/// Faults begin within this time, and none that heals lasts longer.
-constexpr Duration stormy_time = 700ms;
+/// Faults begin within this time, and a temporary fault lasts no longer.
+constexpr Duration fault_period = 700ms;
 constexpr Duration longest_run = 120s;
 
-/// All but the last promise that the job finishes, as long as a copy of its state lives.
+/// In every kind but the last, the job must finish as long as a copy of its state survives.
 enum class Kind : std::uint8_t {
-  crashes,       ///< Of anyone, coordinators at bad moments above all; joins, leaves and pauses.
-  broken_links,  ///< Of one member to some others, one way or both. It must cost just one member.
-  lost_host,     ///< With an arbiter: one process falls silent, or is cut off from the others.
-  outage,        ///< Of all links between hosts, once or in flaps. A short one must cost no member.
-  anything,      ///< The job may stop, but must do no wrong, and must not hang.
+  crashes,       ///< Crashes, above all of coordinators; also joins, leaves and pauses.
+  broken_links,  ///< One member loses links to others. That must cost exactly one member.
+  lost_host,     ///< With a lease store: one process is cut off from the others for good.
+  outage,        ///< All links between hosts fail, once or in flaps. If briefly, at no cost.
+  anything,      ///< The job may stop, but must keep the invariants, and must not hang.
 };
 
-class Story {
+class Scenario {
  public:
-  Story(std::uint64_t seed, bool verbose) : world_(seed, verbose) {}
+  Scenario(std::uint64_t seed, bool verbose) : world_(seed, verbose) {}
   Tally play();
 
  private:
@@ -39,10 +39,10 @@ class Story {
   void join(std::optional<Rank> rank);
   void break_links();
   void isolate(const std::vector<Process*>& side, bool one_way, std::optional<Duration> time);
-  void black_out();
+  void cause_outage();
   void gentle_fault();
   void harsh_fault();
-  void judge();
+  void check_outcome();
 
   World world_;
   const Kind kind_ =
@@ -50,14 +50,14 @@ class Story {
                  Kind::outage,  Kind::anything, Kind::anything, Kind::anything}[world_.below(9)];
   int hosts_ = 1;
   Process* launcher_ = nullptr;
-  int ambushes_ = 0;
-  bool excused_ = false;
+  int targeted_crashes_ = 0;  ///< How many are left, for critical moments.
+  bool may_stop_ = false;
   bool has_lost_coordinator_ = false;
-  bool spares_all_ = false;     ///< No member may be evicted.
-  std::vector<Process*> lost_;  ///< Cut off for good, also from those who come later.
+  bool forbids_evictions_ = false;
+  std::vector<Process*> lost_;  ///< Cut off for good, even from processes that start later.
 };
 
-void Story::set_up() {
+void Scenario::set_up() {
   world_.shape.tp = world_.one_in(3) ? 2 : 1;
   const int world =
       world_.shape.tp *
@@ -71,7 +71,7 @@ void Story::set_up() {
                    .grace_period = 10s,
                    .checkpoint_dir = world_.one_in(2) ? "saved" : ""};
   world_.slowest_message = kind_ == Kind::anything && world_.one_in(3) ? 150ms : 15ms;
-  world_.neighbours_can_kill = world_.one_in(2);
+  world_.local_peers_can_kill = world_.one_in(2);
   world_.program_writes = !world_.one_in(3);
   hosts_ = kind_ == Kind::outage ? 2 + world_.below(6) : 1 + world_.below(4);
   if (kind_ == Kind::lost_host || (kind_ != Kind::broken_links && world_.one_in(2))) {
@@ -87,7 +87,7 @@ void Story::set_up() {
   for (int spares = world_.below(3); spares > 0; --spares) join(std::nullopt);
 }
 
-void Story::join(std::optional<Rank> rank) {
+void Scenario::join(std::optional<Rank> rank) {
   const Process* coordinator = launcher_;
   for (const auto& process : world_.processes()) {
     if (!world_.lease_store && process->coordinates()) coordinator = process.get();
@@ -100,7 +100,7 @@ void Story::join(std::optional<Rank> rank) {
   newcomer.start_as_member(rank, coordinator);
 }
 
-Process& Story::anyone() {
+Process& Scenario::anyone() {
   const auto& all = world_.processes();
   for (const auto& process : all) {
     if (process->coordinates() && world_.one_in(3)) return *process;
@@ -108,29 +108,30 @@ Process& Story::anyone() {
   return *all[world_.below(static_cast<int>(all.size()))];
 }
 
-Process& Story::any_member() {
+Process& Scenario::any_member() {
   Process& process = anyone();
   return process.trainer ? process : any_member();
 }
 
-void Story::crash(Process& victim) {
-  // Until a job has formed, it has nobody to take over.
-  excused_ = excused_ || !world_.referee.has_stepped();
-  // Nor has one with no arbiter, on several hosts, unless the coordinator's host can tell all.
+void Scenario::crash(Process& victim) {
+  // Until the job has formed, nobody can succeed the coordinator.
+  may_stop_ = may_stop_ || !world_.checker.has_stepped();
+  // Without a lease store, a failover across several hosts may not succeed: only deaths on the
+  // successor's own host can be proven.
   has_lost_coordinator_ = has_lost_coordinator_ || victim.coordinates();
-  excused_ = excused_ || (!world_.lease_store && hosts_ > 1 && has_lost_coordinator_);
+  may_stop_ = may_stop_ || (!world_.lease_store && hosts_ > 1 && has_lost_coordinator_);
   victim.crash();
 }
 
-void Story::once_training(Duration most, World::Event fault) {
+void Scenario::once_training(Duration most, World::Event fault) {
   world_.after(world_.up_to(most), [this, fault = std::move(fault)] {
-    if (!world_.referee.has_stepped() && world_.now() < 2s) return once_training(50ms, fault);
-    ++world_.referee.tally.faults;
+    if (!world_.checker.has_stepped() && world_.now() < 2s) return once_training(50ms, fault);
+    ++world_.checker.tally.faults;
     fault();
   });
 }
 
-void Story::break_links() {
+void Scenario::break_links() {
   const auto initial_member = [&](int rank) -> Process& { return *world_.processes()[1 + rank]; };
   const int world = world_.policy.world_size;
   const int victim = world_.below(world);
@@ -144,7 +145,8 @@ void Story::break_links() {
   }
 }
 
-void Story::isolate(const std::vector<Process*>& side, bool one_way, std::optional<Duration> time) {
+void Scenario::isolate(const std::vector<Process*>& side, bool one_way,
+                       std::optional<Duration> time) {
   const bool loses_lease_store = world_.one_in(2);
   const bool rejects = world_.one_in(2);
   for (Process* inside : side) {
@@ -164,10 +166,10 @@ void Story::isolate(const std::vector<Process*>& side, bool one_way, std::option
   }
 }
 
-void Story::black_out() {
+void Scenario::cause_outage() {
   const Duration timeout = world_.policy.heartbeat_timeout;
   const bool is_short = world_.one_in(2);
-  const Duration time = is_short ? world_.up_to(timeout) : timeout + world_.up_to(stormy_time);
+  const Duration time = is_short ? world_.up_to(timeout) : timeout + world_.up_to(fault_period);
   const int flaps = 1 + world_.below(4);
   const bool rejects = world_.one_in(2);
   if (world_.lease_store && world_.one_in(2)) {
@@ -188,22 +190,23 @@ void Story::black_out() {
     }
   }
   // A host with half of the job cannot tell an outage from the loss of the other half.
-  spares_all_ = is_short || (flaps == 1 && std::ranges::all_of(ranks_on, [&](const auto& host) {
-                               return 2 * host.second < world_.policy.world_size;
-                             }));
+  forbids_evictions_ =
+      is_short || (flaps == 1 && std::ranges::all_of(ranks_on, [&](const auto& host) {
+                     return 2 * host.second < world_.policy.world_size;
+                   }));
   if (world_.verbose()) fmt::print("OUTAGE of {} ms in {} parts\n", time / 1ms, flaps);
 }
 
-void Story::gentle_fault() {
+void Scenario::gentle_fault() {
   switch (world_.below(8)) {
     case 0:
     case 1: return join(std::nullopt);
-    case 2: any_member().trainer.value().request_leave(); return world_.referee.note_loss();
+    case 2: any_member().trainer.value().request_leave(); return world_.checker.check_copies();
     case 3: return anyone().pause(world_.up_to(25ms));
     case 4:
       for (const auto& process : world_.processes())
         process->command({.verb = Command::Verb::pause});
-      // An operator tries again until it has been heard.
+      // An operator repeats the command until a coordinator has got it.
       for (Duration delay = 50ms; delay < longest_run; delay *= 2) {
         world_.after(delay, [this] {
           for (const auto& process : world_.processes())
@@ -215,7 +218,7 @@ void Story::gentle_fault() {
   }
 }
 
-void Story::harsh_fault() {
+void Scenario::harsh_fault() {
   std::vector<Process*> side;
   const int host = world_.below(hosts_);
   for (const auto& process : world_.processes()) {
@@ -223,9 +226,9 @@ void Story::harsh_fault() {
   }
   switch (world_.below(7)) {
     case 0:
-    case 1: return anyone().pause(world_.up_to(stormy_time));
-    case 2: return isolate(side, world_.one_in(3), world_.up_to(stormy_time));
-    case 3: return isolate({&anyone()}, world_.one_in(3), world_.up_to(stormy_time));
+    case 1: return anyone().pause(world_.up_to(fault_period));
+    case 2: return isolate(side, world_.one_in(3), world_.up_to(fault_period));
+    case 3: return isolate({&anyone()}, world_.one_in(3), world_.up_to(fault_period));
     case 4: return isolate(side, false, std::nullopt);
     case 5:
       isolate(side, false, std::nullopt);
@@ -234,14 +237,14 @@ void Story::harsh_fault() {
     default:
       if (!world_.lease_store) return break_links();
       world_.lease_store->up = false;
-      return world_.after(world_.up_to(3 * stormy_time),
+      return world_.after(world_.up_to(3 * fault_period),
                           [this] { world_.lease_store.value().up = true; });
   }
 }
 
-void Story::plan_faults() {
+void Scenario::plan_faults() {
   if (kind_ == Kind::broken_links) return once_training(100ms, [this] { break_links(); });
-  if (kind_ == Kind::outage) return once_training(200ms, [this] { black_out(); });
+  if (kind_ == Kind::outage) return once_training(200ms, [this] { cause_outage(); });
   if (kind_ == Kind::lost_host) {
     return once_training(200ms, [this] {
       Process& victim = anyone();
@@ -253,24 +256,25 @@ void Story::plan_faults() {
     const auto fault = [this] {
       kind_ == Kind::anything && !world_.one_in(3) ? harsh_fault() : gentle_fault();
     };
-    world_.one_in(16) ? world_.after(world_.up_to(50ms), fault) : once_training(stormy_time, fault);
+    world_.one_in(16) ? world_.after(world_.up_to(50ms), fault)
+                      : once_training(fault_period, fault);
   }
-  ambushes_ = world_.below(3);
-  world_.at_bad_moment = [this](Process& process) {
-    if (ambushes_ == 0 || !world_.referee.has_stepped()) return;
+  targeted_crashes_ = world_.below(3);
+  world_.at_critical_moment = [this](Process& process) {
+    if (targeted_crashes_ == 0 || !world_.checker.has_stepped()) return;
     if (!world_.one_in(process.coordinates() ? 4 : 60)) return;
-    --ambushes_;
-    ++world_.referee.tally.faults;
+    --targeted_crashes_;
+    ++world_.checker.tally.faults;
     crash(process);
   };
 }
 
-Tally Story::play() {
+Tally Scenario::play() {
   set_up();
   if (world_.verbose()) {
     fmt::print("kind {}, {} ranks, tp {}, {} copies, {}\n", static_cast<int>(kind_),
                world_.policy.world_size, world_.shape.tp, world_.policy.replicas,
-               !world_.lease_store             ? "no arbiter"
+               !world_.lease_store             ? "no lease store"
                : world_.lease_store->is_folder ? "a folder"
                                                : "etcd");
   }
@@ -280,12 +284,12 @@ Tally Story::play() {
   while (std::any_of(all.begin(), all.end(), is_busy) && world_.step()) {
     require_that(world_.now() < longest_run, "the job hangs");
   }
-  judge();
-  return world_.referee.tally;
+  check_outcome();
+  return world_.checker.tally;
 }
 
-void Story::judge() {
-  Tally& tally = world_.referee.tally;
+void Scenario::check_outcome() {
+  Tally& tally = world_.checker.tally;
   const auto& all = world_.processes();
   tally.finished = std::any_of(all.begin(), all.end(), [](const auto& process) {
     return process->trainer && process->trainer->position().step == last_step;
@@ -293,13 +297,13 @@ void Story::judge() {
   if (kind_ == Kind::broken_links) {
     require_that(tally.evictions == 1, "a broken link does not cost exactly one member");
   }
-  require_that(tally.evictions == 0 || !spares_all_, "an outage costs a member");
-  const bool may_stop = kind_ == Kind::anything || excused_ || world_.referee.was_exposed();
+  require_that(tally.evictions == 0 || !forbids_evictions_, "an outage costs a member");
+  const bool may_stop = kind_ == Kind::anything || may_stop_ || world_.checker.has_lost_copies();
   require_that(tally.finished != 0 || may_stop, "the job stops though it could go on");
 }
 
 }  // namespace
 
-Tally play(std::uint64_t seed, bool verbose) { return Story(seed, verbose).play(); }
+Tally play(std::uint64_t seed, bool verbose) { return Scenario(seed, verbose).play(); }
 
 }  // namespace regroup::sim

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "tests/sim/referee.hpp"
+#include "tests/sim/checker.hpp"
 
 namespace regroup::sim {
 

@@ -1,10 +1,10 @@
-#include "recovery/protocol/coordinator/links.hpp"
+#include "recovery/protocol/coordinator/link_checker.hpp"
 
 #include <algorithm>
 
 namespace regroup::protocol {
 
-std::vector<MemberId> cover(std::set<Link> broken) {
+std::vector<MemberId> vertex_cover(std::set<Link> broken) {
   std::vector<MemberId> chosen;
   while (!broken.empty()) {
     std::map<MemberId, int> degrees;
@@ -12,7 +12,8 @@ std::vector<MemberId> cover(std::set<Link> broken) {
       ++degrees[a];
       ++degrees[b];
     }
-    // Some least cover has the far end of a member's only broken link. Failing that, be greedy.
+    // If a member has only one broken link, some minimum cover contains the other end of that link,
+    // so take that end. If there is no such member, take the one with the most broken links.
     std::tuple<bool, int, MemberId> best;
     for (const auto& [a, b] : broken) {
       best = std::max({best, {degrees[b] == 1, degrees[a], a}, {degrees[a] == 1, degrees[b], b}});
@@ -23,30 +24,30 @@ std::vector<MemberId> cover(std::set<Link> broken) {
   return chosen;
 }
 
-void Links::strike(MemberId from, MemberId to, Generation generation, std::int64_t step, Time now,
-                   Duration patience) {
-  if (step > struck_step_) strikes_.clear();
-  struck_step_ = step;
-  const auto& [link, first] = *strikes_.try_emplace(std::minmax(from, to), generation, now).first;
-  if (first.first != generation && now > first.second + patience) broken_.insert(link);
+void LinkChecker::note_loss(MemberId from, MemberId to, Generation generation, std::int64_t step,
+                            Time now, Duration timeout) {
+  if (step > loss_step_) losses_.clear();
+  loss_step_ = step;
+  const auto& [link, first] = *losses_.try_emplace(std::minmax(from, to), generation, now).first;
+  if (first.first != generation && now > first.second + timeout) broken_.insert(link);
 }
 
-void Links::reset_after_outage() {
-  strikes_.clear();
+void LinkChecker::reset_after_outage() {
+  losses_.clear();
   for (const auto& [a, b] : std::exchange(broken_, {})) suspect(a, b);
   asked_of_all_.clear();
-  is_void_ = !settled();
+  are_requests_stale_ = !has_all_replies();
 }
 
-void Links::learn(MemberId from, const ProbeReply& findings) {
+void LinkChecker::note_reply(MemberId from, const ProbeReply& reply) {
   if (asked_.erase(from) == 0) return;
-  if (findings.was_slow) strikes_.clear();
-  for (const MemberId to : findings.unreachable) {
-    is_void_ ? suspect(from, to) : void(broken_.insert(std::minmax(from, to)));
+  if (reply.was_slow) losses_.clear();
+  for (const MemberId to : reply.unreachable) {
+    are_requests_stale_ ? suspect(from, to) : void(broken_.insert(std::minmax(from, to)));
   }
 }
 
-void Links::forget(MemberId member) {
+void LinkChecker::forget(MemberId member) {
   suspected_.erase(member);
   for (auto& [from, members] : suspected_) std::erase(members, member);
   std::erase_if(suspected_, [](const auto& entry) { return entry.second.empty(); });
@@ -54,10 +55,10 @@ void Links::forget(MemberId member) {
   std::erase_if(broken_, [&](Link link) { return link.first == member || link.second == member; });
 }
 
-std::vector<std::pair<MemberId, ProbeRequest>> Links::surveys() {
+std::vector<std::pair<MemberId, ProbeRequest>> LinkChecker::next_requests() {
   std::vector<std::pair<MemberId, ProbeRequest>> due;
-  if (!settled()) return due;
-  is_void_ = false;
+  if (!has_all_replies()) return due;
+  are_requests_stale_ = false;
   for (auto& [from, members] : std::exchange(suspected_, {})) {
     due.emplace_back(from, ProbeRequest{std::move(members)});
   }
@@ -68,13 +69,13 @@ std::vector<std::pair<MemberId, ProbeRequest>> Links::surveys() {
       }
     }
   }
-  for (const auto& [member, survey] : due) asked_.insert(member);
+  for (const auto& [member, request] : due) asked_.insert(member);
   return due;
 }
 
-std::vector<MemberId> Links::conclude() {
+std::vector<MemberId> LinkChecker::conclude() {
   asked_of_all_.clear();
-  return cover(std::exchange(broken_, {}));
+  return vertex_cover(std::exchange(broken_, {}));
 }
 
 }  // namespace regroup::protocol
