@@ -30,7 +30,8 @@ std::optional<LeaseStore::Leadership> EtcdLeaseStore::leadership() {
     throw wire::Malformed(leader_key_ + " in etcd is not Regroup's");
   }
   wire::check_endpoint(leadership.endpoint);
-  // A founder cannot know the revision beforehand, but creates both keys in it.
+  // A job's first leader cannot know the lineage when it writes, but creates both keys in one
+  // revision.
   if (leadership.lineage == 0) leadership.lineage = entry->created;
   return leadership;
 }
@@ -50,7 +51,7 @@ std::optional<protocol::EpochRecord> EtcdLeaseStore::campaign(const std::optiona
                      {{leader_key_, to_text(leadership), leadership.lease},
                       {epoch_key_, wire::encode(next.epoch)}});
   if (!revision) {
-    revoke_stray_lease();  // A server may have taken the write, and died before saying so.
+    revoke_stray_lease();  // A server may have applied the write, and died before it answered.
     return std::nullopt;
   }
   stray_lease_.reset();
@@ -81,7 +82,8 @@ std::optional<LeaseStore::Record> EtcdLeaseStore::own_record() {
 
 bool EtcdLeaseStore::renew() {
   if (own_.lease != 0 && etcd_.renew(own_.lease)) return true;
-  // The lease ran out while etcd was out of reach. That costs nothing unless another has won since.
+  // The lease has been released, or has expired while etcd was out of reach. That does no harm
+  // unless another member has won since.
   while (const std::optional<Record> current = own_record()) {
     const Etcd::Lease lease = grant();
     if (etcd_.transact({{epoch_key_, current->revision}}, {{leader_key_, to_text(own_), lease}})) {
@@ -94,7 +96,7 @@ bool EtcdLeaseStore::renew() {
 }
 
 bool EtcdLeaseStore::amend(const protocol::EpochRecord& epoch) {
-  // The swap fails only for a rival, or for a write of our own whose answer was lost.
+  // The swap fails only because of a rival, or of an earlier write of ours whose answer was lost.
   while (const std::optional<Record> current = own_record()) {
     if (current->epoch == epoch ||
         etcd_.transact({{epoch_key_, current->revision}}, {{epoch_key_, wire::encode(epoch)}})) {

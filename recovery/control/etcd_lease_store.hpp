@@ -5,8 +5,9 @@
 
 namespace regroup {
 
-/// A job's two keys in etcd, under /regroup/JOB/. `leadership` lives on a lease. A job's lineage is
-/// the revision in which its `epoch` was created.
+/// A LeaseStore in etcd, with two keys under /regroup/JOB/. The key `leader` is attached to an etcd
+/// lease, and `epoch` holds the epoch record. A job's lineage is the revision in which `epoch` was
+/// created.
 class EtcdLeaseStore final : public LeaseStore {
  public:
   /// Throws UsageError for options that it cannot use.
@@ -24,7 +25,7 @@ class EtcdLeaseStore final : public LeaseStore {
   bool stand_aside() override;
   void resign(bool job_is_over) override;
 
-  /// For what a job that was killed has left.
+  /// Deletes the record that a killed job has left behind, unless it has changed.
   void erase(const Record& record);
 
  private:
@@ -33,12 +34,12 @@ class EtcdLeaseStore final : public LeaseStore {
   void revoke_stray_lease();
 
   const EtcdUrl url_;
-  const std::string leader_key_ = "/regroup/" + url_.job + "/office";
-  const std::string epoch_key_ = "/regroup/" + url_.job + "/charter";
+  const std::string leader_key_ = "/regroup/" + url_.job + "/leader";
+  const std::string epoch_key_ = "/regroup/" + url_.job + "/epoch";
   const Duration lease_time_;
   Etcd etcd_;
   Leadership own_;
-  /// It may hold the office in etcd, by a write whose answer never came.
+  /// A lease that may hold the `leader` key, through a write whose answer never came.
   std::optional<Etcd::Lease> stray_lease_;
 };
 
