@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "recovery/control/wire.hpp"
+#include "recovery/protocol/policy.hpp"
 
 namespace regroup {
 namespace {

@@ -10,6 +10,7 @@
 
 #include "recovery/control/connection.hpp"
 #include "recovery/control/lease_store.hpp"
+#include "recovery/protocol/messages.hpp"
 
 namespace regroup {
 
