@@ -367,11 +367,12 @@ class Job::Impl {
   protocol::Declaration declaration_;
   Batching batching_;
   Counters counters_;
-  StateTable table_{options_.verify_state, [this] { raise_damage(); },
-                    [this] { before_release(); }};
   std::shared_ptr<StateEntry> counters_entry_;
   std::uint8_t stable_id_marker_ = 0;
   std::vector<std::shared_ptr<StateEntry>> stable_id_markers_;
+  // Destroyed before the entries above, so that their release calls nothing back.
+  StateTable table_{options_.verify_state, [this] { raise_damage(); },
+                    [this] { before_release(); }};
   CopyChecker checker_{table_, options_, state_group_,
                        [this](const std::string& name) { return group(name); }};
 

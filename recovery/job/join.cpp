@@ -108,6 +108,8 @@ Job::Impl::~Impl() {
   latest_.compare_exchange_strong(self, nullptr);
   stop_rescuer();
   tell_launcher();
+  thrown_.reset();
+  before_release();
 }
 
 void Job::Impl::open_checkpointer(const std::filesystem::path& folder) {
