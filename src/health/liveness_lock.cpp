@@ -32,8 +32,7 @@ LivenessLock::LivenessLock() : region_("regroup-lifeline", sizeof(pthread_mutex_
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
   pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  auto* mutex = reinterpret_cast<pthread_mutex_t*>(region_.data());
-  REGROUP_CHECK(pthread_mutex_init(mutex, &attributes) == 0);
+  REGROUP_CHECK(pthread_mutex_init(mutex(), &attributes) == 0);
   pthread_mutexattr_destroy(&attributes);
 }
 
@@ -43,14 +42,13 @@ std::string LivenessLock::address() const {
 }
 
 void LivenessLock::hold() {
-  REGROUP_CHECK(pthread_mutex_lock(reinterpret_cast<pthread_mutex_t*>(region_.data())) == 0);
-  // Watchers map it read-only, and so cannot ask for the wake-up themselves.
+  REGROUP_CHECK(pthread_mutex_lock(mutex()) == 0);
+  // The kernel wakes a waiter only if this bit is set. Watchers map the mutex read-only, so they
+  // cannot set the bit themselves.
   word_of(region_.data()) |= FUTEX_WAITERS;
 }
 
-void LivenessLock::release() {
-  pthread_mutex_unlock(reinterpret_cast<pthread_mutex_t*>(region_.data()));
-}
+void LivenessLock::release() { pthread_mutex_unlock(mutex()); }
 
 bool LivenessLockView::is_on_this_machine(const std::string& address) {
   return address.starts_with(machine_id() + ' ');
@@ -77,13 +75,14 @@ bool LivenessLockView::kill_owner(const std::string& address) noexcept try {
   pid_t pid = 0;
   std::istringstream(address) >> machine >> pid;
   if (pid <= 0 || pid == ::getpid()) return false;
-  // In this order: a lifeline that still opens shows that the pidfd is of its owner.
+  // The pid may have been reused. So the pidfd is opened first: if the liveness lock still opens
+  // after that, the pidfd refers to the lock's owner.
   const Fd process(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
   if (!open(address)) return false;
   return (process ? ::syscall(SYS_pidfd_send_signal, process.get(), SIGKILL, nullptr, 0)
                   : ::kill(pid, SIGKILL)) == 0;
 } catch (const std::exception&) {
-  return false;  // Out of descriptors.
+  return false;  // This process is out of descriptors.
 }
 
 bool LivenessLockView::cut() const noexcept { return !is_held(word_of(mapping_.data())); }
@@ -97,18 +96,19 @@ void LivenessLockView::wake() const noexcept {
   ::syscall(SYS_futex, mapping_.data(), FUTEX_WAKE, INT_MAX);
 }
 
-LivenessWatch::LivenessWatch(LivenessLockView liveness_lock, std::function<void()> on_cut)
+LivenessWatch::LivenessWatch(LivenessLockView liveness_lock, std::function<void()> on_released)
     : liveness_lock_(std::move(liveness_lock)),
-      thread_(start_thread("regroup-watch", [this, on_cut = std::move(on_cut)] {
+      thread_(start_thread("regroup-watch", [this, on_released = std::move(on_released)] {
         while (!cancelled_ && !liveness_lock_.cut()) liveness_lock_.wait();
-        liveness_lock_.wake();  // The kernel wakes only one watcher.
+        liveness_lock_.wake();  // The kernel wakes only one watcher, which wakes the others.
         returned_ = true;
-        if (!cancelled_) on_cut();
+        if (!cancelled_) on_released();
       })) {}
 
 LivenessWatch::~LivenessWatch() {
   cancelled_ = true;
-  // The word is not ours to change, so a wake-up just before the thread sleeps would be lost.
+  // This process cannot change the futex word, so a wake-up that comes just before the thread
+  // sleeps is lost. The wake-up is therefore repeated until the thread has stopped waiting.
   while (!returned_) {
     liveness_lock_.wake();
     std::this_thread::yield();

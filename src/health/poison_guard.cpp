@@ -14,11 +14,13 @@
 
 namespace regroup {
 
-/// Slots are reused and never freed, so that the handler can walk them without a lock.
+/// The record of one guard. Slots are reused and never freed, so that the handler can walk them
+/// without a lock.
 struct PoisonGuard::Slot {
   std::atomic<std::byte*> begin = nullptr;
   std::atomic<std::size_t> bytes = 0;
-  /// The first lost page in its upper half, the end of the last in its lower, counted from `begin`.
+  /// The lost pages, counted from `begin`. The upper 32 bits hold the first, and the lower 32 bits
+  /// hold one past the last. It is 0 if no page is lost.
   std::atomic<std::uint64_t> lost = 0;
   Slot* next = nullptr;
   Slot* next_free = nullptr;
@@ -30,7 +32,7 @@ using Slot = PoisonGuard::Slot;
 
 const auto page_bytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
 std::atomic<Slot*> slots = nullptr;
-std::mutex free_mutex;
+std::mutex free_mutex;  // Guards `free_slots`, and the addition of a slot to `slots`.
 Slot* free_slots = nullptr;
 struct sigaction previous;
 
@@ -74,7 +76,8 @@ void on_bus_error(int signal, siginfo_t* info, void* context) {
     previous.sa_sigaction(signal, info, context);
   } else if (previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN) {
     previous.sa_handler(signal);
-  } else if (previous.sa_handler == SIG_DFL || info->si_code > 0) {  // A fault cannot be ignored.
+  } else if (previous.sa_handler == SIG_DFL || info->si_code > 0) {
+    // SIG_IGN holds only for a signal that a process has sent. A faulting access would repeat.
     std::signal(signal, SIG_DFL);
     std::raise(signal);
   }
@@ -125,7 +128,8 @@ bool PoisonGuard::covers(const void* address) noexcept {
 }
 
 void PoisonGuard::poison(void* address) {
-  // A page past the end of its file, since MADV_HWPOISON needs privileges and a kernel option.
+  // MADV_HWPOISON needs privileges and a kernel option. So this maps a page that lies past the end
+  // of its file, which raises SIGBUS too.
   const Fd empty(::memfd_create("regroup-poison", MFD_CLOEXEC));
   if (!empty || ::mmap(round_down(address, page_bytes), page_bytes, PROT_READ | PROT_WRITE,
                        MAP_FIXED | MAP_SHARED, empty.get(), 0) == MAP_FAILED) {

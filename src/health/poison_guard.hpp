@@ -6,17 +6,17 @@
 
 namespace regroup {
 
-/// Lets the process outlive a SIGBUS in a range of host memory, as an uncorrectable memory error
-/// raises: the page is replaced by a fresh one, and noted as lost.
+/// Lets the process survive the SIGBUS that an uncorrectable memory error raises in a range of host
+/// memory. The signal handler replaces the bad page by a zeroed one, and records the page as lost.
 ///
-/// The first guard installs the handler. A SIGBUS anywhere else, or in a page that a guard covers
-/// only in part, goes to the handler that was there before.
+/// The first guard installs the handler, which runs on whichever thread touches the page. A SIGBUS
+/// anywhere else, or in a page that a guard covers only in part, goes to the previous handler.
 class PoisonGuard {
  public:
   PoisonGuard() = default;
   explicit PoisonGuard(std::span<std::byte> memory);
 
-  /// A range that holds every page lost since the last call. Usually empty.
+  /// Returns a range that contains every page lost since the last call. It is usually empty.
   std::span<std::byte> take_lost() noexcept;
 
   /// Whether some guard would replace the page at `address`.

@@ -4,8 +4,8 @@
 
 namespace regroup {
 
-/// Throws Terminated, with the limit, unless this process can open that many more descriptors. It
-/// opens none. `purpose` follows "needs N more descriptors".
+/// Throws Terminated unless this process can open `count` more file descriptors. It opens none. The
+/// message names the limit, and has `purpose` after the words "needs N more descriptors".
 void require_descriptors(int count, std::string_view purpose);
 
 }  // namespace regroup

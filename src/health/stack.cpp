@@ -23,9 +23,10 @@ namespace regroup {
 namespace {
 
 constexpr int most_frames = 64;
-constexpr int handler_frames = 2;  // The handler, and the kernel's way back from it.
+constexpr int handler_frames = 2;  // The signal handler, and the kernel's return trampoline.
 constexpr std::size_t most_name_bytes = 300;
 
+// The signal handler fills `frames` on `wanted_thread`, and then sets `depth` to their number.
 std::array<void*, handler_frames + most_frames> frames;
 std::atomic<int> wanted_thread = 0;
 std::atomic<int> depth = -1;
@@ -38,7 +39,8 @@ void take_frames(int /*signal*/) {
   errno = error;
 }
 
-/// 0 if every one is taken.
+/// Installs take_frames() on a real-time signal that has no handler. Returns that signal, or 0 if
+/// there is none.
 int claim_signal() {
   ::backtrace(frames.data(), 1);  // The first call loads the unwinder, which a handler may not do.
   for (int signal = SIGRTMAX; signal >= SIGRTMIN; --signal) {
@@ -51,7 +53,8 @@ int claim_signal() {
   return 0;
 }
 
-/// The functions of an ELF file. dladdr() knows only those that it exports.
+/// The names of all functions in an ELF file. dladdr() knows only the functions that a file
+/// exports.
 class SymbolTable {
  public:
   explicit SymbolTable(const std::string& path) : file_(path, std::ios::binary) {
@@ -65,7 +68,7 @@ class SymbolTable {
     }
   }
 
-  /// Empty if the file is stripped.
+  /// The function that contains `address`. Empty if there is none, as in a stripped file.
   std::string name_at(std::uintptr_t address) {
     std::string name;
     for (const ElfW(Sym) & symbol : symbols_) {
@@ -100,7 +103,7 @@ std::string demangle(const std::string& name) {
   return text.size() > most_name_bytes ? text.substr(0, most_name_bytes) + "..." : text;
 }
 
-/// As in "train::load() (train+0x4f2a)", whose last part is what addr2line takes.
+/// Describes a code address as in "train::load() (train+0x4f2a)". addr2line accepts that offset.
 std::string describe(const char* address, std::map<std::string, SymbolTable>& tables) {
   Dl_info info{};
   link_map* module = nullptr;
@@ -115,26 +118,27 @@ std::string describe(const char* address, std::map<std::string, SymbolTable>& ta
                      std::filesystem::path(info.dli_fname).filename().string(), offset);
 }
 
-std::string excuse(int thread_id) {
-  std::string place;
-  std::ifstream(fmt::format("/proc/self/task/{}/wchan", thread_id)) >> place;
+std::string explain_no_answer(int thread_id) {
+  std::string wait_channel;
+  std::ifstream(fmt::format("/proc/self/task/{}/wchan", thread_id)) >> wait_channel;
   return fmt::format("the thread takes no signal{}\n",
-                     place.size() > 1 ? "; the kernel has it in " + place : "");
+                     wait_channel.size() > 1 ? "; the kernel has it in " + wait_channel : "");
 }
 
 }  // namespace
 
-std::string stack_of(int thread_id, Duration patience) {
-  static std::mutex mutex;
+std::string stack_of(int thread_id, Duration timeout) {
+  static std::mutex mutex;  // Lets one caller at a time use the handler's variables.
   const std::lock_guard lock(mutex);
   static const int signal = claim_signal();
   depth = -1;
   wanted_thread = thread_id;
-  if (signal == 0 || ::tgkill(::getpid(), thread_id, signal) != 0) return excuse(thread_id);
-  for (const auto deadline = std::chrono::steady_clock::now() + patience; depth < 0;) {
+  if (signal == 0 || ::tgkill(::getpid(), thread_id, signal) != 0)
+    return explain_no_answer(thread_id);
+  for (const auto deadline = std::chrono::steady_clock::now() + timeout; depth < 0;) {
     if (std::chrono::steady_clock::now() > deadline) {
       wanted_thread = 0;
-      return excuse(thread_id);
+      return explain_no_answer(thread_id);
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -142,7 +146,7 @@ std::string stack_of(int thread_id, Duration patience) {
   std::map<std::string, SymbolTable> tables;
   std::string text;
   for (int i = handler_frames; i < depth; ++i) {
-    // A return address may lie past the end of its function.
+    // A return address may lie just past the end of its function, so this steps back into the call.
     const char* address = static_cast<const char*>(frames[i]) - (i > handler_frames ? 1 : 0);
     text += fmt::format("#{} {}\n", i - handler_frames, describe(address, tables));
   }
