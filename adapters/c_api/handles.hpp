@@ -9,14 +9,17 @@
 #include "regroup/regroup.h"
 #include "src/base/check.hpp"
 
+// The definitions of the C API's opaque handles. Each follows the thread rules of the C++ object
+// that it wraps.
+
 struct regroup_group {
   regroup::Group group;
-  std::optional<regroup::Batch> batch = {};
+  std::optional<regroup::Batch> batch = {};  // Open from regroup_batch_begin() to its end.
 };
 
 struct regroup_sharded {
   regroup::ShardedState state;
-  std::map<int, regroup_shard_info> described = {};  // By owner.
+  std::map<int, regroup_shard_info> described = {};  // What regroup_get_shard() gave, by owner.
 };
 
 struct regroup_work {
@@ -27,6 +30,8 @@ struct regroup_step {
   regroup::Step& step;
 };
 
+/// Owns all that C code declares, until regroup_leave(). The lists keep their handles' addresses
+/// fixed.
 struct regroup_job {
   regroup::Job job;
   std::list<regroup_group> groups = {};
@@ -40,7 +45,7 @@ namespace regroup::c_api {
 /// Remembers the exception that is being handled as this thread's last failure.
 regroup_status record_failure() noexcept;
 
-/// No exception crosses into C.
+/// Runs `function`, and turns any exception into a status, because no exception may cross into C.
 template <class Function>
 regroup_status guard(Function function) noexcept {
   try {
@@ -51,11 +56,14 @@ regroup_status guard(Function function) noexcept {
   }
 }
 
-/// Takes a callback's status back into C++: the failure that it passes on is thrown again.
+/// Turns a callback's status back into an exception. If the callback passes on this thread's last
+/// failure, the original exception is thrown again.
 void throw_unless_ok(regroup_status status);
 
+/// The result points into the strings of `fault`.
 regroup_fault describe(const Fault& fault) noexcept;
 
+/// Returns `pointer`. Throws a UsageError that names `what` if it is null.
 template <class T>
 T* given(T* pointer, const char* what) {
   require(pointer != nullptr, "{} is null", what);

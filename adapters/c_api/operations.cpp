@@ -13,7 +13,8 @@ ReduceOp op_of(regroup_op op) {
   return static_cast<ReduceOp>(op);
 }
 
-/// `operation` gets the open batch, or else the group.
+/// Calls `operation` with the group's open batch, or with the group itself if no batch is open. A
+/// failure discards the batch.
 template <class Operation>
 regroup_status submit(regroup_group* handle, Operation operation) {
   const regroup_status status = guard([&] {
@@ -27,7 +28,7 @@ regroup_status submit(regroup_group* handle, Operation operation) {
   return status;
 }
 
-/// `count` for each rank.
+/// The size of a buffer that holds `count` elements for each rank of the group.
 std::size_t for_all(const regroup_group* handle, std::size_t count) {
   std::size_t total = 0;
   require(!__builtin_mul_overflow(count, handle->group.size(), &total),
@@ -35,12 +36,12 @@ std::size_t for_all(const regroup_group* handle, std::size_t count) {
   return total;
 }
 
-/// The same, for a buffer that only the root has.
+/// The size of a buffer that only the root passes: `count` on the root, and 0 on other ranks.
 std::size_t at_root(const regroup_group* handle, int root, std::size_t count) {
   return handle->group.rank() == root ? count : 0;
 }
 
-/// A count for each rank, their sum, and this rank's.
+/// The counts of an uneven operation: one for each rank, their sum, and this rank's own count.
 struct Blocks {
   Blocks(const regroup_group* handle, const std::size_t* list)
       : counts(given(list, "the list of counts"), handle->group.size()) {

@@ -6,6 +6,7 @@
 namespace regroup::c_api {
 namespace {
 
+/// The C API reports errors through thread-local state, as errno does.
 struct Failure {
   regroup_status status = REGROUP_OK;
   std::exception_ptr exception;  // Keeps `message` alive.

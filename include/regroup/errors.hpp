@@ -24,7 +24,7 @@ enum class Cause : std::uint8_t {
   device,       ///< A device has reported an error.
   application,  ///< The application called Job::abort().
   precision,    ///< The application called Job::roll_back().
-  membership,   ///< Nothing failed: a member joins or leaves, or an operator asked for a halt.
+  membership,   ///< Nothing failed: a member joins or leaves, or an operator gave a command.
 };
 
 REGROUP_API std::string_view to_string(Cause cause) noexcept;
@@ -33,17 +33,18 @@ struct Fault {
   Cause cause = Cause::died;
   Generation generation = 0;
   MemberId member = MemberId::none;  ///< The culprit, if one is known.
-  Rank rank = -1;                    ///< Its rank in `generation`, or -1.
+  Rank rank = -1;                    ///< The culprit's rank in `generation`, or -1.
   std::string evidence;
-  std::string group;      ///< Where this member was when it noticed; empty outside an operation.
-  std::string operation;  ///< Likewise.
+  /// Where this member was when it noticed the fault. Both are empty outside an operation.
+  std::string group;
+  std::string operation;
 };
 
-/// One line that says who, why and where.
+/// One line that names the culprit, the cause, and where the fault was noticed.
 REGROUP_API std::string to_string(const Fault& fault);
 
 /// A fault ended this generation. Protected state is untouched, and every operation throws this
-/// again until Job::recover() has returned. Job::run() does that by itself.
+/// again until Job::recover() has returned. Job::run() recovers by itself.
 class REGROUP_API StepAborted : public std::runtime_error {
  public:
   explicit StepAborted(Fault fault);
@@ -60,16 +61,16 @@ class REGROUP_API UsageError : public std::logic_error {
 };
 
 /// This member's part in the job is over, and no retry can change that. It is not a
-/// std::runtime_error, so that a loop which retries on those does not swallow it.
+/// std::runtime_error, so that a loop which retries on runtime errors does not swallow it.
 class REGROUP_API Terminated : public std::exception {
  public:
   /// Later releases may add reasons.
   enum class Reason : std::uint8_t {
     finished,    ///< The job finished without needing this member, a spare for instance.
-    drained,     ///< It was asked to leave, and has handed its rank over.
+    drained,     ///< This member was asked to leave, and has handed its rank over.
     stopped,     ///< The job stopped with a whole checkpoint. Run it again to resume.
-    evicted,     ///< The job goes on without it.
-    refused,     ///< Its groups, state or options differ from the job's.
+    evicted,     ///< The job goes on without this member.
+    refused,     ///< This member's groups, state or options differ from the job's.
     mismatch,    ///< Ranks disagreed on an operation.
     state_lost,  ///< Some state has no copy and no checkpoint left.
     failed,      ///< The job cannot go on, for the reason in what().

@@ -21,20 +21,21 @@ namespace regroup {
 /// What a recovery did.
 struct Recovery {
   Fault fault;
-  Generation generation = 0;  ///< The new one.
+  Generation generation = 0;  ///< The new generation.
   int previous_world_size = 0;
   int world_size = 0;
-  std::int64_t step = 0;  ///< The last committed step.
-  bool rolled_back = false;
-  std::uint64_t bytes_received = 0;  ///< By this member.
+  std::int64_t step = 0;             ///< The last committed step.
+  bool rolled_back = false;          ///< The job has gone back to a checkpoint.
+  std::uint64_t bytes_received = 0;  ///< The state that this member has received from its peers.
   Duration duration{};
 };
 
 /// This process's membership of a job.
 ///
 /// Every member runs the same program: it joins, declares its mesh, groups and state, and then runs
-/// steps. One that joins late does the same, and gets the state from its peers. Use a Job from one
-/// thread, except where a function says otherwise. Whatever blocks may throw Terminated.
+/// steps. A member that joins late does the same, and gets the state from its peers. Use a Job from
+/// one thread, the training thread, except where a function says otherwise. Any function that
+/// blocks may throw Terminated.
 class REGROUP_API Job {
  public:
   /// Blocks until this process has a rank. A spare waits here, and gets Terminated with exit status
@@ -45,15 +46,18 @@ class REGROUP_API Job {
   Job& operator=(Job&& other) noexcept;
 
   /// Waits for the other ranks to finish too, for at most the operation timeout. While an exception
-  /// unwinds the stack it does as fail(), and so does the first Registration of state that goes.
+  /// unwinds the stack, the destructor acts as fail() instead. So does the destructor of the first
+  /// Registration of state that the unwinding reaches.
   ~Job();
 
-  /// Leaves for an error, once the state that this member holds is safe. If the error has ended a
-  /// body, the job goes on without the member. If it follows the step to another rank, or has come
-  /// between calls, the job saves and stops. The Job can then only be destroyed or assigned to.
+  /// Leaves the job because of an error, once the state that this member holds is safe. If the
+  /// error was thrown from a body, the job goes on without this member. If the error then recurs in
+  /// the same step on another rank, or if it came between calls, the job saves and stops.
+  /// Afterwards the Job can only be destroyed or assigned to.
   void fail(std::string_view reason) noexcept;
 
-  /// Leaves at once, which the others take for a death. Otherwise like fail().
+  /// Leaves without handing state over, which the other members take for a death. Afterwards the
+  /// Job can only be destroyed or assigned to.
   void abandon() noexcept;
 
   const Options& options() const noexcept;
@@ -71,13 +75,13 @@ class REGROUP_API Job {
   std::int64_t consumed_microbatches() const noexcept;
 
   /// Whether the job is past this member's latest call of run() or once(), as when it has joined
-  /// late or resumed. Its program then repeats what the others did long ago, and the job undoes its
-  /// writes to protected state once it has caught up. Nothing undoes a file that it writes.
+  /// late or resumed. The program then repeats what the other members did long ago. Once the member
+  /// has caught up, the job undoes those writes to protected state, but not any writes to files.
   bool catching_up() const noexcept;
 
   // Groups. Declaring one sends nothing.
 
-  /// A member keeps its tp, pp and ep place for life. Set the mesh before declaring state.
+  /// A member keeps its tp, pp and ep coordinates for life. Set the mesh before declaring state.
   void set_mesh(const MeshShape& shape);
 
   Group world();
@@ -86,32 +90,33 @@ class REGROUP_API Job {
   Group group(std::string_view name);
 
   /// A group of these world ranks, in this order. Every member declares the same lists in the same
-  /// order. The list means rank numbers, not processes: after a resize the group is whoever holds
-  /// them, without those past the end of the world.
+  /// order. The list means rank numbers, not processes. After a resize the group consists of the
+  /// members that then have those ranks, and ranks past the new world size are left out.
   Group group(std::vector<Rank> ranks);
   Group group(std::initializer_list<Rank> ranks) { return group(std::vector<Rank>(ranks)); }
 
-  // State. Declare it before the first step, under names that are unique in this member. Its group
-  // must be of the mesh and span its copies: "world", "dp-cp", "expert_dp", or "dp" if cp is 1.
+  // State. Declare it before the first step, under names that are unique in this member. A state's
+  // group must be a group of the mesh that spans all its copies: "world", "dp-cp", "expert_dp", or
+  // "dp" if cp is 1.
 
   Registration protect(std::string name, Buffer memory, Protection protection, const Group& group);
   ShardedState shard(std::string name, ShardedSpec spec, const Group& group);
 
-  /// For state whose size changes. It is `memory` at first. If that is empty, the job also resumes
-  /// from a checkpoint that lacks the state. It cannot be Protection::derived.
+  /// For state whose size changes. The state starts in `memory`. If `memory` is empty, the job also
+  /// resumes from a checkpoint that lacks the state. It cannot be Protection::derived.
   ResizableState protect_resizable(std::string name, Buffer memory, ResizableState::Resize resize,
                                    Protection protection, const Group& group);
 
-  /// Before the first step, or from an after_restore() hook of every member.
+  /// Call it before the first step, or from an after_restore() hook of every member.
   void set_batching(Batching batching);
 
   /// Says that the program has work for at most that many ranks, as when each needs a microbatch.
-  /// A larger job shrinks at once, and the other members stand by as spares. In a step that throws
-  /// StepAborted, for run() to handle.
+  /// A larger job shrinks at once, and the surplus members stand by as spares. If that happens in a
+  /// step, this call throws StepAborted, for run() to handle.
   void limit_world_size(int ranks);
 
-  /// Declares a setting that every member in the same tp, pp and ep place must share. A newcomer
-  /// with another value is refused.
+  /// Declares a setting that all members with the same tp, pp and ep coordinates must share. A
+  /// newcomer with another value is refused.
   void require_same(std::string_view name, std::string value);
 
   // Hooks. They run in the order in which they were added.
@@ -133,21 +138,22 @@ class REGROUP_API Job {
   Registration after_update(std::function<void()> hook);
   Registration after_restore(std::function<void()> hook);
 
-  /// Run on entering and on leaving a recovery. They may not communicate.
+  /// These hooks run when a recovery begins and when it is complete. They may not communicate.
   Registration before_recovery(std::function<void(const Fault&)> hook);
   Registration after_recovery(std::function<void(const Recovery&)> hook);
 
-  /// Runs on a thread of the library's when this member is about to be evicted as hung. What it
-  /// returns within half a second is saved with the stack of the training thread.
+  /// Runs on a thread of the library's when this member is about to be evicted as hung. What the
+  /// hook returns within half a second is saved with the stack of the training thread.
   Registration on_hang(std::function<std::string()> hook);
 
   // Start-up work outside once(), for a library that replays it to members that join later.
 
-  /// Keeps a result of start-up work for the whole job. The first value for a key stays. Both are
-  /// UTF-8 text, and a member's entries take 48 MiB at most.
+  /// Keeps a result of start-up work for the whole job. The first value for a key stays. Key and
+  /// value are UTF-8 text, and a member's entries take 48 MiB at most.
   void remember(std::string key, std::string value);
 
-  /// What any member has remembered, as of this member's join or its last recovery.
+  /// The value that any member has remembered for `key`, as of this member's join or its last
+  /// recovery.
   std::optional<std::string> recall(const std::string& key) const;
 
   /// Like recover(), but before the first step it waits for replacements and never shrinks.
@@ -161,8 +167,9 @@ class REGROUP_API Job {
   // that joins later skips calls, and gets the state in the call that the job is in.
 
   /// Calls `body` until step `last_step` has committed. After a fault it recovers and calls again.
-  /// Any other exception from `body` passes to the caller. Before the commit point it aborts the
-  /// step on every rank. After it, this member's state is torn, and the member has left the job.
+  /// Any other exception from `body` passes to the caller. Before the commit point, such an
+  /// exception aborts the step on every rank. After the commit point, this member's state is torn
+  /// between two steps, and the member has left the job.
   void run(std::int64_t last_step, const std::function<void(Step&)>& body);
 
   /// Runs work that is not a step, such as start-up, evaluation or saving, until it has succeeded
@@ -174,8 +181,9 @@ class REGROUP_API Job {
   /// member is not taken for hung. Phases may overlap. Any thread.
   Registration long_phase(std::string name, Duration limit);
 
-  /// Adds a value, such as the loss, to the run folder's journal. It belongs to the step under way,
-  /// and is dropped if that is redone. A job has at most 64 names, of 200 bytes each. Any thread.
+  /// Adds a value, such as the loss, to the run folder's journal. The value belongs to the step
+  /// under way, and is dropped if that step is redone. A job has at most 64 names, of 200 bytes
+  /// each. Any thread.
   void log_scalar(std::string_view name, double value);
 
   /// Agrees on a new generation with the other survivors, and repairs state. Only a program that
@@ -190,22 +198,25 @@ class REGROUP_API Job {
   /// ranks save what they have committed, and all get Terminated.
   void request_stop(std::string_view reason);
 
-  /// request_stop() between two calls. It takes part in the saving, and throws Terminated.
+  /// Like request_stop(), for use between two calls. This member takes part in the saving, and
+  /// throws Terminated.
   [[noreturn]] void stop(std::string_view reason);
 
   /// Reports a precision error: every rank goes back to the newest checkpoint of `step` or earlier,
-  /// and later ones are revoked. Throws StepAborted, for run() to handle.
+  /// and later checkpoints are revoked. Throws StepAborted, for run() to handle.
   [[noreturn]] void roll_back(std::int64_t step, std::string_view reason);
 
   /// Reports memory that the application knows to be bad, and aborts the step. Protected state in
-  /// it is rewritten from a good copy. Any thread.
+  /// that memory is rewritten from a good copy. Any thread.
   void report_damage(ConstBuffer memory, std::string_view reason);
 
   /// Asks to hand this rank over at the next step boundary, where run() throws Terminated. If the
-  /// job cannot go on without it, or all ask, they save and stop. Any thread, or a signal handler.
+  /// job cannot go on without this member, or if all members ask, the job saves and stops. Any
+  /// thread, or a signal handler.
   void request_leave() noexcept;
 
-  /// As Options::handle_signals. Call it again after the program has installed a handler.
+  /// Installs the signal handlers that Options::handle_signals describes. Call it again after the
+  /// program has installed a handler of its own.
   void handle_signals();
 
  private:

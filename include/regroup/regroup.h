@@ -1,9 +1,9 @@
-/* Regroup's C API. It mirrors the C++ one, whose headers give each contract in full.
+/* Regroup's C API. It mirrors the C++ API, whose headers give each contract in full.
  *
  * Every function that can fail returns a status, and leaves a message for regroup_last_error().
  *
- * Structures are the library's, and come by pointer, so that a later release can add members at
- * their end. It may also add enumerators, and changes the value of none. */
+ * The library owns all structures and passes them by pointer, so that a later release can add
+ * members at their end. A later release may also add enumerators, but changes the value of none. */
 #pragma once
 
 #include <stddef.h>
@@ -25,24 +25,25 @@ typedef enum {
   REGROUP_FAILED = 4       /* Anything else: the system, or a callback of the program's. */
 } regroup_status;
 
-/* Of this thread's last failure. Valid until its next one. */
+/* The message of this thread's last failure. Valid until the thread's next failure. */
 REGROUP_API const char* regroup_last_error(void);
 
 /* What main() should return after `status`, which is REGROUP_OK or this thread's last failure. */
 REGROUP_API int regroup_exit_status(regroup_status status);
 
-/* Strings are valid for as long as the description that they came with. */
+/* Describes a fault. The strings are valid for as long as the structure is. */
 typedef struct {
   const char* cause; /* As in "died", "frozen" or "hung". */
   const char* evidence;
   uint32_t generation;
   uint32_t member;       /* The culprit, or 0. */
-  int rank;              /* Its rank in that generation, or -1. */
-  const char* group;     /* Where this member was when it noticed; empty outside an operation. */
+  int rank;              /* The culprit's rank in that generation, or -1. */
+  const char* group;     /* Where this member noticed the fault; empty outside an operation. */
   const char* operation; /* Likewise. */
 } regroup_fault;
 
-/* The fault behind this thread's last REGROUP_ABORTED, or null. Valid until its next one. */
+/* The fault behind this thread's last REGROUP_ABORTED, or null. Valid until the thread's next
+ * REGROUP_ABORTED. */
 REGROUP_API const regroup_fault* regroup_last_fault(void);
 
 /* Logging. */
@@ -88,7 +89,7 @@ typedef void* regroup_stream;
 
 typedef struct regroup_job regroup_job;
 
-/* Reads the options from the environment, as if `settings` were set in it: null, or a
+/* Reads the options from the environment, as if `settings` were set there. `settings` is null, or a
  * null-terminated list of "VARIABLE=value". Blocks until this process has a rank. */
 REGROUP_API regroup_status regroup_join(const char* const* settings, regroup_job** job);
 
@@ -166,9 +167,10 @@ REGROUP_API regroup_status regroup_all_to_all_v(const void* input, const size_t*
                                                 regroup_type type, regroup_group* group,
                                                 regroup_stream stream);
 
-/* Between these two, the group's operations are only collected. They then start together, so sends
- * and receives cannot deadlock. If `work` is null the end waits for them; else regroup_wait() must,
- * and frees the work whatever it returns. An operation that fails discards the batch. */
+/* Between begin and end, the group's operations are only collected. They then start together, so
+ * sends and receives cannot deadlock. If `work` is null, the end waits for them. Otherwise call
+ * regroup_wait(), which frees the work whatever it returns. An operation that fails discards the
+ * batch. */
 typedef struct regroup_work regroup_work;
 REGROUP_API regroup_status regroup_batch_begin(regroup_group* group);
 REGROUP_API regroup_status regroup_batch_end(regroup_group* group, regroup_work** work);
@@ -191,7 +193,7 @@ REGROUP_API regroup_status regroup_protect(regroup_job* job, const char* name, v
 
 typedef struct regroup_sharded regroup_sharded;
 
-/* Gets elements from `offset` on, of each of the states concerned. */
+/* Receives `count` elements from `offset` on. `values` has one pointer for each state concerned. */
 typedef void (*regroup_kernel)(size_t offset, size_t count, void* const* values, void* user);
 
 /* `initialize` may be null, for zeros. */
@@ -227,13 +229,13 @@ typedef regroup_status (*regroup_step_body)(regroup_step* step, void* user);
 REGROUP_API regroup_status regroup_run(regroup_job* job, int64_t last_step, regroup_step_body body,
                                        void* user);
 
-/* For work that is not a step. A member that joins later skips it. `ran` may be null, or learns
- * whether this member's call of `body` has committed. */
+/* For work that is not a step. A member that joins later skips it. Unless `ran` is null, it is set
+ * to whether this member's call of `body` has committed. */
 REGROUP_API regroup_status regroup_once(regroup_job* job, regroup_callback body, void* user,
                                         int* ran);
 
-/* Between these two, but for `seconds` at most, no operation in the job times out and this member
- * is not taken for hung. They nest. */
+/* Between begin and end, but for `seconds` at most, no operation in the job times out and this
+ * member is not taken for hung. Long phases nest. */
 REGROUP_API regroup_status regroup_long_phase_begin(regroup_job* job, const char* name,
                                                     double seconds);
 REGROUP_API regroup_status regroup_long_phase_end(regroup_job* job);
@@ -258,7 +260,7 @@ REGROUP_API regroup_status regroup_on_publish(regroup_job* job, regroup_callback
 
 typedef struct {
   const regroup_fault* fault;
-  uint32_t generation; /* The new one. */
+  uint32_t generation; /* The new generation. */
   int previous_world_size;
   int world_size;
   int rolled_back;
@@ -267,23 +269,23 @@ typedef struct {
   double seconds;
 } regroup_recovery;
 
-/* Either hook may be null. What it gets is valid until it returns. */
+/* Either hook may be null. The structure that a hook gets is valid until the hook returns. */
 REGROUP_API regroup_status regroup_on_recovery(regroup_job* job,
                                                void (*before)(const regroup_fault*, void* user),
                                                void (*after)(const regroup_recovery*, void* user),
                                                void* user);
 
 /* Only for operations outside regroup_run() and regroup_once(), after REGROUP_ABORTED. The hooks of
- * regroup_on_recovery() learn what it has done. */
+ * regroup_on_recovery() learn what the recovery has done. */
 REGROUP_API regroup_status regroup_recover(regroup_job* job);
 
-/* From any thread. */
+/* Any thread may call these three. */
 REGROUP_API regroup_status regroup_abort(regroup_job* job, const char* reason);
 REGROUP_API regroup_status regroup_report_damage(regroup_job* job, const void* memory, size_t bytes,
                                                  const char* reason);
 REGROUP_API void regroup_request_leave(regroup_job* job);
 
-/* From a step's body, which returns the REGROUP_ABORTED that this gives. */
+/* Call it from a step's body, and return its REGROUP_ABORTED from the body. */
 REGROUP_API regroup_status regroup_roll_back(regroup_job* job, int64_t step, const char* reason);
 
 #ifdef __cplusplus

@@ -16,8 +16,8 @@ struct StepState;
 /// dropout keyed by it survive a resize.
 using MicrobatchId = std::int64_t;
 
-/// Pads a rank's share where ranks must take equally many turns. Take part in the collectives, with
-/// no samples.
+/// Pads a rank's share of the batch when all ranks must run equally many microbatches. For this id,
+/// take part in the collectives with no samples.
 inline constexpr MicrobatchId no_microbatch = -1;
 
 /// The global batch, which no resize changes.
@@ -29,19 +29,21 @@ struct Batching {
   std::function<int(std::int64_t consumed)> ramp = {};
 };
 
-/// One attempt at an optimizer step, valid while the body that receives it runs, on its thread.
+/// One attempt at an optimizer step. It is valid while the body that receives it runs, and only on
+/// the body's thread.
 ///
 /// The body computes, and only reads protected state, up to its commit point: its call of commit(),
 /// or else its end. There the ranks vote. Then every survivor runs the update, or none does. The
 /// update is the rest of the body, and what the body has handed to on_update() and on_commit().
-/// Those functions may run after the body has returned, so they must own what they capture from it.
+/// Those functions may run after the body has returned, so they must own what they capture from the
+/// body.
 class REGROUP_API Step {
  public:
   explicit Step(detail::StepState& state) noexcept : state_(state) {}
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
 
-  /// From 1.
+  /// Steps are numbered from 1.
   std::int64_t number() const noexcept;
 
   /// This data-parallel rank's share of the global batch, possibly none. With ep > 1 it is padded
@@ -55,8 +57,8 @@ class REGROUP_API Step {
   std::uint64_t seed(MicrobatchId id) const noexcept;
 
   /// The commit point. The ranks vote now, and it returns only if every survivor commits the step.
-  /// If a fault cuts the vote short, it waits until the job has decided. Otherwise it throws
-  /// StepAborted, which the body must let pass. A second call does nothing.
+  /// If a fault cuts the vote short, it waits until the job has decided. If the step is not
+  /// committed, it throws StepAborted, which the body must let pass. A second call does nothing.
   ///
   /// Before it returns, it runs what on_update() has been given so far. The rest of the body is
   /// part of the update too, and on_update()'s rules hold there.

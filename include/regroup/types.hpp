@@ -10,7 +10,7 @@ namespace regroup {
 /// One process. Its id is never reused within a job.
 enum class MemberId : std::uint32_t { none = 0 };
 
-/// A member's place in the job or in a group, from 0. It can change at a recovery.
+/// A member's index in the job or in a group, from 0. It can change at a recovery.
 using Rank = int;
 
 /// A numbered membership, from 0. Every recovery starts a new one.
