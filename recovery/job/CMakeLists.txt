@@ -1,5 +1,6 @@
 regroup_library(job
-  SOURCES between_calls.cpp copy_checker.cpp damage.cpp declare.cpp drive.cpp emergency_save.cpp
-          stack_dumper.cpp exits.cpp job.cpp join.cpp leave_signals.cpp long_phases.cpp step_timer.cpp
-          recover.cpp rescue.cpp start.cpp transact.cpp
+  SOURCES checkpoint_saver.cpp copy_checker.cpp declarations.cpp exit_handler.cpp failpoints.cpp
+          job.cpp job_impl.cpp leave_signals.cpp long_phases.cpp recovery_runner.cpp runtime.cpp
+          save_watchdog.cpp session.cpp stack_dumper.cpp state_loader.cpp step_timer.cpp
+          termination.cpp transaction_runner.cpp write_tracker.cpp
   LINKS regroup_control regroup_state)

@@ -12,7 +12,8 @@
 namespace regroup {
 namespace {
 
-/// Below the number of tries that the coordinator gives a step.
+/// The repeats of one early change after which the program is blamed. This must be below the number
+/// of attempts that the coordinator allows a step, or the job would end without naming the mistake.
 constexpr int most_repeats = 2;
 
 std::string name_of(const Difference& difference) {
@@ -44,7 +45,7 @@ std::string CopyChecker::check_before_step(std::int64_t committed_steps) {
   if (every_ == 0 || committed_steps == 0 || !(was_asked || committed_steps % every_ == 0)) {
     return {};
   }
-  // A copy that fails its own checksums is to blame, whatever its twins say.
+  // A copy that fails its own checksums is to blame, whatever the other copies hold.
   table_.verify_all();
   table_.raise_damage();
   return compare(committed_steps, !was_asked);
@@ -95,7 +96,7 @@ std::string CopyChecker::compare(std::int64_t committed_steps, bool may_be_fault
 
 void CopyChecker::check_opening() {
   const std::vector<Difference> differences = compare_copies(table_, group_of_);
-  // No majority can tell the two causes apart, so none may overrule a copy here.
+  // A write on a few ranks looks just like damage, so a majority must not overrule any copy here.
   refuse_copies(differences.empty()
                     ? ""
                     : fmt::format("the copies of {} have changed differently outside a step. "
@@ -112,14 +113,15 @@ void CopyChecker::check_early_write(const std::string& changed, protocol::Positi
   last_changed_ = changed;
   last_target_ = target;
 
-  // Hardware does not hit the same state on every rank that has a copy.
-  const Group twins = group_of_("dp-cp");
+  // A hardware fault does not hit the same state on every rank that has a copy. A single copy gives
+  // no such evidence, and there the program is blamed in a section or in the member's first step.
+  const Group holders = group_of_("dp-cp");
   const auto name = static_cast<std::int64_t>(checksum(changed.data(), changed.size()));
   std::array extremes{name, ~name};
-  twins.all_reduce(extremes, ReduceOp::max);
+  holders.all_reduce(extremes, ReduceOp::max);
   const bool is_step = target.section == 0;
   const bool is_everywhere =
-      extremes[0] == ~extremes[1] && (twins.size() > 1 || !has_stepped_ || !is_step);
+      extremes[0] == ~extremes[1] && (holders.size() > 1 || !has_stepped_ || !is_step);
 
   std::string mistake;
   if (!changed.empty() && (is_everywhere || repeats_ >= most_repeats)) {
@@ -143,12 +145,13 @@ void CopyChecker::refuse_copies(const std::string& mistake,
 }
 
 void CopyChecker::refuse_together(const std::string& mistake) const {
-  Rank witness = mistake.empty() ? world_.size() : world_.rank();
-  world_.all_reduce({&witness, 1}, ReduceOp::min);
-  if (witness == world_.size()) return;
-  const std::string message = world_.broadcast_bytes(mistake, witness);
-  static_cast<void>(table_.take_damage());  // It is no damage, and no report shall say so.
-  // The first to throw ends the generation, which must not overtake the message.
+  Rank reporter = mistake.empty() ? world_.size() : world_.rank();
+  world_.all_reduce({&reporter, 1}, ReduceOp::min);
+  if (reporter == world_.size()) return;
+  const std::string message = world_.broadcast_bytes(mistake, reporter);
+  static_cast<void>(table_.take_damage());  // The next report must not call a mistake damage.
+  // The first rank to throw ends the generation. The barrier keeps that from failing the broadcast
+  // on a slower rank, which would then never see the message.
   try {
     world_.barrier();
   } catch (const StepAborted&) {

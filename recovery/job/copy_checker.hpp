@@ -8,38 +8,43 @@
 
 namespace regroup {
 
-/// Decides whether state that is not as it should be is the program's doing, or a fault.
+/// Finds protected state that has changed wrongly, and decides whether a hardware fault or a
+/// mistake of the program's is the cause. For the training thread.
 ///
-/// A fault is repaired from a good copy. A program's mistake would only return after the repair, so
-/// it is a UsageError, on every rank at once. The copies concerned are condemned first, so that no
-/// checkpoint is written from them. Functions that check are collectives of the world.
+/// A fault is repaired from a good copy. A mistake would only recur after the repair, so it becomes
+/// a UsageError on every rank at once. The copies concerned are first marked as bad, so that no
+/// checkpoint is written from them. The functions named check_* are collectives of the world.
 class CopyChecker {
  public:
   CopyChecker(StateTable& table, const Options& options, Group world, GroupOf group_of);
 
-  /// For the ballot: no comparison has followed a step of this member's yet, or the last one went
-  /// against it. A newcomer that lacks some unprotected state shows that in its first update.
+  /// Whether this member asks, in the vote, for the copies to be compared before the next step. It
+  /// asks until a comparison has followed one of its own updates, and again after it was outvoted.
+  /// If a newcomer lacks some unprotected state, its first update is what shows that.
   bool wants_comparison() const noexcept { return is_unproven_; }
 
-  /// After a step has committed. `compare_next` is what its vote has said of wants_comparison(),
-  /// and false if a recovery has rolled it forward.
+  /// Call it after a step has committed. `compare_next` says whether any rank asked for a
+  /// comparison in the step's vote. It is false if a recovery has rolled the step forward.
   void note_step(bool compare_next) noexcept;
-  /// After a recovery, in which ranks may have missed the last vote's outcome.
+  /// Call it in a recovery. Some ranks may have missed the last vote's result, so this cancels the
+  /// comparison that the vote asked for. With `has_new_state`, the member's state is replaced.
   void note_recovery(bool has_new_state) noexcept;
 
-  /// Compares the copies if that is due, and condemns those that a majority contradicts. Returns
-  /// what is in dispute if there is no majority, and the program is not to blame. Else empty.
+  /// Compares the copies if that is due, and marks those that a majority contradicts as corrupt. If
+  /// copies differ with no majority and a fault may be the cause, it returns a description of the
+  /// disputed range. Otherwise the result is empty.
   std::string check_before_step(std::int64_t committed_steps);
-  /// The same at the end of a run, with no dispute that could be a fault.
+  /// Compares the copies at the end of a run. A difference with no majority counts as a mistake.
   void check_closing(std::int64_t committed_steps);
   /// Checks that all ranks have written alike since the last call.
   void check_opening();
 
-  /// When some rank has found at a vote that state in the program's memory fails its checksums.
-  /// `changed` names the first such state of this member, if it has any. Returns if that is damage.
+  /// Call it when some rank has found, at a vote, that state in the program's memory fails its
+  /// checksums. `changed` names this member's first such state, or is empty. Throws UsageError if
+  /// the program has written the state, and returns if the change is damage.
   void check_early_write(const std::string& changed, protocol::Position target);
 
-  /// Throws UsageError on every rank if `mistake` is not empty on any.
+  /// Throws UsageError on every rank if `mistake` is not empty on some rank. It is a collective.
   void refuse_together(const std::string& mistake) const;
 
  private:
@@ -51,12 +56,12 @@ class CopyChecker {
   const Group world_;
   const GroupOf group_of_;
 
-  bool is_unproven_ = true;
-  bool has_stepped_ = false;  ///< Since it last got its state from elsewhere.
-  bool is_due_ = false;
-  std::optional<std::int64_t> outvoted_after_;  ///< That step.
+  bool is_unproven_ = true;   ///< See wants_comparison().
+  bool has_stepped_ = false;  ///< The member has updated its state since it last received it.
+  bool is_due_ = false;       ///< The last vote has asked for a comparison.
+  std::optional<std::int64_t> outvoted_after_;  ///< The step after which this member was outvoted.
 
-  // The same write in every attempt at one transaction is no chance.
+  // If the same state changes in every attempt at one transaction, the program is the cause.
   std::string last_changed_;
   protocol::Position last_target_;
   int repeats_ = 0;

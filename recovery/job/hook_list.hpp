@@ -10,7 +10,8 @@
 
 namespace regroup {
 
-/// Functions that stay in the list while their Registration lives. For the training thread.
+/// A list of the program's hooks. Each stays in the list while its Registration lives, and counts
+/// as dropped after that. For the training thread.
 template <class... Args>
 class HookList {
  public:
@@ -25,7 +26,7 @@ class HookList {
   }
 
   void run(Args... args) const {
-    // By index: a hook may add another.
+    // This loops by index, because a hook may add another.
     for (std::size_t i = 0; i < hooks_.size(); ++i) {
       if (const std::shared_ptr<Hook> hook = hooks_[i].lock()) (*hook)(args...);
     }

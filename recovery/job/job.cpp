@@ -1,4 +1,4 @@
-// The public Job and Step, which only pass calls on.
+// The public Job and Step, which pass each call on to Job::Impl or one of its collaborators.
 
 #include "recovery/job/job_impl.hpp"
 #include "src/health/resources.hpp"
@@ -20,8 +20,8 @@ StateEntry entry_for(std::string name, Buffer memory, Protection protection) {
 
 Job Job::join(const Options& options) {
   validate(options);
-  // Two peers that connect to each other at the same time have two sockets for a while. In a large
-  // job a rank connects to only a few of the others.
+  // A peer can cost two descriptors, because two members that connect to each other at the same
+  // time have two sockets for a while. In a large job a rank connects to only a few of the others.
   require_descriptors(32 + 2 * std::min(options.world_size, 64), "to join the job");
   auto impl = std::make_unique<Impl>(options);
   impl->join();
@@ -38,36 +38,43 @@ Job& Job::operator=(Job&& other) noexcept {
 
 Job::~Job() {
   if (!impl_) return;
-  std::uncaught_exceptions() == 0 ? impl_->finish() : impl_->fail("an exception ends the program");
+  std::uncaught_exceptions() == 0 ? impl_->exits.finish()
+                                  : impl_->exits.fail("an exception ends the program");
 }
 
 void Job::fail(std::string_view reason) noexcept {
-  impl_->fail(reason);
+  impl_->exits.fail(reason);
   impl_.reset();
 }
 
 void Job::abandon() noexcept { impl_.reset(); }
 
-const Options& Job::options() const noexcept { return impl_->options(); }
-MemberId Job::member() const noexcept { return impl_->member(); }
-Generation Job::generation() const noexcept { return impl_->generation(); }
-Rank Job::rank() const noexcept { return impl_->rank(); }
-int Job::world_size() const noexcept { return impl_->mesh().world(); }
-Mesh Job::mesh() const { return impl_->mesh(); }
-std::int64_t Job::step() const noexcept { return impl_->step(); }
-std::int64_t Job::consumed_microbatches() const noexcept { return impl_->consumed(); }
-bool Job::catching_up() const noexcept { return impl_->catching_up(); }
+const Options& Job::options() const noexcept { return impl_->runtime.options; }
+MemberId Job::member() const noexcept { return impl_->runtime.member; }
+Generation Job::generation() const noexcept { return impl_->runtime.generation; }
+Rank Job::rank() const noexcept { return impl_->runtime.rank; }
+int Job::world_size() const noexcept { return impl_->session.mesh().world(); }
+Mesh Job::mesh() const { return impl_->session.mesh(); }
+std::int64_t Job::step() const noexcept { return impl_->runtime.step(); }
+std::int64_t Job::consumed_microbatches() const noexcept {
+  return impl_->declarations.counters().consumed;
+}
+bool Job::catching_up() const noexcept { return impl_->runtime.machine.is_behind(); }
 
 void Job::set_mesh(const MeshShape& shape) { impl_->set_mesh(shape); }
-Group Job::world() { return impl_->group("world"); }
-Group Job::group(std::string_view name) { return impl_->group(name); }
-Group Job::group(std::vector<Rank> ranks) { return impl_->group(std::move(ranks)); }
+Group Job::world() { return group("world"); }
+Group Job::group(std::string_view name) { return impl_->runtime.group(name); }
+Group Job::group(std::vector<Rank> ranks) { return impl_->declarations.group(std::move(ranks)); }
 
 Registration Job::protect(std::string name, Buffer memory, Protection protection,
                           const Group& group) {
   require(memory.data() != nullptr || memory.count() == 0, "state '{}' has no memory", name);
-  if (protection == Protection::derived) return impl_->declare_derived(std::move(name), memory);
-  return Registration(impl_->declare(entry_for(std::move(name), memory, protection), group));
+  if (protection == Protection::derived) {
+    impl_->declarations.require_unfrozen("state");
+    return Registration(impl_->declarations.table().add_derived(std::move(name), memory));
+  }
+  return Registration(
+      impl_->declarations.declare(entry_for(std::move(name), memory, protection), group));
 }
 
 ResizableState Job::protect_resizable(std::string name, Buffer memory,
@@ -81,53 +88,67 @@ ResizableState Job::protect_resizable(std::string name, Buffer memory,
   entry.declaration.resizable = true;
   entry.resize = std::move(resize);
   entry.is_optional = memory.count() == 0;
-  return ResizableState(impl_->declare(std::move(entry), group));
+  return ResizableState(impl_->declarations.declare(std::move(entry), group));
 }
 
-void Job::set_batching(Batching batching) { impl_->set_batching(std::move(batching)); }
+ShardedState Job::shard(std::string name, ShardedSpec spec, const Group& group) {
+  return ShardedState(impl_->declarations.declare(
+      {.declaration =
+           {std::move(name), protocol::StateKind::sharded, {}, spec.type, spec.count, spec.granule},
+       .memory = spec.device ? Buffer().on(*spec.device) : Buffer(),
+       .external_storages = std::move(spec.memory),
+       .initialize = std::move(spec.initialize),
+       .contents = std::move(spec.contents)},
+      group));
+}
+
+void Job::set_batching(Batching batching) { impl_->declarations.set_batching(std::move(batching)); }
 
 void Job::require_same(std::string_view name, std::string value) {
-  impl_->require_same(name, std::move(value));
+  impl_->declarations.require_same(name, std::move(value));
 }
 
 Registration Job::on_start(std::function<void()> hook) {
-  impl_->require_unsealed("a start hook");
-  return impl_->on_start.add(std::move(hook));
+  impl_->declarations.require_unfrozen("a start hook");
+  return impl_->declarations.on_start.add(std::move(hook));
 }
 
 Registration Job::on_publish(std::function<void()> hook) {
-  impl_->require_unsealed("a publish hook");
-  return impl_->on_publish.add(std::move(hook));
+  impl_->declarations.require_unfrozen("a publish hook");
+  return impl_->declarations.on_publish.add(std::move(hook));
 }
 
 Registration Job::after_update(std::function<void()> hook) {
-  return impl_->after_update.add(std::move(hook));
+  return impl_->declarations.after_update.add(std::move(hook));
 }
 
 Registration Job::after_restore(std::function<void()> hook) {
-  return impl_->after_restore.add(std::move(hook));
+  return impl_->declarations.after_restore.add(std::move(hook));
 }
 
 Registration Job::before_recovery(std::function<void(const Fault&)> hook) {
-  return impl_->before_recovery.add(std::move(hook));
+  return impl_->declarations.before_recovery.add(std::move(hook));
 }
 
 Registration Job::after_recovery(std::function<void(const Recovery&)> hook) {
-  return impl_->after_recovery.add(std::move(hook));
+  return impl_->declarations.after_recovery.add(std::move(hook));
 }
 
 Registration Job::on_hang(std::function<std::string()> hook) {
-  return impl_->stack_dumper().add(std::move(hook));
+  return impl_->runtime.stack_dumper.add(std::move(hook));
 }
 
 void Job::remember(std::string key, std::string value) {
-  impl_->remember(std::move(key), std::move(value));
+  impl_->declarations.require_unfrozen("a result of start-up work");
+  impl_->session.remember(std::move(key), std::move(value));
 }
 
-std::optional<std::string> Job::recall(const std::string& key) const { return impl_->recall(key); }
-void Job::limit_world_size(int ranks) { impl_->limit_world_size(ranks); }
+std::optional<std::string> Job::recall(const std::string& key) const {
+  return impl_->session.recall(key);
+}
+void Job::limit_world_size(int ranks) { impl_->declarations.limit_world_size(ranks); }
 Recovery Job::recover_at_full_size() { return impl_->recover(true); }
-void Job::missed_start_up() noexcept { impl_->missed_start_up(); }
+void Job::missed_start_up() noexcept { impl_->loader.note_missed_start_up(); }
 
 void Job::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
   impl_->run(last_step, body);
@@ -136,27 +157,29 @@ void Job::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
 bool Job::once(const std::function<void()>& body) { return impl_->once(body); }
 
 Registration Job::long_phase(std::string name, Duration limit) {
-  return impl_->long_phase(std::move(name), limit);
+  return impl_->runtime.long_phase(std::move(name), limit);
 }
 
-void Job::log_scalar(std::string_view name, double value) { impl_->journal().scalar(name, value); }
+void Job::log_scalar(std::string_view name, double value) {
+  impl_->runtime.journal.scalar(name, value);
+}
 Recovery Job::recover() { return impl_->recover(false); }
 void Job::stop(std::string_view reason) { impl_->stop(reason); }
-void Job::abort(std::string_view reason) { impl_->abort(Cause::application, reason); }
+void Job::abort(std::string_view reason) { impl_->session.abort(Cause::application, reason); }
 void Job::roll_back(std::int64_t step, std::string_view reason) { impl_->roll_back(step, reason); }
 void Job::report_damage(ConstBuffer memory, std::string_view reason) {
-  impl_->report_damage(memory, reason);
+  impl_->declarations.report_damage(memory, reason);
 }
-void Job::request_stop(std::string_view reason) { impl_->request_stop(reason); }
-void Job::handle_signals() { impl_->handle_signals(); }
-void Job::request_leave() noexcept { impl_->request_leave(); }
+void Job::request_stop(std::string_view reason) { impl_->session.request_stop(reason); }
+void Job::handle_signals() { impl_->runtime.signals.install(); }
+void Job::request_leave() noexcept { impl_->session.request_leave(); }
 
 std::int64_t Step::number() const noexcept { return state_.number; }
 std::span<const MicrobatchId> Step::microbatches() const noexcept { return state_.microbatches; }
 int Step::global_microbatches() const noexcept { return state_.global_microbatches; }
 
 std::uint64_t Step::seed(MicrobatchId id) const noexcept {
-  // SplitMix64's finaliser. Resumed jobs depend on these values, so they can never change.
+  // This is SplitMix64's finaliser. Resumed jobs depend on these values, so they can never change.
   const auto mix = [](std::uint64_t x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
     x = (x ^ (x >> 27)) * 0x94d049bb133111eb;

@@ -9,22 +9,23 @@ namespace regroup {
 namespace {
 
 constexpr std::array signals{SIGTERM, SIGUSR1};
-std::array<struct sigaction, signals.size()> programs_own;
+std::array<struct sigaction, signals.size()> program_actions;
 std::atomic<bool> signalled = false;
-std::atomic<pid_t> owner = 0;
+std::atomic<pid_t> owner = 0;  // The process that installed the handlers, and not a forked child.
 
 bool is_function(const struct sigaction& action) {
   return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
 }
 
-void note_signal(int number, siginfo_t* info, void* context) {
-  const struct sigaction& own = programs_own[number == signals[0] ? 0 : 1];
+void on_leave_signal(int number, siginfo_t* info, void* context) {
+  const struct sigaction& own = program_actions[number == signals[0] ? 0 : 1];
   if (::getpid() != owner) {
     ::sigaction(number, &own, nullptr);
     std::raise(number);
     return;
   }
-  // A handler of the program's may pass the signal on to the one that it has replaced: this.
+  // The program's handler may chain to the handler that it once replaced, which is this function.
+  // The flag stops that recursion.
   static std::atomic<bool> is_inside = false;
   signalled = true;
   if (!is_function(own) || is_inside.exchange(true)) return;
@@ -46,10 +47,10 @@ void LeaveSignals::install() {
   owner = ::getpid();
   for (std::size_t i = 0; i < signals.size(); ++i) {
     const struct sigaction present = action_for(signals[i]);
-    if (present.sa_sigaction == note_signal) continue;
-    programs_own[i] = present;
+    if (present.sa_sigaction == on_leave_signal) continue;
+    program_actions[i] = present;
     struct sigaction action {};
-    action.sa_sigaction = note_signal;
+    action.sa_sigaction = on_leave_signal;
     action.sa_flags =
         SA_SIGINFO | (is_function(present) ? present.sa_flags & SA_RESTART : SA_RESTART);
     ::sigaction(signals[i], &action, nullptr);
@@ -59,8 +60,8 @@ void LeaveSignals::install() {
 
 LeaveSignals::~LeaveSignals() {
   for (std::size_t i = 0; is_installed_ && i < signals.size(); ++i) {
-    if (action_for(signals[i]).sa_sigaction == note_signal) {
-      ::sigaction(signals[i], &programs_own[i], nullptr);
+    if (action_for(signals[i]).sa_sigaction == on_leave_signal) {
+      ::sigaction(signals[i], &program_actions[i], nullptr);
     }
   }
 }

@@ -4,8 +4,9 @@
 
 namespace regroup {
 
-/// While it lives, SIGTERM and SIGUSR1 set a flag, which any thread may read, and then run the
-/// program's own handlers. A forked child has the signals as the program had them.
+/// Takes SIGTERM and SIGUSR1 as a request to leave the job. From install() until this object is
+/// destroyed, either signal sets a flag, which any thread may read, and then runs the program's own
+/// handler. In a forked child, the signals act as they would without Regroup.
 class LeaveSignals {
  public:
   LeaveSignals() = default;
@@ -13,7 +14,7 @@ class LeaveSignals {
   LeaveSignals& operator=(const LeaveSignals&) = delete;
   ~LeaveSignals();
 
-  /// Call it again if the program may have installed a handler since.
+  /// Installs the handlers. Call it again if the program may have replaced one of them since.
   void install();
 
   bool is_installed() const noexcept { return is_installed_; }

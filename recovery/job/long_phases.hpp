@@ -10,34 +10,36 @@
 
 namespace regroup {
 
-/// The stretches that the application has marked as long. Any thread.
+/// The phases that the program has marked with Job::long_phase(). Each extends the deadlines of the
+/// job's operations, which the heartbeats pass on to the other members. Any thread.
 class LongPhases {
  public:
   using Clock = std::chrono::steady_clock;
 
   struct Extension {
-    std::string name;  ///< Of the latest phase that is under way, if any.
+    std::string name;  ///< The name of the latest phase that is under way, or empty.
     Clock::time_point until;
   };
 
-  /// Once a phase has ended, those that wait get `aftermath`, as if they had only just begun to.
-  LongPhases(trace::Journal& journal, Duration aftermath);
+  /// When a phase ends, deadlines stay extended by `op_timeout`, so that the members who have
+  /// waited for the phase get a full timeout from then on.
+  LongPhases(trace::Journal& journal, Duration op_timeout);
   LongPhases(const LongPhases&) = delete;
   LongPhases& operator=(const LongPhases&) = delete;
   ~LongPhases();
 
-  /// The result may outlive this.
-  Registration begin(std::string name, Duration limit);
+  /// Begins a phase that lasts while the result lives. The result may outlive this object.
+  ///
+  /// Phases on other threads than the training thread do not show that training advances, and an
+  /// endless series of them would hide a hang. So if they follow each other closely, at the same
+  /// committed `step`, their limits all count from the start of the first.
+  Registration begin(std::string name, Duration limit, bool is_training_thread, std::int64_t step);
 
-  /// For any thread but the training thread. Its marks do not show that the program moves, so those
-  /// that follow closely on each other, after one `step`, count their limits from the first.
-  Registration begin_aside(std::string name, Duration limit, std::int64_t step);
-
-  Extension excuse() const;
+  Extension extension() const;
 
  private:
   struct State;
-  class Mark;
+  class OpenPhase;
 
   std::shared_ptr<State> state_;
 };

@@ -33,7 +33,7 @@ Registration StackDumper::add(Hook hook) {
 std::string StackDumper::dump() {
   std::string text;
   try {
-    text = ask_hooks().substr(0, max_hook_bytes);
+    text = run_hooks().substr(0, max_hook_bytes);
   } catch (const std::exception& error) {
     text = fmt::format("a hang hook has failed: {}", error.what());
   } catch (...) {
@@ -43,8 +43,9 @@ std::string StackDumper::dump() {
   return text + stack_of(thread_id_, 1s);
 }
 
-/// On a thread that can be left behind: a hook may need a lock that the stuck thread holds.
-std::string StackDumper::ask_hooks() {
+/// A hook may block for ever on a lock that the stuck thread holds. So the hooks run on a detached
+/// thread, which is abandoned if they do not return in time.
+std::string StackDumper::run_hooks() {
   const std::lock_guard lock(mutex_);
   if (hooks_.empty()) return {};
   const auto task = std::make_shared<std::packaged_task<std::string()>>([hooks = hooks_] {

@@ -1,67 +1,65 @@
 #pragma once
 
-#include <array>
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <utility>
 #include <vector>
 
 #include "recovery/protocol/messages.hpp"
 #include "src/base/stopwatch.hpp"
-#include "src/failpoint/injection.hpp"
 
 namespace regroup {
 
-/// Times some of a member's steps, for the coordinator to find stragglers by. The ranks agree in
-/// each vote whether to time the next step, and rest long enough that it costs them nothing.
+/// Times the phases of some of a member's steps, so that the coordinator can find stragglers.
+///
+/// The ranks agree in each vote whether to time the next step. After a timed step the timer *rests*
+/// for long enough that the cost of timing is negligible. It is for the training thread, except for
+/// take_timings().
 class StepTimer {
  public:
-  /// Lasts for one attempt at a step, on the training thread.
-  class Attempt {
-   public:
-    /// `lap` has no times yet.
-    Attempt(StepTimer& timer, const protocol::StepTiming& lap);
-    Attempt(const Attempt&) = delete;
-    Attempt& operator=(const Attempt&) = delete;
-    ~Attempt();
-
-    /// Call for each of StepTiming::phases. The last one files the lap.
-    void end_phase() {
-      if (timed_) take_time();
-    }
-
-   private:
-    void take_time();
-
-    StepTimer& step_timer_;
-    protocol::StepTiming lap_;
-    const bool agreed_;
-    const bool timed_;
-    std::size_t phase_ = 0;
-    Duration phase_began_{};
-  };
+  using PhaseHook = std::function<void(std::size_t phase, Duration elapsed)>;
 
   const std::shared_ptr<Stopwatch>& stopwatch() const noexcept { return stopwatch_; }
 
-  /// This member's ballot, and the vote's outcome.
+  /// For this member's ballot. The next step is timed only if no rank is resting.
   bool is_resting() const noexcept { return std::chrono::steady_clock::now() < rests_until_; }
-  void time_next_step(bool agreed) noexcept { agreed_ = agreed; }
+  void time_next_step(bool is_agreed) noexcept { is_next_agreed_ = is_agreed; }
 
-  /// Stretches every later step, as the injection says.
-  void slow_down(const Injection& injection);
+  /// Begins an attempt at a step. `timing` identifies the step, and has no times yet.
+  void begin_attempt(const protocol::StepTiming& timing);
+  /// Call it for each of StepTiming::phases. The last call queues the timing for take_timings().
+  void end_phase() {
+    if (is_running_) record_phase();
+  }
+  void end_attempt() noexcept {
+    if (std::exchange(is_running_, false)) stopwatch_->stop();
+  }
 
-  /// The laps since the last call. Any thread.
+  /// From now on every step is measured, and `hook` runs as the last part of each phase.
+  void before_phase_end(PhaseHook hook) { hook_ = std::move(hook); }
+
+  /// Returns the step timings since the last call. Any thread.
   std::vector<protocol::StepTiming> take_timings();
 
  private:
-  const std::shared_ptr<Stopwatch> stopwatch_ = std::make_shared<Stopwatch>();
-  bool agreed_ = false;
-  std::chrono::steady_clock::time_point rests_until_;
-  std::optional<std::array<int, step_phases.size()>> drag_;  // In percent.
+  void record_phase();
 
-  std::mutex mutex_;
-  std::vector<protocol::StepTiming> laps_;
+  const std::shared_ptr<Stopwatch> stopwatch_ = std::make_shared<Stopwatch>();
+  bool is_next_agreed_ = false;
+  std::chrono::steady_clock::time_point rests_until_;
+  PhaseHook hook_;
+
+  // The current attempt.
+  protocol::StepTiming timing_;
+  bool is_agreed_ = false;  ///< All ranks time it, so its timing goes to the coordinator.
+  bool is_running_ = false;
+  std::size_t phase_ = 0;
+  Duration phase_began_{};
+
+  std::mutex mutex_;  ///< Guards `timings_`.
+  std::vector<protocol::StepTiming> timings_;
 };
 
 }  // namespace regroup

@@ -1,1 +1,3 @@
-regroup_library(failpoint SOURCES fault_board.cpp injection.cpp LINKS regroup_base regroup_mesh)
+regroup_library(failpoint
+  SOURCES fault_board.cpp injection.cpp injector.cpp
+  LINKS regroup_base regroup_mesh)

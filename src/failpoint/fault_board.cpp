@@ -15,18 +15,21 @@
 namespace regroup {
 namespace {
 
-/// Changes with the page's layout, and with the numbers of kinds and points.
+/// Change this whenever the page's layout changes, or the numeric value of a kind or a point.
 constexpr std::uint64_t board_format = 0x3264'7261'6f62'6772;
 
-struct alignas(8) Notice {
+/// The contents of one slot. It fits in one word, so that processes can swap it atomically.
+struct alignas(8) PostedFault {
   enum class State : std::uint16_t { empty, posted, taken };
 
   State state = State::empty;
   Injection::Kind kind{};
   Point point{};
-  std::int32_t who = -1;  ///< The rank that it is for, and then the taker's process group.
+  /// While posted, the rank that the fault is for, or -1 for any. Once taken, the process group of
+  /// the member that took it.
+  std::int32_t who = -1;
 };
-static_assert(std::atomic<Notice>::is_always_lock_free);
+static_assert(std::atomic<PostedFault>::is_always_lock_free);
 
 Mapping map_board(const Fd& file, std::size_t bytes) {
   void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
@@ -44,7 +47,7 @@ struct FaultBoard::Page {
   std::atomic<std::int64_t> furthest = 0;
   std::atomic<std::uint64_t> commits = 0;
   std::atomic<std::uint64_t> operations = 0;
-  std::array<std::atomic<Notice>, slots> notices{};
+  std::array<std::atomic<PostedFault>, slots> faults{};
 };
 
 FaultBoard FaultBoard::create(bool follows_operations, std::int64_t furthest) {
@@ -79,18 +82,18 @@ std::string FaultBoard::name() const {
 
 void FaultBoard::post(std::size_t slot, Injection::Kind kind, Point point,
                       std::optional<Rank> rank) {
-  page().notices.at(slot) = Notice{Notice::State::posted, kind, point, rank.value_or(-1)};
+  page().faults.at(slot) = PostedFault{PostedFault::State::posted, kind, point, rank.value_or(-1)};
 }
 
 std::optional<int> FaultBoard::taker(std::size_t slot) const {
-  const Notice notice = page().notices.at(slot);
-  return notice.state == Notice::State::taken ? std::optional(notice.who) : std::nullopt;
+  const PostedFault fault = page().faults.at(slot);
+  return fault.state == PostedFault::State::taken ? std::optional(fault.who) : std::nullopt;
 }
 
 bool FaultBoard::withdraw(std::size_t slot) {
-  std::atomic<Notice>& place = page().notices.at(slot);
-  Notice notice = place;
-  return notice.state != Notice::State::taken && place.compare_exchange_strong(notice, {});
+  std::atomic<PostedFault>& cell = page().faults.at(slot);
+  PostedFault fault = cell;
+  return fault.state != PostedFault::State::taken && cell.compare_exchange_strong(fault, {});
 }
 
 void FaultBoard::shield(int process_group) { page().shielded = process_group; }
@@ -112,14 +115,15 @@ void FaultBoard::note(Point point, std::int64_t step) {
 
 std::optional<Injection::Kind> FaultBoard::take(
     Point point, Rank rank, const std::function<bool(Injection::Kind)>& can_fire) {
-  for (std::atomic<Notice>& place : page().notices) {
-    Notice notice = place;
-    if (notice.state != Notice::State::posted || notice.point != point) continue;
-    if ((notice.who >= 0 && notice.who != rank) || !can_fire(notice.kind)) continue;
+  for (std::atomic<PostedFault>& cell : page().faults) {
+    PostedFault fault = cell;
+    if (fault.state != PostedFault::State::posted || fault.point != point) continue;
+    if ((fault.who >= 0 && fault.who != rank) || !can_fire(fault.kind)) continue;
     const int group = ::getpgrp();
-    if (costs_the_member(notice.kind) && group == page().shielded) continue;
-    if (place.compare_exchange_strong(notice, {Notice::State::taken, notice.kind, point, group})) {
-      return notice.kind;
+    if (costs_the_member(fault.kind) && group == page().shielded) continue;
+    if (cell.compare_exchange_strong(fault,
+                                     {PostedFault::State::taken, fault.kind, point, group})) {
+      return fault.kind;
     }
   }
   return std::nullopt;

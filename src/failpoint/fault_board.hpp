@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -10,9 +11,10 @@
 
 namespace regroup {
 
-/// A page that `regroup chaos` shares with a job's members. It posts faults there while the job
-/// runs, and reads there how far they have come. A fault is taken or withdrawn in one atomic step,
-/// so it fires at most once, and whoever posted it knows whether it has. Any thread.
+/// A page of memory that `regroup chaos` shares with a job's members. The command posts faults on
+/// the board while the job runs, and reads there how far the members have come. A fault is taken or
+/// withdrawn in one atomic step, so it fires at most once, and the command knows whether it has
+/// fired. Any thread.
 class FaultBoard {
  public:
   /// Names the board in a worker's environment.
@@ -20,32 +22,33 @@ class FaultBoard {
   static constexpr std::size_t slots = 8;
 
   struct Progress {
-    bool transacts = false;     ///< Some member has come to a step or a section.
-    std::int64_t furthest = 0;  ///< The highest step that has been committed.
-    std::uint64_t commits = 0;  ///< By all members together, as are the operations.
-    std::uint64_t operations = 0;
+    bool transacts = false;        ///< Some member has come to a step or a section.
+    std::int64_t furthest = 0;     ///< The highest step that has been committed.
+    std::uint64_t commits = 0;     ///< The commits of all members together.
+    std::uint64_t operations = 0;  ///< Likewise, and only if follows_operations().
   };
 
-  /// Unless it `follows_operations`, members do not stop at the points inside them, and run them as
-  /// they would with no board. An earlier launch has come to the step `furthest`. Throws
-  /// std::system_error.
+  /// Without `follows_operations`, members skip the points inside operations, which then run as
+  /// they would with no board. `furthest` is the step that an earlier launch of the job has
+  /// reached. Throws std::system_error.
   static FaultBoard create(bool follows_operations, std::int64_t furthest = 0);
 
-  /// The one that the environment names, if any. Throws UsageError if that is no board.
+  /// Opens the board that the environment names, if it names one. Throws UsageError if the named
+  /// file is not a board of this release.
   static std::optional<FaultBoard> find();
 
-  // For its maker.
+  // For the process that has created the board.
 
   /// The value for `variable`.
   std::string name() const;
 
-  /// For the first member to reach `point` with that rank, or with any.
+  /// Posts a fault for the first member that hits `point` and, if `rank` is set, has that rank.
   void post(std::size_t slot, Injection::Kind kind, Point point, std::optional<Rank> rank);
 
-  /// The process group of the member that has taken the fault.
+  /// The process group of the member that has taken the fault, if one has.
   std::optional<int> taker(std::size_t slot) const;
 
-  /// False if it is too late.
+  /// Removes the fault from the slot. Returns false if a member has already taken it.
   bool withdraw(std::size_t slot);
 
   /// Members in that process group take no fault that would end them.
@@ -56,9 +59,10 @@ class FaultBoard {
   // For members.
 
   bool follows_operations() const;
+  /// Updates progress() for a point that a member has hit.
   void note(Point point, std::int64_t step);
 
-  /// A fault that the caller must now fire. It is offered those only that it `can_fire`.
+  /// Takes a posted fault that matches and that `can_fire` accepts. The caller must then fire it.
   std::optional<Injection::Kind> take(Point point, Rank rank,
                                       const std::function<bool(Injection::Kind)>& can_fire);
 

@@ -1,20 +1,14 @@
 #include "src/failpoint/injection.hpp"
 
 #include <fmt/format.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <csignal>
 #include <limits>
 #include <set>
-#include <thread>
 
 #include "src/base/check.hpp"
-#include "src/base/log.hpp"
 #include "src/base/units.hpp"
-#include "src/failpoint/fault_board.hpp"
 #include "src/mesh/group_rule.hpp"
 
 namespace regroup {
@@ -34,7 +28,8 @@ constexpr std::array operation_names{"barrier",    "all_reduce",     "reduce", "
                                      "all_gather", "reduce_scatter", "gather", "scatter",
                                      "all_to_all", "send",           "recv"};
 
-/// Takes what stands before the next `separator` off the front of `text`.
+/// Removes the text up to and including the next `separator` from the front of `text`, and returns
+/// it trimmed and without the separator.
 std::string_view take(std::string_view& text, char separator) {
   const std::size_t end = std::min(text.find(separator), text.size());
   const std::string_view head = text.substr(0, end);
@@ -50,7 +45,8 @@ Enum look_up(std::string_view word, const Names& names, const char* what) {
   return static_cast<Enum>(found - names.begin());
 }
 
-/// In the spelling that the group reports. "state" is the library's own, for protected state.
+/// Returns the group's name as Group::name() spells it. "state" is the internal group that carries
+/// protected state.
 std::string parse_group(std::string_view word) {
   return to_lower(word) == "state" ? "state" : GroupRule::parse(word).name();
 }
@@ -109,15 +105,6 @@ Injection parse_one(std::string_view text) {
   return injection;
 }
 
-bool matches(const Injection& wanted, const Injector::Site& site) {
-  return wanted.point == site.point && wanted.rank.value_or(site.rank) == site.rank &&
-         wanted.member.value_or(site.member) == site.member &&
-         wanted.step.value_or(site.step) == site.step &&
-         wanted.generation.value_or(site.generation) == site.generation &&
-         (wanted.operation.empty() || wanted.operation == site.operation) &&
-         (wanted.group.empty() || wanted.group == site.group);
-}
-
 }  // namespace
 
 std::string_view to_string(Point point) { return point_names.at(static_cast<std::size_t>(point)); }
@@ -146,72 +133,6 @@ std::vector<Injection> Injection::parse(std::string_view list) {
     }
   }
   return injections;
-}
-
-Injector::Injector(std::vector<Injection> injections, Hooks hooks)
-    : injections_(std::move(injections)), hooks_(std::move(hooks)), spent_(injections_.size()) {
-  if (auto board = FaultBoard::find()) board_ = std::make_unique<FaultBoard>(std::move(*board));
-}
-
-Injector::~Injector() = default;
-
-bool Injector::follows_operations(const std::vector<Injection>& injections) {
-  const std::optional<FaultBoard> board = FaultBoard::find();
-  return !injections.empty() || (board && board->follows_operations());
-}
-
-void Injector::reach(const Site& site) {
-  if (board_) {
-    board_->note(site.point, site.step);
-    const auto can_fire = [this](auto kind) {
-      return !damages_state(kind) || hooks_.can_damage(kind);
-    };
-    if (const auto kind = board_->take(site.point, site.rank, can_fire)) {
-      const Injection injection{
-          fmt::format("{}@point={},step={}", to_string(*kind), to_string(site.point), site.step),
-          *kind};
-      log::warning("injecting {}", injection.text);
-      return fire(injection);
-    }
-  }
-  for (std::uint32_t index = 0; index < injections_.size(); ++index) {
-    if (!matches(injections_[index], site)) continue;
-    {
-      const std::lock_guard lock(mutex_);
-      if (spent_[index]) continue;
-      spent_[index] = true;
-      if (!hooks_.claim(index)) continue;
-    }
-    log::warning("injecting {}", injections_[index].text);
-    return fire(injections_[index]);
-  }
-}
-
-void Injector::fire(const Injection& injection) const {
-  using Kind = Injection::Kind;
-  switch (injection.kind) {
-    case Kind::kill: std::raise(SIGKILL); break;
-    case Kind::crash: {
-      const rlimit no_core{0, 0};
-      ::setrlimit(RLIMIT_CORE, &no_core);
-      std::raise(SIGSEGV);
-      break;
-    }
-    case Kind::freeze: std::raise(SIGSTOP); break;
-    case Kind::hang:
-      while (true) ::pause();
-    case Kind::slow:
-      if (injection.percent > 0) return hooks_.slow_down(injection);
-      std::this_thread::sleep_for(injection.duration);
-      break;
-    case Kind::abort: hooks_.abort(); break;
-    case Kind::leave: hooks_.leave(); break;
-    case Kind::bitflip:
-    case Kind::poison:
-    case Kind::diverge: hooks_.damage(injection); break;
-    case Kind::exception: throw std::runtime_error("an injected exception");
-    default: REGROUP_CHECK(strikes_the_job(injection.kind));
-  }
 }
 
 }  // namespace regroup

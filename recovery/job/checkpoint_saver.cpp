@@ -1,0 +1,84 @@
+#include "recovery/job/checkpoint_saver.hpp"
+
+#include <fmt/chrono.h>
+
+#include "src/base/log.hpp"
+
+namespace regroup {
+namespace {
+
+/// Members that have lost the coordinator cannot agree on a name. So each derives the same name
+/// from `launch`, the time of the job's launch in nanoseconds.
+std::string emergency_folder_name(std::int64_t launch) {
+  const std::int64_t milliseconds = launch / 1'000'000;
+  return fmt::format("regroup-checkpoints-{:%Y%m%d-%H%M%S}-{:03}",
+                     fmt::gmtime(static_cast<std::time_t>(milliseconds / 1000)),
+                     milliseconds % 1000);
+}
+
+}  // namespace
+
+CheckpointSaver::CheckpointSaver(MemberRuntime& runtime, MemberSession& session,
+                                 ProgramDeclarations& declarations)
+    : runtime_(runtime), session_(session), declarations_(declarations) {
+  std::error_code removed;  // The working directory may no longer exist.
+  working_folder_ = std::filesystem::current_path(removed);
+  if (!runtime.options.checkpoint_dir.empty()) open(runtime.options.checkpoint_dir);
+}
+
+void CheckpointSaver::open(const std::filesystem::path& folder) {
+  Failpoints& failpoints = runtime_.failpoints;
+  checkpointer_.emplace(
+      runtime_.options, folder,
+      Checkpointer::Hooks{
+          [&](std::int64_t step) { failpoints.hit_checkpoint(step); },
+          [&] { failpoints.hit(Point::gasp); }, [&] { failpoints.hit(Point::load); },
+          [this] { session_.request_stop("another job has taken the checkpoint folder"); }});
+}
+
+Checkpointer* CheckpointSaver::emergency_checkpointer() {
+  if (checkpointer_ && (is_in_emergency_folder_ || !checkpointer_->is_taken())) {
+    return checkpointer();
+  }
+  try {
+    open(working_folder_ / emergency_folder_name(session_.launch()));
+    is_in_emergency_folder_ = true;
+    return checkpointer();
+  } catch (const std::exception& error) {
+    log::error("{}", error.what());
+    return nullptr;
+  }
+}
+
+Checkpointer::Holder CheckpointSaver::holder(const protocol::View& view) const {
+  return {declarations_.table(), view, runtime_.member,
+          declarations_.declaration().model_coords.value_or(protocol::ModelCoords{})};
+}
+
+void CheckpointSaver::save(const protocol::View& view) {
+  checkpointer_.value().save(holder(view), runtime_.machine.position());
+  saved_step_ = runtime_.step();
+}
+
+/// A roll-back cannot return into an earlier call of the program's, so a run begins with a
+/// checkpoint of its own. A run that is shorter than the checkpoint interval gets none, so this at
+/// most doubles the number of checkpoints.
+void CheckpointSaver::save_at_opening() {
+  const bool is_run = runtime_.machine.activity() == protocol::Activity::stepping;
+  if (is_periodic() && is_run && last_step_ - runtime_.step() >= every_) save(session_.view());
+}
+
+/// Any run may be the last, and the program may then overwrite or destroy its weights. To keep a
+/// series of short runs cheap, this saves once a minute at most. ExitHandler saves a last step that
+/// is left unsaved.
+void CheckpointSaver::save_at_closing() {
+  if (!checkpointer_ || runtime_.step() == 0) return;
+  const auto now = std::chrono::steady_clock::now();
+  const bool is_recent = closing_saved_at_ && now < *closing_saved_at_ + std::chrono::minutes(1);
+  const bool is_wanted = saved_step_ != runtime_.step() && !is_recent;
+  if (!reduce_flag(runtime_.state_group, is_wanted, ReduceOp::max)) return;
+  closing_saved_at_ = now;
+  save(session_.view());
+}
+
+}  // namespace regroup

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "recovery/job/declarations.hpp"
+
+namespace regroup {
+
+/// Owns the member's Checkpointer, and decides when a regular checkpoint is written. Termination
+/// decides on emergency checkpoints. For the thread that holds the StateLock.
+class CheckpointSaver {
+ public:
+  /// Opens the job's checkpoint folder, if it has one. Throws UsageError if that is not writable.
+  CheckpointSaver(MemberRuntime& runtime, MemberSession& session,
+                  ProgramDeclarations& declarations);
+
+  /// Null if the member has no checkpoint folder.
+  Checkpointer* checkpointer() { return checkpointer_ ? &*checkpointer_ : nullptr; }
+  /// Like checkpointer(), but if the job has no folder, or another job has taken it, this moves to
+  /// a new emergency folder in the working directory. Null if that fails.
+  Checkpointer* emergency_checkpointer();
+  bool is_in_emergency_folder() const noexcept { return is_in_emergency_folder_; }
+  Checkpointer::Holder holder(const protocol::View& view) const;
+
+  /// The step whose checkpoint has this member's part for the current generation, or -1.
+  std::int64_t saved_step() const noexcept { return saved_step_; }
+  void set_saved_step(std::int64_t step) noexcept { saved_step_ = step; }
+
+  /// Writes this rank's share of the committed state in the background. It needs a folder.
+  void save(const protocol::View& view);
+  /// Whether the committed step is one of the periodic checkpoints.
+  bool is_due() const { return is_periodic() && runtime_.step() % every_ == 0; }
+
+  void begin_run(std::int64_t last_step) noexcept { last_step_ = last_step; }
+  /// After an opening whose state is in no checkpoint yet.
+  void save_at_opening();
+  /// At the end of a run. It is a collective of the world.
+  void save_at_closing();
+
+ private:
+  bool is_periodic() const { return checkpointer_ && every_ > 0; }
+  void open(const std::filesystem::path& folder);
+
+  MemberRuntime& runtime_;
+  MemberSession& session_;
+  ProgramDeclarations& declarations_;
+  const std::int64_t every_ = runtime_.options.checkpoint_every;
+  std::filesystem::path working_folder_;  ///< As it was when the member joined.
+  std::optional<Checkpointer> checkpointer_;
+  bool is_in_emergency_folder_ = false;
+  std::int64_t saved_step_ = -1;
+  std::int64_t last_step_ = 0;  ///< The argument of the latest Job::run().
+  std::optional<std::chrono::steady_clock::time_point> closing_saved_at_;
+};
+
+}  // namespace regroup

@@ -1,0 +1,139 @@
+#include "recovery/job/state_loader.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "recovery/state/mirrors.hpp"
+#include "src/base/log.hpp"
+
+namespace regroup {
+
+using namespace protocol;
+
+void StateLoader::load() {
+  runtime_.latch.check();
+  runtime_.failpoints.hit(Point::start);
+  transactions_.forget_attempt();
+  table_.drop_ranges();
+  table_.lay_out(session_.view(), runtime_.rank, runtime_.options.replicas);
+  Checkpointer* checkpointer = saver_.checkpointer();
+  const Checkpointer::Holder holder = saver_.holder(session_.view());
+  if (checkpointer) {
+    // An earlier job's claim on the folder may have to expire first, and no peer must time out.
+    const Duration wait = 4 * checkpoint::Claim::lease;
+    const Registration phase = runtime_.options.op_timeout < wait
+                                   ? runtime_.long_phase("claiming the checkpoint folder", wait)
+                                   : Registration();
+    checkpointer->take_folder(runtime_.member, machine_.reload().may_start_afresh, world_);
+  }
+  const std::optional<checkpoint::Id> id =
+      checkpointer ? checkpointer->load(holder, machine_.reload(), world_) : std::nullopt;
+  if (!id) start_afresh();
+  table_.restore();
+  exchange_mirrors(table_, world_);
+  commit_mirrors(table_);
+  table_.settle();
+
+  loaded_.reset();
+  if (id) {
+    loaded_ = {*id, position_of(*id)};
+    saver_.set_saved_step(id->step);
+    has_state_since_ = std::min(has_state_since_.value_or(loaded_->position), loaded_->position);
+  } else {
+    has_state_since_ = Position{};
+  }
+  if (checkpointer) checkpointer->reserve(holder);
+  machine_.loaded(id ? std::optional(loaded_->position) : std::nullopt);
+  // The hooks run last, because they may ask for the job's new position.
+  if (machine_.holds_state()) declarations_.run_restore_hooks();
+}
+
+/// Returns the furthest position at which the job's state equals the checkpoint's. If nothing was
+/// written between the stored position and the call that the ranks are in, that is the opening of
+/// this call, and the job can go on without returning to an earlier call. A collective of the
+/// world.
+Position StateLoader::position_of(const checkpoint::Id& id) {
+  const Position stored = id.stage == 0 ? Position{id.step, declarations_.counters().section}
+                                        : Position{id.step, id.stage / 2, id.stage % 2 == 1};
+  const Position opening = machine_.program().opening();
+  const bool has_seen_all =
+      opening.step == id.step && has_state_since_ && *has_state_since_ <= stored;
+  std::array<std::int64_t, 2> facts{has_seen_all ? opening.section : 0,
+                                    writes_.last_write() > stored};
+  world_.all_reduce(facts, ReduceOp::max);
+  const auto [section, was_written] = facts;
+  return section != 0 && !was_written ? std::max(stored, Position{id.step, section, true}) : stored;
+}
+
+/// Broadcasts each replicated and rewound state from one member's memory, runs the start hooks, and
+/// initialises sharded state.
+void StateLoader::start_afresh() {
+  // The source is a member that has done all the start-up work. Among those the oldest is
+  // preferred, as it is the least likely to have missed some without saying so.
+  const View& view = session_.view();
+  std::vector<std::uint8_t> has_missed(view.world());
+  world_.all_gather(std::array<std::uint8_t, 1>{has_missed_start_up_}, has_missed);
+  const auto preference = [&](Rank rank) {
+    return std::pair(has_missed[rank], view.ranks[rank].peer.member);
+  };
+  std::map<std::string, Batch> broadcasts;
+  for (const auto& entry : table_.entries()) {
+    if (entry->is(StateKind::per_rank)) continue;
+    const auto source = std::ranges::min_element(entry->group, {}, preference);
+    if (has_missed[*source] != 0 && !declarations_.is_counters(*entry)) {
+      throw Terminated(Terminated::Reason::state_lost,
+                       fmt::format("no member that did all the start-up work is left to give '{}' "
+                                   "its first contents; start the job again",
+                                   entry->declaration.name));
+    }
+    if (entry->is(StateKind::sharded)) continue;
+    const auto root = static_cast<Rank>(source - entry->group.begin());
+    const std::string& name = entry->declaration.group;
+    if (entry->declaration.resizable) {
+      auto count = static_cast<std::int64_t>(entry->memory.count());
+      runtime_.group(name).broadcast({&count, 1}, root);
+      entry->fit_memory(count);
+    }
+    if (entry->memory.count() == 0) continue;
+    if (entry->memory
+            .on_device()) {  // States may be on different streams, which no batch can span.
+      runtime_.group(name).broadcast(entry->memory, root);
+      continue;
+    }
+    if (!broadcasts.contains(name)) broadcasts.emplace(name, runtime_.group(name).batch());
+    broadcasts.at(name).broadcast(entry->memory, root);
+  }
+  for (auto& [name, batch] : broadcasts) batch.run();
+  table_.lay_out(view, runtime_.rank, runtime_.options.replicas);  // Sizes may have changed.
+  declarations_.on_start.run();
+  transactions_.drain_device();
+  // A peer that has aborted a device operation may have left garbage in this member's buffers. Such
+  // a peer never enters this barrier, so the garbage is not taken for the initial state.
+  world_.barrier();
+  table_.initialize();
+  has_missed_start_up_ = false;
+}
+
+/// This member got the job's state in an earlier call. Its program has since repeated, on that
+/// state, what the other members did long ago, such as loading weights or stepping a scheduler.
+/// This undoes those writes.
+void StateLoader::catch_up() {
+  const bool has_checksums = runtime_.options.verify_state;
+  table_.verify_all();
+  const bool has_written = !table_.take_damage().empty() || !has_checksums;
+  if (!has_checksums) table_.withdraw_in_place();  // Any of that memory may have been written.
+  if (has_written && loaded_ && loaded_->position == machine_.position()) try {
+      // In a job that resumes, all ranks have repeated those writes, so no peer has a good copy.
+      saver_.checkpointer()->read(saver_.holder(session_.view()), loaded_->id);
+      table_.settle();
+    } catch (const std::runtime_error& error) {
+      log::warning("cannot read {} again: {}", to_string(loaded_->id), error.what());
+    }
+  declarations_.restore_state();
+  // A recovery fetches the ranges that are still bad, and publishes again.
+  if (has_written) session_.abort(Cause::membership, "it has caught up with the job");
+  machine_.caught_up(has_written);
+}
+
+}  // namespace regroup

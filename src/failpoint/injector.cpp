@@ -1,0 +1,78 @@
+#include "src/failpoint/injector.hpp"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "src/base/check.hpp"
+#include "src/base/log.hpp"
+
+namespace regroup {
+namespace {
+
+bool matches(const Injection& wanted, const Injector::Site& site) {
+  return wanted.point == site.point && wanted.rank.value_or(site.rank) == site.rank &&
+         wanted.member.value_or(site.member) == site.member &&
+         wanted.step.value_or(site.step) == site.step &&
+         wanted.generation.value_or(site.generation) == site.generation &&
+         (wanted.operation.empty() || wanted.operation == site.operation) &&
+         (wanted.group.empty() || wanted.group == site.group);
+}
+
+}  // namespace
+
+void Injector::hit(const Site& site) {
+  if (board_) {
+    board_->note(site.point, site.step);
+    const auto can_fire = [this](auto kind) {
+      return !damages_state(kind) || hooks_.can_damage(kind);
+    };
+    if (const auto kind = board_->take(site.point, site.rank, can_fire)) {
+      return fire(
+          {fmt::format("{}@point={},step={}", to_string(*kind), to_string(site.point), site.step),
+           *kind});
+    }
+  }
+  for (std::uint32_t index = 0; index < injections_.size(); ++index) {
+    if (!matches(injections_[index], site)) continue;
+    {
+      const std::lock_guard lock(mutex_);
+      if (claimed_[index]) continue;
+      claimed_[index] = true;
+      if (!hooks_.claim(index)) continue;
+    }
+    return fire(injections_[index]);
+  }
+}
+
+void Injector::fire(const Injection& injection) const {
+  using Kind = Injection::Kind;
+  log::warning("injecting {}", injection.text);
+  switch (injection.kind) {
+    case Kind::kill: std::raise(SIGKILL); break;
+    case Kind::crash: {
+      const rlimit no_core{0, 0};
+      ::setrlimit(RLIMIT_CORE, &no_core);
+      std::raise(SIGSEGV);
+      break;
+    }
+    case Kind::freeze: std::raise(SIGSTOP); break;
+    case Kind::hang:
+      while (true) ::pause();
+    case Kind::slow:
+      if (injection.percent > 0) return hooks_.apply(injection);
+      std::this_thread::sleep_for(injection.duration);
+      break;
+    case Kind::abort:
+    case Kind::leave:
+    case Kind::bitflip:
+    case Kind::poison:
+    case Kind::diverge: hooks_.apply(injection); break;
+    case Kind::exception: throw std::runtime_error("an injected exception");
+    default: REGROUP_CHECK(strikes_the_job(injection.kind));
+  }
+}
+
+}  // namespace regroup
