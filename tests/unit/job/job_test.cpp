@@ -1,4 +1,5 @@
-// Job's contract, on ranks that are threads: misuse, and what steps and sections promise.
+// Tests of Job's contract, on ranks that are threads of one process: how misuse is refused, and
+// what steps and sections promise.
 
 #include <gtest/gtest.h>
 
@@ -33,7 +34,7 @@ Terminated end_of(int ranks, const std::function<void(Job&)>& program) {
   return {Reason::finished, "it was not terminated"};
 }
 
-TEST(JobMisuse, DeclarationsEndWithTheFirstStep) {
+TEST(JobMisuse, DeclarationsAreFrozenAtTheFirstStep) {
   run_ranks(1, [](Job& job) {
     Value value{};
     job.run(1, idle);
@@ -121,7 +122,7 @@ TEST(JobMisuse, StepsDoNotNestAndUpdatesDoNotCommunicate) {
   });
 }
 
-TEST(JobMisuse, StepsEndWithTheirState) {
+TEST(JobMisuse, RunIsRefusedOnceStateHasBeenDestroyed) {
   run_ranks(1, [](Job& job) {
     Value value{};
     Registration kept = job.protect("a", value, Protection::rewound, job.world());
@@ -176,7 +177,7 @@ TEST(Steps, ASwallowedFaultStillCommitsNothing) {
   });
 }
 
-TEST(Steps, AnExceptionPassesToTheCallerWhoMayGoOn) {
+TEST(Steps, AnExceptionReachesTheCallerWhoMayCallRunAgain) {
   run_ranks(2, [](Job& job) {
     Value cursor{};
     const Registration kept = job.protect("cursor", cursor, Protection::rewound, job.world());
