@@ -231,7 +231,8 @@ void MemberSession::accept(const Offer& offer) {
 void MemberSession::set_mesh(const Mesh& mesh) {
   runtime_.comm.set_mesh(mesh);
   mesh_ = mesh;
-  view_.shape = mesh.shape();
+  // The coordinator made the current view before it knew the mesh, so the view lacks the shape.
+  state_view_.shape = view_.shape = mesh.shape();
 }
 
 std::optional<std::string> MemberSession::check_offered_shape(const MeshShape& shape) {

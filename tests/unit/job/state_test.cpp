@@ -1,10 +1,12 @@
-// When a program may write protected state, and what becomes of its writes.
+// Tests of when a program may write protected state, and what becomes of its writes.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
+#include <filesystem>
 
 #include "tests/support/thread_job.hpp"
 #include "tests/support/thrown.hpp"
@@ -14,8 +16,7 @@ namespace {
 
 using Weight = std::array<std::int64_t, 1>;
 
-void on_ranks(int ranks, const std::function<void(Job&)>& program) {
-  Options options;
+void on_ranks(int ranks, const std::function<void(Job&)>& program, Options options = {}) {
   options.heartbeat_timeout = std::chrono::minutes(1);
   options.op_timeout = std::chrono::minutes(1);
   test::run_ranks(ranks, options, program);
@@ -153,7 +154,7 @@ TEST(ResizableState, GetsItsSizeBackWhenAStepIsRedone) {
   });
 }
 
-TEST(WorldLimit, LetsTheSurplusStandBy) {
+TEST(WorldLimit, TurnsSurplusRanksIntoSpares) {
   std::atomic<int> finishers = 0;
   const auto program = [&](Job& job) {
     job.run(2, do_nothing);
@@ -164,6 +165,30 @@ TEST(WorldLimit, LetsTheSurplusStandBy) {
   };
   EXPECT_THAT(message_of<Terminated>([&] { on_ranks(3, program); }), testing::HasSubstr("spare"));
   EXPECT_EQ(finishers, 2);
+}
+
+TEST(LastStep, IsSavedWithTheMeshOfAJobThatNeverRecovered) {
+  Options options;
+  options.checkpoint_dir = testing::TempDir() + "last-step-" + std::to_string(::getpid());
+  std::atomic<int> steps = 0;
+  const auto program = [&](Job& job) {
+    job.set_mesh({.tp = 2});
+    Weight weight{};
+    const Registration kept = job.protect("w", weight, Protection::replicated, job.group("dp"));
+    const auto body = [&](Step& step) {
+      step.commit();
+      weight[0] += 1 + job.rank();
+      ++steps;
+    };
+    // The second run ends too soon after the first to save, so step 2 is saved on the way out.
+    job.run(1, body);
+    job.run(2, body);
+    EXPECT_EQ(weight[0], 2 * (1 + job.rank()));
+  };
+  on_ranks(2, program, options);
+  EXPECT_NO_THROW(on_ranks(2, program, options));
+  EXPECT_EQ(steps, 4);
+  std::filesystem::remove_all(options.checkpoint_dir);
 }
 
 }  // namespace
