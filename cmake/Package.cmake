@@ -5,7 +5,8 @@ include(GNUInstallDirs)
 
 add_library(regroup_shared SHARED)
 add_library(Regroup::regroup ALIAS regroup_shared)
-# Those that define a part of the public API. The linker draws the rest from the archives.
+# These folders define a part of the public API, so all of their objects go into the library. The
+# linker takes what it needs of the other folders from their static libraries.
 foreach(folder base mesh device collective checkpoint state job optimizer weight_sync c_api)
   target_sources(regroup_shared PRIVATE $<TARGET_OBJECTS:regroup_${folder}>)
 endforeach()
@@ -28,7 +29,7 @@ endif()
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/Regroup)
 install(TARGETS regroup_shared EXPORT Regroup COMPONENT regroup)
 install(TARGETS regroup_cli COMPONENT regroup)
-install(DIRECTORY include/regroup TYPE INCLUDE COMPONENT regroup)
+install(DIRECTORY include/regroup TYPE INCLUDE COMPONENT regroup PATTERN detail EXCLUDE)
 install(FILES LICENSE TYPE DOC COMPONENT regroup)
 install(EXPORT Regroup NAMESPACE Regroup:: FILE RegroupConfig.cmake DESTINATION ${config_dir}
         COMPONENT regroup)
@@ -36,7 +37,8 @@ write_basic_package_version_file(RegroupConfigVersion.cmake COMPATIBILITY AnyNew
 install(FILES ${PROJECT_BINARY_DIR}/RegroupConfigVersion.cmake DESTINATION ${config_dir}
         COMPONENT regroup)
 
-# Relative to the file itself, so that the prefix can be chosen at install time, or moved.
+# The paths in regroup.pc are relative to that file, so that the prefix can be chosen at install
+# time, or moved later.
 file(RELATIVE_PATH includedir_from_pc
   ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(${CMAKE_CURRENT_LIST_DIR}/regroup.pc.in regroup.pc @ONLY)

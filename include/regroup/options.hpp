@@ -10,8 +10,8 @@
 
 namespace regroup {
 
-/// The ways back from a fault that a job may take. A last-gasp checkpoint is always one of them,
-/// given a checkpoint folder.
+/// The ways in which a job may recover from a fault. If it has a checkpoint folder, a job that
+/// cannot recover always saves an emergency checkpoint.
 struct REGROUP_API Strategies {
   bool retry = true;    ///< Redo the step with the same members.
   bool recover = true;  ///< Give a lost rank to a spare or a restarted worker.
@@ -44,22 +44,25 @@ struct REGROUP_API Options {
   /// know, and throws UsageError for a value that it cannot read.
   static Options from_environment();
 
-  /// Takes the strategies from `flags`, unless none is set or HIGH_AVAILABILITY is. Throws
-  /// UsageError if a repair or elastic flag lacks the main one.
+  /// Takes the strategies from `flags`, unless the main flag, enable_high_availability, is off or
+  /// the variable HIGH_AVAILABILITY is set. Throws UsageError if a flag that selects a strategy is
+  /// given without the main flag.
   void apply(const MindSpeedFlags& flags);
 
-  // Who this member is. A launcher sets these; with none, the job is this process alone.
-  std::string coordinator;  ///< HOST:PORT. If empty, rank 0 runs the coordinator at `master`.
-  std::string master;       ///< HOST:PORT.
-  std::string rendezvous;   ///< etcd://HOST:PORT[,...]/JOB. It outranks both of those.
-  std::string etcd_ca;      ///< A PEM file. With it, etcd is reached over TLS.
-  std::string etcd_cert;    ///< The client certificate's PEM file, if etcd wants one.
-  std::string etcd_key;     ///< The PEM file of that certificate's key.
-  std::string job_key;      ///< Keeps others out. Any address but loopback needs one.
+  // Who this member is. A launcher sets these. Without a launcher, the job is this process alone.
+  std::string coordinator;
+  std::string master;  ///< HOST:PORT.
+  /// etcd://HOST:PORT[,...]/JOB. It takes precedence over `coordinator` and `master`.
+  std::string rendezvous;
+  std::string etcd_ca;    ///< A PEM file. With it, etcd is reached over TLS.
+  std::string etcd_cert;  ///< The client certificate's PEM file, if etcd wants one.
+  std::string etcd_key;   ///< The PEM file of that certificate's key.
+  std::string job_key;    ///< Keeps other jobs and users out. Any address but loopback needs a key.
   int world_size = 1;
   std::optional<Rank> rank = 0;  ///< Empty for a member that arrives later, or as a spare.
   std::string host;              ///< The fault domain. By default, the machine's name.
-  std::string device;            ///< Names this member's device, to keep a failing one out.
+  /// Names this member's device, so that the job can exclude a failing device.
+  std::string device;
   /// Where the job's journal and flight recorders go, for `regroup explain` and `regroup report`.
   std::filesystem::path run_dir;
 
@@ -68,10 +71,11 @@ struct REGROUP_API Options {
   Transport transport = Transport::automatic;
   int replicas = 2;        ///< Copies of each shard of state.
   int min_world_size = 1;  ///< The job never shrinks below this.
-  int max_world_size = 0;  ///< Nor grows past this. 0 means `world_size`.
+  int max_world_size = 0;  ///< The job never grows past this. 0 means `world_size`.
   Duration heartbeat_timeout = std::chrono::seconds(5);
   Duration op_timeout = std::chrono::minutes(10);
-  Duration join_timeout = std::chrono::minutes(10);  ///< For founders, and for a replacement.
+  /// The longest wait for the initial members, and for a replacement.
+  Duration join_timeout = std::chrono::minutes(10);
   Duration grace_period = std::chrono::seconds(30);  ///< From a request to stop until the exit.
   std::filesystem::path checkpoint_dir;
   std::int64_t checkpoint_every = 0;  ///< In steps. 0 saves only when the job stops early.
@@ -84,18 +88,19 @@ struct REGROUP_API Options {
   bool replace_stragglers = false;
 
   /// Makes SIGTERM and SIGUSR1 call Job::request_leave() while the job lives. The program's own
-  /// handlers still run. If no step boundary comes in time, the process saves if need be, and
-  /// exits.
+  /// handlers still run. If no step boundary comes in time, the process saves its state if that
+  /// would otherwise be lost, and exits.
   bool handle_signals = false;
 
   /// Faults to inject, as in "kill@rank=2,step=80,point=vote".
   std::string inject;
 
-  /// For a member with no `rank`: the one that it gets if that is vacant when the job needs it.
+  /// For a member with no `rank`: the rank that it should get, if that rank is vacant when the job
+  /// needs this member.
   std::optional<Rank> preferred_rank;
 
-  /// For a program that saves its result on the rank that began as 0: a job that finishes without
-  /// that member saves its state.
+  /// Set it if the program saves its result on the member that began as rank 0. A job that finishes
+  /// without that member then saves a checkpoint, so that the result is not lost.
   bool save_without_rank_zero = false;
 };
 

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "regroup/detail/option_table.hpp"
 #include "regroup/job.hpp"
 
 namespace regroup::python {
@@ -15,7 +16,7 @@ namespace {
 
 using namespace nb::literals;
 
-/// For enumerations from 0 to `last` whose to_string() gives their names.
+/// Binds an enumeration whose values run from 0 to `last`, under the names that to_string() gives.
 template <class Enum>
 void bind_named(nb::module_& module, const char* name, Enum last) {
   nb::enum_<Enum> bound(module, name);
@@ -63,42 +64,17 @@ void bind_options(nb::module_& module) {
            "enable_high_availability"_a = false, "enable_hbmfault_repair"_a = false,
            "enable_worker_reboot"_a = false, "enable_elastic_training"_a = false,
            "distributed_optimizer_no_replica"_a = false);
-  nb::class_<Options>(module, "Options")
-      .def(nb::init<>())
+  nb::class_<Options> options(module, "Options");
+  options.def(nb::init<>())
       .def_static("from_environment", &Options::from_environment)
-      .def("apply", &Options::apply, "flags"_a)
-      .def_rw("coordinator", &Options::coordinator)
-      .def_rw("master", &Options::master)
-      .def_rw("rendezvous", &Options::rendezvous)
-      .def_rw("etcd_ca", &Options::etcd_ca)
-      .def_rw("etcd_cert", &Options::etcd_cert)
-      .def_rw("etcd_key", &Options::etcd_key)
-      .def_rw("job_key", &Options::job_key)
-      .def_rw("world_size", &Options::world_size)
-      .def_rw("rank", &Options::rank, nb::arg().none())
-      .def_rw("preferred_rank", &Options::preferred_rank, nb::arg().none())
-      .def_rw("host", &Options::host)
-      .def_rw("device", &Options::device)
-      .def_rw("strategies", &Options::strategies)
-      .def_rw("transport", &Options::transport)
-      .def_rw("replicas", &Options::replicas)
-      .def_rw("min_world_size", &Options::min_world_size)
-      .def_rw("max_world_size", &Options::max_world_size)
-      .def_rw("heartbeat_timeout", &Options::heartbeat_timeout)
-      .def_rw("op_timeout", &Options::op_timeout)
-      .def_rw("join_timeout", &Options::join_timeout)
-      .def_rw("grace_period", &Options::grace_period)
-      .def_rw("checkpoint_dir", &Options::checkpoint_dir)
-      .def_rw("checkpoint_every", &Options::checkpoint_every)
-      .def_rw("checkpoint_keep", &Options::checkpoint_keep)
-      .def_rw("verify_state", &Options::verify_state)
-      .def_rw("compare_every", &Options::compare_every)
-      .def_rw("ordered_reductions", &Options::ordered_reductions)
-      .def_rw("replace_stragglers", &Options::replace_stragglers)
-      .def_rw("run_dir", &Options::run_dir)
-      .def_rw("handle_signals", &Options::handle_signals)
-      .def_rw("save_without_rank_zero", &Options::save_without_rank_zero)
-      .def_rw("inject", &Options::inject);
+      .def("apply", &Options::apply, "flags"_a);
+  option::for_each_row([&]<class Field, class Kind>(const option::Row<Field, Kind>& row) {
+    if constexpr (std::is_same_v<Field, std::optional<Rank>>) {
+      options.def_rw(row.name, row.field, nb::for_setter(nb::arg("value").none()));
+    } else if (row.name != nullptr) {
+      options.def_rw(row.name, row.field);
+    }
+  });
 }
 
 void bind_mesh(nb::module_& module) {
@@ -113,7 +89,8 @@ void bind_mesh(nb::module_& module) {
       .def_ro("order", &MeshShape::order)
       .def_ro("virtual_stages", &MeshShape::virtual_stages)
       .def_ro("split_rank", &MeshShape::split_rank)
-      .def("__eq__", &MeshShape::operator==, nb::is_operator());
+      .def("__eq__", &MeshShape::operator==, nb::is_operator(),
+           nb::sig("def __eq__(self, other: object, /) -> bool"));
   nb::class_<Coordinates>(module, "Coordinates")
       .def_ro("tp", &Coordinates::tp)
       .def_ro("cp", &Coordinates::cp)

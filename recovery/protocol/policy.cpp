@@ -3,57 +3,55 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <map>
+#include <concepts>
 
 #include "src/base/options.hpp"
 
 namespace regroup::protocol {
 namespace {
 
-std::map<std::string, std::string> describe(const Policy& policy) {
-  const auto exactly = [](Duration duration) {
-    return fmt::format("{} s", std::chrono::duration<double>(duration).count());
-  };
-  return {
-      {"HIGH_AVAILABILITY", to_string(policy.strategies)},
-      {"the transport", policy.transport == Transport::ucx ? "ucx" : "automatic"},
-      {"the world size", std::to_string(policy.world_size)},
-      {"the least world size", std::to_string(policy.min_world_size)},
-      {"the greatest world size", std::to_string(policy.max_world_size)},
-      {"the number of replicas", std::to_string(policy.replicas)},
-      {"the heartbeat timeout", exactly(policy.heartbeat_timeout)},
-      {"the operation timeout", exactly(policy.op_timeout)},
-      {"the join timeout", exactly(policy.join_timeout)},
-      {"the grace period", exactly(policy.grace_period)},
-      {"the checkpoint folder", fmt::format("'{}'", policy.checkpoint_dir)},
-      {"the checkpoint interval", std::to_string(policy.checkpoint_every)},
-      {"the replacing of stragglers", policy.replace_stragglers ? "on" : "off"},
-  };
+/// Calls `visit` for each field of Policy, with its name in messages and the option that it copies.
+void for_each_shared_option(const auto& visit) {
+  visit("HIGH_AVAILABILITY", &Policy::strategies, &Options::strategies);
+  visit("the checkpoint folder", &Policy::checkpoint_dir, &Options::checkpoint_dir);
+  visit("the checkpoint interval", &Policy::checkpoint_every, &Options::checkpoint_every);
+  visit("the grace period", &Policy::grace_period, &Options::grace_period);
+  visit("the greatest world size", &Policy::max_world_size, &Options::max_world_size);
+  visit("the heartbeat timeout", &Policy::heartbeat_timeout, &Options::heartbeat_timeout);
+  visit("the join timeout", &Policy::join_timeout, &Options::join_timeout);
+  visit("the least world size", &Policy::min_world_size, &Options::min_world_size);
+  visit("the number of replicas", &Policy::replicas, &Options::replicas);
+  visit("the operation timeout", &Policy::op_timeout, &Options::op_timeout);
+  visit("the replacing of stragglers", &Policy::replace_stragglers, &Options::replace_stragglers);
+  visit("the transport", &Policy::transport, &Options::transport);
+  visit("the world size", &Policy::world_size, &Options::world_size);
+}
+
+std::string option_text(std::integral auto number) { return std::to_string(number); }
+std::string option_text(bool is_on) { return is_on ? "on" : "off"; }
+std::string option_text(const std::string& path) { return fmt::format("'{}'", path); }
+std::string option_text(const Strategies& strategies) { return to_string(strategies); }
+std::string option_text(Transport kind) { return kind == Transport::ucx ? "ucx" : "automatic"; }
+
+/// Not rounded, so that two durations which differ also read differently.
+std::string option_text(Duration duration) {
+  return fmt::format("{} s", std::chrono::duration<double>(duration).count());
 }
 
 }  // namespace
 
 Policy Policy::of(const Options& options) {
-  return {
-      .strategies = options.strategies,
-      .transport = options.transport,
-      .world_size = options.world_size,
-      .min_world_size = options.min_world_size,
-      .max_world_size = std::max(options.max_world_size, options.world_size),
-      .replicas = options.replicas,
-      .heartbeat_timeout = options.heartbeat_timeout,
-      .op_timeout = options.op_timeout,
-      .join_timeout = options.join_timeout,
-      .grace_period = options.grace_period,
-      .checkpoint_dir = options.checkpoint_dir.string(),
-      .checkpoint_every = options.checkpoint_every,
-      .replace_stragglers = options.replace_stragglers,
-  };
+  Policy policy;
+  for_each_shared_option(
+      [&](const char* /*name*/, auto field, auto option) { policy.*field = options.*option; });
+  policy.max_world_size = std::max(policy.max_world_size, policy.world_size);
+  return policy;
 }
 
 Duration Policy::heartbeat_interval() const noexcept {
-  // Silence counts from the last heartbeat, so the interval is how late a freeze can be noticed.
-  // But one thread hears them all, and a large job must not bury its reports under them.
+  // Silence is measured from the last heartbeat, so a short interval finds a frozen member sooner.
+  // But one thread of the coordinator receives all heartbeats, so the interval grows with the job.
+  // Otherwise heartbeats would delay the reports that a recovery waits for.
   const Duration by_size = std::chrono::microseconds(2500) * std::max(world_size, 16);
   return std::min(heartbeat_timeout / 10, by_size);
 }
@@ -68,19 +66,19 @@ Duration Policy::least_patience() const noexcept {
 }
 
 Duration Policy::lease_time() const noexcept {
-  // etcd counts whole seconds, and grants no fewer than two.
+  // etcd counts a lease in whole seconds, and grants no lease shorter than two.
   return std::max(std::chrono::ceil<std::chrono::seconds>(heartbeat_timeout),
                   std::chrono::seconds(2));
 }
 
 std::optional<std::string> difference(const Policy& own, const Policy& job) {
-  if (own == job) return std::nullopt;
-  const auto theirs = describe(job);
-  for (const auto& [name, value] : describe(own)) {
-    const std::string& other = theirs.at(name);
-    if (value != other) return fmt::format("{} is {}, but {} in the job", name, value, other);
-  }
-  return std::nullopt;
+  std::optional<std::string> first;
+  for_each_shared_option([&](const char* name, auto field, auto /*option*/) {
+    if (first || own.*field == job.*field) return;
+    first = fmt::format("{} is {}, but {} in the job", name, option_text(own.*field),
+                        option_text(job.*field));
+  });
+  return first;
 }
 
 }  // namespace regroup::protocol

@@ -8,11 +8,12 @@
 
 namespace regroup::protocol {
 
-/// The options that the members of a job must share.
+/// The options on which all members of a job must agree, and the timeouts that follow from them.
+/// Each member sends its Policy when it joins. A new field needs a line in policy.cpp's table.
 struct Policy {
   Strategies strategies;
   Transport transport = Transport::automatic;
-  int world_size = 1;  ///< At the start.
+  int world_size = 1;  ///< The size at which the job starts.
   int min_world_size = 1;
   int max_world_size = 1;
   int replicas = 2;
@@ -28,12 +29,13 @@ struct Policy {
   bool operator==(const Policy&) const = default;
 
   Duration heartbeat_interval() const noexcept;
-  /// How long one attempt to reach another machine lasts, while the network is down.
+  /// How long one attempt to connect to another machine lasts while the network is down.
   Duration redial_time() const noexcept;
-  /// How long the job waits at the least for silent members that it cannot do without.
+  /// The shortest time that the job waits for silent members whose state it cannot do without.
   Duration least_patience() const noexcept;
-  /// How long a coordinator's lease in etcd lasts, and a change of coordinator by an arbiter may.
+  /// How long a coordinator's lease in etcd lasts.
   Duration lease_time() const noexcept;
+  /// The longest that a failover through the lease store may take.
   Duration election_time() const noexcept { return 4 * lease_time() + 3 * heartbeat_timeout; }
   bool can_save() const noexcept { return !checkpoint_dir.empty(); }
   bool can_roll_back() const noexcept {
@@ -41,7 +43,8 @@ struct Policy {
   }
 };
 
-/// The first way in which `own` differs from `job`, as "replicas is 3, but 2 in the job".
+/// Describes the first option in which `own` differs from `job`, as in "the number of replicas is
+/// 3, but 2 in the job". Empty if they agree.
 std::optional<std::string> difference(const Policy& own, const Policy& job);
 
 }  // namespace regroup::protocol

@@ -19,7 +19,7 @@ namespace regroup {
 namespace {
 
 std::vector<std::string_view> known_variables() {
-  // These are read where they are used.
+  // These variables are not options. The code that needs each one reads it directly.
   std::vector<std::string_view> names{
       "REGROUP_LOG_LEVEL",    "REGROUP_UCX_LIBRARY",  "REGROUP_CUDART_LIBRARY",
       "REGROUP_NCCL_LIBRARY", "REGROUP_NVML_LIBRARY", "REGROUP_LAUNCHER",
@@ -43,8 +43,9 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 constexpr std::string_view prefix = "regroup_";
 
-/// Ignores case and the prefix, so that REGROUP_WORLD_SIZE finds WORLD_SIZE. Dividing by the length
-/// keeps short names from being near everything.
+/// The edit distance as a fraction of the longer name. Without that division, a short name would be
+/// near to everything. Case and the prefix are ignored, so that REGROUP_WORLD_SIZE finds
+/// WORLD_SIZE.
 double difference(std::string_view typed, std::string_view known) {
   const std::string a = to_lower(typed.substr(prefix.size()));
   std::string b = to_lower(known);
@@ -75,19 +76,14 @@ Options Options::from_environment() { return read_options({}); }
 
 Options read_options(std::map<std::string_view, std::string> overrides) {
   warn_of_unknown_variables();
-  Surroundings variables{std::move(overrides)};
+  EnvironmentView variables{std::move(overrides)};
   for (auto& [name, value] : translate_launcher_variables(variables)) {
     variables.overrides[name] = std::move(value);
   }
   Options options;
+  if (variables.has("WORLD_SIZE")) options.master = "127.0.0.1:29500";
   for (const OptionSpec& spec : option_specs()) {
-    const std::string_view text = variables.read(spec.variable);
-    if (text.empty()) continue;
-    try {
-      spec.set(options, text);
-    } catch (const UsageError& error) {
-      throw UsageError(fmt::format("{}: {}", spec.variable, error.what()));
-    }
+    spec.set_from_variable(options, variables.read(spec.variable));
   }
   if (!variables.has("RANK")) {
     const bool can_wait = !options.coordinator.empty() || !options.rendezvous.empty();

@@ -13,7 +13,7 @@ using Translation = std::map<std::string_view, std::string>;
 
 constexpr std::string_view loopback = "127.0.0.1";
 
-std::int64_t read_integer(const Surroundings& variables, std::string_view name, std::int64_t min,
+std::int64_t read_integer(const EnvironmentView& variables, std::string_view name, std::int64_t min,
                           std::int64_t max) {
   try {
     return parse_integer(variables.read(name), min, max);
@@ -38,19 +38,19 @@ std::string first_host(std::string_view list) {
   }
 }
 
-Translation ranks_from(const Surroundings& variables, std::string_view rank,
+Translation ranks_from(const EnvironmentView& variables, std::string_view rank,
                        std::string_view size) {
   const std::int64_t world = read_integer(variables, size, 1, max_ranks);
   return {{"RANK", std::to_string(read_integer(variables, rank, 0, world - 1))},
           {"WORLD_SIZE", std::to_string(world)}};
 }
 
-/// Neither Slurm nor Open MPI says where ranks should meet.
-Translation with_meeting_point(const Surroundings& variables, Translation translation,
-                               bool on_one_machine) {
-  const bool knows_better =
+/// Adds MASTER_ADDR and MASTER_PORT, since neither Slurm nor Open MPI gives an address for rank 0.
+Translation with_master_address(const EnvironmentView& variables, Translation translation,
+                                bool on_one_machine) {
+  const bool has_other_address =
       variables.has("REGROUP_COORDINATOR") || variables.has("REGROUP_RENDEZVOUS");
-  if (!variables.has("MASTER_ADDR") && !on_one_machine && !knows_better) {
+  if (!variables.has("MASTER_ADDR") && !on_one_machine && !has_other_address) {
     std::string_view nodes;
     for (const char* name : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}) {
       if (nodes.empty()) nodes = variables.read(name);
@@ -59,7 +59,8 @@ Translation with_meeting_point(const Surroundings& variables, Translation transl
     translation["MASTER_ADDR"] = first_host(nodes);
   }
   if (!variables.has("MASTER_PORT") && variables.has("SLURM_JOB_ID")) {
-    // Jobs that share a node need different ports, below those that the kernel hands out.
+    // Jobs that share a node need different ports, so the port is a hash of the job's id. The range
+    // lies below the kernel's ephemeral ports.
     const std::string step =
         fmt::format("{}.{}", variables.read("SLURM_JOB_ID"), variables.read("SLURM_STEP_ID"));
     translation["MASTER_PORT"] =
@@ -68,18 +69,20 @@ Translation with_meeting_point(const Surroundings& variables, Translation transl
   return translation;
 }
 
-/// Without a count, a machine is taken to have them all.
-bool has_all(const Surroundings& variables, std::string_view local_size, std::string_view size) {
+/// Whether all ranks are on this machine. If the launcher gives no local size, assumes that they
+/// are.
+bool is_one_machine(const EnvironmentView& variables, std::string_view local_size,
+                    std::string_view size) {
   return !variables.has(local_size) || variables.read(local_size) == variables.read(size);
 }
 
-Translation from_open_mpi(const Surroundings& variables) {
-  return with_meeting_point(
+Translation from_open_mpi(const EnvironmentView& variables) {
+  return with_master_address(
       variables, ranks_from(variables, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-      has_all(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"));
+      is_one_machine(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"));
 }
 
-Translation from_slurm(const Surroundings& variables) {
+Translation from_slurm(const EnvironmentView& variables) {
   const auto of_step_or_job = [&](const char* step, const char* job) {
     return variables.has(step) ? step : job;
   };
@@ -88,11 +91,11 @@ Translation from_slurm(const Surroundings& variables) {
   const bool on_one_machine =
       ranks["WORLD_SIZE"] == "1" ||
       variables.read(of_step_or_job("SLURM_STEP_NUM_NODES", "SLURM_NNODES")) == "1";
-  return with_meeting_point(variables, std::move(ranks), on_one_machine);
+  return with_master_address(variables, std::move(ranks), on_one_machine);
 }
 
-/// torchrun's own store listens on MASTER_PORT.
-Translation from_torchrun(const Surroundings& variables) {
+/// torchrun's own store listens on MASTER_PORT, so the coordinator takes the next port.
+Translation from_torchrun(const EnvironmentView& variables) {
   const std::int64_t port =
       variables.has("MASTER_PORT") ? read_integer(variables, "MASTER_PORT", 1, 65'534) : 29'500;
   Translation translation{{"MASTER_PORT", std::to_string(port + 1)}};
@@ -109,13 +112,14 @@ std::string_view read_variable(std::string_view name) {
   return value == nullptr ? std::string_view() : trim(value);
 }
 
-std::string_view Surroundings::read(std::string_view name) const {
+std::string_view EnvironmentView::read(std::string_view name) const {
   const auto found = overrides.find(name);
   return found == overrides.end() ? read_variable(name) : trim(found->second);
 }
 
-/// The innermost launcher counts: Slurm may have started mpirun, and either of them torchrun.
-Translation translate_launcher_variables(const Surroundings& variables) {
+/// The innermost launcher takes precedence: Slurm may have started mpirun, and either may have
+/// started torchrun.
+Translation translate_launcher_variables(const EnvironmentView& variables) {
   if (variables.has("WORLD_SIZE")) {
     const bool has_store = to_lower(variables.read("TORCHELASTIC_USE_AGENT_STORE")) == "true";
     return has_store ? from_torchrun(variables) : Translation{};

@@ -274,14 +274,14 @@ TEST_F(Environment, LeavesMasterPortToTorchrunsStore) {
   EXPECT_EQ(master("LOCAL_WORLD_SIZE=4"), "127.0.0.1:81");
 }
 
-TEST_F(Environment, OverridesCountAsVariablesForALaunchersToo) {
+TEST_F(Environment, OverridesApplyBeforeAForeignLaunchersVariablesAreTranslated) {
   EXPECT_THROW(
       read({"OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_SIZE=4", "OMPI_COMM_WORLD_LOCAL_SIZE=2"}),
       UsageError);
   EXPECT_EQ(read_options({{"MASTER_ADDR", "node"}}).master, "node:29500");
 }
 
-TEST_F(Environment, MeetsOnTheFirstOfSlurmsNodes) {
+TEST_F(Environment, FindsRankZeroOnTheFirstOfSlurmsNodes) {
   const auto of = [&](const std::string& variable, const std::string& nodes = "a") {
     return read({variable, "SLURM_PROCID=3", "SLURM_NTASKS=4", "SLURM_JOB_NODELIST=" + nodes});
   };
