@@ -24,11 +24,13 @@ void cut(const Box& box, std::size_t most_elements, std::vector<Box>& buckets) {
   }
 }
 
-/// A part of two arrays, as planes of evenly spaced runs.
+/// Describes the copy of a part between two arrays as planes. A plane is a series of contiguous
+/// runs, evenly spaced in each array.
 struct Planes {
   Planes(const Box& part, std::size_t element_bytes, const std::byte* from, const Box& from_frame,
          const Box& to_frame) {
-    int axis = part.axes - 1;  // From it on, the axes are one run in both arrays.
+    // This axis and those after it form one contiguous run in both arrays.
+    int axis = part.axes - 1;
     std::size_t inner_bytes = element_bytes;
     while (axis > 0 && part.size[axis] == from_frame.size[axis] &&
            part.size[axis] == to_frame.size[axis]) {
@@ -43,7 +45,7 @@ struct Planes {
 
   kernels::Rows first;
   std::size_t to_stride = 0;
-  int outer_axes = 0;  // Each index along these is another plane.
+  int outer_axes = 0;  // Each index along the first `outer_axes` axes is another plane.
 };
 
 }  // namespace

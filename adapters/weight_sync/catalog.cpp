@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 #include <tuple>
@@ -14,27 +15,30 @@
 namespace regroup::sync {
 namespace {
 
-/// One holding's entry for a name.
-struct Claim {
-  const Holding* holding;
-  const Manifest::Entry* entry;
+/// One inventory's entry for a name.
+struct Occurrence {
+  const SharedInventory* shared;
+  const Inventory::Entry* entry;
 
-  Rank rank() const { return holding->ranks.front(); }
+  Rank rank() const { return shared->ranks.front(); }
 };
 
+/// The ranks that have each range of a tensor's split axis.
 using Owners = std::map<std::pair<std::int64_t, std::int64_t>, std::vector<Rank>>;
 
-/// Equal names on different stages, or of different experts, are not copies of one tensor.
-bool is_one_tensor(const std::string& name, std::span<const Claim> claims, Problems& problems) {
-  const Claim& first = claims.front();
-  for (const Claim& other : claims) {
-    const Manifest::Entry& a = *first.entry;
-    const Manifest::Entry& b = *other.entry;
-    if (first.holding->manifest.stage != other.holding->manifest.stage || a.chunk != b.chunk) {
+/// Checks that the entries under one name are parts or copies of one tensor. Equal names on
+/// different pipeline stages, or of different experts, are different tensors.
+bool is_one_tensor(const std::string& name, std::span<const Occurrence> occurrences,
+                   Problems& problems) {
+  const Occurrence& first = occurrences.front();
+  for (const Occurrence& other : occurrences) {
+    const Inventory::Entry& a = *first.entry;
+    const Inventory::Entry& b = *other.entry;
+    if (first.shared->inventory.stage != other.shared->inventory.stage || a.chunk != b.chunk) {
       problems.add(
           "ambiguous", name,
           fmt::format("it is in chunk {} of stage {}, and in chunk {} of stage {}", a.chunk,
-                      first.holding->manifest.stage, b.chunk, other.holding->manifest.stage));
+                      first.shared->inventory.stage, b.chunk, other.shared->inventory.stage));
     } else if (a.type != b.type || a.shape != b.shape) {
       problems.add("misshapen", name,
                    fmt::format("it is {} on rank {}, but {} on rank {}", describe(a.type, a.shape),
@@ -43,7 +47,7 @@ bool is_one_tensor(const std::string& name, std::span<const Claim> claims, Probl
       problems.add("misshapen", name,
                    fmt::format("rank {} splits axis {}, but rank {} axis {}", first.rank(), a.axis,
                                other.rank(), b.axis));
-    } else if (first.holding->manifest.expert_rank != other.holding->manifest.expert_rank &&
+    } else if (first.shared->inventory.expert_rank != other.shared->inventory.expert_rank &&
                a.ranges == b.ranges && is_of_an_expert(name)) {
       problems.add("ambiguous", name,
                    fmt::format("ranks {} and {} have different experts under this name",
@@ -56,20 +60,20 @@ bool is_one_tensor(const std::string& name, std::span<const Claim> claims, Probl
   return true;
 }
 
-Owners owners_of(std::span<const Claim> claims) {
+Owners owners_of(std::span<const Occurrence> occurrences) {
   Owners owners;
-  for (const auto& [holding, entry] : claims) {
+  for (const auto& [shared, entry] : occurrences) {
     for (const auto& [begin, end] : entry->ranges) {
       if (begin == end) continue;
       std::vector<Rank>& ranks = owners[{begin, end}];
-      ranks.insert(ranks.end(), holding->ranks.begin(), holding->ranks.end());
+      ranks.insert(ranks.end(), shared->ranks.begin(), shared->ranks.end());
     }
   }
   for (auto& [range, ranks] : owners) std::ranges::sort(ranks);
   return owners;
 }
 
-void check_cover(const Catalog::Tensor& tensor, const Owners& owners, Problems& problems) {
+void check_cover(const TensorCatalog::Tensor& tensor, const Owners& owners, Problems& problems) {
   const auto lacks = [&](std::int64_t begin, std::int64_t end) {
     problems.add("missing", tensor.name,
                  fmt::format("no rank has {}:{} of axis {}", begin, end, tensor.axis));
@@ -93,43 +97,45 @@ void check_cover(const Catalog::Tensor& tensor, const Owners& owners, Problems& 
 
 }  // namespace
 
-std::vector<Bucket> buckets_of(const Catalog& catalog, std::size_t tensor,
-                               const Catalog::Shard& shard) {
-  const Catalog::Tensor& whole = catalog.tensors[tensor];
-  const std::vector<Rank>& crew = catalog.crews[shard.crew];
-  const std::size_t copies = std::min<std::size_t>(catalog.copies, crew.size());
+std::vector<Bucket> buckets_of(const TensorCatalog& catalog, std::size_t tensor,
+                               const TensorCatalog::Shard& shard) {
+  const TensorCatalog::Tensor& whole = catalog.tensors[tensor];
+  const std::vector<Rank>& replica_set = catalog.replica_sets[shard.replica_set];
+  const std::size_t copies = std::min<std::size_t>(catalog.copies, replica_set.size());
   const std::vector<Box> boxes = cut_into_buckets(Box::of(whole.shape, whole.axis, shard.range),
                                                   whole.axis, size_of(whole.type));
   std::vector<Bucket> buckets;
   buckets.reserve(boxes.size());
   for (const Box& box : boxes) {
     const std::size_t index = buckets.size();
-    const std::array<std::uint64_t, 3> place{tensor, std::uint64_t(shard.range.begin), index};
-    Bucket& bucket = buckets.emplace_back(Bucket{checksum(place.data(), sizeof place), box});
-    // Each rank gets neighbouring buckets, and small tensors go to each in turn. Copies lie far
-    // apart in the crew, and so on different hosts.
-    const std::size_t first = index * crew.size() / boxes.size() + tensor;
+    const std::array<std::uint64_t, 3> key{tensor, std::uint64_t(shard.range.begin), index};
+    Bucket& bucket = buckets.emplace_back(Bucket{checksum(key.data(), sizeof key), box});
+    // Each rank gets adjacent buckets, and small tensors go to each rank in turn. The copies of a
+    // bucket are spaced evenly over the replica set, which tends to put them on different hosts.
+    const std::size_t first = index * replica_set.size() / boxes.size() + tensor;
     for (std::size_t copy = 0; copy < copies; ++copy) {
-      bucket.holders.push_back(crew[(first + copy * crew.size() / copies) % crew.size()]);
+      bucket.holders.push_back(
+          replica_set[(first + copy * replica_set.size() / copies) % replica_set.size()]);
     }
   }
   return buckets;
 }
 
-void renumber_layers(std::span<Holding> holdings) {
+void renumber_layers(std::span<SharedInventory> distinct) {
   struct Layers {
     std::int64_t least = std::numeric_limits<std::int64_t>::max();
     std::int64_t count = 0;
     std::int64_t shift = 0;
   };
-  // In the model's order: a virtual pipeline goes through every stage once for each chunk.
+  // Each stack's parts are sorted by chunk and then by stage. That is the order of the model's
+  // layers, because a virtual pipeline passes through every stage once for each chunk.
   std::map<std::string, std::map<std::pair<int, int>, Layers>> stacks;
   std::vector<std::pair<std::string*, const Layers*>> names;
-  for (Holding& holding : holdings) {
-    for (Manifest::Entry& entry : holding.manifest.entries) {
+  for (SharedInventory& shared : distinct) {
+    for (Inventory::Entry& entry : shared.inventory.entries) {
       const auto name = LayerName::parse(entry.name);
       if (!name) continue;
-      Layers& layers = stacks[std::string(name->stack)][{entry.chunk, holding.manifest.stage}];
+      Layers& layers = stacks[std::string(name->stack)][{entry.chunk, shared.inventory.stage}];
       layers.least = std::min(layers.least, name->layer);
       layers.count = std::max(layers.count, name->layer + 1);
       names.emplace_back(&entry.name, &layers);
@@ -139,32 +145,32 @@ void renumber_layers(std::span<Holding> holdings) {
     if (std::ranges::any_of(parts, [](const auto& part) { return part.second.least != 0; }))
       continue;
     std::int64_t before = 0;
-    for (auto& [place, layers] : parts) layers.shift = std::exchange(before, before + layers.count);
+    for (auto& [key, layers] : parts) layers.shift = std::exchange(before, before + layers.count);
   }
   for (const auto& [name, layers] : names) *name = shift_layer(*name, layers->shift);
 }
 
-Catalog compile(std::span<const Holding> holdings) {
-  std::map<std::string, std::vector<Claim>> claims_by_name;
-  for (const Holding& holding : holdings) {
-    for (const Manifest::Entry& entry : holding.manifest.entries) {
-      claims_by_name[entry.name].push_back({&holding, &entry});
+TensorCatalog compile(std::span<const SharedInventory> distinct) {
+  std::map<std::string, std::vector<Occurrence>> occurrences_by_name;
+  for (const SharedInventory& shared : distinct) {
+    for (const Inventory::Entry& entry : shared.inventory.entries) {
+      occurrences_by_name[entry.name].push_back({&shared, &entry});
     }
   }
 
-  Catalog catalog;
+  TensorCatalog catalog;
   Problems problems;
-  std::map<std::vector<Rank>, std::uint32_t> crews;
-  for (const auto& [name, claims] : claims_by_name) {
-    if (!is_one_tensor(name, claims, problems)) continue;
-    const Manifest::Entry& entry = *claims.front().entry;
-    Catalog::Tensor tensor{name, entry.type, entry.shape, entry.axis};
-    const Owners owners = owners_of(claims);
+  std::map<std::vector<Rank>, std::uint32_t> replica_sets;
+  for (const auto& [name, occurrences] : occurrences_by_name) {
+    if (!is_one_tensor(name, occurrences, problems)) continue;
+    const Inventory::Entry& entry = *occurrences.front().entry;
+    TensorCatalog::Tensor tensor{name, entry.type, entry.shape, entry.axis};
+    const Owners owners = owners_of(occurrences);
     check_cover(tensor, owners, problems);
     for (const auto& [range, ranks] : owners) {
-      const auto [crew, is_new] = crews.try_emplace(ranks, crews.size());
-      if (is_new) catalog.crews.push_back(ranks);
-      tensor.shards.push_back({{range.first, range.second}, crew->second});
+      const auto [replica_set, is_new] = replica_sets.try_emplace(ranks, replica_sets.size());
+      if (is_new) catalog.replica_sets.push_back(ranks);
+      tensor.shards.push_back({{range.first, range.second}, replica_set->second});
     }
     catalog.tensors.push_back(std::move(tensor));
   }

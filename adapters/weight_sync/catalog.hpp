@@ -10,8 +10,8 @@
 
 namespace regroup::sync {
 
-/// What one sender has. The copies of a data-parallel group have equal ones.
-struct Manifest {
+/// The weights that one sender has. The ranks of a data-parallel group have equal inventories.
+struct Inventory {
   struct Entry {
     std::string name;
     DataType type = DataType::float32;
@@ -26,12 +26,12 @@ struct Manifest {
   std::vector<Entry> entries;
 };
 
-/// The whole model, and who serves each part of it. The order of tensors and shards does not depend
-/// on the number of copies.
-struct Catalog {
+/// Every tensor of the whole model, and the ranks that serve each shard. The order of tensors and
+/// shards does not depend on the number of copies.
+struct TensorCatalog {
   struct Shard {
     IndexRange range;
-    std::uint32_t crew = 0;  ///< An index into `crews`.
+    std::uint32_t replica_set = 0;  ///< An index into `replica_sets`.
   };
 
   struct Tensor {
@@ -47,33 +47,34 @@ struct Catalog {
     std::string machine;
   };
 
-  std::vector<Tensor> tensors;           ///< By name.
-  std::vector<std::vector<Rank>> crews;  ///< Ranks that have the same shard.
-  std::vector<Sender> senders;           ///< By rank.
+  std::vector<Tensor> tensors;                  ///< Sorted by name.
+  std::vector<std::vector<Rank>> replica_sets;  ///< Each is the ranks that have some shard.
+  std::vector<Sender> senders;                  ///< By rank.
   int copies = 1;
 };
 
-/// What is checksummed and sent as one.
+/// A block of a shard, and the unit that is checksummed and sent.
 struct Bucket {
   std::uint64_t id = 0;  ///< Unique in the catalog.
   Box box;
-  std::vector<Rank> holders;  ///< The ranks that keep it. The first is the one to ask.
+  std::vector<Rank> holders;  ///< The ranks that keep the bucket, in the order in which to ask.
 };
 
-/// The buckets of one shard, dealt out evenly over its crew.
-std::vector<Bucket> buckets_of(const Catalog& catalog, std::size_t tensor,
-                               const Catalog::Shard& shard);
+/// The buckets of one shard, dealt out evenly over the shard's replica set.
+std::vector<Bucket> buckets_of(const TensorCatalog& catalog, std::size_t tensor,
+                               const TensorCatalog::Shard& shard);
 
-/// A manifest, and the ranks that have it.
-struct Holding {
-  Manifest manifest;
+/// An inventory, and all ranks that have exactly that inventory.
+struct SharedInventory {
+  Inventory inventory;
   std::vector<Rank> ranks;
 };
 
 /// Gives layers their numbers in the whole model, if every stage counts its own from 0.
-void renumber_layers(std::span<Holding> holdings);
+void renumber_layers(std::span<SharedInventory> distinct);
 
-/// Fills in the tensors and crews. Throws UsageError, listing every name on which ranks conflict.
-Catalog compile(std::span<const Holding> holdings);
+/// Fills in the tensors and replica sets. Throws UsageError, listing every name on which ranks
+/// conflict.
+TensorCatalog compile(std::span<const SharedInventory> distinct);
 
 }  // namespace regroup::sync

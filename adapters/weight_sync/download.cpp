@@ -15,28 +15,30 @@
 namespace regroup::sync {
 namespace {
 
-/// Buckets that are verified in shared memory before the other senders get their turn.
+/// How many buckets of one sender's shared memory are verified before the other senders get a turn.
 constexpr std::size_t most_in_a_turn = 512;
 
-/// Buckets that one sender may have under way. They are asked for half of these at a time, as a
-/// request costs both sides a good part of what a bucket does.
+/// How many buckets may be requested from one sender and not yet received. Each request asks for
+/// half of these, because a request costs both sides a good part of what a bucket costs.
 constexpr std::uint32_t most_under_way = 2 * most_in_a_request;
 static_assert(most_under_way <= transport::inbox_rounds);
 
-/// How long it polls for the next bucket before it sleeps. Waking it would cost the sender, whom
-/// all receivers share, and within a machine would draw both to one core.
+/// How long the receiver polls for the next bucket before it sleeps. Waking a sleeping receiver
+/// costs the sender time, and all receivers share the sender. Within one machine, the wake-up would
+/// also draw both processes to the same core.
 constexpr Duration time_to_poll = std::chrono::microseconds(300);
 
-/// A sender cannot be used for this version.
-class Lost : public std::runtime_error {
+/// A sender cannot supply this version.
+class SenderLost : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
 }  // namespace
 
-Download::Download(Sources& sources, const Plan& plan, const Notice& notice, Mapping& staging)
-    : sources_(sources),
+Download::Download(SenderPool& pool, const ReceivePlan& plan, const Notice& notice,
+                   Mapping& staging)
+    : pool_(pool),
       plan_(plan),
       notice_(notice),
       staging_(staging),
@@ -44,7 +46,7 @@ Download::Download(Sources& sources, const Plan& plan, const Notice& notice, Map
       attempts_(plan.needs.size()) {}
 
 Download::~Download() {
-  for (auto& [rank, line] : lines_) release(line);
+  for (auto& [rank, queue] : queues_) release(queue);
 }
 
 void Download::run(const Progress& progress) {
@@ -55,195 +57,201 @@ void Download::run(const Progress& progress) {
   }
   while (done_bytes_ < total) {
     bool moved = false;
-    for (auto& [rank, line] : lines_) {
-      if (line.waiting.empty() && line.asked_for.empty()) continue;
+    for (auto& [rank, queue] : queues_) {
+      if (queue.waiting.empty() && queue.asked_for.empty()) continue;
       const std::uint64_t before = done_bytes_;
       try {
-        moved = advance(rank, line) || moved;
-      } catch (const Lost& lost) {
-        give_up(rank, line, lost.what());
+        moved = advance(rank, queue) || moved;
+      } catch (const SenderLost& error) {
+        give_up(rank, queue, error.what());
         moved = true;
       }
       if (progress && done_bytes_ != before) progress(done_bytes_, total);
     }
-    if (!moved && !poll()) sources_.wait(Clock::now() + sources_.settings().timeout / 4);
+    if (!moved && !poll()) pool_.wait(Clock::now() + pool_.settings().timeout / 4);
   }
-  for (auto& [rank, line] : lines_) {
-    if (!line.snapshot) release(line);
+  for (auto& [rank, queue] : queues_) {
+    if (!queue.snapshot) release(queue);
   }
 }
 
-/// Returns whether the network has had news.
+/// Polls the network briefly if any answer is due. Returns whether the network made progress.
 bool Download::poll() const {
-  const auto is_awaited = [](const auto& line) { return !line.second.asked_for.empty(); };
-  if (std::ranges::none_of(lines_, is_awaited)) return false;
+  const auto is_awaited = [](const auto& queue) { return !queue.second.asked_for.empty(); };
+  if (std::ranges::none_of(queues_, is_awaited)) return false;
   for (const auto end = Clock::now() + time_to_poll; Clock::now() < end;
        std::this_thread::yield()) {
-    if (sources_.network()->progress()) return true;
+    if (pool_.network()->progress()) return true;
   }
   return false;
 }
 
 bool Download::is_local(Rank rank) const {
-  const std::string& machine = sources_.settings().machine;
+  const std::string& machine = pool_.settings().machine;
   return !machine.empty() && plan_.catalog.senders[rank].machine == machine;
 }
 
-/// Gives a need to its next holder. Those on this machine come first.
+/// Assigns a need to its next holder. Holders on this machine come first. `why` says why the
+/// previous holder failed.
 void Download::assign(std::size_t need, const std::string& why) {
   std::vector<Rank> holders = plan_.needs[need].bucket.holders;
   std::stable_partition(holders.begin(), holders.end(), [&](Rank rank) { return is_local(rank); });
   while (attempts_[need] < holders.size()) {
     const Rank rank = holders[attempts_[need]++];
-    Line& line = lines_[rank];
-    if (line.has_failed) continue;
-    if (!line.source) line.source = sources_.open(plan_.catalog.senders[rank].endpoint);
-    if (line.waiting.empty() && line.asked_for.empty()) line.last_moved = Clock::now();
-    return line.waiting.push_back(need);
+    SenderQueue& queue = queues_[rank];
+    if (queue.has_failed) continue;
+    if (!queue.sender) queue.sender = pool_.open(plan_.catalog.senders[rank].endpoint);
+    if (queue.waiting.empty() && queue.asked_for.empty()) queue.last_moved = Clock::now();
+    return queue.waiting.push_back(need);
   }
   throw Unavailable(
       fmt::format("no sender is left for a bucket of {}: {}",
                   log::printable(plan_.catalog.tensors[plan_.needs[need].tensor].name), why));
 }
 
-bool Download::advance(Rank rank, Line& line) {
-  if (line.snapshot) {
-    read_memory(rank, line);
+/// Takes one step with one sender, and returns whether anything changed. Throws SenderLost.
+bool Download::advance(Rank rank, SenderQueue& queue) {
+  if (queue.snapshot) {
+    read_memory(rank, queue);
     return true;
   }
-  if (line.received != 0) {
-    for (; line.received != 0; --line.received) {
-      const std::size_t need = line.asked_for.front();
-      line.asked_for.pop_front();
+  if (queue.received != 0) {
+    for (; queue.received != 0; --queue.received) {
+      const std::size_t need = queue.asked_for.front();
+      queue.asked_for.pop_front();
       settle(rank, need);
     }
-    line.last_moved = Clock::now();
+    queue.last_moved = Clock::now();
     return true;
   }
-  const Source::News news = sources_.news(*line.source);
-  if (!news.failure.empty()) throw Lost(news.failure);
-  if (line.is_granted ? read_network(rank, line, *news.hello) : open(rank, line, news)) {
-    line.last_moved = Clock::now();
+  const SenderConnection::State state = pool_.state(*queue.sender);
+  if (!state.failure.empty()) throw SenderLost(state.failure);
+  if (queue.has_hold ? read_network(rank, queue, *state.handshake) : open(rank, queue, state)) {
+    queue.last_moved = Clock::now();
     return true;
   }
-  const Duration timeout = sources_.settings().timeout;
-  if (Clock::now() - line.last_moved <= timeout) return false;
-  // The wait may have been this thread's own, with the answer still in its socket.
-  if (sources_.network() != nullptr && sources_.network()->progress()) return true;
+  const Duration timeout = pool_.settings().timeout;
+  if (Clock::now() - queue.last_moved <= timeout) return false;
+  // This thread may itself have been delayed, with the answer waiting unread in its socket.
+  if (pool_.network() != nullptr && pool_.network()->progress()) return true;
   const std::string why = "it has sent nothing for " + format_duration(timeout);
-  sources_.hang_up(line.source, why);
-  throw Lost(why);
+  pool_.disconnect(queue.sender, why);
+  throw SenderLost(why);
 }
 
-bool Download::open(Rank rank, Line& line, const Source::News& news) {
-  Source& source = *line.source;
-  if (line.ticket == 0) {
-    if (news.notice.stamp < notice_.stamp) {
-      // Another rank's notice may have come first. Or a fault has cut this one's publish() short.
-      const auto latest = sources_.latest();
-      if (!news.has_notice || !latest || latest->notice.stamp <= notice_.stamp) return false;
-      throw Lost("it has not offered this version, and the job has gone on");
+/// Obtains a hold on the sender's snapshot. Returns whether it has made progress towards that.
+bool Download::open(Rank rank, SenderQueue& queue, const SenderConnection::State& state) {
+  SenderConnection& sender = *queue.sender;
+  if (queue.hold_id == 0) {
+    if (state.notice.stamp < notice_.stamp) {
+      // This sender has not announced the version. Its notice may merely be late. But once some
+      // sender has announced an even later version, a fault must have cut this sender's publish()
+      // short.
+      const auto latest = pool_.latest();
+      if (!state.has_notice || !latest || latest->notice.stamp <= notice_.stamp) return false;
+      throw SenderLost("it has not offered this version, and the job has gone on");
     }
-    line.ticket = sources_.next_ticket();
-    sources_.send(line.source, Hold{line.ticket, notice_.stamp});
+    queue.hold_id = pool_.next_hold_id();
+    pool_.send(queue.sender, Hold{queue.hold_id, notice_.stamp});
     return true;
   }
-  if (news.grant.ticket != line.ticket) return false;
-  if (news.grant.bytes == 0) throw Lost("it has moved on to a later version");
+  if (state.hold_reply.hold_id != queue.hold_id) return false;
+  if (state.hold_reply.bytes == 0) throw SenderLost("it has moved on to a later version");
 
   if (is_local(rank)) {
-    if (source.mapped_inode != news.grant.region.inode || !source.mapping) {
-      auto mapping = SharedRegion::map(news.grant.region, news.grant.bytes);
-      if (!mapping) throw Lost("its shared memory is gone");
-      source.mapping = std::make_shared<const Mapping>(std::move(*mapping));
-      source.mapped_inode = news.grant.region.inode;
+    if (sender.mapped_inode != state.hold_reply.region.inode || !sender.mapping) {
+      auto mapping = SharedRegion::map(state.hold_reply.region, state.hold_reply.bytes);
+      if (!mapping) throw SenderLost("its shared memory is gone");
+      sender.mapping = std::make_shared<const Mapping>(std::move(*mapping));
+      sender.mapped_inode = state.hold_reply.region.inode;
     }
-    line.snapshot = source.mapping;
+    queue.snapshot = sender.mapping;
   } else {
-    require(sources_.network() != nullptr && !news.hello->network.empty(),
+    require(pool_.network() != nullptr && !state.handshake->network.empty(),
             "training rank {} shares no memory with this process, and {} has not started UCX: "
             "give both sides REGROUP_TRANSPORT=ucx, or an address other than loopback",
-            rank, sources_.network() != nullptr ? "it" : "this process");
+            rank, pool_.network() != nullptr ? "it" : "this process");
     if (staging_.size() < plan_.staging_bytes) {
-      staging_ = {};  // First, so that the old and the new never exist together.
+      staging_ = {};  // Free the old memory first, so that both never exist at once.
       staging_ = allocate_pages(plan_.staging_bytes);
     }
   }
-  return line.is_granted = true;
+  return queue.has_hold = true;
 }
 
-void Download::read_memory(Rank rank, Line& line) {
-  const std::size_t count = std::min(line.waiting.size(), most_in_a_turn);
+void Download::read_memory(Rank rank, SenderQueue& queue) {
+  const std::size_t count = std::min(queue.waiting.size(), most_in_a_turn);
   in_parallel(count, [&](std::size_t index) {
-    const std::size_t need = line.waiting[index];
+    const std::size_t need = queue.waiting[index];
     const auto stored =
-        find_bucket({line.snapshot->data(), line.snapshot->size()}, plan_.needs[need].bucket.id);
+        find_bucket({queue.snapshot->data(), queue.snapshot->size()}, plan_.needs[need].bucket.id);
     if (stored && stored->bytes.size() == plan_.needs[need].bytes &&
         kernels::checksum_ahead(stored->bytes.data(), stored->bytes.size()) == stored->checksum) {
       buckets_[need] = stored->bytes.data();
     }
   });
   for (std::size_t i = 0; i < count; ++i) {
-    settle(rank, line.waiting.front());
-    line.waiting.pop_front();
+    settle(rank, queue.waiting.front());
+    queue.waiting.pop_front();
   }
 }
 
-bool Download::read_network(Rank rank, Line& line, const Hello& hello) {
-  transport::Network& network = *sources_.network();
-  Source& source = *line.source;
-  transport::Network::Link& link = network.connect(MemberId(source.lane), hello.network);
+bool Download::read_network(Rank rank, SenderQueue& queue, const Handshake& handshake) {
+  transport::Network& network = *pool_.network();
+  SenderConnection& sender = *queue.sender;
+  transport::Network::Link& link = network.connect(MemberId(sender.peer_id), handshake.network);
   if (!link.failure.empty()) {
-    sources_.hang_up(line.source, link.failure);
-    throw Lost(link.failure);
+    pool_.disconnect(queue.sender, link.failure);
+    throw SenderLost(link.failure);
   }
 
-  transport::Inbox& inbox = inbox_of(line);
+  transport::Inbox& inbox = inbox_of(queue);
   inbox.consumer = this;
   inbox.member = rank;
-  line.is_consumed = true;
-  bool moved = collect(line);
-  if (!moved && source.answered != source.asked && inbox[source.answered].present) {
-    throw Lost("it has moved on to a later version");
+  queue.is_consuming = true;
+  bool moved = collect(queue);
+  if (!moved && sender.answered != sender.asked && inbox[sender.answered].present) {
+    throw SenderLost("it has moved on to a later version");
   }
-  while (!line.waiting.empty() &&
-         source.asked - source.answered + most_in_a_request <= most_under_way) {
+  while (!queue.waiting.empty() &&
+         sender.asked - sender.answered + most_in_a_request <= most_under_way) {
     std::array<std::uint64_t, most_in_a_request> ids{};
     std::uint32_t count = 0;
-    for (; count < ids.size() && !line.waiting.empty(); line.waiting.pop_front()) {
-      ids[count++] = plan_.needs[line.asked_for.emplace_back(line.waiting.front())].bucket.id;
+    for (; count < ids.size() && !queue.waiting.empty(); queue.waiting.pop_front()) {
+      ids[count++] = plan_.needs[queue.asked_for.emplace_back(queue.waiting.front())].bucket.id;
     }
     const transport::Network::SendDescriptor request{&link,
                                                      std::as_bytes(std::span(ids).first(count))};
-    network.hand_over({.job = sources_.settings().id,
-                       .sender = hello.lane,
-                       .round = source.asked,
+    network.hand_over({.job = pool_.settings().id,
+                       .sender = handshake.peer_id,
+                       .round = sender.asked,
                        .label = {static_cast<std::uint64_t>(notice_.stamp)}},
                       {&request, 1}, nullptr);
-    source.asked += count;
+    sender.asked += count;
     moved = true;
   }
   return moved;
 }
 
-transport::Inbox& Download::inbox_of(const Line& line) const {
-  return sources_.network()->inbox({}, line.source->lane);
+transport::Inbox& Download::inbox_of(const SenderQueue& queue) const {
+  return pool_.network()->inbox({}, queue.sender->peer_id);
 }
 
-void Download::read(int rank) noexcept { collect(lines_.find(rank)->second); }
+void Download::read(int rank) noexcept { collect(queues_.find(rank)->second); }
 
-/// Stages the answers that have come, in order, up to one that has no bucket.
-bool Download::collect(Line& line) noexcept {
-  Source& source = *line.source;
-  const std::uint32_t before = source.answered;
-  for (transport::Inbox& inbox = inbox_of(line); source.answered != source.asked;
-       ++source.answered) {
-    transport::Inbox::Message& answer = inbox[source.answered];
+/// Copies the answers that have arrived into the staging memory, in order. Stops at an answer that
+/// says that the sender no longer has the bucket.
+bool Download::collect(SenderQueue& queue) noexcept {
+  SenderConnection& sender = *queue.sender;
+  const std::uint32_t before = sender.answered;
+  for (transport::Inbox& inbox = inbox_of(queue); sender.answered != sender.asked;
+       ++sender.answered) {
+    transport::Inbox::Message& answer = inbox[sender.answered];
     if (!answer.present) break;
-    // The others are answers to a download that was given up.
-    if (source.asked - source.answered == line.asked_for.size() - line.received) {
+    // Any earlier answer belongs to an abandoned download on the same connection, and is dropped.
+    if (sender.asked - sender.answered == queue.asked_for.size() - queue.received) {
       if (answer.envelope.label[0] == 0) break;
-      const std::size_t need = line.asked_for[line.received++];
+      const std::size_t need = queue.asked_for[queue.received++];
       std::byte* const kept = staging_.data() + plan_.needs[need].offset;
       if (answer.bytes == plan_.needs[need].bytes &&
           kernels::Streamer().pack({answer.payload, answer.bytes}, kept) ==
@@ -251,12 +259,12 @@ bool Download::collect(Line& line) noexcept {
         buckets_[need] = kept;
       }
     }
-    sources_.network()->release(answer);
+    pool_.network()->release(answer);
   }
-  return source.answered != before;
+  return sender.answered != before;
 }
 
-/// Counts a bucket that has been verified, and asks elsewhere for one that has not.
+/// Counts the need as done if its bucket passed verification, and otherwise tries the next holder.
 void Download::settle(Rank rank, std::size_t need) {
   if (buckets_[need] != nullptr) {
     done_bytes_ += plan_.needs[need].bytes;
@@ -267,19 +275,19 @@ void Download::settle(Rank rank, std::size_t need) {
   assign(need, fmt::format("that of rank {} is damaged", rank));
 }
 
-void Download::give_up(Rank rank, Line& line, const std::string& why) {
+void Download::give_up(Rank rank, SenderQueue& queue, const std::string& why) {
   log::info("version {}: going on without training rank {}: {}", notice_.version, rank, why);
-  line.has_failed = true;
-  release(line);
+  queue.has_failed = true;
+  release(queue);
   const std::string reason = fmt::format("rank {}: {}", rank, why);
-  for (auto* needs : {&line.asked_for, &line.waiting}) {
+  for (auto* needs : {&queue.asked_for, &queue.waiting}) {
     for (const std::size_t need : std::exchange(*needs, {})) assign(need, reason);
   }
 }
 
-void Download::release(Line& line) {
-  if (std::exchange(line.is_consumed, false)) inbox_of(line).consumer = nullptr;
-  if (line.ticket != 0) sources_.send(line.source, Release{std::exchange(line.ticket, 0)});
+void Download::release(SenderQueue& queue) {
+  if (std::exchange(queue.is_consuming, false)) inbox_of(queue).consumer = nullptr;
+  if (queue.hold_id != 0) pool_.send(queue.sender, Release{std::exchange(queue.hold_id, 0)});
 }
 
 }  // namespace regroup::sync

@@ -10,74 +10,75 @@
 #include <vector>
 
 #include "adapters/weight_sync/plan.hpp"
-#include "adapters/weight_sync/sources.hpp"
+#include "adapters/weight_sync/sender_pool.hpp"
 
 namespace regroup::sync {
 
-/// Some bucket of a version can be had from none of its holders.
+/// No holder can supply some bucket of a version.
 class Unavailable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// Every bucket that a receiver needs of one version, verified, and out of reach of any fault of a
-/// sender. Those from this machine stay in their snapshots, whose mappings outlive their owners.
-/// One thread at a time may use it.
+/// Fetches and verifies every bucket that a receiver needs of one version. Once run() has returned,
+/// no failure of a sender can affect the buckets. Those from this machine are not copied: they stay
+/// in the senders' snapshots, whose mappings outlive the senders. For one thread at a time.
 class Download final : private transport::Consumer {
  public:
   using Progress = decltype(SyncOptions::progress);
 
-  /// The references must outlive it. `staging` is for the buckets that come over the network, and
-  /// serves one version after another.
-  Download(Sources& sources, const Plan& plan, const Notice& notice, Mapping& staging);
+  /// The references must outlive the download. `staging` holds the buckets that come over the
+  /// network. The caller owns it so that one allocation serves version after version.
+  Download(SenderPool& pool, const ReceivePlan& plan, const Notice& notice, Mapping& staging);
   Download(const Download&) = delete;
   Download& operator=(const Download&) = delete;
   ~Download();
 
-  /// Asks all holders at once. Where one fails, the next takes its buckets. Throws Unavailable.
+  /// Fetches from all senders at once. If a sender fails, each of its buckets is requested from
+  /// that bucket's next holder. Throws Unavailable.
   void run(const Progress& progress);
 
   const Notice& notice() const noexcept { return notice_; }
 
-  /// For each need of the plan.
+  /// The bytes of each of the plan's needs, by index.
   std::span<const std::byte* const> buckets() const noexcept { return buckets_; }
 
  private:
-  /// The dealings with one sender.
-  struct Line {
-    std::shared_ptr<Source> source;
-    std::uint64_t ticket = 0;  // Of its Hold; 0 unless there is one to release.
-    bool is_granted = false;
+  /// The needs that are assigned to one sender, as indices into the plan's needs.
+  struct SenderQueue {
+    std::shared_ptr<SenderConnection> sender;
+    std::uint64_t hold_id = 0;  // 0 unless there is a Hold to release.
+    bool has_hold = false;
     bool has_failed = false;
-    bool is_consumed = false;                 // Its inbox hands answers to read().
-    std::shared_ptr<const Mapping> snapshot;  // If it is on this machine.
-    std::deque<std::size_t> waiting;          // Needs.
-    std::deque<std::size_t> asked_for;        // Likewise, over the network.
-    std::size_t received = 0;                 // Of those, the first so many have come.
+    bool is_consuming = false;                // The sender's inbox calls read() as answers arrive.
+    std::shared_ptr<const Mapping> snapshot;  // Set if the sender is on this machine.
+    std::deque<std::size_t> waiting;          // Not requested yet.
+    std::deque<std::size_t> asked_for;        // Requested over the network, in order.
+    std::size_t received = 0;                 // How many at the front of `asked_for` have arrived.
     Clock::time_point last_moved = Clock::now();
   };
 
   bool poll() const;
   bool is_local(Rank rank) const;
   void assign(std::size_t need, const std::string& why);
-  bool advance(Rank rank, Line& line);
-  bool open(Rank rank, Line& line, const Source::News& news);
-  void read_memory(Rank rank, Line& line);
-  bool read_network(Rank rank, Line& line, const Hello& hello);
-  transport::Inbox& inbox_of(const Line& line) const;
+  bool advance(Rank rank, SenderQueue& queue);
+  bool open(Rank rank, SenderQueue& queue, const SenderConnection::State& state);
+  void read_memory(Rank rank, SenderQueue& queue);
+  bool read_network(Rank rank, SenderQueue& queue, const Handshake& handshake);
+  transport::Inbox& inbox_of(const SenderQueue& queue) const;
   void read(int rank) noexcept override;
-  bool collect(Line& line) noexcept;
+  bool collect(SenderQueue& queue) noexcept;
   void settle(Rank rank, std::size_t need);
-  void give_up(Rank rank, Line& line, const std::string& why);
-  void release(Line& line);
+  void give_up(Rank rank, SenderQueue& queue, const std::string& why);
+  void release(SenderQueue& queue);
 
-  Sources& sources_;
-  const Plan& plan_;
+  SenderPool& pool_;
+  const ReceivePlan& plan_;
   const Notice notice_;
   Mapping& staging_;
-  std::map<Rank, Line> lines_;
+  std::map<Rank, SenderQueue> queues_;
   std::vector<const std::byte*> buckets_;
-  std::vector<std::size_t> attempts_;  // How many of its holders each need has been given to.
+  std::vector<std::size_t> attempts_;  // For each need, how many of its holders have been tried.
   std::uint64_t done_bytes_ = 0;
 };
 

@@ -11,8 +11,9 @@
 
 namespace regroup::sync {
 
-/// Calls `work`, which may not throw, for each of so many buckets. One core cannot copy as fast as
-/// memory allows, so a few threads share a long pass.
+/// Calls `work` with each index below `buckets`. `work` must not throw. One core cannot copy as
+/// fast as memory allows, so for a long pass a few short-lived threads, "regroup-copy", help the
+/// caller.
 template <class Work>
 void in_parallel(std::size_t buckets, const Work& work) {
   constexpr std::size_t most_threads = 4;
@@ -30,7 +31,7 @@ void in_parallel(std::size_t buckets, const Work& work) {
   try {
     while (helpers.size() + 1 < threads) helpers.push_back(start_thread("regroup-copy", share));
   } catch (const std::system_error&) {
-    share();  // It only takes longer.
+    share();  // Without more threads, the pass only takes longer.
   }
   share();
   for (std::thread& helper : helpers) helper.join();

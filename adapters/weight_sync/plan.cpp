@@ -17,7 +17,7 @@ namespace {
 /// Finds the trainer's tensor for each of a receiver's names.
 class Matcher {
  public:
-  Matcher(const Catalog& catalog, std::span<const std::string> prefixes)
+  Matcher(const TensorCatalog& catalog, std::span<const std::string> prefixes)
       : tensors_(catalog.tensors), prefixes_(prefixes) {
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       const std::string_view stem = strip(tensors_[i].name, prefixes);
@@ -38,10 +38,11 @@ class Matcher {
     std::vector<std::string_view> candidates;
     for (const std::size_t tensor : found->second) {
       if (found->second.size() == 1 || tensors_[tensor].name == name) {
-        const std::string& rival = takers_.try_emplace(tensor, name).first->second;
-        if (rival == name) return tensor;
-        problems.add("ambiguous", name,
-                     fmt::format("{} also matches the trainer's {}", rival, tensors_[tensor].name));
+        const std::string& earlier = matched_names_.try_emplace(tensor, name).first->second;
+        if (earlier == name) return tensor;
+        problems.add(
+            "ambiguous", name,
+            fmt::format("{} also matches the trainer's {}", earlier, tensors_[tensor].name));
         return std::nullopt;
       }
       candidates.push_back(tensors_[tensor].name);
@@ -52,7 +53,7 @@ class Matcher {
   }
 
  private:
-  /// Names a tensor that another prefix would match.
+  /// For an error message: names a tensor that would match if one more prefix were listed.
   std::string hint(std::string_view stem) const {
     std::optional<std::size_t> near;
     if (const auto longer = by_ending_.find(stem); longer != by_ending_.end()) {
@@ -66,15 +67,15 @@ class Matcher {
     return fmt::format("; its {} differs by a prefix that is not listed", tensors_[*near].name);
   }
 
-  const std::vector<Catalog::Tensor>& tensors_;
+  const std::vector<TensorCatalog::Tensor>& tensors_;
   std::span<const std::string> prefixes_;
   std::map<std::string_view, std::vector<std::size_t>> by_stem_;
   std::map<std::string_view, std::size_t> by_ending_;
-  std::map<std::size_t, std::string> takers_;
+  std::map<std::size_t, std::string> matched_names_;
 };
 
-/// The index of each weight's tensor.
-std::vector<std::size_t> match_all(const Catalog& catalog, std::span<const Weight> weights,
+/// For each weight, the index of its tensor in the catalog.
+std::vector<std::size_t> match_all(const TensorCatalog& catalog, std::span<const Weight> weights,
                                    std::span<const std::string> prefixes, int first_layer) {
   Matcher matcher(catalog, prefixes);
   Problems problems;
@@ -84,7 +85,7 @@ std::vector<std::size_t> match_all(const Catalog& catalog, std::span<const Weigh
     const auto match = matcher.match(name, problems);
     if (!match) continue;
     matches.push_back(*match);
-    const Catalog::Tensor& tensor = catalog.tensors[*match];
+    const TensorCatalog::Tensor& tensor = catalog.tensors[*match];
     if (tensor.type == weight.data.type() && tensor.shape == weight.shape) continue;
     problems.add("misshapen", name,
                  fmt::format("the whole is {} here, but the trainer's {} is {}",
@@ -110,16 +111,16 @@ void write(const Weight& weight, std::size_t range, const Box& bucket, const std
 
 }  // namespace
 
-Plan make_plan(Catalog catalog, std::span<const Weight> weights,
-               std::span<const std::string> prefixes, int first_layer) {
+ReceivePlan make_plan(TensorCatalog catalog, std::span<const Weight> weights,
+                      std::span<const std::string> prefixes, int first_layer) {
   const std::vector<std::size_t> matches = match_all(catalog, weights, prefixes, first_layer);
-  Plan plan{std::move(catalog)};
+  ReceivePlan plan{std::move(catalog)};
   std::map<std::uint64_t, std::size_t> needs;
   for (std::size_t index = 0; index < weights.size(); ++index) {
-    const Catalog::Tensor& tensor = plan.catalog.tensors[matches[index]];
+    const TensorCatalog::Tensor& tensor = plan.catalog.tensors[matches[index]];
     for (std::size_t range = 0; range < weights[index].ranges.size(); ++range) {
       const Box wanted = box_of(weights[index], range);
-      for (const Catalog::Shard& shard : tensor.shards) {
+      for (const TensorCatalog::Shard& shard : tensor.shards) {
         if (!intersect(wanted, Box::of(tensor.shape, tensor.axis, shard.range))) continue;
         for (Bucket& bucket : buckets_of(plan.catalog, matches[index], shard)) {
           if (!intersect(wanted, bucket.box)) continue;
@@ -128,7 +129,7 @@ Plan make_plan(Catalog catalog, std::span<const Weight> weights,
           if (!is_new) continue;
           const std::size_t bytes = bucket.box.count() * size_of(tensor.type);
           plan.needs.push_back({std::move(bucket), matches[index], bytes, plan.staging_bytes});
-          plan.staging_bytes += whole_lines(bytes);
+          plan.staging_bytes += padded_to_cache_line(bytes);
         }
       }
     }
@@ -136,15 +137,15 @@ Plan make_plan(Catalog catalog, std::span<const Weight> weights,
   return plan;
 }
 
-void deliver(const Plan& plan, std::span<const std::byte* const> buckets,
+void deliver(const ReceivePlan& plan, std::span<const std::byte* const> buckets,
              std::span<const Weight> weights) {
-  const auto write_to = [&](void* data, const Plan::Delivery& delivery) {
+  const auto write_to = [&](void* data, const ReceivePlan::Delivery& delivery) {
     write(weights[delivery.weight], delivery.range, plan.needs[delivery.need].bucket.box,
           buckets[delivery.need], static_cast<std::byte*>(data));
   };
-  // Backwards, as what was verified last may still be in the cache.
+  // In reverse order, because the buckets that were verified last may still be in the cache.
   in_parallel(plan.deliveries.size(), [&](std::size_t index) {
-    const Plan::Delivery& delivery = plan.deliveries[plan.deliveries.size() - 1 - index];
+    const ReceivePlan::Delivery& delivery = plan.deliveries[plan.deliveries.size() - 1 - index];
     const Buffer& data = weights[delivery.weight].data;
     if (!data.on_device()) write_to(data.data(), delivery);
   });
@@ -156,8 +157,8 @@ void deliver(const Plan& plan, std::span<const std::byte* const> buckets,
     if (!data.on_device()) continue;
     whole.resize(std::max(whole.size(), data.bytes()));
     const std::span own(
-        std::ranges::lower_bound(plan.deliveries, index, {}, &Plan::Delivery::weight),
-        std::ranges::upper_bound(plan.deliveries, index, {}, &Plan::Delivery::weight));
+        std::ranges::lower_bound(plan.deliveries, index, {}, &ReceivePlan::Delivery::weight),
+        std::ranges::upper_bound(plan.deliveries, index, {}, &ReceivePlan::Delivery::weight));
     in_parallel(own.size(), [&](std::size_t at) { write_to(whole.data(), own[at]); });
     device::copy({whole.data(), data.count(), data.type()}, data);
   }

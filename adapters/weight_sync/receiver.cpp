@@ -2,6 +2,7 @@
 #include <array>
 #include <exception>
 #include <mutex>
+#include <set>
 
 #include "adapters/weight_sync/download.hpp"
 #include "adapters/weight_sync/weights.hpp"
@@ -15,54 +16,59 @@ namespace {
 using namespace sync;
 using namespace std::chrono_literals;
 
-/// The longest that a rank waits for a new version before it compares notes with its replica.
+/// The longest that a rank waits for a new version before it votes with the rest of its replica.
 constexpr Duration time_between_votes = 50ms;
 
-/// Ranks that have fetched different versions try so often, even with no patience left.
+/// Ranks that have fetched different versions vote at least this many times, even past the
+/// deadline.
 constexpr int least_votes = 3;
 
 constexpr std::size_t max_complaint_bytes = 4096;
 
 }  // namespace
 
+/// Follows the trainer's latest version: gets its catalog, plans which buckets are needed,
+/// downloads them, and writes the weights only once all have been verified. Any thread.
 class WeightReceiver::Impl {
  public:
   Impl(std::vector<Weight> weights, const SyncOptions& options)
-      : weights_(checked(std::move(weights))), options_(options), sources_(Settings(options)) {}
+      : weights_(checked(std::move(weights))), options_(options), pool_(Settings(options)) {}
 
   std::optional<std::int64_t> version() const {
     const std::lock_guard lock(version_mutex_);
     return version_;
   }
 
-  std::optional<std::int64_t> fetch(Duration patience) {
-    const std::lock_guard turn(turn_);
-    bring(deadline_after(fetched_ ? 0s : patience));
+  std::optional<std::int64_t> fetch(Duration max_wait) {
+    const std::lock_guard lock(call_mutex_);
+    fetch_next(deadline_after(fetched_ ? 0s : max_wait));
     return fetched_ ? std::optional(fetched_->notice().version) : std::nullopt;
   }
 
-  bool update(Duration patience) {
-    const std::lock_guard turn(turn_);
-    if (!fetched_) bring(deadline_after(patience));
+  bool update(Duration max_wait) {
+    const std::lock_guard lock(call_mutex_);
+    if (!fetched_) fetch_next(deadline_after(max_wait));
     if (!fetched_) return false;
     switch_over();
     return true;
   }
 
-  /// Each rank votes for the version that it could be on now: one that it has fetched, else its
-  /// own. So a replacement can join its replica on the version that the others already have.
-  bool update(Duration patience, const Agree& agree) {
+  /// Each rank votes for its candidate: the version that it has fetched, or else the one that it
+  /// holds. The ranks switch once all candidates are equal. So a replacement can join its replica
+  /// on the version that the other ranks already hold.
+  bool update(Duration max_wait, const Agree& agree) {
     require(agree != nullptr, "update() needs a function by which the ranks agree");
-    const std::lock_guard turn(turn_);
-    const Clock::time_point deadline = deadline_after(patience);
+    const std::lock_guard lock(call_mutex_);
+    const Clock::time_point deadline = deadline_after(max_wait);
     for (int votes = 1;; ++votes) {
       std::exception_ptr failure;
       try {
-        if (!fetched_ || votes > 1) bring(std::min(deadline, Clock::now() + time_between_votes));
+        if (!fetched_ || votes > 1)
+          fetch_next(std::min(deadline, Clock::now() + time_between_votes));
       } catch (...) {
         failure = std::current_exception();
       }
-      std::array<std::int64_t, 5> ballot{reachable(), -reachable(), fetched_ ? 1 : 0,
+      std::array<std::int64_t, 5> ballot{candidate(), -candidate(), fetched_ ? 1 : 0,
                                          Clock::now() >= deadline ? 1 : 0, failure ? 1 : 0};
       agree(ballot);
       const auto [greatest, negated_least, any_fetched, any_expired, any_failed] = ballot;
@@ -78,55 +84,60 @@ class WeightReceiver::Impl {
   }
 
   void rebind(std::span<const Buffer> data) {
-    const std::lock_guard turn(turn_);
+    const std::lock_guard lock(call_mutex_);
     sync::rebind(weights_, data);
   }
 
  private:
-  /// A step that has failed, or is under way, and is not repeated for a while.
-  struct Attempt {
+  /// When something was last tried for a version, so that it is not repeated within the timeout.
+  struct LastAttempt {
     std::int64_t stamp = 0;
     Clock::time_point time;
   };
 
-  std::int64_t reachable() const { return fetched_ ? fetched_->notice().identity : identity_; }
+  /// The identity of the version that the weights could hold right now.
+  std::int64_t candidate() const { return fetched_ ? fetched_->notice().identity : identity_; }
 
-  bool is_due(const Attempt& attempt, const Notice& notice) const {
+  bool is_due(const LastAttempt& attempt, const Notice& notice) const {
     return attempt.stamp != notice.stamp || Clock::now() - attempt.time > options_.timeout;
   }
 
-  /// Waits for a version other than the reachable one, and fetches it.
-  void bring(Clock::time_point deadline) {
-    // Getting the catalog is a part of the transfer, and so is finished past the deadline.
-    std::optional<Clock::time_point> grace;
+  /// Waits for a version other than the candidate, and fetches it.
+  void fetch_next(Clock::time_point deadline) {
+    // Getting the catalog counts as part of the transfer, so it may go on past `deadline`.
+    std::optional<Clock::time_point> catalog_deadline;
     while (true) {
-      const std::optional<Sources::Offer> offer = sources_.latest();
-      if (offer && offer->notice.identity == identity_) fetched_.reset();
+      const std::optional<SenderPool::Publication> latest = pool_.latest();
+      if (latest && latest->notice.identity == identity_) fetched_.reset();
       Clock::time_point end = deadline;
-      if (offer && offer->notice.identity != reachable() && is_due(failed_, offer->notice)) {
-        if (has_plan_for(*offer)) {
-          if (download(offer->notice)) return;
-          if (Clock::now() < end) continue;  // It may have slept through news of a later version.
+      if (latest && latest->notice.identity != candidate() && is_due(failed_, latest->notice)) {
+        if (has_plan_for(*latest)) {
+          if (download(latest->notice)) return;
+          // The download may have consumed the wake-up for a later version, so look again before
+          // sleeping.
+          if (Clock::now() < end) continue;
         } else {
-          if (!grace) grace = Clock::now() + options_.timeout;
-          end = std::max(end, *grace);
+          if (!catalog_deadline) catalog_deadline = Clock::now() + options_.timeout;
+          end = std::max(end, *catalog_deadline);
         }
       }
       if (Clock::now() >= end) return;
-      sources_.wait(std::min(end, Clock::now() + options_.timeout / 4));
+      pool_.wait(std::min(end, Clock::now() + options_.timeout / 4));
     }
   }
 
-  bool has_plan_for(const Sources::Offer& offer) {
-    if (planned_for_ != offer.notice.catalog) {
-      if (const auto text = sources_.take_catalog(offer.notice.catalog)) {
+  /// If the plan is for another catalog, requests the right catalog or adopts it once it has come.
+  /// Throws UsageError if the weights do not match that catalog.
+  bool has_plan_for(const SenderPool::Publication& latest) {
+    if (planned_for_ != latest.notice.catalog) {
+      if (const auto text = pool_.take_catalog(latest.notice.catalog)) {
         asked_.reset();
-        adopt(decode_catalog(*text), offer);
+        adopt(decode_catalog(*text), latest);
       } else {
-        const bool was_lost = asked_ && !sources_.news(*asked_).failure.empty();
-        if (was_lost || is_due(asking_, offer.notice)) {
-          sources_.send(asked_ = offer.source, AskCatalog{});
-          asking_ = {offer.notice.stamp, Clock::now()};
+        const bool was_lost = asked_ && !pool_.state(*asked_).failure.empty();
+        if (was_lost || is_due(asking_, latest.notice)) {
+          pool_.send(asked_ = latest.sender, AskCatalog{});
+          asking_ = {latest.notice.stamp, Clock::now()};
         }
         return false;
       }
@@ -135,25 +146,26 @@ class WeightReceiver::Impl {
     return true;
   }
 
-  void adopt(Catalog catalog, const Sources::Offer& offer) {
+  void adopt(TensorCatalog catalog, const SenderPool::Publication& latest) {
     std::set<std::string> endpoints;
-    for (const Catalog::Sender& sender : catalog.senders) endpoints.insert(sender.endpoint);
-    sources_.set_endpoints(endpoints);
+    for (const TensorCatalog::Sender& sender : catalog.senders) endpoints.insert(sender.endpoint);
+    pool_.set_endpoints(endpoints);
     fetched_.reset();
     try {
       plan_ = make_plan(std::move(catalog), weights_, options_.prefixes, options_.first_layer);
       mismatch_ = nullptr;
     } catch (const UsageError& error) {
-      sources_.send(offer.source,
-                    Complaint{std::string(error.what()).substr(0, max_complaint_bytes)});
+      pool_.send(latest.sender,
+                 Complaint{std::string(error.what()).substr(0, max_complaint_bytes)});
       mismatch_ = std::current_exception();
     }
-    planned_for_ = offer.notice.catalog;
+    planned_for_ = latest.notice.catalog;
   }
 
   bool download(const Notice& notice) {
-    fetched_.reset();  // The staging is about to be overwritten.
-    auto attempt = std::make_unique<Download>(sources_, plan_, notice, staging_);
+    // The fetched buckets lie in the staging memory, which is about to be overwritten.
+    fetched_.reset();
+    auto attempt = std::make_unique<Download>(pool_, plan_, notice, staging_);
     try {
       attempt->run(options_.progress);
     } catch (const Unavailable& error) {
@@ -171,36 +183,39 @@ class WeightReceiver::Impl {
     try {
       deliver(plan_, fetched_->buckets(), weights_);
     } catch (...) {
-      settle_on(0, std::nullopt);  // The device has failed half way, and holds no version.
+      // A device has failed half way, so the weights hold no version.
+      set_version(0, std::nullopt);
       throw;
     }
     fetched_.reset();
-    settle_on(notice.identity, notice.version);
+    set_version(notice.identity, notice.version);
   }
 
-  void settle_on(std::int64_t identity, std::optional<std::int64_t> version) {
-    sources_.report_switch(identity_ = identity);
+  void set_version(std::int64_t identity, std::optional<std::int64_t> version) {
+    pool_.report_switch(identity_ = identity);
     const std::lock_guard lock(version_mutex_);
     version_ = version;
   }
 
-  std::mutex turn_;
+  // Guards all fields but `version_`, and is held for a whole call. Take it before `version_mutex_`
+  // and before the pool's mutex.
+  std::mutex call_mutex_;
   std::vector<Weight> weights_;
   const SyncOptions options_;
-  Sources sources_;
+  SenderPool pool_;
 
   std::optional<std::uint64_t> planned_for_;  // A catalog's checksum.
-  Plan plan_;
-  std::exception_ptr mismatch_;  // If there can be no plan for that catalog.
-  std::shared_ptr<Source> asked_;
-  Attempt asking_;
-  Attempt failed_;
+  ReceivePlan plan_;
+  std::exception_ptr mismatch_;              // Set if the weights do not match that catalog.
+  std::shared_ptr<SenderConnection> asked_;  // The sender that was asked for a catalog.
+  LastAttempt asking_;
+  LastAttempt failed_;
 
   Mapping staging_;
   std::unique_ptr<Download> fetched_;
   std::int64_t identity_ = 0;  // Of the version that the weights hold.
 
-  mutable std::mutex version_mutex_;
+  mutable std::mutex version_mutex_;  // Guards version_, so that reading it never waits for a call.
   std::optional<std::int64_t> version_;
 };
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <limits>
 #include <map>
@@ -8,6 +9,7 @@
 #include "adapters/weight_sync/server.hpp"
 #include "adapters/weight_sync/snapshot.hpp"
 #include "adapters/weight_sync/weights.hpp"
+#include "recovery/control/wire.hpp"
 #include "regroup/weight_sync.hpp"
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
@@ -19,20 +21,21 @@ namespace {
 using namespace sync;
 using namespace std::chrono_literals;
 
-/// Quoting a catalog at most doubles its size, so it fits a message.
+/// Encoding a catalog's text as a string at most doubles its size, so a CatalogText fits a message.
 constexpr std::size_t max_catalog_bytes = wire::max_message_bytes / 2;
 
-/// What each rank brings to a publication.
-struct Roll {
-  std::uint64_t name;      // Of this sender.
-  std::uint64_t manifest;  // The checksum of its text.
-  std::uint64_t roster;    // Of the names for which it has a catalog.
+/// What each rank tells the others at the start of publish(). It is sent as raw bytes.
+struct SenderInfo {
+  std::uint64_t id;         // Random, and fixed for the life of the sender.
+  std::uint64_t inventory;  // The checksum of the sender's encoded inventory.
+  // The checksum of the senders' ids, at the time when this sender made its catalog.
+  std::uint64_t senders_checksum;
   std::int64_t version;
-  std::int64_t stamp;  // The least that it would give.
+  std::int64_t stamp;  // The lowest stamp that this sender accepts for the version.
   std::int64_t run;
   std::int64_t copies;
   std::int64_t has_public_address;
-  std::int64_t is_out_of_patience;
+  std::int64_t has_timed_out;
 };
 
 template <class T>
@@ -45,55 +48,60 @@ std::vector<T> gather_all(const Group& group, const T& own) {
 
 std::uint64_t checksum_of(std::string_view text) { return checksum(text.data(), text.size()); }
 
-Manifest manifest_of(const Coordinates& place, std::span<const Weight> weights) {
-  Manifest manifest{place.pp, place.ep};
+Inventory inventory_of(const Coordinates& coordinates, std::span<const Weight> weights) {
+  Inventory inventory{coordinates.pp, coordinates.ep};
   for (const auto& [name, data, shape, axis, ranges, chunk] : weights) {
-    manifest.entries.push_back({name, data.type(), shape, axis, ranges, chunk});
+    inventory.entries.push_back({name, data.type(), shape, axis, ranges, chunk});
   }
-  return manifest;
+  return inventory;
 }
 
 }  // namespace
 
+/// Agrees on a catalog with the other training ranks, copies this rank's buckets of each version
+/// into a snapshot, and hands the snapshot to the Server. For one thread.
 class WeightSender::Impl {
  public:
-  Impl(Group group, const Coordinates& place, std::vector<Weight> weights,
+  Impl(Group group, const Coordinates& coordinates, std::vector<Weight> weights,
        const SyncOptions& options)
       : group_(std::move(group)),
         weights_(checked(std::move(weights))),
-        manifest_(encode(manifest_of(place, weights_))),
+        inventory_(encode(inventory_of(coordinates, weights_))),
         copies_(options.copies),
         server_(Settings(options)) {}
 
   void publish(std::int64_t version) {
-    const std::vector<Roll> rolls = call_roll(version);
-    std::vector<std::uint64_t> names;
+    const std::vector<SenderInfo> infos = gather_infos(version);
+    std::vector<std::uint64_t> ids;
     Notice notice{.run = std::numeric_limits<std::int64_t>::max(), .version = version};
-    for (const Roll& roll : rolls) {
-      names.push_back(roll.name);
-      notice.stamp = std::max(notice.stamp, roll.stamp);
-      if (roll.run != 0) notice.run = std::min(notice.run, roll.run);
+    for (const SenderInfo& info : infos) {
+      ids.push_back(info.id);
+      notice.stamp = std::max(notice.stamp, info.stamp);
+      if (info.run != 0) notice.run = std::min(notice.run, info.run);
     }
     notice.run = std::min(notice.run, notice.stamp);
-    const std::uint64_t roster = checksum(names.data(), names.size() * sizeof names[0]);
-    if (std::ranges::any_of(rolls, [&](const Roll& roll) { return roll.roster != roster; })) {
-      make_catalog(rolls);
-      roster_ = roster;
+    const std::uint64_t senders_checksum = checksum(ids.data(), ids.size() * sizeof ids[0]);
+    if (std::ranges::any_of(infos, [&](const SenderInfo& info) {
+          return info.senders_checksum != senders_checksum;
+        })) {
+      make_catalog(infos);
+      senders_checksum_ = senders_checksum;
     }
 
-    std::shared_ptr<SharedRegion> snapshot = server_.blank(packer_->snapshot_bytes());
-    // Whoever gets past this exchange knows that every rank has its part of the version.
+    std::shared_ptr<SharedRegion> snapshot = server_.next_snapshot(packer_->snapshot_bytes());
+    // A rank that completes this all_gather knows that every rank has packed its part of the
+    // version.
     notice.identity =
         identify(version, gather_all(group_, packer_->pack(weights_, snapshot->data())));
     notice.catalog = catalog_checksum_;
     server_.offer(last_ = notice, catalog_, std::move(snapshot));
-    if (group_.rank() == 0 && std::ranges::none_of(rolls, &Roll::has_public_address)) {
-      server_.claim_receivers();
+    if (group_.rank() == 0 && std::ranges::none_of(infos, &SenderInfo::has_public_address)) {
+      server_.redirect_receivers_here();
     }
   }
 
-  int await_receivers(int count, Duration patience) {
-    const Clock::time_point deadline = deadline_after(patience);
+  int await_receivers(int count, Duration max_wait) {
+    const Clock::time_point deadline = deadline_after(max_wait);
     for (Duration pause = 250us;; pause = std::min<Duration>(2 * pause, 10ms)) {
       std::vector<std::uint64_t> own = server_.switched();
       own.push_back(Clock::now() >= deadline ? 1 : 0);
@@ -114,31 +122,33 @@ class WeightSender::Impl {
   void rebind(std::span<const Buffer> data) { sync::rebind(weights_, data); }
 
  private:
-  /// Before the first publication, it also waits for some rank to get a public address.
-  std::vector<Roll> call_roll(std::int64_t version) {
+  /// A collective. Before the first publication, it repeats until some rank listens at a public
+  /// address.
+  std::vector<SenderInfo> gather_infos(std::int64_t version) {
     const Settings& settings = server_.settings();
     for (const Clock::time_point start = Clock::now();; std::this_thread::sleep_for(10ms)) {
-      // The wall clock puts a restarted job's stamps after those of its predecessor.
+      // Stamps come from the wall clock, so that those of a restarted job are higher than the old
+      // job's.
       const Duration now = std::chrono::system_clock::now().time_since_epoch();
-      std::vector<Roll> rolls =
-          gather_all(group_, Roll{name_, manifest_checksum_, roster_, version,
-                                  std::max<std::int64_t>(last_.stamp + 1, now.count()), last_.run,
-                                  copies_, server_.has_public_address() ? 1 : 0,
-                                  Clock::now() - start > settings.timeout ? 1 : 0});
-      for (const Roll& roll : rolls) {
-        require(roll.version == rolls[0].version && roll.copies == rolls[0].copies,
+      std::vector<SenderInfo> infos =
+          gather_all(group_, SenderInfo{id_, inventory_checksum_, senders_checksum_, version,
+                                        std::max<std::int64_t>(last_.stamp + 1, now.count()),
+                                        last_.run, copies_, server_.has_public_address() ? 1 : 0,
+                                        Clock::now() - start > settings.timeout ? 1 : 0});
+      for (const SenderInfo& info : infos) {
+        require(info.version == infos[0].version && info.copies == infos[0].copies,
                 "rank 0 publishes version {} with {} copies, but rank {} version {} with {}",
-                rolls[0].version, rolls[0].copies, &roll - rolls.data(), roll.version, roll.copies);
+                infos[0].version, infos[0].copies, &info - infos.data(), info.version, info.copies);
       }
-      const auto any = [&](std::int64_t Roll::*field) {
-        return std::ranges::any_of(rolls, [&](const Roll& roll) { return roll.*field != 0; });
+      const auto any = [&](std::int64_t SenderInfo::*field) {
+        return std::ranges::any_of(infos, [&](const SenderInfo& info) { return info.*field != 0; });
       };
-      if (any(&Roll::has_public_address)) last_reachable_ = Clock::now();
-      if (any(&Roll::has_public_address) || any(&Roll::run)) {
+      if (any(&SenderInfo::has_public_address)) last_reachable_ = Clock::now();
+      if (any(&SenderInfo::has_public_address) || any(&SenderInfo::run)) {
         warn_if_unreachable();
-        return rolls;
+        return infos;
       }
-      require(!any(&Roll::is_out_of_patience),
+      require(!any(&SenderInfo::has_timed_out),
               "no training rank can listen at {}: it is in use, or on none of their hosts",
               settings.address);
     }
@@ -151,31 +161,31 @@ class WeightSender::Impl {
                  server_.settings().address);
   }
 
-  /// Of the ranks with equal manifests, only the first sends its own.
-  void make_catalog(std::span<const Roll> rolls) {
-    std::vector<Holding> holdings;
+  /// A collective. Among ranks with equal inventories, only the first sends its inventory.
+  void make_catalog(std::span<const SenderInfo> infos) {
+    std::vector<SharedInventory> distinct;
     std::map<std::uint64_t, std::size_t> indices;
-    for (Rank rank = 0; rank < std::ssize(rolls); ++rank) {
-      const auto [index, is_new] = indices.try_emplace(rolls[rank].manifest, holdings.size());
-      (is_new ? holdings.emplace_back() : holdings[index->second]).ranks.push_back(rank);
+    for (Rank rank = 0; rank < std::ssize(infos); ++rank) {
+      const auto [index, is_new] = indices.try_emplace(infos[rank].inventory, distinct.size());
+      (is_new ? distinct.emplace_back() : distinct[index->second]).ranks.push_back(rank);
     }
     const Rank self = group_.rank();
-    const Holding& own = holdings[indices.at(manifest_checksum_)];
-    const auto manifests = group_.all_gather_bytes(own.ranks.front() == self ? manifest_ : "");
+    const SharedInventory& own = distinct[indices.at(inventory_checksum_)];
+    const auto inventories = group_.all_gather_bytes(own.ranks.front() == self ? inventory_ : "");
     const auto endpoints = group_.all_gather_bytes(to_string(server_.endpoint()));
     const auto machines = group_.all_gather_bytes(server_.settings().machine);
-    for (Holding& holding : holdings) {
-      holding.manifest = decode_manifest(manifests[holding.ranks.front()]);
+    for (SharedInventory& shared : distinct) {
+      shared.inventory = decode_inventory(inventories[shared.ranks.front()]);
     }
 
-    renumber_layers(holdings);
-    Catalog catalog = compile(holdings);
+    renumber_layers(distinct);
+    TensorCatalog catalog = compile(distinct);
     catalog.copies = copies_;
-    for (std::size_t rank = 0; rank < rolls.size(); ++rank) {
+    for (std::size_t rank = 0; rank < infos.size(); ++rank) {
       catalog.senders.push_back({endpoints[rank], machines[rank]});
     }
-    Packer packer(catalog, self, own.manifest, weights_);
-    std::string text = encode(std::move(catalog));
+    Packer packer(catalog, self, own.inventory, weights_);
+    std::string text = encode(catalog);
     require(text.size() <= max_catalog_bytes,
             "the weights' names and shapes take {} bytes; the limit is {}", text.size(),
             max_catalog_bytes);
@@ -184,6 +194,7 @@ class WeightSender::Impl {
     catalog_ = std::make_shared<const std::string>(encode(CatalogText{std::move(text)}));
   }
 
+  /// Computes Notice::identity, and warns once if the copies of some bucket differ.
   std::int64_t identify(std::int64_t version, std::span<const Packer::Digest> digests) {
     std::array<std::uint64_t, 2> words{static_cast<std::uint64_t>(version), 0};
     std::uint64_t difference = 0;
@@ -202,16 +213,16 @@ class WeightSender::Impl {
 
   const Group group_;
   std::vector<Weight> weights_;
-  const std::string manifest_;
-  const std::uint64_t manifest_checksum_ = checksum_of(manifest_);
-  const std::uint64_t name_ = checksum_of(random_key());
+  const std::string inventory_;
+  const std::uint64_t inventory_checksum_ = checksum_of(inventory_);
+  const std::uint64_t id_ = checksum_of(random_key());
   const int copies_;
   Server server_;
 
-  // These follow the group's members.
-  std::uint64_t roster_ = 0;
+  // These are made again whenever the group's members change.
+  std::uint64_t senders_checksum_ = 0;
   std::optional<Packer> packer_;
-  std::shared_ptr<const std::string> catalog_;  // As a message.
+  std::shared_ptr<const std::string> catalog_;  // An encoded CatalogText.
   std::uint64_t catalog_checksum_ = 0;
 
   Notice last_;
@@ -222,9 +233,9 @@ class WeightSender::Impl {
 WeightSender::WeightSender(Job& job, std::vector<Weight> weights, const SyncOptions& options)
     : WeightSender(job.world(), job.mesh().coordinates(job.rank()), std::move(weights), options) {}
 
-WeightSender::WeightSender(Group group, const Coordinates& place, std::vector<Weight> weights,
+WeightSender::WeightSender(Group group, const Coordinates& coordinates, std::vector<Weight> weights,
                            const SyncOptions& options)
-    : impl_(std::make_unique<Impl>(std::move(group), place, std::move(weights), options)) {}
+    : impl_(std::make_unique<Impl>(std::move(group), coordinates, std::move(weights), options)) {}
 
 WeightSender::WeightSender(WeightSender&& other) noexcept = default;
 WeightSender& WeightSender::operator=(WeightSender&& other) noexcept = default;

@@ -17,10 +17,14 @@
 
 namespace regroup::sync {
 
-/// Serves one sender's snapshots, from threads of its own. Nothing here waits for a receiver.
+/// Serves one sender's snapshots to receivers. No call waits for a receiver.
 ///
-/// It listens at a door of its own, which the catalog names, and at whichever of the public
-/// addresses it can get: when the rank that had one dies, another on that host takes it over.
+/// The server listens at an endpoint of its own, which the catalog names. It also keeps trying to
+/// listen at the public addresses that the user has given. So when the rank that had such an
+/// address dies, another rank on that host takes the address over.
+///
+/// The public functions are for the training thread. The thread "regroup-sync" handles the
+/// connections, and "regroup-serve" sends buckets if there is a UCX network.
 class Server {
  public:
   explicit Server(Settings settings);
@@ -32,73 +36,80 @@ class Server {
   const Address& endpoint() const noexcept { return endpoint_; }
   bool has_public_address() const;
 
-  /// Memory for the next snapshot: that of an old one, unless a receiver may be reading it.
-  std::shared_ptr<SharedRegion> blank(std::size_t bytes);
+  /// Memory for the next snapshot. An old snapshot's is reused unless a receiver may be reading it.
+  std::shared_ptr<SharedRegion> next_snapshot(std::size_t bytes);
 
-  /// `catalog` is an encoded CatalogText.
+  /// Starts serving `snapshot`, and announces it to the receivers. `catalog` is an encoded
+  /// CatalogText.
   void offer(const Notice& notice, std::shared_ptr<const std::string> catalog,
              std::shared_ptr<SharedRegion> snapshot);
 
-  /// Has whoever holds the public addresses send its receivers here, for the last version.
-  void claim_receivers();
+  /// Sends a Referral to the owners of the public addresses, so that they send their receivers
+  /// here. It is for when those owners are members that no longer have a rank.
+  void redirect_receivers_here();
 
-  /// The receivers that have told this sender of their switch to its last version, and that
-  /// are alive or have said goodbye.
+  /// The ids of the receivers that have switched to this sender's last version, and that are still
+  /// alive or have sent a Goodbye.
   std::vector<std::uint64_t> switched() const;
 
  private:
-  struct Guest {
+  struct Receiver {
     std::shared_ptr<Connection> connection;
-    Hello hello;
-    std::int64_t identity = 0;  ///< Of the version that it is on.
-    Clock::time_point last_heard;
+    Handshake handshake;
+    std::int64_t identity = 0;  ///< That of the version which the receiver has switched to.
+    Clock::time_point last_received;
   };
 
-  struct Kept {
+  struct KeptSnapshot {
     std::shared_ptr<SharedRegion> snapshot;
-    /// Lanes and tickets. Those of a lost connection stay: the reader may live, and have it mapped.
+    /// Each is a receiver's peer id and a hold's id. The holds of a lost connection stay, because
+    /// the receiver may be alive and still have the snapshot mapped.
     std::set<std::pair<int, std::uint64_t>> holds;
     Clock::time_point last_read;
   };
 
-  // On the loop's thread.
-  void take_public_addresses();
+  // On the thread "regroup-sync".
+  void bind_public_addresses();
   void admit(const std::shared_ptr<Connection>& connection);
-  void hear(int lane, std::string_view text);
-  std::optional<Message> heed(int lane, const Message& message);  // Under the lock.
-  Grant grant(int lane, const Hold& hold);                        // Likewise.
+  void on_message(int peer_id, std::string_view text);
+  std::optional<Message> apply(int peer_id, const Message& message);  // Needs the mutex.
+  HoldReply hold_snapshot(int peer_id, const Hold& hold);             // Needs the mutex.
   Notice last_notice() const;
-  void tell_guests(const std::string& text);
-  void drop(int lane);
-  void hang_up();
+  void send_to_receivers(const std::string& text);
+  void drop(int peer_id);
+  void disconnect_all();
 
-  // On the network's thread.
+  // On the thread "regroup-serve".
   void serve_network();
-  bool answer(int lane, const Hello& hello);
+  bool answer(int peer_id, const Handshake& handshake);
 
   const Settings settings_;
   const std::unique_ptr<transport::Network> network_;
-  const std::size_t most_guests_;
-  transport::ControlBlock bell_;
+  const std::size_t most_receivers_;
+  transport::ControlBlock doorbell_;
   EventLoop loop_;
   Address endpoint_;
-  std::vector<Address> untaken_;
-  std::map<std::string, std::shared_ptr<Connection>> keepers_;  // Of public addresses, by those.
+  // Only the thread "regroup-sync" uses the fields from here to the mutex.
+  std::vector<Address> unbound_addresses_;
+  std::map<std::string, std::shared_ptr<Connection>> address_owners_;  // By public address.
   Referral referral_;
-  int last_lane_ = 0;
+  int last_peer_id_ = 0;
   std::string last_complaint_;
-  bool warned_of_crowd_ = false;
+  bool warned_of_limit_ = false;
 
-  // Training waits for it, so nothing is encoded, sent or logged under it.
+  // Guards the fields below, except the thread. The training thread takes it too, so nothing is
+  // encoded, sent or logged while it is held.
   mutable std::mutex mutex_;
   bool stopping_ = false;
   bool has_public_address_ = false;
-  std::map<int, Guest> guests_;  // By lane. Only the loop changes it.
-  std::uint64_t guest_changes_ = 0;
+  // By peer id. Only "regroup-sync" changes the map, so that thread reads it without the mutex.
+  std::map<int, Receiver> receivers_;
+  std::uint64_t receiver_changes_ = 0;
   Notice notice_;
   std::shared_ptr<const std::string> catalog_;
-  std::map<std::int64_t, Kept> kept_;               // By stamp.
-  std::map<std::uint64_t, std::int64_t> departed_;  // The identity at each receiver's goodbye.
+  std::map<std::int64_t, KeptSnapshot> kept_;  // By stamp.
+  // By receiver id: the identity of its version when it sent a Goodbye.
+  std::map<std::uint64_t, std::int64_t> departed_;
 
   std::thread network_thread_;
 };

@@ -15,22 +15,17 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t most_seeds = 16;
+constexpr std::size_t most_public_addresses = 16;
 constexpr int most_copies = 16;
 constexpr std::size_t most_prefixes = 256;
 
-/// Not Options::from_environment(): a receiver's RANK and WORLD_SIZE are its engine's business.
+/// Reads only the key and the transport. Options::from_environment() would also read RANK and
+/// WORLD_SIZE, which in a receiver's process belong to the inference engine.
 Options defaults() {
   Options options;
   for (const OptionSpec& spec : option_specs()) {
-    if (!spec.variable.starts_with("REGROUP_JOB_KEY") && spec.variable != "REGROUP_TRANSPORT") {
-      continue;
-    }
-    const std::string_view text = read_variable(spec.variable);
-    try {
-      if (!text.empty()) spec.set(options, text);
-    } catch (const UsageError& error) {
-      throw UsageError(fmt::format("{}: {}", spec.variable, error.what()));
+    if (spec.variable.starts_with("REGROUP_JOB_KEY") || spec.variable == "REGROUP_TRANSPORT") {
+      spec.set_from_variable(options, read_variable(spec.variable));
     }
   }
   return options;
@@ -58,12 +53,13 @@ Settings::Settings(const SyncOptions& options)
   if (options.transport.value_or(environment.transport) != Transport::ucx) machine = machine_id();
 
   for (std::size_t at = 0; at <= address.size();) {
-    require(seeds.size() < most_seeds, "weight sync takes at most {} addresses", most_seeds);
+    require(public_addresses.size() < most_public_addresses,
+            "weight sync takes at most {} addresses", most_public_addresses);
     const std::size_t end = std::min(address.find(',', at), address.size());
-    seeds.push_back(
+    public_addresses.push_back(
         resolve(parse_address(trim(std::string_view(address).substr(at, end - at))), key));
-    require(seeds.back().port != 0, "weight sync's address needs a port other than 0");
-    if (!route) route = interface_towards(seeds.back().host);
+    require(public_addresses.back().port != 0, "weight sync's address needs a port other than 0");
+    if (!route) route = interface_towards(public_addresses.back().host);
     at = end + 1;
   }
 }
@@ -73,8 +69,8 @@ std::unique_ptr<transport::Network> Settings::start_network() const {
   return transport::Network::start_ucx(id, route.value_or(NetworkInterface::loopback()));
 }
 
-Clock::time_point deadline_after(Duration patience) {
-  return Clock::now() + std::clamp<Duration>(patience, 0s, std::chrono::years(100));
+Clock::time_point deadline_after(Duration max_wait) {
+  return Clock::now() + std::clamp<Duration>(max_wait, 0s, std::chrono::years(100));
 }
 
 }  // namespace regroup::sync

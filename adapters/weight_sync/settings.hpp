@@ -15,24 +15,25 @@ namespace regroup::sync {
 
 using Clock = std::chrono::steady_clock;
 
-/// How one side reaches the other: SyncOptions, checked and looked up.
+/// SyncOptions after validation, with the defaults filled in and the addresses resolved.
 struct Settings {
   /// Throws UsageError.
   explicit Settings(const SyncOptions& options);
 
-  /// Null if every peer has to be on this machine.
+  /// Starts UCX. Returns null if every peer must be on this machine, where shared memory is used.
   std::unique_ptr<transport::Network> start_network() const;
 
-  std::string address;         ///< As it was given, for messages.
-  std::vector<Address> seeds;  ///< Numeric.
+  std::string address;                    ///< As it was given, for messages.
+  std::vector<Address> public_addresses;  ///< `address`, resolved to IP addresses.
   std::string key;
-  std::uint64_t id = 0;  ///< Marks messages on the network, and does not give the key away.
+  /// Tags messages on the UCX network. It is derived from the key, but does not reveal the key.
+  std::uint64_t id = 0;
   Duration timeout{};
-  std::string machine;                    ///< Empty if this side shares no memory.
-  std::optional<NetworkInterface> route;  ///< Empty for loopback.
+  std::string machine;  ///< machine_id(), or empty if this side must not use shared memory.
+  std::optional<NetworkInterface> route;  ///< The interface towards the peer. Empty for loopback.
 };
 
-/// Any patience is valid: a negative one is none, and a huge one does not overflow.
-Clock::time_point deadline_after(Duration patience);
+/// Accepts any duration: a negative one means now, and a huge one does not overflow.
+Clock::time_point deadline_after(Duration max_wait);
 
 }  // namespace regroup::sync

@@ -21,8 +21,8 @@ struct Row {
   std::uint64_t checksum;
 };
 
-constexpr std::size_t table_offset = whole_lines(sizeof(std::uint64_t));
-constexpr std::size_t window_bytes = std::size_t{32} << 20;  // Of one copy from a device.
+constexpr std::size_t table_offset = padded_to_cache_line(sizeof(std::uint64_t));
+constexpr std::size_t window_bytes = std::size_t{32} << 20;  // For one copy from a device.
 
 Row* table_of(std::byte* snapshot) { return reinterpret_cast<Row*>(snapshot + table_offset); }
 
@@ -49,20 +49,20 @@ std::shared_ptr<SharedRegion> allocate_snapshot(std::size_t bytes) {
   constexpr int collapse = 25;
   auto region = std::make_shared<SharedRegion>("regroup-weights", bytes);
   for (std::size_t at = 0; at + huge_page <= bytes; at += huge_page) {
-    region->data()[at] = {};  // It takes no range that is empty.
+    region->data()[at] = {};  // MADV_COLLAPSE refuses a range in which no page is present.
     if (::madvise(region->data() + at, huge_page, collapse) != 0) break;
   }
   return region;
 }
 
-Packer::Packer(const Catalog& catalog, Rank rank, const Manifest& own,
+Packer::Packer(const TensorCatalog& catalog, Rank rank, const Inventory& own,
                std::span<const Weight> weights) {
   for (std::size_t weight = 0; weight < weights.size(); ++weight) {
     const auto tensor = std::ranges::lower_bound(catalog.tensors, own.entries[weight].name, {},
-                                                 &Catalog::Tensor::name);
+                                                 &TensorCatalog::Tensor::name);
     for (std::size_t range = 0; range < weights[weight].ranges.size(); ++range) {
-      const auto shard =
-          std::ranges::find(tensor->shards, weights[weight].ranges[range], &Catalog::Shard::range);
+      const auto shard = std::ranges::find(tensor->shards, weights[weight].ranges[range],
+                                           &TensorCatalog::Shard::range);
       if (shard == tensor->shards.end()) continue;  // The range is empty.
       for (const auto& [id, box, holders] :
            buckets_of(catalog, tensor - catalog.tensors.begin(), *shard)) {
@@ -72,10 +72,10 @@ Packer::Packer(const Catalog& catalog, Rank rank, const Manifest& own,
     }
   }
 
-  bytes_ = table_offset + whole_lines(items_.size() * sizeof(Row));
+  bytes_ = table_offset + padded_to_cache_line(items_.size() * sizeof(Row));
   for (Item& item : items_) {
     item.offset = bytes_;
-    bytes_ += whole_lines(item.box.count() * size_of(weights[item.weight].data.type()));
+    bytes_ += padded_to_cache_line(item.box.count() * size_of(weights[item.weight].data.type()));
   }
   std::vector<std::size_t> by_id(items_.size());
   std::iota(by_id.begin(), by_id.end(), 0);
@@ -120,7 +120,8 @@ void Packer::store(const Item& item, const Weight& weight, const std::byte* wind
       pack_part(item.box, element, from, frame, snapshot + item.offset)};
 }
 
-/// Brings neighbouring buckets to the host in one copy, with whatever lies between their rows.
+/// Copies adjacent buckets to the host in one transfer, along with whatever lies between their
+/// rows.
 void Packer::store_from_device(std::span<const Item> items, const Weight& weight,
                                std::vector<std::byte>& window, std::byte* snapshot) {
   const std::size_t element = size_of(weight.data.type());

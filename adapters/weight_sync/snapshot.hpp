@@ -10,13 +10,14 @@
 #include "adapters/weight_sync/catalog.hpp"
 #include "src/base/shared_region.hpp"
 
-// A snapshot is a sender's buckets of one version, in one region of shared memory: a count, a table
-// that is sorted by id, and the bytes. The messages that hand it over carry the format's version.
+// A snapshot holds one sender's buckets of one version, in one region of shared memory: the number
+// of buckets, a table of them sorted by id, and their bytes. A change to this layout needs a new
+// version of the messages in wire.cpp.
 namespace regroup::sync {
 
 struct StoredBucket {
   std::span<const std::byte> bytes;
-  std::uint64_t checksum = 0;  ///< Taken when the bytes were copied in.
+  std::uint64_t checksum = 0;  ///< Computed when the sender copied the bytes in.
 };
 
 /// Empty if the snapshot has no such bucket, or its table is damaged.
@@ -25,18 +26,19 @@ std::optional<StoredBucket> find_bucket(std::span<const std::byte> snapshot, std
 /// Memory for a snapshot, in huge pages where the system grants them. Throws std::system_error.
 std::shared_ptr<SharedRegion> allocate_snapshot(std::size_t bytes);
 
-/// Copies one rank's buckets into snapshots. It never changes, and pack() brings its own threads.
+/// Copies one rank's buckets into snapshots. A Packer is immutable, so any thread may use it.
 class Packer {
  public:
-  /// Summed over all ranks, `first` depends on the model's contents alone, and `others` is 0 if the
-  /// copies of each bucket are equal.
+  /// Checksums that are meant to be summed over all ranks. The sum of `first` depends only on the
+  /// model's contents. The sum of `others` is 0 if all copies of each bucket are equal.
   struct Digest {
     std::uint64_t first = 0;
     std::uint64_t others = 0;
   };
 
-  /// `own` is the manifest of `weights`, with the names of the catalog.
-  Packer(const Catalog& catalog, Rank rank, const Manifest& own, std::span<const Weight> weights);
+  /// `own` is the inventory of `weights`, with layers numbered as in the catalog.
+  Packer(const TensorCatalog& catalog, Rank rank, const Inventory& own,
+         std::span<const Weight> weights);
 
   std::size_t snapshot_bytes() const noexcept { return bytes_; }
   Digest pack(std::span<const Weight> weights, std::byte* snapshot) const;
@@ -47,8 +49,8 @@ class Packer {
     Box box;
     std::size_t weight = 0;
     std::size_t range = 0;
-    bool is_first = false;    // Of the bucket's holders,
-    std::size_t holders = 0;  // who are so many.
+    bool is_first = false;    // This rank is the bucket's first holder.
+    std::size_t holders = 0;  // How many ranks hold the bucket.
     std::size_t row = 0;
     std::size_t offset = 0;
   };
@@ -58,7 +60,7 @@ class Packer {
   static void store_from_device(std::span<const Item> items, const Weight& weight,
                                 std::vector<std::byte>& window, std::byte* snapshot);
 
-  std::vector<Item> items_;  // By weight.
+  std::vector<Item> items_;  // Sorted by weight.
   std::size_t bytes_ = 0;
 };
 

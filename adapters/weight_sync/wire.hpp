@@ -6,36 +6,39 @@
 #include <variant>
 
 #include "adapters/weight_sync/catalog.hpp"
-#include "recovery/control/wire.hpp"
+#include "src/base/codec.hpp"
 #include "src/base/shared_region.hpp"
 
-// What a receiver and a sender say to each other, as JSON: [version, type, fields].
+// The messages between a receiver and a sender. src/base/codec.hpp describes their encoding.
 //
-// Buckets go apart from this: through shared memory, or else as one network message each. A request
-// there has the label {stamp} and lists bucket ids. The answers take its round and those after it,
-// and have the label {whether it was found, checksum}. Each carries the lane that its addressee has
-// named.
+// Buckets do not travel in these messages. On one machine the receiver maps the sender's snapshot.
+// Otherwise it sends a request over UCX, which has the label {stamp} and lists bucket ids. The
+// sender answers with one UCX message for each bucket, in the request's round and the rounds after
+// it, with the label {whether the bucket was found, its checksum}. Every UCX message carries the
+// peer id that its recipient gave in its Handshake.
 namespace regroup::sync {
 
 inline constexpr std::uint32_t most_in_a_request = 4;
 
-using wire::Malformed;
+using codec::Malformed;
 
 /// The first message, from either side.
-struct Hello {
-  std::uint64_t name = 0;    ///< Random, and the same for the life of a receiver.
-  int lane = 0;              ///< What this side calls the other.
-  std::string network;       ///< From Network::address(); empty if it has none.
-  std::int64_t timeout = 0;  ///< A receiver's, in nanoseconds. It pings several times in one.
+struct Handshake {
+  /// Random, and fixed for the life of a receiver. 0 from a sender.
+  std::uint64_t receiver_id = 0;
+  int peer_id = 0;      ///< The id by which this side knows the other side on the UCX network.
+  std::string network;  ///< From Network::address(). Empty if this side has not started UCX.
+  Duration timeout{};   ///< A receiver's timeout, within which it sends several pings.
 };
 
-/// The sender's last version. It comes with each publication, and in answer to a Ping.
+/// Announces the sender's last version. It is sent after each publish(), and in reply to a Ping.
 struct Notice {
   std::int64_t stamp = 0;  ///< Grows with each publication. 0 if there has been none.
   std::int64_t run = 0;    ///< The first stamp of this training job.
   std::int64_t version = 0;
-  std::int64_t identity = 0;  ///< Positive. Equal if number and contents are, whoever holds them.
-  std::uint64_t catalog = 0;  ///< The checksum of its text.
+  /// A positive hash of the version's number and contents. It does not depend on the senders.
+  std::int64_t identity = 0;
+  std::uint64_t catalog = 0;  ///< The checksum of the catalog's text.
 };
 
 struct Ping {};
@@ -45,22 +48,23 @@ struct CatalogText {
   std::string text;
 };
 
-/// Asks the sender not to overwrite a snapshot until the Release with the same ticket.
+/// Asks the sender to keep the snapshot with that stamp until a Release with the same `hold_id`.
 struct Hold {
-  std::uint64_t ticket = 0;
+  std::uint64_t hold_id = 0;
   std::int64_t stamp = 0;
 };
 
-struct Grant {
-  std::uint64_t ticket = 0;
+struct HoldReply {
+  std::uint64_t hold_id = 0;
   FdHandle region;
   std::uint64_t bytes = 0;  ///< 0 if the snapshot is gone.
 };
 
 struct Release {
-  std::uint64_t ticket = 0;
+  std::uint64_t hold_id = 0;
 };
 
+/// The receiver's weights now hold the version with this identity.
 struct Switched {
   std::int64_t identity = 0;
 };
@@ -70,26 +74,26 @@ struct Complaint {
   std::string text;
 };
 
-/// A receiver ends in good order, so its last switch goes on counting.
+/// The receiver is ending normally, so await_receivers() goes on counting its last switch.
 struct Goodbye {};
 
-/// Says where a later version is. A training rank sends it to a member that has a public address
-/// but no rank any more, and that member to its receivers.
+/// Names a sender that has a later version. A training rank sends it to a member that listens at a
+/// public address but no longer has a rank, and that member passes it on to its receivers.
 struct Referral {
   std::int64_t stamp = 0;
   std::string endpoint;
 };
 
-using Message = std::variant<Hello, Notice, Ping, AskCatalog, CatalogText, Hold, Grant, Release,
-                             Switched, Complaint, Goodbye, Referral>;
+using Message = std::variant<Handshake, Notice, Ping, AskCatalog, CatalogText, Hold, HoldReply,
+                             Release, Switched, Complaint, Goodbye, Referral>;
 
-std::string encode(Message message);
-std::string encode(Manifest manifest);
-std::string encode(Catalog catalog);
+std::string encode(const Message& message);
+std::string encode(const Inventory& inventory);
+std::string encode(const TensorCatalog& catalog);
 
-/// Throw Malformed for anything that a healthy peer of this version would not send.
+/// These throw Malformed for anything that a healthy peer of this release would not send.
 Message decode_message(std::string_view text);
-Manifest decode_manifest(std::string_view text);
-Catalog decode_catalog(std::string_view text);
+Inventory decode_inventory(std::string_view text);
+TensorCatalog decode_catalog(std::string_view text);
 
 }  // namespace regroup::sync

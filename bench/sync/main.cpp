@@ -1,5 +1,5 @@
-// Times weight sync, and a plain broadcast that gives every receiver as many bytes, turn about in
-// one job. bench/sync/run starts it for several layouts.
+// Times weight sync against a plain broadcast that gives every receiver as many bytes. The two
+// alternate in one job. bench/sync/run starts it for several layouts.
 
 #include <fmt/core.h>
 
@@ -21,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int warm_ups = 2;
 constexpr int rounds = 11;
 
-struct Layout {
+struct Setup {
   int tp, pp, dp, copies, receiver_tp, replicas, layers;
 
   int senders() const { return tp * pp * dp; }
@@ -46,17 +46,16 @@ std::size_t bytes_of(const example::Model& model) {
   return bytes;
 }
 
-/// From rank 0, in one piece, to the receivers of each tp rank.
+/// The baseline: rank 0 broadcasts one buffer to the receivers of each tp rank.
 class Broadcast {
  public:
-  Broadcast(Job& job, const Layout& layout, std::size_t own_bytes) {
+  Broadcast(Job& job, const Setup& setup, std::size_t own_bytes) {
     const Group world = job.world();
     std::vector<std::int64_t> bytes(world.size());
     world.all_gather(std::array{static_cast<std::int64_t>(own_bytes)}, bytes);
-    for (Rank first = layout.senders(); first < layout.senders() + layout.receiver_tp; ++first) {
+    for (Rank first = setup.senders(); first < setup.senders() + setup.receiver_tp; ++first) {
       std::vector<Rank> ranks{0};
-      for (Rank rank = first; rank < world.size(); rank += layout.receiver_tp)
-        ranks.push_back(rank);
+      for (Rank rank = first; rank < world.size(); rank += setup.receiver_tp) ranks.push_back(rank);
       const Group group = job.group(ranks);
       if (group.is_member()) parts_.emplace_back(group, std::vector<char>(bytes[first], 1));
     }
@@ -74,35 +73,36 @@ class Broadcast {
   std::vector<std::pair<Group, std::vector<char>>> parts_;
 };
 
-void measure(const Layout& layout) {
+void measure(const Setup& setup) {
   Job job = Job::join();
   const Group world = job.world();
-  const int needed = layout.senders() + layout.receiver_tp * layout.replicas;
+  const int needed = setup.senders() + setup.receiver_tp * setup.replicas;
   require(world.size() == needed, "this layout needs {} ranks", needed);
-  std::vector<Rank> senders(layout.senders());
-  for (Rank rank = 0; rank < layout.senders(); ++rank) senders[rank] = rank;
+  std::vector<Rank> senders(setup.senders());
+  for (Rank rank = 0; rank < setup.senders(); ++rank) senders[rank] = rank;
   const Group trainer = job.group(senders);
 
   const bool sends = trainer.is_member();
-  const Coordinates place{.tp = job.rank() % layout.tp, .pp = job.rank() / (layout.tp * layout.dp)};
-  example::Model::Layout part{"module.", place.tp, layout.tp,    place.pp,
-                              layout.pp, 1024,     layout.layers};
+  const Coordinates coordinates{.tp = job.rank() % setup.tp,
+                                .pp = job.rank() / (setup.tp * setup.dp)};
+  example::Model::Partition part{"module.", coordinates.tp, setup.tp,    coordinates.pp,
+                                 setup.pp,  1024,           setup.layers};
   if (!sends) {
-    const int tp_rank = (job.rank() - layout.senders()) % layout.receiver_tp;
-    part = {"model.", tp_rank, layout.receiver_tp, 0, 1, part.hidden, part.layers};
+    const int tp_rank = (job.rank() - setup.senders()) % setup.receiver_tp;
+    part = {"model.", tp_rank, setup.receiver_tp, 0, 1, part.hidden, part.layers};
   }
   example::Model model(part);
-  Broadcast broadcast(job, layout, bytes_of(model));
+  Broadcast broadcast(job, setup, bytes_of(model));
 
   const SyncOptions options{
       .address = world.broadcast_bytes(fmt::format("127.0.0.1:{}", free_port()), 0),
-      .copies = layout.copies};
+      .copies = setup.copies};
   std::optional<WeightSender> sender;
   std::optional<WeightReceiver> receiver;
-  if (sends) sender.emplace(trainer, place, model.weights(), options);
+  if (sends) sender.emplace(trainer, coordinates, model.weights(), options);
   if (!sends) receiver.emplace(model.weights(), options);
 
-  // From a barrier until the slowest rank has finished.
+  // The time from a barrier until the slowest rank has finished `work`.
   const auto slowest = [&](const auto& work) {
     world.barrier();
     std::array time{milliseconds(work)};
@@ -125,8 +125,8 @@ void measure(const Layout& layout) {
   if (job.rank() != 0) return;
   fmt::print(
       "| tp={} pp={} dp={}, copies={} | {} x tp={} | {} | {:.1f} | {:.1f} | {:.1f} | {:.2f} |\n",
-      layout.tp, layout.pp, layout.dp, std::min(layout.copies, layout.dp), layout.replicas,
-      layout.receiver_tp, format_size(received[0]), median(plain), median(synced), median(pauses),
+      setup.tp, setup.pp, setup.dp, std::min(setup.copies, setup.dp), setup.replicas,
+      setup.receiver_tp, format_size(received[0]), median(plain), median(synced), median(pauses),
       median(synced) / median(plain));
 }
 

@@ -18,8 +18,8 @@ constexpr int inference_ranks = 1 + 4;
 void train(const regroup::SyncOptions& options) {
   auto job = regroup::Job::join();
   job.set_mesh({.tp = 2, .pp = 2});
-  const regroup::Coordinates place = job.mesh().coordinates(job.rank());
-  example::Model model({"module.", place.tp, 2, place.pp, 2});
+  const regroup::Coordinates coordinates = job.mesh().coordinates(job.rank());
+  example::Model model({"module.", coordinates.tp, 2, coordinates.pp, 2});
   model.become(0);
   std::vector<regroup::Registration> state;
   for (const regroup::Weight& weight : model.weights()) {
@@ -28,7 +28,7 @@ void train(const regroup::SyncOptions& options) {
   }
 
   regroup::WeightSender sender(job, model.weights(), options);
-  // It runs after each step, and again after each recovery.
+  // The hook runs after each step, and again after each recovery.
   const regroup::Registration publishing = job.on_publish([&] { sender.publish(job.step()); });
 
   // On-policy training needs rollouts from the last weights. Otherwise, leave this out.
@@ -45,7 +45,7 @@ void train(const regroup::SyncOptions& options) {
 }
 
 void infer(const regroup::SyncOptions& options) {
-  auto replica = regroup::Job::join();  // Of its own: the trainer knows nothing of it.
+  auto replica = regroup::Job::join();  // A job of its own, unknown to the trainer.
   example::Model model({"model.", replica.rank(), replica.world_size()});
   regroup::WeightReceiver receiver(model.weights(), options);
 

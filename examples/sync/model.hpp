@@ -8,11 +8,12 @@
 
 namespace example {
 
-/// One rank's part of a model with the tensors of a Llama. It computes nothing: each element is a
-/// function of the version and of its place in the whole model, so any rank can check any version.
+/// One rank's part of a model with the tensors of a Llama. It computes nothing. Each element is a
+/// function of the version and of its position in the whole model, so any rank can check any
+/// version.
 class Model {
  public:
-  struct Layout {
+  struct Partition {
     std::string prefix;
     int tp_rank = 0;
     int tp = 1;
@@ -22,12 +23,12 @@ class Model {
     int layers = 4;
   };
 
-  explicit Model(const Layout& layout) : layout_(layout) {
-    const std::int64_t h = layout.hidden;
+  explicit Model(const Partition& part) : part_(part) {
+    const std::int64_t h = part.hidden;
     const regroup::IndexRange own =
-        regroup::split_evenly({layout.layers}, layout.stage, layout.stages)[0];
+        regroup::split_evenly({part.layers}, part.stage, part.stages)[0];
     first_layer_ = static_cast<int>(own.begin);
-    if (layout.stage == 0) add("embed_tokens.weight", -1, {2 * h, h}, 0, {2 * h});
+    if (part.stage == 0) add("embed_tokens.weight", -1, {2 * h, h}, 0, {2 * h});
     for (int layer = first_layer_; layer < own.end; ++layer) {
       add("input_layernorm.weight", layer, {1, h}, 0, {});
       add("self_attn.qkv_proj.weight", layer, {h + h / 4 + h / 4, h}, 0, {h, h / 4, h / 4});
@@ -35,7 +36,7 @@ class Model {
       add("mlp.gate_up_proj.weight", layer, {4 * h, h}, 0, {2 * h, 2 * h});
       add("mlp.down_proj.weight", layer, {h, 2 * h}, 1, {2 * h});
     }
-    if (layout.stage == layout.stages - 1) add("lm_head.weight", -1, {2 * h, h}, 0, {2 * h});
+    if (part.stage == part.stages - 1) add("lm_head.weight", -1, {2 * h, h}, 0, {2 * h});
   }
 
   Model(const Model&) = delete;
@@ -59,13 +60,13 @@ class Model {
   void add(const std::string& name, int layer, const std::vector<std::int64_t>& shape, int axis,
            const std::vector<std::int64_t>& sections) {
     std::vector<regroup::IndexRange> ranges{{0, shape[axis]}};
-    if (!sections.empty()) ranges = regroup::split_evenly(sections, layout_.tp_rank, layout_.tp);
+    if (!sections.empty()) ranges = regroup::split_evenly(sections, part_.tp_rank, part_.tp);
     std::int64_t length = 0;
     for (const auto& [begin, end] : ranges) length += end - begin;
     const std::string stack =
         layer < 0 ? "" : "layers." + std::to_string(layer - first_layer_) + ".";
-    weights_.push_back({layout_.prefix + stack + name,
-                        memory_.emplace_back(length * shape[1 - axis]), shape, axis, ranges});
+    weights_.push_back({part_.prefix + stack + name, memory_.emplace_back(length * shape[1 - axis]),
+                        shape, axis, ranges});
     seeds_.push_back(std::hash<std::string>()(name) + 7919 * static_cast<std::uint64_t>(layer));
   }
 
@@ -89,7 +90,7 @@ class Model {
     }
   }
 
-  const Layout layout_;
+  const Partition part_;
   int first_layer_ = 0;
   std::vector<std::vector<float>> memory_;
   std::vector<regroup::Weight> weights_;

@@ -1,25 +1,32 @@
 #include "recovery/control/launcher_ipc.hpp"
 
-#include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdlib>
-#include <sstream>
+
+#include "src/base/codec.hpp"
 
 namespace regroup {
 namespace {
 
-constexpr std::string_view format = "regroup-news-2";
+struct IpcFormat {
+  static constexpr int version = 3;
+  static constexpr const char* other_version = "the worker runs another version of Regroup";
+  static constexpr std::size_t max_bytes = 512;
+};
+
+/// The only message that a launcher sends.
 constexpr std::string_view leave = "leave";
-constexpr std::size_t max_message_bytes = 512;
 
 Fd make_socket() { return Fd(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)); }
 
-/// Binds or connects in the abstract namespace, which leaves nothing behind.
+/// Binds or connects, as `how` says. The name is in Linux's abstract namespace, so no file is left
+/// behind.
 bool attach(const Fd& socket, std::string_view name, int (*how)(int, const sockaddr*, socklen_t)) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const std::size_t bytes = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
@@ -38,50 +45,25 @@ bool send(const Fd& socket, std::string_view message) {
   return ::send(socket.get(), message.data(), message.size(), MSG_NOSIGNAL) > 0;
 }
 
-/// Nothing if no message waits, and an empty one if the other end is gone.
+/// Returns nothing if no message is waiting, and an empty string if the other end has closed.
 std::optional<std::string> receive(const Fd& socket) {
-  std::array<char, max_message_bytes> message{};
+  std::array<char, IpcFormat::max_bytes> message{};
   ssize_t bytes = ::recv(socket.get(), message.data(), message.size(), 0);
-  // A peer that closes over unread messages resets the connection, but its own can still be read.
+  // A peer that closes with unread messages resets the connection. The reset is reported once, and
+  // after that the messages that the peer had sent can still be read.
   if (bytes < 0 && errno == ECONNRESET)
     bytes = ::recv(socket.get(), message.data(), message.size(), 0);
   if (bytes < 0 && errno == EAGAIN) return std::nullopt;
   return std::string(message.data(), std::max<ssize_t>(bytes, 0));
 }
 
-std::string encode(const WorkerStatus& news) {
-  return fmt::format("{} {:d} {} {} {} {} {:d} {:d} {} {:d} {:d} {:d} {} {} {} {:d} {}", format,
-                     news.joined, news.rank, news.initial_rank,
-                     news.end ? static_cast<int>(*news.end) : -1, fmt::join(news.reached, " "),
-                     news.is_in_call, news.has_stepped, news.saved_bytes, news.has_saved,
-                     news.has_last_copy, news.handles_signals,
-                     static_cast<std::uint32_t>(news.member), news.heartbeat_timeout.count(),
-                     news.grace_period.count(), news.restartable, news.coordinator);
-}
-
-std::optional<WorkerStatus> decode(const std::string& message) {
-  std::istringstream words(message);
-  WorkerStatus news;
-  std::string found;
-  int end = 0;
-  std::uint32_t member = 0;
-  Duration::rep heartbeat = 0;
-  Duration::rep grace = 0;
-  words >> found >> news.joined >> news.rank >> news.initial_rank >> end;
-  for (std::int64_t& count : news.reached) words >> count;
-  words >> news.is_in_call >> news.has_stepped >> news.saved_bytes >> news.has_saved >>
-      news.has_last_copy >> news.handles_signals >> member;
-  words >> heartbeat >> grace >> news.restartable;
-  if (!words || found != format) return std::nullopt;
-  if (end >= 0) news.end = static_cast<Terminated::Reason>(end);
-  news.member = static_cast<MemberId>(member);
-  news.heartbeat_timeout = Duration(heartbeat);
-  news.grace_period = Duration(grace);
-  words >> news.coordinator;
-  return news;
-}
-
 }  // namespace
+
+std::string WorkerStatus::encode() const { return codec::encode<IpcFormat>(*this); }
+
+WorkerStatus WorkerStatus::decode(std::string_view text) {
+  return codec::decode<IpcFormat, WorkerStatus>(text);
+}
 
 WorkerStatus WorkerStatus::of(const Options& options) {
   return {.rank = options.rank.value_or(-1),
@@ -90,7 +72,7 @@ WorkerStatus WorkerStatus::of(const Options& options) {
           .restartable = options.strategies.recover || options.strategies.elastic};
 }
 
-LauncherIpc::LauncherIpc(const Options& options) : news_(WorkerStatus::of(options)) {
+LauncherIpc::LauncherIpc(const Options& options) : status_(WorkerStatus::of(options)) {
   const char* name = std::getenv(launcher_variable);
   if (name == nullptr) return;
   Fd socket = make_socket();
@@ -102,8 +84,8 @@ LauncherIpc::LauncherIpc(const Options& options) : news_(WorkerStatus::of(option
 void LauncherIpc::update(const std::function<void(WorkerStatus&)>& change) {
   if (!socket_) return;
   const std::lock_guard lock(mutex_);
-  change(news_);
-  if (news_ != told_ && send(socket_, encode(news_))) told_ = news_;
+  change(status_);
+  if (status_ != last_sent_ && send(socket_, status_.encode())) last_sent_ = status_;
 }
 
 bool LauncherIpc::asked_to_leave() const { return socket_ && receive(socket_) == leave; }
@@ -123,17 +105,22 @@ bool WorkerIpc::accept() {
 }
 
 bool WorkerIpc::listen() {
-  bool heard = false;
+  bool has_update = false;
   while (socket_ || accept()) {
     const std::optional<std::string> message = receive(socket_);
     if (!message) break;
-    if (message->empty()) socket_ = {};
-    if (auto news = decode(*message)) {
-      news_ = std::move(*news);
-      heard = true;
+    if (message->empty()) {
+      socket_ = {};
+      continue;
+    }
+    try {
+      status_ = WorkerStatus::decode(*message);
+      has_update = true;
+    } catch (const codec::Malformed&) {
+      // The launcher treats a worker of another release like a program that reports nothing.
     }
   }
-  return heard;
+  return has_update;
 }
 
 void WorkerIpc::ask_to_leave() const { send(socket_, leave); }

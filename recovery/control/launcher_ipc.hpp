@@ -6,32 +6,35 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "regroup/errors.hpp"
 #include "regroup/options.hpp"
 #include "src/base/posix.hpp"
 #include "src/base/worker_output.hpp"
 
-// A worker keeps its own launcher informed over a local socket, so that a launcher knows the same
-// on every node, wherever the coordinator is.
+// Each worker reports its status to its own launcher over a Unix socket. Every launcher thus has
+// the same information about its workers, whichever node the coordinator runs on.
 namespace regroup {
 
-/// Names the socket in a worker's environment.
+/// The variable that gives a worker the name of its launcher's socket.
 inline constexpr const char* launcher_variable = "REGROUP_LAUNCHER";
 
+/// What a worker reports to its launcher. The worker sends the whole status after each change.
 struct WorkerStatus {
   bool joined = false;
   Rank rank = -1;          ///< -1 for a spare.
-  Rank initial_rank = -1;  ///< The rank that its program started with, once it has one.
+  Rank initial_rank = -1;  ///< The rank that the program started with, or -1 until it has one.
   std::optional<Terminated::Reason> end;
-  /// How far its program has come: the step and section past its last call of run() or once(), and
-  /// the generation that its last call of recover() began.
+  /// How far the program has come. [0] and [1] are the step and the section after its last call of
+  /// run() or once(). [2] is the generation that its last call of recover() began.
   std::array<std::int64_t, 3> reached{};
-  bool is_in_call = false;
+  bool is_in_call = false;  ///< The program is inside run() or once().
   bool has_stepped = false;
-  std::uint64_t saved_bytes = 0;  ///< All that it has written to checkpoints.
+  std::uint64_t saved_bytes = 0;  ///< The total that the worker has written to checkpoints.
   bool has_saved = false;         ///< The job has stopped, with a whole checkpoint.
-  bool has_last_copy = false;     ///< It was evicted, and must be left to save.
+  /// The worker was evicted with the last copy of some state, so it must be given time to save.
+  bool has_last_copy = false;
   bool handles_signals = false;
   MemberId member = MemberId::none;
 
@@ -40,34 +43,41 @@ struct WorkerStatus {
   Duration grace_period{};
   bool restartable = false;  ///< Some enabled strategy can use a new worker.
 
-  std::string coordinator;  ///< Where it is now, if known.
+  std::string coordinator;  ///< The coordinator's current endpoint, if the worker knows it.
 
-  /// Of a worker that has yet to join.
+  /// The status of a worker that has not joined yet.
   static WorkerStatus of(const Options& options);
+
+  /// The status as a message. decode() throws codec::Malformed.
+  std::string encode() const;
+  static WorkerStatus decode(std::string_view text);
 
   bool operator==(const WorkerStatus&) const = default;
 };
 
-/// The worker's end. It does nothing if no launcher of ours listens, and never blocks. Any thread.
+/// The worker's end of the socket. It never blocks, and does nothing unless Regroup's launcher
+/// started the worker. Any thread.
 class LauncherIpc {
  public:
   explicit LauncherIpc(const Options& options);
 
-  /// Applies `change`, and tells the launcher if it does not know the result yet.
+  /// Applies `change` to the status, and sends the result if it differs from what was last sent.
+  /// `change` runs under the mutex.
   void update(const std::function<void(WorkerStatus&)>& change);
 
-  /// True once for each request.
+  /// Returns true once for each call of WorkerIpc::ask_to_leave().
   bool asked_to_leave() const;
 
  private:
   Fd socket_;
   std::optional<WorkerOutput> output_;
-  std::mutex mutex_;
-  WorkerStatus news_;
-  WorkerStatus told_;
+  std::mutex mutex_;  // Guards status_ and last_sent_.
+  WorkerStatus status_;
+  WorkerStatus last_sent_;
 };
 
-/// The launcher's end, one for each worker. It hears only its own user, and never blocks.
+/// The launcher's end of the socket, one for each worker. It accepts only processes of the same
+/// user, and never blocks. For one thread.
 class WorkerIpc {
  public:
   /// Throws std::system_error.
@@ -76,16 +86,18 @@ class WorkerIpc {
   /// The value for launcher_variable.
   const std::string& name() const noexcept { return name_; }
 
-  /// Readable when listen() has something to do.
+  /// A descriptor that is readable when listen() has something to do.
   int fd() const noexcept { return (socket_ ? socket_ : listener_).get(); }
 
-  /// Takes in all that the worker has said, even if it has died since. Returns whether it had.
+  /// Reads every status that the worker has sent, even if the worker has died since. Returns
+  /// whether there was any.
   bool listen();
-  const WorkerStatus& news() const noexcept { return news_; }
+  /// The last status that listen() has read.
+  const WorkerStatus& news() const noexcept { return status_; }
 
   void ask_to_leave() const;
 
-  /// As the launcher's death would.
+  /// Closes the socket, which the worker takes for the launcher's death.
   void hang_up() noexcept {
     listener_ = {};
     socket_ = {};
@@ -97,7 +109,7 @@ class WorkerIpc {
   const std::string name_;
   Fd listener_;
   Fd socket_;
-  WorkerStatus news_;
+  WorkerStatus status_;
 };
 
 }  // namespace regroup

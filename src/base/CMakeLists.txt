@@ -1,7 +1,7 @@
 regroup_library(base
-  SOURCES buffer.cpp checksum.cpp environment.cpp errors.cpp fault_latch.cpp log.cpp options.cpp
-          foreign_launchers.cpp 
-          network_interface.cpp pages.cpp posix.cpp shared_library.cpp shared_region.cpp
-          stopwatch.cpp units.cpp user_key.cpp worker_output.cpp
+  SOURCES buffer.cpp checksum.cpp codec.cpp environment.cpp errors.cpp fault_latch.cpp
+          foreign_launchers.cpp log.cpp network_interface.cpp options.cpp pages.cpp posix.cpp
+          shared_library.cpp shared_region.cpp stopwatch.cpp units.cpp user_key.cpp
+          worker_output.cpp
   LINKS fmt::fmt Threads::Threads)
 target_link_libraries(regroup_base PRIVATE spdlog::spdlog PkgConfig::xxhash ${CMAKE_DL_LIBS})

@@ -17,7 +17,8 @@ namespace {
 using namespace std::chrono_literals;
 using testing::HasSubstr;
 
-constexpr int hidden = 384;  // 22 MiB: far more than can be on its way when a sender dies.
+// The model has 22 MiB, far more than can be in flight when a sender dies.
+constexpr int hidden = 384;
 
 void await_stop(pid_t pid) {
   await("a process to stop", [&] {
@@ -30,23 +31,23 @@ void freeze(pid_t pid) {
   await_stop(pid);
 }
 
-class Stage : public testing::Test {
+class SyncProcesses : public testing::Test {
  protected:
   Process& start(const Words& command) {
     return processes_.emplace_back(command, environment_, folder_);
   }
 
-  Process& launch(int ranks, const std::string& role, const Words& quirks, const Words& flags = {},
-                  const Words& where = {}) {
+  Process& launch(int ranks, const std::string& role, const Words& settings,
+                  const Words& flags = {}, const Words& where = {}) {
     return start(where + Words{program("regroup"), "run", "-n", std::to_string(ranks)} + flags +
                  Words{"--heartbeat-timeout", "50s", "--", program("sync_worker"), role, address_} +
-                 quirks);
+                 settings);
   }
 
   /// Starts a trainer, which publishes version 0 and then waits for step().
-  void train(int ranks, const Words& quirks = {}, const Words& where = {}) {
+  void train(int ranks, const Words& settings = {}, const Words& where = {}) {
     ranks_ = ranks;
-    trainer_ = &launch(ranks, "train", quirks, {"--max-restarts", "0"}, where);
+    trainer_ = &launch(ranks, "train", settings, {"--max-restarts", "0"}, where);
     trainer_->await_output("published 0 as", ranks);
   }
 
@@ -74,7 +75,7 @@ class Stage : public testing::Test {
   int ranks_ = 0;
 };
 
-class Sync : public Stage, public testing::WithParamInterface<Transport> {
+class Sync : public SyncProcesses, public testing::WithParamInterface<Transport> {
  protected:
   Sync() {
     if (is_ucx()) environment_["REGROUP_TRANSPORT"] = "ucx";
@@ -82,12 +83,12 @@ class Sync : public Stage, public testing::WithParamInterface<Transport> {
 
   static bool is_ucx() { return GetParam() == Transport::ucx; }
 
-  /// Copies of a large model, and a receiver in this process that is on version 0.
-  void begin(int ranks, const std::string& quirk, Duration timeout = 50s) {
-    train(ranks, {fmt::format("hidden={}", hidden), quirk});
+  /// Starts `ranks` replicas of a large model, and a receiver in this process that holds version 0.
+  void begin(int ranks, const std::string& setting, Duration timeout = 50s) {
+    train(ranks, {fmt::format("hidden={}", hidden), setting});
     const auto progress = [this](std::uint64_t done, std::uint64_t total) {
       has_begun_ = true;
-      // One sender's shared memory is verified in a single turn.
+      // A sole sender's shared memory is verified in one turn, so no call comes before the end.
       const bool is_midway = done > total / 8 && (done < total || ranks_ == 1);
       if (midway_ && is_midway) std::exchange(midway_, nullptr)();
     };
@@ -143,7 +144,7 @@ TEST_P(Sync, TheOtherCopyFinishesForASenderThatIsKilledHalfWay) {
   EXPECT_TRUE(update_once());
   expect_whole(1);
 
-  // The recovery publishes the same again, which is nothing new.
+  // The recovery publishes the same version again, which the receiver does not take for a new one.
   trainer_->signal(SIGCONT);
   trainer_->await_output("published 1 as rank 0 of 1");
   EXPECT_FALSE(receiver_->update(100ms));
@@ -157,7 +158,8 @@ TEST_P(Sync, WithOneCopyTheVersionComesWholeOnceTheJobHasRecovered) {
   begin(2, "copies=1");
   step(1);
   midway_ = [&] { kill_and_wait(pid_of(1)); };
-  // A snapshot that is already mapped outlives its owner, so there either may happen.
+  // A snapshot that is already mapped outlives its sender, so with shared memory the receiver may
+  // switch or not.
   const bool switched = update_once();
   EXPECT_FALSE(switched && is_ucx());
   expect_whole(switched ? 1 : 0);
@@ -249,14 +251,14 @@ TEST_P(Sync, AFetchedVersionStaysWholeUntilTheSwitch) {
 TEST_P(Sync, AReceiverThatIsKilledHalfWayStopsNobodyAndItsReplacementCatchesUp) {
   train(2, {"tp=2"});
   const Words command{program("sync_worker"), "infer", address_};
-  Process& doomed = start(command + Words{"at=1", fmt::format("signal={}", SIGKILL)});
-  doomed.await_output("is on version 0");
+  Process& victim = start(command + Words{"at=1", fmt::format("signal={}", SIGKILL)});
+  victim.await_output("is on version 0");
   step(1);
-  EXPECT_EQ(doomed.wait(), 128 + SIGKILL);
+  EXPECT_EQ(victim.wait(), 128 + SIGKILL);
   step(2);
   step(3);
 
-  // No publication follows its start.
+  // The replacement must find the last version by itself, as no publication follows its start.
   Process& replacement = start(command);
   replacement.await_output("is on version 3");
   expect_clean_end({trainer_, &replacement});
@@ -288,12 +290,12 @@ TEST_P(Sync, AReplicaGoesOnWithTheReplacementOfARankThatDied) {
   expect_clean_end({trainer_, &replica});
 }
 
-TEST_F(Stage, TheExampleSyncsThroughAKilledSender) {
+TEST_F(SyncProcesses, TheExampleSyncsThroughAKilledSender) {
   if (!std::filesystem::exists(program("regroup-sync-example"))) {
     GTEST_SKIP() << "the examples are not built";
   }
   environment_["REGROUP_BIN"] = std::filesystem::path(program("regroup")).parent_path();
-  environment_["REGROUP_HEARTBEAT_TIMEOUT"] = "50s";  // As launch() gives.
+  environment_["REGROUP_HEARTBEAT_TIMEOUT"] = "50s";  // As in launch().
   Process& example = start({EXAMPLE, address_});
   EXPECT_EQ(example.wait(), 0);
   EXPECT_THAT(example.output(), HasSubstr("injecting kill"));
@@ -302,20 +304,20 @@ TEST_F(Stage, TheExampleSyncsThroughAKilledSender) {
   }
 }
 
-TEST_F(Stage, WeightsOnADeviceGoThroughTheHost) {
+TEST_F(SyncProcesses, WeightsOnADeviceGoThroughTheHost) {
   if (!std::filesystem::exists(DOUBLES)) GTEST_SKIP() << "the CUDA doubles are not built";
   for (const char* library : {"CUDART", "NCCL", "NVML"}) {
     environment_[fmt::format("REGROUP_{}_LIBRARY", library)] = DOUBLES;
   }
-  const Words quirks{"device=1", "hidden=512"};
-  train(4, quirks + Words{"tp=2", "copies=1"});
-  Process& replica = launch(3, "infer", quirks);
+  const Words settings{"device=1", "hidden=512"};
+  train(4, settings + Words{"tp=2", "copies=1"});
+  Process& replica = launch(3, "infer", settings);
   replica.await_output("is on version 0", 3);
   expect_clean_end({trainer_, &replica});
   EXPECT_THAT(trainer_->output() + replica.output(), testing::Not(HasSubstr("MISUSE")));
 }
 
-TEST_F(Stage, ReceiversOnOtherHostsFindTheTrainerAtAnyOfItsAddresses) {
+TEST_F(SyncProcesses, ReceiversOnOtherHostsFindTheTrainerAtAnyOfItsAddresses) {
   if (const auto obstacle = Hosts::obstacle()) GTEST_SKIP() << *obstacle;
   const Hosts hosts(2);
   address_ = fmt::format("{}:7000, {}:7000", hosts.ip(Hosts::bridge), hosts.ip(0));

@@ -39,7 +39,7 @@ TEST_P(Resharding, ReachesEveryTpAndPp) {
   const auto weights_at = [&](Coordinates at) {
     const std::lock_guard lock(mutex_);
     models.emplace_back(
-        example::Model::Layout{"module.module.", at.tp, trainer.tp, at.pp, trainer.pp, 52, 5});
+        example::Model::Partition{"module.module.", at.tp, trainer.tp, at.pp, trainer.pp, 52, 5});
     models.back().become(7);
     return models.back().weights();
   };
@@ -126,9 +126,10 @@ TEST_F(Layouts, ANarrowerReceiverGetsOnlyItsOwnColumns) {
 }
 
 TEST(Buckets, AreDealtEvenlyOverAllCopies) {
-  const sync::Catalog catalog{.tensors = {{"w", DataType::float32, {1536, 1024}, 0, {{{0, 1536}}}}},
-                              .crews = {{0, 1, 2, 3, 4, 5}},
-                              .copies = 2};
+  const sync::TensorCatalog catalog{
+      .tensors = {{"w", DataType::float32, {1536, 1024}, 0, {{{0, 1536}}}}},
+      .replica_sets = {{0, 1, 2, 3, 4, 5}},
+      .copies = 2};
   std::vector<int> first(6);
   for (const sync::Bucket& bucket : sync::buckets_of(catalog, 0, catalog.tensors[0].shards[0])) {
     ++first[bucket.holders.at(0)];
@@ -212,7 +213,7 @@ TEST_F(Layouts, EveryMismatchIsListedBeforeAnythingIsSent) {
   EXPECT_EQ(value_of(ours[0]), 0);
 }
 
-TEST_F(Layouts, EveryRankOfTheTrainerHearsOfEveryConflict) {
+TEST_F(Layouts, EveryRankOfTheTrainerReportsEveryConflict) {
   test::run_ranks(4, {}, [&](Job& job) {
     job.set_mesh({.ep = 2, .pp = 2});
     const Coordinates at = job.mesh().coordinates(job.rank());
@@ -273,8 +274,8 @@ TEST_F(Layouts, AnotherKeyGetsNothingButAnError) {
 }
 
 TEST_F(Layouts, ATakenAddressIsAnError) {
-  EventLoop squatter;
-  squatter.listen(parse_address(options_.address), [](const auto&) {});
+  EventLoop other_listener;
+  other_listener.listen(parse_address(options_.address), [](const auto&) {});
   options_.timeout = 100ms;
   EXPECT_THAT(usage_error([&] {
                 publish(
@@ -318,8 +319,9 @@ TEST_F(Layouts, TheLastPublicationCountsWhateverItsNumber) {
 }
 
 TEST_F(Layouts, AReplicaSwitchesAsOne) {
-  EventLoop mute;
-  const SyncOptions nowhere{.address = to_string(mute.listen({"127.0.0.1"}, [](const auto&) {}))};
+  EventLoop silent_listener;
+  const SyncOptions nowhere{
+      .address = to_string(silent_listener.listen({"127.0.0.1"}, [](const auto&) {}))};
   test::run_ranks(2, {}, [&](Job& job) {
     const Group replica = job.world();
     Floats theirs{1};

@@ -5,9 +5,9 @@
 #include <atomic>
 
 #include "adapters/weight_sync/download.hpp"
+#include "adapters/weight_sync/sender_pool.hpp"
 #include "adapters/weight_sync/server.hpp"
 #include "adapters/weight_sync/snapshot.hpp"
-#include "adapters/weight_sync/sources.hpp"
 #include "adapters/weight_sync/wire.hpp"
 #include "recovery/control/connection.hpp"
 #include "regroup/logging.hpp"
@@ -25,12 +25,12 @@ bool comes_true(const Condition& condition) {
   return true;
 }
 
-/// A server, and callers that say whatever a test tells them to.
+/// Servers, and raw connections to them that send whatever messages a test chooses.
 class Serving : public Layouts {
  protected:
   struct Caller {
     std::shared_ptr<Connection> connection;
-    std::atomic<int> heard = 0;
+    std::atomic<int> received = 0;
     std::atomic<bool> is_closed = false;
   };
 
@@ -51,7 +51,7 @@ class Serving : public Layouts {
     Caller& caller = callers_.emplace_back();
     loop_.post([this, &caller, messages] {
       caller.connection = loop_.dial(parse_address(options_.address));
-      caller.connection->start({[&](std::string_view) { ++caller.heard; },
+      caller.connection->start({[&](std::string_view) { ++caller.received; },
                                 [&](auto, const auto&) { caller.is_closed = true; }});
       for (const sync::Message& message : messages) caller.connection->send(encode(message));
     });
@@ -65,15 +65,15 @@ class Serving : public Layouts {
 
 TEST_F(Serving, ASenderThatNeverOfferedAVersionIsGivenUpOnceTheJobHasGoneOn) {
   options_.timeout = 20s;
-  serve(3);  // It takes the address.
+  serve(3);  // The first server takes the public address.
   for (const std::int64_t last_offered : {1, 0}) {
-    sync::Plan plan;
+    sync::ReceivePlan plan;
     plan.catalog.tensors = {{"w", DataType::int8, {4}, 0, {{{0, 4}}}}};
     plan.catalog.senders = {{to_string(serve(last_offered).endpoint()), ""}};
     plan.needs = {{.bucket = {.holders = {0}}, .bytes = 4}};
-    sync::Sources sources{sync::Settings(options_)};
+    sync::SenderPool pool{sync::Settings(options_)};
     Mapping staging;
-    sync::Download download(sources, plan, {.stamp = 2, .run = 1}, staging);
+    sync::Download download(pool, plan, {.stamp = 2, .run = 1}, staging);
     EXPECT_THAT([&] { download.run({}); },
                 testing::ThrowsMessage<sync::Unavailable>(testing::HasSubstr("has gone on")));
   }
@@ -86,11 +86,11 @@ TEST_F(Serving, AReceiverThatGivesUpAVersionTurnsToTheNextWithoutBeingWoken) {
   const std::string machine = ahead.settings().machine;
   const auto offer = [&](std::int64_t stamp, const std::string& name) {
     const std::string text =
-        encode(sync::Catalog{.tensors = {{name, DataType::float32, {}, 0, {{{0, 1}}}}},
-                             .crews = {{0, 1}},
-                             .senders = {{to_string(ahead.endpoint()), machine},
-                                         {to_string(behind.endpoint()), machine}},
-                             .copies = 2});
+        encode(sync::TensorCatalog{.tensors = {{name, DataType::float32, {}, 0, {{{0, 1}}}}},
+                                   .replica_sets = {{0, 1}},
+                                   .senders = {{to_string(ahead.endpoint()), machine},
+                                               {to_string(behind.endpoint()), machine}},
+                                   .copies = 2});
     ahead.offer({stamp, 1, stamp, stamp, checksum(text.data(), text.size())},
                 std::make_shared<const std::string>(encode(sync::CatalogText{text})),
                 sync::allocate_snapshot(4096));
@@ -115,28 +115,28 @@ TEST_F(Serving, AReceiverLooksPastMembersThatHaveLostTheirRanks) {
   std::set<std::string> endpoints;
   for (int spare = 0; spare < 6; ++spare) endpoints.insert(to_string(serve(1).endpoint()));
   endpoints.insert(to_string(serve(2).endpoint()));
-  sync::Sources sources{sync::Settings(options_)};
+  sync::SenderPool pool{sync::Settings(options_)};
   const auto is_offered = [&](std::int64_t stamp) {
-    const auto offer = sources.latest();
+    const auto offer = pool.latest();
     return offer && offer->notice.stamp == stamp;
   };
   ASSERT_TRUE(comes_true([&] { return is_offered(1); }));
-  sources.set_endpoints(endpoints);
+  pool.set_endpoints(endpoints);
   ASSERT_TRUE(comes_true([&] { return is_offered(2); }));
-  sources.report_switch(2);
+  pool.report_switch(2);
   EXPECT_TRUE(comes_true([&] { return servers_.back().switched().size() == 1; }));
 }
 
 TEST_F(Serving, AMemberThatKeepsTheAddressWithoutARankSendsReceiversOn) {
   options_.timeout = 1h;
   serve(1);
-  sync::Sources early{sync::Settings(options_)};
+  sync::SenderPool early{sync::Settings(options_)};
   ASSERT_TRUE(comes_true([&] { return early.latest().has_value(); }));
-  serve(2).claim_receivers();
+  serve(2).redirect_receivers_here();
   EXPECT_TRUE(comes_true([&] { return early.latest()->notice.stamp == 2; }));
 
-  sync::Sources late{sync::Settings(options_)};
-  std::optional<sync::Sources::Offer> first;
+  sync::SenderPool late{sync::Settings(options_)};
+  std::optional<sync::SenderPool::Publication> first;
   ASSERT_TRUE(comes_true([&] { return (first = late.latest()).has_value(); }));
   EXPECT_EQ(first->notice.stamp, 2);
 }
@@ -146,20 +146,19 @@ TEST_F(Serving, AReceiverThatIsGoneCountsOnlyIfItSaidGoodbye) {
   const auto becomes = [&](const std::vector<std::uint64_t>& names) {
     return comes_true([&] { return server.switched() == names; });
   };
-  constexpr std::int64_t long_timeout = std::chrono::nanoseconds(1h).count();
-  Caller& killed = call({sync::Hello{.name = 5, .timeout = long_timeout}, sync::Switched{1}});
+  Caller& killed = call({sync::Handshake{.receiver_id = 5, .timeout = 1h}, sync::Switched{1}});
   EXPECT_TRUE(becomes({5}));
   loop_.post([&] { killed.connection->close(); });
   EXPECT_TRUE(becomes({}));
 
   const Caller& silent =
-      call({sync::Hello{.name = 6, .timeout = 1}, sync::Switched{1}, sync::Ping{}});
-  EXPECT_TRUE(comes_true([&] { return silent.heard >= 3; }));
+      call({sync::Handshake{.receiver_id = 6, .timeout = 1ns}, sync::Switched{1}, sync::Ping{}});
+  EXPECT_TRUE(comes_true([&] { return silent.received >= 3; }));
   EXPECT_TRUE(becomes({}));
 
   {
-    sync::Sources polite{sync::Settings(options_)};
-    polite.report_switch(1);
+    sync::SenderPool orderly{sync::Settings(options_)};
+    orderly.report_switch(1);
     EXPECT_TRUE(comes_true([&] { return server.switched().size() == 1; }));
   }
   EXPECT_EQ(server.switched().size(), 1);
@@ -180,24 +179,25 @@ TEST_F(Serving, ReceiversGetOnlyHalfOfTheDescriptors) {
   serve(1);
   ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &limit), 0);
   for (int i = 0; i < 70; ++i) call({});
-  const auto is_answered = [](const Caller& each) { return each.heard != 0 || each.is_closed; };
+  const auto is_answered = [](const Caller& each) { return each.received != 0 || each.is_closed; };
   ASSERT_TRUE(comes_true([&] { return std::ranges::all_of(callers_, is_answered); }));
-  EXPECT_EQ(std::ranges::count_if(callers_, [](const Caller& each) { return each.heard != 0; }),
+  EXPECT_EQ(std::ranges::count_if(callers_, [](const Caller& each) { return each.received != 0; }),
             64);
 }
 
 TEST(Wire, RefusesWhatNoHealthyPeerSends) {
-  for (const char* text : {"", "[]", "[2,0,[0,0,\"\"]]", "[1,99,[]]", "[1,1,[1]]", "[1,7,[\"x\"]]",
-                           "[1,9,[\"\\u20ac\"]]", "[1,11,[2,\"nowhere\"]]"}) {
+  EXPECT_NO_THROW(sync::decode_message("[2,7,[1]]"));  // The texts below have today's version.
+  for (const char* text : {"", "[]", "[1,0,[0,0,\"\",0]]", "[2,99,[]]", "[2,1,[1]]",
+                           "[2,7,[\"x\"]]", "[2,9,[\"\\u20ac\"]]", "[2,11,[2,\"nowhere\"]]"}) {
     EXPECT_THROW(sync::decode_message(text), sync::Malformed) << text;
   }
-  const sync::Catalog good{.tensors = {{"w", DataType::int8, {4}, 0, {{{0, 4}}}}},
-                           .crews = {{0}},
-                           .senders = {{"127.0.0.1:1", ""}}};
+  const sync::TensorCatalog good{.tensors = {{"w", DataType::int8, {4}, 0, {{{0, 4}}}}},
+                                 .replica_sets = {{0}},
+                                 .senders = {{"127.0.0.1:1", ""}}};
   EXPECT_EQ(sync::decode_catalog(encode(good)).tensors.at(0).name, "w");
-  std::vector<sync::Catalog> bad(5, good);
-  bad[0].crews = {{1}};
-  bad[1].tensors[0].shards[0].crew = 1;
+  std::vector<sync::TensorCatalog> bad(5, good);
+  bad[0].replica_sets = {{1}};
+  bad[1].tensors[0].shards[0].replica_set = 1;
   bad[2].tensors[0].shards[0].range.end = 5;
   bad[3].tensors[0].axis = 3;
   bad[4].senders[0].endpoint = "nowhere";

@@ -22,8 +22,8 @@ using namespace regroup;
 using namespace std::chrono_literals;
 using std::filesystem::exists;
 
-std::map<std::string, int> quirks{{"tp", 1},      {"copies", 2}, {"hidden", 128}, {"device", 0},
-                                  {"damage", -1}, {"at", -1},    {"signal", 0}};
+std::map<std::string, int> settings{{"tp", 1},      {"copies", 2}, {"hidden", 128}, {"device", 0},
+                                    {"damage", -1}, {"at", -1},    {"signal", 0}};
 
 template <class... Args>
 void say(fmt::format_string<Args...> format, Args&&... args) {
@@ -31,10 +31,10 @@ void say(fmt::format_string<Args...> format, Args&&... args) {
   std::fflush(stdout);
 }
 
-/// The model's weights, or their twins on the device.
+/// The model's weights, or copies of them on the device.
 struct Placed {
   explicit Placed(const example::Model& model) : host(model.weights()), weights(host) {
-    if (quirks["device"] == 0) return;
+    if (settings["device"] == 0) return;
     for (Weight& weight : weights) {
       weight.data = arrays.emplace_back(weight.data.count(), weight.data.type()).buffer();
     }
@@ -66,18 +66,18 @@ std::vector<std::pair<std::uintptr_t, std::size_t>> snapshots() {
 
 void train(const SyncOptions& options) {
   Job job = Job::join();
-  job.set_mesh({.tp = quirks["tp"]});
+  job.set_mesh({.tp = settings["tp"]});
   example::Model model({.prefix = "module.",
                         .tp_rank = job.mesh().coordinates(job.rank()).tp,
-                        .tp = quirks["tp"],
-                        .hidden = quirks["hidden"]});
+                        .tp = settings["tp"],
+                        .hidden = settings["hidden"]});
   const Placed placed(model);
   WeightSender sender(job, placed.weights, options);
   const Registration publishing = job.on_publish([&] {
     model.become(job.step());
     placed.upload();
     sender.publish(job.step());
-    if (job.step() == quirks["damage"] && job.rank() == 0) {
+    if (job.step() == settings["damage"] && job.rank() == 0) {
       for (const auto& [begin, bytes] : snapshots()) {
         // NOLINTBEGIN(performance-no-int-to-ptr)
         for (auto at = bytes / 2; at < bytes - 8192; at += bytes / 16) {
@@ -90,13 +90,13 @@ void train(const SyncOptions& options) {
         job.world_size(), ::getpid(), snapshots().size());
   });
 
-  // The operations let it notice a fault while it waits.
-  for (std::array<std::int32_t, 2> orders{}; orders[1] == 0;) {
-    job.run(job.step() + orders[0], [](Step&) {});
+  // The trainer polls inside sections, whose operations let it notice a fault while it waits.
+  for (std::array<std::int32_t, 2> requests{}; requests[1] == 0;) {
+    job.run(job.step() + requests[0], [](Step&) {});
     job.once([&] {
       std::this_thread::sleep_for(5ms);
-      orders = {exists(std::to_string(job.step() + 1)) ? 1 : 0, exists("stop") ? 1 : 0};
-      job.world().all_reduce(orders, ReduceOp::min);
+      requests = {exists(std::to_string(job.step() + 1)) ? 1 : 0, exists("stop") ? 1 : 0};
+      job.world().all_reduce(requests, ReduceOp::min);
     });
   }
 }
@@ -107,14 +107,14 @@ void infer(SyncOptions options) {
   example::Model model({.prefix = "model.",
                         .tp_rank = replica.rank(),
                         .tp = replica.world_size(),
-                        .hidden = quirks["hidden"]});
+                        .hidden = settings["hidden"]});
   const Placed placed(model);
   std::int64_t version = -1;
   options.progress = [&](std::uint64_t done, std::uint64_t total) {
-    if (quirks["signal"] == 0 || version + 1 != quirks["at"] || done == total) return;
+    if (settings["signal"] == 0 || version + 1 != settings["at"] || done == total) return;
     if (replica.member() != MemberId{1}) return;
     say("signalling itself with {} of {} bytes", done, total);
-    std::raise(std::exchange(quirks["signal"], 0));
+    std::raise(std::exchange(settings["signal"], 0));
   };
   WeightReceiver receiver(placed.weights, options);
 
@@ -139,9 +139,9 @@ int main(int argc, char** argv) {
     const std::vector<std::string> words(argv, argv + argc);
     for (const std::string& word : std::span(words).subspan(3)) {
       const std::size_t sign = word.find('=');
-      quirks.at(word.substr(0, sign)) = std::stoi(word.substr(sign + 1));
+      settings.at(word.substr(0, sign)) = std::stoi(word.substr(sign + 1));
     }
-    const SyncOptions options{.address = words.at(2), .copies = quirks["copies"]};
+    const SyncOptions options{.address = words.at(2), .copies = settings["copies"]};
     words[1] == "train" ? train(options) : infer(options);
   });
 }

@@ -1,4 +1,4 @@
-// The wire format, TLS, and a service's manners towards strangers.
+// The wire format, TLS, and how a service treats callers that have not proven the key.
 
 #include <arpa/inet.h>
 #include <gtest/gtest.h>
@@ -67,10 +67,17 @@ TEST(Wire, TheKeyNeverTravels) {
   EXPECT_EQ(wire::encode(MemberMessage(Command{"secret"})).find("secret"), std::string::npos);
 }
 
+TEST(Wire, AnEpochRecordIsStoredAsEarlierReleasesStoredIt) {
+  const EpochRecord epoch{2, 3, {MemberId{1}, MemberId{4}}, {}};
+  EXPECT_EQ(wire::encode(epoch), "[5,0,[2,3,[1,4],[]]]");
+}
+
 TEST(Wire, NonsenseIsRefused) {
+  EXPECT_NO_THROW(
+      wire::decode_member_message("[6,6,[1]]"));  // The texts below have today's version.
   for (const std::string& text : std::vector<std::string>{
-           "", "{}", "[1,5,[]]", "[5,99,[]]", "[5,-1,[]]", "[5,6,[]]", "[5,6,[1.5]]",
-           "[5,6,[4294967296]]", "[5,8,[200,0]]", std::string(100'000, '[')}) {
+           "", "{}", "[1,5,[]]", "[6,99,[]]", "[6,-1,[]]", "[6,6,[]]", "[6,6,[1.5]]",
+           "[6,6,[4294967296]]", "[6,8,[200,0]]", std::string(100'000, '[')}) {
     EXPECT_THROW(wire::decode_member_message(text), wire::Malformed) << text.substr(0, 40);
   }
   EXPECT_THROW(wire::decode_member_message(
@@ -86,7 +93,8 @@ TEST(Key, SignsAsRfc4231Does) {
             "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
 }
 
-/// Returns what passes from one end to the other, and appends what that end reads in it.
+/// Moves the pending bytes from one end to the other, and returns them. Appends the decrypted text
+/// to `text`.
 std::string carry(TlsSession& from, TlsSession& to, std::string* text = nullptr) {
   std::string bytes;
   from.take_output(bytes);
@@ -95,7 +103,7 @@ std::string carry(TlsSession& from, TlsSession& to, std::string* text = nullptr)
   return bytes;
 }
 
-void shake(TlsSession& client, TlsSession& server) {
+void handshake(TlsSession& client, TlsSession& server) {
   for (int flights = 0; flights < 3; ++flights) {
     carry(server, client);
     carry(client, server);
@@ -106,7 +114,7 @@ TEST(Tls, HidesMessagesAndNoticesAChange) {
   const TlsContext context("secret");
   TlsSession client(context, Role::client);
   TlsSession server(context, Role::server);
-  shake(client, server);
+  handshake(client, server);
   ASSERT_EQ(client.state(), State::established);
   ASSERT_EQ(server.state(), State::established);
 
@@ -128,7 +136,7 @@ TEST(Tls, FailsOnBothEndsIfTheKeysDiffer) {
   const TlsContext theirs("other");
   TlsSession client(ours, Role::client);
   TlsSession server(theirs, Role::server);
-  shake(client, server);
+  handshake(client, server);
   EXPECT_EQ(client.state(), State::failed);
   EXPECT_EQ(server.state(), State::failed);
 }
@@ -136,8 +144,8 @@ TEST(Tls, FailsOnBothEndsIfTheKeysDiffer) {
 /// A plain socket to a service of this test. Empty if it is refused.
 Fd call(const Service& service) {
   Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const timeval patience{60, 0};
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  const timeval timeout{60, 0};
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
   const sockaddr_in to{AF_INET, htons(service.address().port), {htonl(INADDR_LOOPBACK)}};
   const bool connected =
       ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) == 0;
@@ -155,14 +163,14 @@ bool obeys(const Address& address, const std::string& key) {
   return send_command(address, {key, Command::Verb::pause}).granted;
 }
 
-TEST(Service, HearsOnlyThoseWithTheKey) {
+TEST(Service, ObeysOnlyCallersWithTheKey) {
   const Service service({"localhost"}, "secret");
   EXPECT_THROW(obeys(service.address(), "guess"), std::runtime_error);
   EXPECT_THROW(obeys(service.address(), ""), std::runtime_error);
   EXPECT_TRUE(obeys({"localhost", service.address().port}, "secret"));
 }
 
-TEST(Service, WithNoKeyTakesAPrivateOneOfTheUsers) {
+TEST(Service, WithNoKeyUsesTheUsersPrivateKey) {
   const Service service({"localhost"}, "");
   EXPECT_TRUE(obeys(service.address(), ""));
   EXPECT_TRUE(obeys(service.address(), user_key()));
@@ -205,7 +213,7 @@ TEST(Service, SilentCallersCrowdNobodyOut) {
   EXPECT_EQ(::recv(crowd.front().get(), &byte, 1, MSG_DONTWAIT), 0);
 }
 
-TEST(Service, AForkedChildDoesNotKeepItsDoorOpen) {
+TEST(Service, AForkedChildDoesNotKeepItsEndpointOpen) {
   Service service({"127.0.0.1"}, "secret");
   std::array<int, 2> started{};
   ASSERT_EQ(::pipe(started.data()), 0);
