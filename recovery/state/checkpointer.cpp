@@ -1,9 +1,8 @@
 #include "recovery/state/checkpointer.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstring>
+#include <array>
+#include <list>
 #include <set>
 
 #include "src/base/check.hpp"
@@ -18,7 +17,11 @@ namespace {
 using namespace protocol;
 using Reason = Terminated::Reason;
 
-/// The axes that shape the state. Others may differ from one launch to the next.
+/// A member that renews the claim reads the folder several times a second, so only a few do.
+constexpr int max_claim_renewers = 8;
+
+/// The axes of the mesh that determine what state a rank has. The other axes may differ between the
+/// job that saves a checkpoint and the job that loads it.
 std::string split_of(const MeshShape& shape) {
   return fmt::format("tp={} pp={} ep={}", shape.tp, shape.pp, shape.ep);
 }
@@ -27,30 +30,34 @@ checkpoint::Id id_of(const View& view, Position position) {
   return {view.run, view.generation, position.step, position.stage()};
 }
 
-/// Goes between a seat's key and the member that has written a mirror of it.
+/// In the key of a mirror, this goes between the owner's key and the id of the writing member.
 constexpr std::string_view mirror_mark = ".mirror";
 
-/// A mirror can lack its owner's last update. So each is an array of its own, which is read only if
-/// the owner has saved none.
+/// The key of the array that stores `entry` for `stable_id`. A mirror of another rank's per-rank
+/// state may lack the owner's last update. So each mirror is stored as an array of its own, and is
+/// loaded only if the owner has saved nothing.
 std::string key_of(const Checkpointer::Holder& holder, const StateEntry& entry, int stable_id) {
-  std::string key = array_key(entry.declaration, holder.view.shape, holder.place, stable_id);
+  std::string key = array_key(entry.declaration, holder.view.shape, holder.model_coords, stable_id);
   const bool is_own = !entry.wanted.empty() && entry.wanted.front().stable_id == stable_id;
   if (entry.marks_stable_ids || stable_id == no_stable_id || is_own) return key;
   return fmt::format("{}{}{}", key, mirror_mark, static_cast<std::uint32_t>(holder.member));
 }
 
-/// A part that is being put together.
+/// Builds the part that one member contributes to a checkpoint.
 class PartBuilder {
  public:
-  /// Lists the arrays of the member's place. Those of single seats, but for the markers, are
-  /// listed as their pieces are added.
+  /// Lists the arrays that members at these model coordinates must cover between them. An array of
+  /// per-rank state is listed only when admit() is called for it. The exception is the state that
+  /// marks stable ids: listing it for every rank makes the checkpoint incomplete until each rank,
+  /// or a mirror of it, has been saved.
   PartBuilder(const Checkpointer::Holder& holder, Position position) : holder_(holder) {
     const Mesh mesh = holder.view.mesh();
     const std::vector<ModelCoords> places = places_of(mesh);
-    const auto place = std::find(places.begin(), places.end(), holder.place) - places.begin();
+    const auto place =
+        std::find(places.begin(), places.end(), holder.model_coords) - places.begin();
     part = {id_of(holder.view, position), holder.member, split_of(holder.view.shape),
             static_cast<int>(place), static_cast<int>(places.size())};
-    for (const View::Slot& slot : holder.view.ranks) seats_.insert(slot.stable_id.number);
+    for (const View::Slot& slot : holder.view.ranks) stable_ids_.insert(slot.stable_id.number);
     for (const auto& entry : holder.table.entries()) {
       const StateDeclaration& state = entry->declaration;
       if (!entry->is(StateKind::per_rank)) {
@@ -62,25 +69,26 @@ class PartBuilder {
       }
       for (Rank rank = 0; rank < mesh.world() && entry->marks_stable_ids; ++rank) {
         const StableId& stable_id = holder.view.ranks[rank].stable_id;
-        const bool is_due =
-            model_coords_of(mesh, rank) == holder.place && stable_id.since.step < position.step;
+        const bool is_due = model_coords_of(mesh, rank) == holder.model_coords &&
+                            stable_id.since.step < position.step;
         if (is_due) list(*entry, stable_id.number, state.count);
       }
     }
   }
 
-  /// Lists the piece's array. Returns false if the piece is of a seat that is gone.
-  bool admit(const StateEntry& entry, const ReplicaRange& piece) {
-    const int stable_id = piece.extent().stable_id;
+  /// Lists the array of a per-rank `replica`. Returns false if its stable id is no longer in the
+  /// view, and then the replica must be left out.
+  bool admit(const StateEntry& entry, const ReplicaRange& replica) {
+    const int stable_id = replica.extent().stable_id;
     if (stable_id == no_stable_id) return true;
-    if (seats_.contains(stable_id)) list(entry, stable_id, piece.range().size());
-    return seats_.contains(stable_id);
+    if (stable_ids_.contains(stable_id)) list(entry, stable_id, replica.range().size());
+    return stable_ids_.contains(stable_id);
   }
 
-  /// Adds a range of an admitted piece, without its values.
-  void add_outline(const StateEntry& entry, const ReplicaRange& piece, Range range) {
+  /// Adds a range of an admitted replica to the part. The caller supplies the values later.
+  void add_outline(const StateEntry& entry, const ReplicaRange& replica, Range range) {
     part.pieces.push_back(
-        {key_of(holder_, entry, piece.extent().stable_id), range.begin, piece.outline(range)});
+        {key_of(holder_, entry, replica.extent().stable_id), range.begin, replica.outline(range)});
   }
 
   checkpoint::Part part;
@@ -93,11 +101,12 @@ class PartBuilder {
   }
 
   const Checkpointer::Holder& holder_;
-  std::set<int> seats_;
+  std::set<int> stable_ids_;
   std::set<std::string> listed_;
 };
 
-/// The stored array with that key, else a mirror of it, else another seat's if `state` inherits.
+/// The stored array with that key. For per-rank state that the checkpoint lacks, falls back on a
+/// mirror of the array, and then, if the state is inherited, on the array of another stable id.
 const checkpoint::Array* find_stored(const checkpoint::Reader& reader,
                                      const StateDeclaration& state, const std::string& key) {
   const auto first_from = [&](const std::string& prefix) -> const checkpoint::Array* {
@@ -111,16 +120,17 @@ const checkpoint::Array* find_stored(const checkpoint::Reader& reader,
   return first_from(key.substr(0, key.find_last_not_of("0123456789") + 1));
 }
 
-/// Host copies of pieces that are not plain, for as long as a part refers to them.
+/// Host memory for the values of replica ranges that lie on a device or in external storage.
 using Staging = std::list<Mapping>;
 
-Buffer stage(const ReplicaRange& piece, Range range, Staging& staging) {
-  const Buffer values = piece.outline(range);
+Buffer stage(const ReplicaRange& replica, Range range, Staging& staging) {
+  const Buffer values = replica.outline(range);
   return {staging.emplace_back(allocate_pages(values.bytes())).data(), values.count(),
           values.type()};
 }
 
-/// What this rank writes of a periodic checkpoint, so that each range is written once.
+/// The range of `entry` that this rank writes in a periodic checkpoint. The ranks that hold copies
+/// of the same values divide them up, so that each value is written once.
 Range share_of(StateEntry& entry) {
   const Range own = entry.held(0)->range();
   if (entry.is(StateKind::sharded) || entry.is(StateKind::per_rank)) return own;
@@ -132,24 +142,100 @@ Range share_of(StateEntry& entry) {
                                                  to_string(id), difference));
 }
 
+/// A collective of the world. Returns the `problem` of the lowest rank whose problem is not empty.
+std::optional<std::string> first_problem(const std::string& problem, const Group& world) {
+  Rank first = problem.empty() ? world.size() : world.rank();
+  world.all_reduce({&first, 1}, ReduceOp::min);
+  if (first == world.size()) return std::nullopt;
+  return world.broadcast_bytes(problem, first);
+}
+
+/// A collective of the world. If any rank has a problem, throws Terminated on every rank.
+void end_on_any(const std::string& problem, const Group& world) {
+  if (const auto first = first_problem(problem, world)) throw Terminated(Reason::mismatch, *first);
+}
+
 }  // namespace
 
-Checkpointer::Checkpointer(const Options& options, const std::filesystem::path& folder, Hooks hooks)
+Checkpointer::Checkpointer(const Options& options, const std::filesystem::path& folder, Hooks hooks,
+                           checkpoint::Storage& storage)
     : options_(options),
       hooks_(std::move(hooks)),
-      store_(folder),
+      store_(folder, storage),
       writer_(store_, options.checkpoint_keep,
               [writing = hooks_.writing](const checkpoint::Id& id) { writing(id.step); }) {
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (!error && ::access(folder.c_str(), R_OK | W_OK | X_OK) != 0) {
-    error.assign(errno, std::generic_category());
-  }
+  const std::error_code error = storage.prepare_root(folder);
   require(!error, "cannot keep checkpoints in {}: {}", quote(folder.string()), error.message());
   require(!store_.is_one_checkpoint(),
           "{} is one checkpoint, and no folder of checkpoints. To resume from it, name the folder "
           "that it lies in; if that has later ones, copy it into a new folder first",
           quote(folder.string()));
+}
+
+void Checkpointer::take_folder(MemberId member, bool should_test, const Group& world) {
+  checkpoint::Claim& claim = claim_.value();
+  const std::string name = quote(folder().string());
+  const auto acquire = [&]() -> std::string {
+    try {
+      const std::optional<std::string> holder = claim.acquire();
+      if (!holder) return "";
+      return fmt::format("another job is using the checkpoint folder {}: {}", name, *holder);
+    } catch (const std::system_error& error) {
+      // The file system has no hard links, or is full. The job can go on without a claim. If the
+      // folder cannot be written at all, the test below finds that out.
+      log::warning("nothing keeps a second job out of {}: {}", name, error.what());
+      return "";
+    }
+  };
+  std::string problem = world.rank() == 0 ? acquire() : "";
+  if (!should_test) return end_on_any(problem, world);
+
+  // Each rank writes a probe file, and then looks for the next rank's.
+  checkpoint::Storage& storage = store_.storage();
+  try {
+    checkpoint::make_folder(storage, claim.probe(member).parent_path());
+    checkpoint::PendingFile(storage, claim.probe(member)).rename();
+  } catch (const std::system_error& error) {
+    if (problem.empty()) {
+      problem = fmt::format("rank {} cannot write and rename files in the checkpoint folder: {}",
+                            world.rank(), error.what());
+    }
+  }
+  std::vector<std::int64_t> members(world.size());
+  world.all_gather(std::array{static_cast<std::int64_t>(member)}, members);
+  const Rank next = (world.rank() + 1) % world.size();
+  const auto sees_next = storage.status(claim.probe(static_cast<MemberId>(members[next])));
+  world.barrier();
+  checkpoint::discard_file(storage, claim.probe(member));
+  end_on_any(problem, world);
+  end_on_any(sees_next ? ""
+                       : fmt::format("the checkpoint folder {} is not shared: rank {} does not see "
+                                     "what rank {} has written there",
+                                     name, world.rank(), next),
+             world);
+}
+
+void Checkpointer::keep_folder(int index, Generation generation) {
+  renews_claim_ = claim_ && index < max_claim_renewers;
+  if (claim_) claim_->keep(renews_claim_ ? std::optional(index) : std::nullopt, generation);
+}
+
+void Checkpointer::leave_folder(bool job_is_over) {
+  if (!claim_ || !std::exchange(renews_claim_, false)) return;
+  job_is_over ? claim_->release() : claim_->keep(std::nullopt, 0);
+}
+
+bool Checkpointer::is_taken() const try {
+  return claim_ && claim_->is_lost();
+} catch (const std::system_error&) {
+  return false;
+}
+
+bool Checkpointer::is_kept_by_others(Generation generation, Duration timeout) try {
+  leave_folder(false);
+  return claim_ && claim_->is_kept_after(generation, timeout);
+} catch (const std::system_error&) {
+  return false;
 }
 
 void Checkpointer::drain() {
@@ -191,21 +277,22 @@ void Checkpointer::save_emergency(const Holder& holder, Position position, bool 
   checkpoint::Part& part = builder.part;
   Staging staging;
   for (const auto& entry : holder.table.entries()) {
-    for (ReplicaRange& piece : entry->pieces) {
-      // Such a piece is an array of its own, so no other part could fill its holes.
+    for (ReplicaRange& replica : entry->pieces) {
+      // Per-rank state is stored as an array of its own, so no other part could fill the holes that
+      // damaged blocks would leave. A damaged copy is therefore left out altogether.
       const bool stands_alone = entry->is(StateKind::per_rank) && !entry->marks_stable_ids;
-      if ((!piece.verify() && stands_alone) || !builder.admit(*entry, piece)) continue;
-      for (const Range range : piece.good(piece.range())) {
-        const bool is_staged = may_write || !piece.is_plain();
-        const Buffer values = is_staged ? stage(piece, range, staging) : piece.outline(range);
-        if (is_staged && !piece.read_verified(range, values)) continue;
-        builder.add_outline(*entry, piece, range);
+      if ((!replica.verify() && stands_alone) || !builder.admit(*entry, replica)) continue;
+      for (const Range range : replica.good(replica.range())) {
+        const bool is_staged = may_write || !replica.is_plain();
+        const Buffer values = is_staged ? stage(replica, range, staging) : replica.outline(range);
+        if (is_staged && !replica.read_verified(range, values)) continue;
+        builder.add_outline(*entry, replica, range);
         part.pieces.back().values = values;
       }
     }
   }
   try {
-    store_.write(part, hooks_.gasping);
+    store_.write(part, hooks_.emergency_writing);
   } catch (const std::system_error& error) {
     log::error("cannot save step {}: {}", position.step, error.what());
   }
@@ -216,18 +303,18 @@ bool Checkpointer::begun(const View& view, Position position) const {
 }
 
 bool Checkpointer::publish(const View& view, Position position) const {
-  return publish(id_of(view, position));
+  return finalize(id_of(view, position));
 }
 
-bool Checkpointer::publish(const checkpoint::Id& id) const {
+bool Checkpointer::finalize(const checkpoint::Id& id) const {
   try {
-    return store_.publish(id, options_.checkpoint_keep);
+    return store_.finalize(id, options_.checkpoint_keep);
   } catch (const std::system_error& error) {
     log::warning("cannot publish {}: {}", to_string(id), error.what());
   }
-  // Its parts alone make it whole.
+  // Finalizing is optional: the checkpoint can be loaded if its parts are complete.
   try {
-    return checkpoint::Reader(store_.folder(id)).id() == id;
+    return checkpoint::Reader(store_.folder(id), store_.storage()).id() == id;
   } catch (const std::runtime_error&) {
     return false;
   }
@@ -241,7 +328,7 @@ std::uint64_t Checkpointer::bytes_so_far(const View& view, Position position) co
 
 std::optional<checkpoint::Id> Checkpointer::best() const try {
   for (const checkpoint::Id& id : store_.list()) {
-    if (publish(id)) return id;
+    if (finalize(id)) return id;
   }
   return std::nullopt;
 } catch (const std::system_error& error) {
@@ -282,10 +369,8 @@ std::optional<checkpoint::Id> Checkpointer::load(const Holder& holder, const Rel
       throw Terminated(Reason::state_lost,
                        fmt::format("cannot read a checkpoint: {}", error.what()));
     }
-    Rank witness = found.empty() ? world.size() : world.rank();
-    world.all_reduce({&witness, 1}, ReduceOp::min);
-    if (witness < world.size()) {
-      damage = world.broadcast_bytes(found, witness);
+    if (const auto problem = first_problem(found, world)) {
+      damage = *problem;
       if (world.rank() == 0) log::warning("passing over {}: {}", to_string(id), damage);
       continue;
     }
@@ -308,7 +393,8 @@ std::optional<checkpoint::Id> Checkpointer::load(const Holder& holder, const Rel
                         damage));
 }
 
-/// One rank looks, so that all try the same ones in the same order.
+/// A collective of the world. Only rank 0 lists the folder, so that all ranks try the same
+/// checkpoints in the same order.
 std::vector<checkpoint::Id> Checkpointer::candidates(const Reload& reload, const Group& world) {
   writer_.drain(options_.op_timeout / 2);
   world.barrier();
@@ -324,7 +410,7 @@ std::vector<checkpoint::Id> Checkpointer::candidates(const Reload& reload, const
 }
 
 void Checkpointer::read(const Holder& holder, const checkpoint::Id& id) const {
-  const checkpoint::Reader reader(store_.folder(id));
+  const checkpoint::Reader reader(store_.folder(id), store_.storage());
   if (const std::string split = split_of(holder.view.shape); reader.mesh() != split) {
     refuse(id, fmt::format("it is split {}, and this job {}", reader.mesh(), split));
   }
@@ -335,7 +421,7 @@ void Checkpointer::read(const Holder& holder, const checkpoint::Id& id) const {
     for (const Extent& extent : entry->wanted) {
       const std::string key = key_of(holder, *entry, extent.stable_id);
       const checkpoint::Array* stored = find_stored(reader, state, key);
-      // A seat is missing if the job was smaller then.
+      // Per-rank state may be missing, because the job that saved it may have had fewer ranks.
       if (stored == nullptr && extent.stable_id == no_stable_id && !entry->is_optional) {
         refuse(id, fmt::format("it lacks {}", quote(key)));
       }
@@ -351,18 +437,19 @@ void Checkpointer::read(const Holder& holder, const checkpoint::Id& id) const {
       const std::uint64_t count = stored != nullptr    ? stored->count
                                   : entry->is_optional ? 0
                                                        : entry->memory.count();
-      ReplicaRange& piece = state.resizable ? entry->renew(count)
-                                            : entry->pieces.emplace_back(entry->make_piece(extent));
+      ReplicaRange& replica = state.resizable
+                                  ? entry->renew(count)
+                                  : entry->pieces.emplace_back(entry->make_piece(extent));
       if (stored != nullptr) {
         Staging staging;
-        const Buffer values =
-            piece.is_plain() ? piece.outline(piece.range()) : stage(piece, piece.range(), staging);
-        reader.read(stored->key, piece.range().begin, values);
-        if (!piece.is_plain()) piece.write(piece.range(), values);
+        const Buffer values = replica.is_plain() ? replica.outline(replica.range())
+                                                 : stage(replica, replica.range(), staging);
+        reader.read(stored->key, replica.range().begin, values);
+        if (!replica.is_plain()) replica.write(replica.range(), values);
       } else if (count != 0) {
-        copy(entry->memory, piece.values());
+        copy(entry->memory, replica.values());
       }
-      piece.seal();
+      replica.seal();
     }
   }
 }

@@ -13,65 +13,80 @@
 
 namespace regroup {
 
-/// Carries a member's state to and from the job's checkpoint folder. Use it from the job's thread.
+/// Saves a member's protected state to the job's checkpoint folder, loads it from there, and holds
+/// the member's share in the job's claim on that folder. Use it from one thread at a time. Periodic
+/// checkpoints are written by a BackgroundWriter's thread, and a Claim's thread renews the claim.
 class Checkpointer {
  public:
-  /// The member on whose behalf it acts.
+  /// The member whose state is saved or loaded, and the view in which it holds that state.
   struct Holder {
     StateTable& table;
     const protocol::View& view;
     MemberId member;
-    protocol::ModelCoords place;
+    protocol::ModelCoords model_coords;
   };
 
+  /// The first three are failpoints.
   struct Hooks {
-    std::function<void(std::int64_t step)> writing;  ///< Half way through, in the background.
-    std::function<void()> gasping;                   ///< Half way through.
-    std::function<void()> loading;
-    std::function<void()> losing_folder;  ///< To another job. On any thread.
+    /// Half way through a periodic checkpoint, on the writer's thread.
+    std::function<void(std::int64_t step)> writing;
+    std::function<void()> emergency_writing;  ///< Half way through an emergency checkpoint.
+    std::function<void()> loading;            ///< Before the values of a checkpoint are read.
+    std::function<void()> losing_folder;      ///< Another job has taken the folder. On any thread.
   };
 
   /// Creates the folder. Throws UsageError if it cannot be written to.
-  Checkpointer(const Options& options, const std::filesystem::path& folder, Hooks hooks);
+  Checkpointer(const Options& options, const std::filesystem::path& folder, Hooks hooks,
+               checkpoint::Storage& storage = checkpoint::Storage::posix());
 
   ~Checkpointer() { drain(); }
 
-  /// Lets a write that is under way land, unless it makes no progress for the grace period.
+  /// Waits for a write that is under way, unless it makes no progress for the grace period.
   void drain();
 
   const std::filesystem::path& folder() const noexcept { return store_.root(); }
 
-  // One job at a time has the folder. See checkpoint::Claim.
+  // Only one job at a time may use the folder. See checkpoint::Claim.
 
+  /// Call it before the functions below. `job` is a number that all members of the job share.
   void join(std::int64_t job) { claim_.emplace(folder(), job, hooks_.losing_folder); }
 
-  /// A collective of the world. Throws Terminated if another job has the folder or, with `tries`,
-  /// if some rank cannot write there or sees another folder under that name.
-  void take_folder(MemberId member, bool tries, const Group& world);
+  /// A collective of the world. Claims the folder, and throws Terminated if another job holds it.
+  /// With `should_test`, also throws if some rank cannot write there, or sees another folder under
+  /// the same path.
+  void take_folder(MemberId member, bool should_test, const Group& world);
 
-  /// For the participant of that index. The first few renew the claim.
+  /// Starts or stops renewing the claim. Only the participants with the lowest indices renew it.
   void keep_folder(int index, Generation generation);
+  /// Stops renewing the claim. If `job_is_over`, also frees the folder for the next job.
   void leave_folder(bool job_is_over);
+  /// Whether another job holds the folder.
   bool is_taken() const;
-  bool is_kept_by_others(Generation generation, Duration patience);
+  /// Stops renewing the claim, and waits up to `timeout` to see whether other members renew it in a
+  /// later generation, which shows that the job has gone on without this member.
+  bool is_kept_by_others(Generation generation, Duration timeout);
 
   std::uint32_t last_run() const { return store_.last_run(); }
 
-  /// Makes room for save() under the table's layout, so that not even the first pauses for long.
+  /// Prepares the staging memory that save() needs for the table's layout, so that even the first
+  /// save() pauses training only briefly.
   void reserve(const Holder& holder);
 
-  /// Copies this rank's share of the state, and writes it in the background. Throws StepAborted if
-  /// it is damaged.
+  /// Copies this rank's share of the state, and writes the copy in the background. Throws
+  /// StepAborted if the state is damaged.
   void save(const Holder& holder, protocol::Position position);
 
-  /// Writes every good block that the member holds, now. A failure is logged. If the program
-  /// `may_write` its state meanwhile, that is copied first and the copy verified.
+  /// Writes every good block that the member holds, on the calling thread. A failure is logged. If
+  /// the program `may_write` its state meanwhile, the state is copied first and the copy is
+  /// verified.
   void save_emergency(const Holder& holder, protocol::Position position, bool may_write = false);
 
-  /// Whether any member has written its part of a last gasp, and whether the parts add up.
+  /// Whether any member has finished its part of the checkpoint at `position`.
   bool begun(const protocol::View& view, protocol::Position position) const;
+  /// Finalizes the checkpoint at `position` if its parts cover the state. Returns whether they do.
   bool publish(const protocol::View& view, protocol::Position position) const;
 
+  /// How much all members have written of the checkpoint at `position`. It shows their progress.
   std::uint64_t bytes_so_far(const protocol::View& view, protocol::Position position) const;
 
   /// Whether the best complete checkpoint is of that step.
@@ -80,18 +95,19 @@ class Checkpointer {
   /// Says where the best complete checkpoint is, if there is one.
   std::optional<std::string> describe_best() const;
 
-  /// A collective of the world. Fills the table's layout from the best checkpoint that every rank
-  /// can read, and revokes those that a roll-back abandons. Returns it; nothing if there are
-  /// no checkpoints and the job may start afresh. Throws Terminated if no whole one will do.
+  /// A collective of the world. Fills the table from the best checkpoint that every rank can read,
+  /// and in a roll-back revokes the checkpoints that rank above it. Returns that checkpoint's id,
+  /// or nothing if there are no checkpoints and the job may start afresh. Throws Terminated if no
+  /// checkpoint is whole, or if the checkpoint is of another model.
   std::optional<checkpoint::Id> load(const Holder& holder, const protocol::Reload& reload,
                                      const Group& world);
 
-  /// Fills the table's layout from one checkpoint, by itself. Throws checkpoint::Damaged and
-  /// std::system_error, and Terminated if it is of another model.
+  /// Fills the table from the checkpoint `id`, without communicating. Throws checkpoint::Damaged or
+  /// std::system_error, and Terminated if the checkpoint is of another model.
   void read(const Holder& holder, const checkpoint::Id& id) const;
 
  private:
-  bool publish(const checkpoint::Id& id) const;
+  bool finalize(const checkpoint::Id& id) const;
   std::optional<checkpoint::Id> best() const;
   std::vector<checkpoint::Id> candidates(const protocol::Reload& reload, const Group& world);
 
@@ -100,7 +116,7 @@ class Checkpointer {
   checkpoint::Store store_;
   checkpoint::BackgroundWriter writer_;
   std::optional<checkpoint::Claim> claim_;
-  bool keeps_claim_ = false;
+  bool renews_claim_ = false;
 };
 
 }  // namespace regroup

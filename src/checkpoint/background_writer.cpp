@@ -14,7 +14,7 @@
 namespace regroup::checkpoint {
 namespace {
 
-/// Pieces start on cache lines, where they copy fastest.
+/// Staged pieces start on cache lines, because aligned copies are fastest.
 std::size_t padded(std::size_t bytes) { return (bytes + 63) / 64 * 64; }
 
 std::size_t staging_bytes(const Part& part) {
@@ -25,7 +25,8 @@ std::size_t staging_bytes(const Part& part) {
 
 }  // namespace
 
-/// The thread shares it, and so can outlive the writer.
+/// The thread shares ownership of this state, so a thread that is stuck in a write can outlive the
+/// BackgroundWriter.
 struct BackgroundWriter::Impl {
   Impl(Store to, int keeping, std::function<void(const Id&)> hook)
       : store(std::move(to)), keep(keeping), midway(std::move(hook)) {}
@@ -43,17 +44,17 @@ struct BackgroundWriter::Impl {
 
   // While a part or a reservation is pending, the staging memory belongs to the thread.
   Mapping staging;
-  std::mutex mutex;
+  std::mutex mutex;  // Guards the three fields after `changed`.
   std::condition_variable changed;
   std::optional<Part> pending;
   std::optional<std::size_t> reservation;
   bool closed = false;
 };
 
-/// Keeps the memory if it is about the right size, and says whether it had to take fresh pages.
+/// Resizes the staging memory unless it is about the right size. Returns whether it is new.
 bool BackgroundWriter::Impl::fit_staging(std::size_t bytes) {
   if (bytes <= staging.size() && bytes >= staging.size() / 2) return false;
-  staging = {};  // First, so that the old and the new never exist together.
+  staging = {};  // Free the old memory first, so that both never exist at once.
   staging = allocate_pages(bytes);
   return true;
 }
@@ -66,7 +67,7 @@ void BackgroundWriter::Impl::prepare(std::size_t bytes) {
   }
 }
 
-/// Points the pieces at copies of their values.
+/// Copies the values into the staging memory, and points the pieces at the copies.
 bool BackgroundWriter::Impl::stage(Part& part, const Fill& fill) {
   std::byte* next = staging.data();
   for (Piece& piece : part.pieces) {
@@ -108,7 +109,8 @@ void BackgroundWriter::Impl::serve() {
 void BackgroundWriter::Impl::save(const Part& part) {
   const auto call_hook = [&] {
     std::unique_lock lock(mutex);
-    if (closed || !midway) return;  // What the hook refers to may have gone with the writer.
+    // Once the writer is destroyed, the objects that the hook refers to may be gone too.
+    if (closed || !midway) return;
     lock.unlock();
     midway(part.id);
   };
@@ -116,7 +118,7 @@ void BackgroundWriter::Impl::save(const Part& part) {
   try {
     store.write(part, call_hook);
     verb = "publish";
-    if (store.publish(part.id, keep)) log::debug("checkpoint of {} is whole", to_string(part.id));
+    if (store.finalize(part.id, keep)) log::debug("checkpoint of {} is whole", to_string(part.id));
   } catch (const std::exception& error) {
     log::warning("could not {} the checkpoint of {}, and training goes on: {}", verb,
                  to_string(part.id), error.what());
@@ -148,14 +150,15 @@ void BackgroundWriter::reserve(const Part& part) {
   impl_->changed.notify_all();
 }
 
-void BackgroundWriter::submit(Part part, Duration patience, const Fill& fill) {
-  if (!drain(patience)) {
+void BackgroundWriter::submit(Part part, Duration timeout, const Fill& fill) {
+  if (!drain(timeout)) {
     log::warning("skipping the checkpoint of {}: the one before is still being written after {}",
-                 to_string(part.id), format_duration(patience));
+                 to_string(part.id), format_duration(timeout));
     return;
   }
   std::unique_lock lock(impl_->mutex);
-  impl_->changed.wait(lock, [&] { return !impl_->reservation; });  // That waits for no disk.
+  // This wait needs no timeout, because a reservation never touches the disk.
+  impl_->changed.wait(lock, [&] { return !impl_->reservation; });
   try {
     impl_->fit_staging(staging_bytes(part));
   } catch (const std::system_error& error) {
@@ -170,11 +173,11 @@ void BackgroundWriter::submit(Part part, Duration patience, const Fill& fill) {
   impl_->changed.notify_all();
 }
 
-bool BackgroundWriter::drain(Duration patience) {
+bool BackgroundWriter::drain(Duration timeout) {
   // A deadline of Duration::max() from now would overflow.
-  patience = std::min<Duration>(patience, std::chrono::years(100));
+  timeout = std::min<Duration>(timeout, std::chrono::years(100));
   std::unique_lock lock(impl_->mutex);
-  return impl_->changed.wait_for(lock, patience, [&] { return !impl_->pending; });
+  return impl_->changed.wait_for(lock, timeout, [&] { return !impl_->pending; });
 }
 
 }  // namespace regroup::checkpoint

@@ -7,11 +7,11 @@
 
 namespace regroup::checkpoint {
 
-/// Writes and publishes parts on a thread of its own. A failure, such as a full disk, is logged and
-/// costs only that checkpoint. Call it from one thread.
+/// Writes and finalizes parts on its own thread, "regroup-save", from a copy of their values. A
+/// failure, such as a full disk, is logged and costs only that checkpoint. Call it from one thread.
 class BackgroundWriter {
  public:
-  /// Gives `to` the values of the piece with that index. Returns false if they are damaged.
+  /// Copies the values of the piece with that index into `to`. Returns false if they are damaged.
   using Fill = std::function<bool(std::size_t piece, Buffer to)>;
 
   /// `midway` is passed to Store::write().
@@ -20,20 +20,22 @@ class BackgroundWriter {
   BackgroundWriter(const BackgroundWriter&) = delete;
   BackgroundWriter& operator=(const BackgroundWriter&) = delete;
 
-  /// Does not wait for a write that is stuck; call drain() first.
+  /// Does not wait for a write that is under way, since it may be stuck. Call drain() first.
   ~BackgroundWriter();
 
-  /// Prepares, in the background, the memory that a part like this one needs. Without that, the
-  /// first submit() of each size pauses for fresh pages, which cost several times the copying.
+  /// Allocates and touches, in the background, the staging memory that a part of this size needs.
+  /// Otherwise the first submit() of each size would take page faults, which cost several times as
+  /// much as the copying.
   void reserve(const Part& part);
 
-  /// Copies the part's values and returns. First waits up to `patience` for the previous part; if
-  /// that is still being written, logs and drops this one. With `fill`, the pieces give only types
-  /// and counts; if it fails or throws, nothing is written.
-  void submit(Part part, Duration patience, const Fill& fill = {});
+  /// Copies the part's values and returns. It first waits up to `timeout` for the previous part to
+  /// be written, and logs and drops this part if that takes longer. With `fill`, the pieces give
+  /// only types and counts, and `fill` supplies the values. If it fails or throws, nothing is
+  /// written.
+  void submit(Part part, Duration timeout, const Fill& fill = {});
 
-  /// Waits up to `patience` until nothing is being written, and says whether that is so.
-  bool drain(Duration patience);
+  /// Waits up to `timeout` until nothing is being written. Returns false if the time runs out.
+  bool drain(Duration timeout);
 
  private:
   struct Impl;

@@ -4,22 +4,23 @@
 #include <vector>
 
 #include "src/checkpoint/names.hpp"
+#include "src/checkpoint/storage.hpp"
 
 namespace regroup::checkpoint {
 
-/// What the names at the top of a checkpoint folder said, when it was listed.
+/// One listing of a checkpoint folder: the checkpoints and revocations that its names stand for.
 struct Catalog {
-  explicit Catalog(const std::filesystem::path& root);
+  Catalog(Storage& storage, const std::filesystem::path& root);
 
   bool is_revoked(const Id& id) const;
 
-  std::vector<Id> folders;  ///< Best first; revoked and empty ones too.
+  std::vector<Id> folders;  ///< Best first. Includes revoked and empty checkpoints.
   std::vector<Revocation> revocations;
 };
 
-/// Removes what ranks below the best `keep` checkpoints that are sound and not revoked, and what
-/// dead writers left long ago. Any number of processes may do so at once: each removes a checkpoint
-/// only after it has seen `keep` better ones, so nobody removes the best `keep`.
-void prune(const std::filesystem::path& root, int keep);
+/// Removes whatever ranks below the best `keep` checkpoints that are sound and not revoked, and
+/// what dead writers left long ago. Any number of processes may prune at once. Each removes a
+/// checkpoint only after it has seen `keep` better ones, so none removes one of the best `keep`.
+void prune(Storage& storage, const std::filesystem::path& root, int keep);
 
 }  // namespace regroup::checkpoint

@@ -21,9 +21,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr Duration look_interval = Claim::lease / 10;
+constexpr Duration poll_interval = Claim::lease / 10;
 
-/// One that cannot be read has no job, and lapses like any other.
+/// A parsed record. A record that cannot be parsed has job 0, and lapses like any other.
 struct Record {
   std::uint64_t number = 0;
   std::int64_t job = 0;
@@ -40,7 +40,8 @@ std::string this_process() {
 
 }  // namespace
 
-/// The thread shares it, and so can outlive the claim.
+/// The thread shares ownership of this state, so a thread that is stuck in the file system can
+/// outlive the Claim.
 struct Claim::Impl {
   /// Before the first record, the folder counts as released.
   Record latest() const {
@@ -67,7 +68,7 @@ struct Claim::Impl {
     if (record.job == job) has_held = true;
     if (has_held && record.job != job && record.job != 0) {
       const std::lock_guard lock(mutex);
-      if (!is_closed && !std::exchange(has_told, true)) on_loss();
+      if (!is_closed && !std::exchange(has_reported_loss, true)) on_loss();
     }
     if (record.job != job || record.is_released ||
         now < seen_at + lease / 2 + turn.load() * lease / 8) {
@@ -100,16 +101,16 @@ struct Claim::Impl {
   std::atomic<Generation> generation = 0;
   std::thread thread = {};
 
-  std::mutex mutex = {};
+  std::mutex mutex = {};  // Guards the two flags. `on_loss` runs under it.
   std::condition_variable changed = {};
   bool is_closed = false;
   bool has_ended = false;
 
-  // The thread's alone.
+  // Only the claim's thread uses these.
   std::uint64_t seen = 0;
   Clock::time_point seen_at = {};
   bool has_held = false;
-  bool has_told = false;
+  bool has_reported_loss = false;
 };
 
 Claim::Claim(const std::filesystem::path& root, std::int64_t job, std::function<void()> on_loss)
@@ -127,17 +128,17 @@ Claim::~Claim() {
 }
 
 std::optional<std::string> Claim::acquire() {
-  make_folder(impl_->folder);
+  make_folder(Storage::posix(), impl_->folder);
   const Record first = impl_->latest();
   const Clock::time_point lapsed = Clock::now() + lapse;
   for (Record record = first;; record = impl_->latest()) {
     if (record.job == impl_->job && !record.is_released) return std::nullopt;
-    // A job that is just ending gets the same time to release the folder.
+    // A job that is about to end gets the same three leases in which to release the folder.
     const bool is_over = Clock::now() >= lapsed;
     const bool is_free = record.is_released || (is_over && record.number == first.number);
     if (is_free && impl_->append(record, false)) return std::nullopt;
     if (is_over && !record.is_released) return record.holder;
-    std::this_thread::sleep_for(look_interval);
+    std::this_thread::sleep_for(poll_interval);
   }
 }
 
@@ -149,7 +150,8 @@ void Claim::keep(std::optional<int> turn, Generation generation) {
 void Claim::release() {
   impl_->turn = -1;
   try {
-    // Another member's renewal may come between, but they all end.
+    // Another member's renewal may take the next number first. Renewals stop as the job ends, so a
+    // few tries are enough.
     for (int tries = 0; tries < 8; ++tries) {
       const Record record = impl_->latest();
       if (record.job != impl_->job || record.is_released || impl_->append(record, true)) return;
@@ -170,20 +172,20 @@ bool Claim::is_kept() const {
     const Record record = impl_->latest();
     if (record.job != impl_->job || record.is_released) return false;
     if (record.number != first.number) return true;
-    std::this_thread::sleep_for(look_interval);
+    std::this_thread::sleep_for(poll_interval);
   }
   return false;
 }
 
-bool Claim::is_kept_after(Generation generation, Duration patience) const {
-  const Clock::time_point deadline = Clock::now() + patience;
+bool Claim::is_kept_after(Generation generation, Duration timeout) const {
+  const Clock::time_point deadline = Clock::now() + timeout;
   std::uint64_t seen = 0;
   for (auto seen_at = Clock::now(); Clock::now() < std::min(deadline, seen_at + lapse);) {
     const Record record = impl_->latest();
     if (record.job != impl_->job || record.is_released) return false;
     if (record.generation > generation) return true;
     if (record.number != std::exchange(seen, record.number)) seen_at = Clock::now();
-    std::this_thread::sleep_for(look_interval);
+    std::this_thread::sleep_for(poll_interval);
   }
   return false;
 }

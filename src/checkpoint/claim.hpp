@@ -14,41 +14,48 @@ namespace regroup::checkpoint {
 
 /// Keeps a second job out of a checkpoint folder.
 ///
-/// The latest record of a RecordLog says which job has the folder. That job renews it, and it
-/// lapses when an observer has seen no renewal for three leases, so that no two clocks are ever
-/// compared.
+/// The latest record of a RecordLog says which job holds the folder, and that job keeps appending
+/// records to renew its claim. A claim lapses when an observer has seen no renewal for three leases
+/// on its own clock, so the clocks of two hosts are never compared.
+///
+/// Each Claim has a thread, "regroup-claim", for the renewals. All functions but keep() and probe()
+/// block on the file system, on the caller's thread.
 class Claim {
  public:
   static constexpr Duration lease = std::chrono::seconds(1);
   static constexpr Duration lapse = 3 * lease;
 
-  /// `job` is the same on all of its members. `on_loss` runs on the claim's thread, if another job
-  /// takes the folder from this one.
+  /// `job` is a number that all members of the job share. `on_loss` runs once, on the claim's
+  /// thread, if another job takes the folder from this one.
   Claim(const std::filesystem::path& root, std::int64_t job, std::function<void()> on_loss);
   ~Claim();
 
-  /// Takes the folder, unless this job has it. It waits up to three leases, and then says who has
-  /// the folder if that job is alive. Throws std::system_error.
+  /// Takes the folder, unless this job holds it already. Waits up to three leases for another job's
+  /// claim to lapse. If that job is alive, returns a description of its process. Throws
+  /// std::system_error.
   std::optional<std::string> acquire();
 
-  /// From now on this member renews the job's claim, unless one with an earlier turn has. It stops
-  /// with no turn. The work is on a thread of its own, so a file system that hangs holds nobody up.
+  /// Makes this member renew the job's claim in the background, or stop if `turn` is empty. Members
+  /// with a later turn wait longer, and so renew only if the earlier ones have not. The renewals
+  /// record `generation`.
   void keep(std::optional<int> turn, Generation generation);
 
-  /// The job is over, so the next need not wait.
+  /// Marks the folder as free, so that the next job need not wait for the claim to lapse.
   void release();
 
-  /// Whether another job has the folder.
+  /// Whether another job holds the folder.
   bool is_lost() const;
 
-  /// Whether others renew this job's claim. It watches until they do, or the claim lapses.
+  /// Whether some member is renewing this job's claim. Blocks until it sees a renewal, or the claim
+  /// lapses.
   bool is_kept() const;
 
-  /// Whether others renew this job's claim in a later generation. It watches until they do, or the
-  /// renewals end, or `patience` is over.
-  bool is_kept_after(Generation generation, Duration patience) const;
+  /// Whether some member renews this job's claim in a generation after `generation`. Blocks until
+  /// it sees such a renewal, or the claim lapses, or `timeout` has passed.
+  bool is_kept_after(Generation generation, Duration timeout) const;
 
-  /// A file of that member's beside the records, for finding out whether all see the same folder.
+  /// The path of a file that `member` writes beside the records, to test whether all members see
+  /// the same folder.
   std::filesystem::path probe(MemberId member) const;
 
  private:

@@ -10,28 +10,28 @@
 namespace regroup::checkpoint {
 
 std::size_t export_safetensors(const Reader& reader, const std::filesystem::path& path) {
-  struct Source {
+  struct Slice {
     const Array* array;
     std::uint64_t offset;
     std::uint64_t count;
   };
   std::vector<TensorSpec> tensors;
-  std::vector<Source> sources;
+  std::vector<Slice> slices;
   for (const Array& array : reader.arrays()) {
     if (array.contents.empty()) {
       tensors.push_back({array.key, array.type, {array.count}});
-      sources.push_back({&array, 0, array.count});
+      slices.push_back({&array, 0, array.count});
     }
     for (const TensorInfo& tensor : array.contents) {
       tensors.push_back({array.key + "/" + tensor.name, array.type, tensor.shape});
-      sources.push_back({&array, tensor.offset, element_count(tensor.shape).value()});
+      slices.push_back({&array, tensor.offset, element_count(tensor.shape).value()});
     }
   }
 
-  // Many blocks at a time, because one that straddles two chunks is read for each.
+  // A chunk holds many blocks, because a block that straddles two chunks has to be read twice.
   const Mapping chunk = allocate_pages(16 * block_bytes);
   write_safetensors(path, tensors, [&](std::size_t index, PendingFile& file) {
-    const auto& [array, offset, count] = sources[index];
+    const auto& [array, offset, count] = slices[index];
     const std::uint64_t at_once = chunk.size() / size_of(array->type);
     for (std::uint64_t done = 0; done < count; done += at_once) {
       const Buffer values(chunk.data(), std::min(at_once, count - done), array->type);

@@ -8,8 +8,9 @@
 namespace regroup::checkpoint {
 
 /// Writes a checkpoint as one safetensors file, in bounded memory, and returns the number of
-/// tensors. An array with contents becomes a tensor "KEY/NAME" for each; any other, a flat "KEY".
-/// Throws Damaged or std::system_error, and then leaves `path` as it was.
+/// tensors. An array that lists its contents becomes one tensor "KEY/NAME" for each of them. Any
+/// other array becomes a flat tensor "KEY". Throws Damaged or std::system_error, and then leaves
+/// `path` as it was.
 std::size_t export_safetensors(const Reader& reader, const std::filesystem::path& path);
 
 }  // namespace regroup::checkpoint

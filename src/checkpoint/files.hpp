@@ -2,86 +2,64 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <span>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "src/base/posix.hpp"
+#include "src/checkpoint/storage.hpp"
 
-// File operations that keep their meaning through a crash, and beside other processes. They throw
-// std::system_error unless they say otherwise.
+// Sequences of Storage's operations that stay correct through a crash, and beside other processes.
+// They throw std::system_error unless they say otherwise.
 
 namespace regroup::checkpoint {
 
-/// A file that is written under a temporary name, and removed unless it is committed. It has the
-/// mode of the file that it is to replace.
+/// A file that is written under a temporary name, and is removed unless it gets its real name. For
+/// one thread.
 class PendingFile {
  public:
-  explicit PendingFile(std::filesystem::path path);
+  PendingFile(Storage& storage, std::filesystem::path path);
   PendingFile(const PendingFile&) = delete;
   PendingFile& operator=(const PendingFile&) = delete;
   ~PendingFile();
 
-  void append(const void* data, std::size_t bytes);
-  void append(std::string_view text) { append(text.data(), text.size()); }
+  void append(std::string_view bytes);
+  void append(const void* data, std::size_t bytes) {
+    append({static_cast<const char*>(data), bytes});
+  }
 
-  /// Ends the writing and makes the contents durable. A full disk shows here at the latest.
+  /// Ends the writing and makes the contents durable. A full disk is reported here at the latest.
   void close();
 
-  /// Closes the file if need be, and durably gives it its name, in place of any file that has it.
+  /// Closes the file if it is open, and durably gives it its name, replacing any file of that name.
   void commit();
 
-  /// Only gives it its name.
+  /// Gives the file its name, but makes neither the name nor the contents durable.
   void rename();
 
  private:
+  Storage& storage_;
   std::filesystem::path path_;
-  std::filesystem::path temporary_;  // Empty once committed.
-  Fd fd_;
+  std::filesystem::path temporary_;   // Empty once renamed.
+  std::unique_ptr<OutputFile> file_;  // Null once closed.
 };
 
-/// A checkpoint's file, open for reading. Throws Damaged, with the file's name, where the file is
-/// at fault: it is missing, is no regular file, is too short, or lies on a bad sector.
-class InputFile {
- public:
-  explicit InputFile(std::filesystem::path path);
-
-  const std::filesystem::path& path() const noexcept { return path_; }
-  std::uint64_t size() const noexcept { return size_; }
-  void read(std::uint64_t position, std::span<std::byte> into) const;
-  std::string read_start(std::size_t bytes) const;
-
-  /// Throws Damaged: the file's name, then `problem`.
-  [[noreturn]] void reject(std::string_view problem) const;
-
- private:
-  [[noreturn]] void fail() const;
-
-  std::filesystem::path path_;
-  Fd fd_;
-  std::uint64_t size_ = 0;
-};
-
-/// By all of this process's PendingFiles. It shows whether a long write makes progress.
+/// The total that this process has appended to PendingFiles. Watching it shows whether a long write
+/// is making progress. Any thread.
 std::uint64_t bytes_written() noexcept;
 
-/// Makes the name of a file or folder durable, whoever created it.
-void sync_name(const std::filesystem::path& path);
+/// Durably writes a small file, which appears whole or not at all.
+void replace_file(Storage& storage, const std::filesystem::path& path, std::string_view contents);
 
-/// Writes a small file, which appears whole or not at all.
-void replace_file(const std::filesystem::path& path, std::string_view contents);
+/// Durably creates `folder` and any missing parents.
+void make_folder(Storage& storage, const std::filesystem::path& folder);
 
-/// Creates `folder` and any missing parents, durably.
-void make_folder(const std::filesystem::path& folder);
+/// Removes a file that is no longer needed, and ignores a failure.
+void discard_file(Storage& storage, const std::filesystem::path& path) noexcept;
 
-/// Removes a file, unless someone else has.
-void remove_file(const std::filesystem::path& path);
-
-/// Removes `folder` if it is empty, and otherwise does nothing.
-void remove_empty_folder(const std::filesystem::path& folder) noexcept;
-
-/// The names in `folder`, sorted. None if it is missing.
-std::vector<std::string> list_folder(const std::filesystem::path& folder);
+/// Storage::list() on the real file system.
+inline std::vector<std::string> list_folder(const std::filesystem::path& folder) {
+  return Storage::posix().list(folder);
+}
 
 }  // namespace regroup::checkpoint

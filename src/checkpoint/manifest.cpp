@@ -8,7 +8,6 @@
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
 #include "src/base/units.hpp"
-#include "src/checkpoint/files.hpp"
 #include "src/checkpoint/limits.hpp"
 #include "src/checkpoint/names.hpp"
 #include "src/checkpoint/store.hpp"
@@ -24,12 +23,14 @@ constexpr std::size_t hex_digits = 16;
 
 std::string to_hex(std::uint64_t value) { return fmt::format("{:016x}", value); }
 
-/// The start of a file: its first member, the checksum of all the bytes that follow.
-std::string seal_for(std::string_view rest) {
+/// The start of a file whose other bytes are `rest`. The file is a JSON object, and its first
+/// member is the checksum of all the bytes after that member.
+std::string checksum_prefix(std::string_view rest) {
   return fmt::format(R"({{"checksum":"{}",)", to_hex(checksum(rest.data(), rest.size())));
 }
 
-std::string seal(Json json, std::string_view format, const Id& id) {
+/// Adds the members that every file has, and puts the checksum in front.
+std::string to_file_text(Json json, std::string_view format, const Id& id) {
   json["format"] = format;
   json["version"] = format_version;
   json["run"] = id.run;
@@ -37,7 +38,7 @@ std::string seal(Json json, std::string_view format, const Id& id) {
   json["step"] = id.step;
   if (id.stage != 0) json["stage"] = id.stage;
   const std::string rest = json.dump().substr(1) + '\n';
-  std::string text = seal_for(rest) + rest;
+  std::string text = checksum_prefix(rest) + rest;
   require(text.size() <= max_manifest_bytes, "a manifest would take {}, and the limit is {}",
           format_size(text.size()), format_size(max_manifest_bytes));
   return text;
@@ -63,7 +64,8 @@ Json to_json(const StoredPiece& piece) {
           {"checksums", std::move(checksums)}};
 }
 
-// Reading. These throw UsageError, as validate() does; read_sealed() makes it Damaged.
+// Reading. These functions throw UsageError, as validate() does. read_checked() turns it into
+// Damaged.
 
 const Json& member(const Json& object, const char* name) {
   require(object.is_object() && object.contains(name), "it lacks \"{}\"", name);
@@ -168,7 +170,7 @@ Summary parse_summary(const Json& json) {
   return summary;
 }
 
-/// Runs before the parser, which would spend memory on every level.
+/// Runs before the JSON parser, which has no limit on depth and allocates memory for every level.
 bool nests_too_deeply(std::string_view json) {
   int depth = 0;
   bool in_string = false;
@@ -188,9 +190,7 @@ bool nests_too_deeply(std::string_view json) {
 }
 
 template <class Result>
-Result read_sealed(const std::filesystem::path& path, std::string_view format,
-                   Result (*parse)(const Json&)) {
-  const InputFile file(path);
+Result read_checked(const InputFile& file, std::string_view format, Result (*parse)(const Json&)) {
   if (file.size() > max_manifest_bytes) {
     file.reject(fmt::format("has {}, and the limit for a manifest is {}", format_size(file.size()),
                             format_size(max_manifest_bytes)));
@@ -200,16 +200,17 @@ Result read_sealed(const std::filesystem::path& path, std::string_view format,
   const Json json = Json::parse(contents, nullptr, /*allow_exceptions=*/false);
   if (json.is_discarded()) file.reject("is torn: it is not JSON");
   try {
-    // The version comes first, since a later one may seal its files in another way.
+    // The version is checked first, because a later version may compute its checksum in another
+    // way.
     const int version = number<int>(json, "version");
     if (version > format_version) {
       throw LaterFormat(
           fmt::format("{} has format version {}, and this release of Regroup reads version {}",
-                      path.native(), version, format_version));
+                      file.path().native(), version, format_version));
     }
     require(version == format_version, "there is no format version {}", version);
-    const std::size_t start = std::min(seal_for({}).size(), contents.size());
-    if (!contents.starts_with(seal_for(std::string_view(contents).substr(start)))) {
+    const std::size_t start = std::min(checksum_prefix({}).size(), contents.size());
+    if (!contents.starts_with(checksum_prefix(std::string_view(contents).substr(start)))) {
       file.reject("was altered: it fails its checksum");
     }
     require(text(json, "format") == format, "its format is not \"{}\"", format);
@@ -241,7 +242,7 @@ void validate(const Manifest& manifest) {
     require(piece.offset <= array.count && piece.count <= array.count - piece.offset,
             "a piece of {} elements from {} on does not lie within the {} of {}", piece.count,
             piece.offset, array.count, quote(array.key));
-    // This also bounds the size of the shard, by that of the manifest.
+    // Every block needs a checksum, so the manifest's limited size also limits the shard's.
     const std::uint64_t blocks = blocks_in(manifest.bytes_of(piece));
     require(piece.checksums.size() == blocks, "a piece of {} has {} blocks but {} checksums",
             quote(array.key), blocks, piece.checksums.size());
@@ -259,19 +260,20 @@ std::string encode(const Manifest& manifest) {
             {"pieces", Json::array()}};
   for (const Array& array : manifest.arrays) json["arrays"].push_back(to_json(array));
   for (const StoredPiece& piece : manifest.pieces) json["pieces"].push_back(to_json(piece));
-  return seal(std::move(json), part_format, manifest.id);
+  return to_file_text(std::move(json), part_format, manifest.id);
 }
 
 std::string encode(const Summary& summary) {
-  return seal({{"mesh", summary.mesh}, {"parts", summary.parts}}, summary_format, summary.id);
+  return to_file_text({{"mesh", summary.mesh}, {"parts", summary.parts}}, summary_format,
+                      summary.id);
 }
 
-Manifest read_manifest(const std::filesystem::path& path) {
-  return read_sealed(path, part_format, parse_manifest);
+Manifest read_manifest(const InputFile& file) {
+  return read_checked(file, part_format, parse_manifest);
 }
 
-Summary read_summary(const std::filesystem::path& path) {
-  return read_sealed(path, summary_format, parse_summary);
+Summary read_summary(const InputFile& file) {
+  return read_checked(file, summary_format, parse_summary);
 }
 
 bool is_utf8(std::string_view text) {

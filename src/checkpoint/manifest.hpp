@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "src/checkpoint/part.hpp"
+#include "src/checkpoint/storage.hpp"
 
 // The JSON files of a checkpoint. docs/checkpoints.md gives the format.
 
@@ -28,7 +28,8 @@ struct StoredPiece {
   std::vector<std::uint64_t> checksums;
 };
 
-/// Describes a part. Its shard is the header and then the pieces, in this order and with no gaps.
+/// Describes one part. The part's shard is a safetensors file: the header and then the pieces, in
+/// the order of `pieces` and with no gaps. Part describes the other fields.
 struct Manifest {
   Id id;
   MemberId writer = MemberId::none;
@@ -45,7 +46,7 @@ struct Manifest {
   }
 };
 
-/// What publishing a checkpoint records of it. Reading one does not depend on this.
+/// The file that finalizing adds to a checkpoint. A reader uses it only to name missing parts.
 struct Summary {
   Id id;
   std::string mesh;
@@ -55,19 +56,20 @@ struct Summary {
 /// Throws UsageError if the manifest contradicts itself or is outside the limits.
 void validate(const Manifest& manifest);
 
-/// Throw UsageError if the text would be too long to read back.
+/// These throw UsageError if the text would be too long for a reader to accept.
 std::string encode(const Manifest& manifest);
 std::string encode(const Summary& summary);
 
-/// These trust nothing in the file, and throw Damaged. What they return is valid.
-Manifest read_manifest(const std::filesystem::path& path);
-Summary read_summary(const std::filesystem::path& path);
+/// These validate everything in the file, and throw Damaged if anything is wrong.
+Manifest read_manifest(const InputFile& file);
+Summary read_summary(const InputFile& file);
 
-// For other writers of JSON, so that one file alone compiles the library.
+// Helpers for other code that writes JSON. They are here because the JSON library is slow to
+// compile, and manifest.cpp includes it anyway.
 
 bool is_utf8(std::string_view text);
 
-/// In quotes and escaped. Bytes that are not UTF-8 become U+FFFD.
+/// `text` as a JSON string, with its quotes. Bytes that are not UTF-8 become U+FFFD.
 std::string json_string(std::string_view text);
 
 }  // namespace regroup::checkpoint

@@ -12,8 +12,8 @@
 namespace regroup::checkpoint {
 namespace {
 
-/// The first N numbers in `name`, with zeros for any that are missing or too large. Callers spell
-/// the name again from them, which checks everything else.
+/// The first N numbers in `name`, with zeros for any that are missing or too large. A caller builds
+/// the name again from the numbers and compares the two, which checks all other characters.
 template <std::size_t N>
 std::array<std::int64_t, N> numbers_in(std::string_view name) {
   std::array<std::int64_t, N> numbers{};
@@ -78,7 +78,7 @@ std::optional<Revocation> parse_revocation_name(std::string_view name) {
 }
 
 std::string temporary_name() {
-  // Not the process id, which processes on several hosts can share.
+  // The process id would not do, because processes on different hosts can have the same id.
   std::random_device source;
   return temporary_name(std::uniform_int_distribution<std::int64_t>()(source));
 }

@@ -6,19 +6,21 @@
 
 #include "src/checkpoint/part.hpp"
 
-// The names in a checkpoint folder. They are made of numbers alone, never of a user's text, and a
-// name is ours only if it is spelled exactly as we would spell it.
+// The names of the files in a checkpoint folder. They are made from numbers alone, never from a
+// user's text. A file counts as Regroup's only if its name is spelled exactly as these functions
+// would spell it.
 
 namespace regroup::checkpoint {
 
 inline constexpr std::string_view tracker_name = "latest_checkpointed_iteration.txt";
 inline constexpr std::string_view summary_name = "manifest.json";
 
-/// A part is two files: its name with each of these.
+/// A part is two files, the shard and the manifest. Their names are the part's name with these
+/// suffixes.
 inline constexpr std::string_view shard_suffix = ".safetensors";
 inline constexpr std::string_view manifest_suffix = ".json";
 
-/// "step-00000040.run-1.gen-0", and then as in ".stage-3" unless the stage is 0.
+/// As in "step-00000040.run-1.gen-0". A suffix such as ".stage-3" follows unless the stage is 0.
 std::string folder_name(const Id& id);
 std::optional<Id> parse_folder_name(std::string_view name);
 
@@ -26,11 +28,11 @@ std::optional<Id> parse_folder_name(std::string_view name);
 std::string part_name(MemberId writer, std::uint32_t layout);
 bool is_part_name(std::string_view name);
 
-/// The name of the part, if `file` is one's name with `suffix`.
+/// The name of a part, if `file` is that name followed by `suffix`.
 std::optional<std::string> part_of(std::string_view file, std::string_view suffix);
 
-/// The job went back to `target` in (`run`, `generation`). The record is an empty file, so that it
-/// cannot be torn and needs no room on a full disk.
+/// Records that the job rolled back to `target` in (`run`, `generation`). The record is the name of
+/// an empty file, so that it cannot be torn and needs no room on a full disk.
 struct Revocation {
   Id target;
   std::uint32_t run = 0;
@@ -48,7 +50,7 @@ std::optional<Revocation> parse_revocation_name(std::string_view name);
 std::string temporary_name();
 bool is_temporary_name(std::string_view name);
 
-/// Whether we could have put a file of this name in one checkpoint's folder.
+/// Whether Regroup could have put a file of this name in one checkpoint's folder.
 bool is_checkpoint_file(std::string_view name);
 
 }  // namespace regroup::checkpoint

@@ -9,14 +9,16 @@
 
 namespace regroup::checkpoint {
 
-/// Checkpoints rank in this order, so what a woken, evicted member writes cannot outrank a later
-/// generation's, nor an old launch's a new one's.
+/// Identifies a checkpoint. Checkpoints rank in the order of these fields. So a checkpoint that an
+/// evicted member writes late cannot outrank one of a later generation, and an earlier launch's
+/// cannot outrank a later launch's.
 struct Id {
   std::uint32_t run = 0;  ///< Counts the launches that have used the folder, from 1.
   Generation generation = 0;
   std::int64_t step = 0;
-  /// State can change within a step number, in sections and between calls. This is 0 right after
-  /// the step, and then twice the sections since, plus 1 once the next call has begun.
+  /// State can change while the step number stays the same: in sections, and between two calls of
+  /// run() or once(). The stage is twice the number of sections since the step, plus 1 once the
+  /// next call has begun.
   std::int64_t stage = 0;
 
   auto operator<=>(const Id&) const = default;
@@ -36,10 +38,10 @@ struct Array {
 };
 
 /// Throws UsageError if no checkpoint could hold `array`: a name is empty, too long or not UTF-8,
-/// or one of its contents is repeated or lies outside it.
+/// or a tensor among its contents is listed twice or lies outside the array.
 void validate(const Array& array);
 
-/// A range of an array, and its values.
+/// A range of an array, with its values. "Piece" and "place" are the stored format's words.
 struct Piece {
   std::string key;
   std::uint64_t offset = 0;  ///< In elements.
@@ -47,14 +49,17 @@ struct Piece {
 };
 
 /// What one member contributes to a checkpoint. A checkpoint is complete once it has a part from
-/// each place, and its pieces cover every array that any part lists. Pieces may overlap.
+/// each place, and the pieces cover every array that any part lists. Pieces may overlap.
 struct Part {
   Id id;
   MemberId writer = MemberId::none;
-  std::string mesh;  ///< The split of the model, which a job that loads it must share.
-  int place = 0;     ///< Which share of the model (tp, pp and ep) the writer has, of `places`.
+  /// How the model is split. A job that loads the checkpoint must split it alike.
+  std::string mesh;
+  /// The index of the writer's model coordinates (tp, pp and ep) among all `places` of the mesh.
+  int place = 0;
   int places = 1;
-  std::vector<Array> arrays;  ///< All arrays of that place, held by the writer or not.
+  /// All arrays of that place, even if the writer has no piece of them.
+  std::vector<Array> arrays;
   std::vector<Piece> pieces;
 };
 

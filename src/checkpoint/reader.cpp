@@ -7,7 +7,6 @@
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
 #include "src/base/units.hpp"
-#include "src/checkpoint/files.hpp"
 #include "src/checkpoint/manifest.hpp"
 #include "src/checkpoint/names.hpp"
 #include "src/checkpoint/store.hpp"
@@ -17,53 +16,57 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Where a piece lies. Ranges are in bytes of its array.
-struct Extent {
+/// Where a piece is stored. `begin` and `end` are byte offsets in the piece's array.
+struct PieceLocation {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
   std::size_t part = 0;
-  std::uint64_t position = 0;  // In the part's shard.
+  std::uint64_t position = 0;  // The piece's byte offset in the part's shard.
   std::vector<std::uint64_t> checksums;
 };
 
+/// The unit that has a checksum. `begin` and `end` are byte offsets in the array.
 struct Block {
-  const Extent* extent;
+  const PieceLocation* piece;
   std::uint64_t begin;
   std::uint64_t end;
 
-  /// The block of `extent` that holds byte `at` of the array.
-  Block(const Extent& of, std::uint64_t at)
-      : extent(&of),
+  /// The block of the piece `of` that holds byte `at` of the array.
+  Block(const PieceLocation& of, std::uint64_t at)
+      : piece(&of),
         begin(at - (at - of.begin) % block_bytes),
         end(std::min(begin + block_bytes, of.end)) {}
 
   std::size_t size() const noexcept { return end - begin; }
 };
 
-struct Entry {
+struct StoredArray {
   Array array;
-  std::vector<Extent> extents;  // Sorted by where they begin.
+  std::vector<PieceLocation> pieces;  // Sorted by where they begin.
 };
 
-/// Reads blocks, and keeps one shard open: a checkpoint may have more than a process can open.
+/// Reads and verifies blocks. It keeps only one shard open, because a checkpoint may have more
+/// shards than a process has descriptors. For one thread.
 class BlockReader {
  public:
-  explicit BlockReader(const std::vector<fs::path>& shards) : shards_(shards) {}
+  BlockReader(Storage& storage, const std::vector<fs::path>& shards)
+      : storage_(storage), shards_(shards) {}
 
   /// Throws Damaged, and then `into` holds garbage.
   void read(const Block& block, std::byte* into) {
-    const Extent& extent = *block.extent;
-    if (!file_ || file_->path() != shards_[extent.part]) file_.emplace(shards_[extent.part]);
-    const std::uint64_t position = extent.position + (block.begin - extent.begin);
+    const PieceLocation& piece = *block.piece;
+    if (file_ && file_->path() != shards_[piece.part]) file_.reset();
+    if (!file_) file_ = storage_.open(shards_[piece.part]);
+    const std::uint64_t position = piece.position + (block.begin - piece.begin);
     file_->read(position, {into, block.size()});
     if (checksum(into, block.size()) !=
-        extent.checksums[(block.begin - extent.begin) / block_bytes]) {
+        piece.checksums[(block.begin - piece.begin) / block_bytes]) {
       file_->reject(fmt::format("was altered: bytes {} to {} fail their checksum", position,
                                 position + block.size() - 1));
     }
   }
 
-  /// Reads into memory of its own, which lasts until the next call.
+  /// Reads into the reader's own buffer, which is valid until the next call.
   const std::byte* read(const Block& block) {
     scratch_.resize(std::max(scratch_.size(), block.size()));
     read(block, scratch_.data());
@@ -71,16 +74,16 @@ class BlockReader {
   }
 
  private:
+  Storage& storage_;
   const std::vector<fs::path>& shards_;
-  std::optional<InputFile> file_;
+  std::unique_ptr<InputFile> file_;
   std::vector<std::byte> scratch_;
 };
 
-/// Checks all but the values.
-std::uint64_t check_shard(const fs::path& path, const Manifest& manifest) {
+/// Checks the shard's size and header against its manifest, but not the values. Returns the size.
+std::uint64_t check_shard(const InputFile& file, const Manifest& manifest) {
   std::uint64_t expected = manifest.header_bytes;
   for (const StoredPiece& piece : manifest.pieces) expected += manifest.bytes_of(piece);
-  const InputFile file(path);
   if (file.size() != expected) {
     file.reject(fmt::format("{}: it has {} bytes, not {}",
                             file.size() < expected ? "is torn" : "was altered", file.size(),
@@ -101,39 +104,43 @@ std::string describe(const Array& array, std::uint64_t begin, std::uint64_t end)
 }  // namespace
 
 struct Reader::Impl {
-  explicit Impl(fs::path path);
+  Impl(fs::path path, Storage& file_system);
 
   void add_part(const std::string& name);
   void add_arrays(const Manifest& manifest, const std::string& name);
   void note_missing_parts(const std::vector<std::string>& files);
   void check_complete() const;
-  void read(const Entry& entry, std::uint64_t begin, std::uint64_t end, std::byte* into,
+  void read(const StoredArray& entry, std::uint64_t begin, std::uint64_t end, std::byte* into,
             BlockReader& blocks) const;
   [[noreturn]] void reject(const std::string& problem,
                            const std::vector<std::string>& causes = {}) const;
 
+  Storage& storage;
   fs::path folder;
   std::optional<Id> id;
   std::string mesh;
   std::vector<bool> has_place;  // Empty until a manifest has been read.
-  std::map<std::string, Entry> entries;
+  std::map<std::string, StoredArray> entries;
   std::vector<Array> arrays;
   std::vector<fs::path> shards;
   std::uint64_t bytes = 0;
-  std::vector<std::string> flaws;  // A bad file costs only its part: others may cover for it.
+  // Describes the files that are bad. Such a file costs only its own part, and the checkpoint is
+  // still complete if other parts hold the same ranges.
+  std::vector<std::string> flaws;
   std::optional<std::string> later_format;
 };
 
-Reader::Impl::Impl(fs::path path) : folder(std::move(path)) {
+Reader::Impl::Impl(fs::path path, Storage& file_system)
+    : storage(file_system), folder(std::move(path)) {
   if (!folder.has_filename()) folder = folder.parent_path();
   id = parse_folder_name(folder.filename().native());
-  const std::vector<std::string> files = list_folder(folder);
+  const std::vector<std::string> files = storage.list(folder);
   for (const std::string& file : files) {
     if (const auto name = part_of(file, manifest_suffix)) add_part(*name);
   }
   note_missing_parts(files);
   for (auto& [key, entry] : entries) {
-    std::ranges::sort(entry.extents, {}, &Extent::begin);
+    std::ranges::sort(entry.pieces, {}, &PieceLocation::begin);
     arrays.push_back(entry.array);
   }
   check_complete();
@@ -143,7 +150,7 @@ void Reader::Impl::add_part(const std::string& name) {
   const std::string file = name + std::string(manifest_suffix);
   Manifest manifest;
   try {
-    manifest = read_manifest(folder / file);
+    manifest = read_manifest(*storage.open(folder / file));
   } catch (const LaterFormat& later) {
     later_format = flaws.emplace_back(later.what());
     return;
@@ -160,7 +167,7 @@ void Reader::Impl::add_part(const std::string& name) {
 
   fs::path shard = folder / (name + std::string(shard_suffix));
   try {
-    bytes += check_shard(shard, manifest);
+    bytes += check_shard(*storage.open(shard), manifest);
   } catch (const Damaged& damage) {
     flaws.emplace_back(damage.what());
     return;
@@ -170,14 +177,15 @@ void Reader::Impl::add_part(const std::string& name) {
     const Array& array = manifest.arrays[piece.array];
     const std::uint64_t begin = piece.offset * size_of(array.type);
     const std::uint64_t size = manifest.bytes_of(piece);
-    entries.at(array.key).extents.push_back(
+    entries.at(array.key).pieces.push_back(
         {begin, begin + size, shards.size(), position, std::move(piece.checksums)});
     position += size;
   }
   shards.push_back(std::move(shard));
 }
 
-/// Sound manifests that disagree leave no way to tell which is right.
+/// If two manifests pass their checksums but disagree, nothing tells which is right. So the whole
+/// checkpoint is rejected.
 void Reader::Impl::add_arrays(const Manifest& manifest, const std::string& name) {
   if (has_place.empty()) {
     mesh = manifest.mesh;
@@ -208,7 +216,7 @@ void Reader::Impl::note_missing_parts(const std::vector<std::string>& files) {
   }
   if (exists(summary_name)) {
     try {
-      const Summary summary = read_summary(folder / summary_name);
+      const Summary summary = read_summary(*storage.open(folder / summary_name));
       expected.insert(summary.parts.begin(), summary.parts.end());
     } catch (const Damaged& damage) {
       flaws.emplace_back(damage.what());
@@ -221,7 +229,8 @@ void Reader::Impl::note_missing_parts(const std::vector<std::string>& files) {
 }
 
 void Reader::Impl::check_complete() const {
-  // Beside a part of this format, another version number can only be damage.
+  // One release writes all parts of a checkpoint. So a later version number means a later release
+  // only if no part has this release's version, and is damage otherwise.
   if (has_place.empty() && later_format) throw LaterFormat(*later_format);
   if (has_place.empty()) reject("it has no part that can be read", flaws);
   for (std::size_t place = 0; place < has_place.size(); ++place) {
@@ -231,28 +240,29 @@ void Reader::Impl::check_complete() const {
   for (const auto& [key, entry] : entries) {
     std::uint64_t covered = 0;
     std::uint64_t next = entry.array.count * size_of(entry.array.type);
-    for (const Extent& extent : entry.extents) {
-      if (extent.begin > covered) {
-        next = extent.begin;
+    for (const PieceLocation& piece : entry.pieces) {
+      if (piece.begin > covered) {
+        next = piece.begin;
         break;
       }
-      covered = std::max(covered, extent.end);
+      covered = std::max(covered, piece.end);
     }
     if (covered < next) reject("it lacks " + describe(entry.array, covered, next), flaws);
   }
 }
 
-void Reader::Impl::read(const Entry& entry, std::uint64_t begin, std::uint64_t end, std::byte* into,
-                        BlockReader& blocks) const {
-  // Returns how far it got. Copies may be cut into blocks differently, so each is asked only for
-  // the block that holds the first missing byte.
+void Reader::Impl::read(const StoredArray& entry, std::uint64_t begin, std::uint64_t end,
+                        std::byte* into, BlockReader& blocks) const {
+  // Reads one block's worth from the first copy that is good, and returns the offset that it has
+  // reached. Copies may be cut into blocks differently, so each copy is asked only for the block
+  // that holds the first missing byte.
   const auto read_from = [&](std::uint64_t at) {
     std::vector<std::string> failures;
     std::uint64_t lost_until = end;
-    auto extent = std::ranges::upper_bound(entry.extents, at, {}, &Extent::begin);
-    while (extent != entry.extents.begin()) {
-      if ((--extent)->end <= at) continue;
-      const Block block(*extent, at);
+    auto piece = std::ranges::upper_bound(entry.pieces, at, {}, &PieceLocation::begin);
+    while (piece != entry.pieces.begin()) {
+      if ((--piece)->end <= at) continue;
+      const Block block(*piece, at);
       const std::uint64_t until = std::min(block.end, end);
       try {
         if (block.begin == at && block.end == until) {
@@ -281,7 +291,8 @@ void Reader::Impl::reject(const std::string& problem,
   throw Damaged(message);
 }
 
-Reader::Reader(const fs::path& folder) : impl_(std::make_unique<Impl>(folder)) {}
+Reader::Reader(const fs::path& folder, Storage& storage)
+    : impl_(std::make_unique<Impl>(folder, storage)) {}
 
 Reader::~Reader() = default;
 
@@ -309,7 +320,7 @@ void Reader::read(const std::string& key, std::uint64_t offset, Buffer values) c
   require(offset <= array.count && values.count() <= array.count - offset,
           "{} was saved with {} elements, too few to read {} from {} on", quote(key), array.count,
           values.count(), offset);
-  BlockReader blocks(impl_->shards);
+  BlockReader blocks(impl_->storage, impl_->shards);
   const std::uint64_t begin = offset * size_of(array.type);
   impl_->read(found->second, begin, begin + values.bytes(), static_cast<std::byte*>(values.data()),
               blocks);
@@ -317,11 +328,11 @@ void Reader::read(const std::string& key, std::uint64_t offset, Buffer values) c
 
 std::vector<std::string> Reader::verify() const {
   std::vector<std::string> flaws = impl_->flaws;
-  BlockReader blocks(impl_->shards);
+  BlockReader blocks(impl_->storage, impl_->shards);
   for (const auto& [key, entry] : impl_->entries) {
-    for (const Extent& extent : entry.extents) {
-      for (std::uint64_t at = extent.begin; at < extent.end; at += block_bytes) {
-        const Block block(extent, at);
+    for (const PieceLocation& piece : entry.pieces) {
+      for (std::uint64_t at = piece.begin; at < piece.end; at += block_bytes) {
+        const Block block(piece, at);
         try {
           blocks.read(block);
         } catch (const Damaged& damage) {

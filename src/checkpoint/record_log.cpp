@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <cerrno>
 #include <fstream>
 #include <utility>
 
+#include "src/base/posix.hpp"
 #include "src/checkpoint/files.hpp"
 #include "src/checkpoint/names.hpp"
 
@@ -23,7 +25,8 @@ std::filesystem::path RecordLog::path_of(std::uint64_t number) const {
   return folder_ / fmt::format("{}{:019}", prefix_, number);
 }
 
-/// In order. Opening the folder makes an NFS client check its cache of it.
+/// The numbers of the records, in ascending order. Listing the folder also makes an NFS client
+/// revalidate its cache of the folder.
 std::vector<std::uint64_t> RecordLog::numbers() const {
   std::vector<std::uint64_t> all;
   for (const std::string& name : list_folder(folder_)) {
@@ -40,7 +43,8 @@ RecordLog::Record RecordLog::latest() const {
     if (all.empty()) return {};
     Record record{all.back()};
     std::ifstream file(path_of(record.number));
-    if (!file && std::exchange(missed, record.number) != record.number) continue;  // Just pruned.
+    // A writer may have pruned the record since the listing, so list again, once for each number.
+    if (!file && std::exchange(missed, record.number) != record.number) continue;
     if (!file) throw_errno("cannot read " + path_of(record.number).string());
     std::array<char, 4096> chunk{};
     while (record.text.size() < max_bytes && file.read(chunk.data(), chunk.size()).gcount() > 0) {
@@ -59,20 +63,22 @@ bool RecordLog::append(std::uint64_t last, std::string_view text) const {
   file.close();
   std::error_code error(file ? 0 : errno, std::generic_category());
   if (file) std::filesystem::create_hard_link(draft, path, error);
-  // NFS may report a failure for a link that it has made, so the file itself is asked.
+  // NFS may report a failure for a link that it has made. So the result comes from comparing the
+  // two files, and not from the error.
   std::error_code unknown;
   const bool is_linked = std::filesystem::equivalent(draft, path, unknown);
-  remove_file(draft);
+  Storage::posix().remove_file(draft);
   if (!is_linked && error && error != std::errc::file_exists) {
     throw std::system_error(error, "cannot write " + path.string());
   }
   if (!is_linked) return false;
 
-  // A number is free again only once the log is that far past it, and then it does not count.
+  // Removing an old record frees its number, so a writer that is far behind can link that number
+  // again. Such a record is never the latest, so its append counts as failed.
   const std::vector<std::uint64_t> all = numbers();
   if (all.empty()) return false;
   for (const std::uint64_t old : all) {
-    if (old + records_kept <= all.back()) remove_file(path_of(old));
+    if (old + records_kept <= all.back()) Storage::posix().remove_file(path_of(old));
   }
   return number + records_kept > all.back();
 }

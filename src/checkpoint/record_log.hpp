@@ -10,20 +10,20 @@ namespace regroup::checkpoint {
 
 /// A value that processes on many hosts change by compare-and-swap, through a shared folder.
 ///
-/// Its versions are files with consecutive numbers. Each is written whole and then linked to the
-/// next number, which only one writer can do, on NFS too. Calls block on the file system, and throw
-/// std::system_error. Any thread.
+/// The value's versions are records: files with consecutive numbers. A writer writes a whole
+/// temporary file and then hard-links it to the next number. Only one writer's link can succeed, on
+/// NFS too. Calls block on the file system, and throw std::system_error. Any thread.
 class RecordLog {
  public:
-  /// What lies beyond this in a record is not read.
+  /// latest() stops reading a record after this many bytes.
   static constexpr std::size_t max_bytes = std::size_t{1} << 20;
 
   struct Record {
-    std::uint64_t number = 0;  ///< 0 before the first.
+    std::uint64_t number = 0;  ///< 0 if the log is empty.
     std::string text;
   };
 
-  /// Where a checkpoint folder keeps what is not a checkpoint.
+  /// The subfolder of a checkpoint folder that holds everything other than checkpoints.
   static std::filesystem::path folder_in(const std::filesystem::path& root) {
     return root / ".regroup";
   }
@@ -32,7 +32,7 @@ class RecordLog {
 
   Record latest() const;
 
-  /// False if another record has followed `last` first.
+  /// Appends the record after the one numbered `last`. False if another writer has done so first.
   bool append(std::uint64_t last, std::string_view text) const;
 
  private:

@@ -47,7 +47,8 @@ void check_names(std::span<const TensorSpec> tensors) {
   }
 }
 
-/// Renaming a file into place would replace a link, or a device such as /dev/null.
+/// Follows symbolic links, and refuses anything but a regular file. Otherwise renaming the new file
+/// into place would replace the link itself, or a device such as /dev/null.
 fs::path resolve_destination(const fs::path& path) {
   const fs::file_status status = fs::status(path);
   if (!fs::exists(status) && path.has_filename()) return path;
@@ -64,7 +65,8 @@ SafetensorsLayout lay_out(std::span<const TensorSpec> tensors) {
   check_names(tensors);
   SafetensorsLayout layout{.order = std::vector<std::size_t>(tensors.size())};
   std::iota(layout.order.begin(), layout.order.end(), 0);
-  // The format allows no padding between tensors, so the widest types go first.
+  // The format allows no padding between tensors. Putting the widest types first keeps every tensor
+  // aligned.
   std::ranges::sort(layout.order, {}, [&](std::size_t i) {
     return std::pair(-static_cast<int>(size_of(tensors[i].type)),
                      std::string_view(tensors[i].name));
@@ -97,7 +99,7 @@ SafetensorsLayout lay_out(std::span<const TensorSpec> tensors) {
 void write_safetensors(const fs::path& path, std::span<const TensorSpec> tensors,
                        const std::function<void(std::size_t, PendingFile&)>& append_values) {
   const SafetensorsLayout layout = lay_out(tensors);
-  PendingFile file(resolve_destination(path));
+  PendingFile file(Storage::posix(), resolve_destination(path));
   file.append(layout.header);
   for (const std::size_t index : layout.order) append_values(index, file);
   file.commit();

@@ -23,11 +23,12 @@ struct SafetensorsLayout {
   std::vector<std::size_t> order;
 };
 
-/// Aligns every tensor to its type, and does not depend on the order of `tensors`. Throws
-/// UsageError for a name or shape that the format cannot hold.
+/// Lays out a file in which every tensor is aligned to its type. The file does not depend on the
+/// order of `tensors`. Throws UsageError for a name or shape that the format cannot hold.
 SafetensorsLayout lay_out(std::span<const TensorSpec> tensors);
 
-/// Writes a file at a path that a user chose. `append_values` gets the index of each tensor.
+/// Writes a file at a path that the user chose. `append_values` is called with the index of each
+/// tensor, and must append that tensor's values.
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorSpec> tensors,
                        const std::function<void(std::size_t, PendingFile&)>& append_values);
 

@@ -1,7 +1,6 @@
 #include "src/checkpoint/store.hpp"
 
 #include <algorithm>
-#include <fstream>
 #include <optional>
 
 #include "src/base/check.hpp"
@@ -17,95 +16,118 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A folder with no file of ours is no checkpoint. Pruning leaves one around other people's files.
-std::vector<Id> find_checkpoints(const fs::path& root, bool revoked) {
-  const Catalog catalog(root);
+/// The revoked checkpoints, or the others. A folder that holds no file of Regroup's does not count:
+/// pruning leaves such a folder behind if the user has put files of their own in it.
+std::vector<Id> find_checkpoints(Storage& storage, const fs::path& root, bool revoked) {
+  const Catalog catalog(storage, root);
   std::vector<Id> ids;
   for (const Id& id : catalog.folders) {
     if (catalog.is_revoked(id) != revoked) continue;
-    if (std::ranges::any_of(list_folder(root / folder_name(id)), is_checkpoint_file)) {
+    if (std::ranges::any_of(storage.list(root / folder_name(id)), is_checkpoint_file)) {
       ids.push_back(id);
     }
   }
   return ids;
 }
 
-std::optional<std::int64_t> best_published_step(const fs::path& root) {
-  const Catalog catalog(root);
-  for (const Id& id : catalog.folders) {
-    if (!catalog.is_revoked(id) && fs::exists(root / folder_name(id) / summary_name))
-      return id.step;
-  }
-  return std::nullopt;
+bool has_part(Storage& storage, const fs::path& folder) {
+  return std::ranges::any_of(storage.list(folder), [](const std::string& file) {
+    return part_of(file, manifest_suffix).has_value();
+  });
 }
 
+/// False if the checkpoint is not complete, or has been pruned meanwhile.
+bool write_summary(Storage& storage, const fs::path& folder) try {
+  const Reader reader(folder, storage);
+  if (!storage.exists(folder / summary_name)) {
+    replace_file(storage, folder / summary_name,
+                 encode(Summary{reader.id(), reader.mesh(), reader.parts()}));
+  }
+  return true;
+} catch (const Damaged&) {
+  return false;
+} catch (const std::system_error& error) {
+  if (error.code() != std::errc::no_such_file_or_directory) throw;
+  return false;
+}
+
+// The tracker is a file that holds the step of the best finalized checkpoint, for scripts that were
+// written for Megatron. It is only a hint: Regroup finds checkpoints by listing the folder.
+
+/// An empty file, which records that Regroup has written the tracker.
 constexpr const char* tracker_mark = ".regroup/tracker";
 
-/// Megatron keeps a file of the same name. Ours names a step that is saved here, or one that has
-/// been removed since we left a mark.
-bool has_foreign_tracker(const fs::path& root) {
-  if (!fs::exists(root / tracker_name)) return false;
+std::optional<std::int64_t> best_finalized_step(Storage& storage, const fs::path& root) {
+  const Catalog catalog(storage, root);
+  const auto best = std::ranges::find_if(catalog.folders, [&](const Id& id) {
+    return !catalog.is_revoked(id) && storage.exists(root / folder_name(id) / summary_name);
+  });
+  return best == catalog.folders.end() ? std::nullopt : std::optional(best->step);
+}
+
+/// Empty if the tracker cannot be read, or if a crash has left it full of zeros.
+std::string read_tracker(Storage& storage, const fs::path& root) try {
+  const auto file = storage.open(root / tracker_name);
+  const std::string text = file->read_start(file->size());
+  return text.substr(0, text.find('\0'));
+} catch (const std::runtime_error&) {
+  return {};
+}
+
+/// Megatron may be keeping its own tracker in the same folder. The tracker is Regroup's if it names
+/// a step that is saved here, or if it ends in a line break, as Regroup's does, and the mark
+/// exists.
+bool has_foreign_tracker(Storage& storage, const fs::path& root) {
+  if (!storage.exists(root / tracker_name)) return false;
   const auto is_megatrons = [](const std::string& name) {
     return name.starts_with("iter_") || name == "release";
   };
-  if (std::ranges::any_of(list_folder(root), is_megatrons)) return true;
-  std::string text;
-  std::getline(std::ifstream(root / tracker_name), text, '\0');
+  if (std::ranges::any_of(storage.list(root), is_megatrons)) return true;
+  const std::string text = read_tracker(storage, root);
   const auto is_named = [&](const Id& id) { return text == fmt::format("{}\n", id.step); };
-  return !text.empty() && !(text.ends_with('\n') && fs::exists(root / tracker_mark)) &&
-         std::ranges::none_of(Catalog(root).folders, is_named);
+  return !text.empty() && !(text.ends_with('\n') && storage.exists(root / tracker_mark)) &&
+         std::ranges::none_of(Catalog(storage, root).folders, is_named);
 }
 
-/// With no lock, our rename may overwrite a later publisher's. Whoever renames last therefore looks
-/// again, and leaves the right step. The bound is harmless, since the tracker is only a hint.
-void update_tracker(const fs::path& root) {
-  if (has_foreign_tracker(root)) return;
-  make_folder((root / tracker_mark).parent_path());
-  std::ofstream(root / tracker_mark).close();
-  std::optional<std::int64_t> step = best_published_step(root);
+/// There is no lock, so this member may overwrite what another has written for a later checkpoint.
+/// Each member therefore looks again after writing, and the last to write leaves the right step.
+/// Giving up after some rounds is harmless, since the tracker is only a hint.
+void update_tracker(Storage& storage, const fs::path& root) {
+  if (has_foreign_tracker(storage, root)) return;
+  const fs::path mark = root / tracker_mark;
+  make_folder(storage, mark.parent_path());
+  try {
+    storage.create(mark, mark);
+  } catch (const std::system_error&) {
+    // Usually the mark exists already. Without a mark the tracker is still written.
+  }
+  std::optional<std::int64_t> step = best_finalized_step(storage, root);
   for (int round = 0; round < 16; ++round) {
     if (step) {
-      replace_file(root / tracker_name, fmt::format("{}\n", *step));
+      replace_file(storage, root / tracker_name, fmt::format("{}\n", *step));
     } else {
-      remove_file(root / tracker_name);
+      storage.remove_file(root / tracker_name);
     }
-    if (const auto written = std::exchange(step, best_published_step(root)); written == step)
-      return;
-  }
-}
-
-/// False if the checkpoint is not complete, or was pruned meanwhile.
-bool write_summary(const fs::path& folder) {
-  try {
-    const Reader reader(folder);
-    if (!fs::exists(folder / summary_name)) {
-      replace_file(folder / summary_name,
-                   encode(Summary{reader.id(), reader.mesh(), reader.parts()}));
-    }
-    return true;
-  } catch (const Damaged&) {
-    return false;
-  } catch (const std::system_error& error) {
-    if (error.code() != std::errc::no_such_file_or_directory) throw;
-    return false;
+    const auto written = std::exchange(step, best_finalized_step(storage, root));
+    if (written == step) return;
   }
 }
 
 }  // namespace
 
-Store::Store(fs::path root) : root_(std::move(root)) {
+Store::Store(fs::path root, Storage& storage) : root_(std::move(root)), storage_(storage) {
   require(!root_.empty(), "the checkpoint folder has no name");
   root_ = fs::absolute(root_);  // The program may change its working folder later.
 }
 
 fs::path Store::folder(const Id& id) const { return root_ / folder_name(id); }
 
-std::vector<Id> Store::list() const { return find_checkpoints(root_, false); }
+std::vector<Id> Store::list() const { return find_checkpoints(storage_, root_, false); }
 
-std::vector<Id> Store::revoked() const { return find_checkpoints(root_, true); }
+std::vector<Id> Store::revoked() const { return find_checkpoints(storage_, root_, true); }
 
 std::uint32_t Store::last_run() const {
-  const Catalog catalog(root_);
+  const Catalog catalog(storage_, root_);
   std::uint32_t last = catalog.folders.empty() ? 0 : catalog.folders.front().run;
   for (const Revocation& each : catalog.revocations) {
     last = std::max({last, each.run, each.target.run});
@@ -114,47 +136,39 @@ std::uint32_t Store::last_run() const {
 }
 
 void Store::write(const Part& part, const std::function<void()>& midway) const {
-  write_part(folder(part.id), part, midway);
+  write_part(storage_, folder(part.id), part, midway);
 }
 
-bool Store::begun(const Id& id) const {
-  return std::ranges::any_of(list_folder(folder(id)), [](const std::string& file) {
-    return part_of(file, manifest_suffix).has_value();
-  });
-}
+bool Store::begun(const Id& id) const { return has_part(storage_, folder(id)); }
 
 std::uint64_t Store::bytes_so_far(const Id& id) const {
   std::uint64_t total = 0;
-  for (const std::string& file : list_folder(folder(id))) {
-    std::error_code gone;
-    if (const auto bytes = fs::file_size(folder(id) / file, gone); !gone) total += bytes;
+  for (const std::string& file : storage_.list(folder(id))) {
+    const auto status = storage_.status(folder(id) / file);
+    if (status && !status->is_folder) total += status->bytes;
   }
   return total;
 }
 
-bool Store::is_one_checkpoint() const {
-  return std::ranges::any_of(list_folder(root_), [](const std::string& file) {
-    return part_of(file, manifest_suffix).has_value();
-  });
-}
+bool Store::is_one_checkpoint() const { return has_part(storage_, root_); }
 
-bool Store::publish(const Id& id, int keep) const {
+bool Store::finalize(const Id& id, int keep) const {
   require(keep >= 1, "at least one checkpoint must be kept, not {}", keep);
-  if (Catalog(root_).is_revoked(id) || !write_summary(folder(id))) return false;
-  update_tracker(root_);
-  prune(root_, keep);
+  if (Catalog(storage_, root_).is_revoked(id) || !write_summary(storage_, folder(id))) return false;
+  update_tracker(storage_, root_);
+  prune(storage_, root_, keep);
   return true;
 }
 
 void Store::revoke(const Id& target, std::uint32_t run, Generation generation) const {
   require(target.step >= 0 && target.run <= run && run <= max_run, "run {} cannot go back to {}",
           run, to_string(target));
-  make_folder(root_);
-  replace_file(root_ / revocation_name({target, run, generation}), {});
+  make_folder(storage_, root_);
+  replace_file(storage_, root_ / revocation_name({target, run, generation}), {});
   try {
-    update_tracker(root_);
+    update_tracker(storage_, root_);
   } catch (const std::system_error& error) {
-    // A full disk must not stop a roll-back over a hint.
+    // The tracker is only a hint, so a full disk must not stop the roll-back.
     log::warning("{}", error.what());
   }
 }

@@ -3,44 +3,39 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "src/checkpoint/part.hpp"
+#include "src/checkpoint/storage.hpp"
 
 namespace regroup::checkpoint {
 
-/// A checkpoint is torn, altered, incomplete or of a later format. what() names the file or range.
-class Damaged : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-/// A later release wrote it. It is likely sound, so a job must not pass it over and then prune it.
+/// A later release of Regroup wrote the checkpoint. It is probably sound, so a job must stop, and
+/// not skip the checkpoint and later prune it.
 class LaterFormat : public Damaged {
  public:
   using Damaged::Damaged;
 };
 
-/// Reads one complete checkpoint, from any number of threads. A failure that is not the
-/// checkpoint's, such as a lack of permission or of descriptors, throws std::system_error.
+/// Reads one complete checkpoint. A failure that is not the checkpoint's fault, such as a lack of
+/// permission or of descriptors, throws std::system_error. Any thread.
 class Reader {
  public:
   /// Reads the manifests, and checks that the files cover every array. Throws Damaged.
-  explicit Reader(const std::filesystem::path& folder);
+  explicit Reader(const std::filesystem::path& folder, Storage& storage = Storage::posix());
   ~Reader();
 
   const Id& id() const noexcept;
   const std::string& mesh() const noexcept;
   const std::vector<Array>& arrays() const noexcept;  ///< In the order of their keys.
 
-  /// The names of the parts that can be read, and the size of their shards together.
+  /// The names of the parts that can be read, and the total size of their shards.
   std::vector<std::string> parts() const;
   std::uint64_t bytes() const noexcept;
 
-  /// Fills `values` from element `offset` of an array, verifying every block that it uses. Falls
-  /// back on another copy of a bad block, and throws Damaged if there is none. Throws UsageError
+  /// Fills `values` from element `offset` of the array `key`, verifying every block that it reads.
+  /// If a block is bad, reads another copy, and throws Damaged if there is none. Throws UsageError
   /// for a key, type or range that arrays() does not have.
   void read(const std::string& key, std::uint64_t offset, Buffer values) const;
 
@@ -53,12 +48,15 @@ class Reader {
   std::unique_ptr<Impl> impl_;
 };
 
-/// A job's checkpoint folder. Members share it with no lock and no leader, and any may die at any
-/// instant. Functions throw std::system_error when the file system fails them.
+/// A job's checkpoint folder, which holds one subfolder for each checkpoint. Members share it with
+/// no lock and no leader, and any of them may die at any instant. Functions throw std::system_error
+/// if the file system fails. Any thread.
 class Store {
  public:
-  explicit Store(std::filesystem::path root);
+  /// `storage` must outlive the store and its copies.
+  explicit Store(std::filesystem::path root, Storage& storage = Storage::posix());
 
+  Storage& storage() const noexcept { return storage_; }
   const std::filesystem::path& root() const noexcept { return root_; }
   std::filesystem::path folder(const Id& id) const;
 
@@ -71,25 +69,28 @@ class Store {
   /// The highest run that has left a trace here, revocations included; 0 if none has.
   std::uint32_t last_run() const;
 
-  /// Writes a part durably. It appears whole or not at all, and a failure leaves nothing of it
-  /// behind. Does nothing if it exists; the same writer with other pieces makes another part, so
-  /// a last gasp can follow a periodic checkpoint of the same step. `midway` runs with about half
-  /// of the bytes written. Throws UsageError for a part that contradicts itself.
+  /// Writes a part durably. The part appears whole or not at all, and a failure leaves nothing
+  /// behind. Does nothing if the part exists already. The same writer with other pieces makes
+  /// another part, so an emergency checkpoint can add to a periodic one of the same step.
+  ///
+  /// `midway` is a failpoint, called when about half of the bytes are written. Throws UsageError
+  /// for a part that contradicts itself.
   void write(const Part& part, const std::function<void()>& midway = {}) const;
 
   /// Whether any member has finished a part of `id`.
   bool begun(const Id& id) const;
 
-  /// Of all files of `id`, finished or not.
+  /// The total size of the files of `id`, including those that are still being written.
   std::uint64_t bytes_so_far(const Id& id) const;
 
   /// Whether `root` is itself a checkpoint, and not a folder of them.
   bool is_one_checkpoint() const;
 
-  /// If `id` is complete and not revoked: publishes its manifest, moves the tracker file to it
-  /// unless a better one is published, removes what ranks below the best `keep` complete
-  /// checkpoints, and returns true. Each writer calls it after write(); it is idempotent.
-  bool publish(const Id& id, int keep) const;
+  /// Returns false unless `id` is complete and not revoked. Otherwise writes its summary, points
+  /// the tracker file at the best finalized checkpoint, and removes whatever ranks below the best
+  /// `keep` complete checkpoints. It is idempotent, and each writer calls it after write(). A
+  /// complete checkpoint can be loaded even if nobody has finalized it.
+  bool finalize(const Id& id, int keep) const;
 
   /// Records durably that the job went back to `target` in (`run`, `generation`). Whatever ranks
   /// above `target` and below that generation is revoked, even if it is written later.
@@ -97,6 +98,7 @@ class Store {
 
  private:
   std::filesystem::path root_;
+  Storage& storage_;
 };
 
 }  // namespace regroup::checkpoint

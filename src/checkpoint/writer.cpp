@@ -17,14 +17,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A part as it will lie on disk, but for the checksums of its blocks.
-struct Plan {
+/// A part as it will be stored. The checksums of its blocks are computed later, while writing.
+struct PartPlan {
   Manifest manifest;
   std::string header;
   std::vector<ConstBuffer> values;  // One for each of the manifest's pieces.
 };
 
-Plan make_plan(const Part& part) {
+PartPlan make_plan(const Part& part) {
   std::map<std::string_view, std::size_t> index_of;
   for (const Array& array : part.arrays) index_of.emplace(array.key, &array - part.arrays.data());
 
@@ -46,9 +46,9 @@ Plan make_plan(const Part& part) {
   }
 
   SafetensorsLayout layout = lay_out(tensors);
-  Plan plan{{part.id, part.writer, part.mesh, part.place, part.places, part.arrays,
-             layout.header.size(), checksum(layout.header.data(), layout.header.size())},
-            std::move(layout.header)};
+  PartPlan plan{{part.id, part.writer, part.mesh, part.place, part.places, part.arrays,
+                 layout.header.size(), checksum(layout.header.data(), layout.header.size())},
+                std::move(layout.header)};
   for (const std::size_t index : layout.order) {
     const Piece& piece = *pieces[index];
     plan.manifest.pieces.push_back({index_of.at(piece.key), piece.offset, piece.values.count(),
@@ -59,8 +59,9 @@ Plan make_plan(const Part& part) {
   return plan;
 }
 
-/// Fills in the plan's checksums on the way, while each block is in the cache.
-void write_shard(Plan& plan, PendingFile& file, std::function<void()> midway) {
+/// Computes each block's checksum just before writing the block, so that the values are fetched
+/// from memory only once.
+void write_shard(PartPlan& plan, PendingFile& file, std::function<void()> midway) {
   std::uint64_t total = 0;
   for (const ConstBuffer& values : plan.values) total += values.bytes();
   std::uint64_t written = 0;
@@ -84,12 +85,12 @@ void write_shard(Plan& plan, PendingFile& file, std::function<void()> midway) {
   file.close();
 }
 
-/// Until it holds a file, another member may remove the folder as an empty leftover.
-PendingFile create_first_file(const fs::path& path) {
+/// Retries, because another member may remove the folder as a leftover while it is still empty.
+PendingFile create_first_file(Storage& storage, const fs::path& path) {
   for (int attempts_left = 8;; --attempts_left) {
     try {
-      make_folder(path.parent_path());
-      return PendingFile(path);
+      make_folder(storage, path.parent_path());
+      return PendingFile(storage, path);
     } catch (const std::system_error& error) {
       if (error.code() != std::errc::no_such_file_or_directory || attempts_left == 0) throw;
     }
@@ -98,30 +99,36 @@ PendingFile create_first_file(const fs::path& path) {
 
 }  // namespace
 
-void write_part(const fs::path& folder, const Part& part, const std::function<void()>& midway) {
-  Plan plan = make_plan(part);
+void write_part(Storage& storage, const fs::path& folder, const Part& part,
+                const std::function<void()>& midway) {
+  PartPlan plan = make_plan(part);
   const auto layout = static_cast<std::uint32_t>(plan.manifest.header_checksum);
   const std::string name = part_name(part.writer, layout);
   const fs::path shard_path = folder / (name + std::string(shard_suffix));
   const fs::path manifest_path = folder / (name + std::string(manifest_suffix));
-  if (fs::exists(manifest_path)) return;
+  if (storage.exists(manifest_path)) return;
 
-  bool naming = false;
+  bool is_renaming = false;
   try {
-    // Neither file gets its name before both have found room. The manifest's name commits the part.
-    PendingFile shard = create_first_file(shard_path);
+    // Both files are written before either is renamed, so that a full disk leaves neither behind.
+    // Renaming the manifest commits the part.
+    PendingFile shard = create_first_file(storage, shard_path);
     write_shard(plan, shard, midway);
-    PendingFile manifest(manifest_path);
+    PendingFile manifest(storage, manifest_path);
     manifest.append(encode(plan.manifest));
     manifest.close();
-    sync_name(folder);  // Whoever made the folder may have died before it did so.
-    naming = true;
+    // The member that created the folder may have died before it made the folder's name durable.
+    storage.sync_name(folder);
+    is_renaming = true;
     shard.commit();
     manifest.commit();
   } catch (...) {
-    std::error_code unknown;
-    if (naming && !fs::exists(manifest_path, unknown) && !unknown) fs::remove(shard_path, unknown);
-    remove_empty_folder(folder);
+    try {
+      if (is_renaming && !storage.exists(manifest_path)) storage.remove_file(shard_path);
+    } catch (const std::system_error&) {
+      // The part may be committed after all, so its shard stays. The first error is reported.
+    }
+    storage.remove_empty_folder(folder);
     throw;
   }
 }

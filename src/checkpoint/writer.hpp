@@ -4,11 +4,12 @@
 #include <functional>
 
 #include "src/checkpoint/part.hpp"
+#include "src/checkpoint/storage.hpp"
 
 namespace regroup::checkpoint {
 
-/// Store::write(), given the checkpoint's own folder.
-void write_part(const std::filesystem::path& folder, const Part& part,
+/// Implements Store::write(). `folder` is the subfolder of the part's checkpoint.
+void write_part(Storage& storage, const std::filesystem::path& folder, const Part& part,
                 const std::function<void()>& midway);
 
 }  // namespace regroup::checkpoint

@@ -15,15 +15,16 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   using namespace regroup;
   const Fd file(::memfd_create("manifest", 0));
   REGROUP_CHECK(::write(file.get(), data, size) == static_cast<ssize_t>(size));
-  const std::string path = "/proc/self/fd/" + std::to_string(file.get());
+  const auto input =
+      checkpoint::Storage::posix().open("/proc/self/fd/" + std::to_string(file.get()));
   try {
-    checkpoint::read_summary(path);
+    checkpoint::read_summary(*input);
     return 0;
   } catch (const checkpoint::Damaged&) {
-    // It may yet be the other kind of file.
+    // The file may still be a valid manifest of a part.
   }
   try {
-    checkpoint::validate(checkpoint::read_manifest(path));
+    checkpoint::validate(checkpoint::read_manifest(*input));
   } catch (const checkpoint::Damaged&) {
     return 0;
   }

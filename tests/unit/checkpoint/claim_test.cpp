@@ -61,7 +61,7 @@ TEST_F(Claiming, ANumberCannotBeUsedAgainOnceItsRecordIsGone) {
   fs::create_directories(root / ".regroup");
   const RecordLog log(root, "test");
   for (std::uint64_t last = 0; last < 20; ++last) ASSERT_TRUE(log.append(last, "ours"));
-  // A writer that died before it had pruned leaves this behind.
+  // A writer that died before it had removed the old records would leave this one behind.
   write_file(root / ".regroup/test-0000000000000000003", "ours");
   for (std::uint64_t last = 0; last < 20; ++last) EXPECT_FALSE(log.append(last, "late")) << last;
   EXPECT_EQ(log.latest().number, 20U);

@@ -11,6 +11,7 @@
 #include <sstream>
 
 #include "regroup/errors.hpp"
+#include "src/base/posix.hpp"
 #include "src/checkpoint/files.hpp"
 #include "src/checkpoint/manifest.hpp"
 #include "src/checkpoint/names.hpp"
@@ -101,11 +102,12 @@ class Checkpoints : public testing::Test {
   void save(const Id& id, int keep = 100) {
     store.write(first_half(id));
     store.write(second_half(id));
-    ASSERT_TRUE(store.publish(id, keep));
+    ASSERT_TRUE(store.finalize(id, keep));
   }
 
-  /// A last gasp of members 1 to 4, each of which holds its own quarter and the next.
-  void gasp(const Id& id, const std::vector<std::uint32_t>& survivors) {
+  /// An emergency checkpoint of a job with members 1 to 4, each of which holds its own quarter of
+  /// the state and the next. Only `survivors` write their parts.
+  void save_emergency(const Id& id, const std::vector<std::uint32_t>& survivors) {
     const auto quarter = [&](std::size_t i) { return Range{i * count / 4, (i + 1) * count / 4}; };
     for (const std::uint32_t writer : survivors) {
       store.write(part(id, writer, {quarter(writer - 1), quarter(writer % 4)}));

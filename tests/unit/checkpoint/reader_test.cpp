@@ -15,7 +15,7 @@ namespace {
 
 class Reading : public Checkpoints {
  protected:
-  /// Edits a manifest and seals it again, as a faulty writer might have left it.
+  /// Edits a manifest and computes its checksum again, as a writer with a bug might have left it.
   static void rewrite(const fs::path& path, const std::string& from, const std::string& to) {
     std::string rest = read_file(path);
     rest.erase(0, rest.find(',') + 1);
@@ -97,26 +97,26 @@ TEST_F(Reading, NeedsAPartFromEveryPlace) {
   EXPECT_EQ(damage_of(at(1)), "");
 }
 
-TEST_F(Reading, AnyCompleteCoverOfALastGaspCounts) {
+TEST_F(Reading, AnEmergencyCheckpointCountsIfItsPartsCoverTheState) {
   for (int alive = 0; alive < 16; ++alive) {
     std::vector<std::uint32_t> survivors;
     for (std::uint32_t i = 0; i < 4; ++i) {
       if ((alive >> i & 1) != 0) survivors.push_back(i + 1);
     }
-    gasp(at(alive), survivors);
+    save_emergency(at(alive), survivors);
     const bool covered = (alive & 0b0101) == 0b0101 || (alive & 0b1010) == 0b1010;
     EXPECT_EQ(damage_of(at(alive)).empty(), covered) << alive;
   }
 }
 
-TEST_F(Reading, ALastGaspCompletesAPeriodicCheckpointOfTheSameStep) {
+TEST_F(Reading, AnEmergencyPartCompletesAPeriodicCheckpointOfTheSameStep) {
   store.write(first_half(at(1)));
   store.write(part(at(1), 1, {{0, count / 2}, {count / 2, count}}));
   EXPECT_EQ(damage_of(at(1)), "");
 }
 
 TEST_F(Reading, OtherCopiesMakeUpForDamagedParts) {
-  gasp(at(1), {1, 2, 3, 4});
+  save_emergency(at(1), {1, 2, 3, 4});
   fs::resize_file(manifest_of(at(1), 1), 50);
   flip_bit(shard_of(at(1), 3), -1);
   EXPECT_EQ(damage_of(at(1)), "");
@@ -185,7 +185,7 @@ TEST_F(Reading, NoticesAShardThatGoesAfterOpening) {
   EXPECT_THROW(reader.read(key, count - 1, one), Damaged);
 }
 
-TEST_F(Reading, DoesNotDependOnThePublishedManifest) {
+TEST_F(Reading, DoesNotDependOnTheSummary) {
   save(at(1));
   flip_bit(store.folder(at(1)) / summary_name, 20);
   EXPECT_EQ(damage_of(at(1)), "");
@@ -206,7 +206,7 @@ TEST_F(Reading, RefusesALaterFormatByName) {
   EXPECT_THAT(damage_of(at(1)), HasSubstr("has format version 2"));
 }
 
-TEST_F(Reading, TrustsNothingInASealedManifest) {
+TEST_F(Reading, TrustsNothingInAManifestWithAGoodChecksum) {
   save(at(1));
   const fs::path path = manifest_of(at(1), 2);
   const std::string whole = read_file(path);

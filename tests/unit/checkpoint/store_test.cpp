@@ -45,7 +45,7 @@ TEST_F(Writing, AMissingFolderHoldsNothing) {
   EXPECT_THAT(store.list(), IsEmpty());
   EXPECT_EQ(store.last_run(), 0U);
   EXPECT_FALSE(store.begun(at(1)));
-  EXPECT_FALSE(store.publish(at(1), 1));
+  EXPECT_FALSE(store.finalize(at(1), 1));
   EXPECT_FALSE(fs::exists(root));
 }
 
@@ -55,17 +55,18 @@ TEST_F(Writing, AFileInTheFoldersPlaceIsAnError) {
   EXPECT_THROW(Store(scratch / "file").write(first_half(at(1))), std::system_error);
 }
 
-TEST_F(Writing, PublishesOnlyOnceComplete) {
+TEST_F(Writing, FinalizesOnlyOnceComplete) {
   store.write(first_half(at(40)));
   EXPECT_TRUE(store.begun(at(40)));
-  EXPECT_FALSE(store.publish(at(40), 3));
+  EXPECT_FALSE(store.finalize(at(40), 3));
   EXPECT_FALSE(fs::exists(root / tracker_name));
   store.write(second_half(at(40)));
-  EXPECT_EQ(damage_of(at(40)), "");  // Its writers may die here.
-  EXPECT_TRUE(store.publish(at(40), 3));
-  EXPECT_TRUE(store.publish(at(40), 3));
+  EXPECT_EQ(damage_of(at(40)), "");  // It loads even if its writers die before finalizing it.
+  EXPECT_TRUE(store.finalize(at(40), 3));
+  EXPECT_TRUE(store.finalize(at(40), 3));
   EXPECT_EQ(tracker(), "40\n");
-  EXPECT_EQ(read_summary(store.folder(at(40)) / summary_name).parts.size(), 2U);
+  EXPECT_EQ(read_summary(*store.storage().open(store.folder(at(40)) / summary_name)).parts.size(),
+            2U);
   EXPECT_EQ(list_folder(store.folder(at(40))).size(), 5U);
 }
 
@@ -111,7 +112,7 @@ TEST_F(Writing, AWriterKilledMidwayLeavesNoPart) {
   EXPECT_FALSE(store.begun(at(2)));
 
   store.write(first_half(at(2)));
-  EXPECT_FALSE(store.publish(at(2), 1));
+  EXPECT_FALSE(store.finalize(at(2), 1));
   EXPECT_THAT(store.list(), ElementsAre(at(2), at(1)));
   EXPECT_THAT(damage_of(at(2)), HasSubstr("it lacks"));
   EXPECT_EQ(damage_of(at(1)), "");
@@ -137,7 +138,7 @@ TEST_F(Writing, AFullDiskLeavesNothingBehind) {
 
 using Ranking = Checkpoints;
 
-TEST_F(Ranking, AZombieNeverOutranksALaterGenerationOrRun) {
+TEST_F(Ranking, ALateWriterNeverOutranksALaterGenerationOrRun) {
   save({1, 1, 50});
   save({1, 0, 60});
   EXPECT_EQ(tracker(), "50\n");
@@ -182,8 +183,8 @@ TEST_F(Ranking, ARollBackRevokesWhatItAbandonsEvenIfWrittenLater) {
   EXPECT_THAT(Store(root).list(), ElementsAre(at(20), at(10)));
   EXPECT_EQ(tracker(), "20\n");
 
-  gasp({1, 1, 50}, {1, 3});
-  EXPECT_FALSE(store.publish({1, 1, 50}, 1));
+  save_emergency({1, 1, 50}, {1, 3});
+  EXPECT_FALSE(store.finalize({1, 1, 50}, 1));
   EXPECT_THAT(store.revoked(), ElementsAre(Id{1, 1, 50}, Id{1, 1, 40}, at(30)));
   EXPECT_EQ(tracker(), "20\n");
 
@@ -208,7 +209,7 @@ TEST_F(Pruning, KeepsTheBestFew) {
   for (int step = 1; step <= 5; ++step) save(at(step), 2);
   EXPECT_THAT(list_folder(root),
               ElementsAre(".regroup", tracker_name, folder_name(at(4)), folder_name(at(5))));
-  EXPECT_THROW(store.publish(at(5), 0), UsageError);
+  EXPECT_THROW(store.finalize(at(5), 0), UsageError);
 }
 
 TEST_F(Pruning, CountsNeitherIncompleteNorDamagedCheckpoints) {
@@ -286,8 +287,8 @@ TEST_F(Pruning, IsSafeAmongProcessesThatRaceEachOther) {
   for (std::uint32_t i = 0; i < writers; ++i) {
     children[i] = spawn([&] {
       for (int step = 1; step <= steps; ++step) {
-        gasp(at(step), {i + 1});
-        store.publish(at(step), 2);
+        save_emergency(at(step), {i + 1});
+        store.finalize(at(step), 2);
       }
     });
   }
@@ -298,13 +299,13 @@ TEST_F(Pruning, IsSafeAmongProcessesThatRaceEachOther) {
     EXPECT_EQ(Reader(store.folder(at(step))).parts().size(), 4U);
   }
   // The race may have spared a checkpoint for being in use.
-  EXPECT_TRUE(store.publish(at(steps), 2));
+  EXPECT_TRUE(store.finalize(at(steps), 2));
   EXPECT_THAT(store.list(), ElementsAre(at(steps), at(steps - 1)));
 }
 
 class Background : public Checkpoints {
  protected:
-  static constexpr Duration patience = 60s;
+  static constexpr Duration timeout = 60s;
 
   Part whole(const Id& id) { return part(id, 1, {{0, 3}, {3, 3}, {3, count}}); }
 
@@ -312,12 +313,12 @@ class Background : public Checkpoints {
   std::function<void(const Id&)> hold() {
     return [released = release.get_future().share(), begun = &held](const Id& id) {
       if (id == at(1)) begun->set_value();
-      released.wait_for(patience);
+      released.wait_for(timeout);
     };
   }
 
   void wait_until_held() {
-    ASSERT_EQ(held.get_future().wait_for(patience), std::future_status::ready);
+    ASSERT_EQ(held.get_future().wait_for(timeout), std::future_status::ready);
   }
 
   std::promise<void> held;
@@ -327,7 +328,7 @@ class Background : public Checkpoints {
 TEST_F(Background, SavesTheValuesAsTheyWereAtSubmission) {
   count = 4 * block;
   BackgroundWriter writer(store, 2, hold());
-  writer.submit(whole(at(1)), patience);
+  writer.submit(whole(at(1)), timeout);
   std::ranges::fill(memory.back(), -1);
   wait_until_held();
   release.set_value();
@@ -341,8 +342,8 @@ TEST_F(Background, FollowsAShareThatGrowsAndShrinks) {
   for (const int step : {1000, 9000, 8000, 10}) {
     count = step;
     const Id id{1, static_cast<Generation>(memory.size()), step};
-    writer.submit(whole(id), patience);
-    ASSERT_TRUE(writer.drain(patience));
+    writer.submit(whole(id), timeout);
+    ASSERT_TRUE(writer.drain(timeout));
     EXPECT_EQ(damage_of(id), "");
   }
   EXPECT_EQ(store.list().size(), 2U);
@@ -356,37 +357,38 @@ TEST_F(Background, AReservationDisturbsNoWrite) {
   wait_until_held();
   writer.reserve(part(at(2), 1, {{0, 1}}));
   release.set_value();
-  writer.submit(whole(at(2)), patience);
-  ASSERT_TRUE(writer.drain(patience));
+  writer.submit(whole(at(2)), timeout);
+  ASSERT_TRUE(writer.drain(timeout));
   EXPECT_EQ(damage_of(at(1)), "");
   EXPECT_EQ(damage_of(at(2)), "");
 }
 
 TEST_F(Background, DropsAPartRatherThanWaitForAStuckOne) {
   BackgroundWriter writer(store, 5, hold());
-  writer.submit(whole(at(1)), patience);
+  writer.submit(whole(at(1)), timeout);
   wait_until_held();
   writer.submit(whole(at(2)), 1ms);
   EXPECT_FALSE(writer.drain(0s));
   release.set_value();
-  writer.submit(whole(at(3)), patience);
-  ASSERT_TRUE(writer.drain(patience));
+  writer.submit(whole(at(3)), timeout);
+  ASSERT_TRUE(writer.drain(timeout));
   EXPECT_THAT(store.list(), ElementsAre(at(3), at(1)));
   EXPECT_EQ(damage_of(at(1)), "");
 }
 
 TEST_F(Background, IsDestroyedWithoutWaitingForAStuckWrite) {
-  // The hook goes with the thread's state, and takes the only owner of this promise along.
+  // The hook holds the only reference to this promise. The thread destroys the hook when it ends,
+  // which makes the future ready.
   auto alive = std::make_shared<std::promise<void>>();
   const std::future<void> thread_ended = alive->get_future();
   std::optional<BackgroundWriter> writer;
   writer.emplace(store, 1, [hook = hold(), alive = std::move(alive)](const Id& id) { hook(id); });
-  writer->submit(whole(at(1)), patience);
+  writer->submit(whole(at(1)), timeout);
   wait_until_held();
   writer.reset();
   EXPECT_FALSE(store.begun(at(1)));
   release.set_value();
-  ASSERT_EQ(thread_ended.wait_for(patience), std::future_status::ready);
+  ASSERT_EQ(thread_ended.wait_for(timeout), std::future_status::ready);
   EXPECT_EQ(damage_of(at(1)), "");
 }
 
@@ -395,13 +397,13 @@ TEST_F(Background, AFullDiskCostsOnlyThatCheckpoint) {
   BackgroundWriter writer(store, 1);
   {
     const FullDisk full(1000);
-    writer.submit(whole(at(2)), patience);
-    ASSERT_TRUE(writer.drain(patience));
+    writer.submit(whole(at(2)), timeout);
+    ASSERT_TRUE(writer.drain(timeout));
   }
   EXPECT_THAT(store.list(), ElementsAre(at(1)));
   EXPECT_EQ(damage_of(at(1)), "");
-  writer.submit(whole(at(3)), patience);
-  ASSERT_TRUE(writer.drain(patience));
+  writer.submit(whole(at(3)), timeout);
+  ASSERT_TRUE(writer.drain(timeout));
   EXPECT_THAT(store.list(), ElementsAre(at(3)));
 }
 

@@ -32,7 +32,7 @@ void write_sample(const Store& store, std::int64_t step) {
   add("int32", std::int32_t{}, {});
   add("int64", std::int64_t{}, {});
   for (const Part& part : parts) store.write(part);
-  store.publish(parts[0].id, 3);
+  store.finalize(parts[0].id, 3);
 }
 
 }  // namespace
