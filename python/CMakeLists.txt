@@ -1,5 +1,5 @@
-# The extension. pip builds it for the Python that it runs in. In a checkout it is built for the
-# tests' Python, if scripts/setup has installed that, and PYTHONPATH=build/python then finds it.
+# The Python extension. pip builds it for the interpreter that pip runs in. A checkout builds it for
+# the tests' interpreter, if scripts/setup has installed one. PYTHONPATH=build/python then finds it.
 
 if(NOT SKBUILD)
   set(tested ${PROJECT_SOURCE_DIR}/.deps/torch)
@@ -41,4 +41,15 @@ if(NOT SKBUILD)
   foreach(entry __init__.py _logging.py errors.py torch)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/regroup/${entry} ${package}/${entry} SYMBOLIC)
   endforeach()
+endif()
+
+# The type stubs are generated from the bindings, and checked in so that mypy and pip need no build.
+# An extension with a sanitizer does not load into a plain interpreter.
+if(NOT SKBUILD AND NOT REGROUP_SANITIZE)
+  set(script -DPYTHON=${Python_EXECUTABLE} -DBUILD=${CMAKE_CURRENT_BINARY_DIR}
+    -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR} -P ${PROJECT_SOURCE_DIR}/cmake/Stubs.cmake)
+  add_custom_target(python_stubs COMMAND ${CMAKE_COMMAND} ${script} DEPENDS regroup_python VERBATIM)
+  enable_testing()
+  add_test(NAME Python.stubs COMMAND ${CMAKE_COMMAND} -DCHECK=ON ${script})
+  set_tests_properties(Python.stubs PROPERTIES LABELS python TIMEOUT 180)
 endif()

@@ -13,11 +13,19 @@ namespace regroup::python {
 
 namespace nb = nanobind;
 
-/// Python's `Buffer`: a view, and the array that keeps its memory alive. Copying or destroying one
-/// needs no GIL.
+/// A Python callable. The signature is only for the generated stubs, and is not checked.
+template <class Result, class... Args>
+using Callable = nb::typed<nb::callable, Result(Args...)>;
+
+/// A Python list. The item type is only for the generated stubs.
+template <class Item>
+using List = nb::typed<nb::list, Item>;
+
+/// Python's `Buffer`: a view of memory, and a reference to the array that keeps the memory alive.
+/// Copying or destroying an Array does not need the GIL.
 class Array {
  public:
-  /// Takes whatever speaks DLPack or the buffer protocol, and never copies it.
+  /// Takes any object that supports DLPack or the buffer protocol, and never copies its data.
   Array(nb::handle source, std::optional<std::uintptr_t> stream);
 
   /// `source` itself if it is a `Buffer`, else a view of it on the default stream.
@@ -34,17 +42,19 @@ class Array {
   bool is_writable_ = false;
 };
 
-/// Regroup's own memory as a flat DLPack array, which does not keep it alive.
-nb::object lend(ConstBuffer memory, int device);
+/// Exposes Regroup's own memory as a flat DLPack array. The array does not keep the memory alive.
+nb::any lend(ConstBuffer memory, int device);
 
-/// For messages, which quote what peers and the environment gave, cut at any byte.
+/// Converts a message to a str, replacing bytes that are not UTF-8. Messages quote text from peers
+/// and from the environment, and may be cut in the middle of a character.
 nb::str decode(std::string_view text);
 
-/// Calls into Python, with the GIL held. StepAborted and Terminated come out as their C++ selves,
-/// so that the job acts on them. Any other exception gets back to Python unchanged.
+/// Calls a Python function. The caller must hold the GIL. Python's StepAborted and Terminated are
+/// rethrown as the C++ exceptions, so that the job acts on them. Any other exception passes through
+/// the job and reaches Python again unchanged.
 nb::object call(nb::handle function, const nb::tuple& arguments);
 
-// Each adds its classes to the module.
+// Each of these adds its classes and functions to the module.
 void bind_values(nb::module_& module);
 void bind_buffer(nb::module_& module);
 void bind_group(nb::module_& module);

@@ -1,4 +1,4 @@
-// Groups, batches and work. Every call that takes the group's lock lets go of the GIL first.
+// Groups, batches and work. Every call that takes the group's lock releases the GIL first.
 
 #include "regroup/group.hpp"
 
@@ -18,7 +18,7 @@ using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using OptionalCounts = std::optional<std::vector<std::size_t>>;
 
-/// Operations under way, and their arrays, which outlive them.
+/// Operations that are under way. `arrays` is declared first, so that it outlives them.
 struct PyWork {
   std::vector<Array> arrays;
   Work work;
@@ -59,16 +59,13 @@ struct Arguments {
 };
 
 template <class Operate>
-nb::object submit(const Group& group, const Arguments& arguments, Operate operate) {
-  {
-    const nb::gil_scoped_release unlocked;
-    operate(group, arguments.input, arguments.output);
-  }
-  return nb::none();
+void submit(const Group& group, const Arguments& arguments, Operate operate) {
+  const nb::gil_scoped_release unlocked;
+  operate(group, arguments.input, arguments.output);
 }
 
 template <class Operate>
-nb::object submit(PyBatch& batch, const Arguments& arguments, Operate operate) {
+nb::typed<nb::object, PyBatch> submit(PyBatch& batch, const Arguments& arguments, Operate operate) {
   batch.arrays.insert(batch.arrays.end(), arguments.arrays.begin(), arguments.arrays.end());
   static_cast<void>(operate(batch.batch, arguments.input, arguments.output));
   return nb::find(batch);
@@ -168,7 +165,7 @@ std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 
 nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-nb::list to_python(const std::vector<std::string>& strings) {
+List<nb::bytes> to_python(const std::vector<std::string>& strings) {
   nb::list list;
   for (const std::string& bytes : strings) list.append(to_python(bytes));
   return list;
@@ -231,7 +228,8 @@ void bind_byte_strings(nb::class_<Group>& bound) {
 }  // namespace
 
 void bind_group(nb::module_& module) {
-  nb::class_<PyWork>(module, "Work")
+  nb::class_<PyWork>(module, "Work",
+                     "Keeps its arrays alive. Dropping unfinished work aborts the step.")
       .def(
           "wait", [](PyWork& self) { self.work.wait(); }, Unlocked())
       .def(
@@ -242,7 +240,8 @@ void bind_group(nb::module_& module) {
   bind_reductions(batch);
   bind_movements(batch);
 
-  nb::class_<Group> group(module, "Group");
+  nb::class_<Group> group(module, "Group",
+                          "In an operation, None stands for an array that only the root uses.");
   group.def_prop_ro("index", &Group::index)
       .def_prop_ro("name", &Group::name)
       .def_prop_ro("is_member", &Group::is_member, Unlocked())

@@ -1,4 +1,4 @@
-// Jobs, steps and state. A job blocks without the GIL, and takes it to call back.
+// Jobs, steps and state. A job releases the GIL while it blocks, and takes the GIL to call Python.
 
 #include "regroup/job.hpp"
 
@@ -19,6 +19,10 @@ namespace {
 
 using namespace nb::literals;
 
+/// A Python callable whose result is ignored.
+template <class... Args>
+using Hook = Callable<nb::object, Args...>;
+
 /// A Python callable that C++ may copy, call and destroy without the GIL.
 class Callback {
  public:
@@ -31,7 +35,7 @@ class Callback {
 
   nb::handle get() const noexcept { return function_.get(); }
 
-  /// Passes copies, which Python may keep.
+  /// The arguments are copied, so Python may keep them.
   template <class... Args>
   void operator()(Args... args) const {
     if (!nb::is_alive()) return;
@@ -43,8 +47,8 @@ class Callback {
   std::shared_ptr<PyObject> function_;
 };
 
-/// The stacks of Python's threads, innermost frame first. A native stack shows only the
-/// interpreter.
+/// The stacks of Python's threads, innermost frame first, for the report of a hang. The native
+/// stack would show only the interpreter's own functions.
 std::string python_stacks() {
   if (!nb::is_alive()) return {};
   const nb::gil_scoped_acquire locked;
@@ -68,7 +72,8 @@ std::string python_stacks() {
   }
 }
 
-/// Python has no moment of destruction to count on, so a job ends by finish() or abandon().
+/// Python's `Job`. Python does not say when an object is destroyed, so a job is ended explicitly,
+/// by finish(), fail() or abandon(). The GIL guards the fields.
 class PyJob {
  public:
   explicit PyJob(Job job) : job_(std::make_shared<Job>(std::move(job))) {}
@@ -92,10 +97,12 @@ class PyJob {
     return work(*job);
   }
 
-  /// Finishes, unless `leave` has ended the job otherwise.
+  /// Calls `leave`, if given, and destroys the job. Destroying finishes a job that has not ended
+  /// yet.
   void end(const std::function<void(Job&)>& leave = {}) {
     if (job_ && ::getpid() != pid_) {
-      // The threads that its destructor would join are the parent's.
+      // In a forked child the job is leaked, because its destructor would join threads that only
+      // the parent has.
       static auto& inherited = *new std::vector<std::shared_ptr<Job>>;
       inherited.push_back(std::move(job_));
       return;
@@ -113,7 +120,31 @@ class PyJob {
   pid_t pid_ = ::getpid();
 };
 
-/// Its values outlast the body, for the functions that it hands to the step.
+/// Makes a method of PyJob that calls `method` of the job and returns a copy of the result.
+template <class Result, class... Args>
+auto forwarded(Result (Job::*method)(Args...)) {
+  return [method](const PyJob& self, Args... args) {
+    return (*self.get().*method)(std::forward<Args>(args)...);
+  };
+}
+
+template <class Result, class... Args>
+auto forwarded(Result (Job::*method)(Args...) const) {
+  return [method](const PyJob& self, Args... args) {
+    return (*self.get().*method)(std::forward<Args>(args)...);
+  };
+}
+
+/// The same for a method that can block, and so must run without the GIL.
+template <class Result, class... Args>
+auto blocking(Result (Job::*method)(Args...)) {
+  return [method](const PyJob& self, Args... args) {
+    return self.unlocked([&](Job& job) { return (job.*method)(std::forward<Args>(args)...); });
+  };
+}
+
+/// Python's `Step`. It copies the step's values, because functions that the body hands to
+/// on_update() and on_commit() may read them after the body has returned.
 struct PyStep {
   Step& live() const {
     if (step == nullptr) throw UsageError("this step's body has returned");
@@ -134,7 +165,7 @@ void run_body(const Callback& body, Step& step) {
   call(body.get(), nb::make_tuple(object));
 }
 
-/// The registration goes before the memory.
+/// `registration` is declared last, so that it is released before the memory that it refers to.
 struct PyRegistration {
   std::optional<Array> memory;
   Registration registration;
@@ -145,7 +176,7 @@ struct PyRegistration {
   }
 };
 
-/// The job uses the latest array, which the program may have let go of.
+/// Keeps the latest array alive, because the job uses it even if the program has dropped it.
 struct PyResizableState {
   std::shared_ptr<Array> memory;
   ResizableState state;
@@ -159,11 +190,12 @@ struct PyShardedState {
 struct PyCopy {
   Rank owner;
   std::size_t offset;
-  nb::object values;
+  nb::any values;
 };
 
 void bind_step(nb::module_& module) {
-  nb::class_<PyStep>(module, "Step")
+  nb::class_<PyStep>(module, "Step",
+                     "Its values outlast the body. Its methods then raise UsageError.")
       .def_ro("number", &PyStep::number)
       .def_ro("microbatches", &PyStep::microbatches)
       .def_ro("global_microbatches", &PyStep::global_microbatches)
@@ -182,18 +214,18 @@ void bind_step(nb::module_& module) {
             self.live().on_update(Callback(update));
             return update;
           },
-          "update"_a)
+          "update"_a, nb::sig("def on_update(self, update: _Function) -> _Function"))
       .def(
           "on_commit",
           [](const PyStep& self, const nb::callable& committed) {
             self.live().on_commit(Callback(committed));
             return committed;
           },
-          "committed"_a);
+          "committed"_a, nb::sig("def on_commit(self, committed: _Function) -> _Function"));
 }
 
 void update(const std::vector<PyShardedState>& holders, std::size_t copy,
-            const nb::callable& kernel, std::size_t run_length) {
+            const Hook<std::size_t, List<nb::any>>& kernel, std::size_t run_length) {
   std::vector<ShardedState> states;
   states.reserve(holders.size());
   for (const PyShardedState& holder : holders) states.push_back(holder.state);
@@ -208,14 +240,16 @@ void update(const std::vector<PyShardedState>& holders, std::size_t copy,
 }
 
 void bind_state(nb::module_& module) {
-  nb::class_<PyRegistration>(module, "Registration")
+  nb::class_<PyRegistration>(module, "Registration",
+                             "Keeps state or a hook registered until it is released or collected.")
       .def("release", &PyRegistration::release)
-      .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__enter__", [](nb::handle_t<PyRegistration> self) { return self; })
       .def(
           "__exit__",
           [](PyRegistration& self, nb::handle, nb::handle, nb::handle) { self.release(); },
           "type"_a.none(), "value"_a.none(), "traceback"_a.none());
-  nb::class_<PyResizableState>(module, "ResizableState")
+  nb::class_<PyResizableState>(module, "ResizableState",
+                               "Keeps state and its latest array registered until it is collected.")
       .def(
           "assign",
           [](const PyResizableState& self, nb::handle memory) {
@@ -227,7 +261,9 @@ void bind_state(nb::module_& module) {
   nb::class_<PyCopy>(module, "Copy")
       .def_ro("owner", &PyCopy::owner)
       .def_ro("offset", &PyCopy::offset)
-      .def_ro("values", &PyCopy::values);
+      .def_ro(
+          "values", &PyCopy::values,
+          "For `from_dlpack`. Only read it, and not after the step or the hook that asked for it.");
   nb::class_<PyShardedState>(module, "ShardedState")
       .def("shards",
            [](const PyShardedState& self) {
@@ -235,14 +271,15 @@ void bind_state(nb::module_& module) {
            })
       .def("copies",
            [](const PyShardedState& self) {
-             nb::list copies;
+             List<PyCopy> copies;
              for (const Copy& copy : self.state.copies()) {
                copies.append(PyCopy{copy.owner, copy.offset, lend(copy.values, self.device)});
              }
              return copies;
            })
       .def_static("update", &update, "states"_a, "copy"_a, "kernel"_a, nb::kw_only(),
-                  "run_length"_a = 0)
+                  "run_length"_a = 0,
+                  "`kernel` gets arrays for `from_dlpack`, which are valid until it returns.")
       .def(
           "verify", [](const PyShardedState& self, std::size_t copy) { self.state.verify(copy); },
           "copy"_a, nb::call_guard<nb::gil_scoped_release>());
@@ -250,7 +287,7 @@ void bind_state(nb::module_& module) {
 
 PyShardedState shard(const PyJob& self, std::string name, const Group& group, DataType type,
                      std::size_t count, std::size_t granule,
-                     const std::optional<nb::callable>& initialize,
+                     const std::optional<Hook<std::size_t, nb::any>>& initialize,
                      std::vector<TensorInfo> contents, std::optional<int> device,
                      std::uintptr_t stream) {
   ShardedSpec spec{type, count, granule, {}, std::move(contents)};
@@ -266,8 +303,8 @@ PyShardedState shard(const PyJob& self, std::string name, const Group& group, Da
 }
 
 PyResizableState protect_resizable(const PyJob& self, std::string name, nb::handle memory,
-                                   const nb::callable& resize, Protection protection,
-                                   const Group& group) {
+                                   const Callable<nb::object, std::size_t>& resize,
+                                   Protection protection, const Group& group) {
   const auto array = std::make_shared<Array>(Array::of(memory));
   const auto replace = [array, function = Callback(resize)](std::size_t count) {
     const nb::gil_scoped_acquire locked;
@@ -279,7 +316,7 @@ PyResizableState protect_resizable(const PyJob& self, std::string name, nb::hand
 }
 
 void set_batching(const PyJob& self, int microbatches, std::uint64_t seed,
-                  const std::optional<nb::callable>& ramp) {
+                  const std::optional<Callable<int, std::int64_t>>& ramp) {
   Batching batching{microbatches, seed};
   if (ramp) {
     batching.ramp = [function = Callback(*ramp)](std::int64_t consumed) {
@@ -292,23 +329,21 @@ void set_batching(const PyJob& self, int microbatches, std::uint64_t seed,
   self.get()->set_batching(std::move(batching));
 }
 
+template <class... Args>
+void bind_hook(nb::class_<PyJob>& job, const char* name, auto add) {
+  job.def(
+      name,
+      [add](const PyJob& self, const Hook<Args...>& hook) {
+        return PyRegistration{{}, (*self.get().*add)(Callback(hook))};
+      },
+      "hook"_a);
+}
+
 void bind_declarations(nb::class_<PyJob>& job) {
-  job.def(
-      "set_mesh",
-      [](const PyJob& self, const MeshShape& shape) {
-        self.unlocked([&](Job& j) { j.set_mesh(shape); });
-      },
-      "shape"_a);
-  job.def("world", [](const PyJob& self) { return self.get()->world(); });
-  job.def(
-      "group", [](const PyJob& self, std::string_view name) { return self.get()->group(name); },
-      "name"_a);
-  job.def(
-      "group",
-      [](const PyJob& self, std::vector<Rank> ranks) {
-        return self.get()->group(std::move(ranks));
-      },
-      "ranks"_a);
+  job.def("set_mesh", blocking(&Job::set_mesh), "shape"_a);
+  job.def("world", forwarded(&Job::world));
+  job.def("group", forwarded(nb::overload_cast<std::string_view>(&Job::group)), "name"_a);
+  job.def("group", forwarded(nb::overload_cast<std::vector<Rank>>(&Job::group)), "ranks"_a);
   job.def(
       "protect",
       [](const PyJob& self, std::string name, nb::handle memory, Protection protection,
@@ -322,62 +357,39 @@ void bind_declarations(nb::class_<PyJob>& job) {
           "group"_a);
   job.def("shard", &shard, "name"_a, "group"_a, nb::kw_only(), "type"_a = DataType::float32,
           "count"_a, "granule"_a = 1, "initialize"_a = nb::none(), "contents"_a = nb::tuple(),
-          "device"_a = nb::none(), "stream"_a = 0);
+          "device"_a = nb::none(), "stream"_a = 0,
+          "With `device`, the index of the member's CUDA device, the state lies there.");
   job.def("set_batching", &set_batching, "microbatches"_a = 1, nb::kw_only(), "seed"_a = 0,
           "ramp"_a = nb::none());
-  job.def(
-      "require_same",
-      [](const PyJob& self, const std::string& name, const std::string& value) {
-        self.get()->require_same(name, value);
-      },
-      "name"_a, "value"_a);
+  job.def("require_same", forwarded(&Job::require_same), "name"_a, "value"_a);
 
-  const auto bind_hook = [&](const char* name, auto add) {
-    job.def(
-        name,
-        [add](const PyJob& self, const nb::callable& hook) {
-          return PyRegistration{{}, (*self.get().*add)(Callback(hook))};
-        },
-        "hook"_a);
-  };
-  bind_hook("on_start", &Job::on_start);
-  bind_hook("on_publish", &Job::on_publish);
-  bind_hook("after_update", &Job::after_update);
-  bind_hook("after_restore", &Job::after_restore);
-  bind_hook("before_recovery", &Job::before_recovery);
-  bind_hook("after_recovery", &Job::after_recovery);
+  bind_hook(job, "on_start", &Job::on_start);
+  bind_hook(job, "on_publish", &Job::on_publish);
+  bind_hook(job, "after_update", &Job::after_update);
+  bind_hook(job, "after_restore", &Job::after_restore);
+  bind_hook<Fault>(job, "before_recovery", &Job::before_recovery);
+  bind_hook<Recovery>(job, "after_recovery", &Job::after_recovery);
 }
 
 void bind_start_up(nb::class_<PyJob>& job) {
-  job.def(
-      "remember",
-      [](const PyJob& self, std::string key, std::string value) {
-        self.get()->remember(std::move(key), std::move(value));
-      },
-      "key"_a, "value"_a);
-  job.def(
-      "recall", [](const PyJob& self, const std::string& key) { return self.get()->recall(key); },
-      "key"_a);
-  job.def("recover_at_full_size", [](const PyJob& self) {
-    return self.unlocked([](Job& j) { return j.recover_at_full_size(); });
-  });
-  job.def(
-      "limit_world_size", [](const PyJob& self, int ranks) { self.get()->limit_world_size(ranks); },
-      "ranks"_a);
-  job.def("missed_start_up", [](const PyJob& self) { self.get()->missed_start_up(); });
+  job.def("remember", forwarded(&Job::remember), "key"_a, "value"_a);
+  job.def("recall", forwarded(&Job::recall), "key"_a);
+  job.def("recover_at_full_size", blocking(&Job::recover_at_full_size));
+  job.def("limit_world_size", forwarded(&Job::limit_world_size), "ranks"_a);
+  job.def("missed_start_up", forwarded(&Job::missed_start_up));
 }
 
 void bind_steps(nb::class_<PyJob>& job) {
   job.def(
       "run",
-      [](const PyJob& self, std::int64_t last_step, const nb::callable& function) {
+      [](const PyJob& self, std::int64_t last_step, const Hook<PyStep>& function) {
         const Callback body(function);
         self.unlocked([&](Job& j) { j.run(last_step, [&](Step& step) { run_body(body, step); }); });
       },
       "last_step"_a, "body"_a);
   job.def(
       "once",
-      [](const PyJob& self, const nb::callable& function) {
+      [](const PyJob& self, const Hook<>& function) {
         const Callback body(function);
         return self.unlocked([&](Job& j) { return j.once(body); });
       },
@@ -387,42 +399,21 @@ void bind_steps(nb::class_<PyJob>& job) {
       [](const PyJob& self, std::string name, Duration limit) {
         return PyRegistration{{}, self.get()->long_phase(std::move(name), limit)};
       },
-      "name"_a, "limit"_a);
-  job.def(
-      "log_scalar",
-      [](const PyJob& self, std::string_view name, double value) {
-        self.get()->log_scalar(name, value);
-      },
-      "name"_a, "value"_a);
-  job.def("recover",
-          [](const PyJob& self) { return self.unlocked([](Job& j) { return j.recover(); }); });
-  job.def(
-      "abort", [](const PyJob& self, std::string_view reason) { self.get()->abort(reason); },
-      "reason"_a);
-  job.def(
-      "stop",
-      [](const PyJob& self, const std::string& reason) {
-        self.unlocked([&](Job& j) { j.stop(reason); });
-      },
-      "reason"_a);
-  job.def(
-      "roll_back",
-      [](const PyJob& self, std::int64_t step, std::string_view reason) {
-        self.get()->roll_back(step, reason);
-      },
-      "step"_a, "reason"_a);
+      "name"_a, "limit"_a, "Use it in a `with` statement. A float is seconds.");
+  job.def("log_scalar", forwarded(&Job::log_scalar), "name"_a, "value"_a);
+  job.def("recover", blocking(&Job::recover));
+  job.def("abort", forwarded(&Job::abort), "reason"_a);
+  job.def("stop", blocking(&Job::stop), "reason"_a);
+  job.def("roll_back", forwarded(&Job::roll_back), "step"_a, "reason"_a);
   job.def(
       "report_damage",
       [](const PyJob& self, nb::handle memory, std::string_view reason) {
         self.get()->report_damage(Array::of(memory).readable(), reason);
       },
       "memory"_a, "reason"_a);
-  job.def(
-      "request_stop",
-      [](const PyJob& self, const std::string& reason) { self.get()->request_stop(reason); },
-      "reason"_a);
-  job.def("handle_signals", [](const PyJob& self) { self.get()->handle_signals(); });
-  job.def("request_leave", [](const PyJob& self) { self.get()->request_leave(); });
+  job.def("request_stop", forwarded(&Job::request_stop), "reason"_a);
+  job.def("handle_signals", forwarded(&Job::handle_signals));
+  job.def("request_leave", forwarded(&Job::request_leave));
 }
 
 PyJob join(const std::optional<Options>& given) {
@@ -438,15 +429,20 @@ void bind_job(nb::module_& module) {
   bind_step(module);
   bind_state(module);
 
-  nb::class_<PyJob> job(module, "Job");
+  nb::class_<PyJob> job(module, "Job",
+                        "Ends with `finish`, `fail`, `abandon` or its `with` block. A job that is "
+                        "dropped is abandoned.");
   job.def_static("join", &join, "options"_a = nb::none())
-      .def("finish", [](PyJob& self) { self.end(); })
+      .def(
+          "finish", [](PyJob& self) { self.end(); }, "Waits for the other ranks to finish too.")
       .def(
           "fail",
           [](PyJob& self, const std::string& reason) { self.end([&](Job& j) { j.fail(reason); }); },
           "reason"_a)
-      .def("abandon", [](PyJob& self) { self.end(&Job::abandon); })
-      .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
+      .def(
+          "abandon", [](PyJob& self) { self.end(&Job::abandon); },
+          "Leaves at once, which the others take for a death.")
+      .def("__enter__", [](nb::handle_t<PyJob> self) { return self; })
       .def(
           "__exit__",
           [](PyJob& self, nb::handle type, nb::handle value, nb::handle) {
@@ -458,19 +454,19 @@ void bind_job(nb::module_& module) {
                 nb::module_::import_("regroup.errors").attr("_describe")(value));
             self.end([&](Job& j) { j.fail(why); });
           },
-          "type"_a.none(), "value"_a.none(), "traceback"_a.none())
-      .def_prop_ro("options", [](const PyJob& self) { return Options(self.get()->options()); })
+          "type"_a.none(), "value"_a.none(), "traceback"_a.none(),
+          "Calls `finish`, or `fail` on any exception but that of `sys.exit(0)`.")
+      .def_prop_ro("options", forwarded(&Job::options))
       .def_prop_ro(
           "member",
           [](const PyJob& self) { return static_cast<std::uint32_t>(self.get()->member()); })
-      .def_prop_ro("generation", [](const PyJob& self) { return self.get()->generation(); })
-      .def_prop_ro("rank", [](const PyJob& self) { return self.get()->rank(); })
-      .def_prop_ro("world_size", [](const PyJob& self) { return self.get()->world_size(); })
-      .def_prop_ro("mesh", [](const PyJob& self) { return self.get()->mesh(); })
-      .def_prop_ro("step", [](const PyJob& self) { return self.get()->step(); })
-      .def_prop_ro("catching_up", [](const PyJob& self) { return self.get()->catching_up(); })
-      .def_prop_ro("consumed_microbatches",
-                   [](const PyJob& self) { return self.get()->consumed_microbatches(); });
+      .def_prop_ro("generation", forwarded(&Job::generation))
+      .def_prop_ro("rank", forwarded(&Job::rank))
+      .def_prop_ro("world_size", forwarded(&Job::world_size))
+      .def_prop_ro("mesh", forwarded(&Job::mesh))
+      .def_prop_ro("step", forwarded(&Job::step))
+      .def_prop_ro("catching_up", forwarded(&Job::catching_up))
+      .def_prop_ro("consumed_microbatches", forwarded(&Job::consumed_microbatches));
   bind_declarations(job);
   bind_start_up(job);
   bind_steps(job);

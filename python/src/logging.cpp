@@ -1,5 +1,5 @@
 // Regroup's log, for Python to collect. The thread that sends heartbeats logs too, and must never
-// wait for the GIL, so lines queue here.
+// wait for the GIL. So lines are queued here, and a Python thread takes them.
 
 #include "regroup/logging.hpp"
 
@@ -17,7 +17,7 @@ namespace {
 constexpr std::size_t most_lines = 10'000;
 
 struct Queue {
-  std::mutex mutex;
+  std::mutex mutex;  // Guards `lines`.
   std::vector<std::pair<LogLevel, std::string>> lines;
 };
 
@@ -28,12 +28,12 @@ Queue& queue() {
 
 void enqueue(LogLevel level, std::string_view line) {
   const std::lock_guard lock(queue().mutex);
-  // The line then goes to standard error.
+  // If a sink throws, the line goes to standard error instead.
   if (queue().lines.size() >= most_lines) throw std::length_error("the log's queue is full");
   queue().lines.emplace_back(level, line);
 }
 
-nb::list take() {
+List<nb::typed<nb::tuple, int, nb::str>> take() {
   std::unique_lock lock(queue().mutex);
   const auto lines = std::exchange(queue().lines, {});
   lock.unlock();

@@ -1,4 +1,5 @@
-// The extension's entry, and what crosses between the languages: memory, calls and exceptions.
+// The extension's entry point, and what crosses between the languages: memory, calls and
+// exceptions.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -44,12 +45,12 @@ nb::object error_class(const char* name) {
   return nb::module_::import_("regroup.errors").attr(name);
 }
 
-/// A Python exception on its way through the job, which tells the other ranks its what(). That of
-/// nb::python_error begins with the traceback, and would lose the cause when it is cut short.
-class Escaping : public std::exception {
+/// Carries a Python exception through the job, which sends its what() to the other ranks. The
+/// what() of nb::python_error begins with the traceback, so cutting it short would lose the cause.
+class PythonException : public std::exception {
  public:
   // NOLINTNEXTLINE(bugprone-throw-keyword-missing)
-  explicit Escaping(const nb::python_error& error) : error_(error) {
+  explicit PythonException(const nb::python_error& error) : error_(error) {
     static_cast<void>(error_.what());  // Before Python 3.12, only this makes the exception object.
     const nb::object format = nb::module_::import_("regroup.errors").attr("_describe");
     summary_ = nb::cast<std::string>(format(error_.value()));
@@ -68,7 +69,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   };
   try {
     std::rethrow_exception(thrown);
-  } catch (Escaping& error) {
+  } catch (PythonException& error) {
     error.restore();
   } catch (const StepAborted& error) {
     raise(error_class("StepAborted")(decode(error.what()), Fault(error.fault())));
@@ -112,12 +113,12 @@ Buffer Array::writable() const {
   return view_;
 }
 
-nb::object lend(ConstBuffer memory, int device) {
+nb::any lend(ConstBuffer memory, int device) {
   const bool cuda = memory.on_device();
   const nb::ndarray<nb::array_api> array(
       const_cast<void*>(memory.data()), {memory.count()}, {}, {}, dlpack_type(memory.type()),
       cuda ? nb::device::cuda::value : nb::device::cpu::value, cuda ? device : 0);
-  return nb::cast(array, nb::rv_policy::reference);
+  return nb::borrow<nb::any>(nb::cast(array, nb::rv_policy::reference));
 }
 
 nb::str decode(std::string_view text) {
@@ -135,12 +136,14 @@ nb::object call(nb::handle function, const nb::tuple& arguments) {
     if (error.matches(error_class("Terminated"))) {
       throw Terminated(nb::cast<Terminated::Reason>(value.attr("reason")), nb::str(value).c_str());
     }
-    throw Escaping(error);
+    throw PythonException(error);
   }
 }
 
 void bind_buffer(nb::module_& module) {
-  nb::class_<Array>(module, "Buffer")
+  nb::class_<Array>(
+      module, "Buffer",
+      "A view that keeps `array` alive. Device memory is used in the order of `stream`.")
       .def(nb::init<nb::handle, std::optional<std::uintptr_t>>(), "array"_a,
            "stream"_a = nb::none())
       .def_prop_ro("count", [](const Array& array) { return array.readable().count(); })
@@ -152,9 +155,11 @@ void bind_buffer(nb::module_& module) {
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace regroup::python;
-  // Hooks refer to their owners through C++, where the collector cannot follow.
+  // Hooks refer to their owners through C++ objects, which Python's garbage collector cannot
+  // follow. Such cycles are still alive at exit, and nanobind would report them as leaks.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  module.doc() = "The C++ API. Its headers hold the contracts, and this notes only what differs.";
   module.attr("__version__") = REGROUP_VERSION;
   bind_values(module);
   bind_buffer(module);

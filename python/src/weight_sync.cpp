@@ -1,5 +1,5 @@
 // Weight sync, for regroup.torch.weight_sync alone. Every call is given the weights' memory anew,
-// so that nothing here keeps a tensor alive that its owner has moved or offloaded.
+// so that nothing here keeps a tensor alive after its owner has moved or offloaded it.
 
 #include "regroup/weight_sync.hpp"
 
@@ -39,7 +39,8 @@ std::vector<Buffer> buffers_of(const std::vector<Array>& arrays) {
   return buffers;
 }
 
-/// A sender or a receiver, which ends by close() at the latest with its last call.
+/// Owns a WeightSender or a WeightReceiver. close() destroys it, or else the end of a call that is
+/// still using it does. The GIL guards the fields.
 template <class Side>
 class Handle {
  public:
@@ -47,7 +48,7 @@ class Handle {
   Handle(Handle&&) noexcept = default;
   ~Handle() { close(); }
 
-  /// Runs `work` on it without the GIL.
+  /// Runs `work` on the sender or receiver without the GIL.
   template <class Work>
   auto unlocked(Work work) const {
     if (!side_) throw UsageError("this side of weight sync has been closed");
@@ -59,7 +60,8 @@ class Handle {
   }
 
   void close() {
-    // The threads that its destructor would join are the parent's.
+    // In a forked child the object is leaked, because its destructor would join threads that only
+    // the parent has.
     static auto& inherited = *new std::vector<std::shared_ptr<Side>>;
     if (side_ && ::getpid() != pid_) inherited.push_back(side_);
     side_.reset();
@@ -76,9 +78,9 @@ using Receiver = Handle<WeightReceiver>;
 void bind_sender(nb::module_& module) {
   nb::class_<Sender>(module, "_WeightSender")
       .def("__init__",
-           [](Sender* self, const Group& group, const Coordinates& place,
+           [](Sender* self, const Group& group, const Coordinates& coordinates,
               const std::vector<Description>& weights, const SyncOptions& options) {
-             new (self) Sender(WeightSender(group, place, weights_of(weights), options));
+             new (self) Sender(WeightSender(group, coordinates, weights_of(weights), options));
            })
       .def("publish",
            [](const Sender& self, std::int64_t version, const std::vector<Array>& arrays) {
@@ -88,9 +90,9 @@ void bind_sender(nb::module_& module) {
              });
            })
       .def("await_receivers",
-           [](const Sender& self, int count, Duration patience) {
+           [](const Sender& self, int count, Duration max_wait) {
              return self.unlocked(
-                 [&](WeightSender& sender) { return sender.await_receivers(count, patience); });
+                 [&](WeightSender& sender) { return sender.await_receivers(count, max_wait); });
            })
       .def("close", &Sender::close);
 }
@@ -106,13 +108,13 @@ void bind_receiver(nb::module_& module) {
              return self.unlocked([](WeightReceiver& receiver) { return receiver.version(); });
            })
       .def("fetch",
-           [](const Receiver& self, Duration patience) {
+           [](const Receiver& self, Duration max_wait) {
              return self.unlocked(
-                 [&](WeightReceiver& receiver) { return receiver.fetch(patience); });
+                 [&](WeightReceiver& receiver) { return receiver.fetch(max_wait); });
            })
       .def("update",
-           [](const Receiver& self, Duration patience, const std::vector<Array>& arrays,
-              const nb::callable& maximum) {
+           [](const Receiver& self, Duration max_wait, const std::vector<Array>& arrays,
+              const Callable<List<int>, List<int>>& maximum) {
              const auto agree = [&](std::span<std::int64_t> values) {
                const nb::gil_scoped_acquire locked;
                const auto agreed = nb::cast<std::vector<std::int64_t>>(
@@ -123,7 +125,7 @@ void bind_receiver(nb::module_& module) {
              };
              return self.unlocked([&](WeightReceiver& receiver) {
                receiver.rebind(buffers_of(arrays));
-               return receiver.update(patience, agree);
+               return receiver.update(max_wait, agree);
              });
            })
       .def("close", &Receiver::close);
