@@ -20,7 +20,7 @@ struct Folder {
       std::filesystem::temp_directory_path() / ("regroup-bench-" + random_key());
 };
 
-/// Its start and its end. The target is 50 ns.
+/// Records the start and the end of one operation. The target is 50 ns.
 void operation(benchmark::State& state) {
   const Folder folder;
   const Journal journal(folder.path, Journal::Role::member);

@@ -13,7 +13,8 @@ Float16::Float16(float value) noexcept {
     half = 0x7e00;
   } else if (magnitude >= 0x477ff000) {  // 65520, the first value that rounds to infinity
     half = 0x7c00;
-  } else if (magnitude < 0x38800000) {  // Subnormal: adding 0.5 rounds at the half's last place.
+    // The result is subnormal. Adding 0.5 makes the hardware round to a half's last place.
+  } else if (magnitude < 0x38800000) {
     half = std::bit_cast<std::uint32_t>(std::fabs(value) + 0.5F) - 0x3f000000;
   } else {
     half = (magnitude - 0x38000000 + 0xfff + ((magnitude >> 13) & 1)) >> 13;

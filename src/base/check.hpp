@@ -6,7 +6,7 @@
 
 #include "regroup/errors.hpp"
 
-/// Aborts, in release builds too, if one of our own invariants is broken.
+/// Aborts the process, in release builds too, if one of Regroup's own invariants is broken.
 #define REGROUP_CHECK(condition) \
   ((condition) ? void() : ::regroup::check_failed(#condition, __FILE__, __LINE__))
 
@@ -14,7 +14,8 @@ namespace regroup {
 
 [[noreturn]] void check_failed(const char* condition, const char* file, int line) noexcept;
 
-/// Throws UsageError unless the caller has kept its side of the contract.
+/// Throws UsageError with the formatted message unless `condition` holds. It is for a caller's
+/// mistakes.
 template <class... Args>
 void require(bool condition, fmt::format_string<Args...> format, Args&&... args) {
   if (!condition) [[unlikely]] {

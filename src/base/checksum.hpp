@@ -5,7 +5,8 @@
 
 namespace regroup {
 
-/// XXH3, 64 bits, seed 0. Checkpoints store it, so it can never change.
+/// XXH3 with 64 bits and seed 0. Checkpoints store these checksums, so the function must never
+/// change.
 std::uint64_t checksum(const void* data, std::size_t bytes) noexcept;
 
 }  // namespace regroup

@@ -40,7 +40,7 @@ std::string_view what_happened(Cause cause) {
   return "failed";
 }
 
-/// For a message that lists several problems.
+/// Logs each line separately, since a UsageError may list several problems.
 void log_by_line(std::string_view text) noexcept {
   do {
     const std::string_view line = text.substr(0, text.find('\n'));

@@ -29,9 +29,10 @@ spdlog::logger* make_logger() {
   return logger;
 }
 
+/// Holds the application's log sink. Any thread.
 class SinkSlot {
  public:
-  /// Never destroyed, like the logger.
+  /// Never destroyed, because background threads may log while the process exits.
   static SinkSlot& instance() {
     static auto* const slot = new SinkSlot;
     return *slot;
@@ -42,18 +43,19 @@ class SinkSlot {
     return sink_;
   }
 
-  /// Returns the old one, so that it is not destroyed under the lock.
+  /// Returns the old sink, so that the caller destroys it after the mutex is released.
   std::shared_ptr<const LogSink> exchange(std::shared_ptr<const LogSink> sink) {
     const std::lock_guard lock(mutex_);
     return std::exchange(sink_, std::move(sink));
   }
 
  private:
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards sink_. The sink is never called under it.
   std::shared_ptr<const LogSink> sink_;
 };
 
-/// False if no sink has taken the line. What a sink itself causes to be logged does not go to it.
+/// Returns false if there is no sink, or the sink throws. A line that is logged from inside the
+/// sink is not handed to the sink again.
 bool hand_to_sink(log::Level level, std::string_view line) noexcept {
   thread_local bool is_inside = false;
   const std::shared_ptr<const LogSink> sink = SinkSlot::instance().get();
@@ -100,7 +102,8 @@ std::string log::printable(std::string_view text) {
 }
 
 void check_failed(const char* condition, const char* file, int line) noexcept {
-  const auto sink = SinkSlot::instance().exchange(nullptr);  // One that queues would lose the line.
+  // Remove the sink first: a sink that queues lines would lose this one when the process aborts.
+  const auto sink = SinkSlot::instance().exchange(nullptr);
   log::error("broken invariant at {}:{}: {}", file, line, condition);
   std::abort();
 }

@@ -10,10 +10,11 @@ namespace regroup::log {
 
 enum class Level { debug, info, warning, error };
 
-/// Writes one line to standard error, if REGROUP_LOG_LEVEL lets it through. Any thread.
+/// Writes one line to the application's log sink or else to standard error, if REGROUP_LOG_LEVEL
+/// lets it through. Any thread.
 void write(Level level, std::string_view line) noexcept;
 
-/// Escapes control characters, so that text from outside stays on its line.
+/// Escapes control characters, so that text from a user or a peer cannot break a log line.
 std::string printable(std::string_view text);
 
 template <class... Args>

@@ -16,7 +16,7 @@
 namespace regroup {
 namespace {
 
-/// Empty for any other family.
+/// The address as text. Empty unless it is IPv4 or IPv6.
 std::string ip_of(const sockaddr* address) {
   if (address == nullptr) return {};
   std::array<char, NI_MAXHOST> text{};
@@ -26,7 +26,8 @@ std::string ip_of(const sockaddr* address) {
   return text.data();
 }
 
-/// Connecting a datagram socket only asks the kernel for a route. Empty if there is none.
+/// The local address on the route to `target`, or empty if there is no route. Connecting a datagram
+/// socket only looks the route up, and sends nothing.
 std::string source_ip(const addrinfo& target) {
   const Fd socket(::socket(target.ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   sockaddr_storage storage{};

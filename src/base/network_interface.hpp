@@ -13,9 +13,9 @@ struct NetworkInterface {
   bool ipv6() const noexcept { return ip.find(':') != std::string::npos; }
 };
 
-/// The interface by which this machine reaches `host`, a name or an IP address; empty if that is
-/// loopback. Sends nothing to it. Throws UsageError if `host` is unknown, and std::system_error if
-/// there is no route.
+/// The interface through which this machine reaches `host`, a name or an IP address. Empty if that
+/// is the loopback interface. Sends nothing to `host`. Throws UsageError if `host` is unknown, and
+/// std::system_error if there is no route.
 std::optional<NetworkInterface> interface_towards(const std::string& host);
 
 /// A loopback port that was free a moment ago. Throws std::system_error.

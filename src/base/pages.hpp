@@ -6,8 +6,8 @@
 
 namespace regroup {
 
-/// Zeroed private memory that goes back to the system when freed, in huge pages where it is large.
-/// Throws std::system_error if there is none.
+/// Allocates zeroed private memory, which goes back to the system when it is freed. A large
+/// allocation asks for huge pages. Throws std::system_error if there is no memory.
 Mapping allocate_pages(std::size_t bytes);
 
 }  // namespace regroup

@@ -54,7 +54,8 @@ std::string random_key() {
 }
 
 std::string machine_id() {
-  // Read once: it must not change when descriptors run out.
+  // Read only once, so that the id stays the same even if the process later runs out of
+  // descriptors.
   static const std::string boot = [] {
     std::string text;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> text;
@@ -66,7 +67,8 @@ std::string machine_id() {
   };
   std::string id = fmt::format("{}/{}/{}/{}", boot, ::geteuid(), inode("/proc/self/ns/pid"),
                                inode("/proc/self/ns/net"));
-  // The descriptors of a process that is not dumpable are closed even to its own user.
+  // Not even its own user can open the descriptors of a process that is not dumpable. Such a
+  // process therefore gets an id that matches no other.
   return ::prctl(PR_GET_DUMPABLE) == 1 ? id : fmt::format("{}/{}", id, ::getpid());
 }
 

@@ -8,7 +8,7 @@
 
 namespace regroup {
 
-/// Throws std::system_error for errno: "`what`: No space left on device".
+/// Throws std::system_error for errno, with a message like "`what`: No space left on device".
 [[noreturn]] void throw_errno(const std::string& what);
 
 /// Owns a file descriptor.
@@ -53,8 +53,8 @@ class Mapping {
   std::size_t bytes_ = 0;
 };
 
-/// Starts a thread that leaves the application's signals to the application's threads. `name` has
-/// at most 15 characters.
+/// Starts a thread with asynchronous signals blocked, so that they go to the application's threads.
+/// `name` has at most 15 characters.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 /// 128 bits from the kernel's generator, in hexadecimal.

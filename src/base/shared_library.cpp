@@ -13,11 +13,12 @@ SharedLibrary::SharedLibrary(const char* title, const char* variable,
                              std::initializer_list<std::string> candidates)
     : title_(title) {
   std::vector<std::string> files(candidates);
-  // Falling back from a library that the user has named would hide the mistake.
+  // A library that the user has named is the only candidate. A fallback would hide a wrong path.
   const char* chosen = std::getenv(variable);
   if (chosen != nullptr && *chosen != '\0') files = {chosen};
 
-  // A second copy would be bound to the first one's dependencies, which may be of another version.
+  // Prefer a copy that is already loaded. A second copy would be bound to the first copy's
+  // dependencies, which may be of another version.
   for (const std::string& file : files) {
     handle_ = ::dlopen(file.c_str(), RTLD_NOW | RTLD_NOLOAD);
     if (handle_ != nullptr) return;

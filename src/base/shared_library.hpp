@@ -8,9 +8,9 @@ namespace regroup {
 /// A shared library that is loaded at run time and stays loaded. Any thread.
 class SharedLibrary {
  public:
-  /// Loads the file that the environment's `variable` names, else one of `candidates`: the first
-  /// that the process already has, or the first that loads. Throws UsageError, naming what it
-  /// tried.
+  /// Loads the file that the environment variable `variable` names. If that is unset, takes the
+  /// first of `candidates` that the process has already loaded, or else the first that loads.
+  /// `title` names the library in messages. Throws UsageError, listing what it tried.
   SharedLibrary(const char* title, const char* variable,
                 std::initializer_list<std::string> candidates);
 

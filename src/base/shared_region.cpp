@@ -12,8 +12,9 @@
 namespace regroup {
 namespace {
 
-/// A hint for mmap(). Huge pages can serve a mapping only if it begins on the boundary of one.
-void* place_for(std::size_t bytes) {
+/// An address hint for mmap(). Huge pages can back a mapping only if it begins on a huge page's
+/// boundary.
+void* aligned_address_for(std::size_t bytes) {
   constexpr std::size_t huge_page = std::size_t{2} << 20;
   if (bytes < 4 * huge_page) return nullptr;
   void* gap = ::mmap(nullptr, bytes + huge_page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -23,7 +24,7 @@ void* place_for(std::size_t bytes) {
 }
 
 Mapping map_shared(const Fd& fd, std::size_t bytes, int protection) {
-  void* data = ::mmap(place_for(bytes), bytes, protection, MAP_SHARED, fd.get(), 0);
+  void* data = ::mmap(aligned_address_for(bytes), bytes, protection, MAP_SHARED, fd.get(), 0);
   if (data == MAP_FAILED) throw_errno(fmt::format("cannot map {} bytes of shared memory", bytes));
   return {data, bytes};
 }
@@ -38,7 +39,8 @@ FdHandle FdHandle::of(const Fd& fd) {
 
 Fd FdHandle::open(int flags) const {
   const std::string path = fmt::format("/proc/{}/fd/{}", pid, fd);
-  // Look first: opening whatever else now has that number could have side effects.
+  // Check the inode before opening: opening another file that now has this number, such as a
+  // device, could have side effects.
   struct stat status {};
   if (::stat(path.c_str(), &status) != 0 || status.st_ino != inode) return {};
   Fd opened(::open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY));
@@ -49,7 +51,7 @@ Fd FdHandle::open(int flags) const {
 
 SharedRegion::SharedRegion(const char* label, std::size_t bytes)
     : fd_(::memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
-  // It counts as a file, and to grow one past that limit raises a fatal signal.
+  // A memfd counts as a file, and growing a file past RLIMIT_FSIZE raises a fatal SIGXFSZ.
   if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
     errno = EFBIG;
     throw_errno(

@@ -8,7 +8,8 @@
 
 namespace regroup {
 
-/// Names a descriptor of a process on this machine. The inode guards against a reused number.
+/// Identifies a descriptor of some process on this machine, so that another process can open the
+/// same file. The inode detects a descriptor number that has been reused for another file.
 struct FdHandle {
   std::int32_t pid = 0;
   std::int32_t fd = -1;
@@ -16,13 +17,14 @@ struct FdHandle {
 
   static FdHandle of(const Fd& fd);
 
-  /// Opens the same file here. Empty if its owner has closed it or is gone; throws
-  /// std::system_error if this process has run out of descriptors.
+  /// Opens the same file in this process. Empty if the owner has closed the descriptor or is gone.
+  /// Throws std::system_error if this process has run out of descriptors.
   Fd open(int flags) const;
 };
 
-/// Zeroed shared memory with one writer. It is sealed, so readers can neither write nor resize it,
-/// and has no name, so it vanishes with its last mapping.
+/// Zeroed shared memory that only its creator can write. The kernel's file seals (see fcntl(2))
+/// keep readers from writing or resizing it. It has no name, so it is freed with its last mapping.
+/// Any thread.
 class SharedRegion {
  public:
   /// `label` shows in /proc/PID/maps. Throws std::system_error.

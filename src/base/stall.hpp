@@ -9,12 +9,15 @@
 
 namespace regroup {
 
-/// Where a member stood when a timeout ended its generation: its part of the wait-for graph.
+/// What a member was waiting for when a timeout ended its generation. The coordinator combines the
+/// stalls of all members into a wait-for graph, to find the member that holds the others up.
 struct Stall {
-  /// A sequence of operations that its members number alike, from 1 in each generation.
+  /// A sequence of operations. All members of a channel number its operations alike, from 1 in each
+  /// generation.
   struct Channel {
     std::int32_t group = 0;
-    std::int32_t from = -1;  ///< The two ends, if it carries messages and not collectives.
+    /// The sender and the receiver of a point-to-point channel. Both are -1 for collectives.
+    std::int32_t from = -1;
     std::int32_t to = -1;
 
     auto operator<=>(const Channel&) const = default;
@@ -30,16 +33,17 @@ struct Stall {
     std::string call;  ///< As in "all_reduce(sum) of 100 float32".
     std::vector<MemberId> awaited;
     Duration waited{};
-    bool blocks = true;  ///< The program cannot go on without it.
+    bool blocks = true;  ///< The program cannot go on until the operation finishes.
   };
 
+  /// How many operations the member has begun on one channel.
   struct Count {
     Channel channel;
     std::uint64_t begun = 0;
   };
 
   std::vector<Wait> waits;
-  std::vector<Count> counts;  ///< Of every channel that it has used.
+  std::vector<Count> counts;  ///< One for every channel that the member has used.
 };
 
 }  // namespace regroup

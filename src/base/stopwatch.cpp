@@ -17,7 +17,8 @@ Duration read_clock(clockid_t clock) noexcept {
   return std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec);
 }
 
-/// The second number of a thread's schedstat. Some kernels have no such file.
+/// The total time that a thread has waited in the run queue, which is the second number in its
+/// schedstat file. Zero on kernels that have no such file.
 Duration time_in_queue(const Fd& statistics) noexcept {
   std::array<char, 96> text{};
   if (!statistics || ::pread(statistics.get(), text.data(), text.size() - 1, 0) <= 0) return {};

@@ -11,13 +11,14 @@
 
 namespace regroup {
 
-/// Measures the training thread's own time: what passes while it neither waits for another member
-/// nor stands in the kernel's queue for a processor. Any thread.
+/// Measures the training thread's own time, to find stragglers. Own time excludes the time spent
+/// waiting for other members, and the time spent in the kernel's run queue. Any thread.
 class Stopwatch {
  public:
-  /// Marks a wait for other members. If it is another thread's, as PyTorch's futures have it, the
-  /// training thread is taken to wait whenever it sleeps meanwhile. It costs next to nothing while
-  /// the stopwatch is null or stopped.
+  /// Marks a wait for other members, for as long as it lives. Another thread may do the waiting, as
+  /// with PyTorch's futures. Then only the training thread's processor time counts as its own, and
+  /// its sleep counts as waiting. A Pause costs almost nothing while the stopwatch is null or
+  /// stopped.
   class Pause {
    public:
     explicit Pause(Stopwatch* watch) noexcept
@@ -33,14 +34,14 @@ class Stopwatch {
     int* const waits_;
   };
 
-  /// Since start().
+  /// Totals since start().
   struct Reading {
     Duration own{};
     Duration waited{};
-    std::int64_t system_calls = 0;  ///< That the measuring has cost.
+    std::int64_t system_calls = 0;  ///< How many the measuring itself has made.
   };
 
-  /// The caller is the training thread.
+  /// The thread that calls start() is taken to be the training thread.
   void start() noexcept;
   void stop() noexcept;
   Reading read() noexcept;
@@ -51,14 +52,16 @@ class Stopwatch {
   void advance(bool needs_processor_time) noexcept;
 
   std::atomic<bool> running_ = false;
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the fields below.
   std::thread::id thread_;
   Fd statistics_;
   clockid_t processor_clock_ = CLOCK_MONOTONIC;
   int own_waits_ = 0;
   int other_waits_ = 0;
   Reading reading_;
-  Duration unqueued_{};  // The two clocks, at the last advance().
+  // The two clocks at the last advance(): the monotonic clock less the time in the run queue, and
+  // the training thread's processor time.
+  Duration unqueued_{};
   Duration processor_{};
 };
 

@@ -13,7 +13,7 @@
 namespace regroup {
 namespace {
 
-/// The last is the byte-order mark with which some editors begin a UTF-8 file.
+/// The last entry is the byte-order mark with which some editors begin a UTF-8 file.
 constexpr std::array<std::string_view, 7> spaces{" ",      "\t",     "\r",    "\n",
                                                  "\u00a0", "\u202f", "\ufeff"};
 constexpr std::size_t longest_quantity = 100;
@@ -185,7 +185,7 @@ std::uint64_t parse_size(std::string_view text) {
   auto scale = term.unit.empty() ? 1 : scale_of(binary_units, term.unit);
   if (!scale) scale = scale_of(decimal_units, term.unit);
   if (!scale) terms.refuse(quote(term.unit) + " is not a unit of size");
-  // "1.000" may well mean a thousand.
+  // In many locales "1.000" means a thousand, so a count of bytes with a decimal point is refused.
   const bool has_fraction = term.number != std::floor(term.number) ||
                             (term.digits.find('.') != std::string_view::npos &&
                              term.digits.find_first_of("eE") == std::string_view::npos);

@@ -6,17 +6,17 @@
 
 #include "regroup/options.hpp"
 
-// Text that people type and read.
+// Parsing of the text that people type, and formatting of the text that they read.
 
 namespace regroup {
 
-/// Drops white space at both ends, the no-break spaces of pasted text included.
+/// Drops white space at both ends, including the no-break spaces that pasted text may have.
 std::string_view trim(std::string_view text) noexcept;
 
 /// Lowers ASCII letters, whatever the locale.
 std::string to_lower(std::string_view text);
 
-/// Quotes text from outside for a message: escaped, and cut short if it is long.
+/// Quotes untrusted text for a message. The text is escaped, and cut short if it is long.
 std::string quote(std::string_view text);
 
 /// Reads a decimal whole number from `min` to `max`. Throws UsageError.
@@ -29,10 +29,10 @@ Duration parse_duration(std::string_view text);
 /// powers of 1024; with "B" they are powers of 1000. Throws UsageError.
 std::uint64_t parse_size(std::string_view text);
 
-/// To about three digits: "3.2 ms", "1.5 s", "10 min". parse_duration() reads it back.
+/// Formats to about three digits: "3.2 ms", "1.5 s", "10 min". parse_duration() accepts the result.
 std::string format_duration(Duration duration);
 
-/// To about three digits: "512 B", "1.5 GiB". parse_size() reads it back.
+/// Formats to about three digits: "512 B", "1.5 GiB". parse_size() accepts the result.
 std::string format_size(std::uint64_t bytes);
 
 }  // namespace regroup

@@ -18,7 +18,8 @@
 namespace regroup {
 namespace {
 
-/// Anyone may have made a folder or a link of that name first.
+/// Creates `folder` if it is missing, and returns whether it is a folder of this user's alone.
+/// Another user may have created a folder or a link of that name first.
 bool make_private_folder(const std::filesystem::path& folder) {
   ::mkdir(folder.c_str(), 0700);
   struct stat status {};
@@ -26,7 +27,8 @@ bool make_private_folder(const std::filesystem::path& folder) {
          status.st_uid == ::geteuid() && (status.st_mode & 077) == 0;
 }
 
-/// Not $HOME, which launchers set differently for the processes of one user.
+/// The home folder comes from the password database and not from $HOME, because launchers may set
+/// $HOME differently for the processes of one user.
 std::optional<std::filesystem::path> state_folder() {
   std::array<char, 16384> strings{};
   passwd entry{};
@@ -39,7 +41,8 @@ std::optional<std::filesystem::path> state_folder() {
   return make_private_folder(folder) ? std::optional(folder) : std::nullopt;
 }
 
-/// Empty if it cannot be had. Of several processes that make it at once, the first link wins.
+/// Reads the key in `folder`, and creates it first if it is missing. Empty on failure. If several
+/// processes create a key at once, only one link() succeeds, and all of them read that key.
 std::string key_in(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "key";
   if (::access(path.c_str(), F_OK) != 0) {

@@ -14,7 +14,8 @@
 namespace regroup {
 namespace {
 
-/// A wrapper script may have put a file, or a pipe of its own, in its place.
+/// Whether the descriptor at the path `own` is a pipe that the launcher holds too. A wrapper script
+/// may have redirected it to a file, or to a pipe of its own.
 bool is_pipe_to(int launcher_pid, const std::string& own) {
   std::error_code error;
   const std::filesystem::path pipe = std::filesystem::read_symlink(own, error);
@@ -34,21 +35,23 @@ short readiness_of(const Fd& fd) {
 
 }  // namespace
 
-WorkerOutput::WorkerOutput(int launcher_pid, const Fd& line) {
+WorkerOutput::WorkerOutput(int launcher_pid, const Fd& launcher_socket) {
   for (const int number : {STDOUT_FILENO, STDERR_FILENO}) {
     const std::string own = fmt::format("/proc/self/fd/{}", number);
     if (!is_pipe_to(launcher_pid, own)) continue;
     const std::string theirs = fmt::format("/proc/{}/fd/{}", launcher_pid, number);
-    streams_.push_back(
+    outputs_.push_back(
         {number, Fd(::open(own.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)),
          Fd(::open(theirs.c_str(), O_WRONLY | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC))});
     // A pipe's buffer would keep a killed worker's last lines out of the log.
     if (number == STDOUT_FILENO) std::setvbuf(stdout, nullptr, _IOLBF, 0);
   }
-  if (streams_.empty()) return;
+  if (outputs_.empty()) return;
   stop_ = Fd(::eventfd(0, EFD_CLOEXEC));
   if (!stop_) throw_errno("cannot create an event descriptor");
-  thread_ = start_thread("regroup-output", [this, line = line.get()] { serve(line); });
+  thread_ = start_thread("regroup-output", [this, launcher_socket = launcher_socket.get()] {
+    serve(launcher_socket);
+  });
 }
 
 WorkerOutput::~WorkerOutput() {
@@ -57,41 +60,44 @@ WorkerOutput::~WorkerOutput() {
   thread_.join();
 }
 
-void WorkerOutput::serve(int line) {
-  std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {line, POLLRDHUP, 0}};
+void WorkerOutput::serve(int launcher_socket) {
+  std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {launcher_socket, POLLRDHUP, 0}};
   while (::poll(watched.data(), watched.size(), -1) <= 0) continue;
   if (watched[1].revents == 0) return;
-  for (Stream& stream : streams_) take_over(stream);
+  for (Output& output : outputs_) redirect(output);
 
-  // What the launcher had yet to read, and what the worker's children still write.
+  // Relay what the launcher had not yet read, and what the worker's children still write to the
+  // pipes.
   do {
     watched.resize(1);
-    for (Stream& stream : streams_) {
-      relay(stream);
-      watched.push_back({stream.pipe.get(), POLLIN, 0});
+    for (Output& output : outputs_) {
+      relay(output);
+      watched.push_back({output.pipe.get(), POLLIN, 0});
     }
   } while (::poll(watched.data(), watched.size(), -1) < 0 || watched[0].revents == 0);
 }
 
-void WorkerOutput::take_over(Stream& stream) {
-  // A socket cannot be opened again, and whoever read the launcher may have died with it.
-  const bool is_usable = stream.target && (readiness_of(stream.target) & (POLLERR | POLLHUP)) == 0;
-  // The program's writes block as ever, so they get a description of their own.
+void WorkerOutput::redirect(Output& output) {
+  // The target is missing if it was a socket, which cannot be opened through /proc. It is broken if
+  // the process that read the launcher's output has died too.
+  const bool is_usable = output.target && (readiness_of(output.target) & (POLLERR | POLLHUP)) == 0;
+  // The program expects blocking writes, but `target` must not block. So the program gets an open
+  // file description of its own.
   const std::string path =
-      is_usable ? fmt::format("/proc/self/fd/{}", stream.target.get()) : "/dev/null";
+      is_usable ? fmt::format("/proc/self/fd/{}", output.target.get()) : "/dev/null";
   const Fd own(::open(path.c_str(), O_WRONLY | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
   ::fcntl(own.get(), F_SETFL, O_APPEND);
-  ::dup2(own.get(), stream.number);
+  ::dup2(own.get(), output.number);
 }
 
-/// What the target cannot take at once is dropped.
-void WorkerOutput::relay(Stream& stream) {
+/// Copies from the pipe to the target. Whatever the target cannot take at once is dropped.
+void WorkerOutput::relay(Output& output) {
   std::array<char, PIPE_BUF> chunk{};
   for (int chunks = 0; chunks < 256; ++chunks) {
-    const ssize_t bytes = ::read(stream.pipe.get(), chunk.data(), chunk.size());
-    if (bytes == 0) stream.pipe = {};
+    const ssize_t bytes = ::read(output.pipe.get(), chunk.data(), chunk.size());
+    if (bytes == 0) output.pipe = {};
     if (bytes <= 0) return;
-    if (::write(stream.target.get(), chunk.data(), bytes) < 0) continue;
+    if (::write(output.target.get(), chunk.data(), bytes) < 0) continue;
   }
 }
 

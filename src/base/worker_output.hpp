@@ -7,31 +7,33 @@
 
 namespace regroup {
 
-/// Keeps a worker's standard output and error writable when the launcher that reads them dies.
+/// Keeps a worker's standard output and error writable if the launcher that reads them dies.
 ///
-/// The worker holds the reading ends of the launcher's pipes too, so that no write fails. When the
-/// launcher is gone it writes where the launcher did. That takes a thread of its own, as any other
-/// may be blocked on a pipe that the launcher has left full.
+/// The worker opens the reading ends of the launcher's pipes too, so that a write never fails with
+/// SIGPIPE. Once the launcher is gone, the worker writes directly to where the launcher wrote. A
+/// thread of its own, "regroup-output", makes that switch, because any other thread may be blocked
+/// on a pipe that the launcher left full.
 class WorkerOutput {
  public:
-  /// `line` is a socket to the launcher, which must outlive this. Throws std::system_error.
-  WorkerOutput(int launcher_pid, const Fd& line);
+  /// `launcher_socket` closes when the launcher dies, and must outlive this object. Throws
+  /// std::system_error.
+  WorkerOutput(int launcher_pid, const Fd& launcher_socket);
   WorkerOutput(const WorkerOutput&) = delete;
   WorkerOutput& operator=(const WorkerOutput&) = delete;
   ~WorkerOutput();
 
  private:
-  struct Stream {
+  struct Output {
     int number;  ///< 1 or 2.
-    Fd pipe;
-    Fd target;
+    Fd pipe;     ///< The reading end of the pipe to the launcher.
+    Fd target;   ///< The launcher's own descriptor of that number, opened again.
   };
 
-  void serve(int line);
-  static void take_over(Stream& stream);
-  static void relay(Stream& stream);
+  void serve(int launcher_socket);
+  static void redirect(Output& output);
+  static void relay(Output& output);
 
-  std::vector<Stream> streams_;
+  std::vector<Output> outputs_;
   Fd stop_;
   std::thread thread_;
 };

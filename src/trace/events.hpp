@@ -8,20 +8,22 @@
 
 #include "regroup/errors.hpp"
 
-/// What a journal holds. Plain data, so that the protocol can make it without I/O or a clock.
+/// The events that a journal holds. They are plain data, so that the protocol can create them
+/// without I/O or a clock. Their fields are a stored format: see format.cpp.
 namespace regroup::trace {
 
 // From a member and from the coordinator.
 
 struct Joined {
-  std::int64_t launch = 0;  ///< Tells the jobs that have used one folder apart, and orders them.
+  /// Distinguishes the launches that have used one run folder. A later launch has a higher number.
+  std::int64_t launch = 0;
   MemberId member = MemberId::none;
   std::string host;
   std::string device;
   int pid = 0;
 };
 
-/// One culprit of the end of a generation. A fault with several is one event for each.
+/// The fault that ended a generation. A fault with several culprits is one event for each.
 struct Faulted {
   std::string cause;
   Generation generation = 0;
@@ -49,7 +51,7 @@ struct Stack {
   std::string text;
 };
 
-/// Of the job in the coordinator's journal, and of the member in its own.
+/// The end of the job, in the coordinator's journal, or of the member, in that member's journal.
 struct Ended {
   std::string reason;
   std::string message;
@@ -60,12 +62,12 @@ struct Ended {
 // From the coordinator.
 
 struct Decided {
-  Generation generation = 0;  ///< The new one.
-  std::int64_t step = 0;      ///< The last that is committed, before any roll-back.
+  Generation generation = 0;  ///< The generation that the decision begins.
+  std::int64_t step = 0;      ///< The last committed step, before any roll-back.
   int world = 0;
   /// "repair", "replace", "shrink", "grow", "roll back", "last gasp", "close" or "regroup".
   std::string strategy;
-  std::string summary;  ///< As it is logged.
+  std::string summary;  ///< The decision's line in the log.
 };
 
 struct Straggled {
@@ -74,8 +76,8 @@ struct Straggled {
   Generation generation = 0;
   std::int64_t step = 0;
   std::string phase;
-  Duration late{};   ///< In each step.
-  double ratio = 0;  ///< 0.3 if it is 30% slower than its peers.
+  Duration late{};   ///< How late the member is in each step.
+  double ratio = 0;  ///< 0.3 if the member is 30% slower than its peers.
 };
 
 // From a member.
@@ -86,31 +88,33 @@ struct RankAssigned {
   int world = 0;
 };
 
-/// The stages of a recovery, and what else keeps a member from its steps.
+/// The stages of a recovery, and the other phases in which a member takes no steps.
 enum class Phase : std::uint8_t { stop, agree, rebuild, repair, resume, save, standby };
 
 std::string_view to_string(Phase phase) noexcept;
 
-/// A phase lasts until the next, a Recovered or an Ended.
+/// A phase lasts until the next Entered, Recovered or Ended.
 struct Entered {
   Phase phase = Phase::stop;
 };
 
 struct Recovered {
   Generation generation = 0;
-  std::int64_t step = 0;  ///< The last that is committed, after any roll-back.
+  std::int64_t step = 0;  ///< The last committed step, after any roll-back.
   std::uint64_t bytes_received = 0;
 };
 
-/// A stretch that the application or the library has named, such as "evaluation", at its end.
+/// A period that the application or the library has named, such as "evaluation". It is recorded
+/// when it ends.
 struct Marked {
   std::string name;
   Duration duration{};
 };
 
-/// The values that a trainer has logged under one name.
+/// Statistics of the values that a trainer has logged under one name.
 struct Summary {
-  std::int64_t count = 0;  ///< Of the finite ones, which the next three describe.
+  /// The number of finite values. `mean`, `min` and `max` describe only those.
+  std::int64_t count = 0;
   double mean = 0;
   double min = 0;
   double max = 0;
@@ -120,16 +124,17 @@ struct Summary {
   void add(const Summary& other) noexcept;
 };
 
-/// Consecutive committed steps, at the last one's commit. The Journal makes these.
+/// Consecutive committed steps, stamped with the time of the last commit. Only the Journal creates
+/// this event.
 struct Steps {
   Generation generation = 0;
   std::int64_t last = 0;
-  std::int64_t count = 0;  ///< 0 if it only carries scalars.
-  Duration duration{};     ///< From the first one's start.
+  std::int64_t count = 0;  ///< 0 if the event only carries scalars.
+  Duration duration{};     ///< From the start of the first step to the last commit.
   std::map<std::string, Summary, std::less<>> scalars = {};
 };
 
-/// An attempt at a step that was thrown away. The Journal makes these.
+/// An attempt at a step that was discarded. Only the Journal creates this event.
 struct Discarded {
   Generation generation = 0;
   std::int64_t step = 0;

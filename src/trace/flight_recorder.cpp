@@ -23,8 +23,8 @@ using Outcome = FlightRecorder::Outcome;
 constexpr std::array<char, 16> magic{"regroup-flight"};
 constexpr std::uint32_t ring_version = 1;
 
-/// Readings of the counter and of the monotonic clock, at one instant.
-struct Mark {
+/// Readings of the processor's counter and of the monotonic clock, taken at the same instant.
+struct ClockPair {
   std::uint64_t ticks;
   std::int64_t nanoseconds;
 };
@@ -35,16 +35,17 @@ struct Header {
   std::array<char, 16> magic;
   std::uint32_t version;
   Generation generation;
-  std::uint64_t issued;  ///< Tickets so far. Ticket t has entry t % capacity.
+  std::uint64_t issued;  ///< The number of tickets issued. Ticket t uses entry t % capacity.
   std::int64_t step;
-  Mark origin;
-  std::array<Mark, 2> marks;  ///< Two, so that one is whole at every instant.
+  ClockPair origin;
+  /// They are written in turn, so that one is whole whenever the process dies.
+  std::array<ClockPair, 2> marks;
   std::uint64_t latest_mark;
   std::array<std::byte, 32> unused;
 };
 
 struct Entry {
-  std::uint64_t ticket;  ///< 0 while the rest is being written.
+  std::uint64_t ticket;  ///< 0 while the other fields are being written.
   std::uint64_t began;
   std::uint64_t ended;
   std::uint64_t outcome;
@@ -77,8 +78,9 @@ void store(T& target, std::type_identity_t<T> value) noexcept {
 
 Ring& ring_in(const Mapping& memory) noexcept { return *reinterpret_cast<Ring*>(memory.data()); }
 
-/// Two readings of the kernel's clock would take all that an operation may cost. The processor's
-/// counter takes a third of that, and can be trusted where the kernel itself keeps time by it.
+/// Two readings of the kernel's clock would use up the whole time that recording an operation may
+/// take. Reading the processor's counter costs a third as much. On x86 the counter is trusted only
+/// if the kernel itself offers it as a clock source.
 std::uint64_t ticks() noexcept {
 #if defined(__x86_64__)
   static const bool has_counter = [] {
@@ -97,9 +99,9 @@ std::uint64_t ticks() noexcept {
   return now().count();
 }
 
-/// The tightest of a few, as a thread can lose its processor between two readings.
-Mark read_mark() noexcept {
-  Mark best{};
+/// Takes the closest of three pairs, because the thread can be preempted between two readings.
+ClockPair read_clock_pair() noexcept {
+  ClockPair best{};
   std::uint64_t least = UINT64_MAX;
   for (int attempt = 0; attempt < 3; ++attempt) {
     const std::uint64_t before = ticks();
@@ -142,7 +144,7 @@ FlightRecorder::FlightRecorder() : memory_(map(MAP_PRIVATE | MAP_ANONYMOUS, -1))
 FlightRecorder::FlightRecorder(const std::filesystem::path& file) {
   const Fd fd(::open(file.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!fd) throw_errno("cannot create " + file.string());
-  // A store to a hole in the file would be SIGBUS once the disk is full.
+  // Allocate the blocks now: on a full disk, a store to a hole in a mapped file raises SIGBUS.
   errno = ::posix_fallocate(fd.get(), 0, sizeof(Ring));
   if (errno != 0) throw_errno("cannot make room for " + file.string());
   memory_ = map(MAP_SHARED, fd.get());
@@ -150,8 +152,8 @@ FlightRecorder::FlightRecorder(const std::filesystem::path& file) {
 }
 
 void FlightRecorder::format() noexcept {
-  const Mark origin = read_mark();
-  // No operation shall be the first to touch a page.
+  const ClockPair origin = read_clock_pair();
+  // Touch every page now, so that no operation takes a page fault.
   std::memset(memory_.data(), 0, memory_.size());
   ring_in(memory_).header = {.magic = magic, .version = ring_version, .origin = origin};
   mark_time();
@@ -162,9 +164,11 @@ FlightRecorder::Ticket FlightRecorder::begin(const Call& call) noexcept {
   const std::uint64_t ticket =
       std::atomic_ref(header.issued).fetch_add(1, std::memory_order_relaxed) + 1;
   Entry& entry = entries[ticket % capacity];
-  static_cast<void>(load(entry.ticket));  // Its last writer may have been another thread.
+  // This acquire orders the writes below after those of the thread that last used the entry.
+  static_cast<void>(load(entry.ticket));
   store(entry.ticket, 0);
-  std::atomic_signal_fence(std::memory_order_seq_cst);  // The process may die at any instruction.
+  // The process may die at any instruction, so the ticket must be cleared before any field changes.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
   entry.began = ticks();
   store(entry.outcome, static_cast<std::uint64_t>(Outcome::pending));
   entry.sequence = call.sequence;
@@ -197,10 +201,10 @@ void FlightRecorder::set_step(std::int64_t step) noexcept {
 }
 
 void FlightRecorder::mark_time() noexcept {
-  const std::lock_guard lock(marking_);
+  const std::lock_guard lock(mark_mutex_);
   Header& header = ring_in(memory_).header;
   const std::uint64_t spare = 1 - header.latest_mark;
-  header.marks[spare] = read_mark();
+  header.marks[spare] = read_clock_pair();
   store(header.latest_mark, spare);
 }
 
@@ -223,7 +227,7 @@ Flight parse_flight(std::span<const std::byte> bytes) {
         fmt::format("it has version {}, and this program reads {}", header.version, ring_version));
   }
 
-  const Mark latest = header.marks[header.latest_mark % 2];
+  const ClockPair latest = header.marks[header.latest_mark % 2];
   const auto since = [](std::uint64_t later, std::uint64_t earlier) {
     return static_cast<double>(static_cast<std::int64_t>(later - earlier));
   };

@@ -14,17 +14,18 @@
 
 namespace regroup::trace {
 
-/// A ring of a member's latest operations. In a file's shared mapping it outlives the process, as
-/// the kernel keeps the pages. Recording takes no lock and makes no system call. Any thread.
+/// A ring buffer of a member's latest operations. If it lies in a file's shared mapping it survives
+/// the death of the process, because the kernel keeps the pages. Recording takes no lock and makes
+/// no system call. Any thread.
 class FlightRecorder {
  public:
   static constexpr std::size_t capacity = 2048;
 
-  /// Names are cut at 24 and 32 bytes.
+  /// Only the first 24 bytes of `operation` and the first 32 of `group` are kept.
   struct Call {
     std::string_view operation;
     std::string_view group;
-    std::uint64_t sequence = 0;  ///< In its group and generation.
+    std::uint64_t sequence = 0;  ///< The operation's number within its group and generation.
     std::uint64_t bytes = 0;
     int peer = -1;  ///< The root, or the other end of a send or a recv.
   };
@@ -32,25 +33,27 @@ class FlightRecorder {
   /// `enqueued` is for an operation that has been handed to a device, and may not have run.
   enum class Outcome : std::uint8_t { pending, done, failed, enqueued };
 
+  /// Identifies one recorded operation, from begin() until end().
   enum class Ticket : std::uint64_t { none = 0 };
 
-  /// In this process's memory.
+  /// Keeps the ring in this process's memory.
   FlightRecorder();
 
-  /// In a new file. Throws std::system_error.
+  /// Keeps the ring in a new file. Throws std::system_error.
   explicit FlightRecorder(const std::filesystem::path& file);
 
-  /// Also opens an NVTX range, if a profiler is attached.
+  /// Records the start of an operation. Also opens an NVTX range, if a profiler is attached.
   Ticket begin(const Call& call) noexcept;
 
-  /// Does nothing for Ticket::none, or once the ring has gone round.
+  /// Does nothing for Ticket::none, or if a later operation has overwritten the entry.
   void end(Ticket ticket, Outcome outcome) noexcept;
 
   // For the Journal.
 
   void set_generation(Generation generation) noexcept;
   void set_step(std::int64_t step) noexcept;
-  /// Notes that the process lives, and relates the processor's counter to the monotonic clock.
+  /// Records that the process is alive, with a pair of readings that lets a reader convert the
+  /// processor's counter to the monotonic clock.
   void mark_time() noexcept;
   std::span<const std::byte> bytes() const noexcept { return {memory_.data(), memory_.size()}; }
 
@@ -58,10 +61,10 @@ class FlightRecorder {
   void format() noexcept;
 
   Mapping memory_;
-  std::mutex marking_;
+  std::mutex mark_mutex_;  // Serialises mark_time().
 };
 
-/// What a ring held. Times are those of the writer's monotonic clock.
+/// The parsed contents of a ring. Times are those of the writer's monotonic clock.
 struct Flight {
   struct Operation {
     std::string operation;
@@ -76,7 +79,7 @@ struct Flight {
     FlightRecorder::Outcome outcome = FlightRecorder::Outcome::pending;
   };
 
-  std::int64_t step = 0;  ///< The last that it had begun.
+  std::int64_t step = 0;  ///< The last step that the member had begun.
   Duration last_alive{};
   std::vector<Operation> operations;  ///< Oldest first.
 };

@@ -1,4 +1,5 @@
-// The JSON of journals and of the status. The library is slow to compile, so both are here.
+// The JSON of journals and of the status. Both are in one file because the JSON library is slow to
+// compile.
 
 #include "src/trace/format.hpp"
 
@@ -20,7 +21,7 @@ using Json = nlohmann::ordered_json;
 constexpr int journal_version = 1;
 constexpr int status_version = 1;
 
-/// In the order of Event.
+/// The stored name of each alternative of Event, in order.
 constexpr std::array<std::string_view, std::variant_size_v<Event>> event_names{
     "joined", "faulted", "stack",     "ended",  "decided", "straggled",
     "seated", "entered", "recovered", "marked", "steps",   "discarded"};
@@ -28,7 +29,8 @@ constexpr std::array<std::string_view, std::variant_size_v<Event>> event_names{
 template <class T, class U>
 concept Is = std::same_as<std::remove_const_t<T>, U>;
 
-// Each calls `f(name, field)` for every field, to write it or to read it.
+// Each overload calls `f(name, field)` for every field, to write the field or to read it. The names
+// are a stored format, so they are spelled out and must not follow a field that is renamed.
 
 // clang-format off
 void fields(Is<Preamble> auto& v, auto f) {
@@ -176,7 +178,8 @@ void read(const Json& json, T& value) {
   }
 }
 
-/// Gives `reader` the parsed text, and the library's exceptions a type and words of our own.
+/// Calls `reader` with the parsed text, and turns the JSON library's exceptions into
+/// std::runtime_error.
 auto with_json(std::string_view text, const auto& reader) {
   constexpr int deepest = 8;
   const auto limit_depth = [](int depth, Json::parse_event_t, Json&) {

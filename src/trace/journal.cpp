@@ -12,13 +12,15 @@
 namespace regroup::trace {
 namespace {
 
-/// A program may mark a phase in every step. Past this many, a mark is kept only if it is at least
-/// this fraction of the process's age, which is about a pixel of a report.
+/// A program may mark a phase in every step, which would flood the journal. After this many marks,
+/// a mark is kept only if it lasted at least 1/marks_kept of the journal's age. That is about one
+/// pixel in a report.
 constexpr int marks_kept = 2000;
 
-/// For a run folder that has stalled, at a member's start and at any journal's end.
-constexpr Duration disk_patience = std::chrono::seconds(5);
+/// How long a member's start, and any journal's end, wait for a run folder that has stalled.
+constexpr Duration disk_timeout = std::chrono::seconds(5);
 
+/// Ends `range`, and starts a new one unless `name` is empty.
 void restart(nvtx::Range& range, const std::string& name) {
   nvtx::end(std::exchange(range, nvtx::Range::none));
   if (!name.empty() && nvtx::attached()) range = nvtx::start(name.c_str());
@@ -33,8 +35,8 @@ class Journal::Impl {
   }
 
   void follow(const Event& event) {
-    if (const auto* seated = std::get_if<RankAssigned>(&event)) {
-      tally.set_generation(seated->generation);
+    if (const auto* assigned = std::get_if<RankAssigned>(&event)) {
+      tally.set_generation(assigned->generation);
     } else if (const auto* entered = std::get_if<Entered>(&event)) {
       restart(phase_range, fmt::format("recovery: {}", to_string(entered->phase)));
     } else if (std::holds_alternative<Recovered>(event) || std::holds_alternative<Ended>(event)) {
@@ -46,7 +48,9 @@ class Journal::Impl {
   std::shared_ptr<JournalWriter> writer;
   std::shared_ptr<FlightRecorder> flight;
 
-  std::mutex mutex;  // Never held over a store to the ring, which can wait for the disk.
+  // Guards the fields below. It is taken before the writer's mutex. It is never held during a store
+  // to the flight ring, because a store to a mapped file can wait for the disk.
+  std::mutex mutex;
   StepTally tally;
   std::int64_t marks = 0;
   nvtx::Range step_range = nvtx::Range::none;
@@ -60,7 +64,7 @@ Journal::Journal(const std::filesystem::path& run_dir, Role role)
       auto writer = std::make_shared<JournalWriter>(run_dir, role == Role::member);
       writer->start();
       impl_->writer = std::move(writer);
-      if (role == Role::member) impl_->flight = impl_->writer->await_flight(disk_patience);
+      if (role == Role::member) impl_->flight = impl_->writer->await_flight(disk_timeout);
     }
   } catch (const std::system_error& error) {
     log::warning("this process keeps no record in the run folder: {}", error.what());
@@ -72,12 +76,12 @@ Journal::~Journal() {
   impl_->append(impl_->tally.close(), false);
   nvtx::end(impl_->step_range);
   nvtx::end(impl_->phase_range);
-  if (impl_->writer) impl_->writer->close(disk_patience);
+  if (impl_->writer) impl_->writer->close(disk_timeout);
 }
 
 void Journal::record(Event event) {
-  if (const auto* seated = std::get_if<RankAssigned>(&event)) {
-    impl_->flight->set_generation(seated->generation);
+  if (const auto* assigned = std::get_if<RankAssigned>(&event)) {
+    impl_->flight->set_generation(assigned->generation);
   }
   const std::lock_guard lock(impl_->mutex);
   const Duration time = now();
@@ -89,17 +93,18 @@ void Journal::record(Event event) {
     return;
   }
   impl_->follow(event);
-  // A recovery has better uses for the processor than to wake the writer at each of its phases.
+  // An Entered event is not urgent, because waking the writer at each phase would slow a recovery
+  // down.
   const bool urgent = marked == nullptr && !std::holds_alternative<Entered>(event);
   impl_->append(Stamped{time, std::move(event)}, urgent);
 }
 
-void Journal::flush(Duration patience) {
+void Journal::flush(Duration timeout) {
   {
     const std::lock_guard lock(impl_->mutex);
     impl_->append(impl_->tally.close(), false);
   }
-  if (impl_->writer) impl_->writer->flush(patience);
+  if (impl_->writer) impl_->writer->flush(timeout);
 }
 
 std::shared_ptr<FlightRecorder> Journal::flight() const { return impl_->flight; }

@@ -11,10 +11,11 @@
 namespace regroup::trace {
 
 /// One member's or one coordinator's record of a job, in files of its own under RUN_DIR/trace.
+/// Steps, phases and operations also become NVTX ranges. Any thread.
 ///
-/// A thread of its own does the writing, and only the start of a member's and the end wait for it,
-/// for a few seconds at most. If the disk fails or fills, it warns once and the job goes on. Steps,
-/// phases and operations are also NVTX ranges. Any thread.
+/// A JournalWriter's thread does the writing. Only flush(), the destructor and a member's
+/// constructor wait for that thread, and each wait has a timeout. If the disk fails or fills up,
+/// the journal warns once and the job goes on.
 class Journal {
  public:
   enum class Role : std::uint8_t { member, coordinator };
@@ -28,11 +29,11 @@ class Journal {
   Journal& operator=(const Journal&) = delete;
   ~Journal();
 
-  /// Stamps it with the time. Long texts are cut.
+  /// Stamps `event` with the time and queues it. Long texts are cut.
   void record(Event event);
 
-  /// Waits until all that was recorded would outlive the process, or for `patience`.
-  void flush(Duration patience);
+  /// Waits up to `timeout` until everything recorded so far would survive the death of the process.
+  void flush(Duration timeout);
 
   // For a member.
 
@@ -44,8 +45,9 @@ class Journal {
   void commit_step();
   void discard_step();
 
-  /// Belongs to the step under way, and goes with it if that is discarded; between steps, to the
-  /// last. Throws UsageError for an empty name, or past the limits above.
+  /// Logs a value for the step that is under way, and drops the value if that step is discarded.
+  /// Between steps the value belongs to the last step. Throws UsageError for an empty name, or past
+  /// the limits above.
   void scalar(std::string_view name, double value);
 
  private:

@@ -40,14 +40,14 @@ Preamble describe_process(bool is_member) {
           .wall = std::chrono::system_clock::now().time_since_epoch()};
 }
 
-/// Process ids repeat, among hosts and in containers.
+/// The name has a random part, because process ids repeat across hosts and containers.
 std::string make_stem(const std::filesystem::path& run_dir, const Preamble& preamble) {
   return run_dir / folder_name /
          fmt::format("{}-{}-{}", preamble.role, preamble.pid, random_key().substr(0, 12));
 }
 
-/// There a store to a mapped file can wait for a server, or be SIGBUS once another host has
-/// removed the file.
+/// Whether `file` is on a network file system. Mapping such a file is unsafe: a store can wait for
+/// the server, or raise SIGBUS once another host has removed the file.
 bool is_on_network(const Fd& file) {
   constexpr std::array<std::uint32_t, 11> kinds{
       0x6969,      // NFS
@@ -85,19 +85,19 @@ void JournalWriter::start() {
   thread_ = start_thread("regroup-journal", [self = shared_from_this()] { self->run(); });
 }
 
-std::shared_ptr<FlightRecorder> JournalWriter::await_flight(Duration patience) {
+std::shared_ptr<FlightRecorder> JournalWriter::await_flight(Duration timeout) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, patience, [&] { return flight_ || done_; });
+  changed_.wait_for(lock, timeout, [&] { return flight_ || done_; });
   if (!flight_) flight_ = std::make_shared<FlightRecorder>();
   return flight_;
 }
 
-void JournalWriter::close(Duration patience) {
+void JournalWriter::close(Duration timeout) {
   std::unique_lock lock(mutex_);
   closing_ = true;
-  ++asked_;
+  ++requested_;
   changed_.notify_all();
-  const bool is_done = changed_.wait_for(lock, patience, [&] { return done_; });
+  const bool is_done = changed_.wait_for(lock, timeout, [&] { return done_; });
   lock.unlock();
   if (is_done) return thread_.join();
   thread_.detach();
@@ -108,23 +108,23 @@ void JournalWriter::append(Stamped stamped, bool urgent) {
   std::unique_lock lock(mutex_);
   if (done_) return;
   if (queue_.size() >= most_queued) {
-    const bool is_news = !std::exchange(has_overflowed_, true);
+    const bool is_first_overflow = !std::exchange(has_overflowed_, true);
     lock.unlock();
-    if (is_news) log::warning("the run folder is too slow, so events are lost");
+    if (is_first_overflow) log::warning("the run folder is too slow, so events are lost");
     return;
   }
   queue_.push_back(std::move(stamped));
   if (!urgent) return;
-  ++asked_;
+  ++requested_;
   lock.unlock();
   changed_.notify_all();
 }
 
-void JournalWriter::flush(Duration patience) {
+void JournalWriter::flush(Duration timeout) {
   std::unique_lock lock(mutex_);
-  const std::uint64_t wish = ++asked_;
+  const std::uint64_t request = ++requested_;
   changed_.notify_all();
-  changed_.wait_for(lock, patience, [&] { return served_ >= wish || done_; });
+  changed_.wait_for(lock, timeout, [&] { return served_ >= request || done_; });
 }
 
 void JournalWriter::run() {
@@ -132,10 +132,11 @@ void JournalWriter::run() {
     open_files();
     serve();
   } catch (const std::system_error& error) {
-    // A replacement that finds the disk full must still be able to save the job.
+    // This is not fatal, since a replacement worker that finds the disk full must still be able to
+    // join.
     log::warning("this process keeps no record in the run folder: {}", error.what());
   }
-  file_ = {};  // Closing can wait for the disk too.
+  file_ = {};  // Close the files on this thread, because closing can wait for the disk too.
   ring_copy_ = {};
   folder_lock_ = {};
   const std::lock_guard lock(mutex_);
@@ -145,7 +146,8 @@ void JournalWriter::run() {
 
 void JournalWriter::open_files() {
   std::filesystem::create_directories(run_dir_ / folder_name);
-  // Launchers do not prune a scratch folder that is locked. No other folder needs the lock.
+  // A launcher does not prune a scratch run folder that is locked. Other run folders are never
+  // pruned, so a failure to lock is ignored.
   folder_lock_ = Fd(::open(run_dir_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (folder_lock_) ::flock(folder_lock_.get(), LOCK_SH | LOCK_NB);
   begin_file();
@@ -169,15 +171,16 @@ void JournalWriter::serve() {
   Duration ring_copied{};
   std::unique_lock lock(mutex_);
   for (bool is_last = false; !is_last;) {
-    const bool is_asked = changed_.wait_for(lock, write_interval, [&] { return served_ < asked_; });
+    const bool is_requested =
+        changed_.wait_for(lock, write_interval, [&] { return served_ < requested_; });
     const std::vector<Stamped> batch = std::exchange(queue_, {});
-    const std::uint64_t wish = asked_;
+    const std::uint64_t request = requested_;
     is_last = closing_;
     lock.unlock();
     try {
       if (flight_) flight_->mark_time();
       write(batch);
-      if (ring_copy_ && (is_asked || now() >= ring_copied + ring_copy_interval)) {
+      if (ring_copy_ && (is_requested || now() >= ring_copied + ring_copy_interval)) {
         ring_copied = now();
         copy_ring();
       }
@@ -185,7 +188,7 @@ void JournalWriter::serve() {
       if (!std::exchange(has_warned_, true)) log::warning("events are lost: {}", error.what());
     }
     lock.lock();
-    served_ = wish;
+    served_ = request;
     changed_.notify_all();
   }
 }
@@ -194,7 +197,7 @@ void JournalWriter::write(const std::vector<Stamped>& batch) {
   if (!batch.empty() && !file_) begin_file();
   std::string lines;
   for (const Stamped& stamped : batch) {
-    if (std::holds_alternative<Joined>(stamped.event)) identity_ = stamped;
+    if (std::holds_alternative<Joined>(stamped.event)) joined_event_ = stamped;
     lines += to_line(stamped) + '\n';
     if (file_bytes_ + lines.size() < max_journal_bytes) continue;
     put(std::exchange(lines, {}));
@@ -210,23 +213,24 @@ void JournalWriter::begin_file() {
   }
   file_ = create(path);
   file_bytes_ = 0;
-  is_in_line_ = false;
-  put(to_line(preamble_) + '\n' + (identity_ ? to_line(*identity_) + '\n' : ""));
+  is_mid_line_ = false;
+  put(to_line(preamble_) + '\n' + (joined_event_ ? to_line(*joined_event_) + '\n' : ""));
 }
 
 void JournalWriter::put(const std::string& lines) {
-  const std::string text = is_in_line_ ? '\n' + lines : lines;
+  const std::string text = is_mid_line_ ? '\n' + lines : lines;
   for (std::size_t done = 0; done < text.size();) {
     const ssize_t written = ::write(file_.get(), text.data() + done, text.size() - done);
     if (written < 0 && errno == EINTR) continue;
     if (written <= 0) throw_errno("cannot write " + stem_ + std::string(journal_suffix));
     done += written;
     file_bytes_ += written;
-    is_in_line_ = text[done - 1] != '\n';
+    is_mid_line_ = text[done - 1] != '\n';
   }
 }
 
-/// The ring is read while it is written. An entry that is caught half way has no ticket.
+/// Other threads write the ring during the copy. An entry that is half written has no ticket, so a
+/// reader skips it.
 void JournalWriter::copy_ring() {
   const std::span<const std::byte> ring = flight_->bytes();
   if (::pwrite(ring_copy_.get(), ring.data(), ring.size(), 0) < 0) {

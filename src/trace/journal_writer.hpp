@@ -16,26 +16,27 @@
 
 namespace regroup::trace {
 
-/// The files of a Journal, and the thread that writes them. Only that thread touches the disk, and
-/// it has a share in this object, so nobody need wait for it. Any thread.
+/// The files of a Journal, and the thread, "regroup-journal", that writes them. Only that thread
+/// touches the disk. It shares ownership of this object, so it can be left behind if the disk
+/// stalls. Any thread.
 class JournalWriter : public std::enable_shared_from_this<JournalWriter> {
  public:
-  /// Throws std::system_error. Follow with start().
+  /// Throws std::system_error. Call start() next.
   JournalWriter(const std::filesystem::path& run_dir, bool is_member);
 
-  /// Follow with close().
+  /// Starts the thread. close() must be called later.
   void start();
 
-  /// For a member. If the ring's file is not ready in time, the ring is in memory, and is copied
-  /// out once that is possible.
-  std::shared_ptr<FlightRecorder> await_flight(Duration patience);
+  /// Returns a member's flight ring. If the ring's file is not ready within `timeout`, the ring
+  /// stays in memory, and the thread copies it to the file once it can.
+  std::shared_ptr<FlightRecorder> await_flight(Duration timeout);
 
-  /// Writes what is left. A thread that has not done so in time is left behind.
-  void close(Duration patience);
+  /// Writes the remaining events. If that takes longer than `timeout`, detaches the thread.
+  void close(Duration timeout);
 
-  /// What is not urgent may wait a fifth of a second.
+  /// Queues an event. Unless it is `urgent`, it may be written a fifth of a second later.
   void append(Stamped stamped, bool urgent);
-  void flush(Duration patience);
+  void flush(Duration timeout);
 
  private:
   void run();
@@ -49,22 +50,22 @@ class JournalWriter : public std::enable_shared_from_this<JournalWriter> {
   const Preamble preamble_;
   const bool is_member_;
   const std::filesystem::path run_dir_;
-  const std::string stem_;  ///< The files' path, less their suffixes.
+  const std::string stem_;  ///< The path of the files, without their suffixes.
 
-  // The thread's alone.
+  // Only the writer's thread uses these.
   Fd folder_lock_;
   Fd file_;
   std::size_t file_bytes_ = 0;
-  bool is_in_line_ = false;  ///< A write has failed half way.
+  bool is_mid_line_ = false;  ///< A write has failed in the middle of a line.
   bool has_warned_ = false;
-  std::optional<Stamped> identity_;  ///< Repeated in each new file.
-  Fd ring_copy_;                     ///< Only where the ring cannot be mapped safely.
+  std::optional<Stamped> joined_event_;  ///< Repeated at the start of each new file.
+  Fd ring_copy_;                         ///< Open only if the ring's file is not mapped.
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the fields below, except the thread.
   std::condition_variable changed_;
   std::shared_ptr<FlightRecorder> flight_;  ///< Set once.
   std::vector<Stamped> queue_;
-  std::uint64_t asked_ = 0;  ///< Counts the wishes for a write.
+  std::uint64_t requested_ = 0;  ///< Counts the requests for an immediate write.
   std::uint64_t served_ = 0;
   bool has_overflowed_ = false;
   bool closing_ = false;

@@ -30,7 +30,7 @@ Range start(const char* name) noexcept {
   attributes.size = NVTX_EVENT_ATTRIB_STRUCT_SIZE;
   attributes.messageType = NVTX_MESSAGE_TYPE_ASCII;
   attributes.message.ascii = name;
-  // A profiler may number its ranges from 0.
+  // Adding 1 keeps the profiler's range 0 distinct from Range::none.
   return Range{nvtxDomainRangeStartEx(domain(), &attributes) + 1};
 }
 

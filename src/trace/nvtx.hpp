@@ -7,8 +7,8 @@ namespace regroup::trace::nvtx {
 
 enum class Range : std::uint64_t { none = 0 };
 
-/// Whether this build has NVTX, and a profiler has asked to be loaded. Until then, nobody need pay
-/// for a range's name.
+/// Whether this build has NVTX and a profiler is attached. If not, callers need not format a
+/// range's name.
 bool attached() noexcept;
 
 Range start(const char* name) noexcept;

@@ -7,7 +7,7 @@
 namespace regroup::trace {
 namespace {
 
-/// About the length of its line.
+/// Estimates the length of the event's line in the journal.
 std::size_t bytes_of(const Steps& steps) {
   std::size_t bytes = 110;
   for (const auto& [name, summary] : steps.scalars) bytes += 110 + name.size();

@@ -1,4 +1,4 @@
-// The least of a profiler. NVTX loads it as it does Nsight's, and it prints each range that ends.
+// A minimal profiler. NVTX loads it as it would load Nsight's, and it prints each range that ends.
 
 #define NVTX_NO_IMPL
 #include <nvtx3/nvToolsExt.h>

@@ -25,7 +25,8 @@
 #include "tests/chaos/process.hpp"
 
 static std::atomic<bool> disk_stalls = false;
-static const bool has_started = ::getpid() != 0;  // A sanitizer makes folders before it is ready.
+// False while a sanitizer makes its folders, before static initialisation has run.
+static const bool has_started = ::getpid() != 0;
 
 /// Stands in for a file system that does not answer.
 extern "C" [[gnu::visibility("default"), gnu::no_sanitize("address", "thread")]] int mkdir(
@@ -366,7 +367,8 @@ TEST(Nvtx, ShowsOperationsStepsAndRecoveriesToAProfiler) {
     journal.record(Recovered{});
     std::_Exit(0);
   };
-  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A new process, which has yet to look for one.
+  // A new process, which has not yet looked for a profiler.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(train(), testing::ExitedWithCode(0),
               "regroup: all_reduce dp;regroup: step 4;regroup: recovery: repair;");
 #else
