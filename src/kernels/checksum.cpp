@@ -35,13 +35,16 @@ using Bytes = hn::ScalableTag<std::uint8_t>;
 constexpr std::size_t line = xxh3::stripe_bytes;
 constexpr std::size_t vector_bytes = hn::MaxLanes(Bytes());
 constexpr std::size_t vectors = line / vector_bytes;
-constexpr std::size_t lead_bytes = 2048;  // How far reads run ahead.
+constexpr std::size_t prefetch_bytes = 2048;  // How far ahead of the reads to prefetch.
 
-/// How many rows ahead. The processor does not foresee a jump to the next.
-std::size_t rows_of_lead(const Rows& rows) { return (lead_bytes + rows.bytes - 1) / rows.bytes; }
+/// How many rows ahead to prefetch. The processor's own prefetcher does not foresee the jump from
+/// one row to the next.
+std::size_t prefetch_rows(const Rows& rows) {
+  return (prefetch_bytes + rows.bytes - 1) / rows.bytes;
+}
 
-std::size_t lead_of(const Rows& rows) {
-  return rows.count == 1 ? lead_bytes : rows_of_lead(rows) * rows.stride;
+std::size_t prefetch_distance(const Rows& rows) {
+  return rows.count == 1 ? prefetch_bytes : prefetch_rows(rows) * rows.stride;
 }
 
 HWY_INLINE hn::Vec<Words> load_words(const void* stripe, std::size_t vector) {
@@ -75,11 +78,12 @@ HWY_INLINE hn::Vec<Words> scramble(hn::Vec<Words> sum, hn::Vec<Words> key) {
          hn::ShiftLeft<32>(multiply_low_halves(hn::ShiftRight<32>(keyed), factor));
 }
 
-/// All rows but the last must be whole stripes. The last stripe is left to the caller to copy.
+/// XXH3's main loop over the rows. With `copies`, it also stores them at `to`, except for the last
+/// stripe, which the caller copies. If there are several rows, each must be whole stripes.
 template <bool copies>
 HWY_INLINE std::uint64_t digest(const Rows& from, std::byte* to) {
   const xxh3::Keys& keys = xxh3::keys();
-  const std::size_t lead = lead_of(from);
+  const std::size_t distance = prefetch_distance(from);
   hn::Vec<Words> sums[vectors];
   for (std::size_t i = 0; i < vectors; ++i) sums[i] = load_words(xxh3::first_sums.data(), i);
 
@@ -89,7 +93,7 @@ HWY_INLINE std::uint64_t digest(const Rows& from, std::byte* to) {
     const bool is_last = --rows_left == 0;
     const std::byte* const end = row + (from.bytes - (is_last ? 1 : 0)) / line * line;
     for (const std::byte* at = row; at != end; at += line) {
-      prefetch(at, lead);
+      prefetch(at, distance);
 #pragma GCC unroll 4
       for (std::size_t i = 0; i < vectors; ++i) {
         const auto data = load_words(at, i);
@@ -141,24 +145,25 @@ std::uint64_t pack_kernel(const Rows& from, std::byte* to) {
 void spread_kernel(const Rows& rows, std::byte* first, std::size_t stride) {
   const std::size_t bytes = rows.bytes;
   if (bytes == 0) return;
-  const std::size_t lead = lead_of(rows);
-  const std::size_t lead_of_edges = rows_of_lead(rows) * stride;
+  const std::size_t distance = prefetch_distance(rows);
+  const std::size_t edge_distance = prefetch_rows(rows) * stride;
   for (std::size_t row = 0; row < rows.count; ++row) {
     const std::byte* const from = rows.first + row * rows.stride;
     std::byte* const to = first + row * stride;
-    // Parts of lines go through the cache, and all later stores would wait for their misses.
+    // The partial cache lines at both ends of a row are written with ordinary stores. All later
+    // stores would wait for their cache misses, so those lines are prefetched.
     std::size_t at = std::min(-reinterpret_cast<std::uintptr_t>(to) % line, bytes);
     if (at != 0) {
-      prefetch(to, lead_of_edges);
+      prefetch(to, edge_distance);
       std::memcpy(to, from, at);
     }
     for (; at + line <= bytes; at += line) {
-      prefetch(from + at, lead);
+      prefetch(from + at, distance);
       stream_line(from + at, to + at);
     }
     if (at != bytes) {
-      prefetch(from + at, lead);
-      prefetch(to + at, lead_of_edges);
+      prefetch(from + at, distance);
+      prefetch(to + at, edge_distance);
       std::memcpy(to + at, from + at, bytes - at);
     }
   }
@@ -198,7 +203,7 @@ std::uint64_t checksum_ahead(const void* data, std::size_t bytes) noexcept {
   return HWY_DYNAMIC_DISPATCH(checksum_kernel)(static_cast<const std::byte*>(data), bytes);
 }
 
-// Neither a lock nor a release store orders streaming stores.
+// Non-temporal stores need this fence: neither a lock nor a release store orders them.
 Streamer::~Streamer() { hwy::FlushStream(); }
 
 std::uint64_t Streamer::pack(const Rows& from, std::byte* to) const noexcept {

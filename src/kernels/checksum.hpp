@@ -1,15 +1,16 @@
 #pragma once
 
-// Passes that give the value of checksum() in "base/checksum.hpp", for arrays that are not in the
-// cache. A copy and a checksum that follow each other leave memory and processor idle in turn;
-// fused, they take as long as the copy.
+// Fast versions of checksum() from "src/base/checksum.hpp", for arrays that are not in the cache.
+// A copy is limited by memory and a checksum by the processor. Done in one pass, the two together
+// take only as long as the copy.
 
 #include <cstddef>
 #include <cstdint>
 
 namespace regroup::kernels {
 
-/// `count` runs of `bytes` each, whose starts lie `stride` apart. They count as one string.
+/// `count` runs of `bytes` each, whose starts lie `stride` apart. Their checksum is that of
+/// the runs laid end to end.
 struct Rows {
   const std::byte* first = nullptr;
   std::size_t bytes = 0;
@@ -17,11 +18,12 @@ struct Rows {
   std::size_t stride = 0;
 };
 
-/// Reads ahead of itself, also into the array that follows.
+/// Equal to checksum(). It prefetches, also past the end, which helps if the next block follows.
 std::uint64_t checksum_ahead(const void* data, std::size_t bytes) noexcept;
 
-/// Copies to memory that will not be read soon, and leaves the caches alone where it can. Other
-/// threads may look at the copies once it has been destroyed.
+/// Copies to memory that will not be read soon, with non-temporal stores that bypass the caches
+/// where possible. One thread uses an object. Other threads may read the copies only after it has
+/// been destroyed.
 class Streamer {
  public:
   Streamer() = default;
@@ -29,11 +31,11 @@ class Streamer {
   Streamer& operator=(const Streamer&) = delete;
   ~Streamer();
 
-  /// Lays the rows end to end, and returns their checksum. It is fastest if each lands on the start
-  /// of a cache line.
+  /// Copies the rows end to end, and returns their checksum. It is fastest if each row lands on the
+  /// start of a cache line.
   std::uint64_t pack(const Rows& from, std::byte* to) const noexcept;
 
-  /// Lays them `stride` apart.
+  /// Copies the rows so that their starts lie `stride` bytes apart.
   void spread(const Rows& from, std::byte* to, std::size_t stride) const noexcept;
 };
 

@@ -11,8 +11,8 @@ namespace regroup::kernels {
 template <class T>
 using Computed = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
 
-/// Returns Kernel<T>::run<op>(args...), where T stores `type`. It is a class and not a lambda
-/// because compilers disagree on whether a lambda inherits its function's instruction set.
+/// Returns Kernel<T>::run<op>(args...), where T stores `type`. `Kernel` is a class and not a
+/// lambda because compilers disagree on whether a lambda inherits its function's instruction set.
 template <template <class> class Kernel, class... Args>
 auto dispatch(DataType type, ReduceOp op, Args... args) {
   const auto as = [&]<class T>(std::type_identity<T> /*type*/) {

@@ -38,7 +38,7 @@ REGROUP_ELEMENTWISE float to_float(Float16 value) {
 #endif
 }
 
-/// By way of double, because not every processor converts in one step.
+/// Converts to double first, because not every processor converts in one step.
 REGROUP_ELEMENTWISE float to_float(std::int64_t value) {
   return static_cast<float>(static_cast<double>(value));
 }
@@ -72,13 +72,14 @@ REGROUP_ELEMENTWISE void assign(Float16& to, float value) {
 
 REGROUP_ELEMENTWISE void assign(double& to, double value) { to = value; }
 
-/// Floats, each kept as its nearest bfloat16 and the 17 bits that restore it. Sixteen would not do:
-/// with ties going to even, 65,537 floats round to each even bfloat16.
+/// An array of floats, each stored as its nearest bfloat16 and 17 more bits that restore it
+/// exactly. Sixteen would not be enough: with ties going to even, 65,537 floats round to each even
+/// bfloat16.
 struct SplitFloats {
   BFloat16* rounded = nullptr;
-  std::uint16_t* low = nullptr;     ///< Their lower halves.
-  std::uint8_t* carries = nullptr;  ///< A bit for each, the lowest first: whether it rounded up.
-  std::size_t first_bit = 0;        ///< Below 8.
+  std::uint16_t* low = nullptr;     ///< The lower 16 bits of each float.
+  std::uint8_t* carries = nullptr;  ///< A bit for each float, lowest first: did it round up?
+  std::size_t first_bit = 0;        ///< The first float's bit in `carries[0]`.
 
   REGROUP_ELEMENTWISE SplitFloats from(std::size_t index) const {
     return {rounded + index, low + index, carries + (first_bit + index) / 8,
@@ -86,7 +87,8 @@ struct SplitFloats {
   }
 };
 
-/// Returns the carry. `rounded` is what assign() gives, except that a NaN keeps its payload.
+/// Splits one float, and returns its carry. `rounded` is what assign() gives, except that a NaN
+/// keeps its payload.
 REGROUP_ELEMENTWISE bool split_element(float value, BFloat16& rounded, std::uint16_t& low) {
   std::uint32_t bits;
   std::memcpy(&bits, &value, sizeof bits);
@@ -121,7 +123,7 @@ REGROUP_ELEMENTWISE C combine_terms(C a, C b) {
   }
 }
 
-/// The last step of a reduction of so many `terms`. Every NaN becomes the positive quiet one.
+/// The last step of a reduction over `terms` terms. Every NaN becomes the positive quiet one.
 template <ReduceOp op, class C>
 REGROUP_ELEMENTWISE C finish_terms(C value, std::size_t terms) {
   if constexpr (std::is_integral_v<C>) {
@@ -133,10 +135,10 @@ REGROUP_ELEMENTWISE C finish_terms(C value, std::size_t terms) {
   }
 }
 
-/// How a term becomes an integer.
+/// How exact mode turns a gradient term into an integer.
 struct FixedPoint {
   double multiplier = 1;
-  double limit = 0;  ///< A multiplied term must be smaller than this, which is at most 2^63.
+  double limit = 0;  ///< At most 2^63. The magnitude of a multiplied term must be below it.
 };
 
 /// Rounds to nearest, ties to even. A term that is not finite or too large gives 0 and false.
@@ -159,7 +161,7 @@ struct AdamWFactors {
   float step_size = 0;  ///< lr / (1 - beta1^t)
 };
 
-/// Decoupled weight decay first, and epsilon outside the bias correction, as in PyTorch.
+/// As in PyTorch, decoupled weight decay comes first, and epsilon is outside the bias correction.
 REGROUP_ELEMENTWISE void adamw_element(const AdamWFactors& factors, float gradient, float& master,
                                        float& exp_avg, float& exp_avg_sq) {
   const float g = gradient * factors.gradient_scale;

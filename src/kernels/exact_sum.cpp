@@ -16,7 +16,7 @@ constexpr int mantissa_bits = 52;
 
 void ExactSum::add(double term) noexcept {
   if (!std::isfinite(term)) {
-    // A NaN counts as both, which has the same effect.
+    // A NaN counts as an infinity of each sign, which also makes value() return NaN.
     words_[plus_infinities] += term < 0 ? 0 : 1;
     words_[minus_infinities] += term > 0 ? 0 : 1;
     return;
@@ -64,7 +64,7 @@ void ExactSum::carry() noexcept {
   }
 }
 
-/// The value of a carried sum that is not negative.
+/// The value of a sum that is not negative, and on which carry() has been called.
 double ExactSum::magnitude() const noexcept {
   if (words_[digits - 1] != 0) return std::numeric_limits<double>::infinity();
   std::size_t top = digits - 2;
@@ -74,7 +74,8 @@ double ExactSum::magnitude() const noexcept {
     return std::ldexp(static_cast<double>(digit(1) << digit_bits | digit(0)), least_exponent);
   }
 
-  // The leading 64 bits, the last of them set if any later bit is, round as the whole would.
+  // Take the leading 64 bits, and set the last of them if any later bit is set (a sticky bit). They
+  // then round to the same double as the whole number would.
   const int shift = std::countl_zero(digit(top)) - digit_bits;
   const std::uint64_t third = digit(top - 2) << shift;
   std::uint64_t leading =

@@ -79,7 +79,7 @@ void join_elements(SplitFloats parts, float* values, std::size_t count) {
   }
 }
 
-/// The vectors begin with the first whole byte of carries.
+/// How many elements come before the first whole byte of carries, where the vector loop begins.
 std::size_t head_of(SplitFloats parts, std::size_t count) {
   return std::min(count, (8 - parts.first_bit) % 8);
 }
@@ -97,7 +97,7 @@ void split_kernel(const float* values, SplitFloats parts, std::size_t count) {
     const auto second = hn::BitCast(d, load_floats(values + i + lanes / 2));
     const auto low = hn::ConcatEven(d, second, first);
     const auto high = hn::BitCast(di, hn::ConcatOdd(d, second, first));
-    // The lower half, less 0x8000, carries if it is above this.
+    // A float rounds up if its lower half, minus 0x8000, is above `threshold`. See split_element().
     const auto magnitude = hn::And(high, hn::Set(di, 0x7fff));
     auto threshold = hn::Neg(hn::And(high, hn::Set(di, 1)));
     threshold = hn::IfThenElse(hn::Eq(magnitude, infinity), hn::Set(di, -0x8000), threshold);
@@ -235,8 +235,9 @@ void adamw_as(AdamWFactors factors, const Gradient* gradients, AdamWArrays state
               Parameter* parameters, std::size_t count) {
   std::size_t i = 0;
 #if REGROUP_HAVE_VECTORS
-  // An update verifies each run of the state before it comes here. That pass would wait for memory
-  // with nothing to compute, so this one, which has much to compute, fetches the next run.
+  // ShardedState::update() checksums each run of 8,192 elements before it calls this kernel. With
+  // little to compute, the checksum would spend its time waiting for memory. So this kernel, which
+  // has much to compute, prefetches the next run.
   constexpr std::size_t next_run = 8192 * sizeof(float);
   const Floats d;
   for (const std::size_t lanes = hn::Lanes(d); i + lanes <= count; i += lanes) {
@@ -277,7 +278,7 @@ auto as_float_or(BasicBuffer<Void> buffer, Use use) {
   return use(data);
 }
 
-/// Likewise for the types in which gradients are summed.
+/// Calls `use` with the buffer's data, which must have a type in which gradients are summed.
 template <class Use>
 auto as_sums(ConstBuffer sums, Use use) {
   return sums.type() == DataType::int64 ? as_float_or<std::int64_t>(sums, use)

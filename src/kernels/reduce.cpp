@@ -1,6 +1,7 @@
-// A vector body for each target does as many leading elements as it can, and one scalar loop does
-// the rest with the same arithmetic. Which NaN an instruction returns depends on the processor and
-// on how the compiler ordered its operands, so both replace every NaN.
+// A vector loop, compiled for each instruction set, reduces as many leading elements as it can, and
+// one scalar loop does the rest with the same arithmetic. Which NaN an instruction returns depends
+// on the processor and on how the compiler ordered its operands, so both loops replace every NaN by
+// the same one.
 
 #include "src/kernels/reduce.hpp"
 
@@ -49,6 +50,7 @@ HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> values, std::size_t terms) {
   }
 }
 
+/// The vector loop. run() returns how many leading elements it has reduced.
 template <class T>
 struct Body {
   template <ReduceOp op>
@@ -107,6 +109,7 @@ namespace {
 
 HWY_EXPORT(reduce_body);
 
+/// The scalar loop, for the elements from `begin` up to `end`.
 template <class T>
 struct Tail {
   static Computed<T> element(const void* term, std::size_t i) {

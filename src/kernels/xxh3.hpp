@@ -1,7 +1,8 @@
 #pragma once
 
-// The constants and the last step of XXH3 for long inputs, with seed 0. libxxhash has no way to
-// store what it reads, so "kernels/checksum.cpp" has the main loop again. Tests compare the two.
+// The constants and the last step of XXH3 for long inputs, with seed 0. libxxhash cannot copy
+// data while it hashes, so "src/kernels/checksum.cpp" has its own version of the main loop. Tests
+// compare the two.
 
 #include <array>
 #include <cstddef>
@@ -18,7 +19,7 @@ inline constexpr Stripe first_sums{0xc2b2ae3d,         0x9e3779b185ebca87, 0xc2b
                                    0x165667b19e3779f9, 0x85ebca77c2b2ae63, 0x85ebca77,
                                    0x27d4eb2f165667c5, 0x9e3779b1};
 
-/// Windows on the secret, each on a cache line of its own.
+/// The 64-byte parts of XXH3's secret that serve as keys, each on a cache line of its own.
 struct alignas(stripe_bytes) Keys {
   std::array<Stripe, 16> stripes;  ///< Used in turn. After each round the sums are scrambled.
   Stripe scrambling;
@@ -28,7 +29,7 @@ struct alignas(stripe_bytes) Keys {
 
 const Keys& keys() noexcept;
 
-/// The checksum of so many bytes, which have left these sums.
+/// The checksum of an input of `bytes` bytes, given the `sums` at the end of the main loop.
 std::uint64_t merge(const Stripe& sums, std::size_t bytes) noexcept;
 
 }  // namespace regroup::kernels::xxh3
