@@ -1,5 +1,4 @@
-// The host's passes over memory, on one core, over arrays that fit its cache and arrays that do
-// not.
+// Times the host's kernels on one core, with arrays that fit its cache and arrays that do not.
 //
 // bytes_per_second counts what a pass reads plus what it writes. `of_memcpy` is that rate over the
 // rate of a memcpy with the same traffic, which is timed in turn with it.
@@ -33,7 +32,7 @@ class Bench {
 
   std::size_t count() const { return state_.range(0); }
 
-  /// Of numbers near 1, which no pass here drives to a subnormal.
+  /// An array of numbers near 1, which no kernel here drives to a slow subnormal value.
   Buffer array(DataType type) {
     const Buffer values(pages(count() * size_of(type)), count(), type);
     for (std::size_t i = 0; i < count(); ++i) {
@@ -47,21 +46,21 @@ class Bench {
     return values;
   }
 
-  /// Ones, where the library would put a copy of some state.
+  /// An array of ones, allocated as the library allocates a shard.
   float* state() {
-    const Storage& storage = states_.emplace_back(Storage::allocate(count(), float32, {}));
-    auto* const values = static_cast<float*>(storage.values.data());
+    const auto& memory = states_.emplace_back(device::allocate(count(), float32, {}));
+    auto* const values = static_cast<float*>(memory.values.data());
     std::fill_n(values, count(), 1.0F);
     return values;
   }
 
-  /// `traffic` is in bytes for each element.
+  /// Times `pass`, which reads and writes `traffic` bytes in all for each element.
   template <class Pass>
   void run(double traffic, Pass pass) {
     const auto half = static_cast<std::size_t>(traffic * static_cast<double>(count()) / 2);
     void* const from = std::memset(pages(half), 1, half);
     void* const to = std::memset(pages(half), 2, half);
-    // Enough repeats for each to find its own arrays in the cache, if they fit.
+    // The pass and the memcpy evict each other from the cache. Repeating each hides that cost.
     const std::size_t repeats = std::max<std::size_t>(1, (std::size_t{1} << 22) / count());
     double passing = 0;
     double copying = 0;
@@ -80,7 +79,7 @@ class Bench {
  private:
   void* pages(std::size_t bytes) { return memory_.emplace_back(allocate_pages(bytes)).data(); }
 
-  /// In this thread's processor time, which other programs disturb less.
+  /// This thread's processor time, which other programs disturb less than wall time.
   static double now() {
     timespec time{};
     ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -99,7 +98,7 @@ class Bench {
 
   benchmark::State& state_;
   std::list<Mapping> memory_;
-  std::list<Storage> states_;
+  std::list<device::Allocation> states_;
 };
 
 double width(DataType type) { return static_cast<double>(size_of(type)); }
@@ -115,8 +114,8 @@ void reduce(benchmark::State& state, DataType type, int ranks) {
 
 void block_checksums(benchmark::State& state) {
   Bench bench(state);
-  ReplicaRange piece({.range = {0, bench.count()}}, bench.array(float32), true);
-  bench.run(4, [&] { piece.seal(); });
+  ReplicaRange replica({.range = {0, bench.count()}}, bench.array(float32), true);
+  bench.run(4, [&] { replica.seal(); });
 }
 
 void accumulate(benchmark::State& state, DataType type) {

@@ -1,24 +1,25 @@
 #include "regroup/replica_optimizer.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <limits>
+#include <list>
+#include <map>
+#include <mutex>
 #include <utility>
 
-#include "recovery/optimizer/partition.hpp"
-#include "recovery/optimizer/registry.hpp"
+#include "recovery/optimizer/parameter_set.hpp"
 #include "recovery/optimizer/settings.hpp"
+#include "recovery/optimizer/step_totals.hpp"
 #include "src/base/check.hpp"
 
 namespace regroup {
 namespace {
 
 using kernels::AdamWFactors;
-using kernels::ExactSum;
-using optimizer::Partition;
+using optimizer::ParameterSet;
 
-/// In exact mode, how many terms a parameter takes for each microbatch, as a tied weight needs.
+/// In exact mode, the most terms that a parameter takes for each microbatch. A tied weight gets
+/// several.
 constexpr int terms_per_microbatch = 4;
 
 constexpr std::string_view no_accumulate =
@@ -26,25 +27,17 @@ constexpr std::string_view no_accumulate =
 constexpr std::string_view no_buffers =
     "end_microbatch() needs Parameter::gradient; without it, call accumulate()";
 
-/// What a rank knows of a step that all must know. It is summed as integers, so in any order.
-struct Totals {
-  ExactSum squares;
-  ExactSum loss;
-  std::int64_t overflows = 0;
-  std::int64_t finishers = 0;  // Ranks that would have liked to reduce early.
-
-  void all_reduce(const Group& world) {
-    const std::array<std::span<std::int64_t>, 4> fields = {
-        squares.words(), loss.words(), std::span(&overflows, 1), std::span(&finishers, 1)};
-    std::vector<std::int64_t> words;
-    for (const auto field : fields) words.insert(words.end(), field.begin(), field.end());
-    world.all_reduce(words);
-    auto word = words.begin();
-    for (const auto field : fields) {
-      for (std::int64_t& value : field) value = *word++;
-    }
-  }
-};
+/// Returns a token that all of a job's optimizers share, so its use_count() is their number. Any
+/// thread: a process may have several jobs.
+std::shared_ptr<void> token_of(const Job& job) {
+  static std::mutex mutex;  // Guards `tokens`. No other lock is taken under it.
+  static auto& tokens = *new std::map<const Job*, std::weak_ptr<void>>;  // Outlives all globals.
+  const std::lock_guard lock(mutex);
+  std::erase_if(tokens, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<void> token = tokens[&job].lock();
+  if (!token) tokens[&job] = token = std::make_shared<char>();
+  return token;
+}
 
 void check_group(const Job& job, const Group& group) {
   const std::vector<Rank> expected = job.mesh().group_of("dp-cp", job.rank());
@@ -54,17 +47,20 @@ void check_group(const Job& job, const Group& group) {
           expected.size(), group.name(), group.size());
 }
 
-void check_gradient(ConstBuffer gradient, std::optional<CudaStream> stream) {
+void check_gradient(ConstBuffer gradient, device::Location location) {
   require(gradient.type() == DataType::float32 || gradient.type() == DataType::bfloat16,
           "a gradient must be float32 or bfloat16, not {}", to_string(gradient.type()));
   require(gradient.count() == 0 || gradient.data() != nullptr, "a gradient has no memory");
-  require(gradient.count() == 0 || optimizer::stream_of(gradient) == stream,
+  require(gradient.count() == 0 || device::location_of(gradient) == location,
           "a gradient must lie where the parameters do: on {}",
-          stream ? "the device, with their stream" : "the host");
+          location ? "the device, with their stream" : "the host");
 }
 
 }  // namespace
 
+/// Checks the caller's use of the optimizer, and drives its parameter sets through a step: sum the
+/// gradients, reduce them, agree on the norm, and hand the update to the job. Use it from the job's
+/// thread.
 class ReplicaOptimizer::Impl {
  public:
   Impl(Job& job, const Group& group, std::vector<Parameter> parameters, AdamW adam,
@@ -81,64 +77,58 @@ class ReplicaOptimizer::Impl {
   ParameterState gather(std::size_t parameter) const;
 
  private:
-  /// Where a parameter's state lies. No partition if it is frozen, or all of its kind are empty.
-  struct ModelCoords {
-    Partition* partition = nullptr;
+  /// Where a parameter's state lies. `set` is null if the parameter is frozen, or if its whole
+  /// set would have no elements.
+  struct SlotRef {
+    ParameterSet* set = nullptr;
     std::size_t slot = 0;
   };
 
-  /// One try at a step. Another try at the same step is in another generation.
+  /// One attempt at a step. Another attempt at the same step is in a later generation.
   struct Attempt {
     Generation generation = 0;
     std::int64_t step = 0;
-    Coordinates at;
-    std::int64_t dense_terms = 0;  // The most that a parameter takes in exact mode.
+    Coordinates coordinates;
+    std::int64_t dense_terms = 0;  // The most terms that a parameter takes in exact mode.
     std::int64_t expert_terms = 0;
     bool may_reduce_early = false;
     bool stepped = false;
-    Totals totals;
+    optimizer::StepTotals totals;
   };
 
-  void add_partition(const Group& group, bool expert);
+  void add_set(const Group& group, bool expert);
   Attempt& attempt(const Step& step, std::string_view call);
   Attempt begin(const Step& step);
-  void abandon() noexcept;
+  void discard_attempt() noexcept;
   const Parameter& parameter(std::size_t index) const;
   void check_open(const Attempt& attempt, std::size_t index) const;
   void collect(const Attempt& attempt, std::size_t index);
   void check_collected(const Step& step, std::size_t index) const;
   double learning_rate(const Step& step) const;
-  Totals reduce(const Attempt& attempt);
   std::vector<AdamWFactors> factors(double lr, double gradient_scale) const;
   void count_step(bool skipped) noexcept;
 
-  template <class Visit>
-  void for_each_partition(Visit visit) {
-    if (dense_) visit(*dense_);
-    if (expert_) visit(*expert_);
-  }
-
   Job& job_;
   const Group world_;
-  const optimizer::OptimizerRegistry registry_;
+  const std::shared_ptr<void> token_;
   const std::vector<Parameter> parameters_;
   const AdamW adam_;
   const OptimizerOptions options_;
-  std::unique_ptr<Partition> dense_;
-  std::unique_ptr<Partition> expert_;
-  std::vector<ModelCoords> places_;
+  std::list<ParameterSet> sets_;  // The dense parameters first, then the experts'.
+  std::vector<SlotRef> slots_;    // One for each of `parameters_`.
   std::size_t trained_elements_ = 0;
-  std::optional<CudaStream> stream_;
+  device::Location location_;
   bool has_gradients_ = false;  // The caller has given Parameter::gradient.
 
-  // Protected.
+  // These three are protected as replicated state.
   std::int64_t updates_ = 0;  // Steps that were not skipped, for the bias correction.
   std::int64_t steps_at_scale_ = 0;
   double loss_scale_ = 1;
 
   std::optional<Attempt> attempt_;
-  // A bucket has few owners, so one reduction of everything spreads the work better. The ranks use
-  // that once they have seen, in this generation, that nobody called finish() in the last step.
+  // One bucket lies in the shards of only a few ranks, so reducing everything at once spreads the
+  // work better. Buckets pay only if some rank calls finish(). This is set to the present
+  // generation if no rank did in the last step, and the ranks then reduce everything at once.
   std::optional<Generation> unbucketed_in_;
   std::vector<Registration> registrations_;
 };
@@ -147,11 +137,11 @@ ReplicaOptimizer::Impl::Impl(Job& job, const Group& group, std::vector<Parameter
                              AdamW adam, OptimizerOptions options)
     : job_(job),
       world_(job.world()),
-      registry_(job),
+      token_(token_of(job)),
       parameters_(std::move(parameters)),
       adam_(std::move(adam)),
       options_(std::move(options)),
-      places_(parameters_.size()) {
+      slots_(parameters_.size()) {
   optimizer::validate(parameters_, adam_, options_);
   check_group(job, group);
   if (options_.loss_scaling) loss_scale_ = options_.loss_scaling->initial;
@@ -163,36 +153,36 @@ ReplicaOptimizer::Impl::Impl(Job& job, const Group& group, std::vector<Parameter
   protect("/updates", {&updates_, 1});
   protect("/steps_at_scale", {&steps_at_scale_, 1});
   protect("/loss_scale", {&loss_scale_, 1});
-  add_partition(group, false);
-  add_partition(job.group("expert_dp"), true);
+  add_set(group, false);
+  add_set(job.group("expert_dp"), true);
   optimizer::require_same(job, parameters_, adam_, options_);
 
-  keep(job.on_start([this] { for_each_partition([](Partition& p) { p.broadcast(); }); }));
-  keep(job.on_publish([this] { for_each_partition([](Partition& p) { p.publish(); }); }));
-  keep(job.before_recovery([this](const Fault&) { abandon(); }));
+  keep(job.on_start([this] { std::ranges::for_each(sets_, &ParameterSet::broadcast); }));
+  keep(job.on_publish([this] { std::ranges::for_each(sets_, &ParameterSet::publish); }));
+  keep(job.before_recovery([this](const Fault&) { discard_attempt(); }));
 }
 
-void ReplicaOptimizer::Impl::add_partition(const Group& group, bool expert) {
-  optimizer::Layout layout;
+void ReplicaOptimizer::Impl::add_set(const Group& group, bool expert) {
+  optimizer::ParameterLayout layout;
   std::vector<std::size_t> members;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     if (parameters_[i].frozen || parameters_[i].expert != expert) continue;
-    places_[i].slot = layout.add(parameters_[i]);
+    slots_[i].slot = layout.add(parameters_[i]);
     members.push_back(i);
   }
   if (layout.count() == 0) return;
   trained_elements_ += layout.count();
-  stream_ = layout.stream();
+  location_ = layout.location();
   has_gradients_ = layout.has_gradients();
-  require(!stream_ || !options_.exact || job_.mesh().shape().tp == 1 ||
+  require(!location_ || !options_.exact || job_.mesh().shape().tp == 1 ||
               job_.options().ordered_reductions,
           "exact mode on a device needs Options::ordered_reductions, for the sums of tp");
-  auto& partition = expert ? expert_ : dense_;
-  partition = std::make_unique<Partition>(job_, group, options_.name + (expert ? "/expert" : ""),
-                                          std::move(layout), options_);
-  for (const std::size_t i : members) places_[i].partition = partition.get();
+  sets_.emplace_back(job_, group, options_.name + (expert ? "/expert" : ""), std::move(layout),
+                     options_);
+  for (const std::size_t i : members) slots_[i].set = &sets_.back();
 }
 
+/// Returns the present attempt. The first call in an attempt begins it.
 ReplicaOptimizer::Impl::Attempt& ReplicaOptimizer::Impl::attempt(const Step& step,
                                                                  std::string_view call) {
   if (!attempt_ || attempt_->generation != job_.generation() || attempt_->step != step.number()) {
@@ -204,30 +194,28 @@ ReplicaOptimizer::Impl::Attempt& ReplicaOptimizer::Impl::attempt(const Step& ste
 
 ReplicaOptimizer::Impl::Attempt ReplicaOptimizer::Impl::begin(const Step& step) {
   const Mesh mesh = job_.mesh();
-  // Which terms are too large must not depend on the number of ranks. The ranks that have
-  // microbatches take fewer than twice as many turns as the step has microbatches, and in each
-  // turn every cp rank gives its own terms.
-  const double most_terms =
-      2.0 * step.global_microbatches() * mesh.shape().cp * terms_per_microbatch;
-  const kernels::FixedPoint format{
-      .multiplier = std::ldexp(1 / loss_scale(), options_.fraction_bits),
-      .limit = 0x1p63 / most_terms};
+  const detail::FixedPointFormat format(mesh, step.global_microbatches(), terms_per_microbatch,
+                                        options_.fraction_bits, loss_scale());
   const bool bucketed = unbucketed_in_ != job_.generation();
-  for_each_partition([&](Partition& partition) { partition.gradients().begin(bucketed, format); });
+  for (ParameterSet& set : sets_)
+    set.gradients().begin(bucketed, {format.multiplier, format.limit});
 
-  const auto turns =
+  const auto passes =
       static_cast<std::int64_t>(std::max<std::size_t>(step.microbatches().size(), 1));
+  // Two optimizers that both reduced early would interleave their collectives on a group, in an
+  // order that depends on each rank's backward pass. So only a job's sole optimizer may reduce
+  // early.
   return {.generation = job_.generation(),
           .step = step.number(),
-          .at = mesh.coordinates(job_.rank()),
-          .dense_terms = terms_per_microbatch * turns,
-          .expert_terms = terms_per_microbatch * turns * mesh.shape().ep,
-          .may_reduce_early = registry_.alone()};
+          .coordinates = mesh.coordinates(job_.rank()),
+          .dense_terms = terms_per_microbatch * passes,
+          .expert_terms = terms_per_microbatch * passes * mesh.shape().ep,
+          .may_reduce_early = token_.use_count() == 1};
 }
 
-void ReplicaOptimizer::Impl::abandon() noexcept {
+void ReplicaOptimizer::Impl::discard_attempt() noexcept {
   attempt_.reset();
-  for_each_partition([](Partition& partition) { partition.gradients().cancel(); });
+  for (ParameterSet& set : sets_) set.gradients().cancel();
 }
 
 const Parameter& ReplicaOptimizer::Impl::parameter(std::size_t index) const {
@@ -238,13 +226,13 @@ const Parameter& ReplicaOptimizer::Impl::parameter(std::size_t index) const {
 
 /// Checks that a parameter can take another term.
 void ReplicaOptimizer::Impl::check_open(const Attempt& attempt, std::size_t index) const {
-  const auto [partition, slot] = places_[index];
-  if (partition == nullptr) return;
+  const auto [set, slot] = slots_[index];
+  if (set == nullptr) return;
   const Parameter& checked = parameters_[index];
-  require(!partition->gradients().finished(slot), "accumulate() after finish() for parameter {}",
+  require(!set->gradients().finished(slot), "accumulate() after finish() for parameter {}",
           checked.name);
   const std::int64_t most = checked.expert ? attempt.expert_terms : attempt.dense_terms;
-  require(!options_.exact || partition->gradients().terms(slot) < most,
+  require(!options_.exact || set->gradients().terms(slot) < most,
           "parameter {} has had {} terms in this step; exact mode takes {} for each microbatch",
           checked.name, most, terms_per_microbatch);
 }
@@ -256,10 +244,10 @@ void ReplicaOptimizer::Impl::accumulate(const Step& step, std::size_t index, Con
   require(gradient.count() == target.values.count(),
           "parameter {} has {} elements, but its gradient has {}", target.name,
           target.values.count(), gradient.count());
-  check_gradient(gradient, stream_);
+  check_gradient(gradient, location_);
   check_open(attempt(step, "accumulate"), index);
-  const auto [partition, slot] = places_[index];
-  if (partition != nullptr) partition->gradients().accumulate(slot, gradient);
+  const auto [set, slot] = slots_[index];
+  if (set != nullptr) set->gradients().accumulate(slot, gradient);
 }
 
 void ReplicaOptimizer::Impl::accumulate(const Step& step, ConstBuffer gradients) {
@@ -267,15 +255,15 @@ void ReplicaOptimizer::Impl::accumulate(const Step& step, ConstBuffer gradients)
   require(gradients.count() == trained_elements_,
           "the parameters that are not frozen have {} elements, but the gradients have {}",
           trained_elements_, gradients.count());
-  check_gradient(gradients, stream_);
+  check_gradient(gradients, location_);
   const Attempt& current = attempt(step, "accumulate");
-  for (std::size_t i = 0; i < places_.size(); ++i) check_open(current, i);
+  for (std::size_t i = 0; i < slots_.size(); ++i) check_open(current, i);
   std::size_t offset = 0;
-  for (std::size_t i = 0; i < places_.size(); ++i) {
-    const auto [partition, slot] = places_[i];
-    if (partition == nullptr) continue;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    const auto [set, slot] = slots_[i];
+    if (set == nullptr) continue;
     const std::size_t count = parameters_[i].values.count();
-    partition->gradients().accumulate(slot, gradients.slice(offset, count));
+    set->gradients().accumulate(slot, gradients.slice(offset, count));
     offset += count;
   }
 }
@@ -283,7 +271,7 @@ void ReplicaOptimizer::Impl::accumulate(const Step& step, ConstBuffer gradients)
 void ReplicaOptimizer::Impl::end_microbatch(const Step& step) {
   require(has_gradients_ || trained_elements_ == 0, no_buffers);
   const Attempt& current = attempt(step, "end_microbatch");
-  for (std::size_t i = 0; i < places_.size(); ++i) collect(current, i);
+  for (std::size_t i = 0; i < slots_.size(); ++i) collect(current, i);
 }
 
 void ReplicaOptimizer::Impl::end_microbatch(const Step& step, std::size_t index) {
@@ -293,62 +281,62 @@ void ReplicaOptimizer::Impl::end_microbatch(const Step& step, std::size_t index)
 }
 
 void ReplicaOptimizer::Impl::collect(const Attempt& attempt, std::size_t index) {
-  const auto [partition, slot] = places_[index];
-  if (partition == nullptr || partition->gradients().finished(slot)) return;
+  const auto [set, slot] = slots_[index];
+  if (set == nullptr || set->gradients().finished(slot)) return;
   check_open(attempt, index);
-  partition->gradients().collect(slot);
+  set->gradients().collect(slot);
 }
 
-/// Exact mode would miss what is left in a gradient buffer, or round two microbatches as one.
+/// Checks that end_microbatch() was called after each microbatch. Otherwise exact mode would miss
+/// what is left in a gradient buffer, or round the sum of two microbatches as one term.
 void ReplicaOptimizer::Impl::check_collected(const Step& step, std::size_t index) const {
-  const auto [partition, slot] = places_[index];
-  if (!options_.exact || parameters_[index].gradient.count() == 0 || partition == nullptr) return;
+  const auto [set, slot] = slots_[index];
+  if (!options_.exact || parameters_[index].gradient.count() == 0 || set == nullptr) return;
   const std::int64_t microbatches =
       std::ssize(step.microbatches()) - std::ranges::count(step.microbatches(), no_microbatch);
-  require(partition->gradients().terms(slot) >= microbatches,
+  require(set->gradients().terms(slot) >= microbatches,
           "exact mode needs end_microbatch() after each microbatch, but parameter {} has had {} "
           "for {}",
-          parameters_[index].name, partition->gradients().terms(slot), microbatches);
+          parameters_[index].name, set->gradients().terms(slot), microbatches);
 }
 
 void ReplicaOptimizer::Impl::finish(const Step& step, std::size_t index) {
   parameter(index);
   Attempt& current = attempt(step, "finish");
-  const auto [partition, slot] = places_[index];
-  if (partition == nullptr) return;
+  const auto [set, slot] = slots_[index];
+  if (set == nullptr) return;
   if (has_gradients_) collect(current, index);
-  partition->gradients().finish(slot);
+  set->gradients().finish(slot);
   if (!current.may_reduce_early) return;
-  current.totals.finishers = 1;
-  partition->reduce_finished();
+  current.totals.early_reducers = 1;
+  set->reduce_finished();
 }
 
 StepResult ReplicaOptimizer::Impl::step(Step& step) {
   Attempt& current = attempt(step, "step");
-  for (std::size_t i = 0; i < places_.size() && has_gradients_; ++i) check_collected(step, i);
+  for (std::size_t i = 0; i < slots_.size() && has_gradients_; ++i) check_collected(step, i);
   const double lr = learning_rate(step);
-  const Totals totals = reduce(current);
-  current.stepped = true;
-  unbucketed_in_ = totals.finishers == 0 ? std::optional(current.generation) : std::nullopt;
-
-  const double microbatches = step.global_microbatches();
-  const double unit =  // Turns a sum into the mean gradient.
-      (options_.exact ? std::ldexp(1.0, -options_.fraction_bits) : 1 / loss_scale()) / microbatches;
-  const double norm = std::sqrt(totals.squares.value()) * unit;
-  const bool skipped = totals.overflows != 0 || !std::isfinite(norm);
-  if (!skipped) {
-    const double clip = adam_.clip_norm > 0 ? std::min(1.0, adam_.clip_norm / (norm + 1e-6)) : 1;
-    for_each_partition([&](Partition& partition) {
-      step.on_update([update = partition.updater(), by_group = factors(lr, unit * clip)] {
-        update(by_group);
-      });
-    });
+  optimizer::StepTotals totals = current.totals;
+  for (ParameterSet& set : sets_) {
+    set.reduce();
+    set.add_squares(current.coordinates, totals.squares);
   }
-  step.on_update([this, skipped] { count_step(skipped); });
-  return {.loss = totals.loss.value() / microbatches,
-          .gradient_norm = skipped ? std::numeric_limits<double>::infinity() : norm,
-          .lr = lr,
-          .skipped = skipped};
+  // In exact mode, the loss scale was removed before the terms were rounded.
+  const double unit = options_.exact ? std::ldexp(1.0, -options_.fraction_bits) : 1 / loss_scale();
+  const int microbatches = step.global_microbatches();
+  const detail::StepSummary summary =
+      totals.summarize(world_, microbatches, unit / microbatches, adam_.clip_norm);
+  current.stepped = true;
+  unbucketed_in_ = totals.early_reducers == 0 ? std::optional(current.generation) : std::nullopt;
+
+  if (!summary.skipped) {
+    for (ParameterSet& set : sets_) {
+      step.on_update(
+          [update = set.updater(), by_group = factors(lr, summary.scale)] { update(by_group); });
+    }
+  }
+  step.on_update([this, skipped = summary.skipped] { count_step(skipped); });
+  return {summary.loss, summary.gradient_norm, lr, summary.skipped};
 }
 
 double ReplicaOptimizer::Impl::learning_rate(const Step& step) const {
@@ -358,18 +346,7 @@ double ReplicaOptimizer::Impl::learning_rate(const Step& step) const {
   return adam_.lr * factor;
 }
 
-Totals ReplicaOptimizer::Impl::reduce(const Attempt& attempt) {
-  Totals totals = attempt.totals;
-  for_each_partition([&](Partition& partition) {
-    partition.reduce();
-    const int tensor_rank = &partition == expert_.get() ? attempt.at.expert_tp : attempt.at.tp;
-    const bool finite = partition.add_squares(tensor_rank, totals.squares);
-    if (!finite || partition.gradients().overflowed()) ++totals.overflows;
-  });
-  totals.all_reduce(world_);
-  return totals;
-}
-
+/// The factors of the next update, indexed by Parameter::group.
 std::vector<AdamWFactors> ReplicaOptimizer::Impl::factors(double lr, double gradient_scale) const {
   const auto t = static_cast<double>(updates_ + 1);
   const double correction1 = 1 - std::pow(adam_.beta1, t);
@@ -391,6 +368,7 @@ std::vector<AdamWFactors> ReplicaOptimizer::Impl::factors(double lr, double grad
   return by_group;
 }
 
+/// Part of a step's update: advances the bias correction and the dynamic loss scale.
 void ReplicaOptimizer::Impl::count_step(bool skipped) noexcept {
   if (!skipped) ++updates_;
   if (!options_.loss_scaling) return;
@@ -404,8 +382,8 @@ void ReplicaOptimizer::Impl::count_step(bool skipped) noexcept {
 ParameterState ReplicaOptimizer::Impl::gather(std::size_t index) const {
   const Parameter& wanted = parameter(index);
   require(!wanted.frozen, "parameter {} is frozen, and has no state", wanted.name);
-  const auto [partition, slot] = places_[index];
-  return partition != nullptr ? partition->gather(slot) : ParameterState{};
+  const auto [set, slot] = slots_[index];
+  return set != nullptr ? set->gather(slot) : ParameterState{};
 }
 
 ReplicaOptimizer::ReplicaOptimizer(Job& job, const Group& group, std::vector<Parameter> parameters,

@@ -1,72 +1,68 @@
 #pragma once
 
-// The state lies in the order of the parameters' declaration, but their memory may lie in any, with
-// gaps. This turns what is contiguous in memory into as few operations as the shards allow.
+// The optimizer's state lies in the order of the parameters' declaration. The caller's memory for
+// parameters and gradients may lie in any order, with gaps. The functions here find what is
+// contiguous in memory, so that as few collectives as possible can cover it in place.
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "recovery/optimizer/layout.hpp"
+#include "recovery/optimizer/parameter_layout.hpp"
+#include "regroup/gradient_reducer.hpp"
 
 namespace regroup::optimizer {
 
-/// For each slot, the one whose memory is of the same type and begins where its own ends.
-using Links = std::vector<std::int32_t>;
-inline constexpr std::int32_t no_link = -1;
+/// For each slot, the index of the slot that directly follows it in memory and has the same type,
+/// or `no_slot`.
+using Adjacency = std::vector<std::int32_t>;
+inline constexpr std::int32_t no_slot = -1;
 
-/// Of each parameter's `values`, or its `gradient`, in this process.
-Links links_of(const Layout& layout, Buffer Parameter::*memory);
+/// The adjacency of the parameters' `values`, or of their `gradient`s, in this process's memory.
+Adjacency adjacency_of(const ParameterLayout& layout, Buffer Parameter::*memory);
 
-/// Of an array in the layout's own order.
-Links links_in_order(const Layout& layout);
+/// The adjacency in one array that has the layout's own order.
+Adjacency adjacency_in_order(const ParameterLayout& layout);
 
-/// A collective. Keeps the links that every rank has. An allocator's whims make others, and those
-/// must not decide which operations there are.
-void keep_common(const Group& group, Links& links);
+/// A collective of `group`. Keeps only the entries that are equal on all ranks. Tensors can be
+/// adjacent on one rank by chance, but all ranks must issue the same collectives.
+void keep_common(const Group& group, Adjacency& adjacency);
 
-/// Slots with elements whose memory lies back to back, in this order.
+/// Non-empty slots whose memory lies back to back, in this order.
 struct Run {
   std::vector<const Slot*> slots;
-  std::size_t count = 0;
+  std::size_t count = 0;  ///< Elements in all slots.
 
-  /// Calls visit(slot, part, owner, place) for the part of each slot in each shard, in the order of
-  /// memory. `place` is where in the run that part lies.
+  /// Calls visit(slot, part, owner, offset) for the part of each slot in each shard, in the order
+  /// of memory. `offset` is how many elements into the run that part begins.
   template <class Visit>
   void for_each_part(std::span<const Shard> shards, Visit visit) const {
     std::size_t offset = 0;
     for (const Slot* slot : slots) {
-      auto shard = std::partition_point(shards.begin(), shards.end(), [&](const Shard& candidate) {
-        return range_of(candidate).end() <= slot->range.offset;
-      });
-      for (; shard != shards.end() && shard->offset < slot->range.end(); ++shard) {
-        const Range part = slot->range.clipped_to(range_of(*shard));
-        if (part.count == 0) continue;
-        visit(*slot, part, static_cast<Rank>(shard - shards.begin()), Range{offset, part.count});
-        offset += part.count;
+      auto shard = std::ranges::partition_point(
+          shards, [&](const Shard& each) { return range_of(each).end <= slot->range.begin; });
+      for (; shard != shards.end() && shard->offset < slot->range.end; ++shard) {
+        const Range part = overlap(slot->range, range_of(*shard));
+        if (part.empty()) continue;
+        visit(*slot, part, static_cast<Rank>(shard - shards.begin()), offset);
+        offset += part.size();
       }
     }
   }
 };
 
 /// The runs of the slots from `first` up to `end`.
-std::vector<Run> runs_of(const Layout& layout, const Links& links, std::size_t first,
-                         std::size_t end);
+std::vector<Run> runs_of(const ParameterLayout& layout, const Adjacency& adjacency,
+                         std::size_t first, std::size_t end);
 
-inline std::vector<Run> runs_of(const Layout& layout, const Links& links) {
-  return runs_of(layout, links, 0, links.size());
+inline std::vector<Run> runs_of(const ParameterLayout& layout, const Adjacency& adjacency) {
+  return runs_of(layout, adjacency, 0, adjacency.size());
 }
 
-/// Memory in which the owners follow in rank order, as one reduce_scatter or all_gather needs.
-struct Spread {
-  Buffer whole;
-  std::vector<std::size_t> counts;
-
-  Buffer block_of(Rank owner) const noexcept;
-};
-
-/// Cuts `memory`, which holds `run`, wherever an owner is followed by a lower rank.
-std::vector<Spread> spreads_of(const Run& run, Buffer memory, std::span<const Shard> shards);
+/// Appends `memory`, which holds `run`, to `buffers`. The owners in a ShardedBuffer must be in rank
+/// order, so the memory is cut wherever an owner is followed by a lower rank.
+void add_sharded_buffers(const Run& run, Buffer memory, std::span<const Shard> shards,
+                         std::vector<detail::ShardedBuffer>& buffers);
 
 }  // namespace regroup::optimizer

@@ -7,10 +7,11 @@
 #include <numbers>
 #include <unordered_set>
 
-#include "recovery/optimizer/layout.hpp"
+#include "recovery/state/addresses.hpp"
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
 #include "src/base/log.hpp"
+#include "src/device/device.hpp"
 
 namespace regroup {
 namespace optimizer {
@@ -60,22 +61,19 @@ std::string shape_text(const Parameter& parameter) {
   return text.empty() ? std::to_string(parameter.values.count()) : text;
 }
 
-std::uintptr_t address(ConstBuffer memory) {
-  return reinterpret_cast<std::uintptr_t>(memory.data());
-}
-
 void check_parameter(const Parameter& parameter, std::size_t groups) {
   const std::string name = log::printable(parameter.name);
   const Buffer values = parameter.values;
   require(parameter.group >= 0 && static_cast<std::size_t>(parameter.group) <= groups,
           "parameter {} is in group {}, but the groups are 0 to {}", name, parameter.group, groups);
-  // The optimizer never reads a frozen parameter, so that may be quantised.
+  // The optimizer never reads a frozen parameter, so it may have any type, such as a quantised one.
   if (parameter.frozen) return;
 
   require(values.type() == DataType::float32 || values.type() == DataType::bfloat16,
           "parameter {} is {}, not float32 or bfloat16", name, to_string(values.type()));
   require(values.count() == 0 || values.data() != nullptr, "parameter {} has no memory", name);
-  require(address(values) % size_of(values.type()) == 0, "parameter {} is misaligned", name);
+  require(addresses_of(values).begin % size_of(values.type()) == 0, "parameter {} is misaligned",
+          name);
   double elements = 1;  // Exact up to max_elements, and cannot wrap.
   for (const std::size_t extent : parameter.shape) elements *= static_cast<double>(extent);
   require(parameter.shape.empty() || elements == static_cast<double>(values.count()),
@@ -83,7 +81,7 @@ void check_parameter(const Parameter& parameter, std::size_t groups) {
           shape_text(parameter));
 }
 
-/// `first` is the first parameter that is trained.
+/// Checks Parameter::gradient. `first` is the first trained parameter, which the others must match.
 void check_gradient(const Parameter& parameter, const Parameter& first) {
   const std::string name = log::printable(parameter.name);
   const Buffer gradient = parameter.gradient;
@@ -100,9 +98,9 @@ void check_gradient(const Parameter& parameter, const Parameter& first) {
           "the gradient of parameter {} is {}, not float32 or the parameter's own type", name,
           to_string(gradient.type()));
   require(gradient.data() != nullptr, "the gradient of parameter {} has no memory", name);
-  require(address(gradient) % size_of(gradient.type()) == 0,
+  require(addresses_of(gradient).begin % size_of(gradient.type()) == 0,
           "the gradient of parameter {} is misaligned", name);
-  require(stream_of(gradient) == stream_of(parameter.values),
+  require(device::location_of(gradient) == device::location_of(parameter.values),
           "the gradient of parameter {} lies apart from it: both must be on the host, or on one "
           "stream",
           name);
@@ -123,9 +121,9 @@ void check_disjoint(std::span<const Parameter* const> trained) {
     uses.push_back({parameter->values, parameter, false});
     if (parameter->gradient.count() != 0) uses.push_back({parameter->gradient, parameter, true});
   }
-  std::ranges::stable_sort(uses, {}, [](const Use& use) { return address(use.memory); });
+  std::ranges::stable_sort(uses, {}, [](const Use& use) { return addresses_of(use.memory).begin; });
   const auto collide = [](const Use& a, const Use& b) {
-    return address(a.memory) + a.memory.bytes() > address(b.memory);
+    return addresses_of(a.memory).end > addresses_of(b.memory).begin;
   };
   const auto first = std::ranges::adjacent_find(uses, collide);
   if (first == uses.end()) return;
@@ -136,7 +134,8 @@ void check_disjoint(std::span<const Parameter* const> trained) {
   throw UsageError(fmt::format("{} and {} overlap in memory", first->text(), second.text()));
 }
 
-/// Enough to see at a glance what differs, and a digest for the rest.
+/// Members compare these descriptions, and print them if they differ. So each has a few figures
+/// that a person can read, and a digest of the rest.
 std::string describe(std::span<const Parameter> parameters) {
   std::string full;
   std::size_t elements = 0;
@@ -160,7 +159,8 @@ std::string describe(const AdamW& adam) {
   std::string text =
       fmt::format("lr={} beta1={} beta2={} epsilon={} weight_decay={} clip_norm={}", adam.lr,
                   adam.beta1, adam.beta2, adam.epsilon, adam.weight_decay, adam.clip_norm);
-  // Functions cannot be compared, and step 1 is the only one that a schedule surely covers.
+  // Functions cannot be compared, so one value stands for the schedule. Step 1 is the only step for
+  // which every schedule is surely defined.
   if (adam.schedule) text += fmt::format(" schedule(1)={:.9g}", adam.schedule(1));
   std::string groups;
   for (const ParameterGroup& group : adam.groups) {
@@ -204,7 +204,8 @@ void validate(std::span<const Parameter> parameters, const AdamW& adam,
     require(parameter.values.count() <= max_elements - elements,
             "parameter {} takes the optimizer past 2^40 elements", log::printable(parameter.name));
     elements += parameter.values.count();
-    require(trained.empty() || stream_of(parameter.values) == stream_of(trained.front()->values),
+    require(trained.empty() || device::location_of(parameter.values) ==
+                                   device::location_of(trained.front()->values),
             "parameter {} lies apart from the others: all must be on the host, or on one stream",
             log::printable(parameter.name));
     trained.push_back(&parameter);

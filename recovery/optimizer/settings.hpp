@@ -10,11 +10,11 @@ namespace regroup::optimizer {
 inline constexpr double least_loss_scale = 1;
 inline constexpr double greatest_loss_scale = 0x1p64;
 
-/// Throws UsageError for the first thing that is wrong.
+/// Checks the arguments of ReplicaOptimizer's constructor. Throws UsageError for the first mistake.
 void validate(std::span<const Parameter> parameters, const AdamW& adam,
               const OptimizerOptions& options);
 
-/// Tells the job what other members must agree on.
+/// Declares these arguments with Job::require_same(), so that a member with others is refused.
 void require_same(Job& job, std::span<const Parameter> parameters, const AdamW& adam,
                   const OptimizerOptions& options);
 

@@ -10,17 +10,15 @@
 namespace regroup {
 namespace {
 
-using protocol::StateKind;
 using Digests = std::vector<std::int64_t>;
 
-/// State that every rank of its group holds whole, by that group's name. A model can have tens of
-/// thousands of tensors, so each group takes one operation and not one for each.
+/// The states that are the same on every rank of their group, by the group's name. A model can have
+/// tens of thousands of tensors, so all states of a group are compared in one operation.
 std::map<std::string, std::vector<StateEntry*>> whole_states_by_group(StateTable& table) {
   std::map<std::string, std::vector<StateEntry*>> groups;
   for (const auto& entry : table.entries()) {
-    const bool is_whole = entry->is(StateKind::replicated) || entry->is(StateKind::rewound);
-    if (is_whole && entry->group.size() > 1)
-      groups[entry->declaration.group].push_back(entry.get());
+    if (entry->is_sharded() || entry->is_per_rank() || entry->group.size() <= 1) continue;
+    groups[entry->declaration.group].push_back(entry.get());
   }
   return groups;
 }
@@ -50,16 +48,21 @@ std::vector<Digests> gather_shard_digests(StateEntry& entry, const Group& group)
   return all;
 }
 
-/// `digests` are those of all copies, the piece's own included.
-void judge(StateEntry& entry, ReplicaRange& piece, Digests digests,
+/// Adds a Difference to `found` unless all `digests` are equal. They are the digests of all copies
+/// of `replica`, including this member's.
+void judge(StateEntry& entry, ReplicaRange& replica, Digests digests,
            std::vector<Difference>& found) {
   using enum Difference::Verdict;
-  const auto own = static_cast<std::int64_t>(piece.digest());
+  const auto own = static_cast<std::int64_t>(replica.digest());
   if (std::ranges::count(digests, own) == std::ssize(digests)) return;
+  // If any value has a majority, it is the median.
   const auto middle = digests.begin() + std::ssize(digests) / 2;
   std::ranges::nth_element(digests, middle);
   const bool has_majority = 2 * std::ranges::count(digests, *middle) > std::ssize(digests);
-  found.push_back({&entry, &piece, !has_majority ? disputed : *middle == own ? upheld : outvoted});
+  found.push_back({&entry, &replica,
+                   !has_majority    ? disputed
+                   : *middle == own ? upheld
+                                    : outvoted});
 }
 
 void compare_whole_states(std::span<StateEntry* const> entries, const Group& group,
@@ -68,7 +71,8 @@ void compare_whole_states(std::span<StateEntry* const> entries, const Group& gro
   for (StateEntry* entry : entries)
     own.push_back(static_cast<std::int64_t>(entry->held(0)->digest()));
 
-  // The greatest of a value and of its complement show whether all ranks gave the same.
+  // Usually all ranks agree, which one small all_reduce shows: the maximum of ~x is ~min(x), so it
+  // gives both the greatest and the least summary.
   const auto summary = static_cast<std::int64_t>(checksum(own.data(), own.size() * sizeof own[0]));
   std::array extremes{summary, ~summary};
   group.all_reduce(extremes, ReduceOp::max);
@@ -91,7 +95,7 @@ std::vector<Difference> compare_copies(StateTable& table, const GroupOf& group_o
     compare_whole_states(entries, group_of(name), found);
   }
   for (const auto& entry : table.entries()) {
-    if (!entry->is(StateKind::sharded)) continue;
+    if (!entry->is_sharded()) continue;
     std::vector<Digests> digests = gather_shard_digests(*entry, group_of(entry->declaration.group));
     for (std::size_t index = 0; index < digests.size(); ++index) {
       judge(*entry, *entry->held(index), std::move(digests[index]), found);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,18 +12,22 @@ namespace regroup {
 /// Gives the group with the name that a state was declared on.
 using GroupOf = std::function<Group(const std::string& name)>;
 
-/// A copy of this member's that some twin contradicts.
+/// A replica range of this member that differs from another member's copy of the same range.
 struct Difference {
-  enum class Verdict : std::uint8_t { upheld, outvoted, disputed };
+  enum class Verdict : std::uint8_t {
+    upheld,    ///< A majority of the copies agree with this member's.
+    outvoted,  ///< A majority agree with each other, but not with this member's.
+    disputed,  ///< No value has a majority.
+  };
 
   StateEntry* entry = nullptr;
   ReplicaRange* piece = nullptr;
-  Verdict verdict = Verdict::disputed;  ///< Of the majority of the copies, if there is one.
+  Verdict verdict = Verdict::disputed;
 };
 
-/// Compares every copy that this member holds with its twins, by the checksums of their last
-/// update. That finds what no copy can tell of itself: an update that was computed differently.
-/// A collective of the world.
+/// Compares every copy that this member holds with the other members' copies, by the checksums of
+/// their last update. That finds what a copy's own checksums cannot: an update that was computed
+/// differently on one member. Per-rank state is not compared. Every rank of the world must call it.
 std::vector<Difference> compare_copies(StateTable& table, const GroupOf& group_of);
 
 }  // namespace regroup

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "src/device/kernels.hpp"
-#include "src/kernels/optimizer.hpp"
+#include "recovery/state/addresses.hpp"
 
 namespace regroup {
 namespace {
@@ -12,12 +11,7 @@ namespace {
 using protocol::overlap;
 using protocol::Range;
 
-/// Unlike copy(), it waits for no device.
-void enqueue_copy(ConstBuffer from, Buffer to) {
-  from.on_device() ? device::convert(from, to) : copy(from, to);
-}
-
-/// The memory of `tensors` in the order of its addresses, with neighbours merged.
+/// The memory of `tensors` in the order of its addresses, with adjacent tensors merged.
 std::vector<std::span<std::byte>> regions_of(std::span<const Buffer> tensors) {
   std::vector<Buffer> sorted(tensors.begin(), tensors.end());
   std::erase_if(sorted, [](Buffer tensor) { return tensor.count() == 0; });
@@ -39,29 +33,30 @@ ExternalStorage::ExternalStorage(Range range, DataType type, std::span<const Buf
     : range_(range),
       tensors_(tensors.begin(), tensors.end()),
       outline_(nullptr, range.size(), type) {
-  std::optional<CudaStream> stream;
-  Range whole;
+  device::Location location;
+  Range of_tensor;
   for (const Buffer tensor : tensors) {
-    if (tensor.count() != 0 && tensor.on_device()) stream = tensor.stream();
-    whole = {whole.end, whole.end + tensor.count()};
-    const Range part = overlap(whole, range);
+    if (tensor.count() != 0) location = device::location_of(tensor);
+    of_tensor = {of_tensor.end, of_tensor.end + tensor.count()};
+    const Range part = overlap(of_tensor, range);
     if (part.empty()) continue;
-    segments_.push_back({part, tensor.slice(part.begin - whole.begin, part.size()), split_count_});
+    segments_.push_back(
+        {part, tensor.slice(part.begin - of_tensor.begin, part.size()), split_count_});
     if (is_split(segments_.back())) split_count_ += part.size();
   }
-  rest_ = Storage::allocate(2 * split_count_ + (split_count_ + 7) / 8, DataType::uint8, stream);
-  if (stream) {
-    outline_ = outline_.on(*stream);
-  } else {
-    guard(tensors);
-  }
+  outline_ = device::buffer_at(location, nullptr, range.size(), type);
+  extra_bits_ =
+      device::allocate(2 * split_count_ + (split_count_ + 7) / 8, DataType::uint8, location);
+  extra_bits_guard_ = PoisonGuard(extra_bits_.host_pages);
+  if (device::of(outline_).is_host_accessible()) guard_tensors();
 }
 
-/// A guard takes only whole pages, and a segment may share its first and last with its neighbours.
-/// So it is the region around each that is guarded.
-void ExternalStorage::guard(std::span<const Buffer> tensors) {
+/// A PoisonGuard covers only the pages that lie wholly in its memory, and a segment may share its
+/// first and last page with adjacent tensors. So the guard covers the of_tensor contiguous region
+/// of tensors that the segment lies in.
+void ExternalStorage::guard_tensors() {
   constexpr std::size_t none = std::numeric_limits<std::size_t>::max();
-  const std::vector<std::span<std::byte>> regions = regions_of(tensors);
+  const std::vector<std::span<std::byte>> regions = regions_of(tensors_);
   std::vector<std::size_t> guard_of(regions.size(), none);
   for (Segment& segment : segments_) {
     const auto* const data = static_cast<const std::byte*>(segment.memory.data());
@@ -77,7 +72,7 @@ void ExternalStorage::guard(std::span<const Buffer> tensors) {
 }
 
 Buffer ExternalStorage::sample() const noexcept {
-  return split_count_ != 0 || segments_.empty() ? rest_.values : segments_.front().memory;
+  return split_count_ != 0 || segments_.empty() ? extra_bits_.values : segments_.front().memory;
 }
 
 std::span<const ExternalStorage::Segment> ExternalStorage::segments_in(Range range) const {
@@ -92,13 +87,14 @@ bool ExternalStorage::is_split(const Segment& segment) const noexcept {
   return segment.memory.type() != outline_.type();
 }
 
-kernels::SplitFloats ExternalStorage::parts_of(const Segment& segment,
-                                               std::uint64_t element) const noexcept {
+kernels::SplitFloats ExternalStorage::split_form_of(const Segment& segment,
+                                                    std::uint64_t element) const noexcept {
   const std::size_t skipped = element - segment.range.begin;
-  const std::size_t rest = segment.first_rest + skipped;
+  const std::size_t index = segment.first_split + skipped;
   return {static_cast<BFloat16*>(segment.memory.data()) + skipped,
-          static_cast<std::uint16_t*>(rest_.values.data()) + rest,
-          static_cast<std::uint8_t*>(rest_.values.data()) + 2 * split_count_ + rest / 8, rest % 8};
+          static_cast<std::uint16_t*>(extra_bits_.values.data()) + index,
+          static_cast<std::uint8_t*>(extra_bits_.values.data()) + 2 * split_count_ + index / 8,
+          index % 8};
 }
 
 void ExternalStorage::read(Range range, Buffer values) const {
@@ -106,9 +102,10 @@ void ExternalStorage::read(Range range, Buffer values) const {
     const Range part = overlap(segment.range, range);
     const Buffer to = values.slice(part.begin - range.begin, part.size());
     if (is_split(segment)) {
-      (to.on_device() ? device::join : kernels::join)(parts_of(segment, part.begin), to);
+      device::of(to).join(split_form_of(segment, part.begin), to);
     } else {
-      enqueue_copy(segment.memory.slice(part.begin - segment.range.begin, part.size()), to);
+      device::of(to).convert(segment.memory.slice(part.begin - segment.range.begin, part.size()),
+                             to);
     }
   }
 }
@@ -118,20 +115,21 @@ void ExternalStorage::write(Range range, ConstBuffer values) const {
     const Range part = overlap(segment.range, range);
     const ConstBuffer from = values.slice(part.begin - range.begin, part.size());
     if (is_split(segment)) {
-      (from.on_device() ? device::split : kernels::split)(from, parts_of(segment, part.begin));
+      device::of(from).split(from, split_form_of(segment, part.begin));
     } else {
-      enqueue_copy(from, segment.memory.slice(part.begin - segment.range.begin, part.size()));
+      device::of(from).convert(from,
+                               segment.memory.slice(part.begin - segment.range.begin, part.size()));
     }
   }
 }
 
-std::vector<Range> ExternalStorage::made_from(ConstBuffer memory) const {
+std::vector<Range> ExternalStorage::elements_stored_in(ConstBuffer memory) const {
   std::vector<Range> found;
   for (const Segment& segment : segments_) {
     const auto [first, end] = segment.range;
     found.push_back(elements_in(segment.memory, first, memory));
     if (!is_split(segment)) continue;
-    const kernels::SplitFloats parts = parts_of(segment, first);
+    const kernels::SplitFloats parts = split_form_of(segment, first);
     found.push_back(elements_in({parts.low, end - first, DataType::bfloat16}, first, memory));
     // One byte of carries serves eight elements.
     const Range bytes =
@@ -144,7 +142,7 @@ std::vector<Range> ExternalStorage::made_from(ConstBuffer memory) const {
   return found;
 }
 
-std::vector<Range> ExternalStorage::others_in(ConstBuffer memory) const {
+std::vector<Range> ExternalStorage::elements_outside_range_in(ConstBuffer memory) const {
   std::vector<Range> found;
   std::uint64_t first = 0;
   for (const Buffer tensor : tensors_) {
@@ -163,8 +161,8 @@ std::vector<ConstBuffer> ExternalStorage::take_lost(Range range) {
       lost.emplace_back(pages);
     }
   };
-  if (outline_.on_device()) return lost;
-  take(rest_.guard);
+  if (!device::of(outline_).is_host_accessible()) return lost;
+  take(extra_bits_guard_);
   for (const Segment& segment : segments_in(range)) take(guards_[segment.guard]);
   return lost;
 }

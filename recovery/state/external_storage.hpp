@@ -4,15 +4,19 @@
 #include <span>
 #include <vector>
 
-#include "recovery/state/storage.hpp"
-#include "src/kernels/elements.hpp"
+#include "recovery/protocol/placement.hpp"
+#include "src/device/device.hpp"
+#include "src/health/poison_guard.hpp"
 
 namespace regroup {
 
-/// A range of a sharded array that lives in the caller's tensors: see ShardedSpec::memory.
+/// Stores a range of a sharded array in the caller's tensors: see ShardedSpec::memory.
 ///
-/// Where floats lie in a bfloat16 tensor, it keeps the rest of their bits. Those start as zeros, so
-/// the values start as what the tensors hold.
+/// A float32 element in a bfloat16 tensor is *split*: the tensor holds its rounded value, and this
+/// object keeps the 17 bits that restore it. Those bits start as zeros, so every element starts as
+/// what its tensor holds.
+///
+/// It belongs to a ReplicaRange, and one thread at a time may use it.
 class ExternalStorage {
  public:
   using Range = protocol::Range;
@@ -20,23 +24,26 @@ class ExternalStorage {
   /// `tensors` make up the whole array, whose elements are of `type`.
   ExternalStorage(Range range, DataType type, std::span<const Buffer> tensors);
 
-  /// The count, type and place of the values, with null data.
+  /// The count, type and location of the values, with null data.
   Buffer outline() const noexcept { return outline_; }
 
-  /// Some memory that the values are made from: its own, if it has any.
+  /// Some memory that the values are stored in, for fault injection: the extra bits of the split
+  /// elements if there are any, and otherwise the first tensor.
   Buffer sample() const noexcept;
 
-  /// `values` must lie where the tensors do. On a device, neither waits.
+  /// `values` must have the same location as the tensors. On CUDA, neither function waits.
   void read(Range range, Buffer values) const;
   void write(Range range, ConstBuffer values) const;
 
   /// The elements that have some of their bits in `memory`.
-  std::vector<Range> made_from(ConstBuffer memory) const;
+  std::vector<Range> elements_stored_in(ConstBuffer memory) const;
 
-  /// The elements outside its range that lie in `memory`. They are the caller's to write.
-  std::vector<Range> others_in(ConstBuffer memory) const;
+  /// The elements of the tensors that lie in `memory`, but outside this object's range. The caller
+  /// writes those elements itself, in a publish hook.
+  std::vector<Range> elements_outside_range_in(ConstBuffer memory) const;
 
-  /// Pages that have been lost since they were last taken: at least those that `range` needs.
+  /// Returns and forgets the pages that a SIGBUS has replaced: at least those that `range` is
+  /// stored in.
   std::vector<ConstBuffer> take_lost(Range range);
 
  private:
@@ -44,21 +51,22 @@ class ExternalStorage {
   struct Segment {
     Range range;
     Buffer memory;
-    std::size_t first_rest = 0;  ///< Its first index among the elements that are split.
-    std::size_t guard = 0;
+    std::size_t first_split = 0;  ///< How many split elements the earlier segments have.
+    std::size_t guard = 0;        ///< An index into `guards_`.
   };
 
-  void guard(std::span<const Buffer> tensors);
+  void guard_tensors();
   std::span<const Segment> segments_in(Range range) const;
   bool is_split(const Segment& segment) const noexcept;
-  kernels::SplitFloats parts_of(const Segment& segment, std::uint64_t element) const noexcept;
+  kernels::SplitFloats split_form_of(const Segment& segment, std::uint64_t element) const noexcept;
 
   Range range_;
   std::vector<Buffer> tensors_;
   Buffer outline_;
   std::vector<Segment> segments_;
   std::size_t split_count_ = 0;
-  Storage rest_;  // The lower halves of the split elements, then their carries.
+  device::Allocation extra_bits_;  // The lower halves of the split elements, then their carries.
+  PoisonGuard extra_bits_guard_;
   std::vector<PoisonGuard> guards_;
 };
 

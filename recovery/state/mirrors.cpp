@@ -10,19 +10,20 @@
 namespace regroup {
 namespace {
 
-/// Stands for a state's size, where it is as it was last sent.
+/// Sent in place of a state's size, if the state has not changed since it was last sent.
 constexpr std::int64_t unchanged = -1;
 
 std::uint64_t sum_of(ConstBuffer values) { return checksum(values.data(), values.bytes()); }
 
-/// One state's part in an exchange.
+/// This member's values of one per-rank state, as they are to be sent to its mirrors.
 struct Outgoing {
   StateEntry* entry = nullptr;
   ConstBuffer values;         ///< On the host.
-  bool is_announced = false;  ///< Its size goes first, since the receiver cannot know it.
+  bool is_announced = false;  ///< The size, or `unchanged`, is sent before the values.
   bool is_unchanged = false;
 };
 
+/// Adds to `batch` the sends of the state's values, and the receives of the arriving mirrors.
 void add_values(Batch& batch, const Outgoing& state) {
   if (!state.is_unchanged && state.values.count() != 0) {
     for (const Rank holder : state.entry->mirror_holders) batch.send(state.values, holder);
@@ -34,11 +35,12 @@ void add_values(Batch& batch, const Outgoing& state) {
   }
 }
 
-/// The first round carries the sizes, and all values that need none. Usually that is all.
-void send_and_receive(const std::vector<Outgoing>& states, const Group& lane) {
+/// The first round carries the sizes of announced states, and the values of all other states. A
+/// second round, which is often not needed, carries the values of the announced states.
+void send_and_receive(const std::vector<Outgoing>& states, const Group& world) {
   std::map<Rank, std::vector<std::int64_t>> sizes_to;
   std::map<Rank, std::vector<std::int64_t>> sizes_from;
-  Batch first = lane.batch();
+  Batch first = world.batch();
   for (const Outgoing& state : states) {
     for (StateEntry::Mirror& mirror : state.entry->mirrors) {
       mirror.is_arriving = !state.is_announced;
@@ -69,7 +71,7 @@ void send_and_receive(const std::vector<Outgoing>& states, const Group& lane) {
       has_values = has_values || size > 0;
     }
     if (!has_values) continue;
-    if (!second) second = lane.batch();
+    if (!second) second = world.batch();
     add_values(*second, state);
   }
   if (second) second->run();
@@ -88,6 +90,7 @@ bool is_mirrored(const StateEntry& entry) {
   return !entry.mirror_holders.empty() || !entry.mirrors.empty();
 }
 
+/// Swaps `mirror.next` with the committed replica range of that mirror.
 void swap_in(StateEntry& entry, StateEntry::Mirror& mirror) {
   const Extent extent = mirror.next.extent();
   if (entry.find(extent) == nullptr) entry.pieces.push_back(entry.make_piece(extent));
@@ -96,25 +99,26 @@ void swap_in(StateEntry& entry, StateEntry::Mirror& mirror) {
 
 }  // namespace
 
-void exchange_mirrors(StateTable& table, const Group& lane) {
+void exchange_mirrors(StateTable& table, const Group& world) {
   std::vector<Outgoing> states;
   std::list<std::vector<std::byte>> staging;
   for (StateEntry* entry : table.per_rank_entries()) {
     if (!is_mirrored(*entry)) continue;
     Buffer own = entry->memory;
-    if (own.on_device()) {
+    if (!device::of(own).is_host_accessible()) {
       own = {staging.emplace_back(own.bytes()).data(), own.count(), own.type()};
       copy(entry->memory, own);
     }
     states.push_back({entry, own, entry->declaration.resizable});
   }
-  if (!states.empty()) send_and_receive(states, lane);
+  if (!states.empty()) send_and_receive(states, world);
 }
 
 void commit_mirrors(StateTable& table) {
   for (StateEntry* entry : table.per_rank_entries()) {
     for (StateEntry::Mirror& mirror : entry->mirrors) {
-      // An extrapolation that its owner has not borne out goes back, as `next` has the real values.
+      // If the source has sent nothing, its state is unchanged, and so an extrapolation was wrong.
+      // `next` still has the last real values, so swapping undoes it.
       const bool was_extrapolated = std::exchange(mirror.is_extrapolated, false);
       if (mirror.is_arriving || was_extrapolated) swap_in(*entry, mirror);
       if (std::exchange(mirror.is_arriving, false)) mirror.sum = mirror.next_sum;
@@ -131,15 +135,15 @@ void extrapolate_mirrors(StateTable& table) {
     for (StateEntry::Mirror& mirror : entry->mirrors) {
       if (!was_equal(mirror)) continue;
       if (!std::exchange(mirror.is_extrapolated, true)) swap_in(*entry, mirror);
-      ReplicaRange& piece = *entry->find(mirror.next.extent());
-      entry->fit(piece, own.count());
-      copy(own, piece.values());
-      piece.seal();
+      ReplicaRange& replica = *entry->find(mirror.next.extent());
+      entry->fit(replica, own.count());
+      copy(own, replica.values());
+      replica.seal();
     }
   }
 }
 
-void refresh_mirrors(StateTable& table, const Group& lane) {
+void refresh_mirrors(StateTable& table, const Group& world) {
   std::vector<Outgoing> states;
   for (StateEntry* entry : table.per_rank_entries()) {
     if (!is_mirrored(*entry)) continue;
@@ -147,7 +151,7 @@ void refresh_mirrors(StateTable& table, const Group& lane) {
     states.push_back({entry, own, true, sum_of(own) == entry->mirrored_sum});
   }
   if (states.empty()) return;
-  send_and_receive(states, lane);
+  send_and_receive(states, world);
   commit_mirrors(table);
 }
 

@@ -3,24 +3,26 @@
 #include "recovery/state/state_table.hpp"
 #include "regroup/group.hpp"
 
-// Per-rank state has its copies, the mirrors, on other ranks of its group. In these functions
-// `lane` is the world. Those that communicate throw StepAborted on a fault, and then leave every
-// mirror as it was.
+// Per-rank state exists once, so other ranks of its group keep copies of it: the mirrors. Call
+// these functions from the job's thread. Those that take `world`, a group of all ranks, are
+// collectives of it. They throw StepAborted on a fault, and then leave every committed mirror as it
+// was.
 namespace regroup {
 
-/// Sends per-rank state to its mirrors, ready for commit_mirrors(). Call it before a vote.
-void exchange_mirrors(StateTable& table, const Group& lane);
+/// Sends this member's per-rank state to the ranks that mirror it, and receives the state that this
+/// member mirrors. Call it before a vote. The mirrors change only in commit_mirrors().
+void exchange_mirrors(StateTable& table, const Group& world);
 
 /// Makes what exchange_mirrors() has received the current mirrors.
 void commit_mirrors(StateTable& table);
 
-/// After an update, whose changes to per-rank state no mirror has seen. Should their owner die now,
-/// they are lost. But a rank whose state was equal to this one's at the vote has most likely
-/// changed it alike, so its mirror follows this member's state until refresh_mirrors() knows
-/// better.
+/// Called after an update. An update may change per-rank state but may not communicate, so if a
+/// rank dies before refresh_mirrors(), its changes are lost. This function guesses them where it
+/// can: a rank whose state was equal to this member's at the vote has most likely changed it in the
+/// same way. The mirror of such a rank is set to this member's new state, until the next exchange.
 void extrapolate_mirrors(StateTable& table);
 
-/// Brings the mirrors up to date with what the last update has changed, on all ranks.
-void refresh_mirrors(StateTable& table, const Group& lane);
+/// Sends and commits the per-rank state that has changed since it was last sent.
+void refresh_mirrors(StateTable& table, const Group& world);
 
 }  // namespace regroup

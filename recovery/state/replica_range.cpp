@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "recovery/state/addresses.hpp"
 #include "src/base/checksum.hpp"
-#include "src/device/memory.hpp"
 #include "src/kernels/checksum.hpp"
 
 namespace regroup {
@@ -12,23 +12,19 @@ namespace regroup {
 using protocol::overlap;
 using protocol::Range;
 
-static_assert(Workspace::host_run % ReplicaRange::block == 0 &&
-              Workspace::device_run % ReplicaRange::block == 0);
-
 ReplicaRange::ReplicaRange(Extent extent, Buffer memory, bool checksums)
     : extent_(extent),
+      guard_(guard_for(memory)),
       values_(memory),
       good_(blocks_in(extent.range).size()),
-      sums_(checksums ? good_.size() : 0) {
-  if (memory.on_device() || memory.data() == nullptr) return;
-  storage_.guard = PoisonGuard({static_cast<std::byte*>(memory.data()), memory.bytes()});
-}
+      sums_(checksums ? good_.size() : 0) {}
 
-ReplicaRange::ReplicaRange(Extent extent, DataType type, std::optional<CudaStream> device,
-                           bool checksums)
+ReplicaRange::ReplicaRange(Extent extent, DataType type, device::Location location, bool checksums)
     : ReplicaRange(extent, Buffer(), checksums) {
-  storage_ = Storage::allocate(extent.range.size(), type, device);
-  values_ = storage_.values;
+  const device::Allocation memory = device::allocate(extent.range.size(), type, location);
+  owner_ = memory.owner;
+  guard_ = PoisonGuard(memory.host_pages);
+  values_ = memory.values;
 }
 
 ReplicaRange::ReplicaRange(Extent extent, ExternalStorage external_storage, bool checksums)
@@ -36,49 +32,48 @@ ReplicaRange::ReplicaRange(Extent extent, ExternalStorage external_storage, bool
   external_storage_ = std::move(external_storage);
 }
 
-/// Calls visit(run, room) for parts of `range` that cut no further block. `room` can hold the run,
-/// and lies where the piece does.
+/// Calls visit(run, scratch) for consecutive runs of `range`, which are cut between blocks.
+/// `scratch` is as long as the run, and located where the values are.
 template <class Visit>
 void ReplicaRange::for_each_run(Range range, Visit visit) const {
-  const std::uint64_t length = on_device() ? Workspace::device_run : Workspace::host_run;
-  const Workspace workspace(outline(range), length);
+  const std::uint64_t length = device().run_length(cache_run, /*needs_scratch=*/true);
+  const device::Allocation scratch = allocate_scratch(range, length);
   for (Range run{range.begin, range.begin}; run.end < range.end;) {
     run = next_run(run, range, length);
-    visit(run, workspace.first(run.size()));
+    visit(run, scratch.values.slice(0, run.size()));
   }
 }
 
 void ReplicaRange::read(Range range, Buffer values) const {
   if (!external_storage_) return copy(slice(range), values);
-  if (values.on_device() == values_.on_device() && values.stream() == values_.stream()) {
+  if (device::location_of(values) == device::location_of(values_)) {
     external_storage_->read(range, values);
-    if (values.on_device()) device::drain(values.stream());
-    return;
+    return device().synchronize(values);
   }
-  for_each_run(range, [&](Range run, Buffer room) {
-    external_storage_->read(run, room);
-    copy(room, values.slice(run.begin - range.begin, run.size()));
+  for_each_run(range, [&](Range run, Buffer scratch) {
+    external_storage_->read(run, scratch);
+    copy(scratch, values.slice(run.begin - range.begin, run.size()));
   });
 }
 
 void ReplicaRange::write(Range range, ConstBuffer values) {
   if (!external_storage_) return copy(values, slice(range));
-  if (values.on_device() == values_.on_device() && values.stream() == values_.stream()) {
+  if (device::location_of(values) == device::location_of(values_)) {
     external_storage_->write(range, values);
   } else {
-    for_each_run(range, [&](Range run, Buffer room) {
-      copy(values.slice(run.begin - range.begin, run.size()), room);
-      external_storage_->write(run, room);
+    for_each_run(range, [&](Range run, Buffer scratch) {
+      copy(values.slice(run.begin - range.begin, run.size()), scratch);
+      external_storage_->write(run, scratch);
     });
   }
-  if (values_.on_device()) device::drain(values_.stream());
+  device().synchronize(values_);
 }
 
 void ReplicaRange::copy_from(const ReplicaRange& other, Range range) {
   if (!external_storage_) return other.read(range, slice(range));
-  for_each_run(range, [&](Range run, Buffer room) {
-    other.read(run, room);
-    write(run, room);
+  for_each_run(range, [&](Range run, Buffer scratch) {
+    other.read(run, scratch);
+    write(run, scratch);
   });
 }
 
@@ -101,38 +96,30 @@ Range ReplicaRange::whole_blocks_in(Range range) const noexcept {
 }
 
 void ReplicaRange::checksum_into(Range blocks, ConstBuffer values, std::uint64_t* sums) const {
-  const std::uint64_t first = elements_of(blocks).begin;
-  const auto values_of = [&](std::uint64_t index) {
-    const Range elements = elements_of({index, index + 1});
-    return values.slice(elements.begin - first, elements.size());
-  };
   if (blocks.empty()) return;
-  if (values.on_device()) {
-    return device::checksum_blocks(values, values_of(blocks.begin).bytes(),
-                                   block * size_of(values.type()), {sums, blocks.size()});
-  }
-  for (std::uint64_t index = blocks.begin; index < blocks.end; ++index) {
-    const ConstBuffer part = values_of(index);
-    *sums++ = kernels::checksum_ahead(part.data(), part.bytes());
-  }
+  const std::size_t size = size_of(values.type());
+  const Range first_block = elements_of({blocks.begin, blocks.begin + 1});
+  device::of(values).checksum_blocks(values, first_block.size() * size, block * size,
+                                     {sums, blocks.size()});
 }
 
-/// Calls visit(run, values) for the blocks that `range` touches. Without checksums nothing needs
-/// their values, so a lodged piece does not put them together.
+/// Calls visit(run, values) for runs that cover the blocks that `range` touches. The values are
+/// needed only for checksums. So without checksums, values in external storage are not read, and
+/// `values` has null data.
 template <class Visit>
-void ReplicaRange::inspect(Range range, Visit visit) const {
+void ReplicaRange::with_values(Range range, Visit visit) const {
   const Range blocks = blocks_in(range);
   if (blocks.empty()) return;
   range = elements_of(blocks);
   if (!external_storage_ || sums_.empty()) return visit(range, outline(range));
-  for_each_run(range, [&](Range run, Buffer room) {
-    external_storage_->read(run, room);
-    visit(run, room);
+  for_each_run(range, [&](Range run, Buffer scratch) {
+    external_storage_->read(run, scratch);
+    visit(run, scratch);
   });
 }
 
 void ReplicaRange::seal(Range range) {
-  inspect(range, [&](Range run, ConstBuffer values) { seal(run, values); });
+  with_values(range, [&](Range run, ConstBuffer values) { seal(run, values); });
 }
 
 void ReplicaRange::seal(Range range, ConstBuffer values) {
@@ -143,7 +130,7 @@ void ReplicaRange::seal(Range range, ConstBuffer values) {
 
 bool ReplicaRange::verify(Range range) {
   bool all_good = true;
-  inspect(range, [&](Range run, ConstBuffer values) { all_good &= verify(run, values); });
+  with_values(range, [&](Range run, ConstBuffer values) { all_good &= verify(run, values); });
   return all_good;
 }
 
@@ -181,7 +168,8 @@ bool ReplicaRange::read_verified(Range range, Buffer values) {
          in_two_passes({whole.end, range.end});
 }
 
-/// `found` has the present checksum of each block, if the piece keeps any.
+/// Marks the damaged blocks of `range`, and returns whether all are good. `found` has the present
+/// checksum of each block. It is not used if this object keeps no checksums.
 bool ReplicaRange::compare(Range range, std::span<const std::uint64_t> found) {
   const Range blocks = blocks_in(range);
   mark_poisoned(range);
@@ -208,30 +196,32 @@ void ReplicaRange::withdraw(Range range) {
   std::fill_n(good_.begin() + blocks.begin, blocks.size(), false);
 }
 
-void ReplicaRange::give_back(Range range) {
+void ReplicaRange::release_memory(Range range) {
   range = whole_blocks_in(range);
   if (range.empty()) return;
   withdraw(range);
-  Storage::give_back(slice(range));
+  device::release_host_pages(slice(range));
 }
 
-bool ReplicaRange::whole() {
+bool ReplicaRange::is_whole() {
   mark_poisoned(range());
   return std::find(good_.begin(), good_.end(), false) == good_.end();
 }
 
 void ReplicaRange::mark_corrupt(ConstBuffer memory) {
   if (!external_storage_) return mark_corrupt(elements_in(values_, extent_.range.begin, memory));
-  for (const Range range : external_storage_->made_from(memory)) mark_corrupt(range);
+  for (const Range range : external_storage_->elements_stored_in(memory)) mark_corrupt(range);
 }
 
-/// It may look beyond `range`.
+/// Marks as corrupt the blocks whose pages a SIGBUS has replaced: at least those in `range`.
 void ReplicaRange::mark_poisoned(Range range) {
-  if (!external_storage_) return mark_corrupt(ConstBuffer(storage_.guard.take_lost()));
+  if (!external_storage_) return mark_corrupt(ConstBuffer(guard_.take_lost()));
   for (const ConstBuffer lost : external_storage_->take_lost(range)) {
     mark_corrupt(lost);
-    // The guard has wiped these too. As news, they make the job publish and run the step again.
-    for (const Range others : external_storage_->others_in(lost)) note_damage(others);
+    // The lost pages may also hold elements of the caller's tensors outside this extent. Reporting
+    // those as damage makes the job publish them again, and then redo the step.
+    for (const Range others : external_storage_->elements_outside_range_in(lost))
+      note_damage(others);
   }
 }
 
@@ -246,16 +236,16 @@ Range ReplicaRange::take_damage() {
   return std::exchange(damage_, {});
 }
 
-std::vector<Range> ReplicaRange::runs(Range range, bool of_good) const {
+std::vector<Range> ReplicaRange::ranges_where(Range range, bool is_good) const {
   std::vector<Range> found;
   const Range blocks = blocks_in(range);
   const auto end = good_.begin() + blocks.end;
-  for (auto at = std::find(good_.begin() + blocks.begin, end, of_good); at != end;) {
-    const auto stop = std::find(at, end, !of_good);
+  for (auto at = std::find(good_.begin() + blocks.begin, end, is_good); at != end;) {
+    const auto stop = std::find(at, end, !is_good);
     const Range run{static_cast<std::uint64_t>(at - good_.begin()),
                     static_cast<std::uint64_t>(stop - good_.begin())};
     found.push_back(overlap(elements_of(run), range));
-    at = std::find(stop, end, of_good);
+    at = std::find(stop, end, is_good);
   }
   return found;
 }

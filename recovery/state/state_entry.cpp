@@ -15,13 +15,13 @@ void StateEntry::lay_out(const View& view, int self, int replicas) {
   mirrors.clear();
   shards.clear();
   copies.clear();
-  if (self >= view.world()) return;
+  if (self >= view.world()) return;  // A participant with no rank only donates.
 
   group = GroupRule::parse(declaration.group).members(view.mesh(), self);
   rank = std::find(group.begin(), group.end(), self) - group.begin();
-  if (is(StateKind::sharded)) {
+  if (is_sharded()) {
     lay_out_shards(Placement(view, group, replicas));
-  } else if (is(StateKind::per_rank)) {
+  } else if (is_per_rank()) {
     lay_out_mirrors(Placement(view, group, replicas), view);
   } else {
     wanted.push_back({no_stable_id, {0, memory.count()}});
@@ -57,36 +57,38 @@ void StateEntry::lay_out_mirrors(const Placement& placement, const View& view) {
 }
 
 void StateEntry::settle() {
-  pieces.remove_if([&](const ReplicaRange& piece) {
-    const auto is_it = [&](const Extent& extent) { return is_same(extent, piece.extent()); };
-    const auto keeps = [&](const Mirror& mirror) { return is_it(mirror.next.extent()); };
-    return std::ranges::none_of(wanted, is_it) && std::ranges::none_of(mirrors, keeps);
+  pieces.remove_if([&](const ReplicaRange& replica) {
+    const auto matches = [&](const Extent& extent) { return is_same(extent, replica.extent()); };
+    const auto is_for_mirror = [&](const Mirror& mirror) { return matches(mirror.next.extent()); };
+    return std::ranges::none_of(wanted, matches) && std::ranges::none_of(mirrors, is_for_mirror);
   });
   for (std::size_t index = 0; index < copies.size(); ++index) {
-    const ReplicaRange* piece = held(index);
-    REGROUP_CHECK(piece != nullptr);
-    copies[index].values = piece->outline(piece->range());
+    const ReplicaRange* replica = held(index);
+    REGROUP_CHECK(replica != nullptr);
+    copies[index].values = replica->outline(replica->range());
   }
 }
 
 ReplicaRange* StateEntry::find(const Extent& extent) {
-  const auto found = std::find_if(pieces.begin(), pieces.end(), [&](const ReplicaRange& piece) {
-    return is_same(piece.extent(), extent);
+  const auto found = std::find_if(pieces.begin(), pieces.end(), [&](const ReplicaRange& replica) {
+    return is_same(replica.extent(), extent);
   });
   return found == pieces.end() ? nullptr : &*found;
 }
 
 ReplicaRange StateEntry::make_piece(const Extent& extent) const {
-  if (is(StateKind::replicated)) return {extent, memory, checksums};
-  if (!external_storages.empty())
+  if (is_in_place()) return {extent, memory, checksums};
+  if (!external_storages.empty()) {
     return {extent, ExternalStorage(extent.range, declaration.type, external_storages), checksums};
-  const bool on_device = is(StateKind::sharded) && memory.on_device();
-  return {extent, declaration.type, on_device ? std::optional(memory.stream()) : std::nullopt,
+  }
+  // Shards lie where the caller has asked. Saved copies and mirrors always lie on the host.
+  return {extent, declaration.type, is_sharded() ? device::location_of(memory) : std::nullopt,
           checksums};
 }
 
-void StateEntry::fit(ReplicaRange& piece, std::uint64_t count) const {
-  if (piece.range().size() != count) piece = make_piece({piece.extent().stable_id, {0, count}});
+void StateEntry::fit(ReplicaRange& replica, std::uint64_t count) const {
+  if (replica.range().size() != count)
+    replica = make_piece({replica.extent().stable_id, {0, count}});
 }
 
 void StateEntry::fit_memory(std::uint64_t count) {
@@ -100,8 +102,8 @@ void StateEntry::fit_memory(std::uint64_t count) {
 
 ReplicaRange& StateEntry::renew(std::uint64_t count) {
   Extent& own = wanted.front();
-  pieces.remove_if([&](const ReplicaRange& piece) { return is_same(piece.extent(), own); });
-  if (is(StateKind::replicated)) fit_memory(count);
+  pieces.remove_if([&](const ReplicaRange& replica) { return is_same(replica.extent(), own); });
+  if (is_in_place()) fit_memory(count);
   own.range = {0, count};
   return pieces.emplace_back(make_piece(own));
 }
@@ -115,13 +117,14 @@ void ResizableState::assign(Buffer memory) const {
   require(memory.type() == entry.declaration.type && memory.count() <= max_state_count &&
               (memory.data() != nullptr || memory.count() == 0),
           "state '{}' needs memory for at most 2^48 x {}", name, to_string(entry.declaration.type));
-  ReplicaRange* in_place = entry.is(StateKind::replicated) ? entry.held(0) : nullptr;
-  const bool was_whole = in_place != nullptr && in_place->whole();
-  entry.memory = memory;  // Even if it is refused, since the old memory may be gone.
+  ReplicaRange* in_place = entry.is_in_place() ? entry.held(0) : nullptr;
+  const bool was_whole = in_place != nullptr && in_place->is_whole();
+  // Switch to the new memory even if the call is refused below, since the old memory may be gone.
+  entry.memory = memory;
   if (in_place == nullptr) return;
-  ReplicaRange& piece = entry.renew(memory.count());
+  ReplicaRange& replica = entry.renew(memory.count());
   require(entry.updating, "state '{}' can only be resized in an update", name);
-  if (was_whole) piece.seal();
+  if (was_whole) replica.seal();
 }
 
 }  // namespace regroup

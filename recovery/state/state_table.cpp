@@ -2,34 +2,38 @@
 
 #include <algorithm>
 
+#include "recovery/state/addresses.hpp"
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
 #include "src/base/units.hpp"
 #include "src/checkpoint/part.hpp"
-#include "src/device/memory.hpp"
 
 namespace regroup {
 namespace {
 
 using namespace protocol;
 
-constexpr int most_damages_named = 4;
+constexpr int max_ranges_named = 4;
 
 bool is_dropped(const std::shared_ptr<StateEntry>& entry) { return entry->is_dropped; }
 
-/// The piece that the caller's memory is saved to, if it is saved and there is one yet.
+/// The replica range that the caller's memory is saved to. Null for other kinds of state, and
+/// before the state is initialised.
 ReplicaRange* saved_copy(const std::shared_ptr<StateEntry>& entry) {
   return entry->is_saved_each_step() && !is_dropped(entry) ? entry->held(0) : nullptr;
 }
 
-/// The piece that is the caller's memory, if there is one.
+/// The replica range that is the caller's memory itself. Null for other kinds of state, and before
+/// the state is initialised.
 ReplicaRange* in_place(const std::shared_ptr<StateEntry>& entry) {
-  return entry->is(StateKind::replicated) && !is_dropped(entry) ? entry->held(0) : nullptr;
+  return entry->is_in_place() && !is_dropped(entry) ? entry->held(0) : nullptr;
 }
 
+/// Checks ShardedSpec::memory. `name` is already quoted.
 void check_external_storages(const StateEntry& entry, const std::string& name) {
   const StateDeclaration& state = entry.declaration;
   require(!entry.initialize, "state {} starts from its memory, so it takes no initialize", name);
+  const device::Location location = device::location_of(entry.memory);
   std::uint64_t count = 0;
   std::vector<Range> spans;
   for (const Buffer tensor : entry.external_storages) {
@@ -41,10 +45,8 @@ void check_external_storages(const StateEntry& entry, const std::string& name) {
                 (state.type == DataType::float32 && tensor.type() == DataType::bfloat16),
             "state {} is {}, and cannot lie in {}", name, to_string(state.type),
             to_string(tensor.type()));
-    require(
-        tensor.on_device() == entry.memory.on_device() && tensor.stream() == entry.memory.stream(),
-        "the memory of state {} must all lie on {}", name,
-        entry.memory.on_device() ? "its device, with its stream" : "the host");
+    require(device::location_of(tensor) == location, "the memory of state {} must all lie on {}",
+            name, location ? "its device, with its stream" : "the host");
     spans.push_back(addresses_of(tensor));
     require(tensor.data() != nullptr && spans.back().begin % size_of(tensor.type()) == 0,
             "some memory of state {} is null or misaligned", name);
@@ -73,15 +75,15 @@ template <class Function>
 void StateTable::for_each_derived(Function function) const {
   for (const auto& weak : derived_) {
     if (const std::shared_ptr<Derived> derived = weak.lock())
-      function(derived->name, derived->piece);
+      function(derived->name, derived->replica);
   }
 }
 
 template <class Function>
-void StateTable::for_each_piece(Function function) const {
+void StateTable::for_each_replica(Function function) const {
   for (const auto& entry : entries_) {
     if (is_dropped(entry)) continue;
-    for (ReplicaRange& piece : entry->pieces) function(entry->declaration.name, piece);
+    for (ReplicaRange& replica : entry->pieces) function(entry->declaration.name, replica);
   }
   for_each_derived(function);
 }
@@ -97,20 +99,18 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
           max_states);
   require(std::max(state.count, state.granule) <= max_state_count && state.granule > 0,
           "state {} needs a granule of 1 or more, and at most 2^48 elements", name);
-  std::weak_ptr<void>& namesake = names_[state.name];
-  require(namesake.expired(), "state {} is already declared", name);
+  std::weak_ptr<void>& same_name = names_[state.name];
+  require(same_name.expired(), "state {} is already declared", name);
   checkpoint::validate({state.name, state.type, state.count, entry.contents});
   if (!entry.external_storages.empty()) check_external_storages(entry, name);
 
   entry.checksums = checksums_;
   entry.raise_damage = raise_damage_;
   entry.before_release = before_release_;
-  if (entry.is_saved_each_step() && !entry.memory.on_device() && !state.resizable) {
-    entry.live_guard =
-        PoisonGuard({static_cast<std::byte*>(entry.memory.data()), entry.memory.bytes()});
-  }
+  if (entry.is_saved_each_step() && !state.resizable) entry.live_guard = guard_for(entry.memory);
   StateEntry* added = entries_.emplace_back(std::make_shared<StateEntry>(std::move(entry))).get();
-  // Once it is let go, the caller's memory may be anything, and the rest is of no use.
+  // The caller's handle has its own reference count. When the handle goes, the caller may free the
+  // state's memory, so the entry stops using that memory and frees its own copies.
   std::shared_ptr<StateEntry> registration(added, [owner = entries_.back()](StateEntry*) mutable {
     if (owner->before_release) owner->before_release();
     owner->is_dropped = true;
@@ -118,7 +118,7 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
     owner->pieces.clear();
     owner.reset();
   });
-  namesake = registration;
+  same_name = registration;
   return registration;
 }
 
@@ -133,7 +133,7 @@ void StateTable::close() {
   std::erase_if(entries_, is_dropped);
   names_.clear();
   for (const auto& entry : entries_) {
-    if (entry->is(StateKind::per_rank)) per_rank_.push_back(entry.get());
+    if (entry->is_per_rank()) per_rank_.push_back(entry.get());
   }
 }
 
@@ -151,12 +151,13 @@ std::vector<StateDeclaration> StateTable::declarations() const {
 std::vector<Holding> StateTable::holdings() const {
   std::vector<Holding> all;
   for (std::uint32_t state = 0; state < entries_.size(); ++state) {
-    for (const ReplicaRange& piece : entries_[state]->pieces) {
-      const int stable_id = piece.extent().stable_id;
+    for (const ReplicaRange& replica : entries_[state]->pieces) {
+      const int stable_id = replica.extent().stable_id;
       if (!entries_[state]->declaration.resizable) {
-        for (const Range range : piece.good(piece.range()))
+        for (const Range range : replica.good(replica.range()))
           all.push_back({state, stable_id, range});
-      } else if (piece.bad(piece.range()).empty()) {
+      } else if (replica.bad(replica.range()).empty()) {
+        // The planner sees a resizable state as one element, which a member has or lacks.
         all.push_back({state, stable_id, {0, 1}});
       }
     }
@@ -183,14 +184,15 @@ void StateTable::drop_ranges() {
 void StateTable::initialize() {
   for (const auto& entry : entries_) {
     for (const Extent& extent : entry->wanted) {
-      ReplicaRange& piece = entry->pieces.emplace_back(entry->make_piece(extent));
-      if (entry->is_saved_each_step()) copy(entry->memory, piece.values());
-      if (entry->initialize) entry->initialize(extent.range.begin, piece.values());
-      piece.seal();
+      ReplicaRange& replica = entry->pieces.emplace_back(entry->make_piece(extent));
+      if (entry->is_saved_each_step()) copy(entry->memory, replica.values());
+      if (entry->initialize) entry->initialize(extent.range.begin, replica.values());
+      replica.seal();
     }
   }
 }
 
+/// Copies rewound and per-rank state from the caller's memory to its saved copies.
 void StateTable::save() {
   for (const auto& entry : entries_) {
     ReplicaRange* saved = saved_copy(entry);
@@ -205,7 +207,7 @@ void StateTable::save() {
 bool StateTable::restore() {
   bool all_good = true;
   for (const auto& entry : entries_) {
-    // A bad copy is put back all the same: no step can commit before it has been repaired.
+    // Even a damaged copy is restored. That is harmless: no step can commit until it is repaired.
     ReplicaRange* saved = saved_copy(entry);
     if (saved == nullptr) continue;
     all_good = saved->verify() && all_good;
@@ -240,11 +242,11 @@ void StateTable::forget_saved() {
 
 std::string StateTable::verify_in_place() {
   std::string changed;
-  const auto verify = [&](const std::string& name, ReplicaRange& piece) {
-    if (!piece.verify() && changed.empty()) changed = name;
+  const auto verify = [&](const std::string& name, ReplicaRange& replica) {
+    if (!replica.verify() && changed.empty()) changed = name;
   };
   for (const auto& entry : entries_) {
-    if (ReplicaRange* piece = in_place(entry)) verify(entry->declaration.name, *piece);
+    if (ReplicaRange* replica = in_place(entry)) verify(entry->declaration.name, *replica);
   }
   for_each_derived(verify);
   return changed;
@@ -252,8 +254,8 @@ std::string StateTable::verify_in_place() {
 
 void StateTable::withdraw_in_place() {
   for (const auto& entry : entries_) {
-    if (!entry->is(StateKind::replicated) && entry->external_storages.empty()) continue;
-    for (ReplicaRange& piece : entry->pieces) piece.withdraw(piece.range());
+    if (!entry->is_in_place() && entry->external_storages.empty()) continue;
+    for (ReplicaRange& replica : entry->pieces) replica.withdraw(replica.range());
   }
 }
 
@@ -265,18 +267,19 @@ void StateTable::end_update(bool is_step) {
   drain();
   for (const auto& entry : entries_) {
     entry->updating = false;
-    ReplicaRange* piece = in_place(entry);
-    if (piece == nullptr) continue;
-    // Any of its elements may have gone into any other.
-    piece->whole() ? piece->seal() : piece->mark_corrupt(piece->range());
+    ReplicaRange* replica = in_place(entry);
+    if (replica == nullptr) continue;
+    // The update may have computed any element from a damaged one, so damage spreads to all blocks.
+    replica->is_whole() ? replica->seal() : replica->mark_corrupt(replica->range());
   }
-  if (is_step) withdraw_derived();  // Updates may write it ahead of the publish.
+  // A step's update may already write derived memory. That must not count as damage.
+  if (is_step) withdraw_derived();
   save();
 }
 
 void StateTable::trust_in_place() {
   for (const auto& entry : entries_) {
-    if (ReplicaRange* piece = in_place(entry)) piece->seal();
+    if (ReplicaRange* replica = in_place(entry)) replica->seal();
   }
 }
 
@@ -285,15 +288,15 @@ std::optional<std::uint64_t> StateTable::digest(bool with_saved) {
   std::vector<std::uint64_t> digests;
   for (const auto& entry : entries_) {
     if (!with_saved && entry->is_saved_each_step()) continue;
-    if (const ReplicaRange* piece = entry->held(0)) digests.push_back(piece->digest());
+    if (const ReplicaRange* replica = entry->held(0)) digests.push_back(replica->digest());
   }
   return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));
 }
 
 std::optional<std::uint64_t> StateTable::adopt_derived() {
   const std::uint64_t before = derived_digest();
-  for_each_derived([](const std::string&, ReplicaRange& piece) {
-    if (piece.whole()) piece.seal();
+  for_each_derived([](const std::string&, ReplicaRange& replica) {
+    if (replica.is_whole()) replica.seal();
   });
   const std::uint64_t now = derived_digest();
   return now != before ? std::optional(now) : std::nullopt;
@@ -302,34 +305,38 @@ std::optional<std::uint64_t> StateTable::adopt_derived() {
 std::uint64_t StateTable::derived_digest() const {
   std::vector<std::uint64_t> digests;
   for_each_derived(
-      [&](const std::string&, ReplicaRange& piece) { digests.push_back(piece.digest()); });
+      [&](const std::string&, ReplicaRange& replica) { digests.push_back(replica.digest()); });
   return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));
 }
 
 void StateTable::withdraw_derived() {
-  for_each_derived([](const std::string&, ReplicaRange& piece) { piece.withdraw(piece.range()); });
+  for_each_derived(
+      [](const std::string&, ReplicaRange& replica) { replica.withdraw(replica.range()); });
 }
 
 void StateTable::publish(const std::function<void()>& hooks) {
   withdraw_derived();
   hooks();
-  for_each_derived([](const std::string&, ReplicaRange& piece) { piece.seal(); });
+  for_each_derived([](const std::string&, ReplicaRange& replica) { replica.seal(); });
 }
 
 void StateTable::drain() const {
   std::vector<CudaStream> drained;
   const auto drain_once = [&](ConstBuffer memory) {
-    if (!memory.on_device() || std::ranges::count(drained, memory.stream()) != 0) return;
-    device::drain(drained.emplace_back(memory.stream()));
+    const device::Location stream = device::location_of(memory);
+    if (!stream || std::ranges::count(drained, *stream) != 0) return;
+    drained.push_back(*stream);
+    device::of(memory).synchronize(memory);
   };
   for (const auto& entry : entries_) {
     if (!is_dropped(entry)) drain_once(entry->memory);
   }
-  for_each_derived([&](const std::string&, ReplicaRange& piece) { drain_once(piece.values()); });
+  for_each_derived(
+      [&](const std::string&, ReplicaRange& replica) { drain_once(replica.values()); });
 }
 
 void StateTable::verify_all() {
-  for_each_piece([](const std::string&, ReplicaRange& piece) { piece.verify(); });
+  for_each_replica([](const std::string&, ReplicaRange& replica) { replica.verify(); });
 }
 
 void StateTable::report(ConstBuffer memory) {
@@ -346,30 +353,30 @@ std::string StateTable::take_damage() {
   std::string text;
   int named = 0;
   const auto add = [&](const std::string& name, Range range) {
-    if (++named > most_damages_named) return;
+    if (++named > max_ranges_named) return;
     text +=
         fmt::format("{}{} [{}, {})", text.empty() ? "" : ", ", quote(name), range.begin, range.end);
   };
-  for_each_piece([&](const std::string& name, ReplicaRange& piece) {
-    for (const ConstBuffer memory : reported) piece.mark_corrupt(memory);
-    if (const Range range = piece.take_damage(); !range.empty()) add(name, range);
+  for_each_replica([&](const std::string& name, ReplicaRange& replica) {
+    for (const ConstBuffer memory : reported) replica.mark_corrupt(memory);
+    if (const Range range = replica.take_damage(); !range.empty()) add(name, range);
   });
   for (const auto& entry : entries_) {
     if (!entry->live_guard.take_lost().empty())
       add(entry->declaration.name, {0, entry->declaration.count});
   }
-  return named > most_damages_named ? text + " and more" : text;
+  return named > max_ranges_named ? text + " and more" : text;
 }
 
 ReplicaRange* StateTable::target(std::string_view name) {
   ReplicaRange* best = nullptr;
   for (const auto& entry : entries_) {
-    ReplicaRange* piece = entry->held(0);
-    if (piece == nullptr || (!name.empty() && entry->declaration.name != name)) continue;
-    if (best == nullptr || piece->values().bytes() > best->values().bytes()) best = piece;
+    ReplicaRange* replica = entry->held(0);
+    if (replica == nullptr || (!name.empty() && entry->declaration.name != name)) continue;
+    if (best == nullptr || replica->values().bytes() > best->values().bytes()) best = replica;
   }
-  for_each_derived([&](const std::string& own, ReplicaRange& piece) {
-    if (best == nullptr && own == name) best = &piece;
+  for_each_derived([&](const std::string& own, ReplicaRange& replica) {
+    if (best == nullptr && own == name) best = &replica;
   });
   return best;
 }

@@ -12,123 +12,139 @@
 
 namespace regroup {
 
-/// All of a member's protected state. Use it from the job's thread, except for report().
+/// All of a member's protected state, and the operations that the job applies to all of it at once.
+/// Use it from the job's thread, except for report().
+///
+/// Besides the declared states it has the *derived* memory (Protection::derived). That is only
+/// checksummed: it is never copied or saved, since the publish hooks can write it again.
 class StateTable {
  public:
   static constexpr std::size_t max_states = std::size_t{1} << 17;
   static constexpr std::size_t max_name_bytes = 200;
 
-  /// `raise_damage` must throw StepAborted if take_damage() has anything to say.
-  /// `before_release` runs when a state is let go, while it is still there.
+  /// `raise_damage` must call take_damage(), and throw StepAborted if the result is not empty.
+  /// `before_release` runs when the caller drops a state's handle, while the state is still there.
   StateTable(bool checksums, std::function<void()> raise_damage,
              std::function<void()> before_release = {});
   ~StateTable();
 
-  /// Each stays declared while the result, or a copy of it, lives. Throw UsageError.
+  /// The state stays declared while the result, or a copy of it, lives. Both throw UsageError if
+  /// the declaration is invalid.
   std::shared_ptr<StateEntry> add(StateEntry entry);
   std::shared_ptr<void> add_derived(std::string name, Buffer memory);
 
-  /// Fixes the list of states.
+  /// Freezes the list of states. From now on, a state's index in entries() identifies it to other
+  /// members.
   void close();
 
-  /// Whether a state of a closed table has been let go. The caller's memory may then be gone.
+  /// Whether the caller has dropped a state since the list was frozen. The state's memory may then
+  /// be gone.
   bool retired() const;
 
   const std::vector<std::shared_ptr<StateEntry>>& entries() const noexcept { return entries_; }
-  /// Of a closed table.
+  /// Empty until the list is frozen.
   const std::vector<StateEntry*>& per_rank_entries() const noexcept { return per_rank_; }
   std::vector<protocol::StateDeclaration> declarations() const;
 
-  /// The ranges that are not known to be bad.
+  /// The ranges of good blocks, for this member's report to the planner.
   std::vector<protocol::Holding> holdings() const;
 
-  // Layout. See StateEntry.
+  // Layout.
 
+  /// These call the function of the same name of every StateEntry.
   void lay_out(const protocol::View& view, int self, int replicas);
   void settle();
+
+  /// Discards every replica range, so that this member holds nothing and wants nothing.
   void drop_ranges();
 
-  /// Gives every extent of the layout its first contents, from the program.
+  /// Creates every replica range of the layout, with the initial values that the program gives.
   void initialize();
 
   // A step.
 
-  /// Saves, or puts back, the state that changes while a step computes. restore() returns whether
-  /// all of its saved copies were good.
-  void save();
+  /// Copies each saved copy of rewound and per-rank state back into the caller's memory. Returns
+  /// whether all of the saved copies were good.
   bool restore();
 
-  /// Keeps the saved copies as they are now, so that put_back_saved() can undo a later save().
+  /// keep_saved() duplicates the saved copies, so that put_back_saved() can undo a later
+  /// end_update(). forget_saved() discards the duplicates.
   void keep_saved();
   void put_back_saved();
   void forget_saved();
 
-  /// Before a vote: verifies what is in the caller's memory, and names the first state that is not
-  /// as its last update left it. Empty if all are. Shards are verified as they are updated.
+  /// Called before a vote. Verifies replicated state and derived memory, and returns the name of
+  /// the first that has changed since its last update or publish. Empty if none has. Shards are not
+  /// verified here, but while they are updated.
   std::string verify_in_place();
 
-  /// Gives up all that lies in the caller's memory, so that a repair or a load brings it again.
+  /// Marks as out of date all replicated state and all shards in external storage, which the
+  /// program could have written. A repair, or the load of a checkpoint, then fills them again.
   void withdraw_in_place();
 
-  /// Between these two, state may be written. What is left then is taken as right, but for what was
-  /// bad before.
+  /// State may be written between these two calls. end_update() computes new checksums of
+  /// replicated state, unless it was already damaged, and saves a copy of rewound and per-rank
+  /// state.
   void begin_update();
   void end_update(bool is_step);
 
-  /// Takes all that lies in the caller's memory as right, even what was bad.
+  /// Accepts the present values of all replicated state, even where it was damaged.
   void trust_in_place();
 
-  /// Changes whenever this member's own state does; if not `with_saved`, only state that has no
-  /// saved copy. Empty without checksums.
+  /// A digest of this member's own replica range of each state. Unless `with_saved`, it leaves out
+  /// rewound and per-rank state. Empty without checksums.
   std::optional<std::uint64_t> digest(bool with_saved = true);
 
-  /// Takes derived memory as it is, and returns its digest if that has changed since the last
-  /// publish.
+  /// Accepts the present values of derived memory that is not damaged. Returns the new
+  /// derived_digest() if the values have changed.
   std::optional<std::uint64_t> adopt_derived();
   std::uint64_t derived_digest() const;
 
-  /// Runs the hooks that write derived memory, and takes what they leave as right.
+  /// Runs `hooks`, which write derived memory, and then computes that memory's checksums.
   void publish(const std::function<void()>& hooks);
 
-  /// Waits for the streams of all state that lies on a device.
+  /// Waits for the streams of all state that lies on a CUDA device.
   void drain() const;
 
   // Damage.
 
+  /// Checks every replica range and all derived memory against their checksums.
   void verify_all();
 
-  /// Notes memory that is known to be bad. Any thread.
+  /// Notes memory that is known to be damaged, for the next take_damage(). Any thread.
   void report(ConstBuffer memory);
 
-  /// Names what has turned bad since the last call. Empty if nothing has.
+  /// Describes the damage found since the last call, for a fault's evidence. Empty if there is
+  /// none.
   std::string take_damage();
   void raise_damage() const { raise_damage_(); }
 
-  /// The state with that name, derived ones included; by default the largest. Null if there is
-  /// none.
+  /// For fault injection: this member's own replica range of the state or derived memory with that
+  /// name or, if `name` is empty, of the largest state. Null if there is none.
   ReplicaRange* target(std::string_view name);
 
  private:
   struct Derived {
     std::string name;
-    ReplicaRange piece;
+    ReplicaRange replica;
   };
 
+  void save();
   void withdraw_derived();
   template <class Function>
   void for_each_derived(Function function) const;
   template <class Function>
-  void for_each_piece(Function function) const;
+  void for_each_replica(Function function) const;
 
   const bool checksums_;
   const std::function<void()> raise_damage_;
   const std::function<void()> before_release_;
   std::vector<std::shared_ptr<StateEntry>> entries_;
   std::vector<StateEntry*> per_rank_;
-  std::unordered_map<std::string, std::weak_ptr<void>> names_;
+  std::unordered_map<std::string, std::weak_ptr<void>> names_;  // To refuse a duplicate name.
   std::vector<std::weak_ptr<Derived>> derived_;
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards `reported_`. No other lock is taken under it.
   std::vector<ConstBuffer> reported_;
 };
 

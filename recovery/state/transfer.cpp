@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <utility>
 
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
@@ -13,22 +14,24 @@ namespace {
 
 using namespace protocol;
 
-/// Small enough to stay in the cache from being verified until it is sent, and from being received
-/// until it is sealed.
+/// How much goes to one peer in one round. It is small enough to stay in the donor's cache from
+/// being verified until it is sent, and in the receiver's until its checksums are computed.
 constexpr std::size_t chunk_bytes = std::size_t{2} << 20;
 
-/// A range of a piece that is to be sent or received.
-struct Flow {
+/// A part of a replica range that is to be sent, received or filled.
+struct Portion {
   StateEntry* entry = nullptr;
-  ReplicaRange* piece = nullptr;
+  ReplicaRange* replica = nullptr;
   Range range;
-  /// Device memory travels through the host, which still works when the device's communicators
-  /// are wedged. A lodged piece has no slice to send.
+  /// Values that are not plain host memory are staged here. CUDA memory travels through the host
+  /// because the host's transports still work when NCCL is stuck. External storage has no
+  /// contiguous array to send.
   std::vector<std::byte> staging = {};
 
+  /// The host memory to send from, or to receive into.
   Buffer on_host() {
-    const Buffer values = piece->outline(range);
-    if (piece->is_plain()) return values;
+    const Buffer values = replica->outline(range);
+    if (replica->is_plain()) return values;
     staging.resize(values.bytes());
     return {staging.data(), values.count(), values.type()};
   }
@@ -38,21 +41,23 @@ struct Flow {
   }
 };
 
-/// The transfers to or from one member, which go a chunk at a time.
-struct Stream {
-  std::list<Flow> flows;
-  std::vector<Flow> chunk;  // The one that is under way.
-  std::vector<std::uint64_t> sums;
+/// Everything that is to be sent to one peer, or received from it. Both ends have the same queue,
+/// and so cut it into the same chunks.
+struct PeerQueue {
+  std::list<Portion> pending;
+  std::vector<Portion> chunk;       ///< What moves in the present round.
+  std::vector<std::uint64_t> sums;  ///< The sender's checksum of each part of `chunk`.
 
+  /// Takes the next chunk off the queue. Returns false if the queue is empty.
   bool next_chunk() {
     chunk.clear();
-    for (std::size_t room = chunk_bytes; !flows.empty() && room >= sizeof(std::int64_t);) {
-      Flow& rest = flows.front();
+    for (std::size_t room = chunk_bytes; !pending.empty() && room >= sizeof(std::int64_t);) {
+      Portion& rest = pending.front();
       const std::size_t size = size_of(rest.entry->declaration.type);
       const std::uint64_t end = std::min(rest.range.end, rest.range.begin + room / size);
-      chunk.push_back({rest.entry, rest.piece, {std::exchange(rest.range.begin, end), end}});
+      chunk.push_back({rest.entry, rest.replica, {std::exchange(rest.range.begin, end), end}});
       room -= chunk.back().range.size() * size;
-      if (rest.range.empty()) flows.pop_front();
+      if (rest.range.empty()) pending.pop_front();
     }
     sums.resize(chunk.size());
     return !chunk.empty();
@@ -61,77 +66,87 @@ struct Stream {
   Buffer sums_buffer() { return {sums.data(), sums.size(), DataType::int64}; }
 };
 
-/// Damage that turns up now has voided the plan, so this throws StepAborted.
-void require_good(const StateEntry& entry, ReplicaRange& piece, Range range) {
-  if (!piece.verify(range)) entry.raise_damage();
-  REGROUP_CHECK(piece.bad(range).empty());
+/// Verifies a range that this member has reported as good. The plan relies on that report, so new
+/// damage throws StepAborted, and the recovery starts again.
+void require_good(const StateEntry& entry, ReplicaRange& replica, Range range) {
+  if (!replica.verify(range)) entry.raise_damage();
+  REGROUP_CHECK(replica.bad(range).empty());
 }
 
-/// Makes sure of a piece for each wanted extent. Returns their holes.
-std::vector<Flow> open_holes(StateEntry& entry) {
-  std::vector<Flow> holes;
+/// Creates the wanted replica ranges that do not exist yet. Returns the bad parts of all wanted
+/// ones.
+std::vector<Portion> find_holes(StateEntry& entry) {
+  std::vector<Portion> holes;
   for (const Extent& extent : entry.wanted) {
-    ReplicaRange* piece = entry.find(extent);
-    if (piece == nullptr) {
-      piece = entry.declaration.resizable ? &entry.renew(entry.memory.count())
-                                          : &entry.pieces.emplace_back(entry.make_piece(extent));
-      // A new seat starts from its member's own values. For any other, a transfer overwrites them.
-      if (entry.is(StateKind::per_rank)) copy(entry.memory, piece->values());
+    ReplicaRange* replica = entry.find(extent);
+    if (replica == nullptr) {
+      replica = entry.declaration.resizable ? &entry.renew(entry.memory.count())
+                                            : &entry.pieces.emplace_back(entry.make_piece(extent));
+      // A new stable id has no donor, and starts from this member's own values. For an existing id,
+      // a transfer overwrites these values.
+      if (entry.is_per_rank()) copy(entry.memory, replica->values());
     }
-    for (const Range hole : piece->bad(piece->range())) holes.push_back({&entry, piece, hole});
+    for (const Range hole : replica->bad(replica->range()))
+      holes.push_back({&entry, replica, hole});
   }
   return holes;
 }
 
-/// Copies a good range of `from`, and seals the blocks that this completes. A shard that is no
-/// longer wanted gives those up as it goes: the member holds no less, and needs no room for them
-/// twice.
+/// Copies a good range from another of this member's replica ranges, and marks the blocks that this
+/// completes as good. If `from` is a shard that is no longer wanted, its memory is released as the
+/// copy proceeds. The member then holds every block at all times, but hardly any block twice.
 void move_range(const StateEntry& entry, ReplicaRange& from, ReplicaRange& to, Range range) {
-  constexpr std::uint64_t host_run =
-      16 * ReplicaRange::block;  // It stays in the cache until it is sealed.
-  constexpr std::uint64_t stretch = 32 * host_run;
-  const std::uint64_t length = to.on_device() ? max_state_count : host_run;
-  const bool is_leaving = entry.is(StateKind::sharded) && from.is_plain() &&
-                          std::ranges::count(entry.wanted, from.extent()) == 0;
+  // A run stays in the cache from being copied until its checksums are computed.
+  constexpr std::uint64_t host_run = 16 * ReplicaRange::block;
+  constexpr std::uint64_t release_every = 32 * host_run;
+  const std::uint64_t length = to.device().run_length(host_run, /*needs_scratch=*/false);
+  const bool releases_source =
+      entry.is_sharded() && from.is_plain() && std::ranges::count(entry.wanted, from.extent()) == 0;
   for (Range run{range.begin, range.begin}; run.end < range.end;) {
     run = next_run(run, range, length);
     require_good(entry, from, run);
     to.copy_from(from, run);
-    require_good(entry, from, run);  // The copy may be the first to touch a lost page.
+    // Check again: the copy may have been the first access to a poisoned page.
+    require_good(entry, from, run);
     to.seal(to.whole_blocks_in(run));
-    if (is_leaving && (run.end % stretch == 0 || run.end == range.end)) {
-      from.give_back(to.whole_blocks_in({range.begin, run.end}));
+    if (releases_source && (run.end % release_every == 0 || run.end == range.end)) {
+      from.release_memory(to.whole_blocks_in({range.begin, run.end}));
     }
   }
 }
 
-/// Fills what no transfer has, from the member's other pieces.
-void close_hole(const Flow& hole) {
-  ReplicaRange& piece = *hole.piece;
+/// Fills the blocks of `hole` that transfers have not completed, from this member's other replica
+/// ranges of the same array.
+void fill_hole_locally(const Portion& hole) {
+  ReplicaRange& replica = *hole.replica;
   for (ReplicaRange& other : hole.entry->pieces) {
-    if (other.extent().stable_id != piece.extent().stable_id) continue;
-    for (const Range rest : piece.bad(hole.range)) {
-      for (const Range range : other.good(rest)) move_range(*hole.entry, other, piece, range);
+    if (other.extent().stable_id != replica.extent().stable_id) continue;
+    for (const Range rest : replica.bad(hole.range)) {
+      for (const Range range : other.good(rest)) move_range(*hole.entry, other, replica, range);
     }
   }
-  for (const Range range : piece.bad(hole.range)) piece.seal(range);  // These came in parts.
+  // The blocks that are still bad have all their values too. They were put together from several
+  // sources, or are the initial values of a new stable id.
+  for (const Range range : replica.bad(hole.range)) replica.seal(range);
 }
 
-Flow source_of(StateEntry& entry, const Transfer& transfer) {
+/// What this member sends for `transfer`.
+Portion source_of(StateEntry& entry, const Transfer& transfer) {
   if (entry.declaration.resizable) {
     ReplicaRange* whole = entry.find({transfer.stable_id});
     REGROUP_CHECK(whole != nullptr);
     return {&entry, whole, whole->range()};
   }
-  const auto piece = std::ranges::find_if(entry.pieces, [&](const ReplicaRange& candidate) {
+  const auto replica = std::ranges::find_if(entry.pieces, [&](const ReplicaRange& candidate) {
     return candidate.extent().stable_id == transfer.stable_id &&
            candidate.good(transfer.range) == std::vector{transfer.range};
   });
-  REGROUP_CHECK(piece != entry.pieces.end());
-  return {&entry, &*piece, transfer.range};
+  REGROUP_CHECK(replica != entry.pieces.end());
+  return {&entry, &*replica, transfer.range};
 }
 
-Flow target_of(StateEntry& entry, const Transfer& transfer) {
+/// Where this member receives `transfer`.
+Portion target_of(StateEntry& entry, const Transfer& transfer) {
   if (entry.declaration.resizable) return {&entry, entry.held(0), entry.held(0)->range()};
   const auto extent = std::ranges::find_if(entry.wanted, [&](const Extent& candidate) {
     return overlap(candidate.range, transfer.range) == transfer.range;
@@ -140,14 +155,14 @@ Flow target_of(StateEntry& entry, const Transfer& transfer) {
   return {&entry, entry.find(*extent), transfer.range};
 }
 
-/// The plan knows nothing of a resizable state's size, so its donor says that first. The receiver
-/// makes room.
-void exchange_sizes(StateTable& table, std::span<const Transfer> transfers, const Group& lane) {
+/// The plan does not know the size of a resizable state. So each donor first sends the size, and
+/// the receiver makes a replica range of that size.
+void exchange_sizes(StateTable& table, std::span<const Transfer> transfers, const Group& group) {
   std::list<std::int64_t> sent;
   std::list<std::pair<StateEntry*, std::int64_t>> received;
-  Batch batch = lane.batch();
+  Batch batch = group.batch();
   for (const Transfer& transfer : transfers) {
-    const bool sends = transfer.from == lane.rank();
+    const bool sends = transfer.from == group.rank();
     StateEntry& entry = *table.entries().at(sends ? transfer.from_state : transfer.to_state);
     if (!entry.declaration.resizable) continue;
     if (sends) {
@@ -160,28 +175,29 @@ void exchange_sizes(StateTable& table, std::span<const Transfer> transfers, cons
   for (const auto& [entry, size] : received) entry->renew(size);
 }
 
-/// Moves one chunk of every stream. Returns false once all have run dry.
-bool run_round(std::map<Rank, Stream>& outgoing, std::map<Rank, Stream>& incoming,
-               const Group& lane) {
-  Batch batch = lane.batch();
+/// Moves one chunk to or from every peer. Returns false if all queues were empty.
+bool run_round(std::map<Rank, PeerQueue>& outgoing, std::map<Rank, PeerQueue>& incoming,
+               const Group& group) {
+  Batch batch = group.batch();
   bool any = false;
-  for (auto& [peer, stream] : outgoing) {
-    if (!stream.next_chunk()) continue;
-    for (std::size_t i = 0; i < stream.chunk.size(); ++i) {
-      Flow& flow = stream.chunk[i];
-      if (!flow.piece->is_plain()) flow.piece->read(flow.range, flow.on_host());
-      // In this order, damage at any instant fails one check or the other.
-      stream.sums[i] = flow.sum();
-      require_good(*flow.entry, *flow.piece, flow.range);
-      batch.send(flow.on_host(), peer);
+  for (auto& [peer, queue] : outgoing) {
+    if (!queue.next_chunk()) continue;
+    for (std::size_t i = 0; i < queue.chunk.size(); ++i) {
+      Portion& portion = queue.chunk[i];
+      if (!portion.replica->is_plain()) portion.replica->read(portion.range, portion.on_host());
+      // Checksum first, then verify. Damage from before the checksum then fails the verification
+      // here, and later damage fails the receiver's comparison with the checksum.
+      queue.sums[i] = portion.sum();
+      require_good(*portion.entry, *portion.replica, portion.range);
+      batch.send(portion.on_host(), peer);
     }
-    batch.send(stream.sums_buffer(), peer);
+    batch.send(queue.sums_buffer(), peer);
     any = true;
   }
-  for (auto& [peer, stream] : incoming) {
-    if (!stream.next_chunk()) continue;
-    for (Flow& flow : stream.chunk) batch.recv(flow.on_host(), peer);
-    batch.recv(stream.sums_buffer(), peer);
+  for (auto& [peer, queue] : incoming) {
+    if (!queue.next_chunk()) continue;
+    for (Portion& portion : queue.chunk) batch.recv(portion.on_host(), peer);
+    batch.recv(queue.sums_buffer(), peer);
     any = true;
   }
   if (any) batch.run();
@@ -191,42 +207,43 @@ bool run_round(std::map<Rank, Stream>& outgoing, std::map<Rank, Stream>& incomin
 }  // namespace
 
 std::uint64_t transfer_state(StateTable& table, std::span<const Transfer> transfers,
-                             const View& view, const Group& lane, FaultLatch& latch) {
-  exchange_sizes(table, transfers, lane);
+                             const View& view, const Group& group, FaultLatch& latch) {
+  exchange_sizes(table, transfers, group);
   const auto& entries = table.entries();
-  std::vector<Flow> holes;
+  std::vector<Portion> holes;
   for (const auto& entry : entries)
-    std::ranges::move(open_holes(*entry), std::back_inserter(holes));
+    std::ranges::move(find_holes(*entry), std::back_inserter(holes));
 
-  std::map<Rank, Stream> outgoing;
-  std::map<Rank, Stream> incoming;
+  std::map<Rank, PeerQueue> outgoing;
+  std::map<Rank, PeerQueue> incoming;
   for (const Transfer& transfer : transfers) {
-    const bool sends = transfer.from == lane.rank();
-    const Flow flow = sends ? source_of(*entries.at(transfer.from_state), transfer)
-                            : target_of(*entries.at(transfer.to_state), transfer);
-    if (flow.range.empty()) continue;
-    (sends ? outgoing[transfer.to] : incoming[transfer.from]).flows.push_back(flow);
+    const bool sends = transfer.from == group.rank();
+    const Portion portion = sends ? source_of(*entries.at(transfer.from_state), transfer)
+                                  : target_of(*entries.at(transfer.to_state), transfer);
+    if (portion.range.empty()) continue;
+    (sends ? outgoing[transfer.to] : incoming[transfer.from]).pending.push_back(portion);
   }
 
   std::uint64_t received = 0;
-  while (run_round(outgoing, incoming, lane)) {
-    for (auto& [peer, stream] : incoming) {
-      for (std::size_t i = 0; i < stream.chunk.size(); ++i) {
-        Flow& flow = stream.chunk[i];
-        if (flow.sum() != stream.sums[i]) {
-          latch.raise(
-              {Cause::link, view.generation, view.peer(peer).member,
-               peer < view.world() ? peer : -1,
-               fmt::format("its copy of {} arrived damaged", quote(flow.entry->declaration.name))});
+  while (run_round(outgoing, incoming, group)) {
+    for (auto& [peer, queue] : incoming) {
+      for (std::size_t i = 0; i < queue.chunk.size(); ++i) {
+        Portion& portion = queue.chunk[i];
+        if (portion.sum() != queue.sums[i]) {
+          latch.raise({Cause::link, view.generation, view.peer(peer).member,
+                       peer < view.world() ? peer : -1,
+                       fmt::format("its copy of {} arrived damaged",
+                                   quote(portion.entry->declaration.name))});
           latch.check();
         }
-        if (!flow.piece->is_plain()) flow.piece->write(flow.range, flow.on_host());
-        flow.piece->seal(flow.piece->whole_blocks_in(flow.range));
-        received += flow.on_host().bytes();
+        if (!portion.replica->is_plain()) portion.replica->write(portion.range, portion.on_host());
+        portion.replica->seal(portion.replica->whole_blocks_in(portion.range));
+        received += portion.on_host().bytes();
       }
     }
   }
-  for (const Flow& hole : holes) close_hole(hole);  // Last, as sends read the old pieces.
+  // Local copies come last, because they release old replica ranges that the sends above read.
+  for (const Portion& hole : holes) fill_hole_locally(hole);
   return received;
 }
 

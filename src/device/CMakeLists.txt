@@ -3,11 +3,11 @@ set(REGROUP_CUDA_ARCHITECTURES "90-real;80-virtual" CACHE STRING
     "Devices to compile kernels for: N-real for machine code, N-virtual for PTX, N for both")
 
 regroup_library(device
-  SOURCES cuda.cpp event.cpp health.cpp kernels.cpp memory.cpp verdicts.cpp
+  SOURCES cuda.cpp cuda_device.cpp event.cpp health.cpp host_device.cpp memory.cpp verdicts.cpp
   LINKS regroup_base regroup_kernels)
 
 if(REGROUP_CUDA)
-  find_package(CUDAToolkit 12.8 QUIET)  # The first whose runtime loads kernels by name.
+  find_package(CUDAToolkit 12.8 QUIET)  # The first version that can load kernels by name.
   find_path(REGROUP_NCCL_INCLUDE_DIR nccl.h
     HINTS ENV NCCL_ROOT ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
 endif()
@@ -19,8 +19,8 @@ if(NOT (REGROUP_CUDA AND CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE
 endif()
 message(STATUS "CUDA ${CUDAToolkit_VERSION}, for ${REGROUP_CUDA_ARCHITECTURES}")
 
-# CUDA and NCCL are loaded at run time, so the build needs only their headers. The tests ask whether
-# this target exists.
+# CUDA and NCCL are loaded at run time, so the build needs only their headers. The tests use the
+# existence of this target to tell whether the build has CUDA.
 add_library(regroup_cuda_headers INTERFACE)
 target_include_directories(regroup_cuda_headers SYSTEM INTERFACE
   ${CUDAToolkit_INCLUDE_DIRS} ${REGROUP_NCCL_INCLUDE_DIR})
@@ -50,7 +50,7 @@ add_custom_command(OUTPUT ${fatbin}
 
 target_sources(regroup_device PRIVATE communicator.cpp runtime.cpp ${fatbin})
 set_source_files_properties(runtime.cpp PROPERTIES OBJECT_DEPENDS ${fatbin})
-# A test puts no_cuda.cpp in the place of these objects.
+# These two stay separate objects, so that no_cuda_test can link no_cuda.cpp in their place.
 set_source_files_properties(communicator.cpp runtime.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(regroup_device PRIVATE $<BUILD_INTERFACE:regroup_cuda_headers>)
 target_compile_definitions(regroup_device PRIVATE

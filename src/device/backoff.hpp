@@ -8,12 +8,14 @@
 
 namespace regroup::device {
 
-/// Paces a loop that polls. CUDA and NCCL have no wait that can be interrupted or timed.
+/// The pauses of one polling loop, on one thread. Regroup polls CUDA and NCCL because their own
+/// waits can be neither interrupted nor given a timeout.
 class Backoff {
  public:
   Duration elapsed() const { return std::chrono::steady_clock::now() - start_; }
 
-  /// Yields at first, then sleeps for a sixteenth of the time so far, which bounds the overshoot.
+  /// Yields at first. Later it sleeps for a sixteenth of the time waited so far, up to 1 ms, so the
+  /// loop ends at most that much too late.
   void pause() const {
     using namespace std::chrono_literals;
     const Duration waited = elapsed();

@@ -17,19 +17,20 @@ namespace {
 
 using detail::Kind;
 
-/// Older ones keep a pending launch in the issuing thread's own storage, though another thread
-/// polls and aborts it. Those before 2.26.2 also race when a communicator is built after a launch.
+/// Older versions of NCCL keep a pending launch in the issuing thread's thread-local storage, but
+/// Regroup polls and aborts from other threads. Versions before 2.26.2 also have a race when a
+/// communicator is built after a launch.
 constexpr int oldest_version = NCCL_VERSION(2, 27, 3);
 
-std::string_view variable(const char* name) {
+std::string_view environment_variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 
 void prepare_environment() {
-  require(variable("NCCL_COMM_ID").empty(),
+  require(environment_variable("NCCL_COMM_ID").empty(),
           "NCCL_COMM_ID must not be set: every communicator needs a fresh id");
-  require(variable("NCCL_COMM_BLOCKING") != "1",
+  require(environment_variable("NCCL_COMM_BLOCKING") != "1",
           "NCCL_COMM_BLOCKING must not be 1: a blocking communicator cannot be aborted safely");
   // NVLink SHARP is not known to survive an abort, and its sums can vary from call to call.
   ::setenv("NCCL_NVLS_ENABLE", "0", 0);
@@ -68,7 +69,7 @@ ncclRedOp_t native(ReduceOp op) {
   return ops.at(static_cast<std::size_t>(op));
 }
 
-ncclResult_t add(const detail::Operation& call, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t add_to_group(const detail::Operation& call, ncclComm_t comm, cudaStream_t stream) {
   const NcclLibrary& nccl = NcclLibrary::load();
   const void* const in = call.input.data();
   void* const out = call.output.data();
@@ -112,7 +113,8 @@ const NcclLibrary& NcclLibrary::load() {
 }
 
 void Communicator::load() {
-  runtime::bind();  // First: with no driver, NCCL fails in a way that it does not recover from.
+  // Look for the device first. If NCCL is called with no driver, it fails and never recovers.
+  runtime::bind();
   NcclLibrary::load();
 }
 
@@ -133,8 +135,9 @@ void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
   }
   if (handles.empty()) return;
   const NcclLibrary& nccl = NcclLibrary::load();
-  // Even in a group, an abort waits for its communicator's pending launch. That can be blocked in
-  // CUDA behind another's kernel, which must therefore be told to end first.
+  // Even in a group, ncclCommAbort waits for its communicator's pending launch. That launch can be
+  // blocked in CUDA behind the kernel of another communicator. So communicators with no pending
+  // launch are aborted first, which ends their kernels.
   std::ranges::stable_partition(handles, [&](ncclComm_t handle) {
     ncclResult_t state = ncclSuccess;
     nccl.ncclCommGetAsyncError(handle, &state);
@@ -143,8 +146,8 @@ void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
   nccl.ncclGroupStart();
   for (ncclComm_t handle : handles) nccl.ncclCommAbort(handle);
   for (const auto& each : all) each->launching_ = false;
-  // Or ncclGroupEnd would make a context on device 0. A CUDA call can block behind the kernels, so
-  // it comes only now that they have been told to end.
+  // Without a current device, ncclGroupEnd would create a context on device 0. Setting the device
+  // can block behind running kernels, so it is done only now that they have been told to end.
   runtime::bind_regardless();
   if (const ncclResult_t result = nccl.ncclGroupEnd(); result != ncclSuccess) {
     log::warning("NCCL's abort may have leaked memory: {}", nccl.ncclGetErrorString(result));
@@ -152,33 +155,35 @@ void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
 }
 
 void Communicator::connect(const Id& id, int size, Rank rank) {
-  const auto lock = own();
+  const auto lock = lock_unless_aborted();
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t handle = nullptr;
   const ncclResult_t result = NcclLibrary::load().ncclCommInitRankConfig(
       &handle, size, std::bit_cast<ncclUniqueId>(id), rank, &config);
-  handle_ = handle;  // One that has failed still has to be aborted.
+  handle_ = handle;  // Even a communicator that failed to start has to be aborted.
   check(result, "ncclCommInitRankConfig");
 }
 
 void Communicator::issue(std::span<const detail::Operation> calls, CudaStream stream) {
-  const auto lock = own();
+  const auto lock = lock_unless_aborted();
   const NcclLibrary& nccl = NcclLibrary::load();
   check(nccl.ncclGroupStart(), "ncclGroupStart");
   ncclResult_t result = ncclSuccess;
   for (const detail::Operation& call : calls) {
-    result = add(call, static_cast<ncclComm_t>(handle_), static_cast<cudaStream_t>(stream.handle));
+    result = add_to_group(call, static_cast<ncclComm_t>(handle_),
+                          static_cast<cudaStream_t>(stream.handle));
     if (result != ncclSuccess && result != ncclInProgress) break;
   }
-  const ncclResult_t ended = nccl.ncclGroupEnd();  // The group is this thread's, and must not stay.
+  // End the group even after an error, or it would swallow this thread's later NCCL calls.
+  const ncclResult_t ended = nccl.ncclGroupEnd();
   launching_ = ended == ncclInProgress;
   check(result, "NCCL");
   check(ended, "ncclGroupEnd");
 }
 
 bool Communicator::ready() {
-  const auto lock = own();
+  const auto lock = lock_unless_aborted();
   if (handle_ == nullptr) return false;
   ncclResult_t state = ncclSuccess;
   const ncclResult_t result =
@@ -189,7 +194,7 @@ bool Communicator::ready() {
   return state == ncclSuccess;
 }
 
-std::unique_lock<std::mutex> Communicator::own() {
+std::unique_lock<std::mutex> Communicator::lock_unless_aborted() {
   std::unique_lock lock(mutex_);
   if (aborted_) throw NcclError(NcclError::Kind::link, "the communicator has been aborted");
   return lock;

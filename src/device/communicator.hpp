@@ -13,13 +13,13 @@
 
 namespace regroup::device {
 
-/// NCCL has failed, or the communicator has been aborted. It is of no further use.
+/// NCCL has failed, or the communicator has been aborted. The communicator cannot be used again.
 class NcclError : public std::runtime_error {
  public:
   enum class Kind : std::uint8_t {
-    link,     ///< A new communicator may fare better.
+    link,     ///< A connection failed. A new communicator may work.
     device,   ///< A CUDA call failed inside NCCL.
-    refusal,  ///< It would be refused again, as for two ranks on one device.
+    refusal,  ///< NCCL rejects the call and would do so again, as for two ranks on one device.
   };
 
   NcclError(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
@@ -29,9 +29,11 @@ class NcclError : public std::runtime_error {
   Kind kind_;
 };
 
-/// The owner of one non-blocking NCCL communicator. Any thread; no call waits for a peer.
+/// Owns one non-blocking NCCL communicator. Any thread may call it, and no call waits for a peer.
 ///
-/// Aborting frees the handle, so no other thread may be inside NCCL with it then, not even to poll.
+/// An abort frees NCCL's handle, so no other thread may be inside NCCL with that handle then, not
+/// even to poll. Every use of the handle therefore holds a mutex, and abort() takes the handle away
+/// under that mutex.
 class Communicator {
  public:
   using Id = std::array<char, 128>;
@@ -39,29 +41,32 @@ class Communicator {
   /// Throws UsageError unless NCCL and a device can be used.
   static void load();
 
-  /// Good for one communicator, and only while this process lives.
+  /// Returns an id that serves one communicator, and only while this process lives.
   static Id fresh_id();
 
-  /// Aborts them all at once: one by one, each could hang behind another's kernel. Their kernels
-  /// then end as if they had succeeded. It has no deadline, and may never return.
+  /// Aborts `all` together. Aborted one by one, a communicator could hang behind the kernel of
+  /// another. Aborted kernels end as if they had succeeded. This call may never return.
   static void abort(std::span<const std::shared_ptr<Communicator>> all);
 
+  /// Starts to connect to the other ranks with the same `id`. Poll ready() for the result.
   void connect(const Id& id, int size, Rank rank);
 
   /// Issues `calls` as one launch; they may run in any order. Each is an even all_reduce, reduce,
-  /// broadcast, all_gather or reduce_scatter, or a send or recv. Needs ready().
+  /// broadcast, all_gather or reduce_scatter, or a send or recv. Call it only when ready().
   void issue(std::span<const detail::Operation> calls, CudaStream stream);
 
-  /// Whether it has connected, and what was issued is on its stream. Throws NcclError.
+  /// Whether the communicator has connected, and all issued calls have reached their stream. Throws
+  /// NcclError.
   bool ready();
 
-  /// Whether what was issued may have yet to reach its stream. An abort settles that early on.
+  /// Whether some issued call may not have reached its stream yet. abort() makes this false before
+  /// the part of the abort that can hang.
   bool is_launching() const noexcept { return launching_; }
 
  private:
-  std::unique_lock<std::mutex> own();
+  std::unique_lock<std::mutex> lock_unless_aborted();
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards `handle_`, every NCCL call with it, and `aborted_`.
   void* handle_ = nullptr;
   bool aborted_ = false;
   std::atomic<bool> launching_ = false;

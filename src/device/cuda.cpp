@@ -1,3 +1,5 @@
+// The public functions of "regroup/cuda.hpp".
+
 #include "regroup/cuda.hpp"
 
 #include <cstdlib>
@@ -43,7 +45,7 @@ int choose_device(Options& options) {
 Array::Array(std::size_t count, DataType type, CudaStream stream) {
   constexpr std::size_t most = std::size_t{1} << 48;
   require(count <= most, "an array on the device has at most 2^48 elements, not {}", count);
-  memory_ = device::allocate(count * size_of(type), stream);
+  memory_ = device::allocate_cuda(count * size_of(type), stream);
   buffer_ = Buffer(memory_.get(), count, type).on(stream);
 }
 

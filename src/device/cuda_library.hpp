@@ -30,9 +30,10 @@ namespace regroup::device {
   X(cudaStreamQuery)              \
   X(cudaThreadExchangeStreamCaptureMode)
 
-/// The CUDA runtime's entry points. It is never linked, so a host-only job runs without it.
+/// The CUDA runtime's entry points. The library is loaded at run time and never linked, so a
+/// host-only job runs without it. Any thread may use the table.
 struct CudaLibrary {
-  /// Loads it once for the process, which needs no driver. Throws UsageError.
+  /// Loads the library on the first call. Loading needs no driver. Throws UsageError.
   static const CudaLibrary& load();
 
 #define REGROUP_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)

@@ -6,17 +6,19 @@
 namespace regroup::device {
 namespace {
 
+/// The CUDA events that no Event is using.
 struct Pool {
-  std::mutex mutex;
+  std::mutex mutex;  // Guards `events`.
   std::vector<runtime::Event> events;
 };
 
 Pool& pool() {
-  static Pool& instance = *new Pool;  // Never destroyed: the CUDA runtime may go first.
+  // Never destroyed, because the CUDA runtime may shut down before static destructors run.
+  static Pool& instance = *new Pool;
   return instance;
 }
 
-runtime::Event take() {
+runtime::Event take_from_pool() {
   auto& [mutex, events] = pool();
   std::unique_lock lock(mutex);
   if (events.empty()) {
@@ -28,7 +30,7 @@ runtime::Event take() {
   return event;
 }
 
-void give_back(runtime::Event event) {
+void return_to_pool(runtime::Event event) {
   auto& [mutex, events] = pool();
   const std::lock_guard lock(mutex);
   events.push_back(event);
@@ -36,15 +38,8 @@ void give_back(runtime::Event event) {
 
 }  // namespace
 
-Event::Event(CudaStream stream) : event_(take()) {
-  try {
-    runtime::record(event_, stream);
-  } catch (...) {
-    give_back(event_);
-    throw;
-  }
+Event::Event(CudaStream stream) : event_(take_from_pool(), return_to_pool) {
+  runtime::record(event_.get(), stream);
 }
-
-Event::~Event() { give_back(event_); }
 
 }  // namespace regroup::device

@@ -1,21 +1,21 @@
 #pragma once
 
+#include <memory>
+
 #include "src/device/runtime.hpp"
 
 namespace regroup::device {
 
-/// A point in a stream. Events are reused, so making one costs little.
+/// Marks the present end of a stream, so that any thread can ask whether the stream has got there.
+/// The CUDA events come from a pool, so constructing an Event costs little.
 class Event {
  public:
   explicit Event(CudaStream stream);
-  Event(const Event&) = delete;
-  Event& operator=(const Event&) = delete;
-  ~Event();
 
-  bool has_happened() const { return runtime::has_happened(event_); }
+  bool has_happened() const { return runtime::has_happened(event_.get()); }
 
  private:
-  runtime::Event event_;
+  std::unique_ptr<void, void (*)(runtime::Event)> event_;  // Its deleter returns it to the pool.
 };
 
 }  // namespace regroup::device

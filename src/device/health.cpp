@@ -16,14 +16,15 @@
 namespace regroup::device {
 namespace {
 
-/// Nothing interrupts NVML's wait, so this is also how long the watch takes to stop.
+/// The timeout of one wait for an event. NVML's wait cannot be interrupted, so this is also how
+/// long ~HealthWatch() can take.
 constexpr unsigned wait_ms = 50;
 
 void check(int status, const char* call) {
   require(status == nvml::success, "{} returned NVML error {}", call, status);
 }
 
-/// A subscription to the events of the member's device.
+/// A subscription to NVML's events for this process's device. Only the watching thread uses it.
 class Subscription {
  public:
   Subscription() = default;
@@ -54,7 +55,7 @@ class Subscription {
           "nvmlDeviceRegisterEvents");
   }
 
-  /// What is wrong with the device now, whenever it happened.
+  /// The worst lasting problem that the device has now, even from before the subscription.
   std::optional<Finding> condition() const {
     std::optional<Finding> worst;
     unsigned corrected = 0, uncorrected = 0, pending = 0, failed = 0;
@@ -66,13 +67,13 @@ class Subscription {
     nvml::FieldValue action = {.field = nvml::FieldValue::recovery_action};
     if (nvml_.nvmlDeviceGetFieldValues(device_, 1, &action) == nvml::success &&
         action.status == nvml::success && action.value != 0) {
-      const Finding asked = judge_nvml_event(nvml_event::recovery_action, action.value);
-      if (!worst || asked.verdict > worst->verdict) worst = asked;
+      const Finding advised = judge_nvml_event(nvml_event::recovery_action, action.value);
+      if (!worst || advised.verdict > worst->verdict) worst = advised;
     }
     return worst;
   }
 
-  /// Empty if nothing happens for a while.
+  /// Waits for the next event. Returns nothing if none comes within `wait_ms`.
   std::optional<Finding> next() const {
     nvml::Event event = {};
     const int status = nvml_.nvmlEventSetWait_v2(set_, &event, wait_ms);
@@ -82,7 +83,8 @@ class Subscription {
     check(status, "nvmlEventSetWait");
 
     Finding finding = judge_nvml_event(event.type, event.data);
-    // The event may be another process's. Our own context and the device's condition tell more.
+    // An event does not say which process it hit. So also test this process's context and the
+    // device's condition, and report the most severe verdict.
     for (const std::optional<Finding>& other : {runtime::probe(), condition()}) {
       if (other && other->verdict > finding.verdict) {
         finding = {other->verdict, finding.evidence + "; " + other->evidence};
@@ -110,8 +112,9 @@ void watch(const std::atomic<bool>& stop, const std::function<void(const Finding
   } catch (const Error& error) {
     found(error.finding());
   } catch (const UsageError& error) {
-    static std::once_flag said;
-    std::call_once(said, [&] { log::info("not watching the device's health: {}", error.what()); });
+    static std::once_flag logged;
+    std::call_once(logged,
+                   [&] { log::info("not watching the device's health: {}", error.what()); });
   }
 }
 
@@ -119,20 +122,13 @@ void watch(const std::atomic<bool>& stop, const std::function<void(const Finding
 
 bool in_use() noexcept { return runtime::ordinal().has_value(); }
 
-struct HealthWatch::Impl {
-  std::atomic<bool> stop = false;
-  std::thread thread;
-};
-
 HealthWatch::HealthWatch(std::function<void(const Finding&)> found)
-    : impl_(std::make_unique<Impl>()) {
-  impl_->thread = start_thread("regroup-health",
-                               [this, found = std::move(found)] { watch(impl_->stop, found); });
-}
+    : thread_(start_thread("regroup-health",
+                           [this, found = std::move(found)] { watch(stop_, found); })) {}
 
 HealthWatch::~HealthWatch() {
-  impl_->stop = true;
-  impl_->thread.join();
+  stop_ = true;
+  thread_.join();
 }
 
 }  // namespace regroup::device

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
-#include <memory>
-#include <string>
+#include <thread>
 
 #include "src/device/errors.hpp"
 
@@ -11,16 +11,17 @@ namespace regroup::device {
 /// Whether this process has used a CUDA device through Regroup. Loads nothing.
 bool in_use() noexcept;
 
-/// Watches NVML's ECC, Xid and row-remap events for the device in use, on a thread of its own.
-/// Where NVML is absent it says so once, and reports nothing.
+/// Watches NVML's ECC, Xid and row-remap events for the device in use. It starts the thread
+/// "regroup-health", which calls `found` for each event. If NVML is absent, it logs that once and
+/// reports nothing.
 class HealthWatch {
  public:
   explicit HealthWatch(std::function<void(const Finding&)> found);
   ~HealthWatch();
 
  private:
-  struct Impl;
-  std::unique_ptr<Impl> impl_;
+  std::atomic<bool> stop_ = false;
+  std::thread thread_;
 };
 
 }  // namespace regroup::device

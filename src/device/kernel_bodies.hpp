@@ -1,9 +1,9 @@
 #pragma once
 
 // The CUDA kernels. Each is a struct of arguments: threads() says how many threads it needs, and
-// operator() is what one of them does, or nothing if it is beyond that number. Threads meet only in
-// add_from_warp(), so a host loop over them gives a device's result, which is how the tests run
-// this very code without one.
+// operator() is the work of one thread, which does nothing if its index is past that number.
+// Threads interact only in add_from_warp(). So a host loop over the indices gives the same result
+// as a device, and that is how the tests run this code without a GPU.
 
 #include <cstddef>
 #include <cstdint>
@@ -25,7 +25,8 @@ REGROUP_ELEMENTWISE std::size_t divide_up(std::size_t count, std::size_t unit) {
 
 REGROUP_ELEMENTWISE std::size_t smaller(std::size_t a, std::size_t b) { return a < b ? a : b; }
 
-/// All 32 threads of a warp must call it together, with the same `sum`.
+/// Adds each thread's `term` to `sum`. All 32 threads of a warp must call it together, with the
+/// same `sum`.
 REGROUP_ELEMENTWISE void add_from_warp(std::uint64_t& sum, std::uint64_t term) {
 #ifdef __CUDA_ARCH__
   for (int distance = 16; distance > 0; distance /= 2) {
@@ -48,7 +49,7 @@ REGROUP_ELEMENTWISE void as_float_or(const void* data, DataType type, Use use) {
   }
 }
 
-/// Likewise for the types in which gradients are summed.
+/// Calls `use` with `data` as one of the types in which gradients are summed.
 template <class Use>
 REGROUP_ELEMENTWISE void as_sums(const void* data, DataType type, Use use) {
   if (type == DataType::int64) {
@@ -58,8 +59,8 @@ REGROUP_ELEMENTWISE void as_sums(const void* data, DataType type, Use use) {
   }
 }
 
-/// One thread's elements. A device reaches its bandwidth only with wide accesses, so they move as
-/// one where they are whole and aligned.
+/// The four elements that one thread works on. A device reaches its bandwidth only with wide
+/// accesses, so all four move in one access if they all exist and are aligned.
 template <class T>
 struct alignas(4 * sizeof(T)) Quad {
   static constexpr std::size_t size = 4;
@@ -68,7 +69,7 @@ struct alignas(4 * sizeof(T)) Quad {
     return left >= size && reinterpret_cast<std::uintptr_t>(at) % sizeof(Quad) == 0;
   }
 
-  /// Reads up to `left` elements. The others are zero.
+  /// Reads four elements or, if the array has only `left` more, that many followed by zeros.
   static REGROUP_ELEMENTWISE Quad load(const T* from, std::size_t left) {
     if (is_wide(from, left)) return *reinterpret_cast<const Quad*>(from);
     Quad quad = {};
@@ -130,7 +131,7 @@ struct Convert {
   }
 };
 
-/// One thread for each byte of carries.
+/// Each thread splits the up to eight values whose carries share a byte.
 struct Split {
   const float* values;
   kernels::SplitFloats parts;
@@ -214,7 +215,7 @@ struct AccumulateFixed {
   std::size_t count;
   bool overwrite;
   kernels::FixedPoint format;
-  std::int32_t* misfit;  ///< Set to 1 if a term does not fit, and otherwise left alone.
+  std::int32_t* overflow;  ///< Set to 1 if a term does not fit, and otherwise left alone.
 
   REGROUP_ELEMENTWISE std::size_t threads() const { return divide_up(count, Floats::size); }
 
@@ -226,19 +227,19 @@ struct AccumulateFixed {
     auto quad = Quad<std::int64_t>::load(sums + first, overwrite ? 0 : left);
     for (std::size_t i = 0; i < Floats::size; ++i) {
       std::int64_t fixed = 0;
-      if (!kernels::to_fixed(added.at[i], format, fixed) && i < left) *misfit = 1;
+      if (!kernels::to_fixed(added.at[i], format, fixed) && i < left) *overflow = 1;
       quad.at[i] = kernels::combine_terms<ReduceOp::sum>(quad.at[i], fixed);
     }
     quad.store(sums + first, left);
   }
 };
 
-/// One thread for each block, whose squares it sums in the host kernel's order.
+/// Each thread sums the squares of one block, in the same order as the host's kernel.
 struct Squares {
   const void* values;
   DataType type;
   std::size_t count;
-  std::size_t skipped;  ///< How far into a block the values begin.
+  std::size_t skipped;  ///< How many elements into their first block the values begin.
   std::size_t block;
   double* sums;
 
@@ -359,7 +360,7 @@ struct Checksum {
   std::size_t first_bytes;
   std::size_t block_bytes;
   std::size_t blocks;
-  std::uint64_t* sums;  ///< Zeroed.
+  std::uint64_t* sums;  ///< One for each block. The caller zeroes them.
 
   REGROUP_ELEMENTWISE std::size_t tiles_per_block() const {
     return divide_up(smaller(first_bytes > block_bytes ? first_bytes : block_bytes, bytes),

@@ -1,4 +1,5 @@
-// The entry points of the kernels in "device/kernel_bodies.hpp". They are found by name.
+// The entry points of the kernels in "src/device/kernel_bodies.hpp". runtime::find_kernel() looks
+// them up by name.
 
 #include "src/device/kernel_bodies.hpp"
 

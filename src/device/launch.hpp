@@ -6,7 +6,7 @@
 
 namespace regroup::device {
 
-/// Every kernel's handle. They are loaded together, on first need.
+/// The handles of all kernels, which are loaded together on first use. Any thread may use it.
 struct KernelTable {
   static const KernelTable& load() {
     static const KernelTable table;
@@ -20,7 +20,7 @@ struct KernelTable {
 #undef REGROUP_ENTRY
 };
 
-/// Puts one of the kernels of "device/kernel_bodies.hpp" on `stream`.
+/// Puts one of the kernels of "src/device/kernel_bodies.hpp" on `stream`.
 template <class Kernel>
 void launch(const Kernel& kernel, CudaStream stream) {
   if (kernel.threads() == 0) return;

@@ -22,9 +22,10 @@ namespace regroup::device {
   X(ncclReduceScatter)            \
   X(ncclSend)
 
-/// NCCL's entry points. It is never linked, so a host-only job runs without it.
+/// NCCL's entry points. The library is loaded at run time and never linked, so a
+/// host-only job runs without it. Any thread may use the table.
 struct NcclLibrary {
-  /// Loads it once for the process, which needs no driver. Throws UsageError.
+  /// Loads the library on the first call. Loading needs no driver. Throws UsageError.
   static const NcclLibrary& load();
 
 #define REGROUP_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)

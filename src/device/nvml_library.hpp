@@ -2,8 +2,9 @@
 
 #include <cstdint>
 
-// NVML's header comes with neither the driver nor every toolkit, so the little that Regroup needs
-// is declared here. The test double holds it against the header where there is one.
+// NVML's header comes with neither the driver nor every toolkit, so the few declarations that
+// Regroup needs are repeated here. tests/doubles/nvml_header_check.cpp compares them with the real
+// header, where that is installed.
 namespace regroup::device::nvml {
 
 inline constexpr int success = 0;
@@ -28,7 +29,7 @@ struct FieldValue {
   std::int64_t latency;
   std::int32_t type;
   std::int32_t status;
-  std::uint32_t value;  // The first half of a union.
+  std::uint32_t value;  // With `rest`, this stands for an 8-byte union.
   std::uint32_t rest;
 };
 

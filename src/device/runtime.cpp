@@ -11,7 +11,7 @@
 #include "src/device/kernel_bodies.hpp"
 #include "src/device/verdicts.hpp"
 
-// The kernels, as nvcc made them. Embedding them as data keeps nvcc's start-up code, and with it a
+// The compiled kernels. Embedding them as data keeps nvcc's start-up code, and with it a
 // link to the CUDA runtime, out of every program.
 asm(".pushsection .rodata\n"
     ".balign 16\n"
@@ -42,7 +42,7 @@ namespace runtime {
 namespace {
 
 constexpr int no_device = -1;
-std::atomic<int> chosen = no_device;
+std::atomic<int> chosen_device = no_device;
 std::atomic<const Finding*> first_loss = nullptr;  // Never freed: any thread may read it at exit.
 
 cudaStream_t native(CudaStream stream) {
@@ -56,7 +56,7 @@ void check(cudaError_t status, const char* call) {
     return;
   }
   const CudaLibrary& cuda = CudaLibrary::load();
-  cuda.cudaGetLastError();  // Or the application would take it for one of its own.
+  cuda.cudaGetLastError();  // Clears the error, or the application would take it for its own.
   const std::string text = fmt::format("{}: {} (CUDA error {})", call,
                                        cuda.cudaGetErrorString(status), static_cast<int>(status));
   if (status == cudaErrorMemoryAllocation) {
@@ -76,8 +76,9 @@ const CudaLibrary& cuda() {
   return CudaLibrary::load();
 }
 
-/// Background threads poll while the application may be capturing a graph. In CUDA's default mode
-/// that would fail, and spoil the capture.
+/// Queries a stream or an event. Background threads poll while the application may be capturing a
+/// graph. In CUDA's default capture mode such a query would fail and invalidate the capture, so
+/// this thread switches to the thread-local mode for the query.
 template <class Handle>
 bool is_ready(cudaError_t (*query)(Handle), Handle handle, const char* call) {
   const CudaLibrary& library = CudaLibrary::load();
@@ -95,9 +96,10 @@ bool is_ready(cudaError_t (*query)(Handle), Handle handle, const char* call) {
 
 #define REGROUP_CALL(name, ...) check(cuda().name(__VA_ARGS__), #name)
 
-/// For destructors. What fails here has failed for good, and the next call will say so.
+/// Runs `call` and drops its exception, for callers that must not throw. A lost context stays lost,
+/// so the next call reports it.
 template <class Call>
-void quietly(Call call) noexcept {
+void ignoring_errors(Call call) noexcept {
   try {
     call();
   } catch (const std::exception&) {
@@ -109,7 +111,7 @@ void quietly(Call call) noexcept {
 
 int device_count() {
   const CudaLibrary& library = CudaLibrary::load();
-  int count = 0;  // Without a driver it is left unwritten.
+  int count = 0;  // Without a driver, CUDA does not write this.
   const cudaError_t status = library.cudaGetDeviceCount(&count);
   require(status == cudaSuccess && count > 0, "no CUDA device can be used: {}",
           library.cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status));
@@ -121,7 +123,7 @@ void select(int ordinal) {
   require(ordinal >= 0 && ordinal < count, "there is no CUDA device {}: this process sees {}",
           ordinal, count);
   int before = no_device;
-  chosen.compare_exchange_strong(before, ordinal);
+  chosen_device.compare_exchange_strong(before, ordinal);
   require(before == no_device || before == ordinal,
           "cannot use CUDA device {}: this process already uses device {}", ordinal, before);
   check(CudaLibrary::load().cudaSetDevice(ordinal), "cudaSetDevice");
@@ -130,19 +132,19 @@ void select(int ordinal) {
 void bind() {
   if (const Finding* loss = first_loss.load()) throw Error(*loss);
   const CudaLibrary& library = CudaLibrary::load();
-  if (chosen == no_device) device_count();
+  if (chosen_device == no_device) device_count();
   int current = 0;
   check(library.cudaGetDevice(&current), "cudaGetDevice");
-  if (chosen == no_device) select(current);
-  if (current != chosen) check(library.cudaSetDevice(chosen), "cudaSetDevice");
+  if (chosen_device == no_device) select(current);
+  if (current != chosen_device) check(library.cudaSetDevice(chosen_device), "cudaSetDevice");
 }
 
 void bind_regardless() noexcept {
-  if (chosen != no_device) CudaLibrary::load().cudaSetDevice(chosen);
+  if (chosen_device != no_device) CudaLibrary::load().cudaSetDevice(chosen_device);
 }
 
 std::optional<int> ordinal() noexcept {
-  return chosen == no_device ? std::nullopt : std::optional<int>(chosen);
+  return chosen_device == no_device ? std::nullopt : std::optional<int>(chosen_device);
 }
 
 std::optional<Finding> loss() {
@@ -151,14 +153,14 @@ std::optional<Finding> loss() {
 }
 
 std::optional<Finding> probe() {
-  quietly([] { is_idle(private_stream()); });
+  ignoring_errors([] { is_idle(private_stream()); });
   return loss();
 }
 
 std::string pci_bus_id() {
   std::array<char, 32> text = {};
   bind();
-  REGROUP_CALL(cudaDeviceGetPCIBusId, text.data(), text.size(), chosen);
+  REGROUP_CALL(cudaDeviceGetPCIBusId, text.data(), text.size(), chosen_device);
   return text.data();
 }
 
@@ -174,7 +176,7 @@ CudaStream private_stream() {
 bool is_reachable(const void* data) {
   cudaPointerAttributes attributes = {};
   REGROUP_CALL(cudaPointerGetAttributes, &attributes, data);
-  return attributes.type == cudaMemoryTypeDevice ? attributes.device == chosen
+  return attributes.type == cudaMemoryTypeDevice ? attributes.device == chosen_device
                                                  : attributes.type != cudaMemoryTypeUnregistered;
 }
 
@@ -195,7 +197,7 @@ void* allocate(std::size_t bytes) {
 }
 
 void release(void* data) noexcept {
-  quietly([&] { cuda().cudaFree(data); });
+  ignoring_errors([&] { cuda().cudaFree(data); });
 }
 
 void* allocate(std::size_t bytes, CudaStream stream) {
@@ -205,7 +207,7 @@ void* allocate(std::size_t bytes, CudaStream stream) {
 }
 
 void release(void* data, CudaStream stream) noexcept {
-  quietly([&] { cuda().cudaFreeAsync(data, native(stream)); });
+  ignoring_errors([&] { cuda().cudaFreeAsync(data, native(stream)); });
 }
 
 void zero(void* data, std::size_t bytes, CudaStream stream) {
@@ -225,7 +227,8 @@ const void* find_kernel(const char* name) {
   }();
   cudaKernel_t kernel = nullptr;
   REGROUP_CALL(cudaLibraryGetKernel, &kernel, library, name);
-  // This loads it. Left to the first launch, loading might wait for a collective that never ends.
+  // Asking for its attributes loads the kernel now. CUDA would otherwise load it at the first
+  // launch, and loading can wait for a running collective, which may never end.
   cudaFuncAttributes attributes = {};
   REGROUP_CALL(cudaFuncGetAttributes, &attributes, kernel);
   return kernel;

@@ -7,50 +7,52 @@
 #include "regroup/buffer.hpp"
 #include "src/device/errors.hpp"
 
-// The part of the CUDA runtime that Regroup uses, loaded on first need. Nothing here waits for a
-// stream unless it says so. Any thread: each call makes the member's device the thread's current
-// one.
+// The part of the CUDA runtime that Regroup uses, loaded on first use. No function waits for a
+// stream unless its comment says so. Any thread may call them: each call first makes this process's
+// device the thread's current device.
 //
-// Functions throw UsageError where there is no CUDA or an argument is wrong, std::system_error when
-// memory runs out, and Error for the rest. After one Error, every call throws it again.
+// Functions throw UsageError if there is no CUDA or an argument is wrong, std::system_error if
+// memory runs out, and Error for anything else. An Error means that the CUDA context is lost, so
+// every later call throws the same Error.
 namespace regroup::device::runtime {
 
 /// Throws UsageError, with the reason, rather than return 0.
 int device_count();
 
-/// Makes `ordinal` the member's device. Without this it is the first caller's current device.
+/// Makes `ordinal` this process's device. The default is the current device of the first thread
+/// that calls bind().
 void select(int ordinal);
 
-/// Makes the member's device current, for a library that looks.
+/// Makes this process's device the calling thread's current device, which is the one NCCL uses.
 void bind();
 
-/// Likewise, even if the context is lost.
+/// Like bind(), but it ignores errors, so it works even if the context is lost.
 void bind_regardless() noexcept;
 
-/// The member's device, if it has one yet. Loads nothing.
+/// This process's device, if one has been chosen. Does not load CUDA.
 std::optional<int> ordinal() noexcept;
 
-/// The error that cost this process its context, if any has. Loads nothing.
+/// The error that cost this process its context, if there was one. Does not load CUDA.
 std::optional<Finding> loss();
 
-/// Asks the context whether it still works, and returns loss().
+/// Makes a harmless CUDA call, to see whether the context still works, and returns loss().
 std::optional<Finding> probe();
 
 std::string pci_bus_id();
 
-/// A stream that waits for no other, and lives as long as the process.
+/// A stream that never waits for another stream, and lives as long as the process.
 CudaStream private_stream();
 
-/// Whether `data` is memory that the member's device can reach.
+/// Whether `data` is memory that this process's device can access.
 bool is_reachable(const void* data);
 bool is_capturing(CudaStream stream);
 bool is_idle(CudaStream stream);
 
 void* allocate(std::size_t bytes);
-/// Waits for every stream.
+/// Frees memory from allocate(bytes). Waits for every stream.
 void release(void* data) noexcept;
 
-/// Memory that exists between two points of a stream.
+/// Stream-ordered memory, which is valid for the work put on `stream` between the two calls.
 void* allocate(std::size_t bytes, CudaStream stream);
 void release(void* data, CudaStream stream) noexcept;
 
@@ -60,7 +62,7 @@ void copy(const void* from, void* to, std::size_t bytes, CudaStream stream);
 
 /// Finds a kernel of kernels.cu.
 const void* find_kernel(const char* name);
-/// Runs at least `threads` threads, in whole blocks. Every kernel takes one struct.
+/// Runs at least `threads` threads, in whole blocks. `arguments` points to the kernel's struct.
 void launch(const void* kernel, std::size_t threads, const void* arguments, CudaStream stream);
 
 using Event = void*;

@@ -21,7 +21,8 @@ Finding judge_xid(std::uint64_t xid) {
     case 119:
     case 120: return found(Verdict::keep_out, "the device's system processor has failed");
     case 140: return found(Verdict::keep_out, "unrecovered ECC error");
-    // Mostly some program's bad kernel. If it was ours, the context says so.
+    // Other Xids mostly come from a bug in some program's kernel. If that program is this process,
+    // its context is lost, which the caller checks separately.
     default: return found(Verdict::proceed, "not a known fault of the hardware");
   }
 }
@@ -39,7 +40,8 @@ Finding judge_recovery_action(std::uint64_t action) {
 
 }  // namespace
 
-// Numbers, so that a build without CUDA has the table too. A test holds them against the header.
+// The codes are numbers, so that a build without CUDA's header has the table too. A test compares
+// them with the header.
 Verdict judge_cuda_error(int code) noexcept {
   switch (code) {
     case 0:    // Success
@@ -62,7 +64,7 @@ Verdict judge_cuda_error(int code) noexcept {
     case 100:  // NoDevice
     case 802:  // SystemNotReady
       return Verdict::keep_out;
-    // The sticky errors, and whatever is not known to be harmless.
+    // The errors that destroy the context (CUDA calls them sticky), and any unknown error.
     default: return Verdict::restart;
   }
 }

@@ -4,10 +4,10 @@
 
 #include "src/device/errors.hpp"
 
-// What each error and event of a device calls for. docs/gpu.md has the same tables.
+// The Verdict for each error and event of a device. docs/gpu.md has the same tables.
 namespace regroup::device {
 
-/// For a cudaError_t. `proceed` means that the call was wrong and the context is as it was.
+/// For a cudaError_t. `proceed` means that only the call was wrong, and the context still works.
 Verdict judge_cuda_error(int code) noexcept;
 
 /// The types of NVML's events.
@@ -26,8 +26,9 @@ inline constexpr std::uint64_t all = single_bit | double_bit | xid | retirement 
                                      recovery_action;
 }  // namespace nvml_event
 
-/// Events name no process, so this is the verdict for one whose own context still works. `data` is
-/// the Xid, or the recovery action that the driver has been asked for.
+/// An event does not say which process it hit, so this is the verdict for a process whose own
+/// context still works. `data` is the Xid or, for `recovery_action`, the action that the driver
+/// advises.
 Finding judge_nvml_event(std::uint64_t type, std::uint64_t data);
 
 }  // namespace regroup::device

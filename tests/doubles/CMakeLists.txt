@@ -2,7 +2,7 @@
 set(folder ${PROJECT_BINARY_DIR}/tests/doubles/lib)
 
 add_library(device_doubles MODULE
-  cudart.cpp machine.cpp nccl.cpp nvml.cpp nvml_header_check.cpp wires.cpp)
+  cudart.cpp machine.cpp nccl.cpp nvml.cpp nvml_header_check.cpp peer_sockets.cpp)
 target_link_libraries(device_doubles PRIVATE regroup_base regroup_kernels regroup_cuda_headers)
 # The kernels' wide loads alias their elements, as CUDA's do.
 target_compile_options(device_doubles PRIVATE -O1 -fno-strict-aliasing)
@@ -29,7 +29,7 @@ regroup_test(doubles_test LABEL chaos
 target_compile_definitions(doubles_test PRIVATE DOUBLES="$<TARGET_FILE:device_doubles>")
 add_dependencies(doubles_test device_doubles regroup_cli regroup-train)
 
-# The gate and the device layer, as a build without CUDA would put them together.
+# The collectives and the device layer, linked as they would be in a build without CUDA.
 regroup_test(no_cuda_test LABEL unit
   SOURCES no_cuda_test.cpp ${PROJECT_SOURCE_DIR}/src/device/no_cuda.cpp
           "$<FILTER:$<TARGET_OBJECTS:regroup_device>,EXCLUDE,/(runtime|communicator)[.]cpp>"

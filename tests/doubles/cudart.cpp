@@ -1,4 +1,5 @@
-// A CUDA runtime with eight devices that are all the host. Kernels run their real bodies.
+// A double of the CUDA runtime, with eight devices that all run on the host. Kernels run the real
+// code of "src/device/kernel_bodies.hpp".
 
 #include <cstdio>
 #include <cstring>
@@ -9,7 +10,7 @@
 #include "src/device/kernel_bodies.hpp"
 #include "tests/doubles/machine.hpp"
 
-using doubles::reach;
+using doubles::device_memory;
 using doubles::sticky_error;
 using doubles::Stream;
 
@@ -30,21 +31,24 @@ using namespace regroup::device;
 constexpr int devices = 8;
 thread_local int current_device = 0;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
-std::atomic<cudaStream_t> captured = nullptr;  // In the global mode. Nothing is recorded.
+// The stream whose graph is being captured, in the global mode. The double records no graph.
+std::atomic<cudaStream_t> captured = nullptr;
 std::atomic<bool> capture_is_spoilt = false;
 thread_local const std::function<void()>* interruption = nullptr;
 
-/// A null pointer fails as it does on a device. Any other wild one is taken for a bug of ours.
+/// Replaces a device address by the memory behind it. A null pointer fails as it does on a device,
+/// which tests rely on. Any other invalid pointer is a bug in Regroup, and ends the process.
 template <class T>
 void map(T*& pointer, std::size_t count, DataType type) {
   if (pointer == nullptr && count > 0) {
     sticky_error = cudaErrorIllegalAddress;
     return;
   }
-  pointer = reach(pointer, count * size_of(type));
+  pointer = device_memory(pointer, count * size_of(type));
 }
 
-// These give a kernel the memory behind its addresses, as far as it may go.
+// These translate each address in a kernel's arguments, and check the whole range that it may
+// access.
 
 void map(Convert& k) {
   map(k.from, k.count, k.from_type);
@@ -59,7 +63,7 @@ void map(Accumulate& k) {
 void map(AccumulateFixed& k) {
   map(k.terms, k.count, k.type);
   map(k.sums, k.count, DataType::int64);
-  map(k.misfit, 1, DataType::int32);
+  map(k.overflow, 1, DataType::int32);
 }
 
 void map(Squares& k) {
@@ -175,7 +179,8 @@ cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
   return unless_lost([&] { Stream::of(stream).push([address] { doubles::release(address); }); });
 }
 
-/// For tests: runs `work` when this thread next asks about a pointer, as it does before a launch.
+/// For tests: runs `work` when this thread next asks about a pointer, as Regroup does before a
+/// launch.
 extern "C" void doubles_interrupt(const std::function<void()>& work) { interruption = &work; }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
@@ -187,8 +192,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 cudaError_t cudaMemsetAsync(void* address, int byte, size_t bytes, cudaStream_t stream) {
-  return unless_lost(
-      [&] { Stream::of(stream).push([=] { std::memset(reach(address, bytes), byte, bytes); }); });
+  return unless_lost([&] {
+    Stream::of(stream).push([=] { std::memset(device_memory(address, bytes), byte, bytes); });
+  });
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
@@ -197,8 +203,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   const bool to_device = doubles::backing(to, 1) != nullptr;
   return unless_lost([&] {
     Stream::of(stream).push([=] {
-      std::memcpy(to_device ? reach(to, bytes) : to, from_device ? reach(from, bytes) : from,
-                  bytes);
+      std::memcpy(to_device ? device_memory(to, bytes) : to,
+                  from_device ? device_memory(from, bytes) : from, bytes);
     });
     if (!from_device || !to_device) Stream::of(stream).synchronize();  // Pageable memory.
   });

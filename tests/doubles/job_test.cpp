@@ -1,4 +1,4 @@
-// Whole jobs through the failures that only the doubles can act out. Each must end on the bits of
+// Whole jobs through the failures that only the doubles can inject. Each must end on the bits of
 // a run on the host with no fault.
 
 #include <gmock/gmock.h>
@@ -16,22 +16,22 @@ using testing::Not;
 
 constexpr int steps = 10;
 
-/// On three ranks, a step makes three launches. See doubles/machine.hpp for `acts`.
-Config on_doubles(const std::string& acts, const std::string& inject = "") {
+/// On three ranks, a step makes three launches. See FaultInjector in machine.hpp for `faults`.
+Config on_doubles(const std::string& faults, const std::string& inject = "") {
   return {.workers = 3,
           .inject = inject,
           .environment = {{"REGROUP_CUDART_LIBRARY", DOUBLES},
                           {"REGROUP_NCCL_LIBRARY", DOUBLES},
                           {"REGROUP_NVML_LIBRARY", DOUBLES},
-                          {"DOUBLES_ACTS", acts}},
+                          {"DOUBLES_ACTS", faults}},
           .program = trainer(steps, {"--microbatches", "3"}),
           .quirks = {"--device", "cuda"}};
 }
 
-void expect_acted(Scenario& job) {
-  std::istringstream acts(job.config.environment.at("DOUBLES_ACTS"));
-  for (std::string act; acts >> act;) {
-    EXPECT_THAT(job.output(), HasSubstr("double: acts " + act.substr(0, act.find(':'))));
+void expect_faults_fired(Scenario& job) {
+  std::istringstream faults(job.config.environment.at("DOUBLES_ACTS"));
+  for (std::string fault; faults >> fault;) {
+    EXPECT_THAT(job.output(), HasSubstr("double: acts " + fault.substr(0, fault.find(':'))));
   }
   EXPECT_THAT(job.output(), Not(HasSubstr("MISUSE")));
 }
@@ -39,7 +39,7 @@ void expect_acted(Scenario& job) {
 void expect_success(Scenario& job, const std::vector<int>& worlds, const std::string& line) {
   job.launch();
   job.expect_success();
-  expect_acted(job);
+  expect_faults_fired(job);
   EXPECT_EQ(job.worlds(), worlds);
   EXPECT_THAT(job.output(), HasSubstr(line));
 }
@@ -52,7 +52,7 @@ TEST_P(EachLaunch, GarbageWithSuccessIsNeverCommitted) {
   EXPECT_EQ(job.pids_at(steps), job.pids_at(1));
 }
 
-// The start's broadcast and publish, and all of one step.
+// The broadcast and the gather at the job's start, and the three launches of one step.
 INSTANTIATE_TEST_SUITE_P(Doubles, EachLaunch, testing::Values(1, 2, 9, 10, 11));
 
 TEST(Doubles, AStickyErrorEndsItsProcessAndNoOther) {
@@ -96,7 +96,7 @@ TEST(Doubles, AContainedErrorOfOurOwnEndsTheProcess) {
   expect_success(job, {3, 2}, "(CUDA error 226)");
 }
 
-TEST(Doubles, TheDriversAdviceToDrainHandsTheRankOver) {
+TEST(Doubles, TheDriversAdviceToDrainMakesTheMemberLeave) {
   Scenario job(on_doubles("advice:1:12:4"));
   expect_success(job, {3, 2}, "leaving at the next step, because of the device");
 }
@@ -113,7 +113,7 @@ TEST(Doubles, AnUncontainedErrorKeepsTheDeviceOut) {
   job.config.environment["HIGH_AVAILABILITY"] = "recover";
   job.launch();
   job.expect_exit(75);
-  expect_acted(job);
+  expect_faults_fired(job);
   EXPECT_THAT(job.output(), HasSubstr("the device has failed: Xid 95"));
   EXPECT_THAT(job.output(), HasSubstr("the job refused this member: device '0000:01:00.0'"));
 }
@@ -134,7 +134,7 @@ TEST(Doubles, AHostJobLoadsNoCudaLibrary) {
   }
 }
 
-TEST(Doubles, WithNoDeviceTheTrainerSaysSo) {
+TEST(Doubles, WithNoDeviceTheTrainerReportsIt) {
   Scenario job({.workers = 1, .environment = {{"CUDA_VISIBLE_DEVICES", ""}}});
   Process& alone = job.start(trainer(2, {"--device", "cuda"}));
   EXPECT_EQ(alone.wait(), 2);

@@ -19,7 +19,7 @@ namespace doubles {
 namespace {
 
 struct Tables {
-  std::mutex mutex;
+  std::mutex mutex;  // Guards both tables.
   std::map<const std::byte*, std::size_t> allocations;
   std::vector<Stream*> streams;
 };
@@ -29,31 +29,33 @@ Tables& tables() {
   return instance;
 }
 
-/// An allocation is this many inaccessible bytes, and then as many that back them.
+/// An allocation maps twice this size: inaccessible device addresses, and then the memory behind
+/// them.
 std::size_t span_of(std::size_t bytes) {
   const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
   return (bytes / page + 1) * page;
 }
 
-struct Act {
+struct InjectedFault {
   std::string name;
   std::string rank;
   long launch = 0;
   unsigned value = 0;
 };
 
-std::vector<Act> read_acts() {
+std::vector<InjectedFault> read_faults() {
   const char* text = std::getenv("DOUBLES_ACTS");
   std::istringstream list(text == nullptr ? "" : text);
-  std::vector<Act> all;
+  std::vector<InjectedFault> all;
   for (std::string entry; list >> entry;) {
     std::ranges::replace(entry, ':', ' ');
-    Act& act = all.emplace_back();
-    std::istringstream(entry) >> act.name >> act.rank >> act.launch >> act.value;
+    InjectedFault& fault = all.emplace_back();
+    std::istringstream(entry) >> fault.name >> fault.rank >> fault.launch >> fault.value;
   }
   return all;
 }
 
+/// Whether this process is the first to fire the fault with that index.
 bool claim(std::size_t index) {
   const std::string marker = "acted-" + std::to_string(index);
   return static_cast<bool>(
@@ -63,11 +65,11 @@ bool claim(std::size_t index) {
 }  // namespace
 
 void misuse(const std::string& what) {
-  say("MISUSE: " + what);
+  print_line("MISUSE: " + what);
   std::abort();
 }
 
-void say(const std::string& what) { std::fprintf(stderr, "double: %s\n", what.c_str()); }
+void print_line(const std::string& what) { std::fprintf(stderr, "double: %s\n", what.c_str()); }
 
 std::byte* backing(const void* address, std::size_t bytes) {
   const auto* first = static_cast<const std::byte*>(address);
@@ -141,30 +143,30 @@ void Stream::run() {
   }
 }
 
-bool Acts::launch() {
-  static const std::vector<Act>& all = *new std::vector(read_acts());
+bool FaultInjector::launch() {
+  static const std::vector<InjectedFault>& all = *new std::vector(read_faults());
   static std::atomic<long> launches = 0;
   const long now = ++launches;
   const char* rank = std::getenv("RANK");
   bool garbage = false;
   for (std::size_t i = 0; i < all.size(); ++i) {
-    const Act& act = all[i];
-    if (act.launch != now || rank == nullptr || act.rank != rank || !claim(i)) continue;
-    say("acts " + act.name);
-    if (act.name == "sticky") {
-      sticky_error = static_cast<cudaError_t>(act.value);
-    } else if (act.name == "garbage") {
+    const InjectedFault& fault = all[i];
+    if (fault.launch != now || rank == nullptr || fault.rank != rank || !claim(i)) continue;
+    print_line("acts " + fault.name);
+    if (fault.name == "sticky") {
+      sticky_error = static_cast<cudaError_t>(fault.value);
+    } else if (fault.name == "garbage") {
       garbage = true;
-    } else if (act.name == "hang_abort") {
+    } else if (fault.name == "hang_abort") {
       hang_abort = true;
-    } else if (act.name == "xid") {
-      post_nvml_event(regroup::device::nvml_event::xid, act.value);
-    } else if (act.name == "event") {
-      post_nvml_event(act.value, 0);
-    } else if (act.name == "advice") {
-      advise(act.value);
+    } else if (fault.name == "xid") {
+      post_nvml_event(regroup::device::nvml_event::xid, fault.value);
+    } else if (fault.name == "event") {
+      post_nvml_event(fault.value, 0);
+    } else if (fault.name == "advice") {
+      advise(fault.value);
     } else {
-      misuse("there is no act called " + act.name);
+      misuse("there is no act called " + fault.name);
     }
   }
   return garbage;

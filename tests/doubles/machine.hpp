@@ -1,8 +1,8 @@
 #pragma once
 
-// What the doubles of the CUDA runtime, NCCL and NVML share. They are one library under three
-// names. It shows that Regroup keeps the rules as we have read them, not that a GPU has those
-// rules.
+// What the test doubles of the CUDA runtime, NCCL and NVML share. The three are one library under
+// three file names. Tests on the doubles show that Regroup keeps the rules that we have read in
+// those libraries' manuals and source. They do not show that a real GPU follows the same rules.
 
 #include <cuda_runtime_api.h>
 
@@ -22,18 +22,18 @@ namespace doubles {
 [[noreturn]] void misuse(const std::string& what);
 
 /// Prints a line for a test to find.
-void say(const std::string& what);
+void print_line(const std::string& what);
 
 /// Once set, every CUDA call returns it and no stream runs any more.
 inline std::atomic<cudaError_t> sticky_error = cudaSuccess;
 
-/// Device addresses are unmapped for the host. This gives the memory behind them, or null if the
-/// range is not inside one allocation.
+/// The host cannot access a device address, so a stray access crashes. This returns the real memory
+/// behind such an address, or null if the range is not inside one allocation.
 std::byte* backing(const void* address, std::size_t bytes);
 
 /// Like backing(), for work on a stream: an address that is not the device's ends the process.
 template <class T>
-T* reach(T* address, std::size_t bytes) {
+T* device_memory(T* address, std::size_t bytes) {
   if (bytes == 0) return address;
   void* const memory = backing(address, bytes);
   if (memory == nullptr) misuse("the device touched memory that is not its own");
@@ -43,7 +43,8 @@ T* reach(T* address, std::size_t bytes) {
 void* allocate(std::size_t bytes);
 void release(void* address);
 
-/// Runs its work in order, on a thread of its own. It lives as long as the process.
+/// A CUDA stream, which runs its work in order on a thread of its own. Any thread may call it. It
+/// lives as long as the process.
 class Stream {
  public:
   static constexpr std::uint64_t depth = 1024;
@@ -57,22 +58,23 @@ class Stream {
   std::uint64_t push(std::function<void()> work);
   std::uint64_t end() const { return pushed_; }
   bool has_reached(std::uint64_t position) const { return finished_ >= position; }
-  /// A launch would block, as the driver queues only so much.
+  /// Whether a launch would block. Like the driver, a stream queues only `depth` pieces of work.
   bool is_full() const { return !has_reached(std::max(end(), depth) - depth); }
   void synchronize();
 
  private:
   void run();
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards `queue_`, and changes of the two counters.
   std::condition_variable changed_;
   std::deque<std::function<void()>> queue_;
   std::atomic<std::uint64_t> pushed_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
 };
 
-/// DOUBLES_ACTS is a space-separated list of NAME:RANK:LAUNCH[:VALUE]. Each happens once in the
-/// working directory's life, when the process that started as that RANK makes that NCCL launch.
+/// Injects the faults that DOUBLES_ACTS lists, as NAME:RANK:LAUNCH[:VALUE] with spaces between
+/// them. A fault fires when the process that started as RANK makes its NCCL launch number LAUNCH.
+/// It fires only once, even across restarts: a file in the working directory records it.
 ///
 ///     sticky       every CUDA call fails with error VALUE
 ///     garbage      the launch fails here, but only after a peer has finished it, with garbage
@@ -80,13 +82,14 @@ class Stream {
 ///     xid          NVML reports Xid VALUE
 ///     event        NVML reports an event of type VALUE
 ///     advice       NVML's recovery action becomes VALUE
-struct Acts {
+struct FaultInjector {
   std::atomic<bool> hang_abort = false;
 
-  /// Counts a launch, and does what is due. Returns whether it is to give garbage.
+  /// Counts a launch, and fires the faults that are due. Returns whether the launch must give
+  /// garbage.
   bool launch();
 };
-inline Acts acts;
+inline FaultInjector injector;
 
 void post_nvml_event(std::uint64_t type, std::uint64_t data);
 void advise(unsigned recovery_action);

@@ -1,6 +1,7 @@
-// NCCL, as unhelpful as its source says that it can be. Launches reach their stream only after some
-// polls. Sums are not in rank order, and min and max drop NaNs. A dead peer makes kernels spin. An
-// aborted kernel leaves garbage, here and on its peers, and reports success.
+// A double of NCCL, with the worst behaviour that NCCL's source allows. Launches reach their stream
+// only after some polls. Sums are not in rank order, and min and max drop NaNs. A dead peer makes
+// kernels spin. An aborted kernel leaves garbage, on this rank and on its peers, and reports
+// success.
 
 #include <nccl.h>
 #include <unistd.h>
@@ -16,7 +17,7 @@
 #include "regroup/operations.hpp"
 #include "src/kernels/reduce.hpp"
 #include "tests/doubles/machine.hpp"
-#include "tests/doubles/wires.hpp"
+#include "tests/doubles/peer_sockets.hpp"
 
 using namespace doubles;
 using regroup::DataType;
@@ -24,7 +25,7 @@ using regroup::ReduceOp;
 using regroup::detail::Kind;
 
 struct ncclComm {
-  ncclComm(int ranks, int own_rank) : size(ranks), rank(own_rank), wires(size, rank, aborted) {}
+  ncclComm(int ranks, int own_rank) : size(ranks), rank(own_rank), sockets(size, rank, aborted) {}
 
   const int size;
   const int rank;
@@ -32,9 +33,9 @@ struct ncclComm {
   std::atomic<bool> aborted = false;
   std::atomic<bool> in_use = false;
   std::atomic<ncclResult_t> state = ncclInProgress;
-  Wires wires;
+  PeerSockets sockets;
   std::atomic<bool> is_connecting = true;
-  std::function<void()> launch;  // Held back for some polls.
+  std::function<void()> launch;  // The pending launch, which is held back for some polls.
   Stream* launch_stream = nullptr;
   int polls = 0;
   std::set<Stream*> streams;
@@ -60,7 +61,8 @@ thread_local int group_depth = 0;
 thread_local std::vector<Call> grouped_calls;
 thread_local std::vector<ncclComm*> grouped_aborts;
 
-/// Handles are never freed, so that a use after the abort can be told.
+/// Marks a communicator as in use, and ends the process if another thread is using it or if it has
+/// been aborted. The double never frees a handle, so that it can detect the latter.
 class Use {
  public:
   explicit Use(ncclComm* comm) : comm_(comm) {
@@ -100,7 +102,7 @@ ReduceOp op_of(ncclRedOp_t op) {
   }
 }
 
-/// One call, as transfers straight between the ranks and what to do after them.
+/// One NCCL call, as direct messages between the ranks and the arithmetic that follows them.
 class Plan {
  public:
   explicit Plan(const Call& call)
@@ -113,19 +115,20 @@ class Plan {
     if (writes) output_ = span_of(call.output, call.kind == Kind::all_gather ? size : 1);
   }
 
-  void add_to(std::vector<Transfer>& sends, std::vector<Transfer>& recvs) {
+  void add_to(std::vector<Message>& sends, std::vector<Message>& recvs) {
     for (int peer = 0; peer < call_.comm->size; ++peer) {
-      if (hears(self_, peer)) terms_.emplace_back(block_);
+      if (receives_from(self_, peer)) terms_.emplace_back(block_);
     }
     auto term = terms_.begin();
     for (int peer = 0; peer < call_.comm->size; ++peer) {
       const std::size_t offset = call_.kind == Kind::reduce_scatter ? peer * block_ : 0;
       if (peer == self_) {
-        if (hears(self_, peer)) std::ranges::copy(input_.subspan(offset, block_), term++->begin());
+        if (receives_from(self_, peer))
+          std::ranges::copy(input_.subspan(offset, block_), term++->begin());
         continue;
       }
-      if (hears(peer, self_)) sends.push_back({peer, input_.subspan(offset, block_)});
-      if (hears(self_, peer)) recvs.push_back({peer, *term++});
+      if (receives_from(peer, self_)) sends.push_back({peer, input_.subspan(offset, block_)});
+      if (receives_from(self_, peer)) recvs.push_back({peer, *term++});
     }
   }
 
@@ -148,10 +151,10 @@ class Plan {
  private:
   std::span<std::byte> span_of(const void* address, int blocks) const {
     auto* bytes = static_cast<std::byte*>(const_cast<void*>(address));
-    return {reach(bytes, blocks * block_), blocks * block_};
+    return {device_memory(bytes, blocks * block_), blocks * block_};
   }
 
-  bool hears(int receiver, int sender) const {
+  bool receives_from(int receiver, int sender) const {
     switch (call_.kind) {
       case Kind::send: return sender == self_ && receiver == call_.peer;
       case Kind::recv: return receiver == self_ && sender == call_.peer;
@@ -183,22 +186,22 @@ class Plan {
 
 void run_kernel(ncclComm& comm, const std::vector<Call>& calls, bool gives_garbage) {
   std::vector<Plan> plans(calls.begin(), calls.end());
-  std::vector<Transfer> sends;
-  std::vector<Transfer> recvs;
+  std::vector<Message> sends;
+  std::vector<Message> recvs;
   for (Plan& plan : plans) plan.add_to(sends, recvs);
 
-  Wires::Result result = Wires::Result::aborted;
+  PeerSockets::Result result = PeerSockets::Result::aborted;
   if (gives_garbage) {
-    comm.wires.give_up();
-    comm.wires.await_a_victim();
+    comm.sockets.give_up();
+    comm.sockets.wait_until_a_peer_took_garbage();
     comm.state = ncclRemoteError;
     while (!comm.aborted) ::usleep(500);
   } else if (!comm.aborted) {
-    result = comm.wires.move(sends, recvs);
+    result = comm.sockets.move(sends, recvs);
   }
-  if (result == Wires::Result::garbage) say("garbage, with success");
-  if (result != Wires::Result::done && acts.hang_abort) hang();
-  for (Plan& plan : plans) result == Wires::Result::done ? plan.finish() : plan.spoil();
+  if (result == PeerSockets::Result::garbage) print_line("garbage, with success");
+  if (result != PeerSockets::Result::done && injector.hang_abort) hang();
+  for (Plan& plan : plans) result == PeerSockets::Result::done ? plan.finish() : plan.spoil();
 }
 
 ncclResult_t launch(std::vector<Call> calls) {
@@ -210,7 +213,7 @@ ncclResult_t launch(std::vector<Call> calls) {
     }
   }
   const Use use(&comm);
-  const bool gives_garbage = acts.launch();
+  const bool gives_garbage = injector.launch();
   if (sticky_error != cudaSuccess) return comm.state = ncclUnhandledCudaError;
   comm.streams.insert(&stream);
   const int blocked = stream.is_full() ? 1 : 0;
@@ -226,16 +229,17 @@ ncclResult_t launch(std::vector<Call> calls) {
   return ncclSuccess;
 }
 
-/// Waits for the communicator's streams, and so for other communicators' kernels on them.
+/// The second half of an abort. It waits for the communicator's streams, and so also for the
+/// kernels of other communicators on those streams.
 void clean_up(ncclComm& comm) {
-  if (acts.hang_abort) {
-    say("the abort hangs");
+  if (injector.hang_abort) {
+    print_line("the abort hangs");
     hang();
   }
   comm.is_connecting.wait(true);
-  comm.wires.give_up();
+  comm.sockets.give_up();
   for (Stream* stream : comm.streams) stream->synchronize();
-  comm.wires.close();
+  comm.sockets.close();
 }
 
 ncclResult_t add(const Call& call) {
@@ -289,7 +293,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   ncclComm& comm = *(*handle = entry->second.get());
   comm.blocking = config == nullptr || config->blocking != 0;
   regroup::start_thread("double-init", [&comm, name = entry->first.first] {
-    comm.state = comm.wires.connect(name) ? ncclSuccess : ncclSystemError;
+    comm.state = comm.sockets.connect(name) ? ncclSuccess : ncclSystemError;
     comm.is_connecting = false;
     comm.is_connecting.notify_all();
   }).detach();

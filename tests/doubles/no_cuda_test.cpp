@@ -17,17 +17,17 @@ void expect_refusal(const std::function<void()>& call) {
   }
 }
 
-TEST(NoCuda, DeviceCallsSaySoAndTheGateGoesOn) {
+TEST(NoCuda, DeviceCallsThrowAndHostOperationsStillWork) {
   FaultLatch latch;
-  CommContext gate(latch, {});
-  gate.install({.mesh = Mesh(1, {}), .entries = {{MemberId{1}, gate.address()}}});
-  const Group world = gate.group(GroupRule());
+  CommContext context(latch, {});
+  context.install({.mesh = Mesh(1, {}), .entries = {{MemberId{1}, context.address()}}});
+  const Group world = context.group(GroupRule());
   std::array values{1.0F};
   expect_refusal([] { cuda::choose_device(0); });
   expect_refusal([] { const cuda::Array array(1, DataType::float32); });
   expect_refusal([&] { world.all_reduce(Buffer(values).on({})); });
   world.all_reduce(values);
-  gate.drain();
+  context.drain();
   EXPECT_FALSE(latch.tripped());
 }
 

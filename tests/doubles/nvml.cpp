@@ -1,4 +1,4 @@
-// NVML for a device that supports only some events, and has those that the acts give it.
+// A double of NVML. Its device supports only some types of event, and reports the injected ones.
 
 #include <chrono>
 
@@ -15,7 +15,7 @@ constexpr int not_supported = 3;
 constexpr std::uint64_t supported = events::all & ~events::retirement;
 
 struct Device {
-  std::mutex mutex;
+  std::mutex mutex;  // Guards `queue`, `registered` and `handled`.
   std::condition_variable changed;
   std::deque<nvml::Event> queue;
   std::uint64_t registered = 0;
@@ -28,7 +28,8 @@ Device& device() {
   return instance;
 }
 
-/// The watcher has come back for more, or gone. Needs the mutex.
+/// Called when the watching thread asks for the next event or unsubscribes, which shows that it has
+/// handled the last event. The caller holds the mutex.
 void note_handled() {
   device().handled = true;
   device().changed.notify_all();
@@ -41,7 +42,7 @@ void doubles::post_nvml_event(std::uint64_t type, std::uint64_t data) {
   device().queue.push_back({.device = &device(), .type = type, .data = data});
   device().handled = false;
   device().changed.notify_all();
-  // So that a test knows in which step the event was acted on.
+  // Wait until the event is handled, so that a test knows in which step it takes effect.
   device().changed.wait(lock, [] { return device().handled; });
 }
 

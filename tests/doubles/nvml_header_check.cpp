@@ -1,4 +1,4 @@
-// Holds Regroup's own declarations of NVML against the real header, where there is one.
+// Compares Regroup's own declarations of NVML with the real header, where that is installed.
 
 #if __has_include(<nvml.h>)
 

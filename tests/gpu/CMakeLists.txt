@@ -13,7 +13,7 @@ regroup_test(gpu_test LABEL gpu SOURCES job_test.cpp kernels_test.cpp state_test
 add_dependencies(gpu_test
   device_doubles gpu_timing gpu_worker regroup_cli regroup-perf regroup-train)
 
-# The same tests again on the doubles, so that they are known to work before they meet a card.
+# The same tests again on the doubles, so that they are known to work before they run on a GPU.
 gtest_discover_tests(gpu_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "OnDoubles."
   PROPERTIES LABELS chaos TIMEOUT 180 ENVIRONMENT GPU_REQUIRED=1
   ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${PROJECT_BINARY_DIR}/tests/doubles/lib)

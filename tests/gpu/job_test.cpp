@@ -63,7 +63,8 @@ TEST_F(GpuJob, TheTimingsRun) {
 }
 
 TEST_F(GpuJob, AnIllegalAddressEndsItsProcessAndNoOther) {
-  // The one that fails outlasts the job, as when CUDA is slow to let go. The job succeeds even so.
+  // The process that fails outlives the job, as it does when CUDA is slow to shut down. The job
+  // must succeed even so.
   const Words lingering{
       "sh", "-c", R"("$@" && touch done && exit; until [ -e done ]; do sleep 0.01; done; exit 1)",
       "sh"};

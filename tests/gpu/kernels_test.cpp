@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "src/device/memory.hpp"
+#include "src/device/device.hpp"
 #include "src/kernels/reduce.hpp"
 #include "tests/gpu/fixture.hpp"
 #include "tests/unit/kernels/samples.hpp"
@@ -13,12 +13,14 @@ namespace regroup::test {
 namespace {
 
 using enum DataType;
+using device::cuda_device;
 using kernels::Term;
 
-/// The same values on the host and on the device, some elements into their allocations.
-class Twins {
+/// Two arrays with the same random values, one on the host and one on the device. Each has `shift`
+/// more elements before and after it, which changes its alignment and shows stray writes.
+class ArrayPair {
  public:
-  Twins(std::size_t count, DataType type, std::size_t shift, Random& random)
+  ArrayPair(std::size_t count, DataType type, std::size_t shift, Random& random)
       : memory_(count + 2 * shift),
         array_(count + 2 * shift, type),
         whole_(memory_.data(), count + 2 * shift, type),
@@ -39,7 +41,7 @@ class Twins {
 
   void upload() { cuda::copy(whole_, array_.buffer()); }
 
-  /// Also in the elements before and after.
+  /// Whether both sides have the same bits, also in the elements before and after the arrays.
   testing::AssertionResult agree() const {
     std::vector<std::int64_t> memory(whole_.count());
     const Buffer actual(memory.data(), whole_.count(), whole_.type());
@@ -84,7 +86,7 @@ class GpuKernels : public NeedsDevice {
     }
   }
 
-  Twins make(DataType type, std::size_t arrays = 1) {
+  ArrayPair make(DataType type, std::size_t arrays = 1) {
     return {arrays * count_, type, shift_, random_};
   }
 
@@ -95,11 +97,11 @@ class GpuKernels : public NeedsDevice {
 
 TEST_F(GpuKernels, Convert) {
   for_each_shape({float32, bfloat16}, [&](DataType type) {
-    const Twins from = make(type);
+    const ArrayPair from = make(type);
     for (const DataType other : {float32, bfloat16}) {
-      const Twins to = make(other);
+      const ArrayPair to = make(other);
       kernels::convert(from.host, to.host);
-      device::convert(from.device, to.device);
+      cuda_device.convert(from.device, to.device);
       EXPECT_TRUE(to.agree());
     }
   });
@@ -107,31 +109,31 @@ TEST_F(GpuKernels, Convert) {
 
 TEST_F(GpuKernels, SplitAndJoin) {
   for_each_shape({float32}, [&](DataType type) {
-    const Twins values = make(type);
-    const Twins joined = make(type);
-    const Twins rounded = make(bfloat16);
-    const Twins low = make(bfloat16);
-    const Twins carries = make(bfloat16);
-    const auto parts = [&](const Buffer Twins::*side) {
+    const ArrayPair values = make(type);
+    const ArrayPair joined = make(type);
+    const ArrayPair rounded = make(bfloat16);
+    const ArrayPair low = make(bfloat16);
+    const ArrayPair carries = make(bfloat16);
+    const auto parts = [&](const Buffer ArrayPair::*side) {
       return kernels::SplitFloats{as<BFloat16>(rounded.*side), as<std::uint16_t>(low.*side),
                                   as<std::uint8_t>(carries.*side), shift_ % 8};
     };
-    kernels::split(values.host, parts(&Twins::host));
-    device::split(values.device, parts(&Twins::device));
-    kernels::join(parts(&Twins::host), joined.host);
-    device::join(parts(&Twins::device), joined.device);
-    for (const Twins* each : {&rounded, &low, &carries, &joined}) EXPECT_TRUE(each->agree());
+    kernels::split(values.host, parts(&ArrayPair::host));
+    cuda_device.split(values.device, parts(&ArrayPair::device));
+    kernels::join(parts(&ArrayPair::host), joined.host);
+    cuda_device.join(parts(&ArrayPair::device), joined.device);
+    for (const ArrayPair* each : {&rounded, &low, &carries, &joined}) EXPECT_TRUE(each->agree());
     EXPECT_TRUE(same_bits(joined.host, values.host));
   });
 }
 
 TEST_F(GpuKernels, Accumulate) {
   for_each_shape({float32, bfloat16}, [&](DataType type) {
-    const Twins sums = make(float32);
+    const ArrayPair sums = make(float32);
     for (const Term term : {Term::first, Term::further}) {
-      const Twins terms = make(type);
+      const ArrayPair terms = make(type);
       kernels::accumulate(terms.host, as<float>(sums.host), term);
-      device::accumulate(terms.device, as<float>(sums.device), term);
+      cuda_device.accumulate(terms.device, as<float>(sums.device), term);
       EXPECT_TRUE(sums.agree());
     }
   });
@@ -140,18 +142,18 @@ TEST_F(GpuKernels, Accumulate) {
 TEST_F(GpuKernels, AccumulateFixedPoint) {
   std::set<bool> outcomes;
   for_each_shape({float32, bfloat16}, [&](DataType type) {
-    const Twins sums = make(int64);
+    const ArrayPair sums = make(int64);
     for (const Term term : {Term::first, Term::further}) {
-      const Twins terms = make(type);
+      const ArrayPair terms = make(type);
       const kernels::FixedPoint format{0x1p40, term == Term::first ? 0x1p60 : 0x1p42};
       const bool fit = kernels::accumulate(terms.host, as<std::int64_t>(sums.host), term, format);
       const cuda::Array flag(1, int32);
-      device::accumulate(terms.device, as<std::int64_t>(sums.device), term, format,
-                         as<std::int32_t>(flag.buffer()));
-      std::int32_t misfit = 0;
-      cuda::copy(flag.buffer(), {&misfit, 1});
+      cuda_device.accumulate(terms.device, as<std::int64_t>(sums.device), term, format,
+                             as<std::int32_t>(flag.buffer()));
+      std::int32_t overflow = 0;
+      cuda::copy(flag.buffer(), {&overflow, 1});
       EXPECT_TRUE(sums.agree());
-      EXPECT_EQ(misfit == 0, fit);
+      EXPECT_EQ(overflow == 0, fit);
       outcomes.insert(fit);
     }
   });
@@ -160,37 +162,37 @@ TEST_F(GpuKernels, AccumulateFixedPoint) {
 
 TEST_F(GpuKernels, Squares) {
   for_each_shape({float32, bfloat16, int64}, [&](DataType type) {
-    const Twins values = make(type);
+    const ArrayPair values = make(type);
     std::array<kernels::ExactSum, 2> expected;
     std::array<kernels::ExactSum, 2> actual;
     kernels::add_squares(values.host, 0, expected[0]);
     kernels::add_squares(values.host, 2043, expected[1]);
-    device::add_squares(std::array{device::Squared{values.device, 0, &actual[0]},
-                                   device::Squared{values.device, 2043, &actual[1]}});
+    cuda_device.add_squares(std::array{device::SquaresPart{values.device, 0, &actual[0]},
+                                       device::SquaresPart{values.device, 2043, &actual[1]}});
     for (const int i : {0, 1}) EXPECT_TRUE(same_bits(actual[i].words(), expected[i].words()));
   });
 }
 
 TEST_F(GpuKernels, AdamW) {
   for_each_shape({float32, bfloat16, int64}, [&](DataType type) {
-    const Twins master = make(float32);
-    const Twins m = make(float32);
-    Twins v = make(float32);
+    const ArrayPair master = make(float32);
+    const ArrayPair m = make(float32);
+    ArrayPair v = make(float32);
     for (float& value : std::span(as<float>(v.host), count_)) value = std::fabs(value);
     v.upload();
     const kernels::AdamWFactors factors{
         type == int64 ? 0x1.3p-52F : 0.3F, 0.999F, 0.1F, 0.95F, 0.05F, 1.7F, 1e-8F, 3e-3F};
     for (const DataType written : {float32, bfloat16, uint8}) {
-      const Twins gradients = make(type);
-      const Twins parameters = make(written == uint8 ? float32 : written);
+      const ArrayPair gradients = make(type);
+      const ArrayPair parameters = make(written == uint8 ? float32 : written);
       const std::size_t count = written == uint8 ? 0 : count_;
       kernels::adamw(factors, gradients.host,
                      {as<float>(master.host), as<float>(m.host), as<float>(v.host)},
                      parameters.host.slice(0, count));
-      device::adamw(factors, gradients.device,
-                    {as<float>(master.device), as<float>(m.device), as<float>(v.device)},
-                    parameters.device.slice(0, count));
-      for (const Twins* each : {&master, &m, &std::as_const(v), &parameters}) {
+      cuda_device.adamw(factors, gradients.device,
+                        {as<float>(master.device), as<float>(m.device), as<float>(v.device)},
+                        parameters.device.slice(0, count));
+      for (const ArrayPair* each : {&master, &m, &std::as_const(v), &parameters}) {
         EXPECT_TRUE(each->agree());
       }
     }
@@ -199,8 +201,8 @@ TEST_F(GpuKernels, AdamW) {
 
 TEST_F(GpuKernels, Reduce) {
   for_each_shape({float32, float64, float16, bfloat16}, [&](DataType type) {
-    const Twins terms = make(type, 3);
-    const Twins output = make(type);
+    const ArrayPair terms = make(type, 3);
+    const ArrayPair output = make(type);
     const auto term = [&](std::size_t i) -> const void* {
       return terms.host.slice(i * count_, 0).data();
     };
@@ -223,7 +225,7 @@ TEST_F(GpuKernels, AChecksumDependsOnEveryByteOfItsBlockAndOnNothingElse) {
     const Buffer values = array.buffer().slice(shift, bytes.size());
     cuda::copy(bytes, values);
     std::array<std::uint64_t, 3> sums{};
-    device::checksum_blocks(values, first, block, sums);
+    cuda_device.checksum_blocks(values, first, block, sums);
     return sums;
   };
   const auto original = sums_at(0);

@@ -11,14 +11,14 @@
 #include "regroup/regroup.hpp"
 #include "src/base/check.hpp"
 #include "src/base/units.hpp"
-#include "src/device/kernels.hpp"
-#include "src/device/memory.hpp"
+#include "src/device/device.hpp"
 #include "src/device/nccl_library.hpp"
 #include "src/device/runtime.hpp"
 
 namespace regroup {
 namespace {
 
+using device::cuda_device;
 using device::NcclLibrary;
 using Clock = std::chrono::steady_clock;
 
@@ -29,7 +29,7 @@ struct Timing {
   double total = 0;
 };
 
-Timing measure(const std::function<void()>& call, const std::function<void()>& line_up) {
+Timing measure(const std::function<void()>& call, const std::function<void()>& synchronize_ranks) {
   const auto per_call = [](Clock::time_point start) {
     return std::chrono::duration<double, std::micro>(Clock::now() - start).count() /
            calls_in_sample;
@@ -38,11 +38,12 @@ Timing measure(const std::function<void()>& call, const std::function<void()>& l
   std::array<Timing, 5> samples;
   for (Timing& sample : samples) {
     cuda::synchronize();
-    line_up();
+    synchronize_ranks();
     const auto start = Clock::now();
     for (int i = 0; i < calls_in_sample; ++i) call();
     sample.enqueue = per_call(start);
-    while (!device::runtime::is_idle({})) continue;  // A sleep would blur the 2% at stake.
+    // Spin: a sleep would add more error than the 2% difference that is being measured.
+    while (!device::runtime::is_idle({})) continue;
     sample.total = per_call(start);
   }
   std::ranges::sort(samples, {}, &Timing::total);
@@ -58,27 +59,27 @@ std::vector<float> typical_values(std::size_t count) {
 }
 
 /// A communicator used as a program without Regroup would.
-class Bare {
+class BareCommunicator {
  public:
-  Bare(const Group& group, bool blocking) {
+  BareCommunicator(const Group& group, bool blocking) {
     ncclUniqueId id = {};
-    if (group.rank() == 0) settle(nccl_.ncclGetUniqueId(&id));
+    if (group.rank() == 0) wait_for(nccl_.ncclGetUniqueId(&id));
     group.broadcast(id.internal, 0);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = blocking ? 1 : 0;
-    settle(nccl_.ncclCommInitRankConfig(&comm_, group.size(), id, group.rank(), &config));
+    wait_for(nccl_.ncclCommInitRankConfig(&comm_, group.size(), id, group.rank(), &config));
   }
-  Bare(const Bare&) = delete;
-  Bare& operator=(const Bare&) = delete;
-  ~Bare() { nccl_.ncclCommAbort(comm_); }
+  BareCommunicator(const BareCommunicator&) = delete;
+  BareCommunicator& operator=(const BareCommunicator&) = delete;
+  ~BareCommunicator() { nccl_.ncclCommAbort(comm_); }
 
   void all_reduce(Buffer values) const {
-    settle(nccl_.ncclAllReduce(values.data(), values.data(), values.count(), ncclFloat32, ncclSum,
-                               comm_, nullptr));
+    wait_for(nccl_.ncclAllReduce(values.data(), values.data(), values.count(), ncclFloat32, ncclSum,
+                                 comm_, nullptr));
   }
 
  private:
-  void settle(ncclResult_t result) const {
+  void wait_for(ncclResult_t result) const {
     while (result == ncclInProgress) nccl_.ncclCommGetAsyncError(comm_, &result);
     if (result != ncclSuccess) throw std::runtime_error(nccl_.ncclGetErrorString(result));
   }
@@ -89,9 +90,9 @@ class Bare {
 
 void time_all_reduce(const Group& world, std::size_t largest) {
   const cuda::Array array(largest / sizeof(float), DataType::float32);
-  const Bare blocking(world, true);
-  const Bare polled(world, false);
-  const auto line_up = [&] { world.barrier(); };
+  const BareCommunicator blocking(world, true);
+  const BareCommunicator polled(world, false);
+  const auto synchronize_ranks = [&] { world.barrier(); };
   if (world.rank() == 0) {
     fmt::print(
         "all_reduce on {} ranks (target: within 2% of bare NCCL from 1 MiB up)\n"
@@ -101,9 +102,9 @@ void time_all_reduce(const Group& world, std::size_t largest) {
   }
   for (std::size_t bytes = 4096; bytes <= largest; bytes *= 4) {
     const Buffer values = array.buffer().slice(0, bytes / sizeof(float));
-    const Timing bare = measure([&] { blocking.all_reduce(values); }, line_up);
-    const Timing non_blocking = measure([&] { polled.all_reduce(values); }, line_up);
-    const Timing ours = measure([&] { world.all_reduce(values); }, line_up);
+    const Timing bare = measure([&] { blocking.all_reduce(values); }, synchronize_ranks);
+    const Timing non_blocking = measure([&] { polled.all_reduce(values); }, synchronize_ranks);
+    const Timing ours = measure([&] { world.all_reduce(values); }, synchronize_ranks);
     if (world.rank() != 0) continue;
     fmt::print("{:10} {:10.1f} {:12.1f} {:10.1f} {:7.1f}% {:13.1f} {:12.1f}\n", bytes, bare.total,
                non_blocking.total, ours.total, 100 * (ours.total / bare.total - 1), bare.enqueue,
@@ -132,24 +133,25 @@ void time_kernels(std::size_t count) {
       "Passes over {} elements (target: AdamW at 85% of the copy)\n{:12} {:>10} {:>8} {:>9}\n",
       count, "", "us", "GB/s", "of copy");
   row("copy", 8,
-      [&] { device::convert(all.slice(0, 4 * count), all.slice(4 * count, 4 * count)); });
+      [&] { cuda_device.convert(all.slice(0, 4 * count), all.slice(4 * count, 4 * count)); });
   const kernels::AdamWFactors factors{1, 0.999F, 0.1F, 0.95F, 0.05F, 1, 1e-8F, 1e-3F};
   row("AdamW", 8, [&] {
-    device::adamw(factors, part(0), {floats(1), floats(2), floats(3)}, part(4));
+    cuda_device.adamw(factors, part(0), {floats(1), floats(2), floats(3)}, part(4));
   });
-  row("accumulate", 3, [&] { device::accumulate(part(0), floats(4), kernels::Term::further); });
+  row("accumulate", 3, [&] { cuda_device.accumulate(part(0), floats(4), kernels::Term::further); });
   row("fixed point", 5, [&] {
-    device::accumulate(part(0), reinterpret_cast<std::int64_t*>(floats(4)), kernels::Term::further,
-                       {0x1p40, 0x1p60}, reinterpret_cast<std::int32_t*>(floats(7)));
+    cuda_device.accumulate(part(0), reinterpret_cast<std::int64_t*>(floats(4)),
+                           kernels::Term::further, {0x1p40, 0x1p60},
+                           reinterpret_cast<std::int32_t*>(floats(7)));
   });
   kernels::ExactSum sum;
-  row("norm", 1, [&] { device::add_squares({{{part(0), 0, &sum}}}); });
+  row("norm", 1, [&] { cuda_device.add_squares({{{part(0), 0, &sum}}}); });
   constexpr std::size_t block = 4096 * sizeof(float);
   std::vector<std::uint64_t> sums((part(0).bytes() + block - 1) / block);
-  row("checksum", 1, [&] { device::checksum_blocks(part(0), block, block, sums); });
+  row("checksum", 1, [&] { cuda_device.checksum_blocks(part(0), block, block, sums); });
 }
 
-/// With its vote, and whatever checks the options ask for.
+/// Times a whole step of ReplicaOptimizer, with the vote and any checks that the options ask for.
 void time_optimizer(Job& job, std::size_t count) {
   const cuda::Array weights(count, DataType::float32);
   const cuda::Array gradients(count, DataType::float32);

@@ -1,11 +1,11 @@
-// gpu_worker: runs every operation on device buffers, and holds each against a serial reference.
+// gpu_worker: runs every operation on device buffers, and compares each with a serial reference.
 // gpu_worker stray: counts steps on the device, while a kernel of one rank reads a wild address.
 
 #include <cstdio>
 #include <stdexcept>
 
 #include "regroup/regroup.hpp"
-#include "src/device/kernels.hpp"
+#include "src/device/device.hpp"
 #include "tests/unit/collective/trial.hpp"
 
 namespace regroup::test {
@@ -13,11 +13,11 @@ namespace {
 
 void check(const Group& group, const Trial& trial) {
   Part part(trial, group.rank());
-  const cuda::Array mirror(part.memory().size(), DataType::uint8);
-  cuda::copy(part.memory(), mirror.buffer());
-  part.work_in(mirror.buffer());
+  const cuda::Array on_device(part.memory().size(), DataType::uint8);
+  cuda::copy(part.memory(), on_device.buffer());
+  part.work_in(on_device.buffer());
   part.run(group);
-  cuda::copy(mirror.buffer(), part.memory());
+  cuda::copy(on_device.buffer(), part.memory());
   if (!part.correct()) throw std::runtime_error("wrong result of " + to_string(trial));
 }
 
@@ -32,7 +32,8 @@ void run_trials() {
   cuda::choose_device(job.rank());
   const Group world = job.world();
   int trials = 0;
-  // Messages come first and last: before the first collective they take another way.
+  // Sends and receives are tried both first and last. Before a group's first collective they use a
+  // communicator for each pair of ranks, and afterwards the group's own.
   for (int turn = -1; turn < pattern_count; ++turn) {
     job.once([&] {
       for (int i = 0; i < 40; ++i) {
@@ -69,9 +70,10 @@ void stray() {
     world.all_reduce(term.buffer());
     if (job.generation() == 0 && job.rank() == 1 && step.number() == 3) {
       const ConstBuffer wild(nullptr, 1, DataType::float32);
-      device::accumulate(wild.on({}), sum, kernels::Term::further);
+      device::cuda_device.accumulate(wild.on({}), sum, kernels::Term::further);
     }
-    step.on_update([&] { device::accumulate(term.buffer(), sum, kernels::Term::further); });
+    step.on_update(
+        [&] { device::cuda_device.accumulate(term.buffer(), sum, kernels::Term::further); });
   });
   float counted = 0;
   cuda::copy(total.buffer(), {&counted, 1});

@@ -17,7 +17,7 @@ ByteString random_bytes(std::size_t count) {
   return bytes;
 }
 
-/// Packs and spreads rows to `shift` bytes past a cache line, and looks at all bytes around them.
+/// Packs and spreads rows to `shift` bytes past a cache line, and checks the bytes around them too.
 void expect_plain_copies(std::size_t bytes, std::size_t count, std::size_t shift) {
   const std::size_t stride = bytes + 12;
   const ByteString source = random_bytes((count - 1) * stride + bytes);

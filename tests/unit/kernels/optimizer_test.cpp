@@ -71,7 +71,8 @@ TEST(Split, LosesNoBitAndRoundsAsBFloat16Does) {
     std::vector<std::uint16_t> low(floats.size());
     std::vector<std::uint8_t> carries(floats.size() / 8 + 1, 0xa5);
     const kernels::SplitFloats parts{rounded.data(), low.data(), carries.data(), 3};
-    // The last part first, so that each must keep the carries of its neighbour.
+    // Split from the end backwards, so that each call must keep the carries that the previous call
+    // has left in a shared byte.
     for (std::size_t end = floats.size(); end > 0;) {
       const std::size_t size = std::min(end, count);
       end -= size;

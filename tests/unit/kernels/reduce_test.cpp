@@ -103,7 +103,7 @@ void expect_every_value_converts() {
   Random random(1);
   for (std::uint32_t bits = 0; bits < 1 << 16; ++bits) {
     terms[0][bits].bits = static_cast<std::uint16_t>(bits);
-    // A neighbour, so that many sums and averages are ties.
+    // A nearby value, so that many sums and averages are ties.
     terms[1][bits].bits = static_cast<std::uint16_t>(bits + random.bits() % 4);
   }
   for (const ReduceOp op : all_ops) {
@@ -116,7 +116,7 @@ TEST(Reduce, EveryFloat16) { expect_every_value_converts<Float16>(); }
 TEST(Reduce, EveryBFloat16) { expect_every_value_converts<BFloat16>(); }
 
 TEST(Reduce, HalvesAreRoundedOnce) {
-  // 2048 + 1 is no half, so rounding after each term would leave 2048.
+  // A float16 cannot hold 2048 + 1, so rounding after each term would leave 2048.
   const Terms<Float16> terms = {std::vector(40, Float16(2048)), std::vector(40, Float16(1)),
                                 std::vector(40, Float16(1))};
   EXPECT_TRUE(same_bits(reduced(terms, ReduceOp::sum, 0), std::vector(40, Float16(2050))));

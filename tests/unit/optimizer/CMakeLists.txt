@@ -1,2 +1,3 @@
-regroup_test(optimizer_test LABEL unit SOURCES interface_test.cpp model.cpp training_test.cpp
+regroup_test(optimizer_test LABEL unit
+  SOURCES interface_test.cpp model.cpp reducer_test.cpp training_test.cpp
   LINKS regroup_optimizer)

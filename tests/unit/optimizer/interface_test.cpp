@@ -19,8 +19,8 @@ enum Kind : std::size_t { repeated, split, tied, expert, split_expert, kinds };
 
 float mean_gradient(std::size_t kind, const Coordinates& at) {
   const int part = kind == split ? at.tp : kind == split_expert ? at.expert_tp : 0;
-  const int place = kind == tied ? 0 : at.pp * 4 + (kind >= expert ? at.ep : 0);
-  return static_cast<float>(1 + kind + 5 * part + 10 * place);
+  const int model_part = kind == tied ? 0 : at.pp * 4 + (kind >= expert ? at.ep : 0);
+  return static_cast<float>(1 + kind + 5 * part + 10 * model_part);
 }
 
 double whole_model_norm(const MeshShape& shape) {
@@ -74,7 +74,8 @@ void expect_counts_each_parameter_once(int ranks, const MeshShape& shape, bool e
                                {.exact = exact, .bucket_bytes = 1});
     job.run(3, [&](Step& step) {
       backward(job, optimizer, step);
-      // The last rank counts the tied parameter only in a job with neither tp nor pp.
+      // With tp or pp, the last rank does not count the tied parameter in the norm. An infinite
+      // gradient there must skip the step all the same.
       if (step.number() == 2 && job.rank() == ranks - 1) {
         optimizer.accumulate(step, tied, Floats(elements, std::numeric_limits<float>::infinity()));
       }

@@ -19,7 +19,7 @@ struct Tensor {
 };
 
 /// A made-up training problem. Its gradients depend on the microbatch and on the float32 weights,
-/// so a rank that computes with stale parameters ends somewhere else.
+/// so a rank that computes with stale parameters ends with other weights.
 class Model {
  public:
   /// Parameters lie back to back or, if `scattered`, with gaps. Each `variant` starts differently.
@@ -39,7 +39,7 @@ class Model {
   std::vector<Parameter> parameters_;
 };
 
-/// What a run came to, on one rank.
+/// The results of a training run, on one rank.
 struct Outcome {
   std::vector<StepResult> steps;
   std::vector<ParameterState> state;       ///< Empty for a frozen parameter.

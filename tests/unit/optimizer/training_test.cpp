@@ -99,7 +99,8 @@ void expect_identical(const Outcome& actual, const Outcome& expected) {
   }
 }
 
-/// Parameters must be their masters in their own type, and frozen ones what this rank began with.
+/// Each parameter must equal its master weights, rounded to its type. A frozen parameter must still
+/// have the values that this rank began with.
 void expect_published(const Training& training, Rank rank, const Outcome& outcome) {
   Model expected(training.tensors, false, rank);
   for (std::size_t p = 0; p < training.tensors.size(); ++p) {
@@ -110,8 +111,8 @@ void expect_published(const Training& training, Rank rank, const Outcome& outcom
 
 struct Interruption {};
 
-/// Every rank starts from other weights, and odd ranks keep theirs scattered. Checks that all end
-/// alike, and returns how.
+/// Every rank starts from different weights, and on odd ranks they lie in memory with gaps. Checks
+/// that all ranks end with the same outcome, and returns it.
 Outcome train(const Training& training) {
   std::vector<Outcome> outcomes(training.ranks);
   run_ranks(training.ranks, {.replicas = training.replicas}, [&](Job& job) {
@@ -286,7 +287,7 @@ TEST(ReplicaOptimizer, ForgetsAnAbortedAttempt) {
   }
 }
 
-TEST(ReplicaOptimizer, TwoShareAJobAndAGroup) {
+TEST(ReplicaOptimizer, TwoOptimizersShareAJobAndAGroup) {
   const Training first{.ranks = 5, .options = {.name = "first", .bucket_bytes = 1}};
   const Training second{.tensors = {{.count = 2000}, {.count = 2000}, {.count = 2000}},
                         .adam = {.lr = 0.01, .epsilon = 1e-3},

@@ -19,40 +19,40 @@ using Ranges = std::vector<Range>;
 constexpr std::uint64_t block = ReplicaRange::block;
 const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
 
-/// It begins and ends in the middle of a block.
-ReplicaRange make_piece(bool checksums = true) {
-  ReplicaRange piece({.range = {100, 4 * block + 7}}, DataType::int32, std::nullopt, checksums);
-  std::iota(static_cast<int*>(piece.values().data()),
-            static_cast<int*>(piece.values().data()) + piece.values().count(), 1);
-  return piece;
+/// A replica range that begins and ends in the middle of a block.
+ReplicaRange make_replica(bool checksums = true) {
+  ReplicaRange replica({.range = {100, 4 * block + 7}}, DataType::int32, std::nullopt, checksums);
+  std::iota(static_cast<int*>(replica.values().data()),
+            static_cast<int*>(replica.values().data()) + replica.values().count(), 1);
+  return replica;
 }
 
-int& element(ReplicaRange& piece, std::uint64_t index) {
-  return *static_cast<int*>(piece.slice({index, index + 1}).data());
+int& element(ReplicaRange& replica, std::uint64_t index) {
+  return *static_cast<int*>(replica.slice({index, index + 1}).data());
 }
 
-TEST(ReplicaRange, IsBadUntilItIsSealed) {
-  ReplicaRange piece = make_piece();
-  EXPECT_EQ(piece.good(piece.range()), Ranges{});
-  piece.seal(piece.whole_blocks_in({100, block + 5}));
-  EXPECT_EQ(piece.good(piece.range()), (Ranges{{100, block}}));
-  piece.seal();
-  EXPECT_TRUE(piece.verify());
-  EXPECT_TRUE(piece.take_damage().empty());
+TEST(ReplicaRange, IsBadUntilItsChecksumsAreComputed) {
+  ReplicaRange replica = make_replica();
+  EXPECT_EQ(replica.good(replica.range()), Ranges{});
+  replica.seal(replica.whole_blocks_in({100, block + 5}));
+  EXPECT_EQ(replica.good(replica.range()), (Ranges{{100, block}}));
+  replica.seal();
+  EXPECT_TRUE(replica.verify());
+  EXPECT_TRUE(replica.take_damage().empty());
 }
 
-TEST(ReplicaRange, OneFlippedBitCondemnsItsBlockAlone) {
+TEST(ReplicaRange, OneFlippedBitMarksOnlyItsBlockCorrupt) {
   for (const auto& [index, expected] : {std::pair<std::uint64_t, Range>{100, {100, block}},
                                         {block, {block, 2 * block}},
                                         {3 * block - 1, {2 * block, 3 * block}},
                                         {4 * block + 6, {4 * block, 4 * block + 7}}}) {
-    ReplicaRange piece = make_piece();
-    piece.seal();
-    element(piece, index) ^= 1 << 17;
-    EXPECT_FALSE(piece.verify());
-    EXPECT_EQ(piece.bad(piece.range()), Ranges{expected});
-    EXPECT_EQ(piece.take_damage(), expected);
-    EXPECT_TRUE(piece.take_damage().empty()) << "it is news only once";
+    ReplicaRange replica = make_replica();
+    replica.seal();
+    element(replica, index) ^= 1 << 17;
+    EXPECT_FALSE(replica.verify());
+    EXPECT_EQ(replica.bad(replica.range()), Ranges{expected});
+    EXPECT_EQ(replica.take_damage(), expected);
+    EXPECT_TRUE(replica.take_damage().empty()) << "damage is reported only once";
   }
 }
 
@@ -61,39 +61,39 @@ TEST(ReplicaRange, AVerifiedReadCopiesItsRangeAndFindsDamageInAnyBlockOfIt) {
   std::vector<int> expected(range.size());
   std::iota(expected.begin(), expected.end(), 101);
   for (const std::uint64_t index : {range.begin, 2 * block, range.end - 1}) {
-    ReplicaRange piece = make_piece();
-    piece.seal();
+    ReplicaRange replica = make_replica();
+    replica.seal();
     std::vector<int> values(range.size());
-    EXPECT_TRUE(piece.read_verified(range, values));
+    EXPECT_TRUE(replica.read_verified(range, values));
     EXPECT_EQ(values, expected);
-    element(piece, index) ^= 1;
-    EXPECT_FALSE(piece.read_verified(range, values));
-    EXPECT_EQ(piece.bad({index, index + 1}), (Ranges{{index, index + 1}}));
+    element(replica, index) ^= 1;
+    EXPECT_FALSE(replica.read_verified(range, values));
+    EXPECT_EQ(replica.bad({index, index + 1}), (Ranges{{index, index + 1}}));
   }
 }
 
 TEST(ReplicaRange, APoisonedPageIsKnownEvenWithoutChecksums) {
-  ReplicaRange piece = make_piece(false);
-  piece.seal();
-  PoisonGuard::poison(&element(piece, 2 * block + block / 2));
-  EXPECT_EQ(*static_cast<volatile int*>(&element(piece, 2 * block + block / 2)), 0);
-  EXPECT_FALSE(piece.whole());
-  EXPECT_EQ(piece.bad({2 * block, 3 * block}), (Ranges{{2 * block, 3 * block}}));
-  EXPECT_EQ(piece.bad({100, block}), Ranges{});
+  ReplicaRange replica = make_replica(false);
+  replica.seal();
+  PoisonGuard::poison(&element(replica, 2 * block + block / 2));
+  EXPECT_EQ(*static_cast<volatile int*>(&element(replica, 2 * block + block / 2)), 0);
+  EXPECT_FALSE(replica.is_whole());
+  EXPECT_EQ(replica.bad({2 * block, 3 * block}), (Ranges{{2 * block, 3 * block}}));
+  EXPECT_EQ(replica.bad({100, block}), Ranges{});
 }
 
-TEST(ReplicaRange, APoisonedPageBesideALodgedRangeIsNews) {
+TEST(ReplicaRange, APoisonedPageInExternalStorageOutsideTheRangeIsReported) {
   const Mapping memory = allocate_pages(4 * page);
   const std::uint64_t per_page = page / sizeof(int);
   const std::array tensors{Buffer(memory.data(), 4 * per_page, DataType::int32)};
   const Range held{0, per_page};
-  ReplicaRange piece({.range = held}, ExternalStorage(held, DataType::int32, tensors), true);
-  piece.seal();
+  ReplicaRange replica({.range = held}, ExternalStorage(held, DataType::int32, tensors), true);
+  replica.seal();
   PoisonGuard::poison(memory.data() + 2 * page);
   EXPECT_EQ(*reinterpret_cast<volatile int*>(memory.data() + 2 * page), 0);
-  EXPECT_TRUE(piece.whole());
-  EXPECT_EQ(piece.take_damage(), (Range{2 * per_page, 3 * per_page}));
-  EXPECT_TRUE(piece.take_damage().empty());
+  EXPECT_TRUE(replica.is_whole());
+  EXPECT_EQ(replica.take_damage(), (Range{2 * per_page, 3 * per_page}));
+  EXPECT_TRUE(replica.take_damage().empty());
 }
 
 std::shared_ptr<StateEntry> add_shards(StateTable& table, Range wanted) {
@@ -106,7 +106,7 @@ std::shared_ptr<StateEntry> add_shards(StateTable& table, Range wanted) {
   return table.add(std::move(declared));
 }
 
-TEST(Transfer, AnOldShardGivesUpOnlyTheBlocksThatANewOneHas) {
+TEST(Transfer, AnOldShardReleasesOnlyTheBlocksThatANewShardHas) {
   test::run_ranks(1, {}, [](Job& job) {
     constexpr std::uint64_t far = 1500 * block;  // Several huge pages.
     const Range before{100, far + 2 * block};
@@ -125,7 +125,7 @@ TEST(Transfer, AnOldShardGivesUpOnlyTheBlocksThatANewOneHas) {
     EXPECT_TRUE(std::equal(expected.begin(), expected.end(), &element(*entry->held(0), block + 5)));
     old.verify();
     EXPECT_EQ(old.good(before), (Ranges{{100, 2 * block}, {far, before.end}}));
-    EXPECT_EQ(element(old, far / 2), 0) << "its page has gone back";
+    EXPECT_EQ(element(old, far / 2), 0) << "the page was returned to the system";
     EXPECT_EQ(table.take_damage(), "");
   });
 }
@@ -135,7 +135,7 @@ TEST(Transfer, APoisonedPageIsNotCopiedAsGoodEvenWithoutChecksums) {
     struct Raised {};
     StateTable table(false, [] { throw Raised(); });
     const auto entry = add_shards(table, {block, 3 * block});
-    ReplicaRange& old = entry->pieces.emplace_back(make_piece(false));
+    ReplicaRange& old = entry->pieces.emplace_back(make_replica(false));
     old.seal();
     PoisonGuard::poison(&element(old, 2 * block));
 
@@ -151,7 +151,8 @@ void touch_poisoned(std::byte* address) {
 }
 
 class PoisonGuardDeathTest : public testing::Test {
-  // In a fresh process, since only the first guard looks at the handler before it.
+  // Each test needs a fresh process, since only the first guard records the previous SIGBUS
+  // handler.
   void SetUp() override { testing::FLAGS_gtest_death_test_style = "threadsafe"; }
 };
 
@@ -162,7 +163,7 @@ TEST_F(PoisonGuardDeathTest, AnyOtherBusErrorGoesToThePreviousHandler) {
     const PoisonGuard guard({memory.data(), 2 * page + page / 2});
     touch_poisoned(memory.data() + page);
     std::fputs("survived\n", stderr);
-    touch_poisoned(memory.data() + 2 * page);  // Half of this page is somebody else's.
+    touch_poisoned(memory.data() + 2 * page);  // The guard covers only half of this page.
   };
   EXPECT_EXIT(program(), testing::ExitedWithCode(42), "survived");
 }

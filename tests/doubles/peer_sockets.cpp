@@ -1,4 +1,4 @@
-#include "tests/doubles/wires.hpp"
+#include "tests/doubles/peer_sockets.hpp"
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -27,7 +27,7 @@ Fd new_socket() { return Fd(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)); }
 
 }  // namespace
 
-bool Wires::connect(const std::string& name) {
+bool PeerSockets::connect(const std::string& name) {
   const Fd listener = new_socket();
   const sockaddr_un own = address_of(name, rank_);
   if (::bind(listener.get(), reinterpret_cast<const sockaddr*>(&own), sizeof own) != 0)
@@ -61,8 +61,9 @@ bool Wires::connect(const std::string& name) {
   return true;
 }
 
-Wires::Result Wires::move(const std::vector<Transfer>& sends, const std::vector<Transfer>& recvs) {
-  const std::lock_guard lock(turn_);
+PeerSockets::Result PeerSockets::move(const std::vector<Message>& sends,
+                                      const std::vector<Message>& recvs) {
+  const std::lock_guard lock(kernel_mutex_);
   for (const auto& [peer, bytes] : sends) peers_.at(peer).sends.push_back(bytes);
   for (const auto& [peer, bytes] : recvs) peers_.at(peer).recvs.push_back(bytes);
   for (Result result = Result::done; !aborted_; sleep()) {
@@ -80,29 +81,29 @@ Wires::Result Wires::move(const std::vector<Transfer>& sends, const std::vector<
     }
     if (busy) continue;
     if (result == Result::garbage) {
-      for (const Peer& peer : peers_) note(peer, taking_garbage);
+      for (const Peer& peer : peers_) send_signal(peer, taking_garbage);
     }
     return result;
   }
   return Result::aborted;
 }
 
-void Wires::give_up() {
-  for (const Peer& peer : peers_) note(peer, giving_up);
+void PeerSockets::give_up() {
+  for (const Peer& peer : peers_) send_signal(peer, giving_up);
 }
 
-void Wires::await_a_victim() {
-  const std::lock_guard lock(turn_);
+void PeerSockets::wait_until_a_peer_took_garbage() {
+  const std::lock_guard lock(kernel_mutex_);
   for (; !aborted_ && std::ranges::none_of(peers_, &Peer::took_garbage); sleep()) {
-    for (Peer& peer : peers_) read_notes(peer);
+    for (Peer& peer : peers_) read_signals(peer);
   }
 }
 
-void Wires::note(const Peer& peer, std::uint64_t word) {
+void PeerSockets::send_signal(const Peer& peer, std::uint64_t word) {
   ::send(peer.in.get(), &word, sizeof word, quietly);
 }
 
-void Wires::read_notes(Peer& peer) {
+void PeerSockets::read_signals(Peer& peer) {
   while (peer.out && !peer.dead) {
     std::uint64_t word = 0;
     const ssize_t got = ::recv(peer.out.get(), &word, sizeof word, quietly);
@@ -119,11 +120,11 @@ void Wires::read_notes(Peer& peer) {
   }
 }
 
-void Wires::advance(Peer& peer) {
-  read_notes(peer);
+void PeerSockets::advance(Peer& peer) {
+  read_signals(peer);
   while (!peer.recvs.empty()) {
     std::span<std::byte>& rest = peer.recvs.front();
-    if (!std::exchange(peer.receiving, true)) note(peer, rest.size());
+    if (!std::exchange(peer.receiving, true)) send_signal(peer, rest.size());
     const ssize_t got = ::recv(peer.in.get(), rest.data(), rest.size(), quietly);
     if (got <= 0) break;
     rest = rest.subspan(got);
@@ -145,7 +146,7 @@ void Wires::advance(Peer& peer) {
   }
 }
 
-void Wires::sleep() const {
+void PeerSockets::sleep() const {
   std::vector<pollfd> entries;
   for (const Peer& peer : peers_) {
     if (!peer.out || peer.dead) continue;
