@@ -1,7 +1,66 @@
+// The parts of the gradient reducer that regroup.torch.ReplicaOptimizer uses. Their contracts are
+// in "regroup/gradient_reducer.hpp". Every call that waits releases the GIL.
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings.hpp"
+#include "regroup/gradient_reducer.hpp"
 
 namespace regroup::python {
+namespace {
 
-void bind_gradients(nb::module_& /*module*/) {}
+/// Parts of one sharded array: each is the offset of its first element, and its memory.
+using ArrayParts = std::vector<std::pair<std::size_t, Array>>;
+
+auto split_by_owner(const ArrayParts& parts, const std::vector<Shard>& shards) {
+  std::vector<detail::ShardedBuffer> buffers;
+  for (const auto& [offset, array] : parts) {
+    buffers.push_back(detail::ShardedBuffer::of(array.writable(), offset, shards));
+  }
+  return buffers;
+}
+
+}  // namespace
+
+void bind_gradients(nb::module_& module) {
+  using namespace nb::literals;
+  const nb::call_guard<nb::gil_scoped_release> without_gil{};
+
+  nb::class_<detail::FixedPointFormat>(module, "FixedPointFormat")
+      .def(nb::init<const Mesh&, int, int, int, double>(), "mesh"_a, "microbatches"_a,
+           "terms_per_microbatch"_a, "fraction_bits"_a, "loss_scale"_a)
+      .def(
+          "accumulate",
+          [](const detail::FixedPointFormat& self, const Array& terms, const Array& sums) {
+            return self.accumulate(terms.readable(), sums.writable());
+          },
+          "terms"_a, "sums"_a, without_gil);
+  module.def(
+      "reduce_to_holders",
+      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
+        const auto buffers = split_by_owner(parts, shards);
+        detail::reduce_to_owners(group, buffers).run();
+        detail::send_to_holders(group, buffers, shards).run();
+      },
+      "group"_a, "parts"_a, "shards"_a, without_gil);
+  module.def(
+      "gather_from_owners",
+      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
+        detail::gather_from_owners(group, split_by_owner(parts, shards)).run();
+      },
+      "group"_a, "parts"_a, "shards"_a, without_gil);
+  module.def(
+      "summarize_step",
+      [](const Group& world, const std::vector<double>& squares, const std::vector<double>& losses,
+         int microbatches, double scale, double max_norm) {
+        const auto step =
+            detail::summarize_step(world, squares, losses, microbatches, scale, max_norm);
+        return std::tuple(step.loss, step.gradient_norm, step.skipped, step.scale);
+      },
+      "world"_a, "squares"_a, "losses"_a, "microbatches"_a, "scale"_a, "max_norm"_a, without_gil,
+      "Returns the mean loss, the gradient norm, whether to skip the step, and the clipped scale.");
+}
 
 }  // namespace regroup::python

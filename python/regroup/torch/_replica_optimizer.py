@@ -1,7 +1,12 @@
-"""An element-wise `torch.optim` optimizer, with its state sharded and each shard kept twice."""
+"""An element-wise `torch.optim` optimizer, with its state sharded and each shard replicated.
+
+The fixed-point sums, the reduction, the norm and the gather are those of the C++ optimizer, from
+include/regroup/gradient_reducer.hpp. The update rule is PyTorch's.
+"""
 
 from __future__ import annotations
 
+import array
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,14 +18,13 @@ import torch
 from torch.optim import Optimizer
 
 import regroup
-from regroup import UsageError
+from regroup import UsageError, _core
 from regroup.torch import _session
-from regroup.torch._exact_sum import exact_sums
 from regroup.torch._gradients import CARRIED_GRADIENTS
 from regroup.torch._layouts import TrainerBuffers
 from regroup.torch._optimizer_state import parameters_of, settings_of
 from regroup.torch._shards import GRANULE, Rule, Shards
-from regroup.torch._tensors import is_distributed, is_expert
+from regroup.torch._tensors import buffer, is_distributed, is_expert
 from regroup.torch._unsharded import Unsharded
 
 if TYPE_CHECKING:
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepResult:
-    """What a step came to. The same on every rank."""
+    """The outcome of a step. It is the same on every rank."""
 
     loss: float
     """The mean over the global batch of what `accumulate` was given."""
@@ -45,15 +49,17 @@ class _Attempt:
 
     step: Step | None = None
     losses: list[float] = field(default_factory=list)
-    terms: int = 0
-    with_gradient: set[int] = field(default_factory=set)  # The ids of those parameters.
+    terms: int = 0  # How many times gradients have been added to the sums.
+    with_gradient: set[int] = field(default_factory=set)  # Ids of parameters that have had one.
     overflowed: bool = False
-    was_accumulated: bool = False  # By the script or `Step.backward`, one microbatch at a time.
-    # Of the last `Step.backward`, whose gradients still lie in the parameters.
+    # Whether the script or `Step.backward` has handed gradients over microbatch by microbatch.
+    was_accumulated: bool = False
+    # These describe the last `Step.backward`, whose gradients still lie in the parameters: its
+    # loss, the factor that its gradients carry, and their version counters.
     last_loss: float | None = None
     last_factor: float = 1.0
     last_versions: list[int] | None = None
-    # Once the gradients are reduced.
+    # These are set once the gradients are reduced.
     result: StepResult | None = None
     settings: object = None
     updates: list[Callable[[], None]] = field(default_factory=list)
@@ -69,6 +75,8 @@ class ReplicaOptimizer(Optimizer):
 
     `buffers` are a Megatron trainer's own, in any `BufferLayout`. The gradients are then the
     parameters' `main_grad`, and are reduced where they lie. The trainer's own reduction is stopped.
+
+    Use it from the training thread.
     """
 
     def __init__(
@@ -99,9 +107,10 @@ class ReplicaOptimizer(Optimizer):
             self._adopt(self._buffers)
         self._max_norm = max_norm
         self._exact = exact
-        self._unit = 2.0**-fraction_bits if exact else 1.0
+        self._fraction_bits = fraction_bits
+        self._unit = 2.0**-fraction_bits if exact else 1.0  # The value of a sum of 1.
         self._shards: list[Shards] = []
-        self._unsharded: list[Unsharded] = []  # One, once it is protected.
+        self._unsharded: list[Unsharded] = []  # One item, once the optimizer is protected.
         self._attempt = _Attempt()
         self._has_dropped_gradients = False
 
@@ -119,8 +128,8 @@ class ReplicaOptimizer(Optimizer):
     def step(self, step: Step | None = None, *, loss_scale: float = 1.0) -> StepResult:
         """Reduces the gradients, and updates. Every rank calls it, once in a step.
 
-        With no argument it is the step's commit point, like any optimizer's `step`. Given the step,
-        it hands the update to that, and uses the hyperparameters as they are now.
+        With no argument it is the step's commit point, like any optimizer's `step`. Given `step`,
+        it leaves the update to `step.on_update`, with the hyperparameters as they are now.
 
         The gradient is the sum over all microbatches, divided by their number and by `loss_scale`.
         """
@@ -169,6 +178,7 @@ class ReplicaOptimizer(Optimizer):
         raise UsageError("no rank holds this optimizer's state; a job resumes from its checkpoints")
 
     def _adopt(self, buffers: TrainerBuffers) -> None:
+        """Checks that every trained parameter lies in `buffers`, and takes over their reduction."""
         for number, group in enumerate(self.param_groups):
             for index, parameter in enumerate(group["params"]):
                 if parameter.requires_grad:
@@ -183,7 +193,10 @@ class ReplicaOptimizer(Optimizer):
     def _parts(
         self, job: regroup.Job, name: str, capacity: int, group: str
     ) -> Iterator[tuple[Shards, str]]:
-        """The dense parameters' state and the experts', each with the group of its copies."""
+        """Creates the state to protect: that of the dense parameters, and that of the experts.
+
+        Each comes with the name of the group that it is sharded over.
+        """
         self._shards, self._unsharded = [], []
         adopted, exact = self._buffers is not None, self._exact
         sharded = {id(each) for each in self._parameters}
@@ -204,7 +217,10 @@ class ReplicaOptimizer(Optimizer):
         ]
 
     def _terms_in_buffers(self) -> list[torch.Tensor]:
-        """The trainer's buffers hold the sums themselves, except in exact mode."""
+        """The trainer's gradient buffers, if they hold terms that must still be added to the sums.
+
+        That is so only in exact mode. Otherwise those buffers are the sums themselves.
+        """
         if self._buffers is None or not self._exact:
             return []
         return [each.main_grad for each in self._parameters]
@@ -217,7 +233,10 @@ class ReplicaOptimizer(Optimizer):
             self._take_gradients(step)
 
     def _after_backward(self, step: Step, loss: torch.Tensor, factor: float) -> None:
-        """The gradients stay in the parameters for now, where `_reduce` can see if they change."""
+        """Notes a backward pass, but leaves its gradients in the parameters for now.
+
+        `_reduce` can then detect a script that changes them, as `clip_grad_norm_` would.
+        """
         if self._buffers is None and not self._has_gradients():
             return  # The loss was another model's.
         attempt = self._begin(step)
@@ -232,12 +251,16 @@ class ReplicaOptimizer(Optimizer):
         attempt.last_versions = self._gradient_versions()
 
     def _before_vote(self, step: Step, *, in_body: bool) -> None:
-        """Nothing may communicate after the commit point, where this one may yet be stepped."""
+        """Reduces the gradients at a commit point in the body, if no `step` call has done so.
+
+        With several optimizers, the first one's `step` is the commit point. The script may step
+        this optimizer afterwards, but nothing may communicate then.
+        """
         attempt = self._attempt if self._attempt.step is step else _Attempt()
         if attempt.result is not None or not in_body:
             return
         has_gradients = step._passes.has_made_gradients and (attempt.terms or self._has_gradients())
-        anywhere = bytearray([bool(has_gradients)])  # This rank's share may be empty.
+        anywhere = bytearray([bool(has_gradients)])  # Some ranks may have had no microbatch.
         self._shards[0].job.world().all_reduce(anywhere, op=regroup.ReduceOp.max)
         if anywhere[0]:
             self._reduce(step, 1.0)
@@ -248,6 +271,7 @@ class ReplicaOptimizer(Optimizer):
             self._has_dropped_gradients = True
 
     def _take_gradients(self, step: Step) -> None:
+        """Adds the parameters' gradients to the sums as one term, and clears them."""
         attempt = self._attempt
         loss, factor = attempt.last_loss, attempt.last_factor
         attempt.last_loss, attempt.last_factor, attempt.last_versions = None, 1.0, None
@@ -260,20 +284,20 @@ class ReplicaOptimizer(Optimizer):
         attempt.terms += 1
         if self._exact and attempt.terms > len(step.microbatches):
             raise UsageError("exact mode takes one set of gradients for each microbatch")
-        # Which terms are too large must not depend on the number of ranks. Each rank of cp gives
-        # a term of its own for each microbatch.
-        limit = 2.0**62 / (step._total * self._shards[0].job.mesh.shape.cp)
-        places = [pair for each in self._shards for pair in zip(each.parameters, each.sums)]
-        places += [pair for each in self._unsharded for pair in each.sums()]
-        for parameter, sums in places:
-            term = self._take(parameter)
+        # The loss scale is known only in `step`, so it is removed after the terms are rounded.
+        fixed_point = _core.FixedPointFormat(
+            self._shards[0].job.mesh, step._total, 1, self._fraction_bits, loss_scale=1.0
+        )
+        targets = [pair for each in self._shards for pair in zip(each.parameters, each.sums)]
+        targets += [pair for each in self._unsharded for pair in each.sums()]
+        for parameter, sums in targets:
+            term = self._term_of(parameter)
             if term is None or parameter.numel() == 0:
                 continue
             attempt.with_gradient.add(id(parameter))
             if self._exact:
-                term = (term.float() / self._unit).round_()
-                attempt.overflowed = attempt.overflowed or not term.abs().max().item() < limit
-                sums.add_(term.long())
+                terms = buffer(term.float().contiguous().view(-1))
+                attempt.overflowed |= not fixed_point.accumulate(terms, buffer(sums.view(-1)))
             else:
                 sums.add_(term, alpha=1 / factor)
         super().zero_grad()
@@ -281,6 +305,7 @@ class ReplicaOptimizer(Optimizer):
             each.zero_()
 
     def _reduce(self, step: Step, loss_scale: float) -> StepResult:
+        """Does all of the step's communication, and leaves the updates in the attempt."""
         attempt = self._begin(step)
         if attempt.last_versions not in (None, self._gradient_versions()):
             raise UsageError(
@@ -299,23 +324,27 @@ class ReplicaOptimizer(Optimizer):
             shards.reduce()
         for each in self._unsharded:
             each.reduce(self._has_gradient(each.group, each.parameters()))
-        squares, loss = self._totals()
+        job = self._shards[0].job
+        # The tensor-parallel ranks of a stage all have the same loss, so only one counts it.
+        losses = attempt.losses if job.mesh.coordinates(job.rank).tp == 0 else []
         scale = self._unit / step._total / loss_scale
-        norm = math.sqrt(squares) * scale
-        skipped = not math.isfinite(norm)
+        loss, norm, skipped, scale = _core.summarize_step(
+            job.world(), self._squares(), losses, step._total, scale, self._max_norm or 0.0
+        )
         if not skipped:
-            if self._max_norm is not None:
-                scale *= min(1.0, self._max_norm / (norm + 1e-6))
             settings = copy.deepcopy(settings_of(self))
             for shards, mask in zip(self._shards, masks):
                 attempt.updates.append(partial(shards.apply, shards.plan(mask, scale, settings)))
             attempt.updates += [partial(each.apply, scale, settings) for each in self._unsharded]
         attempt.settings = repr((settings_of(self), loss_scale))
-        attempt.result = StepResult(loss / step._total, math.inf if skipped else norm, skipped)
+        attempt.result = StepResult(loss, norm, skipped)
         return attempt.result
 
     def _has_gradient(self, group: regroup.Group, parameters: list[torch.Tensor]) -> list[bool]:
-        """On any rank. A trainer's own buffers hold a gradient for all that it trains."""
+        """For each parameter, whether any rank of `group` has a gradient for it.
+
+        A trainer's own buffers hold a gradient for every parameter that is not frozen.
+        """
         if self._buffers is not None or not parameters:
             return [each.requires_grad for each in parameters]
         mask = bytearray(id(each) in self._attempt.with_gradient for each in parameters)
@@ -327,7 +356,8 @@ class ReplicaOptimizer(Optimizer):
             return True
         return any(each.any() for each in self._terms_in_buffers())
 
-    def _take(self, parameter: torch.Tensor) -> torch.Tensor | None:
+    def _term_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """The part of the parameter's gradient that is not yet in the sums."""
         term = None if parameter.grad is None else parameter.grad.detach().to_dense()
         if self._buffers is None or not self._exact:
             return term
@@ -348,30 +378,34 @@ class ReplicaOptimizer(Optimizer):
             )
         return self._attempt
 
-    def _totals(self) -> tuple[float, float]:
-        """The sums of all squares and all losses, with no rounding that depends on the sharding."""
-        job = self._shards[0].job
+    def _squares(self) -> list[float]:
+        """This rank's terms of the squared norm: one for each granule of the sums that it owns.
+
+        No shard cuts a granule, so the terms are the same for any number of ranks.
+        """
         squares = [math.inf] if self._attempt.overflowed else []
         for shards in self._shards:
-            for piece, _ in shards.owned():  # No shard cuts a granule.
-                squares += _row_sums(piece.square_().view(-1, GRANULE))
+            for sums, _ in shards.owned():
+                squares += _granule_squares(sums)
         for each in self._unsharded:
-            for piece in each.owned():
-                squares += _row_sums(piece.square_().view(-1, GRANULE))
-        # The tensor ranks of a stage all have the same loss.
-        losses = self._attempt.losses if job.mesh.coordinates(job.rank).tp == 0 else []
-        square_sum, loss_sum = exact_sums(job.world(), squares, losses)
-        return square_sum, loss_sum
+            for sums in each.owned():
+                squares += _granule_squares(sums)
+        return squares
 
     def _count_zeros(self) -> int:
-        """In the whole model's gradient. Every rank calls it, after `step` and in the same body."""
-        pieces = (each for shards in self._shards for each in shards.owned())
-        zeros = sum(elements - int(piece.count_nonzero()) for piece, elements in pieces)
-        return int(exact_sums(self._shards[0].job.world(), [zeros])[0])
+        """The zeros in the whole model's gradient. All ranks call it after `step`, in its body."""
+        owned = (each for shards in self._shards for each in shards.owned())
+        zeros = array.array("q", [sum(count - int(sums.count_nonzero()) for sums, count in owned)])
+        self._shards[0].job.world().all_reduce(zeros)
+        return zeros[0]
 
 
-def _row_sums(rows: torch.Tensor) -> list[float]:
-    """In a fixed order, where that of CUDA's `sum` depends on the number of rows. Spoils `rows`."""
+def _granule_squares(sums: torch.Tensor) -> list[float]:
+    """The sum of the squares in each granule. It overwrites `sums`.
+
+    It adds in a fixed order, because the order in CUDA's `sum` depends on the number of rows.
+    """
+    rows = sums.square_().view(-1, GRANULE)
     while rows.shape[1] > 1:
         front, back = rows.chunk(2, 1)
         rows = front.add_(back)

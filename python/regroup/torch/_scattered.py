@@ -1,4 +1,4 @@
-"""A vector that lies in several tensors, and the collectives that shard it where it lies."""
+"""A vector that lies in several tensors, and collectives that work on those tensors in place."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 import regroup
-from regroup import Shard
+from regroup import Buffer, Shard, _core
 from regroup.torch._tensors import buffer
 
 
 class Scattered:
-    """Each run is an offset in the vector and a flat tensor. The gaps between them read as zeros.
+    """A vector made of runs. Each run is an offset in the vector, and a flat tensor that holds the
+    elements from there on. Runs are in ascending order, and the gaps between them read as zeros.
 
-    Offsets are the same on every rank, wherever its runs lie in memory. Megatron pads its buffers
-    for the data-parallel size, so a member that joins a resized job lays them out otherwise.
+    Offsets are the same on every rank, wherever that rank's tensors lie in memory. The memory can
+    differ: Megatron pads its buffers for the data-parallel size, so a member that joins a resized
+    job lays them out differently. Use it from the training thread.
     """
 
     def __init__(self, runs: Iterable[tuple[int, torch.Tensor]], device: torch.device) -> None:
@@ -25,7 +27,7 @@ class Scattered:
         self._device = device
 
     def within(self, begin: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
-        """Views of the runs in a range, with their offsets from `begin`."""
+        """Views of the parts of the runs between `begin` and `end`, with offsets from `begin`."""
         for index in range(bisect.bisect_right(self._ends, begin), len(self._runs)):
             offset, run = self._runs[index]
             if max(offset, begin) >= end:
@@ -33,7 +35,7 @@ class Scattered:
             yield max(offset - begin, 0), run[max(begin - offset, 0) : end - offset]
 
     def read(self, begin: int, end: int, dtype: torch.dtype) -> torch.Tensor:
-        """A copy of a range."""
+        """A new tensor with the elements from `begin` up to `end`."""
         parts = list(self.within(begin, end))
         is_whole = sum(len(part) for _, part in parts) == end - begin
         make = torch.empty if is_whole else torch.zeros
@@ -54,41 +56,11 @@ class Scattered:
 
     def reduce(self, group: regroup.Group, shards: Sequence[Shard]) -> None:
         """Leaves the group's sums with every holder of each shard."""
-        batch, rank = group.batch(), group.rank
-        for run, own, lengths in self._cut(shards, rank):
-            batch.reduce_scatter(buffer(run), buffer(own), lengths)
-        batch.run()
-
-        batch = group.batch()
-        for shard in shards:
-            owner, *others = shard.holders
-            if rank != owner and rank not in others:
-                continue
-            for _, part in self.within(shard.offset, shard.offset + shard.count):
-                if rank != owner:
-                    batch.recv(buffer(part), owner)
-                    continue
-                for holder in others:
-                    batch.send(buffer(part), holder)
-        batch.run()
+        _core.reduce_to_holders(group, self._buffers(), shards)
 
     def gather(self, group: regroup.Group, shards: Sequence[Shard]) -> None:
         """Gives every rank each shard as its owner has it."""
-        batch = group.batch()
-        for run, own, lengths in self._cut(shards, group.rank):
-            batch.all_gather(buffer(own), buffer(run), lengths)
-        batch.run()
+        _core.gather_from_owners(group, self._buffers(), shards)
 
-    def _cut(
-        self, shards: Sequence[Shard], rank: int
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[int]]]:
-        """Each run, the part of it that `rank` owns, and the lengths of every rank's part."""
-        ends = [shard.offset + shard.count for shard in shards]
-        for offset, run in self._runs:
-            lengths, at = [0] * len(ends), offset
-            owner = bisect.bisect_right(ends, offset)
-            while at < offset + len(run):
-                lengths[owner] = min(ends[owner], offset + len(run)) - at
-                at += lengths[owner]
-                owner += 1
-            yield run, run.narrow(0, sum(lengths[:rank]), lengths[rank]), lengths
+    def _buffers(self) -> list[tuple[int, Buffer]]:
+        return [(offset, buffer(run)) for offset, run in self._runs]

@@ -19,21 +19,26 @@ from regroup.torch._optimizer_state import put_settings, settings_of
 from regroup.torch._scattered import Scattered
 from regroup.torch._state import Part, Values, Weights
 
-# Shards and parameter groups begin at multiples of this. No element then falls into the scalar tail
-# of one of PyTorch's vector loops, which may round otherwise.
+# Shards and parameter groups begin at multiples of this many elements. No element then falls into
+# the scalar tail of one of PyTorch's vector loops, which may round differently from the rest.
 GRANULE = 1024
 
-# PyTorch splits a longer tensor among its threads at any element, which makes such tails.
+# The most elements that are given to PyTorch at a time. On the host, PyTorch splits a tensor longer
+# than `_EXACT_RUN` among its threads at any element, which makes scalar tails. So exact mode stays
+# within that length. The other two only bound the size of temporary tensors.
 _EXACT_RUN = 32768
 _RUN = 1 << 18
-_DEVICE_RUN = 1 << 24  # Bounds the temporaries.
+_DEVICE_RUN = 1 << 24
 
 
 def counted(job: regroup.Job, group: regroup.Group, parameters: list[torch.Tensor]) -> list[bool]:
-    """Which of them this place counts in the norm, by Megatron's marks. Without any, a parameter is
-    the same on every tensor rank."""
-    place = job.mesh.coordinates(job.rank)
-    tp = {"world": 0, "expert_dp": place.expert_tp}.get(group.name, place.tp)
+    """For each parameter, whether this rank counts it in the gradient norm.
+
+    Of the model-parallel ranks that hold the same values, only one may count them. Megatron's
+    attributes say which those are. Without them, a parameter is the same on all tp ranks.
+    """
+    coordinates = job.mesh.coordinates(job.rank)
+    tp = {"world": 0, "expert_dp": coordinates.expert_tp}.get(group.name, coordinates.tp)
     return [
         (tp == 0 or getattr(each, "tensor_model_parallel", False))
         and not getattr(each, "shared", False)
@@ -42,7 +47,8 @@ def counted(job: regroup.Job, group: regroup.Group, parameters: list[torch.Tenso
 
 
 class Rule:
-    """A `torch.optim` class, as a function of a vector, its gradient and its state."""
+    """The update rule of a `torch.optim` class, as a function of a vector, its gradient and its
+    state. It keeps no state between calls. Use it from the training thread."""
 
     def __init__(self, optimizer_class: type[Optimizer], defaults: dict[str, Any]) -> None:
         self._class, self._arguments = optimizer_class, defaults
@@ -57,7 +63,7 @@ class Rule:
         gradient: torch.Tensor,
         state: dict[str, Any] | None,
     ) -> dict[str, Any]:
-        """Updates `values`, and returns their new state. With none, this is the first step."""
+        """Updates `values`, and returns their new state. `state` is None in the first step."""
         values.grad = gradient
         groups = [{**settings, "params": [values]}]
         optimizer = self._optimizer
@@ -95,36 +101,39 @@ class Rule:
 class _Segment:
     """A range of one parameter group whose parameters have had the same steps.
 
-    PyTorch leaves out a parameter that has no gradient, such as a frozen one, and its count of
-    steps with it. So a group falls into more segments when that happens to a part of it.
+    PyTorch skips a parameter that has no gradient, such as a frozen one, and does not advance its
+    step count. So a segment is split when only some of its parameters have a gradient.
     """
 
     begin: int
     end: int
     group: int
-    scalars: dict[str, Any] | None = None  # Such as the step. None before the first.
+    scalars: dict[str, Any] | None = None  # Such as the step count. None until stepped.
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
     """All that one step's update needs, once the gradients are reduced."""
 
-    segments: list[tuple[_Segment, bool]]  # With whether it has a gradient.
+    segments: list[tuple[_Segment, bool]]  # Each with whether it has a gradient.
     gradients: Scattered
     scale: float
     settings: list[dict[str, Any]]
 
 
 class Shards(Part):
-    """The parameters that have their copies in one group, as a vector in the optimizer's order.
+    """The parameters whose copies lie in one group, with their gradient sums and sharded state.
 
-    With `adopted`, their gradients are their `main_grad`. Those are reduced where they lie, and
-    weights are gathered straight into the parameters. Exact sums need memory of their own.
+    The parameters count as one vector, in the optimizer's order. Use it from the training thread.
+
+    With `adopted`, they lie in a trainer's own buffers, and their gradients are their `main_grad`.
+    Those are reduced in place, and weights are gathered straight into the parameters. Exact mode
+    still needs separate memory for its integer sums.
     """
 
     job: regroup.Job
     group: regroup.Group
-    settings = ""  # What else every member must agree on.
+    settings = ""  # The optimizer's own options, which every member must agree on.
 
     def __init__(
         self,
@@ -142,15 +151,17 @@ class Shards(Part):
         self._device = parameters[0].device
         self.parameters = parameters
         self._segments: list[_Segment] = []
-        self._vectors_of: list[list[str]] = []  # By parameter group.
+        self._vectors_of: list[list[str]] = []  # `Rule.vectors` of each parameter group.
         self._contents: list[TensorInfo] = []
         self._offsets: list[int] = []
         self._count = 0
         self._lay_out()
         self._vectors = sorted({key for keys in self._vectors_of for key in keys})
         self._first_bounds = [[each.begin, each.end, each.group] for each in self._segments]
-        self._is_published = False
-        self._versions: list[int] = []
+        self._is_published = False  # The update has already given the parameters their new values.
+        self._versions: list[
+            int
+        ] = []  # With `adopted`, the parameters' versions before the update.
 
         if adopted and not exact:
             self._memory = None
@@ -159,10 +170,11 @@ class Shards(Part):
         else:
             dtype = torch.int64 if exact else torch.float32
             self._memory = torch.zeros(self._count, dtype=dtype, device=self._device)
-            places = zip(self._offsets, parameters)
-            self.sums = [self._memory[at : at + p.numel()].view(p.shape) for at, p in places]
+            starts = zip(self._offsets, parameters)
+            self.sums = [self._memory[at : at + p.numel()].view(p.shape) for at, p in starts]
             self._sums = Scattered([(0, self._memory)], self._device)
-            # Between an update and the next attempt the sums are dead, so weights travel in them.
+            # The sums are unused between their reduction and the next attempt at a step, so their
+            # memory also stages the weights for a broadcast or gather.
             weights = self._memory.view(torch.float32)[: self._count]
             self._staging = Scattered([(0, weights)], self._device)
         self._states: list[ShardedState] = []
@@ -212,6 +224,7 @@ class Shards(Part):
         return self._published.memory()
 
     def store(self) -> None:
+        """Called at the end of an update, to take in what the script has written."""
         self._published.store()
         versions, self._versions = self._versions, []
         if not versions:
@@ -223,6 +236,7 @@ class Shards(Part):
             )
 
     def load(self) -> None:
+        """Called when the protected state has been restored, repaired or loaded."""
         self._published.load()
         self._is_published, self._versions = False, []
 
@@ -231,10 +245,10 @@ class Shards(Part):
         self._sums.reduce(self.group, self._states[0].shards())
 
     def owned(self) -> Iterator[tuple[torch.Tensor, int]]:
-        """This rank's own sums as float64, in whole granules, so that each counts once in the job.
+        """The sums in the shard that this rank owns, as float64 runs of whole granules.
 
-        Padding, and parameters that another place counts, are zeros. With each piece comes the
-        number of its other elements.
+        Padding, and parameters that another model-parallel rank counts, read as zeros. So each
+        element counts once in the job. Each run comes with its number of counted elements.
         """
         shard = self._states[0].shards()[self.group.rank]
         end = shard.offset + shard.count
@@ -247,7 +261,11 @@ class Shards(Part):
             yield sums.read(begin, until, torch.float64), elements
 
     def _runs(self, begin: int, end: int) -> Iterator[tuple[int, int]]:
-        """They are cut at the same elements for any number of ranks, but for whole granules."""
+        """Cuts a range into the runs that are given to PyTorch one at a time.
+
+        The cuts are at multiples of the run length, and at the first multiple of `GRANULE`. So the
+        same elements fall into PyTorch's scalar tails, whatever the number of ranks.
+        """
         on_host = _EXACT_RUN if self._exact else _RUN
         length = _DEVICE_RUN if self._device.type == "cuda" else on_host
         cuts = {begin, min(begin + -begin % GRANULE, end), end}
@@ -257,11 +275,13 @@ class Shards(Part):
     def plan(
         self, has_gradient: list[bool], scale: float, settings: list[dict[str, Any]]
     ) -> Update:
-        """Before the vote, after `reduce`. The gradient is the sums times `scale`.
+        """Prepares the update, after `reduce` and before the vote.
 
-        Unless the buffers are a trainer's own, the new weights are gathered here already. The
-        script then finds them in its parameters when `optimizer.step()` returns, though nothing may
-        communicate after the commit point. That costs the arithmetic of one more shard.
+        The gradient is the sums times `scale`.
+
+        Unless the buffers are a trainer's own, the new weights are computed on a copy and gathered
+        here already. The script then finds them in its parameters when `optimizer.step()` returns,
+        though nothing may communicate after the commit point. The cost is updating one shard twice.
         """
         segments = self._split(has_gradient)
         if self._adopted:
@@ -284,6 +304,7 @@ class Shards(Part):
         return update
 
     def _split(self, has_gradient: list[bool]) -> list[tuple[_Segment, bool]]:
+        """Cuts the segments, so that in each either all parameters have a gradient or none has."""
         segments = []
         for segment in self._segments:
             bounds = (segment.begin, segment.end)
@@ -306,7 +327,9 @@ class Shards(Part):
             run_length = _EXACT_RUN if self._exact else _RUN
             ShardedState.update(self._states, index, kernel, run_length=run_length)
 
-        # Each run began from the same scalars. They move on here, also where no shard is held.
+        # Every run above began from a copy of its segment's scalar state, such as the step count.
+        # That state advances here, by stepping one dummy element. So it also advances for segments
+        # of which this rank holds nothing.
         def zero() -> torch.Tensor:
             return torch.zeros(1, dtype=torch.float32, device=self._device)
 
@@ -323,7 +346,7 @@ class Shards(Part):
             self._is_published = True
 
     def _step(self, update: Update, offset: int, tensors: list[torch.Tensor]) -> None:
-        """`tensors` are the master weights and their state, from `offset` on."""
+        """Updates `tensors`, which are the master weights and their state, from `offset` on."""
         for segment, has_gradient in update.segments:
             held = max(segment.begin, offset), min(segment.end, offset + len(tensors[0]))
             for begin, end in self._runs(*held) if has_gradient else ():
@@ -362,23 +385,28 @@ class Shards(Part):
         gradient: torch.Tensor,
         vectors: dict[str, torch.Tensor],
     ) -> dict[str, Any]:
+        """Applies the rule to one run of a segment, in place. Returns the rule's new state."""
         state, keys = None, self._vectors_of[segment.group]
         if segment.scalars is not None:
             state = {key: vectors[key].detach() for key in keys}
             for key, value in segment.scalars.items():
                 state[key] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
-        home = values.detach()
+        original = values.detach()
         state = self._rule.apply(settings, values, gradient, state)
-        # The first step makes its own state, and any step may rebind a tensor.
-        for now, slot in [(values, home), *((state[key], vectors[key]) for key in keys)]:
+        # The first step allocates its own state, and any step may replace a tensor instead of
+        # writing it. Such results are copied back into the shard's memory.
+        for now, slot in [(values, original), *((state[key], vectors[key]) for key in keys)]:
             if now.data_ptr() != slot.data_ptr():
                 slot.copy_(now)
         return state
 
     def _broadcast(self) -> None:
-        # From rank 0, unless that was replaced by a member which skipped the start-up work.
+        """When the job starts: stages the weights of the group's oldest member on every rank.
+
+        That is rank 0, unless rank 0 was replaced by a member that skipped the start-up work.
+        """
         members = self.group.all_gather_bytes(self.job.member.to_bytes(4, "big"))
-        # Not into the parameters: a fault would leave them undefined for the next try.
+        # Do not broadcast into the parameters: a fault would spoil them for the next attempt.
         self.clear()
         for at, parameter in zip(self._offsets, self.parameters):
             self._staging.write(at, parameter.detach().reshape(-1))
@@ -393,7 +421,8 @@ class Shards(Part):
         if not self._is_published:
             self._gather()
         self._is_published = False
-        self.clear()  # Every attempt at a step comes after a publication.
+        # The job publishes before every attempt at a step, so the sums start each one as zeros.
+        self.clear()
 
     def _gather(self) -> None:
         master = self._states[0]
@@ -422,7 +451,8 @@ class Shards(Part):
         return [settings_of(self._optimizer), scalars, bounds]
 
     def _distribute(self, collected: list[Any]) -> None:
-        """Without bounds, each parameter group is one segment."""
+        """Restores what `_collect` returned. The first release saved no bounds in its checkpoints:
+        there, each parameter group is one segment."""
         settings, scalars, *rest = collected
         put_settings(self._optimizer, settings)
         bounds = rest[0] if rest else self._first_bounds
@@ -433,7 +463,10 @@ class Shards(Part):
 
 
 def take_in_writes(master: torch.Tensor, parameter: torch.Tensor) -> None:
-    """A master weight keeps its extra bits where the parameter is still its rounded value."""
+    """Copies to `master` the elements that the script has written in `parameter`.
+
+    An element that still equals its rounded master weight is unchanged, and keeps its extra bits.
+    """
     master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
 
 
