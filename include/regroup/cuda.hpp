@@ -6,14 +6,14 @@
 #include "regroup/buffer.hpp"
 #include "regroup/options.hpp"
 
-/// A process uses one CUDA device: the one set here, or else the current device of the first thread
-/// that hands Regroup a device buffer. See docs/gpu.md.
+/// A process uses one CUDA device: the device set here, or else the current device of the first
+/// thread that hands Regroup a device buffer. See docs/gpu.md.
 ///
-/// All of it throws UsageError, with the reason, in a build or on a machine without CUDA, and
-/// std::runtime_error if the device fails.
+/// Any thread may call these functions. They throw UsageError, with the reason, in a build or on a
+/// machine without CUDA, and std::runtime_error if the device fails.
 namespace regroup::cuda {
 
-/// At least 1.
+/// The number of CUDA devices that this process sees. It throws rather than return 0.
 REGROUP_API int device_count();
 
 /// Makes `ordinal` this process's device, and the calling thread's current one.
@@ -23,14 +23,15 @@ REGROUP_API void set_device(int ordinal);
 /// the number of devices.
 REGROUP_API int choose_device(Rank rank);
 
-/// The same before joining, which lets a spare start CUDA while it waits. Unless Options::device is
-/// set, names the device there, so that the job can keep it out if it fails. A member with no rank
-/// that finds no device throws std::runtime_error, since a UsageError would end the whole job.
+/// The same, for use before Job::join(), which lets a spare start CUDA while it waits. If
+/// Options::device is empty, it is set to the device's name, so that the job can refuse the device
+/// once it has failed. A member with no rank that finds no device throws std::runtime_error, since
+/// a UsageError would end the whole job.
 REGROUP_API int choose_device(Options& options);
 
 // The rest is for programs that do not link the CUDA runtime themselves.
 
-/// Zeroed device memory. Copies share it.
+/// Zeroed device memory. Copies of an Array share the memory, which is freed with the last of them.
 class REGROUP_API Array {
  public:
   Array() = default;
@@ -43,10 +44,11 @@ class REGROUP_API Array {
   Buffer buffer_;
 };
 
-/// Between any two of host and device, after what the buffers' streams hold. Complete on return.
+/// Copies between host and device memory in any direction, after the work that the buffers' streams
+/// already hold. The copy is complete on return.
 REGROUP_API void copy(ConstBuffer from, Buffer to);
 
-/// Like cudaStreamSynchronize(), but it also returns if an abort of NCCL hangs.
+/// Like cudaStreamSynchronize(), but it does not wait for ever if NCCL's abort hangs.
 REGROUP_API void synchronize(CudaStream stream = {});
 
 }  // namespace regroup::cuda

@@ -19,25 +19,28 @@ struct Parameter {
   std::vector<std::size_t> shape = {};  ///< For checkpoints. By default, flat.
   int group = 0;                        ///< 0, or 1 + its index in AdamW::groups.
   bool frozen = false;                  ///< No state, gradient or update, as for LoRA's base.
-  bool expert = false;                  ///< Its copies lie in "expert_dp".
-  /// Each tp rank holds another part of it. Otherwise all hold the same, and the norm counts one.
+  bool expert = false;                  ///< It is replicated over the "expert_dp" group.
+  /// Each tp rank holds a different part of the tensor. If false, all tp ranks hold the same
+  /// values, and the gradient norm counts them once.
   bool tensor_parallel = false;
-  /// Another pipeline stage holds it too and counts it in the norm, as with tied embeddings.
+  /// Another pipeline stage also holds the tensor, as with tied embeddings, and counts it in the
+  /// norm.
   bool shared = false;
-  /// Optional: where the caller's backward pass sums its gradient, as float32 or in the type of
-  /// `values`. The optimizer then works there, and accumulate() is not used. Give it for all
-  /// parameters that are not frozen, or for none. Zero it at the start of each step's body, and
-  /// leave it alone from finish() or step() until the next body, through a recovery too.
+  /// Optional: the buffer in which the caller's backward pass sums the gradient, as float32 or in
+  /// the type of `values`. The optimizer then works in that buffer, and accumulate() is not used.
+  /// Give a buffer for all parameters that are not frozen, or for none. Zero the buffer at the
+  /// start of each step's body. Do not touch it from finish() or step() until the next body, even
+  /// in a recovery.
   Buffer gradient = {};
 };
 
-/// What a group of parameters does differently.
+/// The hyperparameters in which a group of parameters differs from the optimizer's own.
 struct ParameterGroup {
   double lr_scale = 1;
   std::optional<double> weight_decay = {};
 };
 
-/// The factor on the learning rate at a step, from 1. It must be a pure function.
+/// The factor on the learning rate at a step. Steps count from 1. It must be a pure function.
 using Schedule = std::function<double(std::int64_t step)>;
 
 /// Rises linearly for `warm_up` steps, then falls along a cosine to `floor` at step `steps`.
@@ -62,19 +65,20 @@ struct LossScaling {
 };
 
 struct OptimizerOptions {
-  std::string name = "optimizer";  ///< Prefixes its state's names. Two optimizers need two.
+  std::string name = "optimizer";  ///< Prefixes state names. Unique within a job.
   /// Sums gradients and losses as 64-bit fixed point, so that weights come out bit-identical for
   /// any number of ranks. Doubles the gradient bytes.
   bool exact = false;
   int fraction_bits = 40;
-  std::size_t bucket_bytes = std::size_t{4} << 20;  ///< How much finish() gathers before it sends.
+  /// How many bytes of finished gradients finish() collects before it starts to reduce them.
+  std::size_t bucket_bytes = std::size_t{4} << 20;
   std::optional<LossScaling> loss_scaling = {};
   /// Keeps the master weights in the parameters' own memory, with 17 more bits for a bfloat16, as
   /// MindSpeed's --reuse-fp32-param does. It changes no result and no checkpoint.
   bool masters_in_parameters = false;
 };
 
-/// What a step came to. The same on every rank.
+/// The outcome of a step. It is the same on every rank.
 struct StepResult {
   double loss = 0;           ///< The mean over the global batch of what add_loss() was given.
   double gradient_norm = 0;  ///< Before clipping. Infinite if the step was skipped.
@@ -97,8 +101,8 @@ struct ParameterState {
 ///
 /// A new job starts from the parameters of the group's oldest member, normally its rank 0. Every
 /// rank of the world must call step() in the same steps. What a body has accumulated is forgotten
-/// when its step aborts. Use it from the job's thread, and destroy it before the job and the
-/// parameters are moved or destroyed.
+/// when its step aborts. Use the optimizer from the job's thread, and destroy it before the job or
+/// the parameters are moved or destroyed.
 ///
 /// Parameters and gradients are all on the host, or all on one stream of the device, where the
 /// state then lies too.
@@ -116,34 +120,38 @@ class REGROUP_API ReplicaOptimizer {
   /// parameter takes up to four terms for each microbatch.
   void accumulate(const Step& step, std::size_t parameter, ConstBuffer gradient);
 
-  /// Likewise for all parameters that are not frozen, back to back.
+  /// Adds one microbatch's gradients of all parameters that are not frozen. They lie back to back,
+  /// in the order of the parameters.
   void accumulate(const Step& step, ConstBuffer gradients);
 
-  /// With Parameter::gradient, call this after each microbatch. In exact mode, which cannot do
-  /// without, it moves the gradients into the optimizer's sums as one term, and leaves zeros.
-  /// Otherwise it does nothing.
+  /// With Parameter::gradient, call this after each microbatch. Exact mode requires that: the call
+  /// adds the gradient buffers to the optimizer's sums as one term, and zeroes them. Without exact
+  /// mode it does nothing.
   void end_microbatch(const Step& step);
 
-  /// Likewise for one parameter, as an expert needs after each source microbatch.
+  /// The same for one parameter. An expert needs it after the tokens of each source microbatch.
   void end_microbatch(const Step& step, std::size_t parameter);
 
-  /// Adds one microbatch's loss, unscaled. Where several ranks know it, only one adds it.
+  /// Adds one microbatch's loss, unscaled. If several ranks know that loss, only one may add it.
   void add_loss(const Step& step, double loss);
 
   /// Optional: says that this rank adds nothing more to a parameter in this step. Buckets of
   /// finished parameters, last parameter first, are reduced while the backward pass goes on.
-  /// Ranks may differ in when they call it, or whether. So from the first call until step(), leave
-  /// the optimizer's groups to it. In a job with several optimizers, nothing starts before step().
-  /// With Parameter::gradient, it also ends that parameter's last microbatch.
+  /// Ranks may differ in when they call finish(), or whether. So from the first call until step(),
+  /// issue no collective of your own on the optimizer's groups. In a job with several optimizers,
+  /// no reduction starts before step(). With Parameter::gradient, finish() also ends that
+  /// parameter's last microbatch.
   void finish(const Step& step, std::size_t parameter);
 
-  /// Reduces what is left, and hands the update to `step`. Once in a step, after all of the above.
+  /// Reduces the remaining gradients, and registers the update with Step::on_update(). Call it once
+  /// in a step, after all the calls above.
   StepResult step(Step& step);
 
   /// What to multiply the loss by before the backward pass: 1 without loss scaling.
   double loss_scale() const noexcept;
 
-  /// A collective of the parameter's group. Call it inside Job::once().
+  /// Returns one parameter's whole state on every rank. It is a collective of the parameter's
+  /// group: call it inside Job::once().
   ParameterState gather(std::size_t parameter) const;
 
  private:
