@@ -230,8 +230,6 @@ def test_the_stub_names_what_the_extension_has():
     assert members(stub) == public(vars(regroup._core)) <= set(regroup.__all__)
     for name in public(classes):
         declared = members(classes[name])
-        if name in ("Group", "Batch"):
-            declared |= members(classes["_Operations"])
         bound = getattr(regroup, name)
         assert declared == public(getattr(bound, "__members__", None) or vars(bound)), name
         for method in classes[name].body:
