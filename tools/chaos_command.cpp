@@ -63,7 +63,7 @@ void choose_kinds(ChaosArguments& arguments) {
         {Kind::drop, 2}, {Kind::reject, 2}, {Kind::flap, 1}, {Kind::lose, 1}};
   }
   for (const auto& [kind, weight] : arguments.settings.mix.kinds) {
-    require(strikes_hosts(kind) == has_hosts, "{} is for a job {} --hosts", to_string(kind),
+    require(affects_hosts(kind) == has_hosts, "{} is for a job {} --hosts", to_string(kind),
             has_hosts ? "without" : "with");
   }
 }

@@ -161,9 +161,9 @@ void add_chaos(CLI::App& app, Action& action, std::vector<std::string> typed) {
            [&mix](const std::string& text) { mix.moments = chaos::parse_moments(text); })
       ->type_name("LIST");
   add_integer(command, "--hosts", arguments.hosts, 1, chaos::Network::max_hosts,
-              "Runs -n workers on each of that many make-believe hosts, and strikes their network");
+              "Runs -n workers on each of that many simulated hosts, and fails their network");
   add_integer(command, "--every", mix.every, 1, 1'000'000,
-              "Steps of calm between bursts, on average (default 10)");
+              "Steps with no fault between bursts, on average (default 10)");
   add_integer(command, "--burst", mix.burst, 1, chaos::FaultMix::largest_burst,
               "The most faults in a burst (default 3)");
   add_text(command, "--patience", "With no progress for so long, the job hangs (default 5min)",
@@ -173,7 +173,7 @@ void add_chaos(CLI::App& app, Action& action, std::vector<std::string> typed) {
            })
       ->type_name("TIME");
   command.add_flag("--reckless", arguments.settings.reckless,
-                   "Also deal faults that the job cannot survive");
+                   "Also inject faults that the job cannot survive");
   command.add_flag("--survivor", arguments.settings.keeps_survivor,
                    "Never end the first worker, and record what it and the launcher hold");
   command

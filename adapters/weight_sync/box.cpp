@@ -104,7 +104,7 @@ std::vector<Box> cut_into_buckets(const Box& shard, int axis, std::size_t elemen
     Box part = shard;
     part.begin[axis] += range.begin;
     part.size[axis] = range.end - range.begin;
-    cut(part, transport::max_piece_bytes / element_bytes, buckets);
+    cut(part, transport::max_chunk_bytes / element_bytes, buckets);
   }
   std::ranges::sort(buckets, {}, &Box::begin);
   return buckets;

@@ -115,7 +115,7 @@ void reduce(benchmark::State& state, DataType type, int ranks) {
 void block_checksums(benchmark::State& state) {
   Bench bench(state);
   ReplicaRange replica({.range = {0, bench.count()}}, bench.array(float32), true);
-  bench.run(4, [&] { replica.seal(); });
+  bench.run(4, [&] { replica.compute_checksums(); });
 }
 
 void accumulate(benchmark::State& state, DataType type) {
@@ -159,7 +159,7 @@ ShardedState make_state(std::size_t count, bool checksums, std::vector<Buffer> m
   entry->updating = true;
   entry->wanted = {{.range = {0, count}}};
   entry->copies.resize(1);
-  entry->pieces.emplace_back(entry->make_piece(entry->wanted.front())).seal();
+  entry->pieces.emplace_back(entry->make_replica_range(entry->wanted.front())).compute_checksums();
   return ShardedState(entry);
 }
 

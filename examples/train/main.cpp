@@ -1,4 +1,5 @@
-// regroup-train: a byte-level language model that trains through faults. See docs/trainer.md.
+// regroup-train: a byte-level language model that trains through faults. See
+// examples/train/README.md.
 //
 // An initial member, a spare and a restarted worker all run this same program.
 

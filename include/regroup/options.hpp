@@ -78,7 +78,7 @@ struct REGROUP_API Options {
   Duration join_timeout = std::chrono::minutes(10);
   Duration grace_period = std::chrono::seconds(30);  ///< From a request to stop until the exit.
   std::filesystem::path checkpoint_dir;
-  std::int64_t checkpoint_every = 0;  ///< In steps. 0 saves only when the job stops early.
+  std::int64_t checkpoint_every = 0;  ///< In steps. 0 saves only when the job ends.
   int checkpoint_keep = 3;
   bool verify_state = true;          ///< Keeps and checks block checksums of protected state.
   std::int64_t compare_every = 100;  ///< Steps between comparisons of the copies. 0 means never.

@@ -29,10 +29,10 @@ Client::Client(const Options& options, const Settings& settings, Hello hello, Fa
       follower_(
           with_addresses(std::move(hello)),
           settings.coordinator ? std::optional(to_string(*settings.coordinator)) : std::nullopt,
-          settings.patience, control_time()),
+          settings.timeout, control_time()),
       peer_monitor_(loop_, latch, follower_.policy(),
                     [this](MemberMessage message) { send(std::move(message)); }) {
-  if (!settings.coordinator || may_meet_in_folder(options)) start_elector(options);
+  if (!settings.coordinator || may_use_folder_store(options)) start_elector(options);
   post([this] { liveness_lock_.hold(); });
   loop_.repeat([this] { return tick(); });
   // Release the liveness lock after the last message is flushed. Otherwise the coordinator sees
@@ -326,7 +326,7 @@ Answer send_command(const Options& options, Command command) {
     return send_command(parse_address(leadership->endpoint), command);
   }
   const std::string& endpoint = options.coordinator.empty() ? options.master : options.coordinator;
-  if (!may_meet_in_folder(options)) return send_command(parse_address(endpoint), command);
+  if (!may_use_folder_store(options)) return send_command(parse_address(endpoint), command);
   try {
     Answer answer = send_command(parse_address(endpoint), command);
     if (!answer.is_premature) return answer;

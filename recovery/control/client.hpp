@@ -30,7 +30,7 @@ class Client {
   struct Settings {
     std::optional<Address> coordinator;  ///< Numeric. Empty if etcd says where the coordinator is.
     std::string own_ip;                  ///< The address by which the other members reach this one.
-    Duration patience{};                 ///< How long the first coordinator may take to answer.
+    Duration timeout{};                  ///< How long the first coordinator may take to answer.
     /// Answers a DumpStack, on a thread of its own. It must return in bounded time.
     std::function<std::string()> backtrace = {};
   };

@@ -70,7 +70,7 @@ bool is_on_this_machine(const Address& address);
 class EventLoop {
  public:
   /// The most accepted connections that have yet to prove the key. One more drops the oldest.
-  static constexpr std::size_t most_strangers = 256;
+  static constexpr std::size_t max_handshakes = 256;
 
   /// See Connection::Failure.
   enum class ProbeResult : std::uint8_t { answered, unanswered, refused, absent };

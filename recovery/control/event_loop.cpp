@@ -95,7 +95,7 @@ struct EventLoop::Impl {
     if (!listener.acceptor.is_open()) return;
     const auto again = [this, &listener](std::error_code = {}) { accept(listener); };
     const auto now = std::chrono::steady_clock::now();
-    const bool is_full = handshakes.size() >= most_strangers;
+    const bool is_full = handshakes.size() >= max_handshakes;
     if (is_full && now < handshakes.front().protected_until) {
       listener.pause.expires_after(1ms);  // The next callers wait in the kernel's backlog.
       return listener.pause.async_wait(again);

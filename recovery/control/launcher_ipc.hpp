@@ -93,7 +93,7 @@ class WorkerIpc {
   /// whether there was any.
   bool listen();
   /// The last status that listen() has read.
-  const WorkerStatus& news() const noexcept { return status_; }
+  const WorkerStatus& status() const noexcept { return status_; }
 
   void ask_to_leave() const;
 

@@ -160,12 +160,12 @@ void LeaderElector::hold_leadership() {
   if (!is_leader_) hooks_.leadership_lost();
 }
 
-bool may_meet_in_folder(const Options& options) {
+bool may_use_folder_store(const Options& options) {
   return options.rendezvous.empty() && needs_folder_key(options);
 }
 
 bool is_running_in_folder(const Options& options) try {
-  return may_meet_in_folder(options) &&
+  return may_use_folder_store(options) &&
          FolderLeaseStore(options.checkpoint_dir, options.master).has_living_job();
 } catch (const std::runtime_error& error) {
   log::warning("cannot tell whether the job is running already: {}", error.what());

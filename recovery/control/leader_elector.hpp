@@ -96,7 +96,7 @@ class LeaderElector {
 };
 
 /// Whether the checkpoint folder may be the lease store of the job that `options` describe.
-bool may_meet_in_folder(const Options& options);
+bool may_use_folder_store(const Options& options);
 
 /// Whether that folder shows that the job is already running. A node that would start the first
 /// coordinator is then in fact returning to the job. It may watch the folder for a few seconds.

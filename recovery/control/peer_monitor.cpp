@@ -107,7 +107,7 @@ void PeerMonitor::check_liveness_locks() {
     } catch (const std::system_error&) {
       continue;  // Out of descriptors. The operation's deadline still ends the wait.
     }
-    if (!liveness_lock || liveness_lock->cut()) {
+    if (!liveness_lock || liveness_lock->is_released()) {
       latch_.raise({Cause::died, view_.generation, peer.member, rank, "its process ended"});
     }
   }

@@ -69,7 +69,7 @@ void ResumableConnection::on_answer(std::string_view text) {
   const std::optional<std::uint64_t> count = take_count(text);
   is_new_ = false;
   if (!count || !attach(attempt_, *count))
-    return fail(Failure::closed, "it no longer knows this line");
+    return fail(Failure::closed, "it no longer knows this connection");
   attempt_.reset();
 }
 

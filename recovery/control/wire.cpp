@@ -37,7 +37,7 @@ struct ControlFormat {
 
   static void check(const ModelCoords& coords) {
     expect(std::min({coords.tp, coords.pp, coords.ep, coords.expert_tp}) >= 0,
-           "a place is negative");
+           "a model coordinate is negative");
   }
 
   static void check(const StateDeclaration& state) {
@@ -58,7 +58,7 @@ struct ControlFormat {
            "a position is out of range");
   }
 
-  static void check(const StableId& id) { expect(id.number >= 0, "a seat is negative"); }
+  static void check(const StableId& id) { expect(id.number >= 0, "a stable id is negative"); }
 
   static void check(const Peer& peer) {
     if (!peer.endpoint.empty()) parse_address(peer.endpoint);
@@ -84,7 +84,7 @@ struct ControlFormat {
 
   static void check(const StepTiming& timing) {
     expect(timing.microbatches >= 0 && std::ranges::max(timing.own) <= longest_duration,
-           "a lap is out of range");
+           "a step timing is out of range");
   }
 
   static void check(const Backtrace& backtrace) {

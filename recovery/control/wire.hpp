@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "recovery/protocol/coordinator/takeover.hpp"
+#include "recovery/protocol/coordinator/failover.hpp"
 #include "recovery/protocol/messages.hpp"
 #include "src/base/codec.hpp"
 

@@ -69,8 +69,8 @@ std::string CopyChecker::compare(std::int64_t committed_steps, bool may_be_fault
           "per rank",
           committed_steps, name_of(each));
     } else if (each.verdict == Verdict::disputed && may_be_fault) {
-      disputed = fmt::format("{} [{}, {})", name_of(each), each.piece->range().begin,
-                             each.piece->range().end);
+      disputed = fmt::format("{} [{}, {})", name_of(each), each.replica->range().begin,
+                             each.replica->range().end);
     } else if (each.verdict == Verdict::disputed ||
                (each.verdict == Verdict::outvoted && was_outvoted)) {
       mistake = fmt::format(
@@ -86,7 +86,7 @@ std::string CopyChecker::compare(std::int64_t committed_steps, bool may_be_fault
   if (was_outvoted) outvoted_after_.reset();
   for (const Difference& each : differences) {
     if (each.verdict != Verdict::outvoted) continue;
-    each.piece->mark_corrupt(each.piece->range());
+    each.replica->mark_corrupt(each.replica->range());
     outvoted_after_ = committed_steps;
   }
   is_unproven_ = !has_stepped_ || outvoted_after_;
@@ -139,7 +139,7 @@ void CopyChecker::refuse_copies(const std::string& mistake,
   try {
     refuse_together(mistake);
   } catch (const UsageError&) {
-    for (const Difference& each : differences) each.piece->withdraw(each.piece->range());
+    for (const Difference& each : differences) each.replica->mark_stale(each.replica->range());
     throw;
   }
 }

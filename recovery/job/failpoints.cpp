@@ -87,7 +87,7 @@ void Failpoints::damage(const Injection& injection) {
   bits ^= 1;
   copy(on_host, element);
   // With its checksums computed again, the copy looks sound until it is compared with the others.
-  if (injection.kind == Injection::Kind::diverge) target->seal();
+  if (injection.kind == Injection::Kind::diverge) target->compute_checksums();
   if (poisons) declarations_.report_damage(element, "an injected ECC error");
 }
 

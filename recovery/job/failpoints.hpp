@@ -29,7 +29,7 @@ class Failpoints {
   /// Sets the step that hit() reports: the one being computed or committed.
   void set_step(std::int64_t step) noexcept { step_ = step; }
 
-  /// For CommContext::Settings::midway. Null if nothing needs the points inside operations.
+  /// For CommContext::Settings::failpoint. Null if nothing needs the points inside operations.
   OperationHook operation_hook();
 
  private:

@@ -88,7 +88,7 @@ MemberRuntime::MemberRuntime(Options given, Failpoints& points)
       comm(latch, {.job = job_id(options),
                    .transport = options.transport,
                    .op_timeout = options.op_timeout,
-                   .midway = failpoints.operation_hook(),
+                   .failpoint = failpoints.operation_hook(),
                    .network = interface_towards(coordinator.host),
                    .heartbeat_timeout = options.heartbeat_timeout,
                    .ordered_reductions = options.ordered_reductions,

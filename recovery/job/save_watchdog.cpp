@@ -31,7 +31,7 @@ void SaveWatchdog::check(const std::optional<Client>& client) {
   const std::lock_guard lock(mutex_);
   if (is_stopped_ || thread_.joinable()) return;
   try {
-    thread_ = start_thread("regroup-rescue", [this, ending] { save_and_exit(*ending); });
+    thread_ = start_thread("regroup-backup", [this, ending] { save_and_exit(*ending); });
   } catch (const std::system_error& error) {
     log::error("no thread can save the last step: {}", error.what());
     is_stopped_ = true;

@@ -8,7 +8,7 @@ namespace regroup {
 /// Saves the member's state when the member must end and its training thread does not come back to
 /// the library in time, because the program hangs or computes for long.
 ///
-/// The heartbeat thread calls check(), which starts the thread "regroup-rescue" at most once. That
+/// The heartbeat thread calls check(), which starts the thread "regroup-backup" at most once. That
 /// thread takes the StateLock, saves, and exits the process if the training thread stays away.
 class SaveWatchdog {
  public:

@@ -56,7 +56,7 @@ void MemberSession::connect(const Checkpointer* checkpointer) {
   const Client::Settings settings{
       .coordinator = uses_etcd ? std::nullopt : std::optional(runtime_.coordinator),
       .own_ip = route ? route->ip : NetworkInterface::loopback().ip,
-      .patience = is_up ? options.heartbeat_timeout : options.join_timeout,
+      .timeout = is_up ? options.heartbeat_timeout : options.join_timeout,
       .backtrace = [this] { return runtime_.stack_dumper.dump(); }};
   client_.emplace(options, settings, std::move(hello), runtime_.latch,
                   std::bind_front(&MemberSession::make_heartbeat, this));
@@ -135,7 +135,7 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
   if (!endpoint.empty()) {
     runtime_.launcher.update([&](WorkerStatus& status) { status.coordinator = endpoint; });
   }
-  comm.extension(
+  comm.extend_deadlines(
       std::max(Clock::time_point(extended_deadline), runtime_.long_phases.extension().until));
   update_launcher();
   if (runtime_.launcher.asked_to_leave()) request_leave();
@@ -263,7 +263,7 @@ void MemberSession::request_stop(std::string_view reason) {
 
 void MemberSession::watch_device() {
   if (!device::in_use()) return;
-  device::set_patience(runtime_.options.op_timeout);
+  device::set_drain_timeout(runtime_.options.op_timeout);
   device_watch_.emplace([this](const device::Finding& finding) { act_on(finding); });
 }
 

@@ -122,7 +122,7 @@ void StateLoader::catch_up() {
   const bool has_checksums = runtime_.options.verify_state;
   table_.verify_all();
   const bool has_written = !table_.take_damage().empty() || !has_checksums;
-  if (!has_checksums) table_.withdraw_in_place();  // Any of that memory may have been written.
+  if (!has_checksums) table_.mark_in_place_stale();  // Any of that memory may have been written.
   if (has_written && loaded_ && loaded_->position == machine_.position()) try {
       // In a job that resumes, all ranks have repeated those writes, so no peer has a good copy.
       saver_.checkpointer()->read(saver_.holder(session_.view()), loaded_->id);

@@ -100,7 +100,7 @@ bool Termination::job_goes_on_elsewhere() {
 /// folder are complete and the checkpoint is finalized, or until they have not grown for `timeout`.
 void Termination::await_checkpoint(const View& view, Position position, Duration timeout) {
   const Checkpointer& checkpointer = *saver_.checkpointer();
-  const auto finalize = [&] { return checkpointer.publish(view, position); };
+  const auto finalize = [&] { return checkpointer.finalize(view, position); };
   std::uint64_t bytes = checkpointer.bytes_so_far(view, position);
   while (!poll_until(timeout, folder_poll_interval, finalize)) {
     const std::uint64_t before = std::exchange(bytes, checkpointer.bytes_so_far(view, position));

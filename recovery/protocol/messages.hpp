@@ -393,9 +393,9 @@ struct LastDecision {
 
 /// Answers a Heartbeat.
 struct Alive {
-  Time sent{};           ///< Heartbeat::sent of the heartbeat that it answers.
-  Duration extension{};  ///< The longest of any member. No operation times out within it.
-  Duration patience{};   ///< How long the job would wait for silent members that it needs.
+  Time sent{};                ///< Heartbeat::sent of the heartbeat that it answers.
+  Duration extension{};       ///< The longest of any member. No operation times out within it.
+  Duration outage_timeout{};  ///< How long the job would wait for silent members that it needs.
 };
 
 /// Answers a Claim or a Command.

@@ -61,7 +61,7 @@ Duration Policy::redial_time() const noexcept {
   return std::clamp<Duration>(heartbeat_timeout / 20, milliseconds(100), milliseconds(500));
 }
 
-Duration Policy::least_patience() const noexcept {
+Duration Policy::min_outage_timeout() const noexcept {
   return std::min<Duration>(std::chrono::minutes(1), join_timeout);
 }
 

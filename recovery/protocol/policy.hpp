@@ -32,7 +32,7 @@ struct Policy {
   /// How long one attempt to connect to another machine lasts while the network is down.
   Duration redial_time() const noexcept;
   /// The shortest time that the job waits for silent members whose state it cannot do without.
-  Duration least_patience() const noexcept;
+  Duration min_outage_timeout() const noexcept;
   /// How long a coordinator's lease in etcd lasts.
   Duration lease_time() const noexcept;
   /// The longest that a failover through the lease store may take.

@@ -11,7 +11,7 @@ ModelCoords model_coords_of(const Mesh& mesh, Rank rank) {
   return {at.tp, at.pp, at.ep, at.expert_tp};
 }
 
-std::vector<ModelCoords> places_of(const Mesh& mesh) {
+std::vector<ModelCoords> all_model_coords(const Mesh& mesh) {
   std::set<ModelCoords> all;
   for (Rank rank = 0; rank < mesh.world(); ++rank) all.insert(model_coords_of(mesh, rank));
   return {all.begin(), all.end()};

@@ -25,7 +25,7 @@ struct ModelCoords {
 ModelCoords model_coords_of(const Mesh& mesh, Rank rank);
 
 /// All the model coordinates of `mesh`, in ascending order.
-std::vector<ModelCoords> places_of(const Mesh& mesh);
+std::vector<ModelCoords> all_model_coords(const Mesh& mesh);
 
 /// The address of a control endpoint, without its port.
 std::string_view host_of(std::string_view endpoint);

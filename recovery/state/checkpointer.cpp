@@ -52,7 +52,7 @@ class PartBuilder {
   /// or a mirror of it, has been saved.
   PartBuilder(const Checkpointer::Holder& holder, Position position) : holder_(holder) {
     const Mesh mesh = holder.view.mesh();
-    const std::vector<ModelCoords> places = places_of(mesh);
+    const std::vector<ModelCoords> places = all_model_coords(mesh);
     const auto place =
         std::find(places.begin(), places.end(), holder.model_coords) - places.begin();
     part = {id_of(holder.view, position), holder.member, split_of(holder.view.shape),
@@ -62,8 +62,8 @@ class PartBuilder {
       const StateDeclaration& state = entry->declaration;
       if (!entry->is(StateKind::per_rank)) {
         if (!state.resizable) list(*entry, no_stable_id, state.count);
-        if (state.resizable && !entry->pieces.empty()) {
-          list(*entry, no_stable_id, entry->pieces.front().range().size());
+        if (state.resizable && !entry->replica_ranges.empty()) {
+          list(*entry, no_stable_id, entry->replica_ranges.front().range().size());
         }
         continue;
       }
@@ -277,7 +277,7 @@ void Checkpointer::save_emergency(const Holder& holder, Position position, bool 
   checkpoint::Part& part = builder.part;
   Staging staging;
   for (const auto& entry : holder.table.entries()) {
-    for (ReplicaRange& replica : entry->pieces) {
+    for (ReplicaRange& replica : entry->replica_ranges) {
       // Per-rank state is stored as an array of its own, so no other part could fill the holes that
       // damaged blocks would leave. A damaged copy is therefore left out altogether.
       const bool stands_alone = entry->is(StateKind::per_rank) && !entry->marks_stable_ids;
@@ -302,7 +302,7 @@ bool Checkpointer::begun(const View& view, Position position) const {
   return store_.begun(id_of(view, position));
 }
 
-bool Checkpointer::publish(const View& view, Position position) const {
+bool Checkpointer::finalize(const View& view, Position position) const {
   return finalize(id_of(view, position));
 }
 
@@ -310,7 +310,7 @@ bool Checkpointer::finalize(const checkpoint::Id& id) const {
   try {
     return store_.finalize(id, options_.checkpoint_keep);
   } catch (const std::system_error& error) {
-    log::warning("cannot publish {}: {}", to_string(id), error.what());
+    log::warning("cannot finalize {}: {}", to_string(id), error.what());
   }
   // Finalizing is optional: the checkpoint can be loaded if its parts are complete.
   try {
@@ -416,7 +416,7 @@ void Checkpointer::read(const Holder& holder, const checkpoint::Id& id) const {
   }
   hooks_.loading();
   for (const auto& entry : holder.table.entries()) {
-    entry->pieces.clear();
+    entry->replica_ranges.clear();
     const StateDeclaration& state = entry->declaration;
     for (const Extent& extent : entry->wanted) {
       const std::string key = key_of(holder, *entry, extent.stable_id);
@@ -437,9 +437,9 @@ void Checkpointer::read(const Holder& holder, const checkpoint::Id& id) const {
       const std::uint64_t count = stored != nullptr    ? stored->count
                                   : entry->is_optional ? 0
                                                        : entry->memory.count();
-      ReplicaRange& replica = state.resizable
-                                  ? entry->renew(count)
-                                  : entry->pieces.emplace_back(entry->make_piece(extent));
+      ReplicaRange& replica =
+          state.resizable ? entry->renew(count)
+                          : entry->replica_ranges.emplace_back(entry->make_replica_range(extent));
       if (stored != nullptr) {
         Staging staging;
         const Buffer values = replica.is_plain() ? replica.outline(replica.range())
@@ -449,7 +449,7 @@ void Checkpointer::read(const Holder& holder, const checkpoint::Id& id) const {
       } else if (count != 0) {
         copy(entry->memory, replica.values());
       }
-      replica.seal();
+      replica.compute_checksums();
     }
   }
 }

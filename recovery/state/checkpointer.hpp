@@ -84,7 +84,7 @@ class Checkpointer {
   /// Whether any member has finished its part of the checkpoint at `position`.
   bool begun(const protocol::View& view, protocol::Position position) const;
   /// Finalizes the checkpoint at `position` if its parts cover the state. Returns whether they do.
-  bool publish(const protocol::View& view, protocol::Position position) const;
+  bool finalize(const protocol::View& view, protocol::Position position) const;
 
   /// How much all members have written of the checkpoint at `position`. It shows their progress.
   std::uint64_t bytes_so_far(const protocol::View& view, protocol::Position position) const;

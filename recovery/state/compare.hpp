@@ -21,7 +21,7 @@ struct Difference {
   };
 
   StateEntry* entry = nullptr;
-  ReplicaRange* piece = nullptr;
+  ReplicaRange* replica = nullptr;
   Verdict verdict = Verdict::disputed;
 };
 

@@ -80,7 +80,7 @@ void send_and_receive(const std::vector<Outgoing>& states, const Group& world) {
     if (!state.is_unchanged) state.entry->mirrored_sum = sum_of(state.values);
     for (StateEntry::Mirror& mirror : state.entry->mirrors) {
       if (!mirror.is_arriving) continue;
-      mirror.next.seal();
+      mirror.next.compute_checksums();
       mirror.next_sum = sum_of(mirror.next.values());
     }
   }
@@ -93,7 +93,8 @@ bool is_mirrored(const StateEntry& entry) {
 /// Swaps `mirror.next` with the committed replica range of that mirror.
 void swap_in(StateEntry& entry, StateEntry::Mirror& mirror) {
   const Extent extent = mirror.next.extent();
-  if (entry.find(extent) == nullptr) entry.pieces.push_back(entry.make_piece(extent));
+  if (entry.find(extent) == nullptr)
+    entry.replica_ranges.push_back(entry.make_replica_range(extent));
   std::swap(*entry.find(extent), mirror.next);
 }
 
@@ -138,7 +139,7 @@ void extrapolate_mirrors(StateTable& table) {
       ReplicaRange& replica = *entry->find(mirror.next.extent());
       entry->fit(replica, own.count());
       copy(own, replica.values());
-      replica.seal();
+      replica.compute_checksums();
     }
   }
 }

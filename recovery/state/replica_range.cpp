@@ -118,11 +118,11 @@ void ReplicaRange::with_values(Range range, Visit visit) const {
   });
 }
 
-void ReplicaRange::seal(Range range) {
-  with_values(range, [&](Range run, ConstBuffer values) { seal(run, values); });
+void ReplicaRange::compute_checksums(Range range) {
+  with_values(range, [&](Range run, ConstBuffer values) { compute_checksums(run, values); });
 }
 
-void ReplicaRange::seal(Range range, ConstBuffer values) {
+void ReplicaRange::compute_checksums(Range range, ConstBuffer values) {
   const Range blocks = blocks_in(range);
   if (!sums_.empty()) checksum_into(blocks, values, sums_.data() + blocks.begin);
   std::fill_n(good_.begin() + blocks.begin, blocks.size(), true);
@@ -191,7 +191,7 @@ void ReplicaRange::mark_corrupt(Range range) {
   }
 }
 
-void ReplicaRange::withdraw(Range range) {
+void ReplicaRange::mark_stale(Range range) {
   const Range blocks = blocks_in(range);
   std::fill_n(good_.begin() + blocks.begin, blocks.size(), false);
 }
@@ -199,7 +199,7 @@ void ReplicaRange::withdraw(Range range) {
 void ReplicaRange::release_memory(Range range) {
   range = whole_blocks_in(range);
   if (range.empty()) return;
-  withdraw(range);
+  mark_stale(range);
   device::release_host_pages(slice(range));
 }
 

@@ -100,8 +100,8 @@ class ReplicaRange {
   Range whole_blocks_in(Range range) const noexcept;
 
   /// Accepts the blocks' present contents: computes their checksums, and marks them good.
-  void seal(Range range);
-  void seal() { seal(range()); }
+  void compute_checksums(Range range);
+  void compute_checksums() { compute_checksums(range()); }
 
   /// Marks as corrupt the blocks that no longer match their checksums. Returns whether all blocks
   /// in the range are good.
@@ -110,7 +110,7 @@ class ReplicaRange {
 
   /// The same two, for a range of whole blocks whose `values` the caller already has. With external
   /// storage, this saves a read().
-  void seal(Range range, ConstBuffer values);
+  void compute_checksums(Range range, ConstBuffer values);
   bool verify(Range range, ConstBuffer values);
 
   /// Does verify() and read(), in one pass where possible. `values` is host memory that will not be
@@ -124,7 +124,7 @@ class ReplicaRange {
   void mark_corrupt(ConstBuffer memory);
 
   /// Marks blocks bad because they are out of date. take_damage() does not report that.
-  void withdraw(Range range);
+  void mark_stale(Range range);
 
   /// Marks the whole blocks in `range` as out of date, and returns as much of their memory as
   /// possible to the system. Only for host memory that this object has allocated.

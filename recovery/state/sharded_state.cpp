@@ -65,7 +65,7 @@ void ShardedState::update(std::span<const ShardedState> states, std::size_t copy
     for (std::size_t i = 0; i < replicas.size(); ++i) values[i] = values_of(i, range);
     kernel(range.begin, values);
     for (std::size_t i = 0; i < replicas.size(); ++i) {
-      replicas[i]->seal(range, values[i]);
+      replicas[i]->compute_checksums(range, values[i]);
       if (replicas[i]->is_external()) replicas[i]->write(range, values[i]);
     }
   };
@@ -87,7 +87,7 @@ void ShardedState::update(std::span<const ShardedState> states, std::size_t copy
       std::ranges::copy(replica->bad(run), std::back_inserter(holes));
     }
     for (ReplicaRange* replica : replicas) {
-      for (const Range hole : holes) replica->withdraw(hole);
+      for (const Range hole : holes) replica->mark_stale(hole);
     }
     for (const Range rest : protocol::subtract(run, holes)) rewrite(rest);
   }

@@ -52,12 +52,12 @@ void StateEntry::lay_out_mirrors(const Placement& placement, const View& view) {
     mirror_holders.push_back(group[holder]);
   }
   for (const Rank owner : placement.held_by(rank)) {
-    if (owner != rank) mirrors.push_back({group[owner], make_piece(extent_of(owner))});
+    if (owner != rank) mirrors.push_back({group[owner], make_replica_range(extent_of(owner))});
   }
 }
 
 void StateEntry::settle() {
-  pieces.remove_if([&](const ReplicaRange& replica) {
+  replica_ranges.remove_if([&](const ReplicaRange& replica) {
     const auto matches = [&](const Extent& extent) { return is_same(extent, replica.extent()); };
     const auto is_for_mirror = [&](const Mirror& mirror) { return matches(mirror.next.extent()); };
     return std::ranges::none_of(wanted, matches) && std::ranges::none_of(mirrors, is_for_mirror);
@@ -70,13 +70,13 @@ void StateEntry::settle() {
 }
 
 ReplicaRange* StateEntry::find(const Extent& extent) {
-  const auto found = std::find_if(pieces.begin(), pieces.end(), [&](const ReplicaRange& replica) {
-    return is_same(replica.extent(), extent);
-  });
-  return found == pieces.end() ? nullptr : &*found;
+  const auto found =
+      std::find_if(replica_ranges.begin(), replica_ranges.end(),
+                   [&](const ReplicaRange& replica) { return is_same(replica.extent(), extent); });
+  return found == replica_ranges.end() ? nullptr : &*found;
 }
 
-ReplicaRange StateEntry::make_piece(const Extent& extent) const {
+ReplicaRange StateEntry::make_replica_range(const Extent& extent) const {
   if (is_in_place()) return {extent, memory, checksums};
   if (!external_storages.empty()) {
     return {extent, ExternalStorage(extent.range, declaration.type, external_storages), checksums};
@@ -88,7 +88,7 @@ ReplicaRange StateEntry::make_piece(const Extent& extent) const {
 
 void StateEntry::fit(ReplicaRange& replica, std::uint64_t count) const {
   if (replica.range().size() != count)
-    replica = make_piece({replica.extent().stable_id, {0, count}});
+    replica = make_replica_range({replica.extent().stable_id, {0, count}});
 }
 
 void StateEntry::fit_memory(std::uint64_t count) {
@@ -102,10 +102,11 @@ void StateEntry::fit_memory(std::uint64_t count) {
 
 ReplicaRange& StateEntry::renew(std::uint64_t count) {
   Extent& own = wanted.front();
-  pieces.remove_if([&](const ReplicaRange& replica) { return is_same(replica.extent(), own); });
+  replica_ranges.remove_if(
+      [&](const ReplicaRange& replica) { return is_same(replica.extent(), own); });
   if (is_in_place()) fit_memory(count);
   own.range = {0, count};
-  return pieces.emplace_back(make_piece(own));
+  return replica_ranges.emplace_back(make_replica_range(own));
 }
 
 ResizableState::ResizableState(std::shared_ptr<StateEntry> entry) noexcept
@@ -124,7 +125,7 @@ void ResizableState::assign(Buffer memory) const {
   if (in_place == nullptr) return;
   ReplicaRange& replica = entry.renew(memory.count());
   require(entry.updating, "state '{}' can only be resized in an update", name);
-  if (was_whole) replica.seal();
+  if (was_whole) replica.compute_checksums();
 }
 
 }  // namespace regroup

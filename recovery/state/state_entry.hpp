@@ -58,7 +58,7 @@ class detail::StateEntry {
 
   /// The replica ranges that this member holds, mirrors included. Their good blocks have the values
   /// of the committed position. During a repair, ranges of the old and the new layout coexist.
-  std::list<ReplicaRange> pieces;
+  std::list<ReplicaRange> replica_ranges;
   std::optional<ReplicaRange> earlier;  ///< See StateTable::keep_saved().
   PoisonGuard live_guard;  ///< Guards `memory`, if the replica range is only a saved copy of it.
 
@@ -100,7 +100,7 @@ class detail::StateEntry {
   }
 
   /// A new replica range for `extent`, with no good blocks. The caller adds it to the entry.
-  ReplicaRange make_piece(const Extent& extent) const;
+  ReplicaRange make_replica_range(const Extent& extent) const;
 
   /// Makes a saved copy or a mirror `count` elements long. If its size changes, it loses its
   /// values.

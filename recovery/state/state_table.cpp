@@ -83,7 +83,7 @@ template <class Function>
 void StateTable::for_each_replica(Function function) const {
   for (const auto& entry : entries_) {
     if (is_dropped(entry)) continue;
-    for (ReplicaRange& replica : entry->pieces) function(entry->declaration.name, replica);
+    for (ReplicaRange& replica : entry->replica_ranges) function(entry->declaration.name, replica);
   }
   for_each_derived(function);
 }
@@ -115,7 +115,7 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
     if (owner->before_release) owner->before_release();
     owner->is_dropped = true;
     owner->live_guard = {};
-    owner->pieces.clear();
+    owner->replica_ranges.clear();
     owner.reset();
   });
   same_name = registration;
@@ -151,7 +151,7 @@ std::vector<StateDeclaration> StateTable::declarations() const {
 std::vector<Holding> StateTable::holdings() const {
   std::vector<Holding> all;
   for (std::uint32_t state = 0; state < entries_.size(); ++state) {
-    for (const ReplicaRange& replica : entries_[state]->pieces) {
+    for (const ReplicaRange& replica : entries_[state]->replica_ranges) {
       const int stable_id = replica.extent().stable_id;
       if (!entries_[state]->declaration.resizable) {
         for (const Range range : replica.good(replica.range()))
@@ -177,17 +177,17 @@ void StateTable::drop_ranges() {
   for (const auto& entry : entries_) {
     entry->copies.clear();
     entry->wanted.clear();
-    entry->pieces.clear();
+    entry->replica_ranges.clear();
   }
 }
 
 void StateTable::initialize() {
   for (const auto& entry : entries_) {
     for (const Extent& extent : entry->wanted) {
-      ReplicaRange& replica = entry->pieces.emplace_back(entry->make_piece(extent));
+      ReplicaRange& replica = entry->replica_ranges.emplace_back(entry->make_replica_range(extent));
       if (entry->is_saved_each_step()) copy(entry->memory, replica.values());
       if (entry->initialize) entry->initialize(extent.range.begin, replica.values());
-      replica.seal();
+      replica.compute_checksums();
     }
   }
 }
@@ -199,7 +199,7 @@ void StateTable::save() {
     if (saved == nullptr) continue;
     entry->fit(*saved, entry->memory.count());
     copy(entry->memory, saved->values());
-    saved->seal();
+    saved->compute_checksums();
     if (!entry->live_guard.take_lost().empty()) saved->mark_corrupt(saved->range());
   }
 }
@@ -222,9 +222,9 @@ void StateTable::keep_saved() {
   for (const auto& entry : entries_) {
     ReplicaRange* saved = saved_copy(entry);
     if (saved == nullptr) continue;
-    ReplicaRange& earlier = entry->earlier.emplace(entry->make_piece(saved->extent()));
+    ReplicaRange& earlier = entry->earlier.emplace(entry->make_replica_range(saved->extent()));
     earlier.copy_from(*saved, saved->range());
-    if (saved->verify()) earlier.seal();
+    if (saved->verify()) earlier.compute_checksums();
   }
 }
 
@@ -252,10 +252,10 @@ std::string StateTable::verify_in_place() {
   return changed;
 }
 
-void StateTable::withdraw_in_place() {
+void StateTable::mark_in_place_stale() {
   for (const auto& entry : entries_) {
     if (!entry->is_in_place() && entry->external_storages.empty()) continue;
-    for (ReplicaRange& replica : entry->pieces) replica.withdraw(replica.range());
+    for (ReplicaRange& replica : entry->replica_ranges) replica.mark_stale(replica.range());
   }
 }
 
@@ -270,16 +270,16 @@ void StateTable::end_update(bool is_step) {
     ReplicaRange* replica = in_place(entry);
     if (replica == nullptr) continue;
     // The update may have computed any element from a damaged one, so damage spreads to all blocks.
-    replica->is_whole() ? replica->seal() : replica->mark_corrupt(replica->range());
+    replica->is_whole() ? replica->compute_checksums() : replica->mark_corrupt(replica->range());
   }
   // A step's update may already write derived memory. That must not count as damage.
-  if (is_step) withdraw_derived();
+  if (is_step) mark_derived_stale();
   save();
 }
 
 void StateTable::trust_in_place() {
   for (const auto& entry : entries_) {
-    if (ReplicaRange* replica = in_place(entry)) replica->seal();
+    if (ReplicaRange* replica = in_place(entry)) replica->compute_checksums();
   }
 }
 
@@ -296,7 +296,7 @@ std::optional<std::uint64_t> StateTable::digest(bool with_saved) {
 std::optional<std::uint64_t> StateTable::adopt_derived() {
   const std::uint64_t before = derived_digest();
   for_each_derived([](const std::string&, ReplicaRange& replica) {
-    if (replica.is_whole()) replica.seal();
+    if (replica.is_whole()) replica.compute_checksums();
   });
   const std::uint64_t now = derived_digest();
   return now != before ? std::optional(now) : std::nullopt;
@@ -309,15 +309,15 @@ std::uint64_t StateTable::derived_digest() const {
   return checksum(digests.data(), digests.size() * sizeof(std::uint64_t));
 }
 
-void StateTable::withdraw_derived() {
+void StateTable::mark_derived_stale() {
   for_each_derived(
-      [](const std::string&, ReplicaRange& replica) { replica.withdraw(replica.range()); });
+      [](const std::string&, ReplicaRange& replica) { replica.mark_stale(replica.range()); });
 }
 
 void StateTable::publish(const std::function<void()>& hooks) {
-  withdraw_derived();
+  mark_derived_stale();
   hooks();
-  for_each_derived([](const std::string&, ReplicaRange& replica) { replica.seal(); });
+  for_each_derived([](const std::string&, ReplicaRange& replica) { replica.compute_checksums(); });
 }
 
 void StateTable::drain() const {

@@ -80,7 +80,7 @@ class StateTable {
 
   /// Marks as out of date all replicated state and all shards in external storage, which the
   /// program could have written. A repair, or the load of a checkpoint, then fills them again.
-  void withdraw_in_place();
+  void mark_in_place_stale();
 
   /// State may be written between these two calls. end_update() computes new checksums of
   /// replicated state, unless it was already damaged, and saves a copy of rewound and per-rank
@@ -130,7 +130,7 @@ class StateTable {
   };
 
   void save();
-  void withdraw_derived();
+  void mark_derived_stale();
   template <class Function>
   void for_each_derived(Function function) const;
   template <class Function>

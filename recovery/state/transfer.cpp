@@ -80,8 +80,9 @@ std::vector<Portion> find_holes(StateEntry& entry) {
   for (const Extent& extent : entry.wanted) {
     ReplicaRange* replica = entry.find(extent);
     if (replica == nullptr) {
-      replica = entry.declaration.resizable ? &entry.renew(entry.memory.count())
-                                            : &entry.pieces.emplace_back(entry.make_piece(extent));
+      replica = entry.declaration.resizable
+                    ? &entry.renew(entry.memory.count())
+                    : &entry.replica_ranges.emplace_back(entry.make_replica_range(extent));
       // A new stable id has no donor, and starts from this member's own values. For an existing id,
       // a transfer overwrites these values.
       if (entry.is_per_rank()) copy(entry.memory, replica->values());
@@ -108,7 +109,7 @@ void move_range(const StateEntry& entry, ReplicaRange& from, ReplicaRange& to, R
     to.copy_from(from, run);
     // Check again: the copy may have been the first access to a poisoned page.
     require_good(entry, from, run);
-    to.seal(to.whole_blocks_in(run));
+    to.compute_checksums(to.whole_blocks_in(run));
     if (releases_source && (run.end % release_every == 0 || run.end == range.end)) {
       from.release_memory(to.whole_blocks_in({range.begin, run.end}));
     }
@@ -119,7 +120,7 @@ void move_range(const StateEntry& entry, ReplicaRange& from, ReplicaRange& to, R
 /// ranges of the same array.
 void fill_hole_locally(const Portion& hole) {
   ReplicaRange& replica = *hole.replica;
-  for (ReplicaRange& other : hole.entry->pieces) {
+  for (ReplicaRange& other : hole.entry->replica_ranges) {
     if (other.extent().stable_id != replica.extent().stable_id) continue;
     for (const Range rest : replica.bad(hole.range)) {
       for (const Range range : other.good(rest)) move_range(*hole.entry, other, replica, range);
@@ -127,7 +128,7 @@ void fill_hole_locally(const Portion& hole) {
   }
   // The blocks that are still bad have all their values too. They were put together from several
   // sources, or are the initial values of a new stable id.
-  for (const Range range : replica.bad(hole.range)) replica.seal(range);
+  for (const Range range : replica.bad(hole.range)) replica.compute_checksums(range);
 }
 
 /// What this member sends for `transfer`.
@@ -137,11 +138,12 @@ Portion source_of(StateEntry& entry, const Transfer& transfer) {
     REGROUP_CHECK(whole != nullptr);
     return {&entry, whole, whole->range()};
   }
-  const auto replica = std::ranges::find_if(entry.pieces, [&](const ReplicaRange& candidate) {
-    return candidate.extent().stable_id == transfer.stable_id &&
-           candidate.good(transfer.range) == std::vector{transfer.range};
-  });
-  REGROUP_CHECK(replica != entry.pieces.end());
+  const auto replica =
+      std::ranges::find_if(entry.replica_ranges, [&](const ReplicaRange& candidate) {
+        return candidate.extent().stable_id == transfer.stable_id &&
+               candidate.good(transfer.range) == std::vector{transfer.range};
+      });
+  REGROUP_CHECK(replica != entry.replica_ranges.end());
   return {&entry, &*replica, transfer.range};
 }
 
@@ -237,7 +239,7 @@ std::uint64_t transfer_state(StateTable& table, std::span<const Transfer> transf
           latch.check();
         }
         if (!portion.replica->is_plain()) portion.replica->write(portion.range, portion.on_host());
-        portion.replica->seal(portion.replica->whole_blocks_in(portion.range));
+        portion.replica->compute_checksums(portion.replica->whole_blocks_in(portion.range));
         received += portion.on_host().bytes();
       }
     }

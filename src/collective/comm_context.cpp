@@ -179,7 +179,7 @@ Stall CommContext::stall() const {
   return combined_stall();
 }
 
-void CommContext::extension(collective::Clock::time_point until) noexcept {
+void CommContext::extend_deadlines(collective::Clock::time_point until) noexcept {
   for (auto* backend : {host_.get(), device_.get()}) backend->extend_deadlines(until);
 }
 

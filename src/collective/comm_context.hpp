@@ -68,7 +68,7 @@ class CommContext {
     /// operation: on the host, after this member's first message has left and before the operation
     /// completes; on the device, once a launch is on its CUDA stream. It runs on any thread,
     /// without the engine's lock. It may block, but must neither throw nor use this context.
-    std::function<void(std::string_view group, std::string_view operation)> midway = {};
+    std::function<void(std::string_view group, std::string_view operation)> failpoint = {};
     /// If set, UCX is started on this interface to reach other machines. Otherwise UCX is started
     /// only for Transport::ucx, on loopback.
     std::optional<NetworkInterface> network = {};
@@ -146,7 +146,7 @@ class CommContext {
 
   /// Grants a deadline extension: no operation times out before `until`. It replaces any earlier
   /// extension, and never blocks.
-  void extension(std::chrono::steady_clock::time_point until) noexcept;
+  void extend_deadlines(std::chrono::steady_clock::time_point until) noexcept;
   std::chrono::steady_clock::time_point extended_deadline() const noexcept;
 
   /// How many operations this member has called. It never blocks.

@@ -43,7 +43,7 @@ void drain(CudaStream stream) {
   }
 }
 
-void set_patience(Duration timeout) noexcept { drain_timeout = timeout; }
+void set_drain_timeout(Duration timeout) noexcept { drain_timeout = timeout; }
 
 void abandon(std::span<const CudaStream> stuck) {
   const std::lock_guard lock(stuck_mutex);

@@ -19,7 +19,7 @@ void drain(CudaStream stream);
 
 /// Sets the timeout of drain(), and so of every wait of the CUDA Device. A wait that exceeds it
 /// throws an Error with Verdict::restart.
-void set_patience(Duration timeout) noexcept;
+void set_drain_timeout(Duration timeout) noexcept;
 
 /// Stops using the `stuck` streams, whose kernels will never end because NCCL's abort has hung. The
 /// process can then still read its state and send it to other members. No allocate_cuda() memory is

@@ -120,7 +120,7 @@ std::optional<Injection::Kind> FaultBoard::take(
     if (fault.state != PostedFault::State::posted || fault.point != point) continue;
     if ((fault.who >= 0 && fault.who != rank) || !can_fire(fault.kind)) continue;
     const int group = ::getpgrp();
-    if (costs_the_member(fault.kind) && group == page().shielded) continue;
+    if (ends_member(fault.kind) && group == page().shielded) continue;
     if (cell.compare_exchange_strong(fault,
                                      {PostedFault::State::taken, fault.kind, point, group})) {
       return fault.kind;

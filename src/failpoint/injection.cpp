@@ -55,7 +55,7 @@ Injection parse_one(std::string_view text) {
   constexpr std::int64_t most = std::numeric_limits<std::int32_t>::max();
   Injection injection{std::string(text)};
   injection.kind = parse_kind(take(text, '@'));
-  require(!strikes_the_job(injection.kind), "only regroup chaos deals that kind");
+  require(!affects_whole_job(injection.kind), "only regroup chaos injects that kind");
   std::optional<Point> point;
   std::set<std::string> keys;
   while (!text.empty()) {

@@ -11,7 +11,7 @@
 
 namespace regroup {
 
-/// The failpoints: the named instants at which a fault can be injected. docs/testing.md describes
+/// The failpoints: the named instants at which a fault can be injected. docs/chaos.md describes
 /// them.
 enum class Point : std::uint8_t {
   join,
@@ -95,13 +95,13 @@ constexpr bool damages_state(Injection::Kind kind) {
   return kind == bitflip || kind == poison || kind == diverge;
 }
 
-constexpr bool strikes_the_job(Injection::Kind kind) { return kind >= Injection::Kind::pause; }
+constexpr bool affects_whole_job(Injection::Kind kind) { return kind >= Injection::Kind::pause; }
 
-constexpr bool strikes_hosts(Injection::Kind kind) { return kind >= Injection::Kind::drop; }
+constexpr bool affects_hosts(Injection::Kind kind) { return kind >= Injection::Kind::drop; }
 
 /// Whether the member that fires this kind of fault dies or leaves the job.
-constexpr bool costs_the_member(Injection::Kind kind) {
-  return !strikes_the_job(kind) && !damages_state(kind) && kind != Injection::Kind::abort &&
+constexpr bool ends_member(Injection::Kind kind) {
+  return !affects_whole_job(kind) && !damages_state(kind) && kind != Injection::Kind::abort &&
          kind != Injection::Kind::slow;
 }
 

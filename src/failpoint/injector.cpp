@@ -71,7 +71,7 @@ void Injector::fire(const Injection& injection) const {
     case Kind::poison:
     case Kind::diverge: hooks_.apply(injection); break;
     case Kind::exception: throw std::runtime_error("an injected exception");
-    default: REGROUP_CHECK(strikes_the_job(injection.kind));
+    default: REGROUP_CHECK(affects_whole_job(injection.kind));
   }
 }
 

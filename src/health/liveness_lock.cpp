@@ -27,7 +27,7 @@ bool is_held(std::uint32_t word) { return (word & FUTEX_TID_MASK) != 0; }
 
 }  // namespace
 
-LivenessLock::LivenessLock() : region_("regroup-lifeline", sizeof(pthread_mutex_t)) {
+LivenessLock::LivenessLock() : region_("regroup-liveness", sizeof(pthread_mutex_t)) {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
@@ -85,7 +85,7 @@ bool LivenessLockView::kill_owner(const std::string& address) noexcept try {
   return false;  // This process is out of descriptors.
 }
 
-bool LivenessLockView::cut() const noexcept { return !is_held(word_of(mapping_.data())); }
+bool LivenessLockView::is_released() const noexcept { return !is_held(word_of(mapping_.data())); }
 
 void LivenessLockView::wait() const noexcept {
   const std::uint32_t word = word_of(mapping_.data());
@@ -99,7 +99,7 @@ void LivenessLockView::wake() const noexcept {
 LivenessWatch::LivenessWatch(LivenessLockView liveness_lock, std::function<void()> on_released)
     : liveness_lock_(std::move(liveness_lock)),
       thread_(start_thread("regroup-watch", [this, on_released = std::move(on_released)] {
-        while (!cancelled_ && !liveness_lock_.cut()) liveness_lock_.wait();
+        while (!cancelled_ && !liveness_lock_.is_released()) liveness_lock_.wait();
         liveness_lock_.wake();  // The kernel wakes only one watcher, which wakes the others.
         returned_ = true;
         if (!cancelled_) on_released();

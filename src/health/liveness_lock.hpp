@@ -46,7 +46,7 @@ class LivenessLockView {
   static bool kill_owner(const std::string& address) noexcept;
 
   /// Whether the owner has died, or has released the lock.
-  bool cut() const noexcept;
+  bool is_released() const noexcept;
 
   /// Blocks until the lock is no longer held or wake() is called. It may also return spuriously.
   void wait() const noexcept;

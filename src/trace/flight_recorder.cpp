@@ -35,7 +35,7 @@ struct Header {
   std::array<char, 16> magic;
   std::uint32_t version;
   Generation generation;
-  std::uint64_t issued;  ///< The number of tickets issued. Ticket t uses entry t % capacity.
+  std::uint64_t issued;  ///< The number of tickets issued. RecordId t uses entry t % capacity.
   std::int64_t step;
   ClockPair origin;
   /// They are written in turn, so that one is whole whenever the process dies.
@@ -159,7 +159,7 @@ void FlightRecorder::format() noexcept {
   mark_time();
 }
 
-FlightRecorder::Ticket FlightRecorder::begin(const Call& call) noexcept {
+FlightRecorder::RecordId FlightRecorder::begin(const Call& call) noexcept {
   auto& [header, entries] = ring_in(memory_);
   const std::uint64_t ticket =
       std::atomic_ref(header.issued).fetch_add(1, std::memory_order_relaxed) + 1;
@@ -180,13 +180,13 @@ FlightRecorder::Ticket FlightRecorder::begin(const Call& call) noexcept {
   put(entry.group, call.group);
   store(entry.range, nvtx::attached() ? start_range(call) : nvtx::Range::none);
   store(entry.ticket, ticket);
-  return Ticket{ticket};
+  return RecordId{ticket};
 }
 
-void FlightRecorder::end(Ticket ticket, Outcome outcome) noexcept {
+void FlightRecorder::end(RecordId ticket, Outcome outcome) noexcept {
   const auto number = static_cast<std::uint64_t>(ticket);
   Entry& entry = ring_in(memory_).entries[number % capacity];
-  if (ticket == Ticket::none || load(entry.ticket) != number) return;
+  if (ticket == RecordId::none || load(entry.ticket) != number) return;
   store(entry.ended, ticks());
   store(entry.outcome, static_cast<std::uint64_t>(outcome));
   if (const nvtx::Range range = load(entry.range); range != nvtx::Range::none) nvtx::end(range);

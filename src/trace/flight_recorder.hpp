@@ -34,7 +34,7 @@ class FlightRecorder {
   enum class Outcome : std::uint8_t { pending, done, failed, enqueued };
 
   /// Identifies one recorded operation, from begin() until end().
-  enum class Ticket : std::uint64_t { none = 0 };
+  enum class RecordId : std::uint64_t { none = 0 };
 
   /// Keeps the ring in this process's memory.
   FlightRecorder();
@@ -43,10 +43,10 @@ class FlightRecorder {
   explicit FlightRecorder(const std::filesystem::path& file);
 
   /// Records the start of an operation. Also opens an NVTX range, if a profiler is attached.
-  Ticket begin(const Call& call) noexcept;
+  RecordId begin(const Call& call) noexcept;
 
-  /// Does nothing for Ticket::none, or if a later operation has overwritten the entry.
-  void end(Ticket ticket, Outcome outcome) noexcept;
+  /// Does nothing for RecordId::none, or if a later operation has overwritten the entry.
+  void end(RecordId ticket, Outcome outcome) noexcept;
 
   // For the Journal.
 

@@ -20,7 +20,7 @@ struct Sizes {
   std::size_t least_chunk;  // In a very large group, slots grow to keep chunks this large.
 };
 constexpr Sizes local_sizes{128 * kib, 512 * kib, 4 * kib};
-constexpr Sizes remote_sizes{max_piece_bytes, 1024 * kib, 16 * kib};
+constexpr Sizes remote_sizes{max_chunk_bytes, 1024 * kib, 16 * kib};
 
 /// Payloads up to this size stay in the channel's own outbox, next to their header. Larger ones go
 /// in a slot from the SlotPool, if it has one.

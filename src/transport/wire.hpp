@@ -49,7 +49,7 @@ inline constexpr std::uint32_t inbox_rounds = 16;
 static_assert(inbox_rounds >= full_round_period + 2 * window);
 
 /// The largest chunk: the most that one member sends to one other in a round.
-inline constexpr std::size_t max_piece_bytes = std::size_t{256} << 10;
+inline constexpr std::size_t max_chunk_bytes = std::size_t{256} << 10;
 
 /// A peer cannot be used. It never leaves the library: collective::Engine puts it on the fault
 /// latch.

@@ -95,13 +95,13 @@ TEST(BufferCheckpoints, ResumeInAnyLayoutWithOrWithoutSharedStorage) {
   job.expect_exit(75);
 
   job.config.workers = 4;
-  job.config.quirks = {"--layout", "flat"};
+  job.config.extra_args = {"--layout", "flat"};
   job.config.inject = "kill@rank=0,step=7";
   job.launch();
   job.expect_exit(75);
 
   job.config.workers = 3;
-  job.config.quirks = {"--layout", "experts", "--masters-in-parameters"};
+  job.config.extra_args = {"--layout", "experts", "--masters-in-parameters"};
   job.config.inject = "";
   expect_success(job, {3, 4, 3});
 }

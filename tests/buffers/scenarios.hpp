@@ -13,7 +13,7 @@ inline Config adopting(int workers, const Words& variant, const std::string& inj
   return {.workers = workers,
           .inject = inject,
           .program = Words{program("buffers_worker"), "--steps", "10"} + mesh,
-          .quirks = variant};
+          .extra_args = variant};
 }
 
 inline void expect_success(Scenario& job, const std::vector<int>& worlds) {

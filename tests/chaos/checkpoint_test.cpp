@@ -42,7 +42,7 @@ void expect_resume_after(Scenario& job, std::int64_t step, int workers) {
   const std::size_t earlier = job.commits().size();
   job.config.workers = workers;
   job.config.inject.clear();
-  job.config.quirks.clear();
+  job.config.extra_args.clear();
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.commits().at(earlier).step, step + 1);
@@ -195,7 +195,7 @@ TEST(Checkpoint, TheJobRefusesToStartIfEveryCheckpointIsDamaged) {
 TEST(Checkpoint, OfAnotherModelIsRefused) {
   Scenario job;
   train_with_checkpoints(job);
-  job.config.quirks = {"--elements", "5000"};
+  job.config.extra_args = {"--elements", "5000"};
   job.launch();
   job.expect_exit(1);
   EXPECT_THAT(job.output(), HasSubstr("is of another model"));
@@ -224,7 +224,7 @@ TEST(Checkpoint, AFullDiskLeavesTrainingRunningAndOlderCheckpointsIntact) {
   Scenario job;
   train_with_checkpoints(job);
   job.config.program = worker(22);
-  job.config.quirks = {"--disk-full", "1"};
+  job.config.extra_args = {"--disk-full", "1"};
   job.launch();
   job.expect_success();
   EXPECT_GE(occurrences(job.output(), "No space left on device"), 2);
@@ -236,7 +236,7 @@ TEST(Checkpoint, AnEmergencyCheckpointOntoAFullDiskIsAFailure) {
   Scenario job({.inject = "kill@rank=1,step=6",
                 .flags = saving,
                 .environment = dump_only,
-                .quirks = {"--disk-full", "1"}});
+                .extra_args = {"--disk-full", "1"}});
   job.launch();
   job.expect_exit(1);
   EXPECT_THAT(job.output(), HasSubstr("no whole checkpoint"));
@@ -306,7 +306,7 @@ TEST(RollBack, WithNothingToGoBackToEndsTheJob) {
 }
 
 TEST(RollBack, AfterAPrecisionErrorRevokesLaterCheckpoints) {
-  Scenario job({.flags = periodic, .quirks = {"--precision-at", "11", "--back-to", "7"}});
+  Scenario job({.flags = periodic, .extra_args = {"--precision-at", "11", "--back-to", "7"}});
   job.launch();
   job.expect_success();
   EXPECT_EQ(commits_of(job, 4), 4);
@@ -318,7 +318,7 @@ TEST(RollBack, ARevokedCheckpointIsNeverResumedFrom) {
       {.inject = "kill@member=1,generation=1,step=6;kill@member=3,point=report,generation=1",
        .flags = periodic,
        .environment = {{"HIGH_AVAILABILITY", "retry"}},
-       .quirks = {"--precision-at", "11", "--back-to", "7"}});
+       .extra_args = {"--precision-at", "11", "--back-to", "7"}});
   job.launch();
   EXPECT_NE(job.launcher().wait(), 0);
   job.expect_injections_fired();
@@ -326,8 +326,8 @@ TEST(RollBack, ARevokedCheckpointIsNeverResumedFrom) {
 }
 
 TEST(RollBack, APrecisionErrorThatReturnsEndsTheJobWithItsCause) {
-  Scenario job(
-      {.flags = periodic, .quirks = {"--precision-at", "7", "--back-to", "5", "--times", "100"}});
+  Scenario job({.flags = periodic,
+                .extra_args = {"--precision-at", "7", "--back-to", "5", "--times", "100"}});
   job.launch();
   EXPECT_NE(job.launcher().wait(), 0);
   EXPECT_THAT(job.output(), HasSubstr("step 7 has failed 4 times"));
@@ -335,7 +335,7 @@ TEST(RollBack, APrecisionErrorThatReturnsEndsTheJobWithItsCause) {
 }
 
 TEST(Retry, AnAbortThatReturnsEndsTheJobWithItsCause) {
-  Scenario job({.quirks = {"--abort-at", "5", "--times", "100"}});
+  Scenario job({.extra_args = {"--abort-at", "5", "--times", "100"}});
   job.launch();
   job.expect_exit(75);
   EXPECT_THAT(job.output(), HasSubstr("step 5 has failed 4 times"));

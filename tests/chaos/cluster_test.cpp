@@ -80,7 +80,7 @@ class Cluster : public testing::Test {
                               {"REGROUP_HEARTBEAT_TIMEOUT", "1500ms"},
                               {"REGROUP_GRACE_PERIOD", "4s"}},
               .program = worker(0, {"--elements", "30000"}),
-              .quirks = {"--step-ms", "10"}}};
+              .extra_args = {"--step-ms", "10"}}};
 };
 
 TEST_F(Cluster, TakesItsKeyFromTheCheckpointFolder) {
@@ -303,13 +303,13 @@ TEST_F(Cluster, ALinkBrokenOneWayBetweenTwoWorkersEvictsOne) {
 }
 
 TEST_F(Cluster, ChaosOnHostsAndLinksChangesNoBit) {
-  Scenario job({.program = worker(400), .quirks = {"--short-step-ms", "40", "--step-ms", "5"}});
+  Scenario job({.program = worker(400), .extra_args = {"--short-step-ms", "40", "--step-ms", "5"}});
   Process& command = job.start(
       Words{
           program("regroup"),      "chaos", "--seed",   "1",        "--hosts", "3",       "--kinds",
           "drop,reject,flap,lose", "-n",    "1",        "--faults", "5",       "--every", "2",
           "--heartbeat-timeout",   "1s",    "--result", "result",   "--json",  "--"} +
-          job.config.program + job.config.quirks,
+          job.config.program + job.config.extra_args,
       {{"TMPDIR", job.folder().path()}});
   EXPECT_EQ(command.wait(), 0);
   EXPECT_EQ(ChaosSummary(command).fired, 5);

@@ -38,7 +38,7 @@ class CommitInBody : public testing::TestWithParam<FaultAt> {
 };
 
 TEST_P(CommitInBody, CostsNoStepAsTheJobGoesOn) {
-  Scenario job({.inject = injection(), .quirks = committing});
+  Scenario job({.inject = injection(), .extra_args = committing});
   job.launch();
   job.expect_success();
   expect_no_damage(job);
@@ -48,7 +48,7 @@ TEST_P(CommitInBody, CostsNoStepWithAReplacementThatCatchesUp) {
   Scenario job({.inject = injection(),
                 .restarts = 1,
                 .environment = {{"HIGH_AVAILABILITY", "retry,recover"}},
-                .quirks = committing});
+                .extra_args = committing});
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), std::vector{4});
@@ -59,7 +59,7 @@ TEST_P(CommitInBody, CostsNoStepThroughAnEmergencyCheckpoint) {
   Scenario job({.inject = injection(),
                 .flags = saving,
                 .environment = {{"HIGH_AVAILABILITY", "dump"}},
-                .quirks = committing});
+                .extra_args = committing});
   job.launch();
   job.expect_exit(75);
   job.config.inject.clear();
@@ -80,7 +80,7 @@ TEST(CatchingUp, UndoesWritesWithNoChecksumsToShowThem) {
                 .restarts = 1,
                 .flags = saving + Words{"--verify-state", "off"},
                 .environment = {{"HIGH_AVAILABILITY", "recover"}},
-                .quirks = committing});
+                .extra_args = committing});
   job.launch();
   job.expect_exit(75);
   job.config.inject.clear();
@@ -89,7 +89,7 @@ TEST(CatchingUp, UndoesWritesWithNoChecksumsToShowThem) {
 }
 
 TEST(TornCopy, IsLeftOutAndTheOthersKeepTheStep) {
-  Scenario job({.quirks = committing + Words{"--tear-at", "6"}});
+  Scenario job({.extra_args = committing + Words{"--tear-at", "6"}});
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
@@ -97,12 +97,12 @@ TEST(TornCopy, IsLeftOutAndTheOthersKeepTheStep) {
 }
 
 TEST(TornCopy, IsNeverSaved) {
-  Scenario job({.workers = 1, .flags = saving, .quirks = committing + Words{"--tear-at", "6"}});
+  Scenario job({.workers = 1, .flags = saving, .extra_args = committing + Words{"--tear-at", "6"}});
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.saved_step(), 4);  // The end of the first run.
   EXPECT_THAT(job.output(), HasSubstr("up to 5, are lost"));
-  job.config.quirks = committing;
+  job.config.extra_args = committing;
   job.launch();
   job.expect_exit(0);
 }

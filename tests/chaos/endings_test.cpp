@@ -75,7 +75,7 @@ TEST_P(BadSample, StopsTheJobBeforeItHasCostALastCopy) {
   Scenario job({.workers = workers,
                 .restarts = restarts,
                 .flags = {"--replicas", std::to_string(replicas)},
-                .quirks = bad_sample});
+                .extra_args = bad_sample});
   job.launch();
   job.expect_exit(75);
   EXPECT_THAT(explain(job), HasSubstr("a truncated image"));
@@ -87,7 +87,7 @@ INSTANTIATE_TEST_SUITE_P(WorkersReplicasRestarts, BadSample,
                                           testing::Values(0, 3)));
 
 TEST(Exception, OfTheOnlyHolderOfAShardIsSurvivedByAHandOver) {
-  Scenario job({.flags = one_copy, .quirks = {"--throw-at", "5"}});
+  Scenario job({.flags = one_copy, .extra_args = {"--throw-at", "5"}});
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));
@@ -96,7 +96,7 @@ TEST(Exception, OfTheOnlyHolderOfAShardIsSurvivedByAHandOver) {
 TEST(Exception, ThatTheProgramCatchesStillLeavesACheckpoint) {
   for (const int workers : {1, 3}) {
     Scenario job(
-        {.workers = workers, .flags = one_copy, .quirks = bad_sample + Words{"--catch", "1"}});
+        {.workers = workers, .flags = one_copy, .extra_args = bad_sample + Words{"--catch", "1"}});
     job.launch();
     // A single rank has ended by its own choice. With several, the other ranks still have steps to
     // do.
@@ -107,7 +107,7 @@ TEST(Exception, ThatTheProgramCatchesStillLeavesACheckpoint) {
 
 TEST(Exception, OutOfMemoryGetsOneMoreTryInTheSameProcess) {
   for (const int times : {1, 2}) {
-    Scenario job({.quirks = {"--oom-at", "5", "--times", std::to_string(times)}});
+    Scenario job({.extra_args = {"--oom-at", "5", "--times", std::to_string(times)}});
     job.launch();
     job.expect_success();
     EXPECT_THAT(job.journals().evidence(Cause::application, 3),
@@ -124,13 +124,13 @@ TEST(Exception, InAClosingSectionLeavesOnlyThatSectionToRedo) {
 }
 
 TEST(Exception, InACommitHookOfEveryRankLeavesThatStepSaved) {
-  Scenario job({.flags = one_copy, .quirks = {"--bad-hook-at", "5"}});
+  Scenario job({.flags = one_copy, .extra_args = {"--bad-hook-at", "5"}});
   job.launch();
   expect_stop_with_nothing_lost(job);
 }
 
 TEST(Exit, InACommitHookLeavesThatStepSaved) {
-  Scenario job({.workers = 1, .quirks = {"--bad-hook-at", "5", "--hook-exits", "1"}});
+  Scenario job({.workers = 1, .extra_args = {"--bad-hook-at", "5", "--hook-exits", "1"}});
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.saved_step(), 5);
@@ -145,8 +145,8 @@ TEST_P(FailureBetweenRuns, StopsTheJobWithNothingLost) {
   Scenario job({.workers = 3,
                 .flags = one_copy,
                 .program = worker(12, in_runs_of_four),
-                .quirks = {"--exit-after", "8", "--exit-how", std::to_string(how), "--all-exit",
-                           by_all ? "1" : "0"}});
+                .extra_args = {"--exit-after", "8", "--exit-how", std::to_string(how), "--all-exit",
+                               by_all ? "1" : "0"}});
   job.launch();
   expect_stop_with_nothing_lost(job);
 }
@@ -159,7 +159,7 @@ INSTANTIATE_TEST_SUITE_P(Ways, FailureBetweenRuns,
 TEST(Overwriting, BetweenRunsAndThenFailingLeavesWhatMemoryHoldsWithAWarning) {
   Scenario job({.workers = 1,
                 .program = worker(12, {"--run-length", "4"}),
-                .quirks = {"--exit-after", "8"}});
+                .extra_args = {"--exit-after", "8"}});
   job.launch();
   expect_stop_with_nothing_lost(job, 1);
   EXPECT_THAT(job.output(), HasSubstr("which may be half done"));
@@ -173,14 +173,14 @@ TEST(CleanExit, OfOneRankBetweenRunsStopsTheJob) {
                   .flags = {"--replicas", replicas},
                   .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "2s"}},
                   .program = worker(12, in_runs_of_four),
-                  .quirks = {"--exit-after", "8", "--exit-how", how}});
+                  .extra_args = {"--exit-after", "8", "--exit-how", how}});
     job.launch();
     expect_stop_with_nothing_lost(job);
   }
 }
 
 TEST(Mismatch, OfOperationsEndsTheJobWithItsLastStepSaved) {
-  Scenario job({.flags = one_copy, .quirks = {"--mismatch-at", "6"}});
+  Scenario job({.flags = one_copy, .extra_args = {"--mismatch-at", "6"}});
   job.launch();
   expect_stop_with_nothing_lost(job, 1);
 }
@@ -212,7 +212,7 @@ TEST(StopWithNoStepBoundary, SavesThoughARankStaysBetweenRuns) {
   Scenario job({.workers = 3,
                 .flags = one_copy + Words{"--grace-period", "4s"},
                 .program = worker(12, in_runs_of_four),
-                .quirks = {"--exit-after", "8", "--exit-how", "-3"}});
+                .extra_args = {"--exit-after", "8", "--exit-how", "-3"}});
   job.launch();
   job.await_output("stays between runs");
   job.launcher().signal(SIGTERM);
@@ -331,7 +331,7 @@ TEST(HealthyJob, OutlivesAReplacementThatNeverJoins) {
 }
 
 TEST(HealthyJob, OutlivesItsLauncherAndGoesOnPrinting) {
-  Scenario job({.workers = 2, .program = worker(0), .quirks = {"--chatter", "1"}});
+  Scenario job({.workers = 2, .program = worker(0), .extra_args = {"--chatter", "1"}});
   Process& launcher = job.launch();
   job.await_step(5);
   launcher.signal(SIGKILL);
@@ -355,7 +355,7 @@ TEST(HealthyJob, RecoversWhileNobodyReadsItsOutput) {
 
 TEST(KilledWorker, HasItsLastLinesInTheLog) {
   Scenario job(
-      {.workers = 2, .inject = "kill@rank=1,step=5,point=vote", .quirks = {"--chatter", "1"}});
+      {.workers = 2, .inject = "kill@rank=1,step=5,point=vote", .extra_args = {"--chatter", "1"}});
   job.launch();
   job.expect_success();
   EXPECT_THAT(job.output(), HasSubstr("[1] computing step 5\n"));
@@ -379,7 +379,7 @@ INSTANTIATE_TEST_SUITE_P(Faults, DeathAfterTheLastCall,
                                          "freeze@rank=1,point=finish"));
 
 TEST(Status, IsNotZeroIfEveryRankExitsWithZeroInAStep) {
-  Scenario job({.workers = 1, .quirks = {"--exit-at", "5"}});
+  Scenario job({.workers = 1, .extra_args = {"--exit-at", "5"}});
   job.launch();
   job.expect_exit(1);
   expect_not_finished(job);

@@ -22,7 +22,7 @@ struct Route {
   const char* where;       ///< The keys of the injection.
   const char* first = "";  ///< An earlier fault that leads the job to the point.
   Words flags = {};
-  Words quirks = {};
+  Words extra_args = {};
 };
 
 const Words three_copies{"--replicas", "3"};
@@ -60,7 +60,7 @@ Config config_for(const std::string& kind, int victim, const std::string& route_
                                      [&](const Route& r) { return r.name == route_name; });
   return {.inject = route.first + kind + "@rank=" + std::to_string(victim) + ',' + route.where,
           .flags = route.flags,
-          .quirks = route.quirks};
+          .extra_args = route.extra_args};
 }
 
 std::vector<std::string> route_names() {
@@ -217,7 +217,7 @@ TEST(Faults, CopiesOnAnotherHostOutliveAWholeHost) {
 }
 
 TEST(Faults, AnExceptionFromTheBodyIsADeath) {
-  Scenario job({.quirks = {"--throw-at", "5"}});
+  Scenario job({.extra_args = {"--throw-at", "5"}});
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{4, 3}));

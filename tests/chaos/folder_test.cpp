@@ -18,9 +18,9 @@ Process& start_second_job(Scenario& job, const Words& flags = saving) {
 }
 
 TEST(CheckpointFolder, GetsTheLastStepOfEveryJob) {
-  for (const Words& quirks : {Words{}, Words{"--run-length", "3"}}) {
+  for (const Words& extra_args : {Words{}, Words{"--run-length", "3"}}) {
     Scenario job(
-        {.flags = saving + Words{"--checkpoint-every", "5"}, .program = worker(14, quirks)});
+        {.flags = saving + Words{"--checkpoint-every", "5"}, .program = worker(14, extra_args)});
     job.launch();
     job.expect_success();
     EXPECT_THAT(job.output(), HasSubstr("starts from nothing"));

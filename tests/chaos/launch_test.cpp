@@ -105,7 +105,7 @@ TEST(Launch, WrongUsageOnALateNodeEndsOnlyThatNode) {
   Nodes job("1:2", on_loopback({.workers = 1, .program = endless}));
   job.launch_node(0);
   job.await_step(1);
-  job.config.quirks = {"--no-such-option"};
+  job.config.extra_args = {"--no-such-option"};
   job.launch_node(1);
   job.expect_exits({1}, 2);
   job.expect_success_on({0});
@@ -114,7 +114,7 @@ TEST(Launch, WrongUsageOnALateNodeEndsOnlyThatNode) {
 TEST(Launch, WrongUsageOnAnInitialNodeEndsTheJob) {
   Nodes job("2", on_loopback({.workers = 1, .program = endless}));
   job.launch_node(0);
-  job.config.quirks = {"--no-such-option"};
+  job.config.extra_args = {"--no-such-option"};
   job.launch_node(1);
   job.expect_exits({1}, 2);
   job.expect_exits({0}, 1);

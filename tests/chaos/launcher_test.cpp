@@ -78,7 +78,7 @@ TEST(Launcher, AMissingProgramIsWrongUsage) {
 }
 
 TEST(Launcher, AWorkersWrongUsageEndsTheJobWithNoRestart) {
-  Scenario job({.restarts = 3, .quirks = {"--no-such-option", "1"}});
+  Scenario job({.restarts = 3, .extra_args = {"--no-such-option", "1"}});
   job.launch();
   job.expect_exit(2);
   EXPECT_THAT(job.output(), HasSubstr("--no-such-option"));
@@ -86,7 +86,7 @@ TEST(Launcher, AWorkersWrongUsageEndsTheJobWithNoRestart) {
 }
 
 TEST(Launcher, AMeshThatDoesNotDivideIsWrongUsage) {
-  Scenario job({.workers = 3, .restarts = 3, .quirks = {"--tp", "2"}});
+  Scenario job({.workers = 3, .restarts = 3, .extra_args = {"--tp", "2"}});
   job.launch();
   job.expect_exit(2);
 }
@@ -147,7 +147,8 @@ TEST(Launcher, ARecoveredFailureIsNotReportedThoughItsProcessExitsLast) {
   // knows that the job has finished.
   const std::string linger = R"("$0" "$@" && echo $$ > id && mv id done && exit
       until [ -e done ] && ! kill -0 $(cat done); do sleep 0.01; done; exit 1)";
-  Scenario job({.workers = 2, .program = shell(linger) + worker(), .quirks = {"--throw-at", "5"}});
+  Scenario job(
+      {.workers = 2, .program = shell(linger) + worker(), .extra_args = {"--throw-at", "5"}});
   job.launch();
   job.expect_success();
   EXPECT_EQ(job.worlds(), (std::vector{2, 1}));

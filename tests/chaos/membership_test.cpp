@@ -402,7 +402,7 @@ TEST(Leave, DuringStartUpOrInTheLastStep) {
 }
 
 TEST(Leave, IsADeathWhereHandlersAreOff) {
-  Scenario job({.program = worker(0), .quirks = {"--signals", "0"}});
+  Scenario job({.program = worker(0), .extra_args = {"--signals", "0"}});
   job.launch();
   job.await_world(4);
   job.signal_rank(1, SIGTERM);

@@ -107,7 +107,7 @@ TEST(Memory, ADamagedCopyIsNeverSaved) {
   Scenario job({.inject = "bitflip@rank=1,step=4,point=publish,state=optimizer/exp_avg",
                 .flags = saving_every_other,
                 .program = large_worker(),
-                .quirks = {"--precision-at", "6", "--back-to", "4"}});
+                .extra_args = {"--precision-at", "6", "--back-to", "4"}});
   job.launch();
   job.expect_success();
   EXPECT_THAT(job.journals().recoveries(), Contains(4));

@@ -22,7 +22,7 @@ class Nodes : public Scenario {
               Words{program("regroup"), "run", "--nnodes", nnodes_, "--node-rank",
                     std::to_string(node), "--nproc-per-node", std::to_string(config.workers),
                     "--max-restarts", std::to_string(config.restarts), "--run-dir", "run"} +
-              config.flags + Words{"--"} + config.program + config.quirks);
+              config.flags + Words{"--"} + config.program + config.extra_args);
     nodes_[node] = &process;
     return process;
   }

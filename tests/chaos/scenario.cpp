@@ -77,7 +77,7 @@ Process& Scenario::launch() {
   launcher_ = &start(config.prefix +
                      Words{program("regroup"), "run", "-n", std::to_string(config.workers),
                            "--max-restarts", std::to_string(config.restarts), "--run-dir", "run"} +
-                     config.flags + Words{"--"} + config.program + config.quirks);
+                     config.flags + Words{"--"} + config.program + config.extra_args);
   return *launcher_;
 }
 
@@ -87,7 +87,7 @@ Process& Scenario::launcher() const {
 }
 
 Process& Scenario::start_worker(const Environment& environment, const Words& prefix) {
-  return start(prefix + config.program + config.quirks, environment);
+  return start(prefix + config.program + config.extra_args, environment);
 }
 
 std::vector<Process*> Scenario::start_ranks() {
@@ -118,7 +118,7 @@ Process& Scenario::add_worker(const Words& options, Environment environment) {
     for (char& c : name) c = c == '-' ? '_' : static_cast<char>(std::toupper(c));
     environment.emplace(name, config.flags[i + 1]);
   }
-  return start(config.program + config.quirks + options, std::move(environment));
+  return start(config.program + config.extra_args + options, std::move(environment));
 }
 
 Process& Scenario::start(const Words& command, Environment environment) {

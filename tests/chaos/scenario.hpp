@@ -51,8 +51,8 @@ struct Config {
   /// REGROUP_HEARTBEAT_TIMEOUT is 30s, and UCX keeps to loopback, unless this says otherwise.
   Environment environment = {};
   Words program = worker();
-  Words quirks = {};  ///< More options for the program, which the reference run does not get.
-  Words prefix = {};  ///< Goes before `regroup run`, as "ip netns exec NAME" would.
+  Words extra_args = {};  ///< More options for the program, which the reference run does not get.
+  Words prefix = {};      ///< Goes before `regroup run`, as "ip netns exec NAME" would.
 };
 
 /// A job of real processes in a temporary folder, which is their working directory:

@@ -40,7 +40,7 @@ TEST(Schedule, ReachesEveryKindAndPoint) {
       kinds.insert(fault.kind);
       moments.insert(fault.moment);
       EXPECT_TRUE(fault.moment || fault.kind == Kind::kill || fault.kind == Kind::freeze ||
-                  strikes_the_job(fault.kind));
+                  affects_whole_job(fault.kind));
     }
   }
   EXPECT_EQ(kinds.size(), FaultMix().kinds.size());

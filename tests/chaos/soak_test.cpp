@@ -27,7 +27,7 @@ Process& start_chaos(Scenario& job, const Words& flags, const Environment& envir
   Environment all{{"TMPDIR", job.folder().path()}};
   all.insert(environment.begin(), environment.end());
   return job.start(Words{program("regroup"), "chaos", "-n", std::to_string(job.config.workers)} +
-                       flags + Words{"--"} + job.config.program + job.config.quirks,
+                       flags + Words{"--"} + job.config.program + job.config.extra_args,
                    all);
 }
 
@@ -54,7 +54,7 @@ int kept_folders(const Scenario& job) {
 /// Runs a job under `regroup chaos`, and expects the bits of a run with no fault.
 ChaosSummary soak(int workers, const Words& mesh, const Words& flags,
                   const Environment& variables) {
-  Scenario job({.workers = workers, .program = worker(40, mesh), .quirks = {"--step-ms", "1"}});
+  Scenario job({.workers = workers, .program = worker(40, mesh), .extra_args = {"--step-ms", "1"}});
   Process& command =
       start_chaos(job, fast_faults + flags + Words{"--result", "result", "--json"}, variables);
   EXPECT_EQ(command.wait(), 0);
@@ -97,7 +97,7 @@ TEST(Soaking, AJobThatStopsIsResumed) {
 /// Expects that 30 recoveries add no descriptors, threads or mappings to a survivor or to the
 /// launcher. scripts/campaign makes the same check over a thousand recoveries.
 void expect_no_leak(const char* transport) {
-  Scenario job({.workers = 3, .program = worker(0), .quirks = {"--step-ms", "0"}});
+  Scenario job({.workers = 3, .program = worker(0), .extra_args = {"--step-ms", "0"}});
   Process& command = start_chaos(job,
                                  {"--seed", "5", "--every", "1", "--burst", "1", "--kinds",
                                   "kill:3,abort,poison", "--survivor", "--run-dir", "run"},
@@ -155,7 +155,7 @@ TEST(ChaosCommand, FindsADeathThatIsNotItsOwnDoing) {
 }
 
 TEST(ChaosCommand, FindsARankThatExitsEarly) {
-  Scenario job({.workers = 3, .program = worker(0), .quirks = {"--exit-at", "5"}});
+  Scenario job({.workers = 3, .program = worker(0), .extra_args = {"--exit-at", "5"}});
   Process& command = start_chaos(job, {"--kinds", "abort", "--faults", "1"});
   EXPECT_EQ(command.wait(), 1);
   EXPECT_THAT(command.output(), testing::HasSubstr("(rank 2) exited with 0 before the job's end"));
@@ -163,7 +163,8 @@ TEST(ChaosCommand, FindsARankThatExitsEarly) {
 
 TEST(ChaosCommand, FindsAJobThatStopsThoughItCouldGoOn) {
   // The program's own aborts use up the step's tries.
-  Scenario job({.workers = 2, .program = worker(0), .quirks = {"--abort-at", "5", "--times", "9"}});
+  Scenario job(
+      {.workers = 2, .program = worker(0), .extra_args = {"--abort-at", "5", "--times", "9"}});
   Process& command = start_chaos(
       job, saving + Words{"--seed", "1", "--kinds", "abort", "--at", "vote", "--every", "1"});
   EXPECT_EQ(command.wait(), 1);
@@ -172,7 +173,7 @@ TEST(ChaosCommand, FindsAJobThatStopsThoughItCouldGoOn) {
 }
 
 TEST(ChaosCommand, LeavesQuietStepsAfterEachResume) {
-  Scenario job({.workers = 2, .program = worker(200), .quirks = {"--step-ms", "1"}});
+  Scenario job({.workers = 2, .program = worker(200), .extra_args = {"--step-ms", "1"}});
   Process& command =
       start_chaos(job, saving + Words{"--seed", "4", "--kinds", "kill", "--every", "50", "--json"},
                   {{"HIGH_AVAILABILITY", "dump"}});
@@ -206,7 +207,7 @@ TEST(ChaosCommand, FindsAHang) {
 }
 
 TEST(ChaosCommand, FindsAWrongResultAndGivesACommandThatAShellReads) {
-  Scenario job({.workers = 2, .program = worker(30), .quirks = {"--step-ms", "1"}});
+  Scenario job({.workers = 2, .program = worker(30), .extra_args = {"--step-ms", "1"}});
   std::ofstream(job.folder() / "it's $wrong") << "bits";
   const Words flags = fast_faults + Words{"--result", "result", "--expect", "it's $wrong"};
   Process& command = start_chaos(job, flags, {{"HIGH_AVAILABILITY", "retry, recover"}});
@@ -224,7 +225,7 @@ TEST(ChaosCommand, FindsAWrongResultAndGivesACommandThatAShellReads) {
 }
 
 TEST(ChaosCommand, WithholdsWhatTheJobCannotSurviveUnlessReckless) {
-  Scenario job({.workers = 2, .program = worker(30), .quirks = {"--step-ms", "1"}});
+  Scenario job({.workers = 2, .program = worker(30), .extra_args = {"--step-ms", "1"}});
   const Words flags{"--kinds", "kill", "--at", "vote", "--every", "1", "--replicas", "1"};
   Process& careful = start_chaos(job, flags);
   EXPECT_EQ(careful.wait(), 1);

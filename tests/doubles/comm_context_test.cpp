@@ -272,7 +272,7 @@ TEST_F(DeviceOperations, AStallShowsTheOldestLaunchAndADeadlineExtensionOutlasts
     settings.op_timeout = std::chrono::milliseconds(1);
   });
   for (const Rank rank : {0, 1})
-    cluster[rank].comm.extension(std::chrono::steady_clock::time_point::max());
+    cluster[rank].comm.extend_deadlines(std::chrono::steady_clock::time_point::max());
   expect_working(cluster);
   const std::array values{upload({1}), upload({1})};
   const std::array other{cluster[0].comm.group({0, 1}), cluster[1].comm.group({0, 1})};
@@ -294,7 +294,7 @@ TEST_F(DeviceOperations, AStallShowsTheOldestLaunchAndADeadlineExtensionOutlasts
     EXPECT_TRUE(begun(stall, wait));
     EXPECT_FALSE(begun(cluster[1 - rank].comm.stall(), wait));
   }
-  cluster[0].comm.extension({});
+  cluster[0].comm.extend_deadlines({});
   EXPECT_EQ(fault_of([&] { cluster[0].comm.drain(); }).cause, Cause::timeout);
 }
 

@@ -25,7 +25,7 @@ Config on_doubles(const std::string& faults, const std::string& inject = "") {
                           {"REGROUP_NVML_LIBRARY", DOUBLES},
                           {"DOUBLES_ACTS", faults}},
           .program = trainer(steps, {"--microbatches", "3"}),
-          .quirks = {"--device", "cuda"}};
+          .extra_args = {"--device", "cuda"}};
 }
 
 void expect_faults_fired(Scenario& job) {

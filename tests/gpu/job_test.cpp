@@ -24,7 +24,7 @@ Config training(int workers, const std::string& inject, const Words& options = {
   return {.workers = workers,
           .inject = inject,
           .program = on_one_card(trainer(8, Words{"--microbatches", "4"} + options)),
-          .quirks = {"--device", "cuda"}};
+          .extra_args = {"--device", "cuda"}};
 }
 
 void expect_success(Scenario& job, const std::vector<int>& worlds) {
@@ -128,7 +128,7 @@ TEST_F(GpuJob, SavesOnTheDeviceAndResumesOnTheHost) {
 
   job.config.workers = 2;
   job.config.inject = "";
-  job.config.quirks = {};
+  job.config.extra_args = {};
   expect_success(job, {3, 2});
 }
 

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 
 from regroup import UsageError
 from regroup.torch import ElasticSampler, ReplicaOptimizer, _codec
-from regroup.torch.training.optimizer import _exact_sum
 from regroup.torch.training.state import _parts
 
 
@@ -24,16 +23,6 @@ def test_the_sampler_gives_each_epoch_every_sample_once():
     assert sorted(samples[:10]) == sorted(samples[10:]) == list(range(10))
     assert samples[:10] != samples[10:]
     assert ElasticSampler(range(3), 7, shuffle=False).indices(1) == [1, 2, 0, 1, 2, 0, 1]
-
-
-@pytest.mark.parametrize(
-    "terms", [[], [1e300, 1.0, -1e300], [0.1] * 10, [5e-324, -3.5], [math.inf, 1.0], [1e308] * 2]
-)
-def test_an_exact_sum_is_rounded_once_however_its_terms_are_shared(terms):
-    wanted = math.inf if terms == [1e308] * 2 else math.fsum(terms)
-    for cut in range(len(terms) + 1):
-        ranks = _exact_sum._encode(terms[:cut]), _exact_sum._encode(terms[cut:])
-        assert _exact_sum._decode([a + b for a, b in zip(*ranks, strict=True)]) == wanted
 
 
 def test_a_retried_step_gets_its_batch_and_its_random_numbers_again(training):

@@ -9,13 +9,6 @@ PACKAGE = ROOT / "python/regroup"
 COMPAT = PACKAGE / "torch/_compat.py"
 FRAME_ACCESS = {"_getframe", "currentframe", "f_back", "f_locals", "f_globals", "tb_frame"}
 
-# These uses have yet to move to _compat.py. The test fails if one of them is gone but still listed.
-KNOWN = {
-    "_replica_optimizer.py: _version",
-    "_shards.py: _version",
-    "_shards.py: _foreach_zero_",
-}
-
 
 def is_self(node):
     return getattr(node, "id", None) == "self"
@@ -72,7 +65,7 @@ def test_private_names_of_pytorch_are_in_one_file():
     found = {
         f"{p.name}: {name}" for p, tree in others.items() for name in foreign_private_names(tree)
     }
-    assert found == KNOWN
+    assert not found
 
 
 def test_nothing_inspects_a_callers_frame():

@@ -11,11 +11,11 @@ bug(resumes_from_the_last_reporter planner/planner.cpp
     "std::max(furthest, survivor.report->progress->committed)" "survivor.report->progress->committed")
 bug(counts_a_vote_as_a_commit planner/planner.cpp "survivor.report->progress->committed)"
     "survivor.report->progress->voted.value_or(survivor.report->progress->committed))")
-bug(leads_without_the_silent coordinator/takeover.cpp
+bug(leads_without_the_silent coordinator/failover.cpp
     "known_.missing.empty() && has_valid_lease()" "now >= deadline_ || known_.missing.empty()")
-bug(leads_with_no_valid_lease coordinator/takeover.cpp
+bug(leads_with_no_valid_lease coordinator/failover.cpp
     "known_.missing.empty() && has_valid_lease()" "known_.missing.empty()")
-bug(ignores_a_later_decision coordinator/takeover.cpp
+bug(ignores_a_later_decision coordinator/failover.cpp
     "if (rejoin.view > known_.last.view.stamp())" "if (false)")
 bug(resends_a_decision_as_new coordinator/admissions.cpp "Decision own = missed" "Decision own = last")
 bug(forgets_an_unanswered_report member/follower.cpp "if (report_) emit(" "if (false) emit(")

@@ -170,7 +170,7 @@ void ChaosDriver::start_burst(Service& coordinator) {
   may_stop_ = budget.may_stop;
   // A rank that is killed may be the only one that has committed the latest step.
   const auto kills = [](const PlannedFault& fault) {
-    return costs_the_member(fault.kind) && fault.kind != Kind::exception;
+    return ends_member(fault.kind) && fault.kind != Kind::exception;
   };
   steps_at_risk_ = budget.may_lose_state || settings_.reckless ? INT64_MAX
                    : std::ranges::any_of(budget.faults, kills) ? 1
@@ -210,7 +210,7 @@ void ChaosDriver::collect_fired() {
 void ChaosDriver::send_signals(Workers workers, Service& coordinator) {
   std::erase_if(pending_, [&](const Pending& pending) {
     if (!pending.due || Clock::now() < *pending.due) return false;
-    if (strikes_the_job(pending.fault.kind)) {
+    if (affects_whole_job(pending.fault.kind)) {
       note_fired(pending.fault, ::getpid(), false);
       inject_job_wide(pending.fault, workers, coordinator);
       return true;
@@ -285,7 +285,7 @@ void ChaosDriver::note_fired(const PlannedFault& fault, int victim, bool in_reco
   tally.in_recovery += in_recovery ? 1 : 0;
   ++summary_.moments[fault.moment];
   if (++fired_ > 1) summary_.in_bursts += fired_ == 2 ? 2 : 1;
-  if (costs_the_member(fault.kind) && fault.kind != Kind::leave) victims_.insert(victim);
+  if (ends_member(fault.kind) && fault.kind != Kind::leave) victims_.insert(victim);
   if (fault.kind == Kind::leave) steps_to_settle_ = steps_to_leave;
   if (damages_state(fault.kind)) has_damaged_ = true;
   baseline_ = board_.progress();

@@ -64,13 +64,13 @@ std::optional<FaultBudget> assess(const std::vector<PlannedFault>& faults, const
   const auto count = [&](auto matches) {
     return static_cast<int>(std::ranges::count_if(faults, matches, &PlannedFault::kind));
   };
-  if (count(strikes_the_job) > 0)
+  if (count(affects_whole_job) > 0)
     return faults.size() == 1 ? assess_job_wide(faults[0], job) : std::nullopt;
   // The job takes a second exception in one step for a bug in the program, and stops.
   const int exceptions = count([](Kind kind) { return kind == Kind::exception; });
   if (exceptions > 0 && (!has_trained(job) || (exceptions > 1 && !job.policy.can_save())))
     return std::nullopt;
-  const int losses = count(costs_the_member);
+  const int losses = count(ends_member);
   const int damages = count(damages_state);
   const int aborts = count([](Kind kind) { return kind == Kind::abort; });
   const int leaves = count([](Kind kind) { return kind == Kind::leave; });

@@ -27,7 +27,7 @@ const Moments closing_moments{Point::section};
 bool applies_at(Kind kind, Moment moment) {
   if (kind == Kind::kill || kind == Kind::freeze) return true;
   if (kind == Kind::exception || kind == Kind::preempt) return moment == Point::compute;
-  if (!moment || strikes_the_job(kind)) return !moment && strikes_the_job(kind);
+  if (!moment || affects_whole_job(kind)) return !moment && affects_whole_job(kind);
   if (kind == Kind::crash) return true;
   switch (*moment) {
     case Point::compute:
@@ -117,7 +117,7 @@ std::map<Kind, int> parse_kinds(std::string_view list) {
   for (const std::string_view entry : entries_of(list)) {
     const std::size_t colon = entry.find(':');
     const Kind kind = parse_kind(trim(entry.substr(0, colon)));
-    require(FaultMix().kinds.contains(kind) || strikes_hosts(kind),
+    require(FaultMix().kinds.contains(kind) || affects_hosts(kind),
             "{} is for REGROUP_INJECT alone", quote(entry));
     kinds[kind] =
         colon == std::string_view::npos

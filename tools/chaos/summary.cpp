@@ -69,7 +69,7 @@ void Summary::print() const {
   if (!run_dir.empty()) lines.push_back({"run folder", run_dir});
   fmt::print("\n");
   print_table(lines);
-  fmt::print("\nTo deal the same faults again:\n{}\n", replay);
+  fmt::print("\nTo inject the same faults again:\n{}\n", replay);
 }
 
 void Summary::print_json() const {

@@ -68,7 +68,7 @@ class Process {
   bool stopped() const noexcept { return stopped_; }
 
   /// What the worker has last reported through `ipc`. The reference follows later reports.
-  const WorkerStatus& status() const noexcept { return ipc.news(); }
+  const WorkerStatus& status() const noexcept { return ipc.status(); }
 
   OutputRelay out;
   OutputRelay err;

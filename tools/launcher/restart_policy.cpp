@@ -53,7 +53,7 @@ std::optional<bool> RestartPolicy::ask_coordinator(Request& request, bool has_me
   if (!job_.latest.joined || !may_restart()) return may_restart();
   // A failover may be under way. Asking again makes sense if a living worker or the lease store
   // can name the new coordinator.
-  const bool has_lease_store = !options_.rendezvous.empty() || may_meet_in_folder(options_);
+  const bool has_lease_store = !options_.rendezvous.empty() || may_use_folder_store(options_);
   Duration timeout = has_lease_store || has_members ? 3 * job_.latest.heartbeat_timeout + 5s : 0s;
   if (answer || (has_lease_store && request.is_cut_off)) timeout = options_.join_timeout;
   request.ask_at = Clock::now() + first_back_off;

@@ -59,6 +59,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    """Fills the tensors with zeros, in as few kernel launches as PyTorch can."""
+    torch._foreach_zero_(tensors)
+
+
 def version(tensor: torch.Tensor) -> int:
     """A number that rises with each write in place, except for writes through `.data`."""
     if type(tensor) in _PLAIN_TENSORS or not is_distributed(tensor):

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "recovery/protocol/coordinator/failover.hpp"
 #include "recovery/protocol/coordinator/membership.hpp"
-#include "recovery/protocol/coordinator/takeover.hpp"
 
 namespace regroup::protocol {
 

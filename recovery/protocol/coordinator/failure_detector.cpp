@@ -31,7 +31,7 @@ Duration FailureDetector::outage_timeout() const {
     const double share = every > 0 ? std::min(every / steps, 1.0) : 1;
     at_stake = std::chrono::duration_cast<Duration>((furthest_step_at_ - first_step_->at) * share);
   }
-  return std::clamp(at_stake, policy_.least_patience(), policy_.join_timeout);
+  return std::clamp(at_stake, policy_.min_outage_timeout(), policy_.join_timeout);
 }
 
 /// A member on another machine gets extra time, because it has to reconnect after an outage.

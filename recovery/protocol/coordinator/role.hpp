@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "recovery/protocol/coordinator/coordinator.hpp"
-#include "recovery/protocol/coordinator/takeover.hpp"
+#include "recovery/protocol/coordinator/failover.hpp"
 
 namespace regroup::protocol {
 

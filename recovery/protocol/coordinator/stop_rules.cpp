@@ -74,7 +74,7 @@ void StopRules::count_retry(const Decision& decision, const GenerationEnd& endin
     return member.participant && !(member.report && member.report->activity == Activity::raw);
   });
   // A network that flaps can end many generations in a second. It is waited out like an outage.
-  const bool is_flap = ending.lost_link && now < link_retry_at_ + policy_.least_patience();
+  const bool is_flap = ending.lost_link && now < link_retry_at_ + policy_.min_outage_timeout();
   if (ending.lost_link && !is_flap) link_retry_at_ = now;
   if ((decision.rolls_back() || (has_same_members && !is_flap)) && has_steps) {
     ++retries_[decision.position];

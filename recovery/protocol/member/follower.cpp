@@ -109,7 +109,7 @@ void Follower::receive(CoordinatorMessage message, Time now) {
   if (std::holds_alternative<FailoverPending>(message)) return;
   if (!std::holds_alternative<GetLastDecision>(message)) leaderless_ = 0;
   if (const auto* alive = std::get_if<Alive>(&message)) {
-    outage_timeout_ = std::max(alive->patience, policy().least_patience());
+    outage_timeout_ = std::max(alive->outage_timeout, policy().min_outage_timeout());
     lease_expiry_ = std::max(lease_expiry_, alive->sent + timeout());
     // An extension is withdrawn only after a heartbeat timeout, because a successor may not have
     // learnt of the long phase yet.

@@ -138,7 +138,7 @@ class Follower {
   Hello hello_;
   bool uses_lease_store_;
   const Duration join_timeout_;
-  Duration outage_timeout_ = policy().least_patience();
+  Duration outage_timeout_ = policy().min_outage_timeout();
   std::vector<Effect> effects_;
 
   // The connection.

@@ -166,7 +166,7 @@ TaskQueue* Engine::find(const transport::ChannelKey& key) {
 
 TaskQueue& Engine::open(TaskQueue::Spec&& spec) {
   const transport::ChannelKey key = spec.key;
-  const bool has_failpoint = settings_.midway != nullptr && (key.group & side_channel_bit) == 0;
+  const bool has_failpoint = settings_.failpoint != nullptr && (key.group & side_channel_bit) == 0;
   active_.reserve(std::bit_ceil(queues_.size() + 1));  // So that start() cannot fail half-way.
   return queues_.try_emplace(key, *fabric_, std::move(spec), has_failpoint).first->second;
 }
@@ -331,7 +331,7 @@ void Engine::run_failpoint() {
   const std::uint64_t halts = halts_;
   [&]() noexcept {
     const Unlocked unlocked(lock_);
-    settings_.midway(paused.group, paused.operation);
+    settings_.failpoint(paused.group, paused.operation);
   }();
   if (halts != halts_) return;  // The task has been failed, and its queue may be gone.
   paused.queue->resume();

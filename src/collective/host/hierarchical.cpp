@@ -9,7 +9,7 @@
 namespace regroup::collective {
 namespace {
 
-constexpr std::size_t first_offset = transport::Channel::payload_offset(transport::max_piece_bytes);
+constexpr std::size_t first_offset = transport::Channel::payload_offset(transport::max_chunk_bytes);
 
 /// Turns sums into averages, with the same rounding as kernels::reduce().
 template <class T>
@@ -78,7 +78,7 @@ std::uint64_t RingGather::plan(const Operation& operation, DataType type) {
   if (rail_ < std::min<int>(rails_, static_cast<int>(sources_.size()))) {
     partners_ = {node_leader(previous_, rail_), node_leader(next_, rail_)};
   }
-  chunk_bytes_ = std::min(transport::max_piece_bytes / chunks_in(sources_.size(), rails_), longest);
+  chunk_bytes_ = std::min(transport::max_chunk_bytes / chunks_in(sources_.size(), rails_), longest);
   return chunks_in(longest, chunk_bytes_) + machines;
 }
 

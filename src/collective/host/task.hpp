@@ -36,7 +36,7 @@ struct Task {
   TaskQueue* queue = nullptr;
   Completion* completion = nullptr;
   Task* next = nullptr;  ///< The task behind this one in `queue`.
-  trace::FlightRecorder::Ticket record = {};
+  trace::FlightRecorder::RecordId record = {};
 };
 
 }  // namespace regroup::collective

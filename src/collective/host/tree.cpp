@@ -80,7 +80,7 @@ void Tree::begin(const Operation& operation, const Signature& signature) {
   mode_ = Mode::gather;
   const std::size_t all_terms = term_bytes({0, topology_.machines()});
   if (!is_reduction) result_bytes_ = all_terms;
-  if (operation.kind != Kind::all_to_all && all_terms <= transport::max_piece_bytes) return;
+  if (operation.kind != Kind::all_to_all && all_terms <= transport::max_chunk_bytes) return;
   mode_ = Mode::agree;
   result_bytes_ = 0;
 }

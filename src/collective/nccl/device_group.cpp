@@ -50,7 +50,7 @@ std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operation
       launch_messages({messages, operations.end()}, stream);
     });
   }
-  if (const auto& failpoint = engine_->settings().midway) failpoint(name_, launch->operation);
+  if (const auto& failpoint = engine_->settings().failpoint) failpoint(name_, launch->operation);
   return launch;
 }
 

@@ -36,7 +36,7 @@ class LaunchLog {
     std::uint64_t sequence = 0;
     Signature signature;
     Kind kind = Kind::barrier;
-    trace::FlightRecorder::Ticket record = {};
+    trace::FlightRecorder::RecordId record = {};
   };
 
   struct Entry {

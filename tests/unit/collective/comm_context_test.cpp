@@ -246,7 +246,7 @@ TEST_P(CommContexts, AMemberThatWasLeftOutCanComeBack) {
 TEST_P(CommContexts, TrafficOfAnotherGenerationIsNeverTakenForThisOnes) {
   std::atomic<int> sent = 0;
   Cluster cluster(GetParam(), 2, [&](CommContext::Settings& settings, int) {
-    settings.midway = [&](std::string_view, std::string_view) { ++sent; };
+    settings.failpoint = [&](std::string_view, std::string_view) { ++sent; };
   });
   cluster.run([](Member& member, Rank) { member.comm.group(InternalGroup::vote).barrier(); });
   const Roster next = cluster.next_roster();
@@ -289,7 +289,7 @@ TEST_P(CommContexts, ABlockedFailpointBlocksNothingElse) {
   std::latch released(1);
   Cluster cluster(GetParam(), 2, [&](CommContext::Settings& settings, int index) {
     if (index != 0) return;
-    settings.midway = [&](std::string_view group, std::string_view operation) {
+    settings.failpoint = [&](std::string_view group, std::string_view operation) {
       EXPECT_EQ(group, "world");
       EXPECT_EQ(operation, "all_reduce");
       entered.count_down();

@@ -109,7 +109,7 @@ TEST_P(Operations, MatchTheReferenceInBatchesOnSeveralGroupsAtOnce) {
 TEST_P(Operations, SmallAllReducesInABatchTravelAsOne) {
   std::array<int, 3> operations{};
   Cluster cluster(GetParam(), 3, [&](CommContext::Settings& settings, int index) {
-    settings.midway = [&, index](std::string_view, std::string_view) { ++operations.at(index); };
+    settings.failpoint = [&, index](std::string_view, std::string_view) { ++operations.at(index); };
   });
   cluster.run([&](Member& member, Rank rank) {
     std::list<Part> parts;

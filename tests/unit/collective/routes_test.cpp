@@ -110,7 +110,8 @@ TEST(Pool, ChannelsUseTheirOutboxesOnceThePoolIsExhausted) {
 TEST(Pool, ASlotReadAfterItsOwnerHasLeftTheGenerationIsAFault) {
   std::latch moved_on(1);
   Cluster cluster(Wiring::shared_memory, 2, [&](CommContext::Settings& settings, int index) {
-    if (index == 1) settings.midway = [&](std::string_view, std::string_view) { moved_on.wait(); };
+    if (index == 1)
+      settings.failpoint = [&](std::string_view, std::string_view) { moved_on.wait(); };
   });
   cluster.run([&](Member& member, Rank rank) {
     std::vector<float> values(10'000);

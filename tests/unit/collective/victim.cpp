@@ -20,7 +20,7 @@ int main() {
     int signal = 0;
     std::cin >> wiring >> signal;
     CommContext::Settings settings = test::settings_for(static_cast<test::Wiring>(wiring), 2);
-    settings.midway = [&](std::string_view, std::string_view) {
+    settings.failpoint = [&](std::string_view, std::string_view) {
       if (signal != 0) std::raise(std::exchange(signal, 0));
     };
     test::Member member(MemberId::none, settings);

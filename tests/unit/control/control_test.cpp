@@ -206,7 +206,7 @@ TEST(Service, DropsStrayAndOversizedCallers) {
 
 TEST(Service, SilentCallersCrowdNobodyOut) {
   const Service service({"127.0.0.1"}, "secret");
-  std::vector<Fd> crowd(EventLoop::most_strangers + 10);
+  std::vector<Fd> crowd(EventLoop::max_handshakes + 10);
   for (Fd& socket : crowd) socket = call(service);
   EXPECT_TRUE(obeys(service.address(), "secret"));
   char byte = 0;

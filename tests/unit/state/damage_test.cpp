@@ -34,9 +34,9 @@ int& element(ReplicaRange& replica, std::uint64_t index) {
 TEST(ReplicaRange, IsBadUntilItsChecksumsAreComputed) {
   ReplicaRange replica = make_replica();
   EXPECT_EQ(replica.good(replica.range()), Ranges{});
-  replica.seal(replica.whole_blocks_in({100, block + 5}));
+  replica.compute_checksums(replica.whole_blocks_in({100, block + 5}));
   EXPECT_EQ(replica.good(replica.range()), (Ranges{{100, block}}));
-  replica.seal();
+  replica.compute_checksums();
   EXPECT_TRUE(replica.verify());
   EXPECT_TRUE(replica.take_damage().empty());
 }
@@ -47,7 +47,7 @@ TEST(ReplicaRange, OneFlippedBitMarksOnlyItsBlockCorrupt) {
                                         {3 * block - 1, {2 * block, 3 * block}},
                                         {4 * block + 6, {4 * block, 4 * block + 7}}}) {
     ReplicaRange replica = make_replica();
-    replica.seal();
+    replica.compute_checksums();
     element(replica, index) ^= 1 << 17;
     EXPECT_FALSE(replica.verify());
     EXPECT_EQ(replica.bad(replica.range()), Ranges{expected});
@@ -62,7 +62,7 @@ TEST(ReplicaRange, AVerifiedReadCopiesItsRangeAndFindsDamageInAnyBlockOfIt) {
   std::iota(expected.begin(), expected.end(), 101);
   for (const std::uint64_t index : {range.begin, 2 * block, range.end - 1}) {
     ReplicaRange replica = make_replica();
-    replica.seal();
+    replica.compute_checksums();
     std::vector<int> values(range.size());
     EXPECT_TRUE(replica.read_verified(range, values));
     EXPECT_EQ(values, expected);
@@ -74,7 +74,7 @@ TEST(ReplicaRange, AVerifiedReadCopiesItsRangeAndFindsDamageInAnyBlockOfIt) {
 
 TEST(ReplicaRange, APoisonedPageIsKnownEvenWithoutChecksums) {
   ReplicaRange replica = make_replica(false);
-  replica.seal();
+  replica.compute_checksums();
   PoisonGuard::poison(&element(replica, 2 * block + block / 2));
   EXPECT_EQ(*static_cast<volatile int*>(&element(replica, 2 * block + block / 2)), 0);
   EXPECT_FALSE(replica.is_whole());
@@ -88,7 +88,7 @@ TEST(ReplicaRange, APoisonedPageInExternalStorageOutsideTheRangeIsReported) {
   const std::array tensors{Buffer(memory.data(), 4 * per_page, DataType::int32)};
   const Range held{0, per_page};
   ReplicaRange replica({.range = held}, ExternalStorage(held, DataType::int32, tensors), true);
-  replica.seal();
+  replica.compute_checksums();
   PoisonGuard::poison(memory.data() + 2 * page);
   EXPECT_EQ(*reinterpret_cast<volatile int*>(memory.data() + 2 * page), 0);
   EXPECT_TRUE(replica.is_whole());
@@ -113,9 +113,10 @@ TEST(Transfer, AnOldShardReleasesOnlyTheBlocksThatANewShardHas) {
     const Range after{block + 5, far + 5};
     StateTable table(true, [] { FAIL() << "nothing is damaged"; });
     const auto entry = add_shards(table, after);
-    ReplicaRange& old = entry->pieces.emplace_back(entry->make_piece({.range = before}));
+    ReplicaRange& old =
+        entry->replica_ranges.emplace_back(entry->make_replica_range({.range = before}));
     std::iota(&element(old, 100), &element(old, 100) + before.size(), 100);
-    old.seal();
+    old.compute_checksums();
 
     FaultLatch latch;
     transfer_state(table, {}, {}, job.world(), latch);
@@ -135,8 +136,8 @@ TEST(Transfer, APoisonedPageIsNotCopiedAsGoodEvenWithoutChecksums) {
     struct Raised {};
     StateTable table(false, [] { throw Raised(); });
     const auto entry = add_shards(table, {block, 3 * block});
-    ReplicaRange& old = entry->pieces.emplace_back(make_replica(false));
-    old.seal();
+    ReplicaRange& old = entry->replica_ranges.emplace_back(make_replica(false));
+    old.compute_checksums();
     PoisonGuard::poison(&element(old, 2 * block));
 
     FaultLatch latch;

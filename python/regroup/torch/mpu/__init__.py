@@ -326,3 +326,11 @@ def is_pipeline_stage_after_split(rank: int | None = None) -> bool:
 
 def is_pipeline_stage_at_split() -> bool:
     return is_pipeline_stage_before_split() and is_pipeline_stage_after_split(_rank("pp") + 1)
+
+
+# The names by which earlier versions of Megatron, and their forks, ask for these.
+get_data_modulo_expert_parallel_group = get_expert_data_parallel_group_gloo
+get_data_modulo_expert_parallel_rank = get_expert_data_parallel_rank
+get_tensor_and_expert_parallel_group = get_expert_tensor_and_model_parallel_group
+get_tensor_and_expert_parallel_world_size = get_expert_tensor_and_model_parallel_world_size
+get_tensor_and_expert_parallel_rank = get_expert_tensor_and_model_parallel_rank

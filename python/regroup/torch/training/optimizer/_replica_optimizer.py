@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 
 import regroup
 from regroup import UsageError, _core
-from regroup.torch._compat import is_distributed
+from regroup.torch._compat import is_distributed, version
+from regroup.torch._tensors import buffer
 from regroup.torch.backend import _session
 from regroup.torch.frameworks._megatron import TrainerBuffers
 from regroup.torch.training._adapter import is_expert
@@ -227,7 +228,7 @@ class ReplicaOptimizer(Optimizer):
         return [each.main_grad for each in self._parameters]
 
     def _gradient_versions(self) -> list[int]:
-        return [-1 if each.grad is None else each.grad._version for each in parameters_of(self)]
+        return [-1 if each.grad is None else version(each.grad) for each in parameters_of(self)]
 
     def _before_backward(self, step: Step) -> None:
         if self._attempt.step is step and self._attempt.last_versions is not None:

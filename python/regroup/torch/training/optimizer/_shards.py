@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 import regroup
 from regroup import Protection, ShardedState, TensorInfo, UsageError
+from regroup.torch._compat import version, zero_all
 from regroup.torch.training.optimizer._scattered import Scattered
 from regroup.torch.training.state._optimizer_state import put_settings, settings_of
 from regroup.torch.training.state._parts import Part, Values, Weights
@@ -229,7 +230,7 @@ class Shards(Part):
         versions, self._versions = self._versions, []
         if not versions:
             self._take_in_writes()
-        elif versions != [each._version for each in self.parameters]:
+        elif versions != [version(each) for each in self.parameters]:
             raise UsageError(
                 "with buffers=, the parameters get their new values only after the update, so the "
                 "update cannot write them. Write them between two runs"
@@ -285,7 +286,7 @@ class Shards(Part):
         """
         segments = self._split(has_gradient)
         if self._adopted:
-            self._versions = [each._version for each in self.parameters]
+            self._versions = [version(each) for each in self.parameters]
             return Update(segments, self._sums, scale, settings)
 
         held = sorted((each.offset, len(_values(each))) for each in self._states[0].copies())
@@ -443,7 +444,7 @@ class Shards(Part):
         if self._memory is not None:
             self._memory.zero_()
         if self._adopted:
-            torch._foreach_zero_([each.main_grad for each in self.parameters])
+            zero_all([each.main_grad for each in self.parameters])
 
     def _collect(self) -> list[Any]:
         scalars = [segment.scalars for segment in self._segments]

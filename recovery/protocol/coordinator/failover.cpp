@@ -1,4 +1,4 @@
-#include "recovery/protocol/coordinator/takeover.hpp"
+#include "recovery/protocol/coordinator/failover.hpp"
 
 #include <algorithm>
 
