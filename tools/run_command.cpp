@@ -110,7 +110,8 @@ std::filesystem::path choose_run_dir(const RunArguments& arguments,
 
 int run(const RunArguments& arguments, LauncherObserver* observer) {
   check_sizes(arguments);
-  // MASTER_PORT is left to the workers, for PyTorch's store, and the coordinator takes the next.
+  // MASTER_PORT is left to the workers, for PyTorch's store, and the coordinator takes the next. On
+  // a single node with no port given, each takes any free port.
   const bool any_port = arguments.is_only_node() && !arguments.master_port;
   const int master_port =
       any_port ? free_port() : arguments.master_port.value_or(RunArguments::default_master_port);

@@ -248,7 +248,8 @@ bool Download::collect(SenderQueue& queue) noexcept {
        ++sender.answered) {
     transport::Inbox::Message& answer = inbox[sender.answered];
     if (!answer.present) break;
-    // Any earlier answer belongs to an abandoned download on the same connection, and is dropped.
+    // Answers to an abandoned download on this connection come first, and are dropped. An answer is
+    // ours if the connection owes exactly as many as this download awaits.
     if (sender.asked - sender.answered == queue.asked_for.size() - queue.received) {
       if (answer.envelope.label[0] == 0) break;
       const std::size_t need = queue.asked_for[queue.received++];

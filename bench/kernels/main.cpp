@@ -159,7 +159,8 @@ ShardedState make_state(std::size_t count, bool checksums, std::vector<Buffer> m
   entry->updating = true;
   entry->wanted = {{.range = {0, count}}};
   entry->copies.resize(1);
-  entry->replica_ranges.emplace_back(entry->make_replica_range(entry->wanted.front())).compute_checksums();
+  entry->replica_ranges.emplace_back(entry->make_replica_range(entry->wanted.front()))
+      .compute_checksums();
   return ShardedState(entry);
 }
 

@@ -23,8 +23,9 @@ class LeaderElector;
 
 /// A member's connection to the coordinator. It runs a protocol::Follower on sockets and a clock.
 ///
-/// Its thread, "regroup-member", holds the liveness lock, sends the heartbeats and trips the fault
-/// latch, whatever the training thread is doing. It may be called from any thread.
+/// Its thread, "regroup-member", is the heartbeat thread. It holds the liveness lock, sends the
+/// heartbeats and trips the fault latch, whatever the training thread is doing. It may be called
+/// from any thread.
 class Client {
  public:
   struct Settings {

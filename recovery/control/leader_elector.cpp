@@ -148,7 +148,7 @@ void LeaderElector::become_leader() {
 void LeaderElector::hold_leadership() {
   if (proposal_) {
     is_leader_ = lease_store_.amend(*proposal_);
-    if (is_leader_) hooks_.epoch_committed(*proposal_);
+    if (is_leader_) hooks_.epoch_committed(proposal_);
     proposal_.reset();
   }
   if (is_leader_ && stands_aside_) {

@@ -13,8 +13,8 @@
 
 namespace regroup {
 
-/// Watches a member's peers for what the coordinator cannot see: deaths on the member's own
-/// machine, and broken links between members. Use it on the loop's thread.
+/// Watches a member's peers for what the coordinator cannot see: deaths on machines other than
+/// the coordinator's, and broken links between members. Use it on the loop's thread.
 class PeerMonitor {
  public:
   /// `send` sends a message to the coordinator. It must be callable from any thread.

@@ -78,7 +78,8 @@ void ResumableConnection::on_attempt_failed(Failure failure, const std::string& 
   if (is_new_ || failure == Failure::foreign) fail(failure, why);
 }
 
-void ResumableConnection::resume(std::shared_ptr<Connection> connection, const Greeting& greeting) {
+void ResumableConnection::resume(const std::shared_ptr<Connection>& connection,
+                                 const Greeting& greeting) {
   const std::shared_ptr<ResumableConnection> self = shared_from_this();
   connection->send(std::to_string(received_));
   if (attach(connection, greeting.received)) return;

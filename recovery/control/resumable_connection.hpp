@@ -40,7 +40,7 @@ class ResumableConnection final : public Connection,
                                                    Duration redial_timeout);
 
   /// For the listening end: goes on over the TCP connection on which `greeting` has arrived.
-  void resume(std::shared_ptr<Connection> connection, const Greeting& greeting);
+  void resume(const std::shared_ptr<Connection>& connection, const Greeting& greeting);
 
   void start(Handlers handlers) override { handlers_ = std::move(handlers); }
   void send_shared(std::string head, Text body) override;

@@ -176,6 +176,7 @@ void Job::Impl::attempt_task(const Body& body) {
   try {
     perform_task(body);
   } catch (const StepAborted& aborted) {
+    // If the fault latch has thrown this, the latch keeps the real cause, such as a peer's death.
     interrupt(Cause::application, aborted.fault().evidence);
   } catch (const device::Error& error) {
     session.act_on(error.finding());

@@ -21,7 +21,8 @@ class RecoveryRunner {
         transactions_(transactions),
         loader_(loader) {}
 
-  /// Each carries out the machine's task of the same name.
+  /// Each carries out the machine's task of the same name. report() covers the stages stop and
+  /// agree. Then discard() or TransactionRunner::update() applies the commit rule.
   void report();
   void discard();
   void rebuild();

@@ -44,7 +44,8 @@ void MemberSession::connect(const Checkpointer* checkpointer) {
               .last_run = checkpointer ? checkpointer->last_run() : 0,
               .preferred_rank = options.preferred_rank,
               .master = options.master,
-              .node_size = std::atoi(std::string(read_variable("LOCAL_WORLD_SIZE")).c_str()),
+              .node_size = static_cast<int>(
+                  std::strtol(std::string(read_variable("LOCAL_WORLD_SIZE")).c_str(), nullptr, 10)),
               .expects_faults = FaultBoard::find().has_value()};
   const std::optional<NetworkInterface> route = interface_towards(runtime_.coordinator.host);
   const bool uses_etcd = !options.rendezvous.empty();
@@ -239,7 +240,7 @@ std::optional<std::string> MemberSession::check_offered_shape(const MeshShape& s
   if (!offered_shape_ || offered_shape_ == shape) return std::nullopt;
   client_->send(Declaration{.shape = shape});
   while (client_->await()) continue;
-  return difference(shape, *offered_shape_).value();
+  return difference(shape, *offered_shape_);
 }
 
 // Faults.

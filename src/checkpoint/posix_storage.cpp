@@ -117,7 +117,11 @@ class PosixStorage final : public Storage {
 
   std::error_code prepare_root(const Path& folder) override {
     std::error_code error;
-    fs::create_directories(folder, error);
+    if (fs::create_directories(folder, error)) {
+      // A checkpoint in it is durable only once the new folder's own name is.
+      const Fd parent(::open((folder / "..").c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+      if (parent) ::fsync(parent.get());
+    }
     if (error || ::access(folder.c_str(), R_OK | W_OK | X_OK) == 0) return error;
     return {errno, std::generic_category()};
   }

@@ -227,10 +227,12 @@ def test_the_stub_names_what_the_extension_has():
 
     stub = ast.parse((ROOT / "python/regroup/_core.pyi").read_text())
     classes = {node.name: node for node in stub.body if isinstance(node, ast.ClassDef)}
-    assert members(stub) == public(vars(regroup._core)) <= set(regroup.__all__)
+    reducer = {"FixedPointFormat", "gather_from_owners", "reduce_to_holders", "summarize_step"}
+    assert members(stub) == public(vars(regroup._core))
+    assert members(stub) - set(regroup.__all__) == reducer  # Only ReplicaOptimizer uses those.
     for name in public(classes):
         declared = members(classes[name])
-        bound = getattr(regroup, name)
+        bound = getattr(regroup._core, name)
         assert declared == public(getattr(bound, "__members__", None) or vars(bound)), name
         for method in classes[name].body:
             if isinstance(method, ast.FunctionDef) and public([method.name]):

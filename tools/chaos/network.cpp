@@ -109,7 +109,7 @@ void Network::kill_processes(int host) const {
   for (const int signal : {SIGSTOP, SIGSTOP, SIGKILL}) {
     std::error_code error;
     for (const auto& entry : std::filesystem::directory_iterator("/proc", error)) {
-      const int pid = std::atoi(entry.path().filename().c_str());
+      const int pid = static_cast<int>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
       struct stat found {};
       if (pid > 0 && pid != ::getpid() && ::stat((entry.path() / "ns/net").c_str(), &found) == 0 &&
           found.st_dev == wanted.st_dev && found.st_ino == wanted.st_ino) {

@@ -43,8 +43,8 @@ bool applies_at(Kind kind, Moment moment) {
     case Point::donate:
     case Point::receive:
     case Point::repaired: return !damages_state(kind);
-    // At the other points no peer need be waiting for this thread, or the generation has already
-    // ended.
+    // At the other points a fault such as a hang may go unnoticed: no peer need be waiting for the
+    // faulty thread, or the generation has already ended.
     default: return false;
   }
 }

@@ -10,7 +10,7 @@
 
 namespace regroup::tools::chaos {
 
-/// Something that must never happen to a job, and has happened.
+/// A reason why a chaos run fails: the job has broken a guarantee, or the run has proved nothing.
 struct Finding {
   /// "hang", "death", "exit", "loss", "divergence", "no fault" or "interrupted".
   std::string kind;

@@ -69,7 +69,8 @@ class FailureDetector {
 
   // Fencing.
 
-  /// An excluded participant may believe until `lease_expiry` that it is still a member.
+  /// An excluded participant may believe until `lease_expiry` that it is still a member. That lease
+  /// lasts one heartbeat timeout from the last contact, and has nothing to do with the lease store.
   void add_unfenced(MemberId id, Rank rank, Time lease_expiry) {
     unfenced_[id] = {lease_expiry, rank >= 0};
   }

@@ -66,8 +66,8 @@ std::vector<MemberId> HangDetector::find_unresponsive(Time now) const {
 }
 
 std::optional<std::string> HangDetector::check_all_ranks(std::int64_t step, Time now) {
-  const std::string why = fmt::format("every rank has been stuck in step {} for {}", step,
-                                      format_duration(policy_.op_timeout));
+  std::string why = fmt::format("every rank has been stuck in step {} for {}", step,
+                                format_duration(policy_.op_timeout));
   const auto owes_stack = [](const Member& m) { return m.rank >= 0 && m.dump_requested_at; };
   const auto makes_progress = [](const Member& m) { return m.rank >= 0 && !m.is_stuck; };
   if (all_hung_since_) {

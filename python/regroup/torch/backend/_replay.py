@@ -63,7 +63,7 @@ class StartUpRecord:
         self._counts: Counter[str] = Counter()
         self._bytes = 0
         # A script with no Training never has a replacement. So results wait here, and go to the job
-        # only when `start_sending` is called. That sets this to None.
+        # only when a Training calls `start_sending`. From then on, `_unsent` is None.
         self._unsent: list[tuple[Entry, list[torch.Tensor] | None]] | None = []
         self.too_large: list[tuple[int, str]] = []
         """For each result that was too large to record: its storage's address, and a

@@ -64,6 +64,7 @@ class Session:
         """The rank and size that the default group reports while this process reads the data stream
         of another rank. Datasets often ask for those to choose their shard."""
         self._pid = os.getpid()
+        self._is_closed = False
         self._hooks = [
             self.job.before_recovery(lambda _: self.works.resolve_all()),
             self.job.after_recovery(self._on_recovery),
@@ -138,6 +139,9 @@ class Session:
         """The exit handler. It tells the job whether the script has finished or failed."""
         if os.getpid() != self._pid:  # A forked child, such as a loader's worker, is no member.
             return
+        if self._is_closed:
+            return
+        self._is_closed = True
         error = sys.exc_info()[1] or getattr(sys, "last_value", None) or self.exit
         failed = error is not None and not is_clean_exit(error)
         # A script with no Training cannot recover from a fault, so it finishes the job. If it
