@@ -102,9 +102,12 @@ void Checker::note_message(MemberId to, const CoordinatorMessage& message) {
 void Checker::check_copies() {
   std::set<std::pair<ModelCoords, std::size_t>> held;
   std::set<ModelCoords> filled;
+  const Position last_voted = history_.empty() ? Position{} : history_.rbegin()->first;
   for (const auto& process : world_.processes()) {
     const std::optional<Trainer>& trainer = process->trainer;
     if (!process->alive() || !trainer || !trainer->is_active()) continue;
+    // A donor that is stuck in the last recovery still holds state, but the ranks have gone on.
+    if (!trainer->has_rank() && trainer->position() < last_voted) continue;
     // A member with no state does not count: it may be a newcomer whose admission nobody else knows
     // of.
     const bool has_state =

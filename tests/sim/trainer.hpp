@@ -47,6 +47,7 @@ class Trainer {
   bool is_active() const noexcept {
     return machine_.is_admitted() && !machine_.is_alone() && !ending_;
   }
+  bool has_rank() const noexcept { return machine_.has_rank(); }
   bool leaving() const noexcept { return leaving_; }
   protocol::Position position() const noexcept { return machine_.position(); }
   const std::optional<protocol::ModelCoords>& model_coords() const noexcept {

@@ -481,7 +481,7 @@ TEST_F(Conversation, WithALeaseStoreNoGenerationBeginsBeforeItsEpochIsCommitted)
   role->lose(MemberId{4}, "gone", now);
   report({1, 2, 3});
   EXPECT_FALSE(decided());
-  leader().commit_epoch(proposal.value(), now);
+  leader().commit_epoch(proposal, now);
   ASSERT_TRUE(decided());
   EXPECT_EQ(EpochRecord::of(view), proposal);
 }
