@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <cmath>
 #include <cstdio>
@@ -27,7 +28,7 @@ namespace {
 using Milliseconds = std::chrono::milliseconds;
 using Settings = std::map<std::string, std::int64_t>;
 
-bool disk_is_full = false;
+std::atomic<bool> disk_is_full = false;
 
 Settings parse(int argc, char** argv) {
   Settings settings{
