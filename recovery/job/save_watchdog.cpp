@@ -8,24 +8,24 @@ namespace regroup {
 
 using namespace std::chrono_literals;
 
-void SaveWatchdog::check(const std::optional<Client>& client) {
+void SaveWatchdog::check(const Client& client) {
   using enum Terminated::Reason;
   FaultLatch& latch = runtime_.latch;
   const auto now = std::chrono::steady_clock::now();
   if (runtime_.signals.received() && !signalled_at_) signalled_at_ = now;
-  if (runtime_.committed_step == 0 || is_cancelled_) return;
+  if (is_cancelled_) return;
 
   // After a signal the process has only the grace period left. If the job needs a checkpoint, the
   // coordinator tells all members to save earlier than this, so this is a last resort.
   const bool is_overdue =
       signalled_at_ && now > *signalled_at_ + runtime_.options.grace_period * 4 / 5;
   if (is_overdue && runtime_.state_lock.is_in_program() && !latch.ending()) {
-    latch.end({client->has_given_up() ? stopped : failed,
+    latch.end({client.has_given_up() ? stopped : failed,
                "this member was told to leave, and no step boundary came"});
   }
   const std::optional<Terminated> ending = latch.ending();
   if (!ending) return;
-  const std::optional<protocol::End> coordinator_end = client->end();
+  const std::optional<protocol::End> coordinator_end = client.end();
   if (!is_overdue && !(coordinator_end && coordinator_end->save)) return;
 
   const std::lock_guard lock(mutex_);

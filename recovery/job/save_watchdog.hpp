@@ -18,7 +18,7 @@ class SaveWatchdog {
   SaveWatchdog(MemberRuntime& runtime, Save save) : runtime_(runtime), save_(std::move(save)) {}
 
   /// For the heartbeat thread, whose first calls may come before `client` has its value.
-  void check(const std::optional<Client>& client);
+  void check(const Client& client);
 
   /// Says that the training thread has noticed the member's end, and saves by itself.
   void cancel() noexcept { is_cancelled_ = true; }

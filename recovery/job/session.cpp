@@ -59,8 +59,8 @@ void MemberSession::connect(const Checkpointer* checkpointer) {
       .own_ip = route ? route->ip : NetworkInterface::loopback().ip,
       .timeout = is_up ? options.heartbeat_timeout : options.join_timeout,
       .backtrace = [this] { return runtime_.stack_dumper.dump(); }};
-  client_.emplace(options, settings, std::move(hello), runtime_.latch,
-                  std::bind_front(&MemberSession::make_heartbeat, this));
+  client_ = &owned_client_.emplace(options, settings, std::move(hello), runtime_.latch,
+                                   std::bind_front(&MemberSession::make_heartbeat, this));
 }
 
 void MemberSession::await_rank(Checkpointer* checkpointer) {
@@ -140,7 +140,7 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
       std::max(Clock::time_point(extended_deadline), runtime_.long_phases.extension().until));
   update_launcher();
   if (runtime_.launcher.asked_to_leave()) request_leave();
-  watchdog_.check(client_);
+  if (runtime_.committed_step > 0) watchdog_.check(*client_);
   LongPhases::Extension extension = runtime_.long_phases.extension();
   return {.step = runtime_.committed_step,
           .leaving = is_leaving(),

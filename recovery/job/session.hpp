@@ -96,8 +96,12 @@ class MemberSession {
   protocol::StartUpLog start_up_log_;
   std::size_t remembered_bytes_ = 0;  ///< This member's own share of the start-up log.
 
+  /// The heartbeat thread uses this pointer until the client's destructor has joined it, by which
+  /// time `owned_client_` already counts as empty.
+  Client* client_ = nullptr;
+
   // These two run threads that use the fields above, so they are destroyed first.
-  std::optional<Client> client_;
+  std::optional<Client> owned_client_;
   std::optional<device::HealthWatch> device_watch_;
 };
 

@@ -8,13 +8,22 @@ namespace {
 
 // Above this size, copying an all_reduce into and out of a bundle costs more than the round saved.
 constexpr std::size_t max_coalesced_part_bytes = std::size_t{16} << 10;
+constexpr std::size_t max_bundle_parts = 64;
 
-/// Whether the all_reduce `next` may travel in the same bundle as `earlier`. A bundle reads all of
-/// its inputs before it writes any output, so `next` must not need the result of `earlier`.
-bool can_share_bundle(const Operation& earlier, const Operation& next) {
-  return std::max(earlier.input.bytes(), next.input.bytes()) <= max_coalesced_part_bytes &&
-         next.op == earlier.op && next.input.type() == earlier.input.type() &&
-         !overlap(earlier.output, next.input);
+/// How many of the first `operations` can travel as one bundle. A bundle reads all of its inputs
+/// before it writes any output, so no part may need the result of an earlier one.
+std::size_t count_bundled(std::span<const Operation> operations) {
+  const Operation& first = operations.front();
+  const auto is_alike = [&](const Operation& each) {
+    return each.input.bytes() <= max_coalesced_part_bytes && each.op == first.op &&
+           each.input.type() == first.input.type();
+  };
+  operations = operations.first(std::min(operations.size(), max_bundle_parts));
+  const auto alike = std::ranges::find_if_not(operations, is_alike) - operations.begin();
+  return count_coalescible(operations.first(alike),
+                           [](const Operation& earlier, const Operation& next) {
+                             return !overlap(earlier.output, next.input);
+                           });
 }
 
 /// The task queue in which an admitted operation runs. Needs the engine's lock.
@@ -69,7 +78,7 @@ class HostBatch final : public detail::BatchState {
   void start_tasks() {
     admit();
     for (std::span<const Operation> rest = operations_; !rest.empty();) {
-      const std::size_t count = count_coalescible(rest, can_share_bundle);
+      const std::size_t count = count_bundled(rest);
       tasks_.push_back(count == 1 ? Task{rest.front()} : coalesce(rest.first(count)));
       tasks_.back().queue = &queue_for(*group_, rest.front());
       rest = rest.subspan(count);
