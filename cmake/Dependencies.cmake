@@ -6,6 +6,8 @@ if(REGROUP_SETUP)
   execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/setup libraries)
 endif()
 
+option(REGROUP_PORTABLE "Build for scripts/wheel, with no trace of this machine's libraries" OFF)
+
 find_package(Threads)
 find_package(PkgConfig)
 find_package(OpenSSL)
@@ -33,4 +35,14 @@ if(missing)
   list(JOIN missing ", " missing)
   message(FATAL_ERROR "Regroup needs the development files of: ${missing}. On Debian or Ubuntu, "
                       "`${PROJECT_SOURCE_DIR}/scripts/setup libraries` installs them.")
+endif()
+
+set(fmt_target fmt::fmt)
+set(spdlog_target spdlog::spdlog)
+if(REGROUP_PORTABLE)
+  # Their shared libraries would need a newer C++ library than the wheel may ask for.
+  set(fmt_target fmt::fmt-header-only)
+  set(spdlog_target spdlog::spdlog_header_only)
+  set_target_properties(spdlog::spdlog_header_only PROPERTIES
+    INTERFACE_LINK_LIBRARIES "Threads::Threads;fmt::fmt-header-only")
 endif()

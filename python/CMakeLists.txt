@@ -13,13 +13,14 @@ if(NOT SKBUILD)
   endif()
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/regroup)
-nanobind_add_module(regroup_python NB_SUPPRESS_WARNINGS
+nanobind_add_module(regroup_python STABLE_ABI NB_SUPPRESS_WARNINGS
   src/gradients.cpp src/group.cpp src/job.cpp src/logging.cpp
   src/module.cpp src/values.cpp src/weight_sync.cpp)
 regroup_configure(regroup_python)
@@ -38,7 +39,7 @@ install(TARGETS regroup_python regroup_cli
 
 if(NOT SKBUILD)
   file(MAKE_DIRECTORY ${package})
-  foreach(entry __init__.py _logging.py errors.py torch)
+  foreach(entry __init__.py _imports.py _logging.py errors.py torch)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/regroup/${entry} ${package}/${entry} SYMBOLIC)
   endforeach()
 endif()

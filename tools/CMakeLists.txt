@@ -6,7 +6,8 @@ regroup_program(regroup_cli
           chaos/cluster.cpp chaos/driver.cpp chaos/footprint.cpp chaos/network.cpp chaos/summary.cpp
           launcher/coordinator_handle.cpp launcher/job_state.cpp launcher/launcher.cpp
           launcher/output_relay.cpp launcher/output_writer.cpp launcher/process.cpp
-          launcher/restart_policy.cpp launcher/run_folder.cpp launcher/scratch_folder.cpp
+          launcher/rendezvous.cpp launcher/restart_policy.cpp launcher/run_folder.cpp
+          launcher/scratch_folder.cpp launcher/torchrun.cpp launcher/worker_logs.cpp
           metrics/exposition.cpp metrics/server.cpp
           report/clocks.cpp report/history.cpp report/incidents.cpp report/journals.cpp
           report/json.cpp report/member_records.cpp report/page.cpp report/page_style.cpp

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "src/base/check.hpp"
+#include "src/base/log.hpp"
 #include "src/base/options.hpp"
 #include "src/base/posix.hpp"
 #include "src/base/units.hpp"
@@ -97,49 +98,50 @@ void add_job_selection(CLI::App& command, JobSelection& job) {
   });
 }
 
-/// Adds the flags for several nodes, with torchrun's names.
-void add_node_flags(CLI::App& command, RunArguments& arguments) {
-  add_text(command, "--nnodes", "Nodes at the start, and at most (default 1)",
-           [&arguments](std::string_view text) {
-             const std::size_t colon = text.find(':');
-             const auto least = parse_integer(text.substr(0, colon), 1, max_ranks);
-             const auto most = parse_integer(text.substr(colon + 1), least, max_ranks);
-             arguments.min_nodes = static_cast<int>(least);
-             arguments.max_nodes = static_cast<int>(most);
-           })
-      ->type_name("N|MIN:MAX");
-  add_integer(command, "--node-rank,--node_rank", arguments.node_rank, 0, max_ranks - 1,
-              "This node's number, from 0");
-  add_text(command, "--master-addr,--master_addr", "Node 0's name or address (default 127.0.0.1)",
-           [&arguments](const std::string& text) { arguments.master_addr = parse_host(text); })
-      ->type_name("HOST");
-  add_integer<std::uint16_t>(
-      command, "--master-port,--master_port", arguments.master_port, 1, 65'534,
-      "MASTER_PORT; the coordinator takes the next (default 29500, or any on one node)");
+void add_torchrun_flags(CLI::App& command, RunArguments& arguments) {
+  for (const TorchrunFlag& flag : torchrun_flags()) {
+    const auto set = [&arguments, &flag](const std::string& text) {
+      if (flag.set == nullptr) return log::warning("--{} has no effect under Regroup", flag.name);
+      try {
+        flag.set(arguments, text);
+      } catch (const UsageError& error) {
+        throw CLI::ValidationError(fmt::format("--{}", flag.name), error.what());
+      }
+    };
+    const std::string help(flag.help);
+    CLI::Option* option =
+        flag.kind == TorchrunFlag::Kind::toggle
+            ? command.add_flag_callback(
+                  flag.spellings(), [set] { set(""); }, help)
+            : command.add_option_function<std::string>(flag.spellings(), set, help)->take_last();
+    option->envname(flag.variable())->group(help.empty() ? "" : "As in torchrun");
+  }
 }
 
-void add_launch_flags(CLI::App& command, RunArguments& arguments) {
-  constexpr int most = RunArguments::max_processes;
-  add_integer(command, "-n,--nproc-per-node,--nproc_per_node", arguments.workers, 1, most,
-              "Workers on each node")
-      ->required();
-  add_node_flags(command, arguments);
-  add_integer(command, "--spares", arguments.spares, 0, most,
+void add_launch_flags(CLI::App& command, RunArguments& arguments,
+                      const std::vector<std::string>& typed) {
+  add_torchrun_flags(command, arguments);
+  command.add_flag("--auto", arguments.torchrun.protects,
+                   "Protect a Hugging Face or Lightning script that knows nothing of Regroup");
+  add_integer(command, "--spares", arguments.spares, 0, RunArguments::max_processes,
               "Workers that wait for a rank (default 0)");
-  add_integer(command, "--max-restarts,--max_restarts", arguments.max_restarts, 0,
-              RunArguments::most_restarts,
-              fmt::format("Dead workers to start again, in the whole job (default {})",
-                          arguments.max_restarts));
   add_variables(command, arguments.variables, [](std::string_view) { return true; });
   add_record_flags(command, arguments.run_dir, arguments.metrics);
   command.positionals_at_end();
-  command.add_option("program", arguments.command, "After '--': the program, and its arguments")
+  const auto set_command = [&arguments, typed](const std::vector<std::string>& words) {
+    arguments.command = words;
+    arguments.torchrun.has_dashes = typed.at(typed.size() - words.size() - 1) == "--";
+  };
+  command
+      .add_option_function<std::vector<std::string>>(
+          "program", set_command, "A Python script or another program, and its arguments")
       ->required();
+  command.parse_complete_callback([&arguments] { apply_torchrun_flags(arguments); });
 }
 
-void add_run(CLI::App& app, Action& action) {
+void add_run(CLI::App& app, Action& action, const std::vector<std::string>& typed) {
   CLI::App& command = *app.add_subcommand("run", "Run a job, or one node of it");
-  add_launch_flags(command, bind_arguments<RunArguments>(command, action));
+  add_launch_flags(command, bind_arguments<RunArguments>(command, action), typed);
 }
 
 void add_chaos(CLI::App& app, Action& action, std::vector<std::string> typed) {
@@ -184,7 +186,7 @@ void add_chaos(CLI::App& app, Action& action, std::vector<std::string> typed) {
       ->type_name("FILE");
   command.add_flag("--json", arguments.json,
                    "Print one object, and the job's output to standard error");
-  add_launch_flags(command, arguments.job);
+  add_launch_flags(command, arguments.job, arguments.typed);
 }
 
 void add_coordinator(CLI::App& app, Action& action) {
@@ -343,7 +345,7 @@ int dispatch(int argc, char** argv) {
   app.set_version_flag("--version", "regroup " REGROUP_VERSION);
   app.require_subcommand(1);
   Action action;
-  add_run(app, action);
+  add_run(app, action, {argv, argv + argc});
   add_chaos(app, action, {argv, argv + argc});
   add_coordinator(app, action);
   add_ctl(app, action);

@@ -4,6 +4,7 @@
 
 #include "recovery/control/leader_elector.hpp"
 #include "src/base/check.hpp"
+#include "src/base/foreign_launchers.hpp"
 #include "src/base/log.hpp"
 #include "src/base/network_interface.hpp"
 #include "src/base/units.hpp"
@@ -11,6 +12,7 @@
 #include "src/failpoint/injection.hpp"
 #include "src/trace/format.hpp"
 #include "tools/launcher/launcher.hpp"
+#include "tools/launcher/rendezvous.hpp"
 #include "tools/launcher/scratch_folder.hpp"
 
 namespace regroup::tools {
@@ -23,8 +25,8 @@ void check_sizes(const RunArguments& arguments) {
   require(arguments.max_nodes * arguments.workers <= max_ranks,
           "{} nodes of {} workers are past the limit of {} ranks", arguments.max_nodes,
           arguments.workers, max_ranks);
-  require(arguments.node_rank || arguments.is_only_node(),
-          "a job of several nodes needs a --node-rank on each");
+  require(arguments.node_rank || arguments.is_only_node() || arguments.has_dynamic_ranks(),
+          "a job of several nodes needs a --node-rank on each, or --rdzv-backend c10d");
   require(arguments.node() < arguments.max_nodes, "node rank {} is not below --nnodes, {}",
           arguments.node(), arguments.max_nodes);
 }
@@ -35,17 +37,21 @@ void set(const char* name, int value) { set(name, std::to_string(value)); }
 
 /// Sets those of torchrun's variables that are the same for all of a node's workers.
 void set_torchrun_variables(const RunArguments& arguments, int master_port) {
-  ::unsetenv("TORCHELASTIC_USE_AGENT_STORE");
+  set("TORCHELASTIC_USE_AGENT_STORE", "False");
+  set("TORCHELASTIC_RUN_ID", arguments.torchrun.rdzv_id);
   set("WORLD_SIZE", arguments.min_nodes * arguments.workers);
   set("LOCAL_WORLD_SIZE", arguments.workers);
   set("GROUP_RANK", arguments.node());
   set("GROUP_WORLD_SIZE", arguments.min_nodes);
-  set("ROLE_NAME", "default");
+  set("ROLE_NAME", arguments.torchrun.role);
   set("ROLE_WORLD_SIZE", arguments.min_nodes * arguments.workers);
   set("MASTER_ADDR", arguments.master_addr);
   set("MASTER_PORT", master_port);
   set("TORCHELASTIC_MAX_RESTARTS", arguments.max_restarts);
   ::setenv("PYTHONUNBUFFERED", "1", 0);  // Or a killed worker's last lines would be lost.
+  ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", 0);
+  // Or each worker would start a thread for every core.
+  if (arguments.workers > 1) ::setenv("OMP_NUM_THREADS", "1", 0);
 }
 
 /// Reads the options as a worker will, so that a mistake is reported once, before any worker
@@ -106,15 +112,36 @@ std::filesystem::path choose_run_dir(const RunArguments& arguments,
   }
 }
 
+/// Starts the coordinator at `address`, if that is this node's duty. With dynamic ranks the duty
+/// falls to the first launcher on the machine that has that address.
+std::unique_ptr<Service> host_coordinator(const RunArguments& arguments, const Options& options,
+                                          const Address& address) {
+  const bool is_dynamic = arguments.has_dynamic_ranks();
+  if (is_dynamic ? !is_on_this_machine(resolve(address, options.job_key, options.join_timeout))
+                 : arguments.node() != 0) {
+    return nullptr;
+  }
+  if (!arguments.is_only_node() && is_running_in_folder(options)) {
+    log::info("the job has gone on without this node, which joins it again");
+    return nullptr;
+  }
+  try {
+    return std::make_unique<Service>(address, options.job_key, options.run_dir);
+  } catch (const std::system_error& error) {
+    if (!is_dynamic || error.code().value() != EADDRINUSE) throw;
+    return nullptr;
+  }
+}
+
 }  // namespace
 
-int run(const RunArguments& arguments, LauncherObserver* observer) {
+int run(RunArguments arguments, LauncherObserver* observer) {
   check_sizes(arguments);
-  // MASTER_PORT is left to the workers, for PyTorch's store, and the coordinator takes the next. On
-  // a single node with no port given, each takes any free port.
+  // MASTER_PORT is left to the workers, for PyTorch's store, and the coordinator takes its
+  // companion. On a single node with no port given, each takes any free port.
   const bool any_port = arguments.is_only_node() && !arguments.master_port;
-  const int master_port =
-      any_port ? free_port() : arguments.master_port.value_or(RunArguments::default_master_port);
+  const auto master_port = static_cast<std::uint16_t>(
+      any_port ? free_port() : arguments.master_port.value_or(RunArguments::default_master_port));
   set_torchrun_variables(arguments, master_port);
   Options options = options_of(arguments);
   require(observer == nullptr || (arguments.is_only_node() && options.coordinator.empty() &&
@@ -127,18 +154,10 @@ int run(const RunArguments& arguments, LauncherObserver* observer) {
   check_reachability(arguments, options);
   raise_descriptor_limit();
 
-  std::optional<Address> listen;
-  if (options.coordinator.empty() && options.rendezvous.empty()) {
-    const Address address{arguments.master_addr,
-                          static_cast<std::uint16_t>(any_port ? 0 : master_port + 1)};
-    options.coordinator = to_string(address);
-    if (arguments.node() == 0) listen = address;
-    if (listen && !arguments.is_only_node() && is_running_in_folder(options)) {
-      log::info("the job has gone on without this node, which joins it again");
-      listen.reset();
-    }
-  }
-  if (listen && arguments.is_only_node() && options.job_key.empty()) {
+  const bool has_own_coordinator = options.coordinator.empty() && options.rendezvous.empty();
+  require(has_own_coordinator || !arguments.has_dynamic_ranks(),
+          "--rdzv-backend c10d takes no --coordinator or --rendezvous");
+  if (has_own_coordinator && arguments.is_only_node() && options.job_key.empty()) {
     options.job_key = random_key();
     set("REGROUP_JOB_KEY", options.job_key);
   }
@@ -146,7 +165,21 @@ int run(const RunArguments& arguments, LauncherObserver* observer) {
   options.run_dir = choose_run_dir(arguments, scratch);
   set("REGROUP_RUN_DIR", options.run_dir.string());
 
-  Launcher launcher(arguments, options, listen);
+  std::unique_ptr<Service> coordinator;
+  if (has_own_coordinator) {
+    Address address{arguments.master_addr,
+                    any_port ? std::uint16_t{0} : companion_port(master_port)};
+    if (arguments.has_dynamic_ranks()) address = arguments.torchrun.rdzv_endpoint.value();
+    options.coordinator = to_string(address);
+    coordinator = host_coordinator(arguments, options, address);
+  }
+  if (arguments.has_dynamic_ranks()) {
+    meet_other_nodes(arguments, options, coordinator != nullptr);
+    set_torchrun_variables(arguments, master_port);
+    options.world_size = arguments.min_nodes * arguments.workers;
+  }
+
+  Launcher launcher(arguments, options, std::move(coordinator));
   const int status = launcher.run(observer);
   const bool has_record = !options.run_dir.empty() && exists(options.run_dir / trace::folder_name);
   if (launcher.any_failed() && has_record && status != 2 && observer == nullptr) {

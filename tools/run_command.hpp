@@ -8,6 +8,7 @@
 
 #include "src/base/options.hpp"
 #include "tools/launcher/process.hpp"
+#include "tools/launcher/torchrun.hpp"
 
 namespace regroup::tools {
 
@@ -28,7 +29,10 @@ struct RunArguments {
   std::optional<Address> metrics;
   Variables variables;  ///< The options that were given as flags, as they were typed.
   std::vector<std::string> command;
+  TorchrunArguments torchrun;
 
+  /// Whether the nodes learn their ranks from each other. See meet_other_nodes().
+  bool has_dynamic_ranks() const { return !is_only_node() && torchrun.rdzv_backend == "c10d"; }
   int node() const noexcept { return node_rank.value_or(0); }
   bool is_only_node() const noexcept { return max_nodes == 1; }
 };
@@ -37,6 +41,6 @@ class LauncherObserver;
 
 /// `regroup run`: returns the exit status. An observer needs a job of one node, whose coordinator
 /// runs in the launcher.
-int run(const RunArguments& arguments, LauncherObserver* observer = nullptr);
+int run(RunArguments arguments, LauncherObserver* observer = nullptr);
 
 }  // namespace regroup::tools

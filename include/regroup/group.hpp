@@ -98,6 +98,13 @@ class REGROUP_API Group : public Operations<const Group, void> {
 
   Batch batch() const;
 
+  /// Replaces Options::op_timeout for this member's later operations on the group.
+  void set_timeout(Duration timeout) const;
+
+  /// Whether `peer` has begun to send a message from host memory, which no recv of this member's
+  /// is waiting for. It never blocks, and throws as an operation does.
+  bool probe(Rank peer) const;
+
   /// Operations on byte strings whose length the receiver does not know, of up to max_string_bytes
   /// each. Only the root's argument to a broadcast or scatter is read, and only the root's result
   /// of a gather is filled.

@@ -30,6 +30,18 @@ struct Recovery {
   Duration duration{};
 };
 
+/// An operation on the job's key-value store. Each but `erase` and `list` gives the key's value
+/// after the operation.
+enum class StoreOp : std::uint8_t {
+  get,
+  set,
+  append,
+  add,          ///< Adds one decimal number to another. A missing key counts as 0.
+  compare_set,  ///< Sets the key if its value is the expected one. A missing key counts as empty.
+  erase,        ///< Gives the value that the key had.
+  list,         ///< Gives all keys that begin with the given one, each followed by a zero byte.
+};
+
 /// This process's membership of a job.
 ///
 /// Every member runs the same program: it joins, declares its mesh, groups and state, and then runs
@@ -94,6 +106,13 @@ class REGROUP_API Job {
   /// members that then have those ranks, and ranks past the new world size are left out.
   Group group(std::vector<Rank> ranks);
   Group group(std::initializer_list<Rank> ranks) { return group(std::vector<Rank>(ranks)); }
+
+  /// Like group(ranks), but only the listed ranks declare it, and in no particular order.
+  Group local_group(std::vector<Rank> ranks);
+
+  /// A group that always has the ranks of `group`, and whose operations are matched apart from that
+  /// group's. Every call for one group gives the same duplicate. Any thread.
+  Group duplicate(const Group& group);
 
   // State. Declare it before the first step, under names that are unique in this member. A state's
   // group must be a group of the mesh that spans all its copies: "world", "dp-cp", "expert_dp", or
@@ -190,6 +209,16 @@ class REGROUP_API Job {
   /// uses groups outside run() and once() calls this, after StepAborted. Ranks may then be at
   /// different operations, so they must first agree where to go on.
   Recovery recover();
+
+  /// Throws what an operation would, if a fault has ended the generation. Any thread.
+  void check() const;
+
+  /// Does one atomic operation on a key-value store that all members share, and that outlives any
+  /// one of them. It is not protected state: no abort undoes a write, and no checkpoint holds one.
+  /// A key has 4 KiB at most, and all keys and values 16 MiB. Blocks for a round trip to the
+  /// coordinator. Any thread.
+  std::optional<std::string> store(StoreOp op, std::string key, std::string value = {},
+                                   std::string expected = {});
 
   /// Aborts the current step on every rank; waiting operations throw StepAborted. Any thread.
   void abort(std::string_view reason);

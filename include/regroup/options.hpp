@@ -102,6 +102,10 @@ struct REGROUP_API Options {
   /// Set it if the program saves its result on the member that began as rank 0. A job that finishes
   /// without that member then saves a checkpoint, so that the result is not lost.
   bool save_without_rank_zero = false;
+
+  /// The name or address by which other machines reach this one. By default, that of the interface
+  /// which leads to the coordinator.
+  std::string local_addr;
 };
 
 }  // namespace regroup

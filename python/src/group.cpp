@@ -2,6 +2,7 @@
 
 #include "regroup/group.hpp"
 
+#include <nanobind/stl/chrono.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -249,6 +250,8 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("size", &Group::size, Unlocked())
       .def_prop_ro("ranks", &Group::ranks, Unlocked())
       .def_prop_ro("source_rank", &Group::source_rank, Unlocked())
+      .def("set_timeout", &Group::set_timeout, "timeout"_a)
+      .def("probe", &Group::probe, "peer"_a, Unlocked())
       .def("batch", [](const Group& self) {
         return PyBatch{{}, self.batch()};
       });

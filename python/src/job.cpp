@@ -344,6 +344,8 @@ void bind_declarations(nb::class_<PyJob>& job) {
   job.def("world", forwarded(&Job::world));
   job.def("group", forwarded(nb::overload_cast<std::string_view>(&Job::group)), "name"_a);
   job.def("group", forwarded(nb::overload_cast<std::vector<Rank>>(&Job::group)), "ranks"_a);
+  job.def("local_group", forwarded(&Job::local_group), "ranks"_a);
+  job.def("duplicate", blocking(&Job::duplicate), "group"_a);
   job.def(
       "protect",
       [](const PyJob& self, std::string name, nb::handle memory, Protection protection,
@@ -379,6 +381,28 @@ void bind_start_up(nb::class_<PyJob>& job) {
   job.def("missed_start_up", forwarded(&Job::missed_start_up));
 }
 
+void bind_store(nb::module_& module, nb::class_<PyJob>& job) {
+  nb::enum_<StoreOp>(module, "StoreOp")
+      .value("get", StoreOp::get)
+      .value("set", StoreOp::set)
+      .value("append", StoreOp::append)
+      .value("add", StoreOp::add)
+      .value("compare_set", StoreOp::compare_set)
+      .value("erase", StoreOp::erase)
+      .value("list", StoreOp::list);
+  job.def(
+      "store",
+      [](const PyJob& self, StoreOp op, const std::string& key, const nb::bytes& value,
+         const nb::bytes& expected) -> std::optional<nb::bytes> {
+        const std::string_view given(value.c_str(), value.size());
+        const std::string_view old(expected.c_str(), expected.size());
+        const std::optional<std::string> result = self.unlocked(
+            [&](Job& j) { return j.store(op, key, std::string(given), std::string(old)); });
+        return result ? std::optional(nb::bytes(result->data(), result->size())) : std::nullopt;
+      },
+      "op"_a, "key"_a, "value"_a = nb::bytes(""), "expected"_a = nb::bytes(""));
+}
+
 void bind_steps(nb::class_<PyJob>& job) {
   job.def(
       "run",
@@ -402,6 +426,7 @@ void bind_steps(nb::class_<PyJob>& job) {
       "name"_a, "limit"_a, "Use it in a `with` statement. A float is seconds.");
   job.def("log_scalar", forwarded(&Job::log_scalar), "name"_a, "value"_a);
   job.def("recover", blocking(&Job::recover));
+  job.def("check", forwarded(&Job::check));
   job.def("abort", forwarded(&Job::abort), "reason"_a);
   job.def("stop", blocking(&Job::stop), "reason"_a);
   job.def("roll_back", forwarded(&Job::roll_back), "step"_a, "reason"_a);
@@ -469,6 +494,7 @@ void bind_job(nb::module_& module) {
       .def_prop_ro("consumed_microbatches", forwarded(&Job::consumed_microbatches));
   bind_declarations(job);
   bind_start_up(job);
+  bind_store(module, job);
   bind_steps(job);
 }
 

@@ -123,6 +123,21 @@ bool Client::claim(std::uint32_t injection) {
   return std::exchange(claimed_, std::nullopt).value_or(has_given_up_ && !latch_.ending());
 }
 
+StoreReply Client::ask_store(StoreRequest request) {
+  const std::lock_guard one_at_a_time(store_mutex_);
+  request.number = ++store_requests_;
+  {
+    // The reply to a request that was given up may have come since.
+    const std::lock_guard lock(mutex_);
+    store_reply_.reset();
+  }
+  send(std::move(request));
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return store_reply_ || latch_.ending() || has_given_up_; });
+  if (store_reply_) return std::move(*store_reply_);
+  throw latch_.ending().value_or(Terminated(Reason::failed, "the coordinator is gone or silent"));
+}
+
 void Client::post(std::function<void()> event) {
   loop_.post([this, event = std::move(event)] {
     if (stopped_) return;
@@ -226,6 +241,8 @@ void Client::deliver(CoordinatorMessage message) {
     yield_ = true;
   } else if (const auto* answer = std::get_if<Answer>(&message)) {
     claimed_ = answer->granted;
+  } else if (auto* reply = std::get_if<StoreReply>(&message)) {
+    store_reply_ = std::move(*reply);
   } else if (const auto* end = std::get_if<End>(&message)) {
     end_announced_ = true;
     end_ = *end;

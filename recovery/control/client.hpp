@@ -73,6 +73,10 @@ class Client {
   /// coordinator to ask, it may.
   bool claim(std::uint32_t injection);
 
+  /// Implements Job::store(). It waits through a failover, and throws Terminated if the member ends
+  /// or gives up on the coordinator.
+  protocol::StoreReply ask_store(protocol::StoreRequest request);
+
  private:
   protocol::Hello with_addresses(protocol::Hello hello) const;
   void start_elector(const Options& options);
@@ -110,11 +114,15 @@ class Client {
   bool retired_ = false;
   bool stopped_ = false;
 
+  std::mutex store_mutex_;  ///< Held through a call of ask_store(). It guards the count.
+  std::uint64_t store_requests_ = 0;
+
   /// Guards the fields below. The fault latch is changed while it is held.
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<protocol::CoordinatorMessage> inbox_;
   std::optional<bool> claimed_;
+  std::optional<protocol::StoreReply> store_reply_;
   std::optional<protocol::End> end_;
   bool has_given_up_ = false;
 };

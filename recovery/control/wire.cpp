@@ -16,7 +16,7 @@ using codec::expect;
 /// The checks cover every value that a receiver indexes or divides by, so that the protocol can
 /// trust a message once it is decoded.
 struct ControlFormat {
-  static constexpr int version = 6;
+  static constexpr int version = 7;
   static constexpr const char* other_version = "the peer runs another version of Regroup";
   static constexpr std::size_t max_bytes = max_message_bytes;
   static constexpr Duration longest_duration = std::chrono::days(365);

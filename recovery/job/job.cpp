@@ -1,6 +1,7 @@
 // The public Job and Step, which pass each call on to Job::Impl or one of its collaborators.
 
 #include "recovery/job/job_impl.hpp"
+#include "src/base/units.hpp"
 #include "src/health/resources.hpp"
 
 namespace regroup {
@@ -65,6 +66,10 @@ void Job::set_mesh(const MeshShape& shape) { impl_->set_mesh(shape); }
 Group Job::world() { return group("world"); }
 Group Job::group(std::string_view name) { return impl_->runtime.group(name); }
 Group Job::group(std::vector<Rank> ranks) { return impl_->declarations.group(std::move(ranks)); }
+Group Job::local_group(std::vector<Rank> ranks) {
+  return impl_->runtime.comm.local_group(std::move(ranks));
+}
+Group Job::duplicate(const Group& group) { return impl_->runtime.comm.duplicate(group); }
 
 Registration Job::protect(std::string name, Buffer memory, Protection protection,
                           const Group& group) {
@@ -164,6 +169,21 @@ void Job::log_scalar(std::string_view name, double value) {
   impl_->runtime.journal.scalar(name, value);
 }
 Recovery Job::recover() { return impl_->recover(false); }
+void Job::check() const { impl_->runtime.latch.check(); }
+
+std::optional<std::string> Job::store(StoreOp op, std::string key, std::string value,
+                                      std::string expected) {
+  using protocol::Store;
+  require(key.size() <= Store::max_key_bytes,
+          "a key of the store has {} bytes, and the limit is {}", key.size(), Store::max_key_bytes);
+  require(std::max(value.size(), expected.size()) <= Store::max_bytes,
+          "a value is past the store's limit of {}", format_size(Store::max_bytes));
+  protocol::StoreReply reply = impl_->session.client().ask_store(
+      {op, std::move(key), std::move(value), std::move(expected)});
+  require(reply.error.empty(), "{}", reply.error);
+  return std::move(reply.value);
+}
+
 void Job::stop(std::string_view reason) { impl_->stop(reason); }
 void Job::abort(std::string_view reason) { impl_->session.abort(Cause::application, reason); }
 void Job::roll_back(std::int64_t step, std::string_view reason) { impl_->roll_back(step, reason); }

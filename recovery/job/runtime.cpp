@@ -9,6 +9,7 @@
 #include "recovery/control/leader_elector.hpp"
 #include "recovery/control/tls.hpp"
 #include "src/base/log.hpp"
+#include "src/base/units.hpp"
 #include "src/base/user_key.hpp"
 
 namespace regroup {
@@ -79,17 +80,27 @@ Address find_coordinator(const Options& options, std::unique_ptr<Service>& hoste
   return hosted->address();
 }
 
+std::optional<NetworkInterface> find_network(const Options& options, const Address& coordinator) {
+  std::optional<NetworkInterface> route = interface_towards(coordinator.host);
+  if (!route || options.local_addr.empty()) return route;
+  route = interface_towards(options.local_addr);
+  require(route && is_on_this_machine(resolve({options.local_addr}, options.job_key)),
+          "the local address {} is loopback, or is not this machine's", quote(options.local_addr));
+  return route;
+}
+
 }  // namespace
 
 MemberRuntime::MemberRuntime(Options given, Failpoints& points)
     : options(with_defaults(std::move(given))),
       failpoints(points),
       coordinator(find_coordinator(options, hosted_coordinator)),
+      network(find_network(options, coordinator)),
       comm(latch, {.job = job_id(options),
                    .transport = options.transport,
                    .op_timeout = options.op_timeout,
                    .failpoint = failpoints.operation_hook(),
-                   .network = interface_towards(coordinator.host),
+                   .network = network,
                    .heartbeat_timeout = options.heartbeat_timeout,
                    .ordered_reductions = options.ordered_reductions,
                    .flight = journal.flight(),

@@ -50,8 +50,9 @@ struct MemberRuntime {
   StepTimer step_timer;
   LauncherIpc launcher{options};
   FaultLatch latch;
-  std::unique_ptr<Service> hosted_coordinator;  ///< Only on rank 0, and if no launcher hosts one.
-  const Address coordinator;                    ///< With etcd, the address of an etcd server.
+  std::unique_ptr<Service> hosted_coordinator;    ///< Only on rank 0, and if no launcher hosts one.
+  const Address coordinator;                      ///< With etcd, the address of an etcd server.
+  const std::optional<NetworkInterface> network;  ///< Empty if the job is on loopback.
   CommContext comm;
   const Group vote_group = comm.group(InternalGroup::vote);
   const Group state_group = comm.group(InternalGroup::state);

@@ -47,7 +47,7 @@ void MemberSession::connect(const Checkpointer* checkpointer) {
               .node_size = static_cast<int>(
                   std::strtol(std::string(read_variable("LOCAL_WORLD_SIZE")).c_str(), nullptr, 10)),
               .expects_faults = FaultBoard::find().has_value()};
-  const std::optional<NetworkInterface> route = interface_towards(runtime_.coordinator.host);
+  const std::optional<NetworkInterface>& route = runtime_.network;
   const bool uses_etcd = !options.rendezvous.empty();
   // A launcher's coordinator listens before that launcher's own workers start, so they need not
   // wait long. The coordinator on another node may start much later.
@@ -142,6 +142,7 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
   if (runtime_.launcher.asked_to_leave()) request_leave();
   if (runtime_.committed_step > 0) watchdog_.check(*client_);
   LongPhases::Extension extension = runtime_.long_phases.extension();
+  extension.until = std::max(extension.until, comm.long_wait_deadline());
   return {.step = runtime_.committed_step,
           .leaving = is_leaving(),
           .generation = runtime_.generation,

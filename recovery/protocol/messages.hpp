@@ -13,6 +13,7 @@
 #include "recovery/protocol/declaration.hpp"
 #include "recovery/protocol/delta.hpp"
 #include "recovery/protocol/placement.hpp"
+#include "recovery/protocol/store.hpp"
 #include "regroup/errors.hpp"
 #include "src/base/stall.hpp"
 
@@ -91,6 +92,7 @@ struct Rejoin {
   Declaration declaration;
   CoordinatorState coordinator_state;
   std::vector<MemberId> dead_peers = {};  ///< The deaths that the member has seen on its machine.
+  Store store = {};                       ///< Empty unless the member has kept a replica.
 };
 
 /// How long one step took a member. All ranks time the same steps.
@@ -257,6 +259,7 @@ struct Command {
     absent,   ///< The process that was started for a rank will never join.
     restart,  ///< Asks for one of the job's restarts.
     abandon,  ///< A worker has reported wrong usage.
+    store,    ///< The Answer is the key's value, or empty.
     // From monitoring tools.
     status,  ///< The Answer is a trace::Status, as JSON.
   };
@@ -264,6 +267,7 @@ struct Command {
   std::string job_key;  ///< For send_command(). It is never sent.
   Verb verb = Verb::stop;
   Rank rank = 0;  ///< For `drain` and `absent`. For `restart`, how many the job may have.
+  StoreRequest request = {};  ///< For `store`.
 };
 
 // From the coordinator.
@@ -410,10 +414,11 @@ struct Answer {
 using MemberMessage =
     std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End, Command, Rejoin,
                  LastDecision, ProbeReply, PeerDied, BadDevice, Backtrace, StartUpLog, StopRequest,
-                 ProgramFailure, Superseded>;
+                 ProgramFailure, Superseded, StoreRequest>;
 
-using CoordinatorMessage = std::variant<Welcome, NotLeader, PeerList, Offer, Stop, Yield, Decision,
-                                        Alive, Answer, End, CoordinatorState, GetLastDecision,
-                                        ProbeRequest, Kill, DumpStack, StartUpLog, FailoverPending>;
+using CoordinatorMessage =
+    std::variant<Welcome, NotLeader, PeerList, Offer, Stop, Yield, Decision, Alive, Answer, End,
+                 CoordinatorState, GetLastDecision, ProbeRequest, Kill, DumpStack, StartUpLog,
+                 FailoverPending, StoreReply, StoreWrite, Store>;
 
 }  // namespace regroup::protocol

@@ -3,5 +3,5 @@ regroup_library(base
           foreign_launchers.cpp log.cpp network_interface.cpp options.cpp pages.cpp posix.cpp
           shared_library.cpp shared_region.cpp stopwatch.cpp units.cpp user_key.cpp
           worker_output.cpp
-  LINKS fmt::fmt Threads::Threads)
-target_link_libraries(regroup_base PRIVATE spdlog::spdlog PkgConfig::xxhash ${CMAKE_DL_LIBS})
+  LINKS ${fmt_target} Threads::Threads)
+target_link_libraries(regroup_base PRIVATE ${spdlog_target} PkgConfig::xxhash ${CMAKE_DL_LIBS})

@@ -1,5 +1,6 @@
 #include "src/base/foreign_launchers.hpp"
 
+#include <array>
 #include <cstdlib>
 
 #include "src/base/check.hpp"
@@ -45,7 +46,7 @@ Translation ranks_from(const EnvironmentView& variables, std::string_view rank,
           {"WORLD_SIZE", std::to_string(world)}};
 }
 
-/// Adds MASTER_ADDR and MASTER_PORT, since neither Slurm nor Open MPI gives an address for rank 0.
+/// Adds MASTER_ADDR and MASTER_PORT, since neither Slurm nor MPI gives an address for rank 0.
 Translation with_master_address(const EnvironmentView& variables, Translation translation,
                                 bool on_one_machine) {
   const bool has_other_address =
@@ -76,11 +77,17 @@ bool is_one_machine(const EnvironmentView& variables, std::string_view local_siz
   return !variables.has(local_size) || variables.read(local_size) == variables.read(size);
 }
 
-Translation from_open_mpi(const EnvironmentView& variables) {
-  return with_master_address(
-      variables, ranks_from(variables, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-      is_one_machine(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"));
-}
+/// What an MPI library's launcher calls a process's rank, the job's size, and the node's size.
+struct MpiVariables {
+  const char* rank;
+  const char* size;
+  const char* local_size;
+};
+
+constexpr std::array mpi_variables{
+    MpiVariables{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    MpiVariables{"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"},
+    MpiVariables{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"}};  // MPICH and Intel MPI.
 
 Translation from_slurm(const EnvironmentView& variables) {
   const auto of_step_or_job = [&](const char* step, const char* job) {
@@ -94,11 +101,12 @@ Translation from_slurm(const EnvironmentView& variables) {
   return with_master_address(variables, std::move(ranks), on_one_machine);
 }
 
-/// torchrun's own store listens on MASTER_PORT, so the coordinator takes the next port.
+/// torchrun's own store listens on MASTER_PORT, so the coordinator takes another.
 Translation from_torchrun(const EnvironmentView& variables) {
   const std::int64_t port =
-      variables.has("MASTER_PORT") ? read_integer(variables, "MASTER_PORT", 1, 65'534) : 29'500;
-  Translation translation{{"MASTER_PORT", std::to_string(port + 1)}};
+      variables.has("MASTER_PORT") ? read_integer(variables, "MASTER_PORT", 1, 65'535) : 29'500;
+  Translation translation{
+      {"MASTER_PORT", std::to_string(companion_port(static_cast<std::uint16_t>(port)))}};
   if (variables.read("LOCAL_WORLD_SIZE") == variables.read("WORLD_SIZE")) {
     translation["MASTER_ADDR"] = loopback;
   }
@@ -117,6 +125,19 @@ std::string_view EnvironmentView::read(std::string_view name) const {
   return found == overrides.end() ? read_variable(name) : trim(found->second);
 }
 
+std::string several_nodes_hint(const EnvironmentView& variables) {
+  const auto hint = [&](const char* name) {
+    return fmt::format("{} is {}", name, quote(variables.read(name)));
+  };
+  for (const char* size :
+       {"PET_NNODES", "WORLD_SIZE", "SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    const std::string_view value = variables.read(size);
+    if (!value.empty() && value != "1" && value != "1:1") return hint(size);
+  }
+  // PMIx gives a process only its rank.
+  return variables.has("PMIX_RANK") && variables.read("PMIX_RANK") != "0" ? hint("PMIX_RANK") : "";
+}
+
 /// The innermost launcher takes precedence: Slurm may have started mpirun, and either may have
 /// started torchrun.
 Translation translate_launcher_variables(const EnvironmentView& variables) {
@@ -124,11 +145,23 @@ Translation translate_launcher_variables(const EnvironmentView& variables) {
     const bool has_store = to_lower(variables.read("TORCHELASTIC_USE_AGENT_STORE")) == "true";
     return has_store ? from_torchrun(variables) : Translation{};
   }
-  if (variables.has("OMPI_COMM_WORLD_RANK")) return from_open_mpi(variables);
-  if (variables.has("SLURM_PROCID") &&
-      (variables.has("SLURM_NTASKS") || variables.has("SLURM_STEP_NUM_TASKS"))) {
-    return from_slurm(variables);
+  const bool has_slurm = variables.has("SLURM_PROCID") &&
+                         (variables.has("SLURM_NTASKS") || variables.has("SLURM_STEP_NUM_TASKS"));
+  for (const auto& [rank, size, local_size] : mpi_variables) {
+    // srun sets PMI_RANK too, but no local size. Its own variables then say more.
+    if (!variables.has(rank) ||
+        (has_slurm && rank == std::string_view("PMI_RANK") && !variables.has(local_size)))
+      continue;
+    return with_master_address(variables, ranks_from(variables, rank, size),
+                               is_one_machine(variables, local_size, size));
   }
+  if (has_slurm) return from_slurm(variables);
+  const std::string hint = several_nodes_hint(variables);
+  require(
+      hint.empty() || variables.has("REGROUP_COORDINATOR") || variables.has("REGROUP_RENDEZVOUS"),
+      "{}, but no variable gives this process a rank, so it would train alone. Start it with "
+      "`regroup run`, or set RANK and WORLD_SIZE",
+      hint);
   return {};
 }
 

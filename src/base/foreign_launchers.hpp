@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
@@ -18,7 +19,19 @@ struct EnvironmentView {
   std::map<std::string_view, std::string> overrides;
 };
 
-/// Derives RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT from the variables of torchrun, Open MPI
+/// A port that all nodes can derive from `port`, where that is taken: for the coordinator, if
+/// PyTorch's store has MASTER_PORT. People give their jobs adjacent or round ports, so the distance
+/// is neither small nor round.
+constexpr std::uint16_t companion_port(std::uint16_t port) noexcept {
+  constexpr int distance = 1013;
+  return static_cast<std::uint16_t>(port - distance > 1023 ? port - distance : port + distance);
+}
+
+/// The first variable which says that the job has several nodes or processes, as "NAME is 2".
+/// Empty if there is none.
+std::string several_nodes_hint(const EnvironmentView& variables);
+
+/// Derives RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT from the variables of torchrun, MPI
 /// or Slurm. Returns only those that need overriding. Throws UsageError, naming the variable at
 /// fault.
 std::map<std::string_view, std::string> translate_launcher_variables(

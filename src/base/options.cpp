@@ -204,12 +204,7 @@ void validate(const Options& options) {
 
 Strategies Strategies::parse(std::string_view words) {
   std::optional<Strategies> chosen;
-  while (!words.empty()) {
-    const std::size_t end = std::min(words.find(','), words.size());
-    const std::string_view typed = trim(words.substr(0, end));
-    words.remove_prefix(std::min(end + 1, words.size()));
-    if (typed.empty()) continue;
-
+  for (const std::string_view typed : split(words, ',')) {
     std::string word = to_lower(typed);
     std::erase_if(word, [](char c) { return c == ' ' || c == '-' || c == '_'; });
     if (!chosen) chosen = Strategies{.retry = false, .recover = false, .elastic = false};

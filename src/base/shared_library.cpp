@@ -10,9 +10,8 @@
 namespace regroup {
 
 SharedLibrary::SharedLibrary(const char* title, const char* variable,
-                             std::initializer_list<std::string> candidates)
+                             std::vector<std::string> files)
     : title_(title) {
-  std::vector<std::string> files(candidates);
   // A library that the user has named is the only candidate. A fallback would hide a wrong path.
   const char* chosen = std::getenv(variable);
   if (chosen != nullptr && *chosen != '\0') files = {chosen};

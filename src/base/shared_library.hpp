@@ -1,7 +1,7 @@
 #pragma once
 
-#include <initializer_list>
 #include <string>
+#include <vector>
 
 namespace regroup {
 
@@ -9,10 +9,9 @@ namespace regroup {
 class SharedLibrary {
  public:
   /// Loads the file that the environment variable `variable` names. If that is unset, takes the
-  /// first of `candidates` that the process has already loaded, or else the first that loads.
+  /// first of `files` that the process has already loaded, or else the first that loads.
   /// `title` names the library in messages. Throws UsageError, listing what it tried.
-  SharedLibrary(const char* title, const char* variable,
-                std::initializer_list<std::string> candidates);
+  SharedLibrary(const char* title, const char* variable, std::vector<std::string> files);
 
   /// Throws UsageError if there is no such symbol.
   template <class Function>

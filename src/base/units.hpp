@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "regroup/options.hpp"
 
@@ -12,6 +13,9 @@ namespace regroup {
 
 /// Drops white space at both ends, including the no-break spaces that pasted text may have.
 std::string_view trim(std::string_view text) noexcept;
+
+/// The parts between the separators, each trimmed, without the empty ones.
+std::vector<std::string_view> split(std::string_view text, char separator);
 
 /// Lowers ASCII letters, whatever the locale.
 std::string to_lower(std::string_view text);

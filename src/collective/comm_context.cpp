@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "src/base/check.hpp"
+#include "src/base/checksum.hpp"
 #include "src/collective/group_state.hpp"
 
 namespace regroup {
@@ -16,6 +17,11 @@ namespace {
 constexpr std::array<const char*, 3> internal_names{"vote", "state", "repair"};
 constexpr int first_internal_index = GroupRule::index_limit;
 constexpr int first_list_index = first_internal_index + internal_names.size();
+// The index of a local group is this bit and a hash. That of a duplicate is its original's, with
+// the next bit set.
+constexpr int local_bit = 1 << 28;
+constexpr int duplicate_bit = local_bit << 1;
+static_assert(duplicate_bit < collective::side_channel_bit);
 
 /// How long the heartbeat thread waits for the engine's lock. Another thread can hold that lock for
 /// long, as when a store to the flight ring has to wait for the disk.
@@ -109,6 +115,27 @@ Group CommContext::group(InternalGroup internal) {
   return declare(first_internal_index + number, internal, internal_names.at(number));
 }
 
+/// Members that share no local group cannot count alike, so the index depends only on the list and
+/// on how often it has been declared. Two groups that share a member must not share an index.
+Group CommContext::local_group(std::vector<Rank> ranks) {
+  check_list(ranks);
+  const std::uint64_t hash = checksum(ranks.data(), ranks.size() * sizeof(Rank));
+  std::string name = list_name(ranks);
+  const auto lock = engine_->lock();
+  const int index = local_bit | static_cast<int>((hash + local_lists_[ranks]++) % local_bit);
+  require(!groups_.contains(index), "group {} has the hash of another; declare it on all ranks",
+          name);
+  return declare(index, std::move(ranks), std::move(name));
+}
+
+Group CommContext::duplicate(const Group& group) {
+  const auto lock = engine_->lock();
+  const auto found = groups_.find(group.index());
+  require(found != groups_.end() && (group.index() & duplicate_bit) == 0,
+          "group {} is a duplicate, or of another job", group.name());
+  return declare(group.index() | duplicate_bit, found->second.rule, group.name() + "'");
+}
+
 void CommContext::install(Roster roster) {
   const int entries = static_cast<int>(roster.entries.size());
   REGROUP_CHECK(roster.mesh.world() <= entries && roster.self >= 0 && roster.self < entries);
@@ -185,6 +212,10 @@ void CommContext::extend_deadlines(collective::Clock::time_point until) noexcept
 
 collective::Clock::time_point CommContext::extended_deadline() const noexcept {
   return engine_->extended_deadline();
+}
+
+collective::Clock::time_point CommContext::long_wait_deadline() const noexcept {
+  return engine_->long_wait_deadline();
 }
 
 std::uint64_t CommContext::operations() const noexcept { return engine_->admitted(); }

@@ -97,6 +97,9 @@ class CommContext {
   Group group(const GroupRule& rule);
   Group group(std::vector<Rank> ranks);
   Group group(InternalGroup internal);
+  /// These implement the functions of Job that have the same names.
+  Group local_group(std::vector<Rank> ranks);
+  Group duplicate(const Group& group);
 
   /// Moves every group to the generation of `roster`, and drops the connections to members that are
   /// not in it. It waits for no peer: channels are built on first use. Operations that were under
@@ -149,6 +152,10 @@ class CommContext {
   void extend_deadlines(std::chrono::steady_clock::time_point until) noexcept;
   std::chrono::steady_clock::time_point extended_deadline() const noexcept;
 
+  /// The deadline of the operation that this member is waiting in, if its group has a longer
+  /// timeout than the job. Other members should wait that long too. It never blocks.
+  std::chrono::steady_clock::time_point long_wait_deadline() const noexcept;
+
   /// How many operations this member has called. It never blocks.
   std::uint64_t operations() const noexcept;
 
@@ -185,9 +192,10 @@ class CommContext {
   void lay_out(const RankLayout& next);
   Stall combined_stall() const;
 
-  std::optional<RankLayout> layout_;  // Empty until the first install().
-  std::map<int, Declared> groups_;    // By group index.
-  int lists_ = 0;                     // How many groups have been declared as lists.
+  std::optional<RankLayout> layout_;              // Empty until the first install().
+  std::map<int, Declared> groups_;                // By group index.
+  int lists_ = 0;                                 // How many groups have been declared as lists.
+  std::map<std::vector<Rank>, int> local_lists_;  // How often each has been a local group.
 };
 
 }  // namespace regroup

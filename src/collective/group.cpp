@@ -77,6 +77,21 @@ Rank Group::source_rank() const {
 
 Batch Group::batch() const { return Batch(state_); }
 
+void Group::set_timeout(Duration timeout) const {
+  require(timeout > Duration() && timeout <= std::chrono::days(365),
+          "a group's timeout must be above 0, and a year at most");
+  state_->timeout = timeout;
+}
+
+bool Group::probe(Rank peer) const {
+  const auto lock = state_->engine().lock();
+  state_->engine().check(name(), "probe");
+  const Rank self = state_->rank();
+  require(self >= 0 && peer >= 0 && peer < state_->size() && peer != self,
+          "probe: rank {} is no peer of this member in group {}", peer, name());
+  return state_->queue_for({.kind = detail::Kind::recv, .peer = peer}).has_message();
+}
+
 void Group::submit(const detail::Operation& operation) const { state_->run(operation); }
 
 std::string Group::broadcast_bytes(std::string_view bytes, Rank root) const {

@@ -13,7 +13,7 @@ void GroupState::assign(std::vector<Rank> ranks, int self) {
   const auto found = std::ranges::find(ranks_, self);
   rank_ = found == ranks_.end() ? -1 : static_cast<Rank>(found - ranks_.begin());
   membership_ = static_cast<std::uint32_t>(checksum(ranks_.data(), ranks_.size() * sizeof(Rank)));
-  collective_queue = nullptr;
+  collective_queue_ = nullptr;
 }
 
 Operation GroupState::admit(const Operation& operation) const {
@@ -34,6 +34,19 @@ transport::ChannelKey GroupState::channel_of(const Operation& operation) const n
   if (operation.kind == Kind::send) return {index_, ranks_[rank_], ranks_[operation.peer]};
   if (operation.kind == Kind::recv) return {index_, ranks_[operation.peer], ranks_[rank_]};
   return {index_};
+}
+
+collective::TaskQueue& GroupState::find_queue(const Operation& operation) {
+  const bool is_message = collective::is_point_to_point(operation.kind);
+  const transport::ChannelKey key = channel_of(operation);
+  collective::TaskQueue* queue = engine_->find(key);
+  if (queue == nullptr) {
+    std::vector<int> entries = is_message ? std::vector{key.from, key.to} : ranks_;
+    if (is_message && key.from == key.to) entries.pop_back();
+    queue = &engine_->open({name_, key, std::move(entries), membership_});
+  }
+  if (!is_message) collective_queue_ = queue;
+  return *queue;
 }
 
 }  // namespace regroup::detail

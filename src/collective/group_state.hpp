@@ -16,7 +16,8 @@ class GroupState {
   GroupState(std::shared_ptr<collective::Engine> engine, int index, std::string name,
              std::shared_ptr<collective::Backend> host,
              std::shared_ptr<collective::Backend> device = nullptr)
-      : engine_(std::move(engine)),
+      : timeout(engine->settings().op_timeout),
+        engine_(std::move(engine)),
         host_(std::move(host)),
         device_(std::move(device)),
         index_(index),
@@ -61,11 +62,20 @@ class GroupState {
   /// Messages have one for each pair and direction, so that none waits behind an unrelated one.
   transport::ChannelKey channel_of(const Operation& operation) const noexcept;
 
-  /// The host back end caches the task queue of the group's collectives here, to save a look-up in
-  /// every operation. assign() resets it.
-  collective::TaskQueue* collective_queue = nullptr;
+  /// The task queue in which an admitted operation on the host runs.
+  collective::TaskQueue& queue_for(const Operation& operation) {
+    const bool is_cached =
+        collective_queue_ != nullptr && !collective::is_point_to_point(operation.kind);
+    collective::TaskQueue& queue = is_cached ? *collective_queue_ : find_queue(operation);
+    queue.set_timeout(timeout);
+    return queue;
+  }
+
+  std::atomic<Duration> timeout;  ///< Of each operation. It needs no lock.
 
  private:
+  collective::TaskQueue& find_queue(const Operation& operation);
+
   const std::shared_ptr<collective::Engine> engine_;
   const std::shared_ptr<collective::Backend> host_;
   const std::shared_ptr<collective::Backend> device_;
@@ -75,6 +85,8 @@ class GroupState {
   std::vector<Rank> ranks_;
   Rank rank_ = -1;
   std::uint32_t membership_ = 0;
+  /// The queue of the group's collectives, which saves a look-up in every operation.
+  collective::TaskQueue* collective_queue_ = nullptr;
 };
 
 }  // namespace regroup::detail

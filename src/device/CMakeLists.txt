@@ -53,6 +53,11 @@ set_source_files_properties(runtime.cpp PROPERTIES OBJECT_DEPENDS ${fatbin})
 # These two stay separate objects, so that no_cuda_test can link no_cuda.cpp in their place.
 set_source_files_properties(communicator.cpp runtime.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(regroup_device PRIVATE $<BUILD_INTERFACE:regroup_cuda_headers>)
+set(nccl_library_dir ${REGROUP_NCCL_INCLUDE_DIR}/../lib)
+if(REGROUP_PORTABLE) # PyTorch's own wheels bring both libraries.
+  set(CUDAToolkit_LIBRARY_DIR "$ORIGIN/../nvidia/cuda_runtime/lib")
+  set(nccl_library_dir "$ORIGIN/../nvidia/nccl/lib")
+endif()
 target_compile_definitions(regroup_device PRIVATE
   REGROUP_FATBIN="${fatbin}" REGROUP_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}"
-  REGROUP_NCCL_LIBRARY_DIR="${REGROUP_NCCL_INCLUDE_DIR}/../lib")
+  REGROUP_NCCL_LIBRARY_DIR="${nccl_library_dir}")

@@ -26,9 +26,12 @@ namespace regroup::device {
 
 const CudaLibrary& CudaLibrary::load() {
   static const CudaLibrary cuda = [] {
+    // The functions in use have the same signatures in CUDA 12.8 and 13. So whichever of the two
+    // the program has loaded will do, as PyTorch's has.
     const std::string file = fmt::format("libcudart.so.{}", CUDART_VERSION / 1000);
-    const SharedLibrary library("the CUDA runtime", "REGROUP_CUDART_LIBRARY",
-                                {file, REGROUP_CUDA_LIBRARY_DIR "/" + file});
+    const SharedLibrary library(
+        "the CUDA runtime", "REGROUP_CUDART_LIBRARY",
+        {file, REGROUP_CUDA_LIBRARY_DIR "/" + file, "libcudart.so.13", "libcudart.so.12"});
     CudaLibrary loaded;
 #define REGROUP_RESOLVE(name) library.resolve(#name, loaded.name);
     REGROUP_CUDA_FUNCTIONS(REGROUP_RESOLVE)

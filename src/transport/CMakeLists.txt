@@ -10,6 +10,9 @@ regroup_library(transport
 if(REGROUP_UCX_INCLUDE_DIR)
   target_sources(regroup_transport PRIVATE ucx/descriptors.cpp ucx/ucx_library.cpp ucx/ucx_network.cpp)
   target_include_directories(regroup_transport SYSTEM PRIVATE ${REGROUP_UCX_INCLUDE_DIR})
+  if(SKBUILD)
+    set(REGROUP_UCX_ROOT "$ORIGIN/../libucx") # Where pip puts the package's dependency.
+  endif()
   target_compile_definitions(regroup_transport PRIVATE REGROUP_UCX_ROOT="${REGROUP_UCX_ROOT}")
 else()
   message(STATUS "No UCX headers: jobs will be limited to one machine")

@@ -40,7 +40,7 @@ def test_a_wheel_of_this_build(tmp_path):
         f"--config-settings=cmake.define.BUILD_TREE={BUILD}",
     ]
     pip("wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, *settings, ROOT)
-    install_and_survive(tmp_path, "--no-index", *tmp_path.glob("*.whl"))
+    install_and_survive(tmp_path, "--no-index", "--no-deps", *tmp_path.glob("*.whl"))
 
 
 @pytest.mark.from_source

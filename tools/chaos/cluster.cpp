@@ -6,6 +6,7 @@
 #include <csignal>
 #include <random>
 
+#include "src/base/foreign_launchers.hpp"
 #include "src/base/log.hpp"
 #include "src/base/units.hpp"
 #include "tools/chaos/network.hpp"
@@ -37,7 +38,7 @@ class Cluster {
     if (options_.checkpoint_dir.empty()) options_.checkpoint_dir = job.run_dir / "checkpoints";
     options_.master = to_string(Address{Network::ip(0), RunArguments::default_master_port});
     options_.coordinator =
-        to_string(Address{Network::ip(0), RunArguments::default_master_port + 1});
+        to_string(Address{Network::ip(0), companion_port(RunArguments::default_master_port)});
     export_variables({{"REGROUP_JOB_KEY", options_.job_key},
                       {"REGROUP_CHECKPOINT_DIR", options_.checkpoint_dir}});
   }

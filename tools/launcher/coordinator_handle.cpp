@@ -5,10 +5,9 @@
 
 namespace regroup::tools {
 
-CoordinatorHandle::CoordinatorHandle(Options options, const std::optional<Address>& listen)
-    : options_(std::move(options)) {
-  if (!listen) return;
-  follow(to_string(service_.emplace(*listen, options_.job_key, options_.run_dir).address()));
+CoordinatorHandle::CoordinatorHandle(Options options, std::unique_ptr<Service> service)
+    : options_(std::move(options)), service_(std::move(service)) {
+  if (service_) follow(to_string(service_->address()));
 }
 
 void CoordinatorHandle::follow(const std::string& address) {

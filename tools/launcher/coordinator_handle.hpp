@@ -21,8 +21,8 @@ class CoordinatorHandle {
   /// Empty if the coordinator could not be reached.
   using Reply = std::future<std::optional<protocol::Answer>>;
 
-  /// Runs the coordinator at `listen`, if that is given.
-  CoordinatorHandle(Options options, const std::optional<Address>& listen);
+  /// `service` is the coordinator, if that runs in this process.
+  CoordinatorHandle(Options options, std::unique_ptr<Service> service);
 
   /// The coordinator's last known address. With etcd, it is empty until a worker has reported it.
   const std::string& address() const noexcept { return options_.coordinator; }
@@ -32,7 +32,7 @@ class CoordinatorHandle {
   Options located() const;
 
   /// Null unless the coordinator runs in this process.
-  Service* service() noexcept { return service_ ? &*service_ : nullptr; }
+  Service* service() noexcept { return service_.get(); }
 
   Reply ask(protocol::Command command) const;
   /// Sends a command whose answer does not matter.
@@ -42,7 +42,7 @@ class CoordinatorHandle {
   /// Guards the address in `options_`, which follow() writes while the metrics threads read it.
   mutable std::mutex mutex_;
   Options options_;
-  std::optional<Service> service_;
+  std::unique_ptr<Service> service_;
   std::list<Reply> in_flight_;
 };
 

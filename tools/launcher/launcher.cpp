@@ -59,11 +59,11 @@ Fd capture_signals() {
 }  // namespace
 
 Launcher::Launcher(const RunArguments& arguments, Options options,
-                   const std::optional<Address>& listen)
+                   std::unique_ptr<Service> coordinator)
     : arguments_(check_descriptors(arguments)),
       options_(std::move(options)),
       signals_(capture_signals()),
-      coordinator_(options_, listen) {
+      coordinator_(options_, std::move(coordinator)) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   // Nodes may share a run folder that the user has named, so only node 0 writes the contact file
   // there.
@@ -142,17 +142,23 @@ int Launcher::simulate_death() {
 
 void Launcher::start(Slot& slot) {
   const std::string rank = std::to_string(slot.rank);
-  const Variables variables{
-      {"REGROUP_COORDINATOR", coordinator_.address()},
-      {"REGROUP_SPARE", slot.initial_member ? std::nullopt : std::optional("1")},
-      {"RANK", rank},
-      {"ROLE_RANK", rank},
-      {"LOCAL_RANK", std::to_string(slot.local_rank)},
-      {"TORCHELASTIC_RESTART_COUNT", std::to_string(slot.restarts)}};
+  Variables variables{{"REGROUP_COORDINATOR", coordinator_.address()},
+                      {"REGROUP_SPARE", slot.initial_member ? std::nullopt : std::optional("1")},
+                      {"RANK", rank},
+                      {"ROLE_RANK", rank},
+                      {"LOCAL_RANK", std::to_string(slot.local_rank)},
+                      {"TORCHELASTIC_RESTART_COUNT", std::to_string(slot.restarts)}};
   slot.start_at.reset();
   slot.kill_at.reset();
   try {
-    slot.process.emplace(arguments_.command, variables, writer_);
+    if (const auto folder = logs_.folder_of(slot.local_rank, slot.restarts); !folder.empty()) {
+      variables["TORCHELASTIC_ERROR_FILE"] = folder / "error.json";
+    }
+    const auto route = [&](int stream) {
+      return logs_.route(slot.local_rank, slot.restarts, stream);
+    };
+    slot.process.emplace(arguments_.command, variables, writer_, route(STDOUT_FILENO),
+                         route(STDERR_FILENO));
   } catch (const std::exception& error) {
     if (slot.restarts == 0) throw;
     ++slot.early_deaths;  // A failed restart must not end the workers that are training.

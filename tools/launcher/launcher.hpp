@@ -22,9 +22,9 @@ namespace regroup::tools {
 /// metrics server and a coordinator in this process have threads of their own.
 class Launcher {
  public:
-  /// `options` are those that the workers will read from their environment. The coordinator runs
-  /// in this process if it has an address to `listen` on.
-  Launcher(const RunArguments& arguments, Options options, const std::optional<Address>& listen);
+  /// `options` are those that the workers will read from their environment. `coordinator` is null
+  /// unless the coordinator runs in this process.
+  Launcher(const RunArguments& arguments, Options options, std::unique_ptr<Service> coordinator);
 
   /// Returns the exit status, once no worker is left.
   int run(LauncherObserver* observer = nullptr);
@@ -83,6 +83,7 @@ class Launcher {
   const Options options_;
   const Fd signals_;
   const OutputWriter writer_;
+  const WorkerLogs logs_{arguments_.torchrun.logs, arguments_.torchrun.rdzv_id};
   CoordinatorHandle coordinator_;
   std::optional<RunFolder> run_folder_;
   std::optional<metrics::Server> metrics_;

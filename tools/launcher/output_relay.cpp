@@ -5,6 +5,8 @@
 
 #include <array>
 
+#include "src/base/log.hpp"
+
 namespace regroup::tools {
 namespace {
 
@@ -13,8 +15,8 @@ constexpr std::size_t max_line_bytes = std::size_t{1} << 20;
 
 }  // namespace
 
-OutputRelay::OutputRelay(const OutputWriter& writer, int target)
-    : writer_(writer), target_(target) {
+OutputRelay::OutputRelay(const OutputWriter& writer, Route route)
+    : writer_(writer), route_(std::move(route)) {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw_errno("cannot make a pipe for a worker");
   read_end_ = Fd(ends[0]);
@@ -26,7 +28,11 @@ bool OutputRelay::relay(std::string_view prefix) {
   if (!read_end_) return false;
   std::array<char, 65536> chunk;
   const ssize_t bytes = ::read(read_end_.get(), chunk.data(), chunk.size());
-  if (bytes > 0) pending_.append(chunk.data(), bytes);
+  if (bytes > 0 && route_.file && ::write(route_.file.get(), chunk.data(), bytes) != bytes) {
+    log::warning("cannot write a worker's log file, so its output goes to standard error");
+    route_ = {route_.console < 0 ? STDERR_FILENO : route_.console};
+  }
+  if (bytes > 0 && route_.console >= 0) pending_.append(chunk.data(), bytes);
   if (bytes == 0) read_end_ = {};
   emit(prefix, bytes == 0 || pending_.size() > max_line_bytes);
   return bytes > 0;
@@ -51,7 +57,7 @@ void OutputRelay::emit(std::string_view prefix, bool to_the_end) {
     rest.remove_prefix(end + 1);
   }
   pending_.erase(0, pending_.size() - rest.size());
-  writer_.write(target_, std::move(text));
+  if (!text.empty()) writer_.write(route_.console, std::move(text));
 }
 
 }  // namespace regroup::tools

@@ -13,8 +13,13 @@ namespace regroup::tools {
 /// it.
 class OutputRelay {
  public:
-  /// Makes a pipe that leads to the launcher's descriptor `target`.
-  OutputRelay(const OutputWriter& writer, int target);
+  struct Route {
+    int console = -1;  ///< The launcher's descriptor for the stream, or -1 for none.
+    Fd file = {};      ///< If open, it gets the stream too, with no prefix.
+  };
+
+  /// Makes a pipe that leads along `route`.
+  OutputRelay(const OutputWriter& writer, Route route);
 
   /// The end that the worker writes to. Close it once the worker has started.
   Fd take_write_end() noexcept { return std::move(write_end_); }
@@ -33,7 +38,7 @@ class OutputRelay {
   void emit(std::string_view prefix, bool to_the_end);
 
   const OutputWriter& writer_;
-  int target_;
+  Route route_;
   Fd read_end_;
   Fd write_end_;
   std::string pending_;

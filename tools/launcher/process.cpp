@@ -78,8 +78,8 @@ std::string to_string(const Exit& exit) {
 }
 
 Process::Process(std::span<const std::string> command, Variables variables,
-                 const OutputWriter& writer)
-    : out(writer, STDOUT_FILENO), err(writer, STDERR_FILENO) {
+                 const OutputWriter& writer, OutputRelay::Route output, OutputRelay::Route errors)
+    : out(writer, std::move(output)), err(writer, std::move(errors)) {
   variables[launcher_variable] = ipc.name();
   const Fd out_end = out.take_write_end();
   const Fd err_end = err.take_write_end();

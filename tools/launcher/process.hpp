@@ -50,7 +50,8 @@ std::string to_string(const Exit& exit);
 class Process {
  public:
   /// Throws UsageError if there is no such program.
-  Process(std::span<const std::string> command, Variables variables, const OutputWriter& writer);
+  Process(std::span<const std::string> command, Variables variables, const OutputWriter& writer,
+          OutputRelay::Route output, OutputRelay::Route errors);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();

@@ -72,6 +72,8 @@ inline constexpr std::tuple table{
         "Keeps members of other jobs out"},
     Row{"host", &Options::host, short_text, "REGROUP_HOST_ID", "",
         "This member's fault domain (default: the machine's name)"},
+    Row{"local_addr", &Options::local_addr, short_text, "REGROUP_LOCAL_ADDR", "",
+        "The address by which other machines reach this one"},
     Row{"device", &Options::device, short_text, "REGROUP_DEVICE_ID", "",
         "Names this member's device"},
     Row{"run_dir", &Options::run_dir, long_text, "REGROUP_RUN_DIR", "",

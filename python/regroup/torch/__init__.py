@@ -11,6 +11,7 @@ from regroup.torch.backend._session import job
 from regroup.torch.frameworks._ddp import DdpAdapter
 from regroup.torch.frameworks._fsdp import FsdpAdapter
 from regroup.torch.frameworks._megatron import BufferLayout, MegatronAdapter
+from regroup.torch.frameworks._pipelining import PipeliningAdapter
 from regroup.torch.training import _patches
 from regroup.torch.training._adapter import ADAPTERS
 from regroup.torch.training._step import Step
@@ -32,5 +33,5 @@ __all__ = [
 ]
 
 register()
-ADAPTERS.extend([DdpAdapter(), FsdpAdapter(), MegatronAdapter()])
+ADAPTERS.extend([DdpAdapter(), FsdpAdapter(), MegatronAdapter(), PipeliningAdapter()])
 _patches.install()

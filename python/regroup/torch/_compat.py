@@ -2,25 +2,36 @@
 
 No other module names a private attribute, function or module of PyTorch, or replaces a function of
 `torch.distributed`; tests/python/test_source.py checks that. So this is the file to review for a
-new release of PyTorch. It works with 2.8 and later.
+new release of PyTorch. It works with 2.8 to 2.16. A later release is accepted if it still has these
+names: those that only a recovery needs are tried in the first step.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
+import re
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 from torch.utils.data import dataloader
 
+from regroup import UsageError
+from regroup._imports import when_imported
+
 T = TypeVar("T")
+P = ParamSpec("P")
 
 Handler = Callable[..., Any]
 """Runs in place of a function. It gets the original function, and then the call's arguments."""
@@ -35,6 +46,29 @@ def intercept(owner: Any, name: str, handler: Handler) -> None:
         return handler(original, *arguments, **keywords)
 
     setattr(owner, name, wrapper)
+
+
+def _refuses_if_moved(function: Callable[P, T]) -> Callable[P, T]:
+    """Turns the error from a private name that has gone, or takes other arguments, into a
+    refusal."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except (AttributeError, TypeError) as error:
+            raise UsageError(
+                f"this script could not recover with PyTorch {torch.__version__}, whose internals "
+                f"Regroup does not know ({error}). See the versions in the manual"
+            ) from error
+
+    return wrapper
+
+
+def _overwrite(owner: object, name: str, value: object) -> None:
+    """Like `setattr`, but it fails if there is no such attribute."""
+    getattr(owner, name)
+    setattr(owner, name, value)
 
 
 # Tensors and autograd.
@@ -97,6 +131,22 @@ def is_in_autograd() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+is_profiling = torch.autograd._profiler_enabled
+_event_ender = ThreadPoolExecutor(1, "regroup-profiler")
+
+
+def begin_profiler_event(name: str, inputs: Sequence[torch.Tensor]) -> Callable[[], None]:
+    """Returns the function that ends the event.
+
+    The event is asynchronous, as Gloo's are, so that it may overlap others. The profiler takes it
+    for that only if it ends on another thread.
+    """
+    event = torch.autograd._record_function_with_args_enter(name, *inputs)
+    ended: torch.futures.Future[None] = torch.futures.Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, ended)
+    return lambda: _event_ender.submit(ended.set_result, None).result()
+
+
 # Copy-on-write storage. A lazy clone shares its source's memory until either is written.
 
 HAS_COPY_ON_WRITE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
@@ -138,6 +188,7 @@ def child_schedulers(scheduler: object) -> Any:
     return getattr(scheduler, "_schedulers", ())
 
 
+@_refuses_if_moved
 def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
     """Lets `unscale_()` be called again, as `update()` would."""
     scaler._per_optimizer_states.clear()
@@ -158,12 +209,19 @@ check_messages = c10d._check_p2p_op_list
 """Raises unless its argument is a valid list for `batch_isend_irecv`."""
 set_default_group = c10d._update_default_pg
 
-# Other names under which PyTorch calls a process group's methods. Its C++ uses the camel-case ones:
+# Other names under which PyTorch calls the methods of groups and handles. Its C++ uses the camel-case ones:
 # without getSize(), DDP would go on dividing by the size that the group began with. The last five
 # are the names in earlier releases.
 _METHOD_ALIASES = {
     "getRank": "rank",
     "getSize": "size",
+    "recvAnysource": "recv_anysource",
+    "_source_rank": "source_rank",
+    "_device_types": "device_types",
+    "_get_backend": "backend_of",
+    "_set_default_timeout": "set_timeout",
+    "start_coalescing": "begin_coalescing",
+    "end_coalescing": "finish_coalescing",
     "_start_coalescing": "begin_coalescing",
     "_end_coalescing": "finish_coalescing",
     "_allgather_base": "all_gather_single",
@@ -174,16 +232,26 @@ _METHOD_ALIASES = {
 }
 
 
-def with_method_aliases(process_group: type[T]) -> type[T]:
-    """A class decorator that adds `_METHOD_ALIASES`."""
+def with_method_aliases(kind: type[T]) -> type[T]:
+    """A class decorator that adds `_METHOD_ALIASES` for the methods that the class defines."""
     for alias, name in _METHOD_ALIASES.items():
-        setattr(process_group, alias, getattr(process_group, name))
-    return process_group
+        if name in vars(kind):
+            setattr(kind, alias, vars(kind)[name])
+    return kind
 
 
 def rank_tables() -> dict[dist.ProcessGroup, dict[int, int]]:
     """PyTorch's writable table of the live groups: for each, its ranks by their world ranks."""
     return c10d._world.pg_group_ranks
+
+
+def register_twin(twin: dist.ProcessGroup, group: dist.ProcessGroup) -> Callable[[], object]:
+    """Makes PyTorch know `twin` as it knows `group`, until the returned function is called."""
+    world = c10d._world
+    tables = (world.pg_map, world.pg_group_ranks, world.pg_backend_config)
+    for table in tables:
+        table[twin] = table[group]
+    return lambda: [table.pop(twin, None) for table in tables]
 
 
 def premultiplier(op: dist.ReduceOp) -> Any:
@@ -197,11 +265,31 @@ def intercept_collective(name: str, handler: Handler) -> None:
     setattr(dist, name, getattr(c10d, name))
 
 
-def intercept_rendezvous(join: Callable[[str, str, int, int], tuple[int, int] | None]) -> None:
-    """Lets `init_process_group` do without PyTorch's rendezvous and its shared store.
+def intercept_set_timeout(handler: Handler) -> None:
+    intercept(c10d, "_set_pg_timeout", handler)
 
-    `join` gets the back end's name, the URL, the rank and the world size. It returns the real rank
-    and size, or None to let PyTorch go ahead.
+
+def intercept_background_saves(handler: Handler) -> None:
+    """Intercepts the call in which `dcp.async_save` hands its work to a thread."""
+    for kind in ("thread", "process"):
+        name = f"_{kind.title()}BasedAsyncCheckpointExecutor"
+        when_imported(
+            f"torch.distributed.checkpoint._async_{kind}_executor",
+            lambda module, name=name: intercept(getattr(module, name), "execute_save", handler),  # type: ignore[misc]
+        )
+
+
+def _given(timeout: timedelta | None) -> timedelta | None:
+    """None if `timeout` is the object that PyTorch puts in when the script gives none."""
+    return None if timeout is c10d.default_pg_timeout else timeout
+
+
+def intercept_rendezvous(join: Callable[..., tuple[dist.Store, int, int] | None]) -> None:
+    """Lets `init_process_group` do without PyTorch's rendezvous.
+
+    `join` gets the back end's name, the URL, the rank, the world size, the script's timeout, and a
+    function that opens PyTorch's store for that URL. It returns a store with the real rank and
+    size, or None to let PyTorch go ahead.
 
     PyTorch does not pass the back end to the rendezvous, and a script may have imported
     `init_process_group` by name before it could be wrapped. But that function always normalises its
@@ -215,22 +303,36 @@ def intercept_rendezvous(join: Callable[[str, str, int, int], tuple[int, int] | 
         return backend
 
     def rendezvous(original: Handler, url: str, rank: int = -1, size: int = -1, **rest: Any) -> Any:
-        if joined := join(backend, url, rank, size):
-            return iter([(dist.HashStore(), *joined)])
-        return original(url, rank, size, **rest)
+        meet = functools.partial(original, url, rank, size, **rest)
+        timeout = _given(rest.get("timeout"))
+        joined = join(backend, url, rank, size, timeout, lambda: next(meet())[0])
+        return meet() if joined is None else iter([joined])
 
     intercept(dist.Backend, "__new__", note_backend)
     intercept(c10d, "rendezvous", rendezvous)
 
 
-def register_backend(
-    name: str, declare: Callable[[str, list[int], str, bool], Callable[[], Any] | None]
-) -> None:
+@dataclass
+class NewGroup:
+    """A process group that the script has asked for."""
+
+    backend: str
+    ranks: list[int]
+    """Empty for the default group."""
+    rank: int
+    size: int
+    store: dist.Store
+    description: str
+    timeout: timedelta | None
+    is_on_all_ranks: bool
+    """False if only the group's members are making the call."""
+
+
+def register_backend(name: str, declare: Callable[[NewGroup], Callable[[], Any] | None]) -> None:
     """Registers a back end that learns of every new group. PyTorch tells only a group's members.
 
-    `declare` runs on every rank, for groups of any back end. It gets the back end that was asked
-    for, the ranks (none for the default group), the description, and whether all ranks are making
-    the call. To take the group over, it returns a function that makes the process group.
+    `declare` runs on every rank that makes the call, for groups of any back end. To take the group
+    over, it returns a function that makes the process group.
     """
     create: Any = None
 
@@ -238,7 +340,11 @@ def register_backend(
         nonlocal create
         size, rank, ranks, backend, store, group_name, *rest = arguments
         # PyTorch numbers the groups that all ranks make, and names the others by a hash.
-        create = declare(backend, ranks, keywords.get("group_desc") or "", group_name.isdigit())
+        is_numbered = group_name.isdigit() and len(group_name) < 10
+        description, timeout = keywords.get("group_desc") or "", _given(keywords.get("timeout"))
+        create = declare(
+            NewGroup(backend, ranks, rank, size, store, description, timeout, is_numbered)
+        )
         backend = name if create else backend
         return original(size, rank, ranks, backend, store, group_name, *rest, **keywords)
 
@@ -254,6 +360,20 @@ delayed_parameters = operator.attrgetter("_delay_all_reduce_params")
 """Gives a DDP module's `delay_all_reduce_named_params`."""
 
 
+def keep_join_notices() -> None:
+    """Keeps alive the handle that DDP's `join` passes to the reducer. The reducer holds only its
+    C++ part, and without the Python part a wait for it would never end."""
+    notices = weakref.WeakKeyDictionary[Any, Any]()
+
+    def notify(original: Handler, joinable: Any) -> Any:
+        if (work := original(joinable)) is not None:
+            notices[joinable] = work
+        return work
+
+    intercept(Join, "notify_join_context", notify)
+    Join.notify_join_context = staticmethod(Join.notify_join_context)
+
+
 def intercept_ddp_forward(before: Handler, after: Handler) -> None:
     """Intercepts DDP's own work before and after the forward pass of the module that it wraps."""
     for name, handler in (("_pre_forward", before), ("_post_forward", after)):
@@ -262,6 +382,7 @@ def intercept_ddp_forward(before: Handler, after: Handler) -> None:
         setattr(DistributedDataParallel, name, never_compiled(wrapper))
 
 
+@_refuses_if_moved
 def rebuild_reducer(
     ddp: DistributedDataParallel, buckets: list[list[int]], wrap_hook: Callable[..., Any]
 ) -> None:
@@ -284,7 +405,7 @@ def rebuild_reducer(
             ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
     finally:
         dist._compute_bucket_assignment_by_size = assign
-    ddp._has_rebuilt_buckets = False
+    _overwrite(ddp, "_has_rebuilt_buckets", False)
     if ddp.static_graph:
         ddp.static_graph = False  # Or the next call would do nothing.
         ddp._set_static_graph()
@@ -300,21 +421,65 @@ def is_fsdp(module: torch.nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+@_refuses_if_moved
 def fsdp_shard_groups(module: torch.nn.Module) -> list[dist.ProcessGroup | None]:
     """For each group of an FSDP module's own parameters, the ranks that it is sharded over."""
     groups = module._get_fsdp_state()._fsdp_param_groups
     return [getattr(each.mesh_info, "shard_process_group", None) for each in groups]
 
 
+@_refuses_if_moved
 def reset_fsdp(module: torch.nn.Module) -> None:
-    """If this FSDP module is a root, discards the unfinished pass of all modules under it."""
-    if not module._get_fsdp_state()._is_root:
-        return
-    for state in module._get_fsdp_state()._state_ctx.all_states:
-        for group in state._fsdp_param_groups:
-            group._all_gather_result = None  # Waiting for this gather would raise the old fault.
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
+    """Discards the unfinished pass of an FSDP module. A root also resets FSDP's own record of it."""
+    state = module._get_fsdp_state()
+    if not state._is_root:
+        return _drop_fsdp_pass(state)
+    for each in state._state_ctx.all_states:
+        _drop_fsdp_pass(each)
     module.reset_iter_state()
+
+
+def _drop_fsdp_pass(state: Any) -> None:
+    for group in state._fsdp_param_groups:
+        _overwrite(group, "_all_gather_result", None)  # Waiting for it would raise the old fault.
+        for parameter in group.fsdp_params:
+            if hasattr(parameter, "_unsharded_param"):
+                parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
+
+
+# torch.distributed.pipelining.
+
+
+def watch_schedules(note: Callable[[Any], object]) -> None:
+    """Calls `note` with each pipeline schedule that the script makes."""
+
+    def construct(original: Handler, schedule: Any, /, *arguments: Any, **keywords: Any) -> None:
+        original(schedule, *arguments, **keywords)
+        note(schedule)
+
+    when_imported(
+        "torch.distributed.pipelining.schedules",
+        lambda module: intercept(module._PipelineSchedule, "__init__", construct),
+    )
+
+
+@_refuses_if_moved
+def stages_of(schedule: Any) -> list[Any]:
+    return [schedule._stage] if hasattr(schedule, "_stage") else schedule._stages
+
+
+@_refuses_if_moved
+def reset_schedule(schedule: Any) -> None:
+    """Discards the unfinished step, and makes the stages exchange their shapes again."""
+    flags = [name for name in vars(schedule) if re.fullmatch(r"_stages?_\w*initialized", name)]
+    for name in flags or ["_stage_initialized"]:
+        _overwrite(schedule, name, False)
+    schedule._internal_losses.clear()
+    for name in ("fwd_recv_ops", "bwd_recv_ops", "unshard_ops"):  # Only some schedules keep these.
+        getattr(schedule, name, {}).clear()
+    for stage in stages_of(schedule):
+        for cache in (stage.fwd_cache, stage.bwd_cache, stage.backward_state, stage.dw_runner):
+            cache.clear()
+        stage.grad_recv_info.clear()
+        if getattr(stage, "inputs_meta", None) is not None and stage.args_recv_info:
+            stage.inputs_meta = stage._outputs_meta = None  # Older releases infer them only once.

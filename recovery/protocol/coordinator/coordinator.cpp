@@ -34,6 +34,7 @@ Coordinator::Coordinator(Effects& out, const Handover& handover, Time now)
       last_tick_(handover.last_tick),
       chooser_(policy_, state_, term_, handover.next_generation, members_, out) {
   const Decision& last = handover.last;
+  for (const auto& [id, rejoin] : handover.present) store_.restore(rejoin.store);
   enter(last.saves() ? Phase::saving : Phase::running);
   if (last.saves()) status_.open_incident(now) = {now, true, to_string(last.fault)};
   if (admissions_.restore(handover, now)) interrupt(lost_in_recovery(view_.generation));
@@ -113,6 +114,10 @@ Answer Coordinator::command(const Command& command, Time now) {
       if (state_.has_stepped) return {false, "the job is training, and goes on"};
       finish({Reason::failed, "a worker reports wrong usage"});
       return {true};
+    case Command::Verb::store: {
+      const StoreReply reply = store_.serve(MemberId::none, command.request);
+      return {reply.error.empty(), reply.value.value_or(reply.error)};
+    }
     default: break;
   }
   Answer answer = requests_.add(command, now);
@@ -334,6 +339,11 @@ void Coordinator::handle(Member& /*member*/, const End& end) { finish(end); }
 
 void Coordinator::handle(Member& /*member*/, StartUpLog& log) { chooser_.add_to_start_up_log(log); }
 
+void Coordinator::handle(Member& member, const StoreRequest& request) {
+  StoreReply reply = store_.serve(member.id(), request);
+  out_.send(member.id(), std::move(reply));
+}
+
 /// Sends the CoordinatorState to all members, if it has changed.
 void Coordinator::replicate() {
   state_.last_id = members_.last_id();
@@ -364,6 +374,7 @@ void Coordinator::tick(Time now) {
     if (ending_.timeout_reported) postpone(*ending_.timeout_reported);
   }
   replicate();
+  store_.place_replicas();
   check_members();
   check_phase();
   if (phase_ != Phase::running) return;

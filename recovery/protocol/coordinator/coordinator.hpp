@@ -9,6 +9,7 @@
 #include "recovery/protocol/coordinator/operator_requests.hpp"
 #include "recovery/protocol/coordinator/status_reporter.hpp"
 #include "recovery/protocol/coordinator/stop_rules.hpp"
+#include "recovery/protocol/coordinator/store_server.hpp"
 #include "recovery/protocol/coordinator/view_chooser.hpp"
 
 namespace regroup::protocol {
@@ -80,6 +81,7 @@ class Coordinator {
   void handle(Member& member, const Backtrace& backtrace);
   void handle(Member& member, const End& end);
   void handle(Member& member, StartUpLog& log);
+  void handle(Member& member, const StoreRequest& request);
   bool conforms(const Member& member, const Declaration& declaration);
   void accept_report(Member& member, Report report);
   void replicate();
@@ -132,6 +134,7 @@ class Coordinator {
   FailureDetector failures_{policy_, state_, members_, links_, out_};
   HangDetector hangs_{policy_, members_, status_, out_};
   StopRules stop_rules_{policy_, state_, members_, failures_};
+  StoreServer store_{members_, out_};
   ViewChooser chooser_;
 };
 

@@ -24,6 +24,8 @@ void Follower::send(MemberMessage message) {
     declaration_ = *declaration;
   } else if (const auto* claim = std::get_if<Claim>(&message)) {
     claim_ = *claim;
+  } else if (const auto* request = std::get_if<StoreRequest>(&message)) {
+    store_request_ = *request;
   } else if (const auto* log = std::get_if<StartUpLog>(&message)) {
     start_up_log_.entries.insert(log->entries.begin(), log->entries.end());
   } else if (std::holds_alternative<Saved>(message) || std::holds_alternative<End>(message)) {
@@ -117,6 +119,10 @@ void Follower::receive(CoordinatorMessage message, Time now) {
         std::max(alive->sent + alive->extension, std::min(extended_deadline_, now + timeout()));
   } else if (auto* coordinator_state = std::get_if<CoordinatorState>(&message)) {
     adopt_state(std::move(*coordinator_state));
+  } else if (auto* replica = std::get_if<Store>(&message)) {
+    store_ = std::move(*replica);
+  } else if (const auto* write = std::get_if<StoreWrite>(&message)) {
+    store_.apply(write->member, write->request);
   } else if (std::holds_alternative<GetLastDecision>(message)) {
     if (last_) emit(LastDecision{*last_, last_->view});
   } else if (auto* ending = std::get_if<End>(&message)) {
@@ -133,6 +139,7 @@ void Follower::receive(CoordinatorMessage message, Time now) {
       start_up_log_.entries.insert(log->entries.begin(), log->entries.end());
     }
     if (std::holds_alternative<Answer>(message)) claim_.reset();
+    if (std::holds_alternative<StoreReply>(message)) store_request_.reset();
     effects_.emplace_back(std::move(message));
   }
 }
@@ -159,6 +166,7 @@ void Follower::welcome(const Welcome& welcome) {
   effects_.insert(effects_.end(), report_reasons_.begin(), report_reasons_.end());
   if (report_) emit(*report_);
   if (claim_) emit(*claim_);
+  if (store_request_) emit(*store_request_);
   effects_.insert(effects_.end(), final_messages_.begin(), final_messages_.end());
 }
 
@@ -303,7 +311,8 @@ Rejoin Follower::rejoin(Time now) const {
           .successor_since = endpoints_.front().since,
           .declaration = declaration_,
           .coordinator_state = replicated_,
-          .dead_peers = dead_peers_};
+          .dead_peers = dead_peers_,
+          .store = store_};
 }
 
 }  // namespace regroup::protocol

@@ -165,6 +165,7 @@ class Follower {
   std::optional<Decision> last_;
   std::vector<Peer> known_peers_;
   CoordinatorState replicated_;
+  Store store_;  ///< A replica, if a coordinator has placed one here. See StoreServer.
   bool admitted_ = false;
   Generation successor_since_ = 0;
   bool offered_ = false;
@@ -176,6 +177,7 @@ class Follower {
   // The messages that must be sent again to a successor.
   std::optional<Report> report_;
   std::optional<Claim> claim_;
+  std::optional<StoreRequest> store_request_;
   std::vector<MemberId> dead_peers_;
   StartUpLog start_up_log_;
   std::vector<MemberMessage> final_messages_;

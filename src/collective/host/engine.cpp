@@ -48,7 +48,7 @@ void relax() {
 
 std::string timeout_evidence(const TaskQueue& queue, const std::vector<int>& awaited,
                              Duration limit) {
-  std::string text = fmt::format("{} on group {} was unfinished after {}",
+  std::string text = fmt::format("{} on group {} was unfinished after its timeout of {}",
                                  to_string(queue.current()->operation.kind), queue.group(),
                                  format_duration(limit));
   constexpr std::size_t most_shown = 8;
@@ -311,6 +311,7 @@ bool Engine::advance(TaskQueue& queue) {
   const TaskQueue::Status status = queue.advance();
   if (status == TaskQueue::Status::finished) {
     retire(queue.pop(), trace::FlightRecorder::Outcome::done);
+    if (queue.timeout() > settings_.op_timeout) long_wait_deadline_ = Clock::time_point();
   } else if (status == TaskQueue::Status::at_failpoint) {
     paused_.push_back({&queue, queue.group(), to_string(queue.current()->operation.kind)});
   }
@@ -389,7 +390,10 @@ std::optional<Duration> Engine::check_deadlines() {
   for (TaskQueue* queue : active_) {
     queue->note_time(now);
     const auto began = queue->started_at().value_or(now);
-    const auto deadline = std::max(began + settings_.op_timeout, extended_deadline());
+    const auto deadline = std::max(began + queue->timeout(), extended_deadline());
+    if (queue->timeout() > settings_.op_timeout) {
+      long_wait_deadline_ = std::max(long_wait_deadline(), began + queue->timeout());
+    }
     limit = std::min(limit, deadline - now);
     if (limit > 0s) continue;
     const std::vector<int> awaited = queue->awaited();
@@ -456,6 +460,7 @@ void Engine::fail_tasks() {
       completion.operation = to_string(task.operation.kind);
     }
   }
+  long_wait_deadline_ = Clock::time_point();
   active_.clear();
   paused_.clear();
   ++halts_;

@@ -61,6 +61,7 @@ class Engine {
   const CommContext::Settings& settings() const noexcept { return settings_; }
   void extend_deadlines(Clock::time_point until) noexcept { extended_deadline_ = until; }
   Clock::time_point extended_deadline() const noexcept { return extended_deadline_; }
+  Clock::time_point long_wait_deadline() const noexcept { return long_wait_deadline_; }
 
   /// Throws unless the calling thread may start an operation now.
   void check(std::string_view group, std::string_view operation) const;
@@ -132,6 +133,7 @@ class Engine {
   /// The threads that may not start operations, each with the reason that it gave to forbid().
   std::vector<std::pair<std::thread::id, const char*>> forbidden_;
   std::atomic<Clock::time_point> extended_deadline_{};
+  std::atomic<Clock::time_point> long_wait_deadline_{};
   std::atomic<std::uint64_t> admitted_ = 0;
 
   std::map<transport::ChannelKey, TaskQueue> queues_;

@@ -26,21 +26,6 @@ std::size_t count_bundled(std::span<const Operation> operations) {
                            });
 }
 
-/// The task queue in which an admitted operation runs. Needs the engine's lock.
-TaskQueue& queue_for(detail::GroupState& group, const Operation& operation) {
-  const bool is_message = is_point_to_point(operation.kind);
-  if (!is_message && group.collective_queue != nullptr) return *group.collective_queue;
-  const transport::ChannelKey key = group.channel_of(operation);
-  TaskQueue* queue = group.engine().find(key);
-  if (queue == nullptr) {
-    std::vector<int> entries = is_message ? std::vector{key.from, key.to} : group.ranks();
-    if (is_message && key.from == key.to) entries.pop_back();
-    queue = &group.engine().open({group.name(), key, std::move(entries), group.membership()});
-  }
-  if (!is_message) group.collective_queue = queue;
-  return *queue;
-}
-
 /// A batch on the host. It owns the tasks, so destroying it cancels those that are unfinished.
 class HostBatch final : public detail::BatchState {
  public:
@@ -80,7 +65,7 @@ class HostBatch final : public detail::BatchState {
     for (std::span<const Operation> rest = operations_; !rest.empty();) {
       const std::size_t count = count_bundled(rest);
       tasks_.push_back(count == 1 ? Task{rest.front()} : coalesce(rest.first(count)));
-      tasks_.back().queue = &queue_for(*group_, rest.front());
+      tasks_.back().queue = &group_->queue_for(rest.front());
       rest = rest.subspan(count);
     }
     engine_.start(tasks_, completion_);
@@ -112,7 +97,7 @@ class HostBackend final : public Backend {
   void run(detail::GroupState& group, const Operation& operation, Form form) override {
     const auto lock = engine_->lock();
     Task task{group.admit_single(operation), form};
-    task.queue = &queue_for(group, operation);
+    task.queue = &group.queue_for(operation);
     Completion completion;
     engine_->start({&task, 1}, completion);
     engine_->wait(completion, group.name());

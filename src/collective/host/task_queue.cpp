@@ -81,19 +81,29 @@ void TaskQueue::begin() {
   if (tree_) {
     tree_->begin(head_->operation, signature());
   } else if (spec_.entries.size() > 1) {
-    begin_schedule();
+    schedule().begin(head_->operation, signature());
   }
   copied_ = 0;
   state_ = has_failpoint_ ? State::before_failpoint : State::running;
 }
 
-void TaskQueue::begin_schedule() {
+/// Builds the channel on first use.
+Schedule& TaskQueue::schedule() {
   if (!schedule_) {
     schedule_.emplace(channel_.emplace(fabric_, spec_.key, spec_.entries, spec_.membership,
                                        static_cast<Consumer&>(*this)),
                       tree_ ? &topology_.value() : nullptr);
   }
-  schedule_->begin(head_->operation, signature());
+  return *schedule_;
+}
+
+bool TaskQueue::has_message() try {
+  if (head_ != nullptr) return false;
+  schedule();
+  transport::Channel& channel = channel_.value();
+  return channel.writable() && channel.arrived(0);  // The sender is the channel's first member.
+} catch (const transport::PeerError&) {
+  return true;  // The caller's recv meets the same error, which the engine then raises as a fault.
 }
 
 TaskQueue::Status TaskQueue::advance_tree() {
@@ -104,7 +114,7 @@ TaskQueue::Status TaskQueue::advance_tree() {
   const bool moved = tree.send() || tree.receive();
   if (!tree.done() || !tree.flushed()) return moved ? Status::moved : Status::waiting;
   if (tree.carries_operation()) return Status::finished;
-  begin_schedule();
+  schedule().begin(head_->operation, signature());
   is_in_tree_ = false;
   return Status::moved;
 }

@@ -57,6 +57,13 @@ class TaskQueue final : transport::Consumer {
 
   void resume() noexcept { state_ = State::running; }
 
+  /// For a queue of recvs: whether it is empty, and the peer has begun its next send.
+  bool has_message();
+
+  /// How long the current task may take.
+  Duration timeout() const noexcept { return timeout_; }
+  void set_timeout(Duration timeout) noexcept { timeout_ = timeout; }
+
   /// Roster indices of the peers that the current task waits on.
   std::vector<int> awaited() const;
 
@@ -76,7 +83,7 @@ class TaskQueue final : transport::Consumer {
   void read(int member) noexcept override;
   Signature signature() const noexcept;
   void begin();
-  void begin_schedule();
+  Schedule& schedule();
   Status advance_tree();
   Status advance_schedule();
   Status advance_copy();
@@ -91,6 +98,7 @@ class TaskQueue final : transport::Consumer {
   std::optional<transport::Channel> channel_;
   std::optional<Schedule> schedule_;
 
+  Duration timeout_{};
   Task* head_ = nullptr;
   Task* tail_ = nullptr;
   std::uint64_t pushed_ = 0;

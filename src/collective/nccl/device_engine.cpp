@@ -276,12 +276,11 @@ void DeviceEngine::check_deadline() {
   const auto oldest = std::ranges::find(launches_, false, &Launch::is_finished);
   if (oldest == launches_.end()) return;
   const Launch& launch = **oldest;
-  const auto deadline = std::max(launch.began + settings_.op_timeout, extended_deadline_.load());
+  const auto deadline = std::max(launch.began + launch.timeout, extended_deadline_.load());
   if (Clock::now() < deadline) return;
-  latch_.raise(
-      {Cause::timeout, generation_, MemberId::none, -1,
-       fmt::format("{} on group {} was unfinished on the device after {}", launch.operation,
-                   launch.group, format_duration(settings_.op_timeout))});
+  latch_.raise({Cause::timeout, generation_, MemberId::none, -1,
+                fmt::format("{} on group {} was unfinished on the device after its timeout of {}",
+                            launch.operation, launch.group, format_duration(launch.timeout))});
 }
 
 /// Aborts every communicator. Ends in `stopped` once nothing of this generation is left in NCCL or

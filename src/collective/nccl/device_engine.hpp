@@ -28,6 +28,7 @@ struct Launch {
   std::string_view operation;  ///< The name of the first operation.
   CudaStream stream;
   Clock::time_point began = Clock::now();
+  Duration timeout{};
   std::optional<device::Event> event;  ///< Follows the operations. Set before `launched`.
   std::atomic<State> state = State::launching;
   std::shared_ptr<const Fault> fault;  ///< Set if it failed. The device engine's mutex guards it.

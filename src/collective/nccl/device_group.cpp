@@ -39,6 +39,7 @@ std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operation
   launch->group = name_;
   launch->operation = to_string(operations.front().kind);
   launch->stream = stream;
+  launch->timeout = side_channel_->timeout;
   engine_->prepare(*launch, [&] { check_launchable(operations, stream); });
 
   const auto messages = std::ranges::find_if(

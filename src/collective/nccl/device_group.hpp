@@ -30,6 +30,8 @@ class DeviceGroup {
   /// nothing was sent. After StepAborted or Terminated, the stream may hold some of the operations.
   std::shared_ptr<Launch> launch(std::span<const Operation> operations, CudaStream stream);
 
+  void set_timeout(Duration timeout) noexcept { side_channel_->timeout = timeout; }
+
  private:
   void launch_collectives(std::span<const Operation> operations, CudaStream stream);
   void launch_messages(std::span<const Operation> operations, CudaStream stream);

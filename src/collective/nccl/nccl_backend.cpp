@@ -93,6 +93,7 @@ class NcclBackend final : public Backend {
       side_channel->assign(group.ranks(), group.ranks()[group.rank()]);
       known = std::make_shared<DeviceGroup>(engine_, group.name(), std::move(side_channel));
     }
+    known->set_timeout(group.timeout);
     std::shared_ptr<DeviceGroup> device_group = known;  // install() may clear `groups_` meanwhile.
     lock.unlock();
     return log_.launch(std::move(device_group), operations, stream);

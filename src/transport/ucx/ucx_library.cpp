@@ -17,9 +17,13 @@ namespace {
 
 std::mutex environment_mutex;
 
+/// The UCX under REGROUP_UCX_ROOT is known to be recent, but may have nothing but TCP, as that of
+/// the wheel has. So it comes second if the user has asked for other transports.
 UcxLibrary load_once() try {
-  const SharedLibrary library("UCX", "REGROUP_UCX_LIBRARY",
-                              {REGROUP_UCX_ROOT "/lib/libucp.so.0", "libucp.so.0"});
+  std::vector<std::string> files{REGROUP_UCX_ROOT "/lib/libucp.so.0", "libucp.so.0"};
+  const char* transports = std::getenv("UCX_TLS");
+  if (transports != nullptr && transports != std::string_view("tcp")) std::ranges::reverse(files);
+  const SharedLibrary library("UCX", "REGROUP_UCX_LIBRARY", std::move(files));
   UcxLibrary ucx;
 #define REGROUP_RESOLVE(name) library.resolve(#name, ucx.name);
   REGROUP_UCX_FUNCTIONS(REGROUP_RESOLVE)

@@ -204,6 +204,7 @@ TEST_F(Environment, SetsEveryOption) {
                                            "REGROUP_RUN_DIR=~/run",
                                            "REGROUP_HOST_ID=rack 1",
                                            "REGROUP_DEVICE_ID=gpu0",
+                                           "REGROUP_LOCAL_ADDR=10.0.0.2",
                                            "REGROUP_TRANSPORT=UCX",
                                            "REGROUP_INJECT=kill@rank=2",
                                            "REGROUP_REPLICAS=3",
@@ -238,6 +239,7 @@ TEST_F(Environment, SetsEveryOption) {
   EXPECT_EQ(options.run_dir, "/home/ada/run");
   EXPECT_EQ(options.host, "rack 1");
   EXPECT_EQ(options.device, "gpu0");
+  EXPECT_EQ(options.local_addr, "10.0.0.2");
   EXPECT_EQ(options.transport, Transport::ucx);
   EXPECT_EQ(options.inject, "kill@rank=2");
   EXPECT_EQ(options.replicas, 3);
@@ -266,12 +268,22 @@ TEST_F(Environment, FindsRankZeroAtPyTorchsDefaults) {
 
 TEST_F(Environment, LeavesMasterPortToTorchrunsStore) {
   const auto master = [&](const char* local_size) {
-    return read({"RANK=1", "WORLD_SIZE=4", "MASTER_ADDR=node", "MASTER_PORT=80", local_size,
+    return read({"RANK=1", "WORLD_SIZE=4", "MASTER_ADDR=node", "MASTER_PORT=29500", local_size,
                  "TORCHELASTIC_USE_AGENT_STORE=True"})
         .master;
   };
-  EXPECT_EQ(master("LOCAL_WORLD_SIZE=2"), "node:81");
-  EXPECT_EQ(master("LOCAL_WORLD_SIZE=4"), "127.0.0.1:81");
+  EXPECT_EQ(master("LOCAL_WORLD_SIZE=2"), "node:28487");
+  EXPECT_EQ(master("LOCAL_WORLD_SIZE=4"), "127.0.0.1:28487");
+}
+
+TEST_F(Environment, TakesRanksFromPmi) {
+  const Options options = read({"PMI_RANK=2", "PMI_SIZE=3"});
+  EXPECT_EQ(options.rank, 2);
+  EXPECT_EQ(options.world_size, 3);
+}
+
+TEST_F(Environment, RefusesToTrainAloneAmongSeveralNodes) {
+  EXPECT_THROW(read({"PET_NNODES=2"}), UsageError);
 }
 
 TEST_F(Environment, OverridesApplyBeforeAForeignLaunchersVariablesAreTranslated) {

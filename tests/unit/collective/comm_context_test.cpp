@@ -213,7 +213,7 @@ TEST_P(CommContexts, ATimeoutNamesWhoWasAwaited) {
   EXPECT_EQ(fault.cause, Cause::timeout);
   EXPECT_EQ(fault.member, cluster[2].id);
   EXPECT_EQ(fault.rank, 2);
-  EXPECT_SAYS(fault.evidence, "barrier on group [2,0] was unfinished after 30 ms");
+  EXPECT_SAYS(fault.evidence, "barrier on group [2,0] was unfinished after its timeout of 30 ms");
 
   const Work unwatched = cluster[1].world.batch().barrier().start();
   EXPECT_TRUE(eventually([&] { return cluster[1].latch.tripped(); }));

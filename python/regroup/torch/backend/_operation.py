@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ import regroup
 from regroup import Buffer, ReduceOp, StepAborted, UsageError
 from regroup.torch._compat import premultiplier
 from regroup.torch._tensors import CORE_TYPES, buffer, flat
+from regroup.torch.backend._messages import Handles, Message
 from regroup.torch.backend._session import Session
-from regroup.torch.backend._work import Work
+from regroup.torch.backend._work import Handle, Work
 
 _Kind = dist.ReduceOp.RedOpType
 _OPS = {
@@ -75,17 +77,49 @@ class Operation:
         self._group = group
         self._session = session
         self._on_device = False
-        self._messages: list[tuple[int, int]] = []  # The source and target of each send or recv.
+        self._messages: list[Message] = []
+        # For each message that goes through the mailbox, a function that starts it.
+        self._mail: list[Callable[[], Handle]] = []
+        self.source: torch.Tensor | None = None
+        """For a receive from any source, it gets the sender's rank."""
         # The copies that deliver the results once the batch has finished. They run last to first.
         self._after: list[Callable[[], object]] = []
 
-    def send(self, tensor: torch.Tensor, peer: int) -> None:
-        self._messages.append((self._group.rank, peer))
-        self.batch.send(self.read(tensor), peer)
-
-    def recv(self, tensor: torch.Tensor, peer: int) -> None:
-        self._messages.append((peer, self._group.rank))
+    def add_message(self, message: Message, timeout: timedelta) -> None:
+        self._messages.append(message)
+        tensor, peer, tag = message.tensor, message.peer, message.tag
+        if peer is None and tensor.is_cuda:
+            raise UsageError("recv needs a source rank for a CUDA tensor, as it does with NCCL")
+        if peer is None or tag != 0:
+            return self._add_mail(message, timeout)
+        if message.is_send:
+            self.batch.send(self.read(tensor), peer)
+            return
+        mailbox = self._session.mailboxes.get(self._group.index)
+        if mailbox is not None and tensor.is_cpu and mailbox.awaits_untagged:
+            return self._add_mail(message, timeout)
         self.batch.recv(self.write(tensor), peer)
+
+    def _add_mail(self, message: Message, timeout: timedelta) -> None:
+        """The mailbox works on the host, so it gets a copy of a CUDA tensor."""
+        mailbox, tensor, peer = self._session.mailbox(self._group), message.tensor, message.peer
+        is_usable = _is_plain(tensor) and tensor.is_cpu
+        staged = tensor if is_usable else _plain_copy(tensor).cpu()
+        if message.is_send:
+            assert peer is not None
+            self._mail.append(lambda: mailbox.send(flat(staged), peer, message.tag))
+            return
+        if not is_usable:
+            self._after.append(lambda: tensor.detach().copy_(staged))
+        source = torch.tensor(-1)
+        self.source = source if peer is None else self.source
+
+        def post() -> Handle:
+            receive = mailbox.post(flat(staged), peer, message.tag, timeout)
+            self._after.append(lambda: source.fill_(receive.source))
+            return receive
+
+        self._mail.append(post)
 
     def read(self, tensor: torch.Tensor) -> Buffer:
         """A buffer with the tensor's values, for the core to read."""
@@ -133,7 +167,7 @@ class Operation:
         `enqueue` adds the core's operation to the batch. `output` gets the reduced elements from
         `offset` on, and is None on a rank that gets no result.
         """
-        kind = op.op if isinstance(op, dist.ReduceOp) else op
+        kind = getattr(op, "op", op)
         if kind in _BITWISE:
             return self._reduce_bitwise(terms, output, _BITWISE[kind], offset)
         core_op = _OPS[kind]
@@ -186,7 +220,9 @@ class Operation:
             if not getattr(options, "asyncOp", True):
                 self.batch.run()
                 return self._deliver_now(results)
-            started = self.batch.start()
+            started: Handle = self.batch.start()
+            if self._mail:
+                started = Handles([started, *(start() for start in self._mail)])
         except StepAborted as fault:
             self._session.record_fault(fault)
             raise
@@ -210,12 +246,12 @@ class Operation:
         work.wait()
         return work
 
-    def _work(self, results: list[torch.Tensor], started: regroup.Work | None) -> Work:
+    def _work(self, results: list[torch.Tensor], started: Handle | None) -> Work:
         cuda = next((tensor.device for tensor in results if tensor.is_cuda), None)
         stream = None if cuda is None else torch.cuda.current_stream(cuda)
         return Work(self._session.works, results, lambda: self._finish(started, stream), started)
 
-    def _finish(self, started: regroup.Work | None, stream: torch.cuda.Stream | None) -> None:
+    def _finish(self, started: Handle | None, stream: torch.cuda.Stream | None) -> None:
         try:
             if started is not None:
                 started.wait()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 import regroup
-from regroup import UsageError
-from regroup.torch._compat import with_method_aliases
+from regroup import StepAborted, UsageError
+from regroup.torch._compat import begin_profiler_event, is_profiling, with_method_aliases
+from regroup.torch.backend._messages import Message
 from regroup.torch.backend._operation import Operation, concatenated, counts, counts_if_uneven
+from regroup.torch.backend._rendezvous import LONGEST_TIMEOUT
+from regroup.torch.backend._roll_call import RollCall
 from regroup.torch.backend._session import Session, Stage
 from regroup.torch.backend._start_up import RetryOperation, begin_operation
 from regroup.torch.backend._work import Work
@@ -41,12 +46,24 @@ def _root(options: Any) -> int:
     return 0 if options is None else int(getattr(options, "rootRank", options))
 
 
-def _retried(method: Callable[..., Work]) -> Callable[..., Work]:
+def _profiled(
+    name: str, inputs: Sequence[Tensor], start: Callable[..., Work], *arguments: Any
+) -> Work:
+    """Starts an operation, with an event in PyTorch's profiler if that is running."""
+    if not is_profiling():
+        return start(*arguments)
+    end = begin_profiler_event(f"regroup:{name}", inputs)
+    work = start(*arguments)
+    work.on_end(end)
+    return work
+
+
+def _retried(method: Callable[..., T]) -> Callable[..., T]:
     """Repeats a start-up operation that a fault has cut short. Each repeat follows a recovery, so
     the job's limits on recoveries end the loop."""
 
     @functools.wraps(method)
-    def wrapper(*arguments: Any, **keywords: Any) -> Work:
+    def wrapper(*arguments: Any, **keywords: Any) -> T:
         while True:
             try:
                 return method(*arguments, **keywords)
@@ -64,12 +81,16 @@ class ProcessGroup(dist.ProcessGroup):
     autograd's threads, and callbacks of futures call it from "regroup-futures".
     """
 
+    supports_splitting = supports_coalescing = False
+
     def __init__(self, session: Session, core: regroup.Group) -> None:
         super().__init__(core.rank, core.size)
         self.core = core
         self._session = session
         self._name = self._description = ""
         self._coalesced: list[Work] | None = None
+        self._timeout = session.job.options.op_timeout
+        self._roll_call = RollCall(session.job, core)
 
     def rank(self) -> int:
         override = self._session.rank_override
@@ -94,6 +115,23 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @property
+    def device_types(self) -> list[torch.device]:
+        return [torch.device(each) for each in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]]
+
+    def backend_of(self, device: torch.device) -> ProcessGroup:
+        """PyTorch's own groups have a back end for each kind of device. This one serves all."""
+        return self
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """An operation that waits for longer is a fault of the job."""
+        self._timeout = min(timeout or LONGEST_TIMEOUT, LONGEST_TIMEOUT)
+        self.core.set_timeout(self._timeout)
+        self._session.job.duplicate(self.core).set_timeout(self._timeout)
+
     def abort(self) -> None:
         self._session.job.abort("a process group was aborted")
 
@@ -102,7 +140,7 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work:
         tensors = _listed(tensors)
         if _only(tensors).is_sparse:
-            return self._allreduce_sparse(tensors[0], opts)
+            return _profiled("sparse_all_reduce", tensors, self._allreduce_sparse, tensors[0], opts)
         return self.allreduce_coalesced(tensors, opts)
 
     @_retried
@@ -112,7 +150,7 @@ class ProcessGroup(dist.ProcessGroup):
             operation.reduce(
                 tensor, tensor, _op(opts), lambda i, o, op: operation.batch.all_reduce(i, o, op=op)
             )
-        return self._start(operation, tensors, opts)
+        return self._start("all_reduce", operation, tensors, tensors, opts)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
         """Always blocks, because the ranks must learn each other's sizes before they gather."""
@@ -136,7 +174,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_retried
     def reduce(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work:
-        tensor, root = _only(_listed(tensors)), opts.rootRank
+        tensor, root = _only(_listed(tensors)), _root(opts)
         operation = self._begin()
         operation.reduce(
             tensor,
@@ -144,7 +182,7 @@ class ProcessGroup(dist.ProcessGroup):
             _op(opts),
             lambda i, o, op: operation.batch.reduce(i, o, root, op=op),
         )
-        return self._start(operation, [tensor], opts)
+        return self._start("reduce", operation, [tensor], [tensor], opts)
 
     @_retried
     def reduce_scatter(
@@ -162,7 +200,7 @@ class ProcessGroup(dist.ProcessGroup):
             offset=sum(sizes[: self.rank()]),
         )
         operation.fallback_output(output, parts[self.rank()])
-        return self._start(operation, [output], opts)
+        return self._start("reduce_scatter", operation, parts, [output], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -185,22 +223,49 @@ class ProcessGroup(dist.ProcessGroup):
                 operation.fallback_output(
                     output, terms.reshape(-1)[offset : offset + output.numel()]
                 )
-        return self._start(operation, outputs, opts)
+        return self._start("reduce_scatter", operation, inputs, outputs, opts)
 
     # Operations that only move data.
 
     @_retried
     def barrier(self, opts: Any = None) -> Work:
+        if not self._is_section():
+            return self._barrier(opts)
+        self._session.once(lambda: None)
+        return Work(self._session.works, [], lambda: None)
+
+    @_retried
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """A barrier whose error names the ranks that have not come. That is no fault of the job."""
         session = self._session
-        is_between_calls = session.training is not None and session.stage is Stage.between_calls
-        if is_between_calls and self is dist.GroupMember.WORLD:
-            # As an empty section, the barrier survives a fault, and a late worker skips it.
-            assert session.training is not None
-            session.training.once(lambda: None)
-            return Work(session.works, [], lambda: None)
+        timeout = self._timeout if timeout is None else timeout
+        take = functools.partial(self._roll_call.take, timeout, self._timeout, wait_all_ranks)
+        if self._is_section():
+            session.once(take)
+            return
+        if session.stage is not Stage.start_up or not session.record.has_next(self.core):
+            with contextlib.suppress(StepAborted):  # The barrier meets the same fault.
+                take()
+        self._barrier(None).wait()
+
+    def _is_section(self) -> bool:
+        """Between two runs, a barrier is a section: it survives a fault, and a late worker skips
+        it."""
+        return self._session.stage is Stage.between_calls and self is dist.GroupMember.WORLD
+
+    def _barrier(self, opts: Any) -> Work:
         operation = self._begin(same_results=True)
         operation.batch.barrier()
-        return self._start(operation, [], opts)
+        timeout = getattr(opts, "timeout", None)
+        if timeout is None or timeout <= timedelta():  # Negative if the script gave none.
+            return self._start("barrier", operation, [], [], opts)
+        self.core.set_timeout(min(timeout, LONGEST_TIMEOUT))
+        try:
+            return self._start("barrier", operation, [], [], opts)
+        finally:
+            self.core.set_timeout(self._timeout)
 
     @_retried
     def broadcast(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work:
@@ -208,7 +273,7 @@ class ProcessGroup(dist.ProcessGroup):
         operation = self._begin(same_results=True)
         values = operation.read(tensor) if self.rank() == root else operation.write(tensor)
         operation.batch.broadcast(values, root)
-        return self._start(operation, [tensor], opts)
+        return self._start("broadcast", operation, [tensor], [tensor], opts)
 
     def allgather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
@@ -229,7 +294,8 @@ class ProcessGroup(dist.ProcessGroup):
             operation.batch.all_gather(operation.read(tensor), whole, counts_if_uneven(parts))
             for part in parts:
                 operation.fallback_output(part, tensor)
-        return self._start(operation, [part for each in outputs for part in each], opts)
+        results = [part for each in outputs for part in each]
+        return self._start("all_gather", operation, inputs, results, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -242,7 +308,7 @@ class ProcessGroup(dist.ProcessGroup):
         for output, tensor in zip(outputs, inputs, strict=True):
             operation.batch.all_gather(operation.read(tensor), operation.write(output))
             operation.fallback_output(output, tensor)
-        return self._start(operation, outputs, opts)
+        return self._start("all_gather", operation, inputs, outputs, opts)
 
     @_retried
     def gather(
@@ -257,7 +323,7 @@ class ProcessGroup(dist.ProcessGroup):
         operation.batch.gather(operation.read(tensor), whole, root)
         for part in parts:
             operation.fallback_output(part, tensor)
-        return self._start(operation, parts, opts)
+        return self._start("gather", operation, inputs, parts, opts)
 
     @_retried
     def scatter(
@@ -273,7 +339,7 @@ class ProcessGroup(dist.ProcessGroup):
             whole = operation.read(concatenated(parts))
             operation.fallback_output(output, parts[root])
         operation.batch.scatter(whole, operation.write(output), root)
-        return self._start(operation, [output], opts)
+        return self._start("scatter", operation, outputs, outputs, opts)
 
     @_retried
     def alltoall(
@@ -288,7 +354,7 @@ class ProcessGroup(dist.ProcessGroup):
         )
         for output, tensor in zip(outputs, inputs):
             operation.fallback_output(output, tensor)
-        return self._start(operation, outputs, opts)
+        return self._start("all_to_all", operation, inputs, outputs, opts)
 
     @_retried
     def all_to_all_single(
@@ -307,33 +373,27 @@ class ProcessGroup(dist.ProcessGroup):
         else:
             operation.batch.all_to_all(sent, received)
         operation.fallback_output(output, input)
-        return self._start(operation, [output], opts)
+        return self._start("all_to_all", operation, [input], [output], opts)
 
-    @_retried
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work:
-        operation = self._begin()
-        operation.send(_only(tensors), peer)
-        return self._start(operation, tensors)
+        return self.exchange("send", [Message(_only(tensors), True, peer, tag)])
 
-    @_retried
     def recv(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work:
-        operation = self._begin()
-        operation.recv(_only(tensors), peer)
-        return self._start(operation, tensors)
-
-    @_retried
-    def exchange(self, messages: Sequence[dist.P2POp]) -> Work:
-        """Starts the messages of `batch_isend_irecv` as one batch."""
-        operation = self._begin()
-        for each in messages:
-            if each.op is dist.isend:
-                operation.send(each.tensor, each.group_peer)
-            else:
-                operation.recv(each.tensor, each.group_peer)
-        return self._start(operation, [each.tensor for each in messages])
+        return self.exchange("recv", [Message(_only(tensors), False, peer, tag)])
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work:
-        raise UsageError("recv needs a source rank")
+        return self.exchange("recvAnySource", [Message(_only(tensors), False, None, tag)])
+
+    @_retried
+    def exchange(self, name: str, messages: Sequence[Message]) -> Work:
+        """Starts the messages as one batch."""
+        operation = self._begin()
+        for each in messages:
+            operation.add_message(each, self._timeout)
+        tensors = [each.tensor for each in messages]
+        work = self._start(name, operation, tensors, tensors)
+        work.source = messages[0].peer if operation.source is None else operation.source
+        return work
 
     def begin_coalescing(self, device: torch.device) -> None:
         """Operations still start one by one. `finish_coalescing` gives one handle for them all."""
@@ -351,8 +411,16 @@ class ProcessGroup(dist.ProcessGroup):
     def _begin(self, same_results: bool = False) -> Operation:
         return begin_operation(self._session, self.core, same_results)
 
-    def _start(self, operation: Operation, results: Sequence[Tensor], opts: Any = None) -> Work:
-        work = operation.start(list(results), opts)
+    def _start(
+        self,
+        name: str,
+        operation: Operation,
+        inputs: Sequence[Tensor],
+        results: Sequence[Tensor],
+        opts: Any = None,
+    ) -> Work:
+        """`name` and `inputs` are for PyTorch's profiler."""
+        work = _profiled(name, inputs, operation.start, list(results), opts)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work

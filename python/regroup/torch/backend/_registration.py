@@ -1,25 +1,25 @@
 """Registers the back end with `torch.distributed`.
 
-PyTorch's interface for back ends is not enough in four places: the rendezvous, the making of a
-group, `batch_isend_irecv` and `broadcast_object_list`. `_compat` intercepts those, and each handler
-here passes the calls of other back ends through.
+PyTorch's interface for back ends is not enough for the rendezvous, the making of a group, and a few
+functions that know only Gloo and NCCL. `_compat` intercepts those, and each handler here passes the
+calls of other back ends through.
 """
 
 import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
-from urllib.parse import urlparse
 
 import torch.distributed as dist
 
 import regroup
-from regroup import Options, UsageError
 from regroup.torch import _compat
-from regroup.torch.backend import _session
+from regroup.torch.backend import _background, _rendezvous, _session
+from regroup.torch.backend._messages import Message
 from regroup.torch.backend._process_group import ProcessGroup
-from regroup.torch.backend._replay import Entry
+from regroup.torch.backend._store import JobStore
 
 NAME = "regroup"
 
@@ -33,6 +33,9 @@ def register() -> None:
     _compat.intercept_rendezvous(_join)
     _compat.intercept_collective("broadcast_object_list", _broadcast_object_list)
     _compat.intercept_collective("batch_isend_irecv", _batch_isend_irecv)
+    _compat.intercept_collective("monitored_barrier", _monitored_barrier)
+    _compat.intercept_set_timeout(_set_timeout)
+    _compat.intercept_background_saves(_background.save)
 
 
 def group(name: str) -> ProcessGroup:
@@ -66,55 +69,72 @@ def _is_ours(backend: str) -> bool:
     return NAME in re.split("[:,]", backend)
 
 
-def _join(backend: str, url: str, rank: int, world_size: int) -> tuple[int, int] | None:
+def _join(
+    backend: str,
+    url: str,
+    rank: int,
+    size: int,
+    timeout: timedelta | None,
+    open_store: Callable[[], dist.Store],
+) -> tuple[dist.Store, int, int] | None:
     """Joins the job in place of PyTorch's rendezvous. That needs a RANK, which a spare lacks, and
     it makes a store that would die with rank 0."""
     if not _is_ours(backend):
         return None
-    job = _session.join(_options(url, rank, world_size)).job
-    return job.rank, job.world_size
+    session = _rendezvous.join(url, rank, size, timeout, open_store)
+    session.stores.append(JobStore(session.job, f"torch/{len(session.stores)}/"))
+    return session.stores[-1], session.job.rank, session.job.world_size
 
 
-def _options(url: str, rank: int, world_size: int) -> Options:
-    options = Options.from_environment()
-    if options.coordinator or options.rendezvous:
-        return options  # A launcher's settings win: the script cannot know a replacement's rank.
-    address = urlparse(url)
-    if address.scheme == "tcp":
-        options.master = address.netloc
-    elif address.scheme != "env":
-        raise UsageError(f"init_method must be env:// or tcp://HOST:PORT, not {url!r}")
-    if rank >= 0:
-        options.rank = rank
-    if world_size >= 0:
-        options.world_size = world_size
-    return options
-
-
-def _declare_group(
-    backend: str, ranks: list[int], description: str, is_on_all_ranks: bool
-) -> Callable[[], ProcessGroup] | None:
+def _declare_group(asked: _compat.NewGroup) -> Callable[[], ProcessGroup] | None:
     """The job numbers groups in the order of their declaration, so non-members declare them too."""
-    # Under a Regroup default group, every group is Regroup's. Another back end would have no shared
-    # store for its rendezvous, and would not survive a fault.
-    if not _is_ours(backend) and not isinstance(dist.GroupMember.WORLD, ProcessGroup):
+    # Under a Regroup default group, every group is Regroup's. One of another back end would not
+    # survive a fault.
+    if not _is_ours(asked.backend) and not isinstance(dist.GroupMember.WORLD, ProcessGroup):
         return None
-    session = _session.join()
-    name = _namer and _namer(description, ranks)
-    core = session.job.group(name) if name else _group_of(session.job, ranks, is_on_all_ranks)
-    return lambda: ProcessGroup(session, core)
+    if asked.ranks:
+        session = _session.join()
+    else:  # With `store=`, PyTorch has made no rendezvous.
+        session = _rendezvous.join(
+            "store://", asked.rank, asked.size, asked.timeout, lambda: asked.store
+        )
+    name = _namer and _namer(asked.description, asked.ranks)
+    core = session.job.group(name) if name else _group_of(session.job, asked)
+
+    def create() -> ProcessGroup:
+        group = ProcessGroup(session, core)
+        if asked.timeout is not None:
+            group.set_timeout(asked.timeout)
+        return group
+
+    return create
 
 
-def _group_of(job: regroup.Job, ranks: list[int], is_on_all_ranks: bool) -> regroup.Group:
+def _group_of(job: regroup.Job, asked: _compat.NewGroup) -> regroup.Group:
+    ranks = asked.ranks
     if not ranks:
         return job.world()
-    if not is_on_all_ranks:
-        raise UsageError("every rank must call new_group(), without use_local_synchronization")
     if ranks == list(range(job.world_size)):
         # A list of all ranks means all ranks at any size. With the largest size spelt out, a member
         # that joins while the job is smaller declares the same list as the others did.
         ranks = list(range(max(job.options.world_size, job.options.max_world_size)))
-    return job.group(ranks)
+    return job.group(ranks) if asked.is_on_all_ranks else job.local_group(ranks)
+
+
+def _monitored_barrier(
+    original: _compat.Handler, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+) -> Any:
+    ours = group or dist.GroupMember.WORLD
+    if not isinstance(ours, ProcessGroup):
+        return original(group, timeout, wait_all_ranks)
+    if isinstance(timeout, float | int):
+        timeout = timedelta(seconds=timeout)
+    return ours.monitored_barrier(timeout, wait_all_ranks)
+
+
+def _set_timeout(original: _compat.Handler, timeout: timedelta, group: Any = None) -> Any:
+    ours = group or dist.GroupMember.WORLD
+    return ours.set_timeout(timeout) if isinstance(ours, ProcessGroup) else original(timeout, group)
 
 
 def _batch_isend_irecv(original: _compat.Handler, p2p_op_list: list[dist.P2POp]) -> Any:
@@ -122,9 +142,10 @@ def _batch_isend_irecv(original: _compat.Handler, p2p_op_list: list[dist.P2POp])
     them in turn, so two ranks that both send first would hang."""
     _compat.check_messages(p2p_op_list)
     group = p2p_op_list[0].group or dist.GroupMember.WORLD
-    if isinstance(group, ProcessGroup):
-        return [group.exchange(p2p_op_list)] * len(p2p_op_list)
-    return original(p2p_op_list)
+    if not isinstance(group, ProcessGroup):
+        return original(p2p_op_list)
+    messages = [Message(e.tensor, e.op is dist.isend, e.group_peer, e.tag) for e in p2p_op_list]
+    return [group.exchange("batch_isend_irecv", messages)] * len(messages)
 
 
 def _broadcast_object_list(original: _compat.Handler, /, *arguments: Any, **keywords: Any) -> Any:
@@ -137,9 +158,7 @@ def _broadcast_object_list(original: _compat.Handler, /, *arguments: Any, **keyw
         return original(*arguments, **keywords)
     call = inspect.signature(original).bind(*arguments, **keywords)
     group = call.arguments.get("group") or dist.GroupMember.WORLD
-    if isinstance(group, ProcessGroup):
-        record, sequence = _session.current().record, str(group.core.index)
-        # PyTorch broadcasts the sizes and then the objects, so look for the second operation.
-        if record.has(Entry(sequence, record.next_number(sequence) + 1, (), None)):
-            call.arguments.update(src=None, group_src=(group.rank() + 1) % group.size())
+    # PyTorch broadcasts the sizes and then the objects, so look for the second operation.
+    if isinstance(group, ProcessGroup) and _session.current().record.has_next(group.core, ahead=1):
+        call.arguments.update(src=None, group_src=(group.rank() + 1) % group.size())
     return original(*call.args, **call.kwargs)

@@ -8,8 +8,8 @@ results as text, under these keys:
     KEY#GENERATION      its result, if that is the same on every rank
     KEY#GENERATION@R    the result on rank R of its group, if not
 
-KEY is SEQUENCE/NUMBER. A sequence is the collectives of one group, or the messages from one rank of
-a group to another, and NUMBER counts the operations in that sequence.
+KEY is SEQUENCE/NUMBER. A sequence is the collectives of one group, or the messages with one tag from
+one rank of a group to another, and NUMBER counts the operations in that sequence.
 """
 
 from __future__ import annotations
@@ -83,6 +83,11 @@ class StartUpRecord:
     def has(self, entry: Entry) -> bool:
         """Whether the operation has completed, in this process or in an earlier one."""
         return self._job.recall(entry.key) is not None
+
+    def has_next(self, group: regroup.Group, ahead: int = 0) -> bool:
+        """Whether the group's next collective has completed, or the one `ahead` of that."""
+        sequence = str(group.index)
+        return self.has(Entry(sequence, self.next_number(sequence) + ahead, (), None))
 
     def start_sending(self) -> None:
         """Sends the results so far to the job. Later results go there at once."""

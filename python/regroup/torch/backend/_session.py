@@ -8,13 +8,25 @@ import enum
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from regroup import Job, MeshShape, Options, Recovery, StepAborted, Terminated, UsageError, errors
+from regroup import (
+    Group,
+    Job,
+    MeshShape,
+    Options,
+    Recovery,
+    StepAborted,
+    Terminated,
+    UsageError,
+    errors,
+)
 from regroup.torch import _compat
+from regroup.torch.backend._mailbox import Mailbox
 from regroup.torch.backend._replay import StartUpRecord
 from regroup.torch.backend._work import WorkTracker
 
@@ -39,7 +51,7 @@ class Session:
     """The job, and the state that all process groups and the Training share.
 
     The training thread owns it. Autograd's threads and the thread "regroup-futures" read it when
-    they run an operation, and may set `fault` and `refusal`. It relies on the GIL, and has no lock.
+    they run an operation, and may set `fault` and `refusal`. It relies on the GIL.
     """
 
     def __init__(self, options: Options) -> None:
@@ -47,7 +59,7 @@ class Session:
         self.job = Job.join(options)
         if "RANK" in os.environ:
             os.environ["RANK"] = str(self.job.rank)  # A spare has only now been given its rank.
-        self.works = WorkTracker()
+        self.works = WorkTracker(self.job)
         self.record = StartUpRecord(self.job)
         self.stage = Stage.start_up
         self.training: Training | None = None
@@ -63,10 +75,16 @@ class Session:
         self.rank_override: tuple[int, int] | None = None
         """The rank and size that the default group reports while this process reads the data stream
         of another rank. Datasets often ask for those to choose their shard."""
+        self.stores: list[dist.Store] = []
+        """One for each `init_process_group`. PyTorch's C++ does not keep them alive."""
+        self.mailboxes: dict[int, Mailbox] = {}  # By the index of their group.
+        self.recovery_lock = threading.Lock()
+        """A recovery cannot begin while a background thread holds this."""
+        self.recoveries = 0  # How many have begun.
         self._pid = os.getpid()
         self._is_closed = False
         self._hooks = [
-            self.job.before_recovery(lambda _: self.works.resolve_all()),
+            self.job.before_recovery(lambda _: self._end_generation()),
             self.job.after_recovery(self._on_recovery),
         ]
 
@@ -124,6 +142,18 @@ class Session:
         self.refusal = UsageError(message)
         return self.refusal
 
+    def mailbox(self, group: Group) -> Mailbox:
+        if group.index not in self.mailboxes:
+            self.mailboxes[group.index] = Mailbox(self.job, group)
+        return self.mailboxes[group.index]
+
+    def _end_generation(self) -> None:
+        with self.recovery_lock:
+            self.recoveries += 1
+        self.works.resolve_all()
+        for mailbox in self.mailboxes.values():
+            mailbox.clear()
+
     def _on_recovery(self, _: Recovery) -> None:
         self.fault = None
         self._renumber()
@@ -131,8 +161,8 @@ class Session:
     def _renumber(self) -> None:
         """Brings PyTorch's table of each group's ranks up to date after a resize or a new mesh."""
         tables = _compat.rank_tables()
-        for group in tables:
-            if hasattr(group, "core"):
+        for group in list(tables):
+            if hasattr(group, "core") and group in tables:
                 tables[group] = {rank: index for index, rank in enumerate(group.core.ranks)}
 
     def close(self) -> None:
@@ -146,7 +176,7 @@ class Session:
         failed = error is not None and not is_clean_exit(error)
         # A script with no Training cannot recover from a fault, so it finishes the job. If it
         # reported a failure instead, the launcher would start replacements with no job to join.
-        gave_up = self.fault is not None and self.training is None
+        gave_up = self.training is None and (bool(self.fault) or isinstance(error, StepAborted))
         if isinstance(error, UsageError) and self.training is not None:
             self._stop(error)
         if not failed and self.training and (refusal := self.training._refusal_at_exit()):

@@ -116,23 +116,40 @@ class RecordedOperation(Operation):
             sequence, rank = str(group.index), None if self._same_results else group.rank
             return [Entry(sequence, record.next_number(sequence), results, rank)]
         entries, earlier = [], Counter[str]()
-        for (source, target), tensor in zip(self._messages, results):
-            sequence = f"{group.index}:{source}>{target}"
+        for message in self._messages:
+            sequence = self._sequence(message.peer, message.tag, message.is_send)
             number = record.next_number(sequence) + earlier[sequence]
             earlier[sequence] += 1
-            entries.append(Entry(sequence, number, [tensor], None, target == group.rank))
+            tensors = [message.tensor]
+            if message.peer is None:
+                assert self.source is not None
+                tensors.append(self.source)
+            entries.append(Entry(sequence, number, tensors, None, not message.is_send))
         return entries
+
+    def _sequence(self, peer: int | None, tag: int, is_send: bool) -> str:
+        own = self._group.rank
+        route = f"{own}>{peer}" if is_send else f"{'any' if peer is None else peer}>{own}"
+        return f"{self._group.index}:{route}" + (f":{tag}" if tag else "")
+
+    def _count_at_source(self) -> None:
+        """After a receive from any source, skips the message in the sequence of its sender."""
+        if self.source is not None:
+            sequence = self._sequence(int(self.source), self._messages[0].tag, is_send=False)
+            self._session.record.count(Entry(sequence, 0, (), None))
 
     def _replay(self, entries: list[Entry], results: list[torch.Tensor]) -> Work:
         for entry in entries:
             self._session.record.replay(entry)
         self._after = []
+        self._count_at_source()
         return self._deliver_now(results)
 
     def _record(self, entries: list[Entry]) -> None:
         for entry in entries:
             self._session.record.add(entry, entry.results)
             self._session.record.complete(entry)
+        self._count_at_source()
 
     def _start(self, results: list[torch.Tensor], options: object) -> Work:
         try:

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
 import regroup
+from regroup.torch._compat import with_method_aliases
+from regroup.torch.backend._store import poll
 
 
+class Handle(Protocol):
+    """Something in progress, such as a `regroup.Work`."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> None: ...
+
+
+@with_method_aliases
 class Work(dist.Work):
     """The handle of one operation. Any thread may call it.
 
@@ -27,7 +40,7 @@ class Work(dist.Work):
         works: WorkTracker,
         tensors: list[torch.Tensor],
         finish: Callable[[], None],
-        started: regroup.Work | None = None,
+        started: Handle | None = None,
     ) -> None:
         super().__init__()
         self._works = works
@@ -36,6 +49,17 @@ class Work(dist.Work):
         self._started = started
         self._error: BaseException | None = None
         self._lock = threading.Lock()  # Held while `_finish` runs, so that it runs only once.
+        self._on_end: Callable[[], None] | None = None
+        self.source: torch.Tensor | int | None = None
+        """For a receive, the sender's rank. A tensor holds it once the message has come."""
+
+    def on_end(self, callback: Callable[[], None]) -> None:
+        """Sets a function to run when the operation is resolved, which may be now."""
+        with self._lock:
+            if self._finish is not None:
+                self._on_end = callback
+                return
+        callback()
 
     def resolve(self) -> None:
         """Waits for the operation. An error is not raised, but kept for `wait` and the future."""
@@ -47,6 +71,8 @@ class Work(dist.Work):
             except (Exception, regroup.Terminated) as error:  # noqa: BLE001
                 self._error = error
             self._finish = self._started = None
+            if self._on_end is not None:
+                self._on_end()
         self._works.forget(self)
 
     def is_ready(self) -> bool:
@@ -56,7 +82,11 @@ class Work(dist.Work):
         return started is None or started.done()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """The job's operation timeout bounds the wait, and `timeout` is ignored."""
+        """As with Gloo, the operation goes on after `timeout`, and may be awaited again."""
+        if timeout:
+            with contextlib.suppress(regroup.StepAborted):  # `resolve` reports that.
+                if not poll(self._works.job, self.is_ready, timeout):
+                    raise RuntimeError(f"Operation timed out! It is unfinished after {timeout}")
         self.resolve()
         if self._error is not None:
             raise self._error
@@ -73,6 +103,12 @@ class Work(dist.Work):
 
     def exception(self) -> BaseException | None:
         return self._error
+
+    def source_rank(self) -> int:
+        if self.source is None:
+            raise regroup.UsageError("only a receive has a source rank")
+        self.wait()
+        return int(self.source)
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -100,7 +136,8 @@ class WorkTracker:
     future first has to wait, and the callbacks of such futures run on that thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, job: regroup.Job) -> None:
+        self.job = job
         # PyTorch lets a caller drop the handle of a running operation. The core would treat that as
         # a cancellation, so the handles are kept here until they are resolved.
         self._pending: dict[int, Work] = {}

@@ -30,6 +30,7 @@ class DdpAdapter(Adapter):
         self._reducers = weakref.WeakKeyDictionary[DDP, _Reducer]()
         self._checked = weakref.WeakSet[DDP]()  # The modules that are known to be protected.
         _patches.track(DDP)
+        _compat.keep_join_notices()
         _compat.intercept(DDP, "__init__", _construct)
 
     def averages_gradients(self, module: torch.nn.Module) -> bool:

@@ -30,6 +30,9 @@ class FsdpAdapter(Adapter):
             watch_passes(root)
             training._state.wrappers.add(root)
             training._state.has_swapped_parameters = True
+            reset_fsdp(
+                root
+            )  # There is nothing to reset yet. It tries the names that a fault needs.
 
     def after_section(self, state: ProtectedState) -> None:
         """After a forward pass with no backward pass, FSDP leaves gathered copies in place of some
