@@ -42,6 +42,17 @@ enum class StoreOp : std::uint8_t {
   list,         ///< Gives all keys that begin with the given one, each followed by a zero byte.
 };
 
+/// What a run with a plan does next.
+struct Next {
+  enum class Kind : std::uint8_t { step, section, end };
+
+  Kind kind = Kind::step;
+  /// With `end`: what Job::step() and Job::sections() were after the run's last step or section. A
+  /// member that joins later cannot know that, so keep both in protected state.
+  std::int64_t step = 0;
+  std::int64_t sections = 0;
+};
+
 /// This process's membership of a job.
 ///
 /// Every member runs the same program: it joins, declares its mesh, groups and state, and then runs
@@ -85,6 +96,8 @@ class REGROUP_API Job {
   /// late learns them inside run().
   std::int64_t step() const noexcept;
   std::int64_t consumed_microbatches() const noexcept;
+  /// The number of sections that have committed since the last step. The end of a run is one.
+  std::int64_t sections() const noexcept;
 
   /// Whether the job is past this member's latest call of run() or once(), as when it has joined
   /// late or resumed. The program then repeats what the other members did long ago. Once the member
@@ -190,6 +203,12 @@ class REGROUP_API Job {
   /// exception aborts the step on every rank. After the commit point, this member's state is torn
   /// between two steps, and the member has left the job.
   void run(std::int64_t last_step, const std::function<void(Step&)>& body);
+
+  /// A run for a loop that decides as it goes when to evaluate, save or stop. Before each attempt,
+  /// `plan` says whether `body` runs as a step, or as a section like that of once(). It must decide
+  /// from protected state alone, and change nothing. A member that joins late, a resume and a
+  /// roll-back then all go on at the right place.
+  void run(const std::function<Next()>& plan, const std::function<void(Step&)>& body);
 
   /// Runs work that is not a step, such as start-up, evaluation or saving, until it has succeeded
   /// on every rank of one generation. A member that joins later skips it and gets false.

@@ -771,6 +771,12 @@ class Job:
 
     def store(self, op: StoreOp, key: str, value: bytes = ..., expected: bytes = ...) -> bytes | None: ...
 
+    @property
+    def sections(self) -> int: ...
+
+    def follow(self, plan: Callable[[], Next], body: Callable[[Step], object]) -> None:
+        """A run with a plan."""
+
     def run(self, last_step: int, body: Callable[[Step], object]) -> None: ...
 
     def once(self, body: Callable[[], object]) -> bool: ...
@@ -812,6 +818,16 @@ class StoreOp(enum.Enum):
     erase = 5
 
     list = 6
+
+class Next:
+    def __init__(self, kind: Next.Kind, step: int = 0, sections: int = 0) -> None: ...
+
+    class Kind(enum.Enum):
+        step = 0
+
+        section = 1
+
+        end = 2
 
 class FixedPointFormat:
     def __init__(self, mesh: Mesh, microbatches: int, terms_per_microbatch: int, fraction_bits: int, loss_scale: float) -> None: ...

@@ -403,6 +403,30 @@ void bind_store(nb::module_& module, nb::class_<PyJob>& job) {
       "op"_a, "key"_a, "value"_a = nb::bytes(""), "expected"_a = nb::bytes(""));
 }
 
+void bind_plans(nb::module_& module, nb::class_<PyJob>& job) {
+  nb::class_<Next> next(module, "Next");
+  nb::enum_<Next::Kind>(next, "Kind")
+      .value("step", Next::Kind::step)
+      .value("section", Next::Kind::section)
+      .value("end", Next::Kind::end);
+  next.def(nb::init<Next::Kind, std::int64_t, std::int64_t>(), "kind"_a, "step"_a = 0,
+           "sections"_a = 0);
+  job.def_prop_ro("sections", forwarded(&Job::sections));
+  job.def(
+      "follow",
+      [](const PyJob& self, const nb::typed<nb::callable, Next()>& chooser,
+         const Hook<PyStep>& function) {
+        const Callback plan(chooser);
+        const Callback body(function);
+        const auto choose = [&] {
+          const nb::gil_scoped_acquire locked;
+          return nb::cast<Next>(call(plan.get(), nb::make_tuple()));
+        };
+        self.unlocked([&](Job& j) { j.run(choose, [&](Step& step) { run_body(body, step); }); });
+      },
+      "plan"_a, "body"_a, "A run with a plan.");
+}
+
 void bind_steps(nb::class_<PyJob>& job) {
   job.def(
       "run",
@@ -495,6 +519,7 @@ void bind_job(nb::module_& module) {
   bind_declarations(job);
   bind_start_up(job);
   bind_store(module, job);
+  bind_plans(module, job);
   bind_steps(job);
 }
 

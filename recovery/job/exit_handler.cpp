@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "src/base/log.hpp"
+#include "src/base/posix.hpp"
 
 namespace regroup {
 
@@ -16,10 +17,10 @@ void ExitHandler::begin_call() {
   static std::once_flag once;
   const auto on_exit = [](int status, void* /*unused*/) {
     ExitHandler* handler = latest_;
-    if (handler != nullptr && handler->thread_ == ::gettid()) handler->handle_exit(status);
+    if (handler != nullptr && handler->thread_ == kernel_thread_id()) handler->handle_exit(status);
   };
   std::call_once(once, [&] { ::on_exit(on_exit, nullptr); });
-  thread_ = ::gettid();
+  thread_ = kernel_thread_id();
   latest_ = this;
 }
 

@@ -155,6 +155,12 @@ void Job::limit_world_size(int ranks) { impl_->declarations.limit_world_size(ran
 Recovery Job::recover_at_full_size() { return impl_->recover(true); }
 void Job::missed_start_up() noexcept { impl_->loader.note_missed_start_up(); }
 
+void Job::run(const std::function<Next()>& plan, const std::function<void(Step&)>& body) {
+  impl_->run(plan, body);
+}
+
+std::int64_t Job::sections() const noexcept { return impl_->runtime.machine.position().section; }
+
 void Job::run(std::int64_t last_step, const std::function<void(Step&)>& body) {
   impl_->run(last_step, body);
 }

@@ -88,6 +88,14 @@ void Job::Impl::run(std::int64_t last_step, const Body& body) {
   run_tasks(body);
 }
 
+void Job::Impl::run(const std::function<Next()>& plan, const Body& body) {
+  require(plan && body && !runtime.is_in_call,
+          "run() needs a plan and a body, and cannot be called from a step, a section or a hook");
+  const auto forget = [](std::function<Next()>* kept) { *kept = nullptr; };
+  const std::unique_ptr<std::function<Next()>, decltype(forget)> guard(&(plan_ = plan));
+  run(MemberMachine::endless, body);
+}
+
 bool Job::Impl::once(const std::function<void()>& body) {
   const auto lock = begin_call("once()");
   require(body != nullptr, "once() needs a body");
@@ -203,7 +211,7 @@ void Job::Impl::perform_task(const Body& body) {
     case Task::load: return loader.load();
 
     // A transaction.
-    case Task::compute: return transactions.compute(body);
+    case Task::compute: return compute(body);
     case Task::update: return transactions.update(recovery.is_under_way());
     case Task::publish: return transactions.publish();
 
@@ -222,6 +230,19 @@ void Job::Impl::perform_task(const Body& body) {
     case Task::vote:  // TransactionRunner::compute() goes on through the vote.
     case Task::none: REGROUP_CHECK(false);
   }
+}
+
+void Job::Impl::compute(const Body& body) {
+  if (!plan_) return transactions.compute(body);
+  const Next next = plan_();
+  const bool is_section = next.kind == Next::Kind::section;
+  machine_.replan(is_section, next.kind == Next::Kind::end ? Position{next.step, next.sections}
+                                                           : Position{MemberMachine::endless});
+  if (machine_.task() != Task::compute) return;
+  transactions.compute([&](Step& step) {
+    if (is_section) failpoints.hit(Point::section);
+    body(step);
+  });
 }
 
 /// Sends the machine into a recovery. The latch keeps its first fault, so `cause` and `reason`

@@ -17,6 +17,7 @@ class Job::Impl {
   void join();
   void set_mesh(const MeshShape& shape);
   void run(std::int64_t last_step, const TransactionRunner::Body& body);
+  void run(const std::function<Next()>& plan, const TransactionRunner::Body& body);
   bool once(const std::function<void()>& body);
   Recovery recover(bool at_full_size);
   [[noreturn]] void stop(std::string_view reason);
@@ -52,12 +53,14 @@ class Job::Impl {
   void run_tasks(const Body& body = {});
   void attempt_task(const Body& body);
   void perform_task(const Body& body);
+  void compute(const Body& body);
   void interrupt(Cause cause, std::string_view reason);
   bool await_verdict(const StepAborted& aborted);
   bool retry_after_out_of_memory();
   void abandon_call(const std::string& why);
 
   protocol::MemberMachine& machine_ = runtime.machine;
+  std::function<Next()> plan_;                          ///< Set during a run that has a plan.
   std::optional<protocol::Position> out_of_memory_at_;  ///< Where a body last ran out of memory.
 };
 

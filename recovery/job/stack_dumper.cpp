@@ -17,9 +17,9 @@ constexpr std::size_t max_hook_bytes = std::size_t{32} << 10;
 
 }  // namespace
 
-void StackDumper::follow_this_thread() noexcept { thread_id_ = ::gettid(); }
+void StackDumper::follow_this_thread() noexcept { thread_id_ = kernel_thread_id(); }
 
-bool StackDumper::follows_this_thread() const noexcept { return thread_id_ == ::gettid(); }
+bool StackDumper::follows_this_thread() const noexcept { return thread_id_ == kernel_thread_id(); }
 
 Registration StackDumper::add(Hook hook) {
   require(hook != nullptr, "a hook cannot be empty");

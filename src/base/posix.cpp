@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -71,5 +72,7 @@ std::string machine_id() {
   // process therefore gets an id that matches no other.
   return ::prctl(PR_GET_DUMPABLE) == 1 ? id : fmt::format("{}/{}", id, ::getpid());
 }
+
+int kernel_thread_id() noexcept { return static_cast<int>(::syscall(SYS_gettid)); }
 
 }  // namespace regroup

@@ -64,4 +64,7 @@ std::string random_key();
 /// loopback: the same kernel, user, and process and network namespaces.
 std::string machine_id();
 
+/// gettid(), which the wheel's glibc lacks.
+int kernel_thread_id() noexcept;
+
 }  // namespace regroup

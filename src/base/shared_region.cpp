@@ -63,7 +63,8 @@ SharedRegion::SharedRegion(const char* label, std::size_t bytes)
     throw_errno(fmt::format("cannot create {} bytes of shared memory", bytes));
   }
   mapping_ = map_shared(fd_, bytes, PROT_READ | PROT_WRITE);
-  constexpr int seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
+  constexpr int future_write = 0x10;  // F_SEAL_FUTURE_WRITE, which the wheel's glibc does not name.
+  constexpr int seals = F_SEAL_SHRINK | F_SEAL_GROW | future_write | F_SEAL_SEAL;
   if (::fcntl(fd_.get(), F_ADD_SEALS, seals) != 0) {
     throw_errno("cannot seal shared memory, which needs Linux 5.1");
   }

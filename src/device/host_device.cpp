@@ -39,10 +39,9 @@ class HostDevice final : public Device {
     const std::size_t padding = next_padding(like.bytes());
     const auto pages = std::make_shared<Mapping>(
         allocate_pages((padding + like.bytes() + page - 1) / page * page));
-#ifdef MADV_POPULATE_WRITE
     // The array is about to be filled, and one call costs less than a fault for each small page.
-    if (like.bytes() < huge_page) ::madvise(pages->data(), pages->size(), MADV_POPULATE_WRITE);
-#endif
+    constexpr int populate_write = 23;  // The wheel's headers lack MADV_POPULATE_WRITE.
+    if (like.bytes() < huge_page) ::madvise(pages->data(), pages->size(), populate_write);
     return {pages,
             {pages->data() + padding, like.count(), like.type()},
             {pages->data(), pages->size()}};

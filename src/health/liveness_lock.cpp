@@ -77,9 +77,12 @@ bool LivenessLockView::kill_owner(const std::string& address) noexcept try {
   if (pid <= 0 || pid == ::getpid()) return false;
   // The pid may have been reused. So the pidfd is opened first: if the liveness lock still opens
   // after that, the pidfd refers to the lock's owner.
-  const Fd process(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+  // The wheel's headers do not name these calls, which have one number on all architectures.
+  constexpr long pidfd_send_signal = 424;
+  constexpr long pidfd_open = 434;
+  const Fd process(static_cast<int>(::syscall(pidfd_open, pid, 0)));
   if (!open(address)) return false;
-  return (process ? ::syscall(SYS_pidfd_send_signal, process.get(), SIGKILL, nullptr, 0)
+  return (process ? ::syscall(pidfd_send_signal, process.get(), SIGKILL, nullptr, 0)
                   : ::kill(pid, SIGKILL)) == 0;
 } catch (const std::exception&) {
   return false;  // This process is out of descriptors.

@@ -5,6 +5,7 @@
 #include <execinfo.h>
 #include <fmt/core.h>
 #include <link.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -19,6 +20,8 @@
 #include <thread>
 #include <vector>
 
+#include "src/base/posix.hpp"
+
 namespace regroup {
 namespace {
 
@@ -32,7 +35,7 @@ std::atomic<int> wanted_thread = 0;
 std::atomic<int> depth = -1;
 
 void take_frames(int /*signal*/) {
-  int self = ::gettid();
+  int self = kernel_thread_id();
   if (!wanted_thread.compare_exchange_strong(self, 0)) return;
   const int error = errno;
   depth = ::backtrace(frames.data(), static_cast<int>(frames.size()));
@@ -133,7 +136,7 @@ std::string stack_of(int thread_id, Duration timeout) {
   static const int signal = claim_signal();
   depth = -1;
   wanted_thread = thread_id;
-  if (signal == 0 || ::tgkill(::getpid(), thread_id, signal) != 0)
+  if (signal == 0 || ::syscall(SYS_tgkill, ::getpid(), thread_id, signal) != 0)
     return explain_no_answer(thread_id);
   for (const auto deadline = std::chrono::steady_clock::now() + timeout; depth < 0;) {
     if (std::chrono::steady_clock::now() > deadline) {

@@ -281,7 +281,8 @@ def intercept_background_saves(handler: Handler) -> None:
 
 def _given(timeout: timedelta | None) -> timedelta | None:
     """None if `timeout` is the object that PyTorch puts in when the script gives none."""
-    return None if timeout is c10d.default_pg_timeout else timeout
+    is_default = timeout is c10d.default_pg_timeout or timeout is c10d.default_pg_nccl_timeout
+    return None if is_default else timeout
 
 
 def intercept_rendezvous(join: Callable[..., tuple[dist.Store, int, int] | None]) -> None:

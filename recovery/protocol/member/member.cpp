@@ -31,6 +31,16 @@ void MemberMachine::begin_run(std::int64_t last_step) {
   begin(Activity::stepping, std::max(program_, Position{last_step}).after_section());
 }
 
+void MemberMachine::replan(bool is_section, Position last) {
+  REGROUP_CHECK(task_ == Task::compute && activity_ == Activity::stepping);
+  call_end_ = std::max(program_, last).after_section();
+  transaction_.reset();
+  advance();
+  if (is_section && transaction_ && transaction_->kind == Transaction::Kind::step) {
+    transaction_ = {Transaction::Kind::section, position_.after_section()};
+  }
+}
+
 void MemberMachine::begin_section() { begin(Activity::section, program_.after_section()); }
 
 void MemberMachine::begin_recovery(Activity activity) { begin(activity, std::nullopt); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 #include "recovery/protocol/messages.hpp"
@@ -108,7 +109,13 @@ class MemberMachine {
 
   // The program's calls.
 
+  /// The last step of a run that ends by `replan`.
+  static constexpr std::int64_t endless = std::numeric_limits<std::int64_t>::max();
+
   void begin_run(std::int64_t last_step);
+  /// Chooses again what Task::compute is for, in a run with a plan: a section, or else a step, or
+  /// the run's end once the job has reached `last`.
+  void replan(bool is_section, Position last);
   void begin_section();
   /// Begins a recovery between calls. With Activity::raw the program has met the fault itself. With
   /// Activity::section the library has, and the call also ends if the job goes on without this

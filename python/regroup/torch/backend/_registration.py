@@ -26,6 +26,7 @@ NAME = "regroup"
 Namer = Callable[[str, list[int]], str | None]
 """Takes a new group's description and ranks. Returns the mesh's name for that group, if any."""
 _namer: Namer | None = None
+_replaces_all = False
 
 
 def register() -> None:
@@ -36,6 +37,12 @@ def register() -> None:
     _compat.intercept_collective("monitored_barrier", _monitored_barrier)
     _compat.intercept_set_timeout(_set_timeout)
     _compat.intercept_background_saves(_background.save)
+
+
+def replace_all_backends() -> None:
+    """From now on, `init_process_group` joins the job whatever back end it names."""
+    global _replaces_all
+    _replaces_all = True
 
 
 def group(name: str) -> ProcessGroup:
@@ -66,7 +73,7 @@ def naming(namer: Namer) -> Iterator[None]:
 
 def _is_ours(backend: str) -> bool:
     """PyTorch also takes a back end for each device, as in "cpu:regroup,cuda:regroup"."""
-    return NAME in re.split("[:,]", backend)
+    return _replaces_all or NAME in re.split("[:,]", backend)
 
 
 def _join(

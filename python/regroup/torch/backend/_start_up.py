@@ -95,7 +95,7 @@ class RecordedOperation(Operation):
         record, entries = self._session.record, self._entries(results)
         if all(record.has(entry) for entry in entries):
             work = self._replay(entries, results)
-        elif self._session.job.step > 0:
+        elif self._is_late():
             raise self._session.refuse(
                 "this worker has started late, and makes a collective that the first workers did "
                 "not make at their start. Make the same calls on every start"
@@ -109,6 +109,11 @@ class RecordedOperation(Operation):
         for entry in entries:
             record.count(entry)
         return work
+
+    def _is_late(self) -> bool:
+        """A framework's second loop has a start-up of its own, after some steps."""
+        job, training = self._session.job, self._session.training
+        return job.catching_up if training and training._state.is_declared else job.step > 0
 
     def _entries(self, results: Sequence[torch.Tensor]) -> list[Entry]:
         record, group = self._session.record, self._group

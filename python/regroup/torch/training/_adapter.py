@@ -6,7 +6,8 @@ there, and add an instance to `ADAPTERS` in `regroup/torch/__init__.py`.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn import Module
@@ -37,6 +38,15 @@ class Adapter:
     def is_expert(self, parameter: Tensor) -> bool:
         """Whether the copies of `parameter` lie in the group expert_dp, and not in dp-cp."""
         return False
+
+    def parts_of(self, target: object) -> list[Any] | None:
+        """If `target` is a container of the framework's, the objects to protect in its place."""
+        return None
+
+    def plain_loader(self, loader: object) -> tuple[Any, Callable[[Any], Any]] | None:
+        """If the framework has wrapped `loader`: a source that `Step.batches` can read, which is
+        the same at each call, and a function that finishes each of its batches."""
+        return None
 
     # Events, in the order in which they first come.
 

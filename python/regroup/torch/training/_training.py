@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 import regroup
-from regroup import UsageError
+from regroup import Next, UsageError
 from regroup.torch._compat import child_schedulers
 from regroup.torch.backend import _session
 from regroup.torch.backend._replay import MAX_OPERATIONS
@@ -37,6 +38,24 @@ def _install_patches() -> None:
     watch_exits()
     for adapter in ADAPTERS:
         adapter.install()
+
+
+def _parts_of(target: object) -> list[Any]:
+    found = (each.parts_of(target) for each in ADAPTERS)
+    return next((parts for parts in found if parts is not None), [target])
+
+
+class Plan(Protocol):
+    """A loop for `Training.follow`."""
+
+    def next(self) -> Next.Kind:
+        """Decides from protected state alone, and changes nothing."""
+
+    def step(self, step: Step) -> object: ...
+
+    def section(self) -> Callable[[], object] | None:
+        """It may return a function to run once on every survivor after the vote, which may not
+        communicate."""
 
 
 class Training:
@@ -90,7 +109,7 @@ class Training:
         rank only with `per_rank`, and take more than 1 GiB only with a larger `capacity`.
         """
         self._refuse_inside_call("protect")
-        for each in objects:
+        for each in (part for one in objects for part in _parts_of(one)):
             # `Step.batches` protects a loader's cursor by itself.
             if self._state.has(each) or isinstance(each, torch.utils.data.DataLoader):
                 continue
@@ -105,15 +124,37 @@ class Training:
 
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
         """Calls `body` until step `last_step` has committed. After a fault it repeats the step."""
-        self._begin_call("run")
-        self._guards.begin_run()
-        if not self._state.is_declared:
-            self._declare()
-        self._last_step = max(last_step, self._previous_last_step)
+        self._begin_run("run", last_step)
         with self._in_call():
             self.job.run(last_step, lambda core: self._attempt(core, body))
-        self._previous_last_step = self._last_step
-        self._skipped_runs += self._is_skipping_run
+        self._end_run()
+
+    def follow(self, plan: Plan) -> None:
+        """A run for a loop that decides as it goes when to evaluate, save or stop.
+
+        A worker that starts late goes straight to the plan's next step or section.
+        """
+        reached = [0, 0]  # The job's step and sections after the plan's latest step or section.
+        self._state.add_shared(
+            "training/plan", lambda: reached, functools.partial(reached.__setitem__, slice(None))
+        )
+
+        def attempt(core: regroup.Step) -> None:
+            if plan.next() is Next.Kind.step:
+                reached[:] = core.number, 0
+                return self._attempt(core, plan.step)
+            reached[:] = self.job.step, self.job.sections + 1
+            if (update := self._attempt_section(plan.section)) is not None:
+                core.on_update(functools.partial(self._update_section, update))
+
+        self._begin_run("follow", sys.maxsize)
+        self._session.stage = Stage.between_calls
+        try:
+            with self._in_call():
+                self.job.follow(lambda: Next(plan.next(), *reached), attempt)
+        finally:
+            self._last_step = max(reached[0], self._previous_last_step)
+        self._end_run()
 
     def once(self, body: Callable[[], object]) -> bool:
         """Runs work that is not a step, such as evaluation, until it has succeeded on every rank.
@@ -121,23 +162,30 @@ class Training:
         If a fault cuts `body` short, its changes to protected state are undone. A member that joins
         later skips the call, and gets False.
         """
-
-        def attempt() -> None:
-            self._guards.begin_body()
-            if not self._state.is_declared:
-                with self._in_body(Stage.section):
-                    body()
-                return
-            with self._section_writes.deferring(self._state.memory()), self._in_body(Stage.section):
-                body()
-            for adapter in ADAPTERS:
-                adapter.after_section(self._state)
-            self._state.refuse_new_parameters()
-            self._store_before_vote(Stage.section)
-
         self._begin_call("once")
         with self._in_call():
-            return self.job.once(attempt)
+            return self.job.once(lambda: self._attempt_section(body))
+
+    # Sections.
+
+    def _attempt_section(self, body: Callable[[], Any]) -> Any:
+        self._guards.begin_body()
+        if not self._state.is_declared:
+            with self._in_body(Stage.section):
+                return body()
+        with self._section_writes.deferring(self._state.memory()), self._in_body(Stage.section):
+            result = body()
+        for adapter in ADAPTERS:
+            adapter.after_section(self._state)
+        self._state.refuse_new_parameters()
+        self._store_before_vote(Stage.section)
+        return result
+
+    def _update_section(self, update: Callable[[], object]) -> None:
+        self._section_writes.apply()
+        with self._session.at(Stage.update), self._session.stopping_if_refused():
+            update()
+        self._state.rank_state.amend()
 
     # What every call of run() and once() does.
 
@@ -152,6 +200,17 @@ class Training:
             self._state.rescan()
             self._adopt_schedulers()
             self._guards.watch_targets()
+
+    def _begin_run(self, name: str, last_step: int) -> None:
+        self._begin_call(name)
+        self._guards.begin_run()
+        if not self._state.is_declared:
+            self._declare()
+        self._last_step = max(last_step, self._previous_last_step)
+
+    def _end_run(self) -> None:
+        self._previous_last_step = self._last_step
+        self._skipped_runs += self._is_skipping_run
 
     def _declare(self) -> None:
         """Declares all protected state to the job, at the start of the first run."""

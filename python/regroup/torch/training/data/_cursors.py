@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from regroup import UsageError
 from regroup.torch._generators import seed_from
 from regroup.torch.training import _patches
+from regroup.torch.training._adapter import ADAPTERS
 from regroup.torch.training._passes import Passes
 from regroup.torch.training._settings import warn_of_overrides
 from regroup.torch.training._step import MicrobatchList, Step
@@ -70,6 +71,8 @@ class Data:
         if step is not self._step:
             self._step, self._drawn = step, {}
             self._first_step = self._first_step or step.number
+        unwrapped = (each.plain_loader(loader) for each in ADAPTERS)
+        loader, finish = next(filter(None, unwrapped), (loader, lambda batch: batch))
         if not (kind := _kind_of(loader)):
             raise UsageError(
                 "step.batches() takes a DataLoader with a DistributedSampler, an ElasticSampler or "
@@ -81,16 +84,15 @@ class Data:
             self._drawn[id(loader)] = loader, cursor, dict(cursor)
         _, cursor, start = self._drawn[id(loader)]
         indices = [[id - step._first for id in group] for group in groups]
-        if kind == "stream":
-            return MicrobatchList(
-                step._passes, self._from_stream(step, loader, cursor, start, indices)
-            )
-        if kind == "elastic":
-            return MicrobatchList(
-                step._passes, list(self._from_elastic(step, loader, cursor, groups))
-            )
-        batches = self._from_slots(step, loader, cursor, start, indices)
-        return _LazyBatches(step._passes, batches, len(groups))
+        if kind == "slots":
+            lazy = self._from_slots(step, loader, cursor, start, indices)
+            return _LazyBatches(step._passes, map(finish, lazy), len(groups))
+        batches = (
+            self._from_stream(step, loader, cursor, start, indices)
+            if kind == "stream"
+            else self._from_elastic(step, loader, cursor, groups)
+        )
+        return MicrobatchList(step._passes, list(map(finish, batches)))
 
     # Finding a loader's cursor.
 

@@ -94,13 +94,13 @@ class SlotSamplers:
         """The number of batches that each slot has in that epoch. If it is not known yet, this
         lists the batches of `slot`, so pass a slot that will be needed anyway."""
         if epoch not in self._lengths:
-            self._batches(epoch, slot)
+            self.batches(epoch, slot)
         return self._lengths[epoch]
 
     def batch(self, epoch: int, slot: int, number: int) -> Any:
-        return self._batches(epoch, slot)[number]
+        return self.batches(epoch, slot)[number]
 
-    def _batches(self, epoch: int, slot: int) -> list[Any]:
+    def batches(self, epoch: int, slot: int) -> list[Any]:
         if slot not in self._epochs.get(epoch, {}):
             self._epochs = {key: each for key, each in self._epochs.items() if key >= epoch - 1}
             batches = self._epochs.setdefault(epoch, {})[slot] = list(

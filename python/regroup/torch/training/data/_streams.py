@@ -112,7 +112,7 @@ class Stream:
             }
             seeds = {name: seed_from(each, slot // ranks) for name, each in digests.items()}
             reader = self._new_reader(source, seeds, slot)
-            found[slot] = seeds, _digest(reader.read(0)), reader.has_state()
+            found[slot] = seeds, digest_of(reader.read(0)), reader.has_state()
         known = dict(self._all_gather(found))
         cursor["seeds"], cursor["first"], stateful = map(list, zip(*map(known.get, sorted(known))))
         cursor["is_stateful"], cursor["states"] = stateful[0], [None] * self._slots
@@ -122,7 +122,7 @@ class Stream:
 
     def _verify(self, source: Any, cursor: dict[str, Any], slot: int) -> None:
         first = self._new_reader(source, cursor["seeds"][slot], slot).read(0)
-        if _digest(first) != cursor["first"][slot]:
+        if digest_of(first) != cursor["first"][slot]:
             raise UsageError(_NOT_PORTABLE.format(slot=slot))
         self._verified.add(slot)
 
@@ -138,7 +138,7 @@ class Stream:
         reader = _Reader(seeds, rank_override)
         with reader.isolated():
             if isinstance(source, DataLoader):
-                reader.open(_loader_for(source, self._initial, (slot, self._slots)))
+                reader.open(loader_for(source, self._initial, (slot, self._slots)))
             else:
                 reader.open(source(slot, self._slots))
         return reader
@@ -257,7 +257,7 @@ def _has_dataset_state(state: Mapping[str, Any]) -> bool:
     return any(_has_dataset_state(each) for each in state.values() if isinstance(each, Mapping))
 
 
-def _loader_for(loader: DataLoader[Any], initial: tuple[int, int], wanted: tuple[int, int]) -> Any:
+def loader_for(loader: DataLoader[Any], initial: tuple[int, int], wanted: tuple[int, int]) -> Any:
     """A copy of a loader that was made for the `initial` rank and size, changed to the `wanted`."""
     own, dataset = copy_of(loader), loader.dataset
     # Share arrays and long collections with the original. They are only read, and may be most of
@@ -287,7 +287,7 @@ def _renumber(owner: object, initial: tuple[int, int], wanted: tuple[int, int]) 
                 attributes[key] = new
 
 
-def _digest(batch: object) -> str:
+def digest_of(batch: object) -> str:
     digest = hashlib.sha256()
 
     def add(value: Any) -> None:

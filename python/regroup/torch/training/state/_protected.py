@@ -114,6 +114,18 @@ class ProtectedState:
         """Adds state of Regroup's own. Call it before `declare`."""
         self._values.append(values)
 
+    def add_shared(self, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        """Adds a value that is the same on all ranks, before or after `declare`."""
+        self._late.add(self.unique_name(name), get, put)
+
+    def add_inherited(
+        self, name: str, get: Callable[[], Any], put: Callable[[Any], object]
+    ) -> None:
+        """Likewise for a value that differs by rank. Unlike an object that is protected per rank,
+        it may change in an update: see `_rank_state`."""
+        states = self.late_per_rank if self.is_declared else self.rank_state
+        states.add(self.unique_name(name), get, put)
+
     # Declaring.
 
     def declare(self) -> None:

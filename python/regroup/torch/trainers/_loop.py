@@ -1,0 +1,255 @@
+"""What the adapters share: a framework's training loop, as a plan of steps and sections.
+
+A step is one optimizer step, with all of its accumulation. What the framework does between two
+steps is a list of named phases, and each phase that has work to do runs as a section.
+
+The framework's batches are those of the ranks that the job began with, which are called slots.
+After a shrink, some ranks make the passes of several slots. The others make as many, with a weight
+of zero, because a pass may communicate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from regroup import Next, StoreOp, UsageError
+from regroup.torch import _codec
+from regroup.torch.backend import _session
+from regroup.torch.backend._session import Stage
+from regroup.torch.trainers._attributes import is_plain, plain
+from regroup.torch.trainers._readers import SlotReaders, Source
+from regroup.torch.training._step import Step
+from regroup.torch.training._training import Training
+
+_MOST_RESULT_BYTES = 64 << 10
+
+_has_warned = False
+_calls = 0  # How many of the script's calls `as_section` has run or skipped.
+
+
+@dataclass
+class Pass:
+    """One forward and backward pass."""
+
+    slot: int | None
+    """None for a pass that only keeps this rank's collectives matched with the others'."""
+    batch: Any
+    weight: float
+    """The factor for the loss that turns DDP's average over ranks into the average over slots."""
+
+
+class Loop:
+    """A `Plan`. A subclass adds `train`, a method for each phase, and the framework's state."""
+
+    def __init__(self, source: Source, phases: list[str]) -> None:
+        session = _session.current()
+        self.job, self.slots = session.job, session.job.options.world_size
+        self.training = session.training or Training(self.slots)
+        self.readers = SlotReaders(self.training, source)
+        self.phases = phases
+        """Those that must come before the next step."""
+        self.is_over = self.is_running = False
+        self._deferred: list[Callable[[], object]] = []
+        self.training._state.add_shared("loop", self._get, self._put)
+        session.after_recovery(lambda: self.after_recovery() if self.is_running else None)
+
+    def run(self) -> None:
+        self.is_running = True
+        try:
+            self.training.follow(self)
+        finally:
+            self.is_running = False
+            self.readers.close()
+
+    # For subclasses to define.
+
+    def train(self, step: Step) -> None:
+        """Makes one optimizer step, and sets `phases`."""
+        raise NotImplementedError
+
+    def is_due(self, phase: str) -> bool:
+        """Whether the phase needs a section. It is asked once, in an update, and may do work that
+        needs none."""
+        raise NotImplementedError
+
+    def get_shared(self) -> dict[str, Any]:
+        """The framework's state that is the same on all ranks. After a section, it is rank 0's."""
+        raise NotImplementedError
+
+    def put_shared(self, saved: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def before_body(self) -> None:
+        """Runs first in each attempt at a step or a section."""
+
+    def before_agreement(self) -> None:
+        """Runs on every rank at the end of a section's body."""
+
+    def after_recovery(self) -> None:
+        """Discards what is left of an aborted attempt."""
+
+    # For subclasses to call.
+
+    def passes(self, step: Step, epoch: int, first: int, count: int) -> tuple[list[Any], bool]:
+        """For each of `count` batch numbers, this rank's list of `Pass`, with its lead slot's last.
+        At a stream's end there may be fewer numbers, and the flag is set."""
+        if step.global_microbatches != self.slots:
+            raise UsageError(
+                f"Regroup's checkpoint is of a job of {step.global_microbatches} ranks, and the "
+                f"framework has now planned its batches for {self.slots}. Start as many ranks as "
+                "then, or resume from a checkpoint of the framework's, with an empty "
+                "--checkpoint-dir"
+            )
+        slots = [id % self.slots for id in step.microbatches[:]]
+        batches, has_ended = self.readers.read(slots, epoch, first, count)
+        ranks = self.job.world_size
+        padding = -(-self.slots // ranks) - len(slots)
+        rows = [
+            [Pass(None, copy.deepcopy(row[0]), 0.0) for _ in range(padding)]
+            + [Pass(*pair, ranks / self.slots) for pair in zip(slots, row)][::-1]
+            for row in zip(*batches)
+        ]
+        return rows, has_ended
+
+    def after_vote(self, effect: Callable[[], object]) -> None:
+        """Puts off an effect that a redo must not repeat, such as a line in a log."""
+        if _session.current().stage in (Stage.compute, Stage.section) and self.is_running:
+            self._deferred.append(effect)
+        else:
+            effect()
+
+    def run_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for effect in deferred:
+            effect()
+
+    # The plan.
+
+    def next(self) -> Next.Kind:
+        if self.is_over:
+            return Next.Kind.end
+        return Next.Kind.section if self.phases else Next.Kind.step
+
+    def step(self, step: Step) -> None:
+        self._deferred = []
+        self.before_body()
+        self.train(step)
+        step.commit()
+        self._update()
+
+    def section(self) -> Callable[[], None]:
+        self._deferred = []
+        self.before_body()
+        getattr(self, self.phases.pop(0))()
+        self.before_agreement()
+        agreed = self.job.world().broadcast_bytes(_codec.encode(self.get_shared()), 0)
+        self.put_shared(_codec.decode(agreed))
+        return self._update
+
+    def _update(self) -> None:
+        self.run_deferred()
+        while self.phases and not self.is_due(self.phases[0]):
+            del self.phases[0]
+
+    def _get(self) -> list[Any]:
+        return [self.phases, self.is_over, self.get_shared()]
+
+    def _put(self, saved: list[Any]) -> None:
+        self.phases, self.is_over, shared = saved
+        self.put_shared(shared)
+
+
+@contextlib.contextmanager
+def setting_up() -> Iterator[None]:
+    """Surrounds a framework's whole call. Until its loop begins, collectives are recorded for
+    workers that start late, even if an earlier loop has already run."""
+    if not _session.has_joined() or (session := _session.current()).stage != Stage.between_calls:
+        yield
+        return
+    session.stage = Stage.start_up
+    try:
+        yield
+    finally:
+        session.stage = Stage.between_calls
+
+
+def is_late() -> bool:
+    """Whether this worker will get its state from ranks that have already trained."""
+    if not _session.has_joined():
+        return False
+    job, training = _session.job(), _session.training()
+    return job.catching_up if training and training._state.is_declared else job.step > 0
+
+
+def as_section(name: str, call: Callable[[], Any]) -> Any:
+    """Runs a call of the script's, such as `evaluate()`, so that it survives a fault. A worker that
+    starts late skips it, and gets its result from the job."""
+    global _calls
+    if _has_warned or not _session.has_joined() or (session := _session.current()).is_in_call:
+        return call()
+    _calls += 1
+    job, key = session.job, f"results/{_calls}"
+    results: list[Any] = []
+
+    def body() -> None:
+        results[:] = [call()]
+        if job.rank == 0 and results[0] is not None and is_plain(results[0]):
+            data = _codec.encode(plain(results[0]))
+            if len(data) <= _MOST_RESULT_BYTES:
+                job.store(StoreOp.set, key, data)
+
+    if session.once(body):
+        return results[0]
+    if (data := job.store(StoreOp.get, key)) is not None:
+        return _codec.decode(data)
+    if name.startswith(("save", "push")):
+        return None
+    raise UsageError(
+        f"this worker has started after the job's call of {name}(), whose result is not kept"
+    )
+
+
+def warn_unprotected(reason: str) -> None:
+    global _has_warned
+    if not _has_warned and os.environ.get("RANK", "0") == "0":
+        message = "this training is NOT protected, and a fault will end it: %s"
+        logging.getLogger("regroup").warning(message, reason)
+    _has_warned = True
+
+
+def warn_at_first_unprotected_step() -> None:
+    def check(*_: object) -> None:
+        if _session.training() is None and not _has_warned:
+            warn_unprotected(
+                "its loop is neither Hugging Face's Trainer nor Lightning's. See the manual's page "
+                "on PyTorch for a loop of your own"
+            )
+
+    register_optimizer_step_pre_hook(check)
+
+
+def require_hooks(
+    framework: str, version: str, known: str, hooks: dict[Any, dict[str, str]]
+) -> None:
+    """Refuses a framework unless each owner in `hooks` has the named functions, with at least the
+    parameters that are listed for them."""
+    for owner, functions in hooks.items():
+        for name, parameters in functions.items():
+            function = getattr(owner, name, None)
+            if not callable(function) or not (
+                set(re.findall(r"\w+", parameters)) <= set(inspect.signature(function).parameters)
+            ):
+                raise UsageError(
+                    f"Regroup cannot protect {framework} {version}, which has no "
+                    f"{owner.__name__}.{name}({parameters}). It knows {framework} {known}"
+                )
