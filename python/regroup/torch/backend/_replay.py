@@ -22,7 +22,7 @@ from dataclasses import dataclass
 import torch
 
 import regroup
-from regroup import UsageError
+from regroup import StoreOp, UsageError
 from regroup.torch import _codec
 
 # The limits on one result. Pickled objects travel as bytes, and get the larger limit. A large
@@ -68,6 +68,9 @@ class StartUpRecord:
         self.too_large: list[tuple[int, str]] = []
         """For each result that was too large to record: its storage's address, and a
         description."""
+        self.is_in_store = False
+        """Set at the first run, when the job's record closes. A framework's second loop has a
+        start-up too, whose results go to the job's store."""
 
     @property
     def is_full(self) -> bool:
@@ -82,7 +85,7 @@ class StartUpRecord:
 
     def has(self, entry: Entry) -> bool:
         """Whether the operation has completed, in this process or in an earlier one."""
-        return self._job.recall(entry.key) is not None
+        return self._recall(entry.key) is not None
 
     def has_next(self, group: regroup.Group, ahead: int = 0) -> bool:
         """Whether the group's next collective has completed, or the one `ahead` of that."""
@@ -116,17 +119,29 @@ class StartUpRecord:
 
     def complete(self, entry: Entry) -> None:
         if self._unsent is None:
-            self._job.remember(entry.key, str(self._job.generation))
+            self._remember(entry.key, str(self._job.generation))
+
+    def _remember(self, key: str, text: str) -> None:
+        if self.is_in_store:
+            self._job.store(StoreOp.compare_set, f"start-up/{key}", text.encode())
+        else:
+            self._job.remember(key, text)
+
+    def _recall(self, key: str) -> str | None:
+        if not self.is_in_store:
+            return self._job.recall(key)
+        value = self._job.store(StoreOp.get, f"start-up/{key}")
+        return None if value is None else value.decode()
 
     def _send(self, entry: Entry, values: list[torch.Tensor] | None) -> None:
         text = _TOO_LARGE if values is None else base64.b64encode(_codec.encode(values)).decode()
-        self._job.remember(entry.result_key(self._job.generation), text)
+        self._remember(entry.result_key(self._job.generation), text)
 
     def replay(self, entry: Entry) -> None:
         """Copies the recorded results into the entry's tensors."""
         if not (entry.results and entry.is_written):
             return
-        text = self._job.recall(entry.result_key(self._job.recall(entry.key) or 0))
+        text = self._recall(entry.result_key(self._recall(entry.key) or 0))
         if text == _TOO_LARGE:
             self._job.missed_start_up()
             return

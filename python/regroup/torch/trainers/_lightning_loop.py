@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import importlib
-import itertools
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -52,10 +50,10 @@ def _source_of(fit: Any, rank: int, slots: int) -> Source:
         combined._iterator = None
         combined.flattened = [batches_of(e, slot, epoch, skipped) for e in combined.flattened]
         batches = None
-        for _ in itertools.count():
+        while True:
             session.rank_override = slot, slots  # A stream may ask for its rank to find its part.
             try:
-                batches = batches or iter(combined)
+                batches = iter(combined) if batches is None else batches
                 batch = next(batches, None)
             finally:
                 session.rank_override = None
@@ -205,8 +203,7 @@ class FitLoop(Loop):
 
     def begin_epoch(self) -> None:
         loop, self._bars_epoch, self.phases = self._batches, self._trainer.current_epoch, []
-        with _keeping_generator():  # A reload opens the loader, and `SlotReaders` does so again.
-            self._fit.on_advance_start()
+        self._fit.on_advance_start()
         self._fit._combined_loader._iterator.reset()  # This ends that iterator's workers.
         loop.reset()
         has_stopped_at_validation = loop.val_loop.restarted_mid_evaluation or loop.restarted_on_last
@@ -247,7 +244,7 @@ class FitLoop(Loop):
     def before_body(self) -> None:
         trainer, fit = self._trainer, self._fit
         if self._must_reload:
-            with _keeping_generator():
+            with torch.random.fork_rng([]):
                 reloaded, fit._combined_loader = fit._last_train_dl_reload_epoch, None
                 fit.setup_data()
                 fit._last_train_dl_reload_epoch, self._must_reload = reloaded, False
@@ -300,7 +297,3 @@ class FitLoop(Loop):
 
 def _weighted(backward: Any, weight: float, loss: torch.Tensor) -> None:
     backward(loss * weight)
-
-
-def _keeping_generator() -> contextlib.AbstractContextManager[Any]:
-    return torch.random.fork_rng([])

@@ -60,8 +60,8 @@ class Loop:
         """Those that must come before the next step."""
         self.is_over = self.is_running = False
         self._deferred: list[Callable[[], object]] = []
+        self._generation = 0
         self.training._state.add_shared("loop", self._get, self._put)
-        session.after_recovery(lambda: self.after_recovery() if self.is_running else None)
 
     def run(self) -> None:
         self.is_running = True
@@ -96,7 +96,7 @@ class Loop:
         """Runs on every rank at the end of a section's body."""
 
     def after_recovery(self) -> None:
-        """Discards what is left of an aborted attempt."""
+        """Runs on every rank before its first attempt in a new generation."""
 
     # For subclasses to call.
 
@@ -141,20 +141,26 @@ class Loop:
         return Next.Kind.section if self.phases else Next.Kind.step
 
     def step(self, step: Step) -> None:
-        self._deferred = []
-        self.before_body()
+        self._begin_body()
         self.train(step)
         step.commit()
         self._update()
 
     def section(self) -> Callable[[], None]:
-        self._deferred = []
-        self.before_body()
+        self._begin_body()
         getattr(self, self.phases.pop(0))()
         self.before_agreement()
         agreed = self.job.world().broadcast_bytes(_codec.encode(self.get_shared()), 0)
         self.put_shared(_codec.decode(agreed))
         return self._update
+
+    def _begin_body(self) -> None:
+        self._deferred = []
+        # No hook would do: a late worker may have had its recovery before it made this loop.
+        if self._generation != self.job.generation:
+            self._generation = self.job.generation
+            self.after_recovery()
+        self.before_body()
 
     def _update(self) -> None:
         self.run_deferred()

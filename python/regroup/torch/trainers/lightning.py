@@ -75,7 +75,7 @@ class _Adapter:
             (optimization, "_make_closure", self._make_closure),
             (self._find("trainer.call"), "_call_callback_hooks", self._call_hooks),
             (data, "prepare_data", self._prepare_data),
-            (data, "_prepare_dataloader", _deal_evaluation_loader),
+            (data, "_prepare_dataloader", _deal_loader),
             (barrier, "__enter__", self._unless_protected),
             (barrier, "__exit__", self._unless_protected),
             (package.callbacks.ModelCheckpoint, "file_exists", _file_existed),
@@ -93,12 +93,12 @@ class _Adapter:
         for name in _SECTIONS:
             intercept(package.Trainer, name, functools.partial(_as_section, name))
         strategy = package.strategies.DDPStrategy
-        for name, live in (("global_rank", dist.get_rank), ("world_size", dist.get_world_size)):
+        for name, live in (
+            ("global_rank", lambda _: dist.get_rank()),
+            ("world_size", lambda _: dist.get_world_size()),
+            ("distributed_sampler_kwargs", lambda own: _dealing(own.lightning_module.trainer)),
+        ):
             setattr(strategy, name, _live(getattr(strategy, name), live))
-        strategy.distributed_sampler_kwargs = _live(
-            strategy.distributed_sampler_kwargs,
-            lambda: {"num_replicas": dist.get_world_size(), "rank": dist.get_rank()},
-        )
         strategy.root_device = property(functools.partial(_root_device, strategy.root_device.fget))
 
     # Ranks.
@@ -211,7 +211,7 @@ _adapter_for = functools.cache(_Adapter)
 def _live(stock: property, live: Any) -> property:
     def get(strategy: Any) -> Any:
         is_ours = _session.has_joined() and dist.is_initialized()
-        return live() if is_ours else stock.__get__(strategy)
+        return live(strategy) if is_ours else stock.__get__(strategy)
 
     return property(get)
 
@@ -270,13 +270,19 @@ def _logging_after_vote(loop: FitLoop, logger: Any) -> Iterator[None]:
             del vars(logger)[name]
 
 
-def _deal_evaluation_loader(original: Handler, /, *arguments: Any, **keywords: Any) -> Any:
-    """Gives the script's own DistributedSampler the job's present ranks."""
-    loader = original(*arguments, **keywords)
+def _dealing(trainer: Any) -> dict[str, int]:
+    """Training data is dealt to the slots, and other data to the present ranks."""
+    size = _session.job().options.world_size if trainer.training else dist.get_world_size()
+    return {"num_replicas": size, "rank": min(dist.get_rank(), size - 1)}
+
+
+def _deal_loader(original: Handler, connector: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Deals the script's own DistributedSampler anew, which may be from before a resize."""
+    loader = original(connector, *arguments, **keywords)
     sampler: Any = distributed_sampler_of(loader) if isinstance(loader, DataLoader) else None
-    if type(sampler) is DistributedSampler and _session.training() is not None:
-        settings = sampler.shuffle, sampler.seed, sampler.drop_last
-        dealt = DistributedSampler(sampler.dataset, None, None, *settings)
+    if type(sampler) is DistributedSampler and _session.has_joined() and _session.job().generation:
+        settings = {name: vars(sampler)[name] for name in ("shuffle", "seed", "drop_last")}
+        dealt = DistributedSampler(sampler.dataset, **_dealing(connector.trainer), **settings)
         vars(sampler).update(vars(dealt), epoch=sampler.epoch)
     return loader
 

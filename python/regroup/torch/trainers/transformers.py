@@ -403,10 +403,11 @@ class _TrainerLoop(Loop):
 
     @contextlib.contextmanager
     def _lending_totals(self) -> Iterator[None]:
-        """Gives the Trainer its share of the running totals, which it may gather and reset."""
+        """Gives the Trainer its share of the running totals, which it may gather and reset. At
+        the end it gathers nothing, and reports rank 0's own loss."""
         trainer, shared, job = self._trainer, self._shared, self.job
         logged, losses = trainer._globalstep_last_logged, shared["losses"]
-        own = losses[job.rank] if job.world_size == self.slots else losses.mean()
+        own = losses[job.rank] if job.world_size == self.slots or self.is_over else losses.mean()
         trainer._tr_loss = own.to(trainer.args.device, copy=True)
         trainer.current_flos = shared["flos"] if job.rank == 0 else 0.0
         yield

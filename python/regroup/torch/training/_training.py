@@ -240,6 +240,7 @@ class Training:
             state.add_buffers_of(model)
         self._guards.watch_targets()
         self._check_start_up()
+        self._session.record.is_in_store = True
         self._session.stage = Stage.between_calls
 
     def _check_start_up(self) -> None:
