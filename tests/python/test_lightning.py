@@ -166,6 +166,10 @@ def test_a_fault_between_steps(tmp_path, death):
     assert ours == theirs
 
 
+def test_a_fault_in_the_sanity_check(tmp_path):
+    compare(tmp_path, Script(0.2), replaced, "die@1 validating 0.1")
+
+
 def test_resuming_from_a_checkpoint_of_lightnings(tmp_path):
     on_gloo(tmp_path / "first", Script(settings={"max_epochs": 1}))
     script = Script(resume=tmp_path / "first/out/final.ckpt", settings={"max_epochs": 4})

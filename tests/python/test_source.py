@@ -60,10 +60,18 @@ def foreign_private_names(tree):
     }
 
 
+def adapts_another_library(path):
+    """Such a module needs that library's private names, and checks them when it is installed."""
+    return path.parent.name == "trainers" or path.name == "_accelerate.py"
+
+
 def test_private_names_of_pytorch_are_in_one_file():
     others = {path: tree for path, tree in TREES.items() if path != COMPAT}
     found = {
-        f"{p.name}: {name}" for p, tree in others.items() for name in foreign_private_names(tree)
+        f"{path.name}: {name}"
+        for path, tree in others.items()
+        for name in foreign_private_names(tree)
+        if not adapts_another_library(path)
     }
     assert not found
 

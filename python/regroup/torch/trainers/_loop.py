@@ -52,9 +52,8 @@ class Loop:
     """A `Plan`. A subclass adds `train`, a method for each phase, and the framework's state."""
 
     def __init__(self, source: Source, phases: list[str]) -> None:
-        session = _session.current()
-        self.job, self.slots = session.job, session.job.options.world_size
-        self.training = session.training or Training(self.slots)
+        self.job, self.slots = _session.job(), _session.job().options.world_size
+        self.training = protected_training()
         self.readers = SlotReaders(self.training, source)
         self.phases = phases
         """Those that must come before the next step."""
@@ -175,6 +174,11 @@ class Loop:
         self.put_shared(shared)
 
 
+def protected_training() -> Training:
+    """The process's Training. Once that exists, a fault in a start-up collective is survived."""
+    return _session.training() or Training(_session.job().options.world_size)
+
+
 @contextlib.contextmanager
 def setting_up() -> Iterator[None]:
     """Surrounds a framework's whole call. Until its loop begins, collectives are recorded for
@@ -226,7 +230,10 @@ def as_section(name: str, call: Callable[[], Any]) -> Any:
 
 
 def warn_unprotected(reason: str) -> None:
+    """Also drops a Training that has never run, whose guards would refuse the stock loop."""
     global _has_warned
+    if (training := _session.training()) is not None and not training._state.is_declared:
+        _session.current().training = None
     if not _has_warned and os.environ.get("RANK", "0") == "0":
         message = "this training is NOT protected, and a fault will end it: %s"
         logging.getLogger("regroup").warning(message, reason)

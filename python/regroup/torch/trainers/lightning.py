@@ -74,7 +74,8 @@ class _Adapter:
             (signals, "register_signal_handlers", self._unless_protected),
             (optimization, "_make_closure", self._make_closure),
             (self._find("trainer.call"), "_call_callback_hooks", self._call_hooks),
-            (data, "prepare_data", self._prepare_data),
+            (package.strategies.DDPStrategy, "setup_environment", self._set_up_environment),
+            (data, "prepare_data", _prepare_data),
             (data, "_prepare_dataloader", _deal_loader),
             (barrier, "__enter__", self._unless_protected),
             (barrier, "__exit__", self._unless_protected),
@@ -136,20 +137,19 @@ class _Adapter:
         """Regroup handles SIGTERM itself, and `_prepare_data` has the barrier."""
         return None if _session.has_joined() else original(*arguments, **keywords)
 
-    def _prepare_data(self, original: Handler, connector: Any) -> None:
-        """This is the first call after the process group exists."""
-        if not (_session.has_joined() and dist.is_initialized()):
-            return original(connector)
-        session, trainer = _session.current(), connector.trainer
+    def _set_up_environment(self, original: Handler, strategy: Any) -> None:
+        original(strategy)  # It makes the process group.
+        if not _session.has_joined():
+            return
+        session, trainer = _session.current(), strategy.lightning_module.trainer
         self._follow_ranks(session)
+        if trainer.state.fn == "fit":
+            _loop.protected_training()
         # A worker that starts late would number its logs as a new experiment.
         loggers = [each for each in trainer.loggers if hasattr(each, "_get_next_version")]
         versions = [each.version if session.job.rank == 0 else None for each in loggers]
         for each, version in zip(loggers, trainer.strategy.broadcast(versions)):
             each._version = version
-        with session.job.long_phase("prepare_data()", _LONGEST_PREPARATION):
-            original(connector)
-            dist.barrier()
 
     # The loop.
 
@@ -268,6 +268,15 @@ def _logging_after_vote(loop: FitLoop, logger: Any) -> Iterator[None]:
     finally:
         for name in names:
             del vars(logger)[name]
+
+
+def _prepare_data(original: Handler, connector: Any) -> None:
+    if not (_session.has_joined() and dist.is_initialized()):
+        return original(connector)
+    with _session.job().long_phase("prepare_data()", _LONGEST_PREPARATION):
+        original(connector)
+        dist.barrier()
+    return None
 
 
 def _dealing(trainer: Any) -> dict[str, int]:

@@ -105,6 +105,7 @@ def _train(
     if _loop.is_late():  # The checkpoint may be gone, or be a later one that is half written.
         resume_from_checkpoint = None
 
+    _loop.protected_training()
     first_epoch: dict[str, Any] = {}
     finalize = trainer._finalize_training
 
