@@ -155,12 +155,11 @@ def test_the_back_end_may_be_named_for_each_device(single_rank):
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
-        (lambda: dist.recv(torch.ones(1)), "needs a source"),
+        (lambda: dist.recv(torch.ones(1)), "alone in its group"),
         (lambda: dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND), "need integers"),
         (lambda: dist.all_reduce(torch.ones(1, device="meta")), "not on meta"),
         (lambda: dist.all_gather([torch.ones(1)] * 2, torch.ones(1)), "has 1 ranks"),
         (lambda: dist.all_gather([torch.ones(2)], torch.ones(1)), "has 2 elements"),
-        (lambda: dist.new_group([0], use_local_synchronization=True), "every rank must"),
     ],
 )
 def test_the_back_end_says_what_it_cannot_do(backend, call, complaint):

@@ -55,7 +55,9 @@ def run(tmp_path):
             output = "".join(each.communicate()[0] for each in launchers)
         print(output)
         assert [each.returncode for each in launchers] == [status] * len(lines)
-        return [json.loads(each) for each in re.findall(r"^[^{\n]*({\".*})$", output, re.MULTILINE)], output
+        return [
+            json.loads(each) for each in re.findall(r"^[^{\n]*({\".*})$", output, re.MULTILINE)
+        ], output
 
     return run
 

@@ -73,6 +73,8 @@ class Mailbox:
         """`vector` is flat, and on the host."""
         if source is not None and source not in self._peers():
             raise UsageError(f"recv: rank {source} is no peer of this rank in its group")
+        if not self._peers():
+            raise UsageError("recv: this rank is alone in its group, so there is no source")
         receive = Receive(vector, source, tag, time.monotonic() + limit.total_seconds())
         with self._lock:
             self._posted.append(receive)
