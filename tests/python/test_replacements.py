@@ -24,7 +24,7 @@ from loops import (
 )
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from regroup.torch import Training
+from regroup.torch import Training, group, mpu
 
 
 def learn_from_each_other():
@@ -69,6 +69,21 @@ def test_start_up_collectives_give_a_replacement_what_its_rank_got(
         common | {"mine": f"for {rank}", "message": 7 * (rank < 2), "rank": rank}
         for rank in range(3)
     ]
+
+
+def test_each_group_of_an_axis_has_start_up_results_of_its_own(tmp_path):
+    def program():
+        mpu.initialize(tp=2)
+        training, rank = Training(), dist.get_rank()
+        total, message = torch.tensor(rank), torch.tensor(rank)
+        dist.all_reduce(total, group=group("tp"))
+        exchange = dist.recv if rank % 2 else dist.send
+        exchange(message, rank ^ 1, group("tp"))
+        training.run(4, lambda step: None)
+        return rank, total.item(), message.item()
+
+    outcome = replaced(tmp_path, program, 4, "kill@rank=1,step=2", "kill@rank=3,step=3")
+    assert sorted(outcome.results) == [(0, 1, 0), (1, 1, 0), (2, 5, 2), (3, 5, 2)]
 
 
 @pytest.mark.parametrize("is_protected", [True, False])

@@ -15,6 +15,7 @@ one rank of a group to another, and NUMBER counts the operations in that sequenc
 from __future__ import annotations
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ MAX_FLOAT_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 28 << 20
 MAX_OPERATIONS = 20_000
 _TOO_LARGE = "-"
+_MESH_GROUP = re.compile(r"[a-z_-]+")  # The name of a list of ranks has digits.
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,16 @@ class StartUpRecord:
     def is_full(self) -> bool:
         return self._counts.total() >= MAX_OPERATIONS
 
+    def name_of(self, group: regroup.Group) -> str:
+        """All groups of one axis of the mesh share an index, so their coordinates tell them apart.
+        A rank that the job has gained counts as one of those that it began with."""
+        mesh = self._job.mesh
+        if not _MESH_GROUP.fullmatch(group.name):
+            return str(group.index)
+        at = mesh.coordinates(group.ranks[0])
+        initial_dp = self._job.options.world_size * mesh.dp // self._job.world_size
+        return f"{group.index}.{at.tp}.{at.cp}.{at.dp % max(initial_dp, 1)}.{at.pp}"
+
     def next_number(self, sequence: str) -> int:
         return self._counts[sequence]
 
@@ -89,7 +101,7 @@ class StartUpRecord:
 
     def has_next(self, group: regroup.Group, ahead: int = 0) -> bool:
         """Whether the group's next collective has completed, or the one `ahead` of that."""
-        sequence = str(group.index)
+        sequence = self.name_of(group)
         return self.has(Entry(sequence, self.next_number(sequence) + ahead, (), None))
 
     def start_sending(self) -> None:

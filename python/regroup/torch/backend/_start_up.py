@@ -118,7 +118,7 @@ class RecordedOperation(Operation):
     def _entries(self, results: Sequence[torch.Tensor]) -> list[Entry]:
         record, group = self._session.record, self._group
         if not self._messages:
-            sequence, rank = str(group.index), None if self._same_results else group.rank
+            sequence, rank = record.name_of(group), None if self._same_results else group.rank
             return [Entry(sequence, record.next_number(sequence), results, rank)]
         entries, earlier = [], Counter[str]()
         for message in self._messages:
@@ -135,7 +135,7 @@ class RecordedOperation(Operation):
     def _sequence(self, peer: int | None, tag: int, is_send: bool) -> str:
         own = self._group.rank
         route = f"{own}>{peer}" if is_send else f"{'any' if peer is None else peer}>{own}"
-        return f"{self._group.index}:{route}" + (f":{tag}" if tag else "")
+        return f"{self._session.record.name_of(self._group)}:{route}" + (f":{tag}" if tag else "")
 
     def _count_at_source(self) -> None:
         """After a receive from any source, skips the message in the sequence of its sender."""
