@@ -17,6 +17,7 @@ _ADAPTERS = {
     "transformers.trainer": "transformers",
     "lightning.pytorch": "lightning",
     "pytorch_lightning": "lightning",
+    "megatron.training.training": "megatron",
 }
 
 

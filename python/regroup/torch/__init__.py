@@ -5,6 +5,7 @@ package `trainers`. The packages `backend`, `training` and `frameworks` are inte
 """
 
 from regroup.torch import mpu
+from regroup.torch._flags import add_arguments, apply_arguments
 from regroup.torch.backend._process_group import ProcessGroup
 from regroup.torch.backend._registration import group, register
 from regroup.torch.backend._session import job
@@ -29,6 +30,8 @@ __all__ = [
     "Step",
     "StepResult",
     "Training",
+    "add_arguments",
+    "apply_arguments",
     "group",
     "job",
     "mpu",

@@ -351,6 +351,9 @@ def register_backend(name: str, declare: Callable[[NewGroup], Callable[[], Any] 
 
     dist.Backend.register_backend(name, lambda *_: create(), devices=["cpu", "cuda"])
     intercept(c10d, "_new_process_group_helper", new_group)
+    # PyTorch's flight recorder needs a C++ back end. Regroup has a recorder of its own.
+    if hasattr(c10d, recorder := "_maybe_attach_flight_recorder"):
+        intercept(c10d, recorder, lambda original, *given: None if create else original(*given))
 
 
 # DistributedDataParallel.
@@ -425,7 +428,7 @@ def is_fsdp(module: torch.nn.Module) -> bool:
 @_refuses_if_moved
 def fsdp_shard_groups(module: torch.nn.Module) -> list[dist.ProcessGroup | None]:
     """For each group of an FSDP module's own parameters, the ranks that it is sharded over."""
-    groups = module._get_fsdp_state()._fsdp_param_groups
+    groups = _fsdp_groups(module._get_fsdp_state())
     return [getattr(each.mesh_info, "shard_process_group", None) for each in groups]
 
 
@@ -437,11 +440,43 @@ def reset_fsdp(module: torch.nn.Module) -> None:
         return _drop_fsdp_pass(state)
     for each in state._state_ctx.all_states:
         _drop_fsdp_pass(each)
-    module.reset_iter_state()
+    if hasattr(module, "reset_iter_state"):
+        return module.reset_iter_state()
+    # Older releases have no such call. Waiting for the device makes their events needless.
+    state._device_handle.synchronize()
+    _overwrite(state._state_ctx, "iter_forward_root", None)
+    _overwrite(state._state_ctx, "post_backward_final_callback_queued", False)
+    for name in ("all_gather_state", "reduce_scatter_state"):
+        _overwrite(state._comm_ctx, name, None)
+    state._comm_ctx.post_forward_order.clear()
+    for each in state._state_ctx.all_states:
+        each._modules_to_run_forward.clear()
+        each._training_state = idle = type(each._training_state).IDLE
+        for group in _fsdp_groups(each):
+            for name in _FSDP_PASS_FIELDS:
+                _overwrite(group, name, None)
+            group._post_forward_indices.clear()
+            group._training_state = idle
+            group._to_sharded()
+
+
+_FSDP_PASS_FIELDS = (
+    "_all_reduce_state",
+    "_partial_reduce_output",
+    "_post_reduce_event",
+    "_reshard_after_forward_event",
+)
+
+
+def _fsdp_groups(state: Any) -> list[Any]:
+    """In older releases a module has at most one group of parameters."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
 
 
 def _drop_fsdp_pass(state: Any) -> None:
-    for group in state._fsdp_param_groups:
+    for group in _fsdp_groups(state):
         _overwrite(group, "_all_gather_result", None)  # Waiting for it would raise the old fault.
         for parameter in group.fsdp_params:
             if hasattr(parameter, "_unsharded_param"):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +45,7 @@ _GROUPS = {
     "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "world",
 }
 # Suffixes of descriptions under which Megatron makes a second group of the same ranks.
-_VARIANT = re.compile(r"_(GLOO|AG|WITH_EGTP)$")
+_VARIANT = re.compile(r"_(GLOO|AG|WITH_EGTP|WITH_GTP_REMAT)$")
 
 # Globals of `parallel_state` that list a group's ranks. A resize makes them stale.
 _RANK_LISTS = {
@@ -60,6 +62,12 @@ _RANK_LISTS = {
 
 # Settings that Regroup's optimizer would otherwise ignore in silence.
 _UNSUPPORTED = (
+    "check_for_large_grads",
+    "dsa_indexer_clip_grad",
+    "embedding_min_norm",
+    "grad_buffer_offload",
+    "optimizer_cuda_graph",
+    "use_layer_wise_distributed_optimizer",
     "use_precision_aware_optimizer",
     "optimizer_cpu_offload",
     "reuse_grad_buf_for_mxfp8_param_ag",
@@ -74,12 +82,29 @@ def initialize() -> None:
     Megatron's groups are then the mesh's, so they stay right through a resize. This also seeds
     Megatron's CUDA generators.
     """
-    session = _startup.joined()
-    job, shape = session.job, session.job.mesh.shape
+    shape = _startup.joined().job.mesh.shape
     if parallel_state.is_initialized():
         raise UsageError("Megatron has made its groups already, as lists that no resize can follow")
     if shape.split_rank is not None:
         raise UsageError("megatron-core has no split rank")
+    with _making_mesh_groups():
+        parallel_state.initialize_model_parallel(
+            shape.tp,
+            shape.pp,
+            shape.virtual_stages if shape.virtual_stages > 1 else None,
+            context_parallel_size=shape.cp,
+            expert_model_parallel_size=shape.ep,
+            order=shape.order,
+        )
+    if _startup.state.seeds is not None and torch.cuda.is_available():
+        tensor_parallel.model_parallel_cuda_manual_seed(_startup.state.seeds.base)
+
+
+@contextlib.contextmanager
+def _making_mesh_groups() -> Iterator[None]:
+    """Surrounds `initialize_model_parallel`, so that it gets the mesh's groups."""
+    session = _startup.joined()
+    job, shape = session.job, session.job.mesh.shape
 
     def name_of(description: str, ranks: list[int]) -> str | None:
         name = _GROUPS.get(_VARIANT.sub("", description))
@@ -91,14 +116,7 @@ def initialize() -> None:
         return name
 
     with _registration.naming(name_of):
-        parallel_state.initialize_model_parallel(
-            shape.tp,
-            shape.pp,
-            shape.virtual_stages if shape.virtual_stages > 1 else None,
-            context_parallel_size=shape.cp,
-            expert_model_parallel_size=shape.ep,
-            order=shape.order,
-        )
+        yield
 
     def refresh_rank_lists() -> None:
         for variable, name in _RANK_LISTS.items():
@@ -106,8 +124,6 @@ def initialize() -> None:
                 setattr(parallel_state, variable, job.group(name).ranks)
 
     session.after_recovery(refresh_rank_lists)
-    if _startup.state.seeds is not None and torch.cuda.is_available():
-        tensor_parallel.model_parallel_cuda_manual_seed(_startup.state.seeds.base)
 
 
 class DistributedOptimizer:
@@ -139,6 +155,12 @@ class DistributedOptimizer:
                 getattr(each, name, False) for each in (config, getattr(first, "ddp_config", 0))
             ):
                 raise UsageError(f"Regroup's optimizer does not support {name}")
+        if math.isfinite(getattr(config, "grad_norm_skip_threshold", math.inf)):
+            raise UsageError("Regroup's optimizer does not support grad_norm_skip_threshold")
+        for owner, name in ((first.config, "use_mup"), (config, "rmsnorm_weight_decay_mult")):
+            if param_groups is None and getattr(owner, name, None) not in (None, False):
+                raise UsageError(f"with {name}, give Regroup's optimizer the param_groups")
+        self._refuses_nan = getattr(getattr(first, "ddp_config", 0), "check_for_nan_in_grad", False)
         self._is_per_token = getattr(first.config, "calculate_per_token_loss", False)
         if exact and (self._is_per_token or training.job.mesh.shape.ep > 1):
             raise UsageError(
@@ -157,6 +179,8 @@ class DistributedOptimizer:
         self.grad_scaler = _scaler(config)
         self._one = torch.ones(1, device=self._gradients[0].device)
         self._on_start = training.job.on_start(self._tie_embeddings)
+        record, tied = training._session.record, [each.numel() for each in self._embeddings()]
+        record.too_large = [each for each in record.too_large if each[1] not in tied]
         training.protect(*self.model_chunks, self.optimizer)
         training.protect(ParallelGenerators(), per_rank=True)
         training.protect(RouterBiases(self.model_chunks))
@@ -195,6 +219,8 @@ class DistributedOptimizer:
         step = self._step()
         loss_scale = self.get_loss_scale().item() * self._rescale_gradients(step)
         result = self.optimizer.step(step, loss_scale=loss_scale)
+        if result.skipped and self._refuses_nan:
+            raise RuntimeError("a gradient is not finite, and check_for_nan_in_grad is set")
         if self.grad_scaler is not None:
             self.grad_scaler.update(result.skipped)
         if result.skipped:
@@ -248,11 +274,13 @@ class DistributedOptimizer:
         group = self._training.job.group("embedding")
         if not group.is_member or group.size == 1:
             return
-        for parameter in self.get_parameters():
-            if getattr(parameter, "shared_embedding", False):
-                first = parameter.detach().clone()
-                group.broadcast(buffer(first.view(-1)), 0)
-                parameter.detach().copy_(first)
+        for parameter in self._embeddings():
+            first = parameter.detach().clone()
+            group.broadcast(buffer(first.view(-1)), 0)
+            parameter.detach().copy_(first)
+
+    def _embeddings(self) -> list[torch.Tensor]:
+        return [each for each in self.get_parameters() if getattr(each, "shared_embedding", False)]
 
 
 class ParallelGenerators:

@@ -169,7 +169,10 @@ def reductions():
     for dtype, op in cases:
         call = Call(None, "plain", False, dtype)
         results.append(call(dist.all_reduce, call.tensor(), op))
-        results.append(call(dist.reduce_scatter_tensor, call.tensor(), call.tensor(2 * WORLD), op))
+        if not dtype.is_complex or torch.__version__ >= "2.13":  # An older Gloo cannot.
+            results.append(
+                call(dist.reduce_scatter_tensor, call.tensor(), call.tensor(2 * WORLD), op)
+            )
         results.append(call(dist.all_gather, call.each(), call.tensor()))
     return results
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import typing
 
 import torch
+import typing_extensions
 
 FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
 
@@ -44,3 +46,32 @@ def install():
     random._set_cuda_rng_state = lambda state, **_: torch.set_rng_state(state)
     random.logging.getLogger(random.__name__).disabled = True  # "CPU RNG state changed"
     utils.nvtx_range_push = utils.nvtx_range_pop = lambda *_, **__: None
+
+
+def install_for_pretrain():
+    # It is all that this release of Megatron needs of Python 3.12.
+    vars(typing).setdefault("override", typing_extensions.override)
+    import megatron.training  # While PyTorch still says that it has no CUDA.
+
+    install()
+    cuda = torch.cuda
+    cuda.is_available, cuda.device_count = lambda: True, lambda: 1
+    cuda.set_device = cuda.empty_cache = lambda *_: None
+    cuda.is_current_stream_capturing = lambda: False
+    megatron.training.arguments.get_device_arch_version = lambda: 9
+    exchange = torch.distributed.all_to_all_single
+
+    def exchange_lists(output, input, output_split_sizes=None, input_split_sizes=None, **keywords):
+        """Megatron makes arrays of the sizes only if they are on a GPU."""
+        sizes = (
+            None if e is None else list(map(int, e))
+            for e in (output_split_sizes, input_split_sizes)
+        )
+        return exchange(output, input, *sizes, **keywords)
+
+    torch.distributed.all_to_all_single = exchange_lists
+    cuda.set_rng_state = torch.set_rng_state
+    megatron.training.training.report_memory = lambda *_, **__: None
+    megatron.training.training.set_jit_fusion_options = lambda *_, **__: None
+    megatron.training.training.warmup_training_kernels = lambda *_, **__: None
+    megatron.training.initialize._compile_dependencies = torch.distributed.barrier

@@ -67,9 +67,9 @@ class StartUpRecord:
         # A script with no Training never has a replacement. So results wait here, and go to the job
         # only when a Training calls `start_sending`. From then on, `_unsent` is None.
         self._unsent: list[tuple[Entry, list[torch.Tensor] | None]] | None = []
-        self.too_large: list[tuple[int, str]] = []
-        """For each result that was too large to record: its storage's address, and a
-        description."""
+        self.too_large: list[tuple[int, int, str]] = []
+        """For each result that was too large to record: its storage's address, its number of
+        elements, and a description."""
         self.is_in_store = False
         """Set at the first run, when the job's record closes. A framework's second loop has a
         start-up too, whose results go to the job's store."""
@@ -120,7 +120,7 @@ class StartUpRecord:
         self._bytes += size if fits else 0
         if not fits and entry.is_written:
             self.too_large += [
-                (each.untyped_storage().data_ptr(), f"{size:,} bytes of {each.dtype}")
+                (each.untyped_storage().data_ptr(), each.numel(), f"{size:,} bytes of {each.dtype}")
                 for each in entry.results
             ]
         if self._unsent is None:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from regroup.torch.training._training import Training
 
 _current: Session | None = None
+_adjustments: list[Callable[[Options], object]] = []
 
 
 class Stage(enum.Enum):
@@ -56,6 +57,8 @@ class Session:
 
     def __init__(self, options: Options) -> None:
         options.save_without_rank_zero = True
+        for adjust in _adjustments:
+            adjust(options)
         self.job = Job.join(options)
         if "RANK" in os.environ:
             os.environ["RANK"] = str(self.job.rank)  # A spare has only now been given its rank.
@@ -209,6 +212,13 @@ class Session:
 
 def is_clean_exit(error: BaseException) -> bool:
     return isinstance(error, SystemExit) and not error.code
+
+
+def before_join(adjust: Callable[[Options], object]) -> None:
+    """Lets `adjust` change the options that this process will join with."""
+    if _current is not None:
+        raise UsageError("the job's options cannot change after init_process_group()")
+    _adjustments.append(adjust)
 
 
 def join(options: Options | None = None) -> Session:

@@ -30,9 +30,8 @@ class FsdpAdapter(Adapter):
             watch_passes(root)
             training._state.wrappers.add(root)
             training._state.has_swapped_parameters = True
-            reset_fsdp(
-                root
-            )  # There is nothing to reset yet. It tries the names that a fault needs.
+            # There is nothing to reset yet. It tries the names that a fault needs.
+            reset_fsdp(root)
 
     def after_section(self, state: ProtectedState) -> None:
         """After a forward pass with no backward pass, FSDP leaves gathered copies in place of some
@@ -51,10 +50,8 @@ def _outermost(model: Module) -> Iterator[Module]:
     if not is_fsdp(model):
         for child in model.children():
             yield from _outermost(child)
-    elif hasattr(model, "reset_iter_state"):
-        yield model
     else:
-        raise UsageError("FSDP cannot recover in this PyTorch, which lacks reset_iter_state()")
+        yield model
 
 
 def _adopt_mesh(job: Job, models: list[Module]) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +33,19 @@ class PlainAttributes:
     def put(self, saved: dict[str, Any]) -> None:
         for key, value in saved.items():
             self._values[key] = _refilled(self._values.get(key), value)
+
+
+@contextlib.contextmanager
+def overriding(owner: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes of one object for a while, so that they win over a subclass's too."""
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(before)
 
 
 def is_plain(value: Any) -> bool:

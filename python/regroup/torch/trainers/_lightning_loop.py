@@ -15,8 +15,8 @@ from torch.utils.data import IterableDataset
 from regroup.torch.backend import _session
 from regroup.torch.trainers._attributes import PlainAttributes, is_plain, plain
 from regroup.torch.trainers._lightning_metrics import Metrics
-from regroup.torch.trainers._loop import Loop, Pass
 from regroup.torch.trainers._readers import Source
+from regroup.torch.trainers._slot_loop import Pass, SlotLoop
 from regroup.torch.training._step import Step
 from regroup.torch.training.data._prefetch import copy_of
 from regroup.torch.training.data._sampler import SlotSamplers
@@ -65,7 +65,7 @@ def _source_of(fit: Any, rank: int, slots: int) -> Source:
     return Source(open_slot, len(loaders) > 1 or isinstance(loaders[0].dataset, IterableDataset))
 
 
-class FitLoop(Loop):
+class FitLoop(SlotLoop):
     """One call of `Trainer.fit`. `package` is `lightning.pytorch` or `pytorch_lightning`."""
 
     def __init__(self, package: Any, trainer: Any) -> None:

@@ -2,22 +2,16 @@
 
 A step is one optimizer step, with all of its accumulation. What the framework does between two
 steps is a list of named phases, and each phase that has work to do runs as a section.
-
-The framework's batches are those of the ranks that the job began with, which are called slots.
-After a shrink, some ranks make the passes of several slots. The others make as many, with a weight
-of zero, because a pass may communicate.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -27,7 +21,6 @@ from regroup.torch import _codec
 from regroup.torch.backend import _session
 from regroup.torch.backend._session import Stage
 from regroup.torch.trainers._attributes import is_plain, plain
-from regroup.torch.trainers._readers import SlotReaders, Source
 from regroup.torch.training._step import Step
 from regroup.torch.training._training import Training
 
@@ -37,24 +30,11 @@ _has_warned = False
 _calls = 0  # How many of the script's calls `as_section` has run or skipped.
 
 
-@dataclass
-class Pass:
-    """One forward and backward pass."""
-
-    slot: int | None
-    """None for a pass that only keeps this rank's collectives matched with the others'."""
-    batch: Any
-    weight: float
-    """The factor for the loss that turns DDP's average over ranks into the average over slots."""
-
-
 class Loop:
     """A `Plan`. A subclass adds `train`, a method for each phase, and the framework's state."""
 
-    def __init__(self, source: Source, phases: list[str]) -> None:
-        self.job, self.slots = _session.job(), _session.job().options.world_size
-        self.training = protected_training()
-        self.readers = SlotReaders(self.training, source)
+    def __init__(self, phases: list[str]) -> None:
+        self.job, self.training = _session.job(), protected_training()
         self.phases = phases
         """Those that must come before the next step."""
         self.is_over = self.is_running = False
@@ -68,7 +48,20 @@ class Loop:
             self.training.follow(self)
         finally:
             self.is_running = False
-            self.readers.close()
+
+    def once(self, body: Callable[[], object]) -> None:
+        """Runs work that comes after the loop as one more section."""
+
+        def attempt() -> None:
+            self._begin_body()
+            body()
+
+        self.is_running = True
+        try:
+            self.training.once(attempt)
+        finally:
+            self.is_running = False
+        self.run_deferred()
 
     # For subclasses to define.
 
@@ -98,27 +91,6 @@ class Loop:
         """Runs on every rank before its first attempt in a new generation."""
 
     # For subclasses to call.
-
-    def passes(self, step: Step, epoch: int, first: int, count: int) -> tuple[list[Any], bool]:
-        """For each of `count` batch numbers, this rank's list of `Pass`, with its lead slot's last.
-        At a stream's end there may be fewer numbers, and the flag is set."""
-        if step.global_microbatches != self.slots:
-            raise UsageError(
-                f"Regroup's checkpoint is of a job of {step.global_microbatches} ranks, and the "
-                f"framework has now planned its batches for {self.slots}. Start as many ranks as "
-                "then, or resume from a checkpoint of the framework's, with an empty "
-                "--checkpoint-dir"
-            )
-        slots = [id % self.slots for id in step.microbatches[:]]
-        batches, has_ended = self.readers.read(slots, epoch, first, count)
-        ranks = self.job.world_size
-        padding = -(-self.slots // ranks) - len(slots)
-        rows = [
-            [Pass(None, copy.deepcopy(row[0]), 0.0) for _ in range(padding)]
-            + [Pass(*pair, ranks / self.slots) for pair in zip(slots, row)][::-1]
-            for row in zip(*batches)
-        ]
-        return rows, has_ended
 
     def after_vote(self, effect: Callable[[], object]) -> None:
         """Puts off an effect that a redo must not repeat, such as a line in a log."""
@@ -244,7 +216,7 @@ def warn_at_first_unprotected_step() -> None:
     def check(*_: object) -> None:
         if _session.training() is None and not _has_warned:
             warn_unprotected(
-                "its loop is neither Hugging Face's Trainer nor Lightning's. See the manual's page "
+                "its loop is not that of Hugging Face, Lightning or Megatron-LM. See the manual's page "
                 "on PyTorch for a loop of your own"
             )
 

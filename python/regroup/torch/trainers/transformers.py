@@ -23,9 +23,9 @@ from regroup.torch._compat import Handler, intercept
 from regroup.torch.backend import _session
 from regroup.torch.frameworks import _accelerate
 from regroup.torch.trainers import _loop
-from regroup.torch.trainers._attributes import PlainAttributes, plain
-from regroup.torch.trainers._loop import Loop, Pass
+from regroup.torch.trainers._attributes import PlainAttributes, overriding, plain
 from regroup.torch.trainers._readers import Source
+from regroup.torch.trainers._slot_loop import Pass, SlotLoop
 from regroup.torch.training._step import Step
 
 _HOOKS = {
@@ -63,19 +63,6 @@ def install(module: Any = None) -> None:
 
 def _as_section(name: str, original: Handler, /, *arguments: Any, **keywords: Any) -> Any:
     return _loop.as_section(name, functools.partial(original, *arguments, **keywords))
-
-
-@contextlib.contextmanager
-def _overriding(owner: Any, **values: Any) -> Iterator[None]:
-    """Sets attributes of one object for a while, so that they win over a subclass's too."""
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(owner)[name]
-        vars(owner).update(before)
 
 
 def _why_unprotected(trainer: Any) -> str:
@@ -131,10 +118,10 @@ def _train(
         set_up.callback(lambda: _accelerate.set_ranks(dist.get_rank(), dist.get_world_size()))
         skip = {"_evaluate": lambda *_, **__: None}
         set_up.enter_context(
-            _overriding(trainer, _run_epoch=note_epoch, _finalize_training=run_loop, **skip)
+            overriding(trainer, _run_epoch=note_epoch, _finalize_training=run_loop, **skip)
         )
         set_up.enter_context(
-            _overriding(trainer.callback_handler, on_epoch_begin=lambda *_: trainer.control)
+            overriding(trainer.callback_handler, on_epoch_begin=lambda *_: trainer.control)
         )
         return original(trainer, resume_from_checkpoint, *rest, **keywords)
 
@@ -154,7 +141,7 @@ def _is_stock(callback: object) -> bool:
     return type(callback).__module__.startswith("transformers.")
 
 
-class _TrainerLoop(Loop):
+class _TrainerLoop(SlotLoop):
     """One call of `Trainer.train`. `first` has the arguments of its first `_run_epoch`."""
 
     def __init__(self, trainer: Any, first: dict[str, Any], finalize: Any) -> None:
@@ -215,7 +202,7 @@ class _TrainerLoop(Loop):
             report() if self.is_over else self.after_vote(report)  # Reporters close at the end.
             return control
 
-        with _overriding(self._handler, on_log=on_log_once):
+        with overriding(self._handler, on_log=on_log_once):
             self.run()
         self._trainer.is_in_train = False
         output = importlib.import_module("transformers.trainer_utils").TrainOutput
@@ -324,10 +311,10 @@ class _TrainerLoop(Loop):
             if own.weight != 1:
                 backward = accelerator.backward
                 stack.enter_context(
-                    _overriding(accelerator, backward=lambda x, **k: backward(x * own.weight, **k))
+                    overriding(accelerator, backward=lambda x, **k: backward(x * own.weight, **k))
                 )
                 # The Trainer scales a loss by this number. Collectives go by another copy of it.
-                stack.enter_context(_overriding(accelerator.state, num_processes=self.slots))
+                stack.enter_context(overriding(accelerator.state, num_processes=self.slots))
             return trainer.training_step(self._model, own.batch, items)
 
     # Phases.

@@ -252,7 +252,7 @@ class Training:
             each for model in self._state.of_type(torch.nn.Module) for each in model.buffers()
         )
         kept = {each.untyped_storage().data_ptr() for each in (*self._state.memory(), *buffers)}
-        for storage, description in self._session.record.too_large:
+        for storage, _, description in self._session.record.too_large:
             if storage not in kept:
                 raise UsageError(
                     f"a start-up collective gave {description}, which is too much to replay to a "

@@ -25,7 +25,7 @@ from regroup.torch.backend import _session
 from regroup.torch.frameworks._megatron import TrainerBuffers
 from regroup.torch.training._adapter import is_expert
 from regroup.torch.training._gradients import CARRIED_GRADIENTS
-from regroup.torch.training.optimizer._shards import GRANULE, Rule, Shards
+from regroup.torch.training.optimizer._shards import GRANULE, Rule, Shards, WholeState
 from regroup.torch.training.optimizer._unsharded import Unsharded
 from regroup.torch.training.state._optimizer_state import parameters_of, settings_of
 
@@ -115,6 +115,7 @@ class ReplicaOptimizer(Optimizer):
         self._unsharded: list[Unsharded] = []  # One item, once the optimizer is protected.
         self._attempt = _Attempt()
         self._has_dropped_gradients = False
+        self._initial: WholeState | None = None  # Another optimizer's state, to go on from.
 
     def accumulate(self, step: Step, loss: torch.Tensor | float | None = None) -> None:
         """Takes the parameters' gradients, and clears them. `loss` is one microbatch's mean.
@@ -212,11 +213,21 @@ class ReplicaOptimizer(Optimizer):
             shards.settings = (
                 f"max_norm={self._max_norm}, unit={self._unit}, exact={exact}, adopted={adopted}"
             )
+            if self._initial is not None:
+                shards.start_from(self._initial)
             self._shards.append(shards)
             yield shards, copies
+        self._initial = None
         self._unsharded = [
             Unsharded(job, job.group(group), self, sharded, self._rule, exact, adopted)
         ]
+
+    def _whole_state(self) -> WholeState:
+        """All ranks call it, in a section."""
+        whole = WholeState()
+        for each in self._shards:
+            each.gather_into(whole)
+        return whole
 
     def _terms_in_buffers(self) -> list[torch.Tensor]:
         """The trainer's gradient buffers, if they hold terms that must still be added to the sums.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import copy
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 import regroup
 from regroup import Protection, ShardedState, TensorInfo, UsageError
 from regroup.torch._compat import version, zero_all
+from regroup.torch._tensors import buffer
 from regroup.torch.training.optimizer._scattered import Scattered
 from regroup.torch.training.state._optimizer_state import put_settings, settings_of
 from regroup.torch.training.state._parts import Part, Values, Weights
@@ -122,6 +124,16 @@ class Update:
     settings: list[dict[str, Any]]
 
 
+@dataclasses.dataclass
+class WholeState:
+    """An optimizer's state with no sharding, in host memory, as another format would store it."""
+
+    tensors: dict[torch.Tensor, dict[str, torch.Tensor]] = dataclasses.field(default_factory=dict)
+    """For each parameter: its "master" weights, and the rule's state, such as "exp_avg"."""
+    scalars: dict[str, Any] | None = None
+    """The rest of the rule's state, such as "step". None if it has not stepped."""
+
+
 class Shards(Part):
     """The parameters whose copies lie in one group, with their gradient sums and sharded state.
 
@@ -179,6 +191,7 @@ class Shards(Part):
             weights = self._memory.view(torch.float32)[: self._count]
             self._staging = Scattered([(0, weights)], self._device)
         self._states: list[ShardedState] = []
+        self._initial: dict[str, torch.Tensor] = {}  # Whole vectors, until the first step.
         self.values = Values(name, self._collect, self._distribute, capacity=capacity)
         named = [(f"{name}/parameter{i}", each) for i, each in enumerate(parameters)]
         self._published = Weights(named, Protection.derived)
@@ -211,7 +224,7 @@ class Shards(Part):
                 group,
                 count=self._count,
                 granule=GRANULE,
-                initialize=self._initialize if key == "master" else None,
+                initialize=functools.partial(self._initialize, key),
                 contents=self._contents,
                 device=None if cuda is None else cuda.index,
                 stream=0 if cuda is None else torch.cuda.current_stream(cuda).cuda_stream,
@@ -220,6 +233,30 @@ class Shards(Part):
         ]
         hooks = [job.on_start(self._broadcast), job.on_publish(self._publish)]
         return [*hooks, *self.values.declare(job, group), *self._published.declare(job, group)]
+
+    def start_from(self, whole: WholeState) -> None:
+        """Before `declare`: gives the state that a job with no checkpoint begins with."""
+        for key in whole.tensors[self.parameters[0]]:
+            vector = self._initial[key] = torch.zeros(self._count)
+            for parameter, part in self._by_parameter(vector):
+                part.copy_(whole.tensors[parameter][key])
+        self._segments = [dataclasses.replace(s, scalars=whole.scalars) for s in self._segments]
+
+    def gather_into(self, whole: WholeState) -> None:
+        """All ranks of the group call it, in a section."""
+        for key, state in zip(["master", *self._vectors], self._states):
+            state.verify(0)
+            vector, shards = torch.zeros(self._count), state.shards()
+            runs = Scattered([(0, vector)], vector.device)
+            runs.write(shards[self.group.rank].offset, _values(state.copies()[0]))
+            runs.gather(self.group, shards)
+            for parameter, part in self._by_parameter(vector):
+                whole.tensors.setdefault(parameter, {})[key] = part
+        whole.scalars = next((s.scalars for s in self._segments if s.scalars is not None), None)
+
+    def _by_parameter(self, vector: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for at, parameter in zip(self._offsets, self.parameters):
+            yield parameter, vector[at : at + parameter.numel()].view(parameter.shape)
 
     def memory(self) -> list[torch.Tensor]:
         return self._published.memory()
@@ -284,7 +321,7 @@ class Shards(Part):
         here already. The script then finds them in its parameters when `optimizer.step()` returns,
         though nothing may communicate after the commit point. The cost is updating one shard twice.
         """
-        segments = self._split(has_gradient)
+        segments, self._initial = self._split(has_gradient), {}
         if self._adopted:
             self._versions = [version(each) for each in self.parameters]
             return Update(segments, self._sums, scale, settings)
@@ -411,12 +448,24 @@ class Shards(Part):
         self.clear()
         for at, parameter in zip(self._offsets, self.parameters):
             self._staging.write(at, parameter.detach().reshape(-1))
-        self._staging.broadcast(self.group, members.index(min(members)))
+        root = members.index(min(members))
+        self._staging.broadcast(self.group, root)
+        for key in self.group.broadcast_bytes(" ".join(self._initial).encode(), root).split():
+            vector = self._initial.get(key.decode())
+            if vector is None or self.group.rank != root:
+                vector = torch.empty(self._count)
+            self.group.broadcast(buffer(vector), root)
+            self._initial[key.decode()] = vector
 
-    def _initialize(self, offset: int, array: Any) -> None:
+    def _initialize(self, key: str, offset: int, array: Any) -> None:
         values = torch.from_dlpack(array)
-        for begin, end in self._runs(offset, offset + len(values)):
-            values[begin - offset : end - offset] = self._staging.read(begin, end, torch.float32)
+        if key in self._initial:
+            values.copy_(self._initial[key][offset : offset + len(values)])
+        elif key != "master":
+            values.zero_()
+        else:
+            for at, end in self._runs(offset, offset + len(values)):
+                values[at - offset : end - offset] = self._staging.read(at, end, torch.float32)
 
     def _publish(self) -> None:
         if not self._is_published:

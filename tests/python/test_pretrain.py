@@ -1,0 +1,173 @@
+"""An unchanged script for Megatron-LM's pretrain(), against the same script on Gloo."""
+
+import itertools
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import WORKERS, Outcome, launch
+
+MEGATRON = os.environ.get("MEGATRON_LM")
+pytestmark = pytest.mark.skipif(not MEGATRON, reason="scripts/test-stacks runs these")
+
+VARIABLES = {
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    "PYTHONWARNINGS": "ignore",
+    "TORCHDYNAMO_DISABLE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16
+    --max-position-embeddings 16 --tokenizer-type NullTokenizer --vocab-size 64
+    --transformer-impl local --no-persist-layer-norm --no-gradient-accumulation-fusion
+    --no-masked-softmax-fusion --no-rope-fusion --micro-batch-size 2 --global-batch-size 12
+    --train-iters 8 --lr 0.01 --min-lr 0.001 --lr-decay-style cosine --adam-eps 1e-4
+    --log-interval 2 --eval-interval 4 --eval-iters 2 --num-workers 0 --no-one-logger"""
+PLAIN = "--hidden-dropout 0 --attention-dropout 0"
+SAVING = "--save saved --load saved --save-interval 3"
+EXPERTS = "--num-experts 2 --expert-model-parallel-size 2 --swiglu --disable-bias-linear"
+REPLACING = "--enable-high-availability --enable-hbmfault-repair --enable-worker-reboot"
+NO_RESTARTS = ["--max-restarts", 0]
+
+
+@dataclass
+class Run:
+    folder: Path
+    outcome: Outcome
+
+    @property
+    def lines(self):
+        """The numbers in each logged line, without its times."""
+        pattern = r"(iteration +\d+/.*|loss at iteration.*)"
+        found = (re.sub(r"elapsed time[^|]*", "", e) for e in re.findall(pattern, self.outcome.log))
+        return [[float(e) for e in re.findall(r"\d[\d.]*(?:E[-+]\d+)?", line)] for line in found]
+
+    @property
+    def ranks(self):
+        return [torch.load(each) for each in sorted(self.folder.glob("rank-*.pt"))]
+
+    @property
+    def weights(self):
+        return {place: weights for place, weights, *_ in self.ranks}
+
+    @property
+    def files(self):
+        """Of the checkpoints, without the data files, of which each rank writes its own."""
+        paths = (each for each in (self.folder / "saved").rglob("*") if each.suffix != ".distcp")
+        return sorted(each.relative_to(self.folder) for each in paths)
+
+
+@pytest.fixture
+def pretrain(tmp_path):
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def run(ranks, arguments, *faults, stock=False, saved=None, variables=(), **settings):
+        folder, backend = next(folders), "nccl" if torch.cuda.is_available() else "gloo"
+        if saved:
+            shutil.copytree(saved.folder / "saved", folder / "saved")
+        program = [] if stock else ["-m", "regroup.auto"]
+        program += [WORKERS / "pretrain.py", "--distributed-backend", backend]
+        program += f"{MODEL} {arguments}".split()
+        if stock:
+            settings["flags"] = NO_RESTARTS
+        settings |= {"variables": VARIABLES | dict(variables), "packages": [MEGATRON]}
+        return Run(folder, launch(folder, ranks, *program, inject=faults, **settings))
+
+    return run
+
+
+def assert_alike(ours, stock, tolerance=2e-4):
+    assert len(stock.lines) >= 5
+    # The gradient's norm is printed with three decimals.
+    assert ours.lines == [pytest.approx(e, rel=tolerance, abs=1.1e-3) for e in stock.lines]
+    torch.testing.assert_close(ours.weights, stock.weights, atol=tolerance, rtol=0)
+
+
+def test_replacements_end_on_the_fault_free_bits(pretrain):
+    """The faults come in a step, in an evaluation, in a save, and in the last rank, which logs."""
+    arguments = f"--bf16 --use-distributed-optimizer --tensorboard-dir board {SAVING} {REPLACING}"
+    faults = ["abort@rank=0,step=2,point=vote", "kill@rank=1,step=3,op=reduce_scatter"]
+    killed = pretrain(2, arguments, *faults, variables={"DIE_IN": "evaluation,save"})
+    fault_free = pretrain(2, arguments)
+    assert {each.name for each in killed.folder.glob("died-*")} == {"died-evaluation", "died-save"}
+    assert {size for _, size in killed.outcome.journal.decisions} == {2}
+    assert killed.lines == fault_free.lines and killed.files == fault_free.files
+    torch.testing.assert_close(killed.weights, fault_free.weights, atol=0, rtol=0)
+    assert_alike(fault_free, pretrain(2, arguments.replace(REPLACING, ""), stock=True), 2e-2)
+    assert board(killed) == board(fault_free) and len(board(killed)) == 8
+
+
+def board(run):
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    files = run.folder.glob("board/events*")
+    events = (event for each in files for event in LegacyEventFileLoader(str(each)).Load())
+    values = ((event.step, each) for event in events for each in event.summary.value)
+    return sorted((step, each.simple_value) for step, each in values if each.tag == "lm loss")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "arguments"),
+    [
+        (3, "--use-distributed-optimizer --dataloader-type cyclic --num-workers 1"),
+        (4, "--pipeline-model-parallel-size 2 --vocab-size 9000 --log-params-norm"),
+    ],
+)
+def test_a_smaller_job_trains_as_megatron_does(pretrain, ranks, arguments):
+    arguments = f"{PLAIN} {SAVING} --global-batch-size 18 {arguments}"
+    arguments += " --global-batch-size 12" * (ranks == 4)
+    counting = {"COUNT_STEPS": "1"} if ranks == 4 else {}
+    fault = "kill@rank=0,step=2,op=reduce_scatter"
+    ours = pretrain(ranks, arguments, fault, flags=NO_RESTARTS, variables=counting)
+    stock = pretrain(ranks, arguments, stock=True, variables=counting)
+    assert [size for *_, size in ours.ranks] == [2, 2]
+    assert [state for _, _, state, _ in ours.ranks] == [stock.ranks[0][2]] * 2
+    assert ours.files == stock.files
+    assert_alike(ours, stock)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--use-distributed-optimizer --tensor-model-parallel-size 2",
+        f"--use-distributed-optimizer {EXPERTS}",
+        "--bf16",
+    ],
+)
+def test_each_resumes_from_the_others_checkpoint_with_its_moments(pretrain, arguments):
+    arguments = f"{PLAIN} {SAVING} {arguments}"
+    first = pretrain(2, f"{arguments} --exit-interval 3", stock=True)
+    second = pretrain(2, f"{arguments} --exit-interval 6", saved=first)
+    third = pretrain(2, arguments, stock=True, saved=second)
+    whole = pretrain(2, arguments, stock=True)
+    assert second.outcome.journal.steps == [1, 2, 3]
+    tolerance = 2e-2 if "bf16" in arguments else 2e-4
+    torch.testing.assert_close(third.weights, whole.weights, atol=tolerance, rtol=0)
+    assert third.lines[-4:] == [pytest.approx(e, rel=tolerance, abs=2e-3) for e in whole.lines[-4:]]
+
+
+def test_a_job_that_may_only_save_resumes_with_no_step_lost(pretrain):
+    arguments, saving = f"{PLAIN} --enable-high-availability", ["--checkpoint-dir", "../kept"]
+    stopped = pretrain(2, arguments, "kill@rank=1,step=6", flags=saving, status=75)
+    resumed = pretrain(3, arguments, flags=saving)
+    assert (stopped.outcome.journal.steps, resumed.outcome.journal.steps) == (
+        [1, 2, 3, 4, 5],
+        [6, 7, 8],
+    )
+    whole = pretrain(1, PLAIN, stock=True)
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--enable-worker-reboot", "needs --enable-high-availability"),
+        ("--log-straggler --iterations-to-skip 3", "with iterations_to_skip, log_straggler"),
+        ("--check-for-large-grads", "does not support check_for_large_grads"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(pretrain, arguments, complaint):
+    assert complaint in pretrain(1, arguments, flags=NO_RESTARTS, status=1).outcome.log
