@@ -146,7 +146,19 @@ def test_each_resumes_from_the_others_checkpoint_with_its_moments(pretrain, argu
     assert second.outcome.journal.steps == [1, 2, 3]
     tolerance = 2e-2 if "bf16" in arguments else 2e-4
     torch.testing.assert_close(third.weights, whole.weights, atol=tolerance, rtol=0)
+    # Lost moments would move most weights by about the learning rate.
+    assert all((third.weights[at] - each).abs().mean() < 2e-4 for at, each in whole.weights.items())
     assert third.lines[-4:] == [pytest.approx(e, rel=tolerance, abs=2e-3) for e in whole.lines[-4:]]
+
+
+def test_workers_that_start_late_grow_a_job_that_began_from_a_checkpoint(pretrain):
+    arguments = f"{PLAIN} {SAVING} --use-distributed-optimizer --train-iters 16"
+    first = pretrain(3, f"{arguments} --exit-interval 3", stock=True)
+    faults = ["kill@rank=0,step=2", "kill@rank=1,step=3"]
+    ours = pretrain(3, arguments, *faults, saved=first, variables={"SLOW_BELOW": "3"})
+    assert [size for _, size in ours.outcome.journal.decisions][:2] == [2, 1]
+    assert [size for *_, size in ours.ranks] == [3] * 3
+    assert_alike(ours, pretrain(3, arguments, stock=True, saved=first), 2e-3)
 
 
 def test_a_job_that_may_only_save_resumes_with_no_step_lost(pretrain):

@@ -511,11 +511,14 @@ def reset_schedule(schedule: Any) -> None:
     for name in flags or ["_stage_initialized"]:
         _overwrite(schedule, name, False)
     schedule._internal_losses.clear()
-    for name in ("fwd_recv_ops", "bwd_recv_ops", "unshard_ops"):  # Only some schedules keep these.
+    # Only some schedules keep these.
+    for name in ("fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "backward_counter"):
         getattr(schedule, name, {}).clear()
     for stage in stages_of(schedule):
-        for cache in (stage.fwd_cache, stage.bwd_cache, stage.backward_state, stage.dw_runner):
+        stage.clear_runtime_states()
+        for cache in (stage.bwd_cache, stage.backward_state, stage.dw_runner):
             cache.clear()
         stage.grad_recv_info.clear()
         if getattr(stage, "inputs_meta", None) is not None and stage.args_recv_info:
             stage.inputs_meta = stage._outputs_meta = None  # Older releases infer them only once.
+        stage.args_recv_info.clear()

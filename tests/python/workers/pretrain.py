@@ -3,6 +3,7 @@ weights."""
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -65,6 +66,8 @@ def finish_writing(*arguments, finish=FileSystemWriter.finish, **keywords):
 
 
 def forward(batches, model):
+    if torch.distributed.get_world_size() < int(os.environ.get("SLOW_BELOW", "0")):
+        time.sleep(0.5)  # So that the job lasts until its lost workers have started again.
     if not model.training:
         may_die("evaluation")
     text = next(batches).cuda()

@@ -75,3 +75,22 @@ def install_for_pretrain():
     megatron.training.training.set_jit_fusion_options = lambda *_, **__: None
     megatron.training.training.warmup_training_kernels = lambda *_, **__: None
     megatron.training.initialize._compile_dependencies = torch.distributed.barrier
+
+    kind = megatron.core.optimizer.DistributedOptimizer
+    get_state, put_state = kind.state_dict, kind.load_state_dict
+
+    def get_state_of_new_optimizer(self):
+        """Without Transformer Engine, Megatron cannot load into one that has never stepped."""
+        for master in (each for group in self.param_groups for each in group["params"]):
+            if not self.optimizer.state[master]:
+                moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+                self.optimizer.state[master].update(moments, step=torch.tensor(0.0))
+        return get_state(self)
+
+    def put_state_with_own_steps(self, saved):
+        """It would also give all parameters one tensor for their step, and each would add to it."""
+        put_state(self, saved)
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    kind.state_dict, kind.load_state_dict = get_state_of_new_optimizer, put_state_with_own_steps

@@ -60,7 +60,6 @@ class CheckpointedOptimizer(DistributedOptimizer):
 
     def sharded_state_dict(self, model_state: Any, **keywords: Any) -> Any:  # type: ignore[override]
         if self._stock is not None:
-            _make_state(self._stock)
             return self._stock.sharded_state_dict(model_state, **keywords)
         whole = self.optimizer._whole_state()
         if self.config.use_distributed_optimizer:
@@ -172,16 +171,6 @@ _KEYS = {"master": "param"}
 
 def _parts(stock: Any) -> list[Any]:
     return [each for each in stock.chained_optimizers if not each.is_stub_optimizer]
-
-
-def _make_state(stock: Any) -> None:
-    """Without Transformer Engine and Apex, Megatron cannot load into an optimizer that has never
-    stepped."""
-    for part in _parts(stock):
-        if isinstance(part.optimizer, torch.optim.AdamW | torch.optim.Adam):
-            for master in (each for group in part.param_groups for each in group["params"]):
-                moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
-                part.optimizer.state[master].update(moments, step=torch.tensor(0.0))
 
 
 def _holdings(stock: Any, parameters: list[torch.Tensor]) -> Iterator[tuple[Any, ...]]:
