@@ -122,7 +122,7 @@ void add_launch_flags(CLI::App& command, RunArguments& arguments,
                       const std::vector<std::string>& typed) {
   add_torchrun_flags(command, arguments);
   command.add_flag("--auto", arguments.torchrun.protects,
-                   "Protect a Hugging Face or Lightning script that knows nothing of Regroup");
+                   "Protect an unchanged Hugging Face, Lightning or Megatron-LM script");
   add_integer(command, "--spares", arguments.spares, 0, RunArguments::max_processes,
               "Workers that wait for a rank (default 0)");
   add_variables(command, arguments.variables, [](std::string_view) { return true; });

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from jobs import BUILD, WORKERS, clean_environment, launch
 
 COMPARED = """barrier all_reduce all_reduce_coalesced broadcast all_gather all_gather_into_tensor
@@ -22,6 +23,8 @@ def verdicts(device, tmp_path_factory):
 
 @pytest.mark.parametrize("call", COMPARED.split())
 def test_gives_what_gloo_gives(verdicts, call):
+    if call in ("reductions", "fsdp") and torch.__version__ < "2.9":
+        pytest.skip("this PyTorch's Gloo sums in reduce_scatter_tensor, whatever the operation")
     ours = [(key, verdict) for key, verdict in verdicts if key.split("/")[0] == call]
     assert ours
     assert [f"{key}: {verdict}" for key, verdict in ours if verdict != "same"] == []

@@ -1,5 +1,6 @@
 """The corners of torch.distributed that scripts written for Gloo rely on."""
 
+import logging
 import os
 from datetime import timedelta
 
@@ -321,6 +322,7 @@ def test_a_pipeline_goes_on_after_a_recovery(tmp_path, kind, fault):
 
     def program():
         dist.init_process_group("regroup")
+        logging.getLogger(pipelining.schedules.__name__).disabled = True  # It prints each fault.
         regroup.torch.job().set_mesh(regroup.MeshShape(pp=2))
         training, group = regroup.torch.Training(), regroup.torch.group("pp")
         own = dict(list(enumerate(layers()))[group.rank() :: 2])

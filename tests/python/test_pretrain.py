@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +102,7 @@ def test_replacements_end_on_the_fault_free_bits(pretrain):
 
 
 def board(run):
+    sys.path.append(MEGATRON)
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
     files = run.folder.glob("board/events*")

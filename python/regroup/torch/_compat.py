@@ -433,6 +433,18 @@ def fsdp_shard_groups(module: torch.nn.Module) -> list[dist.ProcessGroup | None]
 
 
 @_refuses_if_moved
+def settle_fsdp(module: torch.nn.Module) -> None:
+    """Does now what FSDP does to a module's shards in its first forward pass. Older releases move
+    an uneven shard to new memory there, which must not happen to protected state."""
+    for group in _fsdp_groups(module._get_fsdp_state()):
+        if group.is_sharded and not group._reset_sharded_params:
+            for parameter in group.fsdp_params:
+                parameter.reset_sharded_param()
+                parameter._init_extensions()
+            group._reset_sharded_params = True
+
+
+@_refuses_if_moved
 def reset_fsdp(module: torch.nn.Module) -> None:
     """Discards the unfinished pass of an FSDP module. A root also resets FSDP's own record of it."""
     state = module._get_fsdp_state()
@@ -480,7 +492,9 @@ def _drop_fsdp_pass(state: Any) -> None:
         _overwrite(group, "_all_gather_result", None)  # Waiting for it would raise the old fault.
         for parameter in group.fsdp_params:
             if hasattr(parameter, "_unsharded_param"):
-                parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
+                parameter._unsharded_param.grad = None
+            if "unsharded_accumulated_grad" in vars(parameter):  # Later, it is only a property.
+                parameter.unsharded_accumulated_grad = None
 
 
 # torch.distributed.pipelining.
@@ -507,7 +521,9 @@ def stages_of(schedule: Any) -> list[Any]:
 @_refuses_if_moved
 def reset_schedule(schedule: Any) -> None:
     """Discards the unfinished step, and makes the stages exchange their shapes again."""
-    flags = [name for name in vars(schedule) if re.fullmatch(r"_stages?_\w*initialized", name)]
+    flags = [
+        name for name in vars(schedule) if re.fullmatch(r"_(stages?|p2p)_\w*initialized", name)
+    ]
     for name in flags or ["_stage_initialized"]:
         _overwrite(schedule, name, False)
     schedule._internal_losses.clear()

@@ -1,6 +1,7 @@
 """A pretraining script for Megatron-LM, which knows nothing of Regroup. Each rank ends by saving its
 weights."""
 
+import hashlib
 import os
 import signal
 import time
@@ -97,3 +98,5 @@ place = mpu.get_tensor_model_parallel_rank(), mpu.get_pipeline_model_parallel_ra
 place += (mpu.get_expert_model_parallel_rank(),)
 result = place, weights, callbacks.user_state, torch.distributed.get_world_size()
 torch.save(result, f"rank-{torch.distributed.get_rank()}.pt")
+if torch.distributed.get_rank() == 0:  # For `regroup chaos --result digest`.
+    Path("digest").write_text(hashlib.sha256(weights.numpy().tobytes()).hexdigest())

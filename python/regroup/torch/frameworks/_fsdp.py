@@ -6,7 +6,13 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from regroup import Job, MeshShape, UsageError
-from regroup.torch._compat import fsdp_shard_groups, is_distributed, is_fsdp, reset_fsdp
+from regroup.torch._compat import (
+    fsdp_shard_groups,
+    is_distributed,
+    is_fsdp,
+    reset_fsdp,
+    settle_fsdp,
+)
 from regroup.torch.training._adapter import Adapter
 from regroup.torch.training._guards import watch_passes
 from regroup.torch.training._training import Training
@@ -23,7 +29,9 @@ class FsdpAdapter(Adapter):
         _adopt_mesh(training.job, models)
         if any(is_fsdp(each) for model in others for each in model.modules()):
             raise UsageError("an FSDP module is not protected. Give it to training.protect()")
-        sharded = (each for model in models for each in model.modules() if is_fsdp(each))
+        sharded = [each for model in models for each in model.modules() if is_fsdp(each)]
+        for each in sharded:
+            settle_fsdp(each)
         groups = (group for each in sharded for group in fsdp_shard_groups(each))
         training._data_ranks.shard_group = next(groups, None)
         for root in (each for model in models for each in _outermost(model)):
