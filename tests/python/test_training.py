@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 from jobs import WORKERS, launch
-from torch.distributed.fsdp import FSDPModule
 
 
 def bits_by_rank(outcome):
@@ -66,8 +65,6 @@ def test_a_resize_keeps_the_gradient_scale_and_exact_mode_the_bits(device, tmp_p
 
 
 def test_hybrid_sharding_recovers_onto_a_spare_and_then_shrinks(device, tmp_path):
-    if not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("this PyTorch is too old to reset FSDP after a fault")
     fault_free = launch(tmp_path / "fault_free", 4, WORKERS / "hybrid.py")
     faults = [
         "abort@rank=3,step=2,op=all_gather",
