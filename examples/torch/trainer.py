@@ -29,6 +29,7 @@ def main() -> None:
         use_cpu=not torch.cuda.is_available(),
     )
     tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     text = options.text.read_text(encoding="utf-8-sig", errors="replace")
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if len(tokens) < options.length:
