@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "regroup/errors.hpp"
+#include "src/base/foreign_launchers.hpp"
 #include "src/base/log.hpp"
 #include "src/base/shared_library.hpp"
 #include "src/base/units.hpp"
@@ -17,12 +18,14 @@ namespace {
 
 std::mutex environment_mutex;
 
-/// The UCX under REGROUP_UCX_ROOT is known to be recent, but may have nothing but TCP, as that of
-/// the wheel has. So it comes second if the user has asked for other transports.
+/// The UCX under REGROUP_UCX_ROOT is known to be recent, so it comes before the system's. But that
+/// of a wheel has nothing but TCP, and so comes second if the user needs more.
 UcxLibrary load_once() try {
   std::vector<std::string> files{REGROUP_UCX_ROOT "/lib/libucp.so.0", "libucp.so.0"};
-  const char* transports = std::getenv("UCX_TLS");
-  if (transports != nullptr && transports != std::string_view("tcp")) std::ranges::reverse(files);
+  const bool is_wheel = files.front().starts_with("$ORIGIN");
+  if (is_wheel && needs_more_than_tcp(read_variable("UCX_TLS"), read_variable("UCX_NET_DEVICES"))) {
+    std::ranges::reverse(files);
+  }
   const SharedLibrary library("UCX", "REGROUP_UCX_LIBRARY", std::move(files));
   UcxLibrary ucx;
 #define REGROUP_RESOLVE(name) library.resolve(#name, ucx.name);
@@ -45,6 +48,13 @@ UcxLibrary load_once() try {
 }
 
 }  // namespace
+
+bool needs_more_than_tcp(std::string_view transports, std::string_view devices) {
+  const bool is_excluding = transports.starts_with('^');
+  const bool names_tcp = to_lower(transports).find("tcp") != std::string::npos;
+  // The name of an RDMA device has a port, as in mlx5_0:1.
+  return names_tcp == is_excluding || devices.find(':') != std::string_view::npos;
+}
 
 std::string without_shared_memory(std::string_view transports) {
   if (transports.starts_with('^')) return std::string(transports) + ",sm";

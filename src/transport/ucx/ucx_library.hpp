@@ -32,6 +32,9 @@ class UcxEnvironment {
 /// Edits a value of UCX_TLS so that it allows the same network transports, but no shared memory.
 std::string without_shared_memory(std::string_view transports);
 
+/// Whether those values of UCX_TLS and UCX_NET_DEVICES rule TCP out, or name an RDMA device.
+bool needs_more_than_tcp(std::string_view transports, std::string_view devices);
+
 #define REGROUP_UCX_FUNCTIONS(X)    \
   X(ucp_am_send_nbx)                \
   X(ucp_cleanup)                    \

@@ -20,6 +20,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+TEST(UcxChoice, OnlyARequestForRdmaPassesOverTheWheelsLibrary) {
+  EXPECT_FALSE(needs_more_than_tcp("tcp", "eth0"));
+  EXPECT_FALSE(needs_more_than_tcp("^sm", "eth0,lo"));
+  EXPECT_FALSE(needs_more_than_tcp("rc,tcp", "eth0"));
+  EXPECT_TRUE(needs_more_than_tcp("^sm", "mlx5_0:1"));
+  EXPECT_TRUE(needs_more_than_tcp("rc,ud", "ib0"));
+  EXPECT_TRUE(needs_more_than_tcp("^tcp,sm", "ib0"));
+}
+
 TEST(InheritedTransports, LoseSharedMemoryAndKeepTheRest) {
   EXPECT_EQ(without_shared_memory("rc,sm,cuda_copy"), "rc,cuda_copy");
   EXPECT_EQ(without_shared_memory(" TCP, posix,sysv,cma"), "tcp");
