@@ -106,6 +106,7 @@ void Engine::install(const Roster& roster) {
   world_ = roster.mesh.world();
   halted_.reset();
   stalls_.clear();
+  failed_links_.clear();
   wake_sleeping_thread();
 }
 
@@ -369,13 +370,21 @@ void Engine::wake_sleeping_thread() {
 }
 
 /// A connection reset can lose a message that was already sent, and perhaps only the sender sees
-/// the reset. So a failed link is a fault even if no task here awaits that peer. Links to members
-/// without a rank are exempt, since a donor may exit as soon as it has given its state.
-void Engine::check_links() {
+/// the reset. So a failed link is a fault even if no task here awaits that peer. But the peer may
+/// just have finished, so the fault waits until an operation includes that peer, or has stalled.
+/// Links to members without a rank are exempt, since a donor may exit once it has given its state.
+void Engine::check_links(Clock::time_point now) {
   if (fabric_->network() == nullptr) return;
   for (auto& [member, failure] : fabric_->network()->check_links()) {
     for (Rank rank = 0; rank < world_; ++rank) {
-      if (fabric_->member(rank) == member) return raise(Cause::link, rank, std::move(failure));
+      if (fabric_->member(rank) == member) failed_links_.try_emplace(rank, failure);
+    }
+  }
+  for (const auto& [rank, failure] : failed_links_) {
+    for (const TaskQueue* queue : active_) {
+      if (queue->includes(rank) || now - queue->stalled_at().value_or(now) > 5s) {
+        return raise(Cause::link, rank, failure);
+      }
     }
   }
 }
@@ -383,9 +392,10 @@ void Engine::check_links() {
 /// Raises a timeout if a task is overdue. Returns how long the caller may sleep: nothing for no
 /// limit.
 std::optional<Duration> Engine::check_deadlines() {
-  if (!active_.empty()) check_links();
   if (active_.empty()) return std::nullopt;
   const auto now = Clock::now();
+  check_links(now);
+  if (active_.empty()) return std::nullopt;
   Duration limit = longest_sleep;
   for (TaskQueue* queue : active_) {
     queue->note_time(now);

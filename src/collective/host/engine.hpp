@@ -105,7 +105,7 @@ class Engine {
   Completion& retire(const Task& task, trace::FlightRecorder::Outcome outcome) const;
   void run_failpoint();
   void sleep();
-  void check_links();
+  void check_links(Clock::time_point now);
   std::optional<Duration> check_deadlines();
   void wake_sleeping_thread();
   void run_in_background();
@@ -140,6 +140,7 @@ class Engine {
   std::vector<TaskQueue*> active_;  // The queues that have tasks.
   std::vector<PausedTask> paused_;  // Tasks at the failpoint.
   StallTracker stalls_{queues_, active_};
+  std::map<Rank, std::string> failed_links_;  // In this generation, each with its error.
   std::uint64_t halts_ = 0;  // Counts fail_tasks(), to detect a halt across an unlock.
   unsigned passes_ = 0;
   bool just_started_ = false;  // These two are for poll_network().

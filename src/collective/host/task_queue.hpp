@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <exception>
 #include <optional>
@@ -39,6 +40,9 @@ class TaskQueue final : transport::Consumer {
 
   const std::string& group() const noexcept { return spec_.group; }
   const transport::ChannelKey& key() const noexcept { return spec_.key; }
+
+  /// Whether the member with that roster index is in the channel.
+  bool includes(int entry) const { return std::ranges::count(spec_.entries, entry) != 0; }
 
   /// The number of the current task. A generation's tasks are numbered from 1.
   std::uint64_t sequence() const noexcept { return finished_ + 1; }
