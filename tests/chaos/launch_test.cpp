@@ -10,8 +10,8 @@ namespace {
 
 using testing::HasSubstr;
 
-/// The coordinator takes the port after MASTER_PORT.
-std::string free_master_port() { return std::to_string(free_port() - 1); }
+/// The port that must be free is the coordinator's, which is 1,013 below MASTER_PORT.
+std::string free_master_port() { return std::to_string(free_port() + 1013); }
 
 Config on_loopback(Config config) {
   config.flags =
