@@ -110,6 +110,7 @@ def main() -> None:
                 loss = loss_of(windows)
                 loss.backward()
                 update(number, loss.detach(), dist.get_world_size())
+        dist.barrier()  # Gloo's threads must let go of their last tensors before Python exits.
 
     bits = hashlib.sha256()
     for parameter in model.parameters():
