@@ -321,7 +321,7 @@ class Shards(Part):
         here already. The script then finds them in its parameters when `optimizer.step()` returns,
         though nothing may communicate after the commit point. The cost is updating one shard twice.
         """
-        segments, self._initial = self._split(has_gradient), {}
+        segments = self._split(has_gradient)
         if self._adopted:
             self._versions = [version(each) for each in self.parameters]
             return Update(segments, self._sums, scale, settings)
@@ -357,6 +357,7 @@ class Shards(Part):
 
     def apply(self, update: Update) -> None:
         """Steps every copy that this member holds."""
+        self._initial = {}  # The step has committed, so the job cannot start from these again.
 
         def kernel(offset: int, arrays: list[Any]) -> None:
             self._step(update, offset, [torch.from_dlpack(each) for each in arrays])
