@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -12,6 +13,7 @@
 #include "src/checkpoint/names.hpp"
 #include "src/checkpoint/store.hpp"
 #include "tools/commands.hpp"
+#include "tools/launcher/torchrun.hpp"
 #include "tools/table.hpp"
 
 namespace regroup::tools {
@@ -122,6 +124,23 @@ Row to_row(const Listing& listing) {
   return row;
 }
 
+/// PyTorch's objects are stored in forms that only the Python package knows, so it takes over.
+[[noreturn]] void export_in_python(const fs::path& folder,
+                                   const CheckpointExportArguments& arguments) {
+  const std::string python = python_program();
+  const std::string only = "--only=" + arguments.only;
+  const char* format = arguments.is_dcp ? "--format=dcp" : "--format=safetensors";
+  ::execlp(python.c_str(), python.c_str(), "-m", "regroup.torch.checkpoint", format, only.c_str(),
+           "--", folder.c_str(), arguments.output.c_str(), nullptr);
+  throw_errno("cannot run " + quote(python));
+}
+
+bool is_of_pytorch(const Reader& reader) {
+  return std::ranges::any_of(reader.arrays(), [](const checkpoint::Array& array) {
+    return array.key.starts_with("training/");
+  });
+}
+
 }  // namespace
 
 int run(const CheckpointListArguments& arguments) {
@@ -165,7 +184,12 @@ int run(const CheckpointExportArguments& arguments) {
   for (const Found& found : find_candidates(arguments.selection)) {
     try {
       const Reader reader(found.folder);
-      const std::size_t tensors = checkpoint::export_safetensors(reader, arguments.output);
+      require(!arguments.is_dcp || is_of_pytorch(reader), "--dcp needs a PyTorch job's checkpoint");
+      if ((arguments.is_dcp || !arguments.only.empty()) && is_of_pytorch(reader)) {
+        export_in_python(found.folder, arguments);
+      }
+      const std::size_t tensors =
+          checkpoint::export_safetensors(reader, arguments.output, arguments.only);
       fmt::print("wrote {} tensors of {} to {}, {}\n", tensors, to_string(found.id),
                  quote(arguments.output), format_size(fs::file_size(arguments.output)));
       return 0;

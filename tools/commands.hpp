@@ -126,6 +126,8 @@ struct CheckpointVerifyArguments {
 struct CheckpointExportArguments {
   CheckpointSelection selection;
   std::string output;
+  std::string only;  ///< Empty for all objects.
+  bool is_dcp = false;
 };
 
 /// `regroup checkpoint list`: reads manifests and headers, but no values.

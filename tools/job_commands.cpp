@@ -57,6 +57,14 @@ std::string describe_margin(const Status& status) {
                                             : "but no whole host");
 }
 
+std::string describe_cost(const Status& status) {
+  if (status.checkpoint_step < 0) return "ends the job: it has no checkpoint";
+  return fmt::format(
+      "would redo {}, from the checkpoint of step {}",
+      count_of(std::max<std::int64_t>(status.step - status.checkpoint_step, 0), "step"),
+      status.checkpoint_step);
+}
+
 std::string describe_faults(const Status& status) {
   std::string counts = format_counts(status.faults);
   if (status.faults.empty()) return counts;
@@ -76,6 +84,7 @@ void print_status(const Status& status) {
                            {"mesh", describe_mesh(status)},
                            {"spares", std::to_string(status.spares)},
                            {"can lose", describe_margin(status)},
+                           {"a greater loss", describe_cost(status)},
                            {"faults", describe_faults(status)}};
   if (!status.last_fault.empty()) summary.push_back({"last fault", status.last_fault});
   print_table(summary);

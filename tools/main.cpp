@@ -217,6 +217,7 @@ void add_ctl(CLI::App& app, Action& action) {
   add("pause", Verb::pause, "Halt at the next step boundary");
   add("continue", Verb::proceed, "Go on after a pause");
   add("checkpoint-now", Verb::checkpoint, "Save at the next step boundary");
+  add("restart", Verb::restart_all, "Start all workers again, with new code, at the present step");
   add("stop", Verb::stop, "Save at the next step boundary, and exit 75");
 }
 
@@ -315,6 +316,11 @@ void add_checkpoint(CLI::App& app, Action& action) {
   auto& saving = bind_arguments<CheckpointExportArguments>(save, action);
   add_selection(save, saving.selection);
   save.add_option("FILE,-o,--output", saving.output, "The safetensors file to write")->required();
+  save.add_option("--only", saving.only,
+                  "Write one protected object; for a PyTorch model, as load_state_dict takes it");
+  save.add_flag("--dcp", saving.is_dcp,
+                "Write a PyTorch job's model, optimizer and step as a folder of "
+                "torch.distributed.checkpoint");
 }
 
 /// The innermost command that was named, and how it was reached, as in "regroup checkpoint".

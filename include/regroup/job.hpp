@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "regroup/checkpoint.hpp"
 #include "regroup/errors.hpp"
 #include "regroup/group.hpp"
 #include "regroup/mesh.hpp"
@@ -151,11 +152,32 @@ class REGROUP_API Job {
   /// newcomer with another value is refused.
   void require_same(std::string_view name, std::string value);
 
+  /// Says that the program runs at any world size from `least` to `most`, but only at the size that
+  /// it started with, and that it has an on_reshard() hook. To shrink or grow, `regroup run` then
+  /// starts all workers again, from a checkpoint. Call it before the first step. A later call may
+  /// change `least`, and `least` above `most` rules such a restart out.
+  void allow_resize_by_restart(int least, int most);
+
+  /// Lets the rest of a body communicate after Step::commit(), as ZeRO's update does. A fault there
+  /// leaves the state between two steps, so the job then goes back to its newest checkpoint.
+  void allow_communication_in_updates();
+
+  /// Makes a job that has no checkpoint begin after `step`, for a program that has loaded its state
+  /// from elsewhere. Call it before the first step.
+  void start_after(std::int64_t step);
+
   // Hooks. They run in the order in which they were added.
 
   /// Runs before sharded state is initialised, in a job that starts with no checkpoint. It may
   /// communicate, and runs again if a fault comes before the first step has committed.
   Registration on_start(std::function<void()> hook);
+
+  /// Lets the job load a checkpoint that was saved with another tp size. The hook is called for
+  /// each replicated or rewound state that is split by tp, and returns this member's values of it,
+  /// in host memory that stays valid until the next call. It may not communicate. If it throws
+  /// UsageError, the job ends with that message. A job has one such hook.
+  using Reshard = std::function<ConstBuffer(const Checkpoint& checkpoint, const std::string& name)>;
+  Registration on_reshard(Reshard hook);
 
   /// Derives other data from protected state, as by gathering parameters. Runs before the first
   /// step, after each step and after each recovery. It may communicate, and must be idempotent.

@@ -80,6 +80,11 @@ struct REGROUP_API Options {
   std::filesystem::path checkpoint_dir;
   std::int64_t checkpoint_every = 0;  ///< In steps. 0 saves only when the job ends.
   int checkpoint_keep = 3;
+  /// The percentage of a host's free memory that checkpoints in memory may take. 0 turns them off.
+  int checkpoint_memory = 50;
+  /// If not 0, the job starts from the checkpoint of this step, and revokes the later ones. It does
+  /// so once: with the same value, a later launch resumes as usual.
+  std::int64_t resume_step = 0;
   bool verify_state = true;          ///< Keeps and checks block checksums of protected state.
   std::int64_t compare_every = 100;  ///< Steps between comparisons of the copies. 0 means never.
   /// Floating-point reductions on a device combine their terms in rank order, as on the host.

@@ -366,6 +366,23 @@ void bind_declarations(nb::class_<PyJob>& job) {
   job.def("require_same", forwarded(&Job::require_same), "name"_a, "value"_a);
 
   bind_hook(job, "on_start", &Job::on_start);
+  job.def(
+      "on_reshard",
+      [](const PyJob& self, Callable<nb::object, Checkpoint, std::string> hook) {
+        const auto reshard = [function = Callback(std::move(hook)),
+                              last = std::make_shared<std::optional<Array>>()](
+                                 const Checkpoint& checkpoint, const std::string& name) {
+          const nb::gil_scoped_acquire locked;
+          last->reset();
+          const nb::object lent = nb::cast(&checkpoint, nb::rv_policy::reference);
+          const nb::object values = call(function.get(), nb::make_tuple(lent, name));
+          if (nb::isinstance<nb::str>(values)) throw UsageError(nb::cast<std::string>(values));
+          return last->emplace(Array::of(values)).readable();
+        };
+        return PyRegistration{{}, self.get()->on_reshard(reshard)};
+      },
+      "hook"_a,
+      "The hook must not keep the checkpoint. To refuse it, the hook returns the reason as a str.");
   bind_hook(job, "on_publish", &Job::on_publish);
   bind_hook(job, "after_update", &Job::after_update);
   bind_hook(job, "after_restore", &Job::after_restore);
@@ -378,6 +395,9 @@ void bind_start_up(nb::class_<PyJob>& job) {
   job.def("recall", forwarded(&Job::recall), "key"_a);
   job.def("recover_at_full_size", blocking(&Job::recover_at_full_size));
   job.def("limit_world_size", forwarded(&Job::limit_world_size), "ranks"_a);
+  job.def("allow_resize_by_restart", forwarded(&Job::allow_resize_by_restart), "least"_a, "most"_a);
+  job.def("allow_communication_in_updates", forwarded(&Job::allow_communication_in_updates));
+  job.def("start_after", forwarded(&Job::start_after), "step"_a);
   job.def("missed_start_up", forwarded(&Job::missed_start_up));
 }
 

@@ -163,6 +163,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("__version__") = REGROUP_VERSION;
   bind_values(module);
   bind_buffer(module);
+  bind_checkpoint(module);
   bind_group(module);
   bind_job(module);
   bind_gradients(module);

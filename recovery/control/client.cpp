@@ -237,7 +237,8 @@ void Client::deliver(CoordinatorMessage message) {
   const std::lock_guard lock(mutex_);
   if (auto* stop = std::get_if<Stop>(&message)) {
     latch_.raise(std::move(stop->fault));
-  } else if (std::holds_alternative<Yield>(message)) {
+  } else if (const auto* yield = std::get_if<Yield>(&message)) {
+    yield_takes_snapshot_ = yield->takes_snapshot;
     yield_ = true;
   } else if (const auto* answer = std::get_if<Answer>(&message)) {
     claimed_ = answer->granted;

@@ -68,6 +68,7 @@ class Client {
 
   /// Whether the coordinator wants a report at the next step boundary.
   bool yield_requested() const noexcept { return yield_; }
+  bool snapshot_requested() const noexcept { return yield_ && yield_takes_snapshot_; }
 
   /// Blocks until the coordinator says whether this member may inject that fault. With no
   /// coordinator to ask, it may.
@@ -102,6 +103,7 @@ class Client {
   std::unique_ptr<LeaderElector> elector_;
   Service endpoint_;
   std::atomic<bool> yield_ = false;
+  std::atomic<bool> yield_takes_snapshot_ = false;
 
   // Only for the loop's thread.
   protocol::Follower follower_;

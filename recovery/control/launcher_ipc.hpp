@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "recovery/protocol/restart.hpp"
 #include "regroup/errors.hpp"
 #include "regroup/options.hpp"
 #include "src/base/posix.hpp"
@@ -44,6 +45,8 @@ struct WorkerStatus {
   bool restartable = false;  ///< Some enabled strategy can use a new worker.
 
   std::string coordinator;  ///< The coordinator's current endpoint, if the worker knows it.
+  /// The job starts all of its workers again, and this says how to start this one.
+  std::optional<protocol::Restart> restart = {};
 
   /// The status of a worker that has not joined yet.
   static WorkerStatus of(const Options& options);
@@ -104,8 +107,6 @@ class WorkerIpc {
   }
 
  private:
-  bool accept();
-
   const std::string name_;
   Fd listener_;
   Fd socket_;

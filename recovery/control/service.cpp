@@ -30,13 +30,32 @@ Service::Service(const Address& address, const std::string& job_key, std::filesy
       run_dir_(std::move(run_dir)),
       loop_(job_key),
       address_(listen(resolve(address, job_key))) {
-  if (start == Start::with_coordinator) {
-    role_ = std::make_shared<CoordinatorRole>(std::nullopt, launch_stamp());
-    if (!is_loopback(address_.host)) role_->leader()->seek_lease_store();
-    journal_.emplace(run_dir_, trace::Journal::Role::coordinator);
-  }
+  if (start == Start::with_coordinator) begin_launch();
   loop_.repeat([this] { return tick(); });
   loop_.start("regroup-coord");
+}
+
+void Service::begin_launch() {
+  role_ = std::make_shared<CoordinatorRole>(std::nullopt, launch_stamp());
+  if (!is_loopback(address_.host)) role_->leader()->seek_lease_store();
+  journal_.emplace(run_dir_, trace::Journal::Role::coordinator);
+}
+
+/// The job has ended with a restart of all its workers. The new ones may call before the old ones
+/// have gone, and will get the same ids, so the old connections are cut off from the coordinator.
+void Service::begin_next_launch() {
+  const std::shared_ptr<CoordinatorRole> last = role_;
+  for (const auto& [id, session] : std::exchange(members_, {})) {
+    session->member = MemberId::none;
+    session->is_of_last_launch = true;
+    session->watch.reset();
+  }
+  elector_ = nullptr;
+  own_elector_.reset();
+  begin_launch();
+  const Coordinator& ended = *last->leader();
+  role_->leader()->follow_restart(ended.state(), ended.outcome().value().restart.value());
+  role_->leader()->expect_newcomers(expects_newcomers_, control_time());
 }
 
 Service::~Service() { stop(); }
@@ -69,7 +88,8 @@ void Service::lose_initial_member(Rank rank) {
 }
 
 void Service::expect_newcomers(bool expected) {
-  post([expected](CoordinatorRole& role, Time now) {
+  post([this, expected](CoordinatorRole& role, Time now) {
+    expects_newcomers_ = expected;
     if (Coordinator* leader = role.leader()) leader->expect_newcomers(expected, now);
   });
 }
@@ -183,6 +203,7 @@ void Service::resume(Session& session, const ResumableConnection::Greeting& gree
 }
 
 void Service::receive(Session& session, std::string_view text) {
+  if (session.is_of_last_launch) return;
   if (session.member == MemberId::none && session.token.empty()) {
     if (const auto greeting = ResumableConnection::Greeting::parse(text))
       return resume(session, *greeting);
@@ -312,11 +333,16 @@ void Service::update_status() {
   if (!status_.policy && role_->policy() != nullptr) status_.policy = *role_->policy();
   if (leader == nullptr) return;
   status_.members = leader->members().size();
+  if (status_.members > 0) status_.restarting_since.reset();
   if (status_.outcome || !leader->outcome()) return;
+  if (elector_ != nullptr) elector_->resign(!leader->may_have_rival());
+  if (leader->outcome().value().restart) {
+    status_.restarting_since = control_time();
+    return;
+  }
   status_.outcome = leader->outcome();
   status_.ended_at = leader->members().position();
   status_.has_stepped = leader->state().has_stepped;
-  if (elector_ != nullptr) elector_->resign(!leader->may_have_rival());
 }
 
 void Service::apply_effects() {
@@ -345,6 +371,9 @@ void Service::apply_effects() {
     if (!silenced_) log::write(is_warning ? log::Level::warning : log::Level::info, text);
   }
   send(effects);
+  if (const Coordinator* leader = role_->leader(); is_leader && leader->outcome()) {
+    if (leader->outcome().value().restart) return begin_next_launch();
+  }
   for (const auto& [id, endpoint] : effects.probes) {
     probe(id, endpoint, role_->policy()->heartbeat_timeout);
   }

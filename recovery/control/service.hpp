@@ -41,6 +41,8 @@ class Service {
     protocol::Position ended_at;  ///< Set with the outcome.
     bool has_stepped = false;     ///< Set with the outcome.
     std::size_t members = 0;
+    /// The job has restarted its workers at this time, and none of the new ones has joined yet.
+    std::optional<protocol::Time> restarting_since;
   };
 
   enum class Start : std::uint8_t { with_coordinator, without_coordinator };
@@ -95,8 +97,9 @@ class Service {
     /// When to close the connection. Set before its greeting, and after its End has been sent.
     std::optional<protocol::Time> expires;
     MemberId member = MemberId::none;
-    bool is_in_process = false;  ///< The member runs in this process.
-    std::string token;           ///< Set if the connection is a ResumableConnection.
+    bool is_in_process = false;      ///< The member runs in this process.
+    bool is_of_last_launch = false;  ///< Its member has been told to restart, and is ignored.
+    std::string token;               ///< Set if the connection is a ResumableConnection.
     std::unique_ptr<LivenessWatch> watch;
   };
 
@@ -111,6 +114,8 @@ class Service {
   void close(Session& session);
   void yield_leadership();
   void step_down();
+  void begin_launch();
+  void begin_next_launch();
   Duration tick();
   void post(std::function<void(protocol::CoordinatorRole&, protocol::Time now)> event);
   void post_death(MemberId id, const char* evidence);
@@ -134,6 +139,7 @@ class Service {
   std::optional<trace::Journal> journal_;
   std::optional<Address> also_at_;
   bool retired_ = false;
+  bool expects_newcomers_ = true;
   std::map<const Connection*, Session> sessions_;
   std::map<MemberId, Session*> members_;
   std::map<std::string, std::shared_ptr<ResumableConnection>> resumables_;  ///< By token.

@@ -16,7 +16,7 @@ using codec::expect;
 /// The checks cover every value that a receiver indexes or divides by, so that the protocol can
 /// trust a message once it is decoded.
 struct ControlFormat {
-  static constexpr int version = 7;
+  static constexpr int version = 8;
   static constexpr const char* other_version = "the peer runs another version of Regroup";
   static constexpr std::size_t max_bytes = max_message_bytes;
   static constexpr Duration longest_duration = std::chrono::days(365);
@@ -89,6 +89,12 @@ struct ControlFormat {
 
   static void check(const Backtrace& backtrace) {
     expect(backtrace.text.size() <= Backtrace::max_bytes, "a stack is too long");
+  }
+
+  static void check(const Restart& restart) {
+    expect(restart.world >= 0 && restart.world <= restart.max_world &&
+               restart.max_world <= max_ranks && restart.rank >= -1 && restart.rank < restart.world,
+           "a restart is of no possible rank");
   }
 
   static void check(const Offer& offer) {

@@ -31,8 +31,8 @@ void CheckpointSaver::open(const std::filesystem::path& folder) {
   checkpointer_.emplace(
       runtime_.options, folder,
       Checkpointer::Hooks{
-          [&](std::int64_t step) { failpoints.hit_checkpoint(step); },
-          [&] { failpoints.hit(Point::gasp); }, [&] { failpoints.hit(Point::load); },
+          [&](std::int64_t step) { failpoints.hit_while_writing(Point::checkpoint, step); },
+          [&] { failpoints.hit(Point::gasp); },
           [this] { session_.request_stop("another job has taken the checkpoint folder"); }});
 }
 
@@ -43,6 +43,7 @@ Checkpointer* CheckpointSaver::emergency_checkpointer() {
   try {
     open(working_folder_ / emergency_folder_name(session_.launch()));
     is_in_emergency_folder_ = true;
+    note_joined();
     return checkpointer();
   } catch (const std::exception& error) {
     log::error("{}", error.what());
@@ -50,14 +51,18 @@ Checkpointer* CheckpointSaver::emergency_checkpointer() {
   }
 }
 
-Checkpointer::Holder CheckpointSaver::holder(const protocol::View& view) const {
-  return {declarations_.table(), view, runtime_.member,
-          declarations_.declaration().model_coords.value_or(protocol::ModelCoords{})};
+std::uint32_t CheckpointSaver::last_run() {
+  return std::max(checkpointer_ ? checkpointer_->last_run() : 0, snapshots_.last_run());
+}
+
+void CheckpointSaver::note_joined() {
+  snapshots_.spill_to(checkpointer_ ? checkpointer_->folder()
+                                    : working_folder_ / emergency_folder_name(session_.launch()));
 }
 
 void CheckpointSaver::save(const protocol::View& view) {
   checkpointer_.value().save(holder(view), runtime_.machine.position());
-  saved_step_ = runtime_.step();
+  runtime_.checkpoint_step = saved_step_ = runtime_.step();
 }
 
 /// A roll-back cannot return into an earlier call of the program's, so a run begins with a
@@ -72,6 +77,7 @@ void CheckpointSaver::save_at_opening() {
 /// series of short runs cheap, this saves once a minute at most. ExitHandler saves a last step that
 /// is left unsaved.
 void CheckpointSaver::save_at_closing() {
+  snapshots_.finish();
   if (!checkpointer_ || runtime_.step() == 0) return;
   const auto now = std::chrono::steady_clock::now();
   const bool is_recent = closing_saved_at_ && now < *closing_saved_at_ + std::chrono::minutes(1);

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "recovery/job/declarations.hpp"
+#include "recovery/job/snapshotter.hpp"
 
 namespace regroup {
 
-/// Owns the member's Checkpointer, and decides when a regular checkpoint is written. Termination
-/// decides on emergency checkpoints. For the thread that holds the StateLock.
+/// Owns the member's Checkpointer and Snapshotter, and decides when a regular checkpoint is
+/// written. Termination decides on emergency checkpoints. For the thread that holds the StateLock.
 class CheckpointSaver {
  public:
   /// Opens the job's checkpoint folder, if it has one. Throws UsageError if that is not writable.
@@ -18,7 +18,13 @@ class CheckpointSaver {
   /// a new emergency folder in the working directory. Null if that fails.
   Checkpointer* emergency_checkpointer();
   bool is_in_emergency_folder() const noexcept { return is_in_emergency_folder_; }
-  Checkpointer::Holder holder(const protocol::View& view) const;
+  StateHolder holder(const protocol::View& view) const { return declarations_.holder(view); }
+  Snapshotter& snapshots() noexcept { return snapshots_; }
+
+  /// The highest run that has left a checkpoint in either tier.
+  std::uint32_t last_run();
+  /// Call it once the member has joined.
+  void note_joined();
 
   /// The step whose checkpoint has this member's part for the current generation, or -1.
   std::int64_t saved_step() const noexcept { return saved_step_; }
@@ -44,6 +50,7 @@ class CheckpointSaver {
   ProgramDeclarations& declarations_;
   const std::int64_t every_ = runtime_.options.checkpoint_every;
   std::filesystem::path working_folder_;  ///< As it was when the member joined.
+  Snapshotter snapshots_{runtime_, session_, declarations_};
   std::optional<Checkpointer> checkpointer_;
   bool is_in_emergency_folder_ = false;
   std::int64_t saved_step_ = -1;

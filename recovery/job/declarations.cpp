@@ -83,6 +83,36 @@ void ProgramDeclarations::limit_world_size(int ranks) {
   if (runtime_.is_in_call) runtime_.latch.check();
 }
 
+void ProgramDeclarations::allow_resize_by_restart(int least, int most) {
+  require(least >= 1 && most >= 1, "a job cannot restart with {} to {} ranks", least, most);
+  least_restart_size_ = least;
+  if (declaration_.most_restart_size == std::min(most, max_ranks)) return;
+  require_unfrozen("the largest size for a restart");
+  declaration_.most_restart_size = std::min(most, max_ranks);
+}
+
+void ProgramDeclarations::allow_communication_in_updates() {
+  require(Policy::of(runtime_.options).has_checkpoints(),
+          "an update that communicates survives a fault only through a checkpoint, so it needs "
+          "--checkpoint-memory above 0, or a --checkpoint-dir");
+  require_same("communication in updates", "allowed");
+  updates_communicate_ = true;
+}
+
+void ProgramDeclarations::start_after(std::int64_t step) {
+  require_unfrozen("the first step");
+  require(step >= 0 && step < INT32_MAX, "a job cannot start after step {}", step);
+  first_step_ = step;
+}
+
+Registration ProgramDeclarations::on_reshard(Job::Reshard hook) {
+  require_unfrozen("a reshard hook");
+  require(hook && reshard_.expired(), "a job has one reshard hook, which cannot be empty");
+  auto kept = std::make_shared<Job::Reshard>(std::move(hook));
+  reshard_ = kept;
+  return Registration(std::move(kept));
+}
+
 void ProgramDeclarations::require_same(std::string_view name, std::string value) {
   require_unfrozen("a setting");
   require(name.size() + value.size() <= max_setting_bytes &&

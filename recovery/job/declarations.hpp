@@ -29,6 +29,10 @@ class ProgramDeclarations {
   std::shared_ptr<StateEntry> declare(StateEntry entry, const Group& group);
   void set_batching(Batching batching);
   void limit_world_size(int ranks);
+  void allow_resize_by_restart(int least, int most);
+  void allow_communication_in_updates();
+  void start_after(std::int64_t step);
+  Registration on_reshard(Job::Reshard hook);
   void require_same(std::string_view name, std::string value);
   void require_unfrozen(const char* what) const;
 
@@ -53,6 +57,17 @@ class ProgramDeclarations {
   bool is_frozen() const noexcept { return declaration_.complete; }
   const Batching& batching() const noexcept { return batching_; }
   int world_limit() const noexcept { return world_limit_; }
+  int least_restart_size() const noexcept { return least_restart_size_; }
+  bool updates_communicate() const noexcept { return updates_communicate_; }
+  std::int64_t first_step() const noexcept { return first_step_; }  ///< See Job::start_after().
+  /// Empty if the program has no such hook.
+  Job::Reshard reshard_hook() const {
+    const std::shared_ptr<Job::Reshard> hook = reshard_.lock();
+    return hook ? *hook : nullptr;
+  }
+  StateHolder holder(const protocol::View& view) {
+    return {table_, view, runtime_.member, declaration_.coords()};
+  }
   StateTable& table() noexcept { return table_; }
   Counters& counters() noexcept { return counters_; }
   bool is_counters(const StateEntry& entry) const { return &entry == counters_entry_.get(); }
@@ -99,6 +114,10 @@ class ProgramDeclarations {
   std::optional<std::string> host_loss_risk_;  ///< The risk that the last warning described.
   std::atomic<bool> is_restoring_ = false;     ///< The restore hooks are running.
   bool is_failing_ = false;
+  int least_restart_size_ = 0;
+  bool updates_communicate_ = false;
+  std::int64_t first_step_ = 0;
+  std::weak_ptr<Job::Reshard> reshard_;
   std::exception_ptr hook_failure_;
 
   Counters counters_;

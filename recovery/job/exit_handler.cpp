@@ -117,6 +117,8 @@ void ExitHandler::before_destruction() noexcept {
 /// The last step is worth saving if the job has a checkpoint folder, or if the program has caught
 /// an exception from its last call and leaves with its training unfinished.
 bool ExitHandler::must_save_last_step() const {
+  const std::optional<End> end = session_.client().end();
+  if (end && end->restart) return false;
   const bool is_wanted = !runtime_.options.checkpoint_dir.empty() || call_failure_;
   return is_wanted && termination_.can_save() && !machine_.is_behind() &&
          saver_.saved_step() != runtime_.step();

@@ -25,13 +25,14 @@ void Failpoints::hit_join() {
   injector_.hit({Point::join, runtime_.member, runtime_.options.rank.value_or(-1), 0, 1});
 }
 
-void Failpoints::hit_checkpoint(std::int64_t step) {
-  injector_.hit({Point::checkpoint, runtime_.member, runtime_.rank, runtime_.generation, step});
+void Failpoints::hit_while_writing(Point point, std::int64_t step) {
+  injector_.hit({point, runtime_.member, runtime_.rank, runtime_.generation, step});
 }
 
 Failpoints::OperationHook Failpoints::operation_hook() {
   if (!injector_.follows_operations()) return nullptr;
   return [this](std::string_view group, std::string_view operation) {
+    if (group == runtime_.copies_group.name()) return;
     Point point = Point::collective;
     if (group == runtime_.vote_group.name()) point = Point::voted;
     if (group == runtime_.repair_group.name()) {

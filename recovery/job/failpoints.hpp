@@ -24,7 +24,7 @@ class Failpoints {
   /// Point::join, at which the member has no rank or generation yet.
   void hit_join();
   /// Point::checkpoint, in the background write of the checkpoint of `step`.
-  void hit_checkpoint(std::int64_t step);
+  void hit_while_writing(Point point, std::int64_t step);
 
   /// Sets the step that hit() reports: the one being computed or committed.
   void set_step(std::int64_t step) noexcept { step_ = step; }

@@ -152,6 +152,14 @@ std::optional<std::string> Job::recall(const std::string& key) const {
   return impl_->session.recall(key);
 }
 void Job::limit_world_size(int ranks) { impl_->declarations.limit_world_size(ranks); }
+void Job::allow_resize_by_restart(int least, int most) {
+  impl_->declarations.allow_resize_by_restart(least, most);
+}
+void Job::allow_communication_in_updates() { impl_->declarations.allow_communication_in_updates(); }
+void Job::start_after(std::int64_t step) { impl_->declarations.start_after(step); }
+Registration Job::on_reshard(Reshard hook) {
+  return impl_->declarations.on_reshard(std::move(hook));
+}
 Recovery Job::recover_at_full_size() { return impl_->recover(true); }
 void Job::missed_start_up() noexcept { impl_->loader.note_missed_start_up(); }
 

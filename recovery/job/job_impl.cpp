@@ -36,19 +36,27 @@ Job::Impl::~Impl() {
   watchdog.stop();
   session.update_launcher();
   exits.before_destruction();
+  // A snapshot may be waiting for a peer to take its copy.
+  if (MemoryTier* tier = saver.snapshots().tier(); tier != nullptr && tier->is_writing()) {
+    runtime.latch.end({Reason::failed, "this member has left the job"});
+  }
 }
 
 // The program's calls.
 
 void Job::Impl::join() {
-  session.connect(saver.checkpointer());
+  session.connect(saver.last_run());
   try {
     session.await_rank(saver.checkpointer());
   } catch (const Terminated& ending) {
     // A stop promises a checkpoint to resume from, and there may be none. Termination checks that.
     if (ending.reason() == Reason::stopped) termination.terminate(ending);
+    if (const std::optional<End> end = session.client().end()) {
+      runtime.launcher.update([&](WorkerStatus& status) { status.restart = end->restart; });
+    }
     throw;
   }
+  saver.note_joined();
   declarations.fix_initial_rank();
 }
 
@@ -138,7 +146,8 @@ void Job::Impl::roll_back(std::int64_t step, std::string_view reason) {
           "roll_back() must be called from the body of a step, before its commit point");
   require(step >= 0 && step <= runtime.step(), "cannot roll back to step {} from step {}", step,
           runtime.step());
-  require(saver.checkpointer() != nullptr, "roll_back() needs a checkpoint folder");
+  require(Policy::of(runtime.options).has_checkpoints(),
+          "roll_back() needs a checkpoint folder, or checkpoints in memory");
   machine_.request_roll_back(step);
   session.abort(Cause::precision, reason);
   runtime.latch.check();

@@ -22,6 +22,7 @@ void RecoveryRunner::stop_operations() {
     if (machine_.is_admitted()) runtime_.record_phase(trace::Phase::stop);
   }
   runtime_.comm.quiesce();
+  saver_.snapshots().interrupt();
   if (runtime_.comm.device_is_stuck()) session_.request_leave();
   if (!is_first) return;
   declarations_.run_deferring_failure(
@@ -102,6 +103,8 @@ Report RecoveryRunner::make_report() const {
   session_.add_fault(report);
   if (declarations_.is_frozen()) report.holdings = table_.holdings();
   report.world_limit = declarations_.world_limit();
+  report.least_restart_size = declarations_.least_restart_size();
+  report.has_snapshot = saver_.snapshots().has_current();
   report.can_undo_opening = writes_.can_undo_opening();
   return report;
 }
@@ -135,6 +138,7 @@ void RecoveryRunner::rebuild() {
   // as UCX has closed some since. The coordinator's fault is used, and not this member's own, so
   // that a link which a peer's death has broken does not count.
   if (decision.fault.cause == Cause::link) require_descriptors(16, "to reach its peers");
+  saver_.snapshots().note_view(session_.view(), decision.view);
   session_.install(decision.view, saver_.checkpointer(), moves_state);
   declarations_.warn_of_host_loss_risk();
   saver_.set_saved_step(-1);  // A lost rank may have left a hole in the last checkpoint.
@@ -161,6 +165,7 @@ void RecoveryRunner::rebuild() {
 /// A member drops a range that it no longer needs only after the barrier, when all new copies are
 /// whole. A second fault therefore finds more copies than the first did, and never fewer.
 void RecoveryRunner::repair() {
+  transactions_.refuse_torn_state();
   latch_.check();  // A decision that is cut short has no transfers, and has tripped the latch.
   const View& view = session_.view();
   table_.lay_out(view, view.index_of(runtime_.member).value(), runtime_.options.replicas);

@@ -39,6 +39,8 @@ struct MemberRuntime {
   std::atomic<Rank> rank = -1;
   std::atomic<Generation> generation = 0;
   std::atomic<std::int64_t> committed_step = 0;
+  /// See Heartbeat::checkpoint_step. Any thread may read it.
+  std::atomic<std::int64_t> checkpoint_step = -1;
 
   /// Whether the training thread is in Job::Impl's task loop, or in a body or hook that it runs.
   std::atomic<bool> is_in_call = false;
@@ -57,6 +59,7 @@ struct MemberRuntime {
   const Group vote_group = comm.group(InternalGroup::vote);
   const Group state_group = comm.group(InternalGroup::state);
   const Group repair_group = comm.group(InternalGroup::repair);
+  const Group copies_group = comm.group(InternalGroup::copies);
   protocol::MemberMachine machine;  ///< Guarded by `state_lock`.
 };
 

@@ -7,6 +7,7 @@
 #include "src/base/units.hpp"
 #include "src/checkpoint/files.hpp"
 #include "src/checkpoint/manifest.hpp"
+#include "src/checkpoint/memory_server.hpp"
 #include "src/device/memory.hpp"
 
 namespace regroup {
@@ -33,7 +34,7 @@ int claim_renewal_index(const View& view, int self) {
 
 // The coordinator and the launcher.
 
-void MemberSession::connect(const Checkpointer* checkpointer) {
+void MemberSession::connect(std::uint32_t last_run) {
   const Options& options = runtime_.options;
   Hello hello{.rank = options.rank,
               .policy = Policy::of(options),
@@ -41,12 +42,13 @@ void MemberSession::connect(const Checkpointer* checkpointer) {
               .device = options.device,
               .pid = ::getpid(),
               .process_group = ::getpgrp(),
-              .last_run = checkpointer ? checkpointer->last_run() : 0,
+              .last_run = last_run,
               .preferred_rank = options.preferred_rank,
               .master = options.master,
               .node_size = static_cast<int>(
                   std::strtol(std::string(read_variable("LOCAL_WORLD_SIZE")).c_str(), nullptr, 10)),
-              .expects_faults = FaultBoard::find().has_value()};
+              .expects_faults = FaultBoard::find().has_value(),
+              .has_launcher = checkpoint::MemoryClient().is_served()};
   const std::optional<NetworkInterface>& route = runtime_.network;
   const bool uses_etcd = !options.rendezvous.empty();
   // A launcher's coordinator listens before that launcher's own workers start, so they need not
@@ -120,10 +122,11 @@ void MemberSession::note_position() {
 void MemberSession::update_launcher() {
   const std::optional<Terminated> ending = runtime_.latch.ending();
   const std::optional<End> coordinator_end =
-      ending && runtime_.committed_step > 0 ? client_->end() : std::nullopt;
+      ending && runtime_.member != MemberId::none ? client_->end() : std::nullopt;
   runtime_.launcher.update([&](WorkerStatus& status) {
     if (ending && !status.end) status.end = ending->reason();
-    status.has_last_copy = coordinator_end && coordinator_end->save;
+    status.has_last_copy = coordinator_end && coordinator_end->save && runtime_.committed_step > 0;
+    if (coordinator_end) status.restart = coordinator_end->restart;
     status.has_stepped = runtime_.committed_step > 0;
     status.saved_bytes = checkpoint::bytes_written();
     status.handles_signals = runtime_.signals.is_installed();
@@ -152,7 +155,8 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
           .stall = has_timed_out() ? comm.try_snapshot() : Stall{},
           .timings = runtime_.step_timer.take_timings(),
           .is_stuck = runtime_.step_watch.is_stuck(comm.operations()),
-          .saved_bytes = checkpoint::bytes_written()};
+          .saved_bytes = checkpoint::bytes_written(),
+          .checkpoint_step = runtime_.checkpoint_step};
 }
 
 void MemberSession::remember(std::string key, std::string value) {

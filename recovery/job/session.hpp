@@ -20,7 +20,7 @@ class MemberSession {
   // The coordinator and the launcher.
 
   /// Starts the client and its heartbeats.
-  void connect(const Checkpointer* checkpointer);
+  void connect(std::uint32_t last_run);
   /// Blocks until the member has a rank: in generation 0, or a provisional one from an Offer.
   void await_rank(Checkpointer* checkpointer);
   /// Valid after connect(). Any thread.

@@ -27,26 +27,38 @@ void StateLoader::load() {
                                    : Registration();
     checkpointer->take_folder(runtime_.member, machine_.reload().may_start_afresh, world_);
   }
-  const std::optional<checkpoint::Id> id =
-      checkpointer ? checkpointer->load(holder, machine_.reload(), world_) : std::nullopt;
-  if (!id) start_afresh();
+  const std::optional<Restored> restored =
+      restore(reader(), checkpointer, saver_.snapshots().tier(), machine_.reload(),
+              runtime_.options.resume_step, world_);
+  if (!restored) start_afresh();
   table_.restore();
   exchange_mirrors(table_, world_);
   commit_mirrors(table_);
   table_.settle();
 
   loaded_.reset();
-  if (id) {
-    loaded_ = {*id, position_of(*id)};
-    saver_.set_saved_step(id->step);
-    has_state_since_ = std::min(has_state_since_.value_or(loaded_->position), loaded_->position);
+  std::optional<Position> position;
+  if (restored) {
+    position = position_of(restored->id);
+    loaded_ = {*restored, *position};
+    if (!restored->is_from_memory) saver_.set_saved_step(restored->id.step);
+    saver_.snapshots().note_loaded(restored->id.step);
+    has_state_since_ = std::min(has_state_since_.value_or(*position), *position);
+  } else if (declarations_.first_step() > 0) {
+    has_state_since_ = position = Position{declarations_.first_step()};
+    saver_.snapshots().take_now(*position);
   } else {
     has_state_since_ = Position{};
   }
   if (checkpointer) checkpointer->reserve(holder);
-  machine_.loaded(id ? std::optional(loaded_->position) : std::nullopt);
+  machine_.loaded(position);
   // The hooks run last, because they may ask for the job's new position.
   if (machine_.holds_state()) declarations_.run_restore_hooks();
+}
+
+StateReader StateLoader::reader() {
+  return {saver_.holder(session_.view()), declarations_.reshard_hook(),
+          [this] { runtime_.failpoints.hit(Point::load); }};
 }
 
 /// Returns the furthest position at which the job's state equals the checkpoint's. If nothing was
@@ -58,7 +70,7 @@ Position StateLoader::position_of(const checkpoint::Id& id) {
                                         : Position{id.step, id.stage / 2, id.stage % 2 == 1};
   const Position opening = machine_.program().opening();
   const bool has_seen_all =
-      opening.step == id.step && has_state_since_ && *has_state_since_ <= stored;
+      opening.step == id.step && id.step > 0 && has_state_since_ && *has_state_since_ <= stored;
   std::array<std::int64_t, 2> facts{has_seen_all ? opening.section : 0,
                                     writes_.last_write() > stored};
   world_.all_reduce(facts, ReduceOp::max);
@@ -69,6 +81,11 @@ Position StateLoader::position_of(const checkpoint::Id& id) {
 /// Broadcasts each replicated and rewound state from one member's memory, runs the start hooks, and
 /// initialises sharded state.
 void StateLoader::start_afresh() {
+  const Batching& batching = declarations_.batching();
+  std::int64_t& consumed = declarations_.counters().consumed = 0;
+  for (std::int64_t step = 0; step < declarations_.first_step(); ++step) {
+    consumed += batching.ramp ? batching.ramp(consumed) : batching.microbatches;
+  }
   // The source is a member that has done all the start-up work. Among those the oldest is
   // preferred, as it is the least likely to have missed some without saying so.
   const View& view = session_.view();
@@ -125,10 +142,14 @@ void StateLoader::catch_up() {
   if (!has_checksums) table_.mark_in_place_stale();  // Any of that memory may have been written.
   if (has_written && loaded_ && loaded_->position == machine_.position()) try {
       // In a job that resumes, all ranks have repeated those writes, so no peer has a good copy.
-      saver_.checkpointer()->read(saver_.holder(session_.view()), loaded_->id);
+      MemoryTier* memory = loaded_->source.is_from_memory ? saver_.snapshots().tier() : nullptr;
+      const checkpoint::Store& store = memory ? memory->store() : saver_.checkpointer()->store();
+      // If parts lie on other hosts, the recovery below loads the checkpoint again.
+      if (!memory || store.is_complete(loaded_->source.id))
+        reader().read(store, loaded_->source.id);
       table_.settle();
     } catch (const std::runtime_error& error) {
-      log::warning("cannot read {} again: {}", to_string(loaded_->id), error.what());
+      log::warning("cannot read {} again: {}", to_string(loaded_->source.id), error.what());
     }
   declarations_.restore_state();
   // A recovery fetches the ranges that are still bad, and publishes again.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "recovery/job/transaction_runner.hpp"
+#include "recovery/state/restore.hpp"
 
 namespace regroup {
 
@@ -29,11 +30,12 @@ class StateLoader {
 
  private:
   struct Loaded {
-    checkpoint::Id id;
+    Restored source;
     protocol::Position position;
   };
 
   protocol::Position position_of(const checkpoint::Id& id);
+  StateReader reader();
   void start_afresh();
 
   MemberRuntime& runtime_;

@@ -43,8 +43,9 @@ void Termination::save_emergency_checkpoint() {
     runtime_.record_phase(trace::Phase::save);
   }
   saved_in_ = is_alone ? session_.state_view() : machine_.decision().value().view;
-  if (Checkpointer* checkpointer =
-          runtime_.step() > 0 ? saver_.emergency_checkpointer() : nullptr) {
+  if (Checkpointer* checkpointer = runtime_.step() > 0 && !machine_.distrusts_state()
+                                       ? saver_.emergency_checkpointer()
+                                       : nullptr) {
     checkpointer->save_emergency(saver_.holder(*saved_in_), machine_.position());
   }
   if (!is_alone) {
@@ -75,7 +76,9 @@ void Termination::watch_for_peer() {
 void Termination::give_up() {
   const End& ending = machine_.ending();
   // The other members hold parts of the state too, and save them when this End reaches them.
-  if (ending.save) session_.client().send(ending);
+  if (ending.save || ending.restart) session_.client().send(ending);
+  // The coordinator's answer ends the job, with a restart if that is possible, and await() throws.
+  while (ending.restart && session_.client().await()) continue;
   if (saved_in_ && saver_.checkpointer() && runtime_.step() > 0) {
     await_checkpoint(*saved_in_, machine_.position(), options_.grace_period);
   }
@@ -138,11 +141,14 @@ const Terminated& Termination::settle(const Terminated& ending, bool must_save) 
         std::min(options_.grace_period, is_stop ? Duration::max() : options_.heartbeat_timeout));
   }
 
+  const bool has_lost_steps = is_stop || reason == Reason::state_lost;
+  const auto spilled = has_lost_steps ? saver_.snapshots().spill() : std::nullopt;
+
   // 2. Word the outcome. Reason::stopped promises that the job can resume, so it needs a complete
   // checkpoint.
   outcome_ = ending;
-  const bool may_have_saved = is_stop || must_save || saver_.is_in_emergency_folder();
-  if (may_have_saved && runtime_.step() > 0) saver_.emergency_checkpointer();
+  const bool may_have_saved = is_stop || must_save || spilled || saver_.is_in_emergency_folder();
+  if (may_have_saved && (runtime_.step() > 0 || spilled)) saver_.emergency_checkpointer();
   Checkpointer* checkpointer = saver_.checkpointer();
   const bool has_moved = checkpointer && saver_.is_in_emergency_folder();
   const auto saved = checkpointer && may_have_saved ? checkpointer->describe_best() : std::nullopt;
@@ -151,8 +157,8 @@ const Terminated& Termination::settle(const Terminated& ending, bool must_save) 
                 : "run again to resume";
   if (reason == Reason::drained && runtime_.comm.device_is_stuck()) {
     outcome_.emplace(Reason::failed, "NCCL's abort has hung, so this member has left the job");
-  } else if (is_stop && saved) {
-    outcome_.emplace(reason, fmt::format("{}; {}; {}", ending.what(), *saved, how));
+  } else if (has_lost_steps && saved && (is_stop || spilled)) {
+    outcome_.emplace(Reason::stopped, fmt::format("{}; {}; {}", ending.what(), *saved, how));
   } else if (is_stop) {
     const char* problem =
         runtime_.step() > 0 ? "no whole checkpoint was written" : "no step was committed";
@@ -171,9 +177,11 @@ const Terminated& Termination::settle(const Terminated& ending, bool must_save) 
     status.end = machine_.is_alone() ? reason : runtime_.latch.ending().value().reason();
     status.has_last_copy = is_told_to_save;
     status.has_saved = is_stop && saved;
+    if (coordinator_end) status.restart = coordinator_end->restart;
   });
-  const bool ends_job = is_stop || reason == Reason::state_lost || reason == Reason::mismatch ||
-                        (reason == Reason::finished && coordinator_end);
+  const bool ends_job =
+      is_stop || reason == Reason::state_lost || reason == Reason::mismatch ||
+      (coordinator_end && (reason == Reason::finished || coordinator_end->restart));
   if (checkpointer) {
     checkpointer->leave_folder(ends_job && machine_.is_admitted() &&
                                (coordinator_end || !machine_.is_alone()));

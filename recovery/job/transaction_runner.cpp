@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "recovery/state/mirrors.hpp"
+#include "src/base/log.hpp"
 #include "src/base/units.hpp"
 
 namespace regroup {
@@ -37,6 +38,8 @@ struct Ballot {
   std::int32_t has_changed_early;       ///< State has changed before the commit point.
   std::int32_t has_written_since_step;  ///< State was written outside a step, after the last one.
   std::int32_t is_unsaved;              ///< The rank has saved no checkpoint of `step`.
+  std::int32_t snapshot_readiness;      ///< See MemoryTier::Readiness.
+  std::int32_t wants_snapshot;          ///< See Snapshotter::is_wanted_at_yield().
 };
 
 /// Returns the combined ballot. Throws Terminated if the ranks vote on different positions.
@@ -74,6 +77,7 @@ void TransactionRunner::compute(const Body& body) {
     checker_.check_closing(committed);
     saver_.save_at_closing();
   }
+  if (kind == Kind::step && committed == 0) saver_.snapshots().before_first_step();
   if (kind == Kind::step) begin_step();
   if (kind == Kind::step || kind == Kind::section) run_body(body);
   if (machine_.task() == Task::compute) vote();
@@ -139,6 +143,7 @@ void TransactionRunner::run_body(const Body& body) {
     runtime_.state_lock.lock();
   } catch (...) {
     runtime_.state_lock.lock();
+    if (is_update_cut_short()) return;
     if (attempt_.step.committed) fail_after_commit();
     if (!attempt_.commit_failure) throw;
   }
@@ -176,7 +181,8 @@ void TransactionRunner::commit_in_body() {
     attempt_.commit_failure = std::current_exception();
     throw;
   }
-  runtime_.comm.forbid(in_an_update);  // update() or fail_after_commit() lifts this again.
+  // update() or fail_after_commit() lifts this again.
+  if (!declarations_.updates_communicate()) runtime_.comm.forbid(in_an_update);
 }
 
 void TransactionRunner::vote() {
@@ -202,13 +208,17 @@ void TransactionRunner::vote() {
                    .wants_comparison = checker_.wants_comparison(),
                    .has_changed_early = !changed.empty(),
                    .has_written_since_step = writes_.last_write() > Position{target.step},
-                   .is_unsaved = saver_.saved_step() != target.step};
+                   .is_unsaved = saver_.saved_step() != target.step,
+                   .snapshot_readiness = saver_.snapshots().readiness(),
+                   .wants_snapshot = saver_.snapshots().is_wanted_at_yield()};
   machine_.enter_vote();
   const Ballot ballot = cast(runtime_.vote_group, own);
   if (ballot.has_changed_early) fail_early_write(changed, target);
   timer_.time_next_step(!ballot.is_timer_resting);
   attempt_.compare_next = ballot.wants_comparison;
   attempt_.is_unsaved = ballot.has_written_since_step || ballot.is_unsaved;
+  attempt_.snapshot_readiness = ballot.snapshot_readiness;
+  attempt_.wants_snapshot = ballot.wants_snapshot;
   if (ballot.has_written_since_step) writes_.note_peer_writes();
   machine_.pass_vote(ballot.yields);
   timer_.end_phase();
@@ -238,6 +248,17 @@ void TransactionRunner::fail_early_write(const std::string& changed, Position ta
 
 void TransactionRunner::update(bool in_recovery) {
   const bool is_step = attempt_.kind == Kind::step;
+  if (declarations_.updates_communicate() && attempt_.step.committed) try {
+      drain_device();
+    } catch (const StepAborted&) {
+      log::debug("a fault has come during the update of step {}", attempt_.step.number);
+    }
+  if (is_update_cut_short()) {
+    machine_.request_roll_back(runtime_.step());
+    runtime_.journal.discard_step();
+    table_.end_update(false);
+    return machine_.done();
+  }
   if (attempt_.kind == Kind::opening) writes_.confirm_opening();
   if (attempt_.has_state) commit_mirrors(table_);
   if (is_step || attempt_.kind == Kind::section) {
@@ -263,6 +284,19 @@ void TransactionRunner::update(bool in_recovery) {
   runtime_.journal.commit_step();
   if (is_step) runtime_.failpoints.hit(Point::commit);
   timer_.end_phase();
+}
+
+/// Whether a fault has come since the vote, in a body that may communicate after it. The operations
+/// of that body may then have failed, or on a device have left garbage.
+bool TransactionRunner::is_update_cut_short() const {
+  return declarations_.updates_communicate() && attempt_.step.committed &&
+         runtime_.latch.tripped() && !runtime_.latch.ending();
+}
+
+void TransactionRunner::refuse_torn_state() {
+  if (!machine_.distrusts_state()) return;
+  session_.abort(Cause::application, "a fault has cut its update short");
+  runtime_.latch.check();
 }
 
 void TransactionRunner::begin_update(bool in_recovery) {
@@ -326,8 +360,10 @@ Terminated TransactionRunner::report_torn(const std::string& why) {
 
 void TransactionRunner::publish() {
   const Attempt attempt = std::exchange(attempt_, {});
+  refuse_torn_state();
   if (attempt.kind == Kind::opening) {
     if (attempt.has_state && attempt.is_unsaved) saver_.save_at_opening();
+    if (attempt.has_state) saver_.snapshots().after_opening(attempt.snapshot_readiness);
     return machine_.done();
   }
   if (attempt.kind == Kind::step) {
@@ -337,11 +373,13 @@ void TransactionRunner::publish() {
   }
   runtime_.step_watch.end_step();
   if (machine_.yields()) {
+    if (attempt.wants_snapshot) saver_.snapshots().take_now(machine_.position());
     session_.suspend("the job regroups at a step boundary");  // The recovery will publish.
   } else {
     run_publish_hooks();
     timer_.end_phase();
     if (attempt.kind == Kind::step && saver_.is_due()) saver_.save(session_.view());
+    if (attempt.kind == Kind::step) saver_.snapshots().after_step(attempt.snapshot_readiness);
   }
   timer_.end_attempt();
   machine_.done();

@@ -53,6 +53,10 @@ class TransactionRunner {
   /// Call it when a recovery has installed a new view.
   void note_recovery() { checker_.note_recovery(machine_.is_stale()); }
 
+  /// Throws StepAborted if a fault has cut short an update that communicates. The next recovery
+  /// then rolls back.
+  void refuse_torn_state();
+
   /// Derives data from the committed state. It may communicate.
   void run_publish_hooks();
   /// Waits until the device has done all the work that was queued on it, or a fault comes.
@@ -72,6 +76,8 @@ class TransactionRunner {
     // From the vote:
     bool compare_next = false;  ///< Some rank wants the copies compared before the next step.
     bool is_unsaved = false;    ///< Some rank's state differs from what it has last saved.
+    std::int32_t snapshot_readiness = 0;
+    bool wants_snapshot = false;
   };
 
   void check_opening();
@@ -80,6 +86,7 @@ class TransactionRunner {
   void commit_in_body();
   void vote();
   [[noreturn]] void fail_early_write(const std::string& changed, protocol::Position target);
+  bool is_update_cut_short() const;
   void begin_update(bool in_recovery);
   void run_pending_updates();
   void run_as_update(const std::function<void()>& work);

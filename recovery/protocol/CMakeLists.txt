@@ -1,6 +1,7 @@
 regroup_library(protocol
   SOURCES abridge.cpp declaration.cpp delta.cpp placement.cpp policy.cpp store.cpp view.cpp
           coordinator/admissions.cpp coordinator/coordinator.cpp coordinator/failure_detector.cpp
+          coordinator/full_restarts.cpp
           coordinator/hang_detector.cpp coordinator/link_checker.cpp coordinator/membership.cpp
           coordinator/operator_requests.cpp coordinator/role.cpp coordinator/status_reporter.cpp
           coordinator/stop_rules.cpp coordinator/stragglers.cpp coordinator/failover.cpp

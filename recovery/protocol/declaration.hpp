@@ -53,6 +53,7 @@ struct Declaration {
   /// The rank that the program started with. The member gets it back whenever the job has its full
   /// size.
   std::optional<Rank> initial_rank;
+  int most_restart_size = 0;  ///< See Job::allow_resize_by_restart(). 0 if it was not called.
 
   /// `model_coords`, or all zeros if there are none.
   ModelCoords coords() const { return model_coords.value_or(ModelCoords{}); }

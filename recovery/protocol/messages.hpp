@@ -13,6 +13,7 @@
 #include "recovery/protocol/declaration.hpp"
 #include "recovery/protocol/delta.hpp"
 #include "recovery/protocol/placement.hpp"
+#include "recovery/protocol/restart.hpp"
 #include "recovery/protocol/store.hpp"
 #include "regroup/errors.hpp"
 #include "src/base/stall.hpp"
@@ -73,6 +74,7 @@ struct Hello {
   /// The process runs under `regroup chaos`, whose faults must not get a healthy host or device
   /// barred.
   bool expects_faults = false;
+  bool has_launcher = false;  ///< Its launcher holds its checkpoints, and follows a Restart.
 };
 
 /// The first message of a member that has lost its connection and reconnects, usually to a
@@ -120,6 +122,7 @@ struct Heartbeat {
   std::vector<StepTiming> timings = {};
   bool is_stuck = false;          ///< It has been in one step for too long, without any operation.
   std::uint64_t saved_bytes = 0;  ///< The total that it has written to checkpoints.
+  std::int64_t checkpoint_step = -1;  ///< Of the newest checkpoint that it has saved or loaded.
 };
 
 /// A verified range of one of the member's declared states.
@@ -162,6 +165,11 @@ struct Report {
   // These are set only on the wire. See abridge().
   bool has_same_states = false;
   std::vector<Range> whole_states = {};  ///< The indices of the states that it holds in full.
+
+  /// A checkpoint in memory of the member's position is complete, and has its copies on other
+  /// hosts.
+  bool has_snapshot = false;
+  int least_restart_size = 0;  ///< See Job::allow_resize_by_restart().
 };
 
 /// The results of the collectives that members ran before their first step. Newcomers replay them.
@@ -237,6 +245,9 @@ struct End {
   bool save = false;
   /// The job has finished, and no member of it began as rank 0.
   bool lacks_rank_zero = false;
+  /// From the coordinator: the receiver's launcher is to start it again. From a member: the job
+  /// could go on if all workers were started again.
+  std::optional<Restart> restart = {};
 
   static End refusal(const std::string& why) {
     return {Reason::refused, "the job refused this member: " + why};
@@ -255,6 +266,7 @@ struct Command {
     proceed,
     checkpoint,
     stop,
+    restart_all,
     // From launchers.
     absent,   ///< The process that was started for a rank will never join.
     restart,  ///< Asks for one of the job's restarts.
@@ -316,7 +328,9 @@ struct Stop {
 };
 
 /// Report at the next step boundary.
-struct Yield {};
+struct Yield {
+  bool takes_snapshot = false;  ///< Complete a checkpoint in memory first.
+};
 
 /// Probe these members' control endpoints, or every participant's if none is named.
 struct ProbeRequest {

@@ -15,6 +15,7 @@ void for_each_shared_option(const auto& visit) {
   visit("HIGH_AVAILABILITY", &Policy::strategies, &Options::strategies);
   visit("the checkpoint folder", &Policy::checkpoint_dir, &Options::checkpoint_dir);
   visit("the checkpoint interval", &Policy::checkpoint_every, &Options::checkpoint_every);
+  visit("the memory for checkpoints", &Policy::checkpoint_memory, &Options::checkpoint_memory);
   visit("the grace period", &Policy::grace_period, &Options::grace_period);
   visit("the greatest world size", &Policy::max_world_size, &Options::max_world_size);
   visit("the heartbeat timeout", &Policy::heartbeat_timeout, &Options::heartbeat_timeout);

@@ -24,6 +24,7 @@ struct Policy {
   std::string checkpoint_dir;
   std::int64_t checkpoint_every = 0;
   bool replace_stragglers = false;
+  int checkpoint_memory = 0;
 
   static Policy of(const Options& options);
   bool operator==(const Policy&) const = default;
@@ -38,8 +39,9 @@ struct Policy {
   /// The longest that a failover through the lease store may take.
   Duration election_time() const noexcept { return 4 * lease_time() + 3 * heartbeat_timeout; }
   bool can_save() const noexcept { return !checkpoint_dir.empty(); }
+  bool has_checkpoints() const noexcept { return can_save() || checkpoint_memory > 0; }
   bool can_roll_back() const noexcept {
-    return can_save() && (strategies.retry || strategies.recover || strategies.elastic);
+    return has_checkpoints() && (strategies.retry || strategies.recover || strategies.elastic);
   }
 };
 

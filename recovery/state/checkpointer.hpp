@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "recovery/state/state_table.hpp"
+#include "recovery/state/parts.hpp"
 #include "regroup/group.hpp"
 #include "regroup/options.hpp"
 #include "src/checkpoint/background_writer.hpp"
@@ -13,25 +13,18 @@
 
 namespace regroup {
 
-/// Saves a member's protected state to the job's checkpoint folder, loads it from there, and holds
+/// Saves a member's protected state to the job's checkpoint folder, and holds
 /// the member's share in the job's claim on that folder. Use it from one thread at a time. Periodic
 /// checkpoints are written by a BackgroundWriter's thread, and a Claim's thread renews the claim.
 class Checkpointer {
  public:
-  /// The member whose state is saved or loaded, and the view in which it holds that state.
-  struct Holder {
-    StateTable& table;
-    const protocol::View& view;
-    MemberId member;
-    protocol::ModelCoords model_coords;
-  };
+  using Holder = StateHolder;
 
-  /// The first three are failpoints.
+  /// The first two are failpoints.
   struct Hooks {
     /// Half way through a periodic checkpoint, on the writer's thread.
     std::function<void(std::int64_t step)> writing;
     std::function<void()> emergency_writing;  ///< Half way through an emergency checkpoint.
-    std::function<void()> loading;            ///< Before the values of a checkpoint are read.
     std::function<void()> losing_folder;      ///< Another job has taken the folder. On any thread.
   };
 
@@ -95,21 +88,14 @@ class Checkpointer {
   /// Says where the best complete checkpoint is, if there is one.
   std::optional<std::string> describe_best() const;
 
-  /// A collective of the world. Fills the table from the best checkpoint that every rank can read,
-  /// and in a roll-back revokes the checkpoints that rank above it. Returns that checkpoint's id,
-  /// or nothing if there are no checkpoints and the job may start afresh. Throws Terminated if no
-  /// checkpoint is whole, or if the checkpoint is of another model.
-  std::optional<checkpoint::Id> load(const Holder& holder, const protocol::Reload& reload,
-                                     const Group& world);
-
-  /// Fills the table from the checkpoint `id`, without communicating. Throws checkpoint::Damaged or
-  /// std::system_error, and Terminated if the checkpoint is of another model.
-  void read(const Holder& holder, const checkpoint::Id& id) const;
+  /// A collective of the world. Gives the checkpoints that are not revoked, best first. Only rank 0
+  /// lists the folder, so that all ranks try the same ones.
+  std::vector<checkpoint::Id> list(const Group& world);
+  const checkpoint::Store& store() const noexcept { return store_; }
 
  private:
   bool finalize(const checkpoint::Id& id) const;
   std::optional<checkpoint::Id> best() const;
-  std::vector<checkpoint::Id> candidates(const protocol::Reload& reload, const Group& world);
 
   const Options& options_;
   Hooks hooks_;
@@ -118,5 +104,8 @@ class Checkpointer {
   std::optional<checkpoint::Claim> claim_;
   bool renews_claim_ = false;
 };
+
+/// A collective of the world. Returns the `problem` of the lowest rank whose problem is not empty.
+std::optional<std::string> first_problem(const std::string& problem, const Group& world);
 
 }  // namespace regroup

@@ -1,8 +1,12 @@
 #include "src/checkpoint/background_writer.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <cstring>
+#include <ctime>
 #include <mutex>
 #include <optional>
 
@@ -28,8 +32,8 @@ std::size_t staging_bytes(const Part& part) {
 /// The thread shares ownership of this state, so a thread that is stuck in a write can outlive the
 /// BackgroundWriter.
 struct BackgroundWriter::Impl {
-  Impl(Store to, int keeping, std::function<void(const Id&)> hook)
-      : store(std::move(to)), keep(keeping), midway(std::move(hook)) {}
+  Impl(Store to, int keeping, std::function<void(const Id&)> hook, Finish last = {})
+      : store(std::move(to)), keep(keeping), midway(std::move(hook)), finish(std::move(last)) {}
 
   bool fit_staging(std::size_t bytes);
   void prepare(std::size_t bytes);
@@ -40,7 +44,10 @@ struct BackgroundWriter::Impl {
   const Store store;
   const int keep;
   const std::function<void(const Id&)> midway;
+  const Finish finish;
   std::thread thread;
+  std::atomic<Duration> work_time{};  // The thread's total.
+  Duration reported_work_time{};
 
   // While a part or a reservation is pending, the staging memory belongs to the thread.
   Mapping staging;
@@ -56,6 +63,8 @@ bool BackgroundWriter::Impl::fit_staging(std::size_t bytes) {
   if (bytes <= staging.size() && bytes >= staging.size() / 2) return false;
   staging = {};  // Free the old memory first, so that both never exist at once.
   staging = allocate_pages(bytes);
+  // Otherwise each forked child, such as a data loader's worker, would keep a copy of it.
+  if (bytes != 0) ::madvise(staging.data(), staging.size(), MADV_DONTFORK);
   return true;
 }
 
@@ -102,6 +111,9 @@ void BackgroundWriter::Impl::serve() {
       lock.lock();
       if (reservation == bytes) reservation.reset();
     }
+    timespec used{};
+    ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    work_time = std::chrono::seconds(used.tv_sec) + std::chrono::nanoseconds(used.tv_nsec);
     changed.notify_all();
   }
 }
@@ -114,15 +126,26 @@ void BackgroundWriter::Impl::save(const Part& part) {
     lock.unlock();
     midway(part.id);
   };
-  std::string_view verb = "write";
+  bool is_written = false;
   try {
     store.write(part, call_hook);
-    verb = "publish";
-    if (store.finalize(part.id, keep)) log::debug("checkpoint of {} is whole", to_string(part.id));
+    is_written = true;
+    if (!finish && store.finalize(part.id, keep)) {
+      log::debug("checkpoint of {} is whole", to_string(part.id));
+    }
   } catch (const std::exception& error) {
-    log::warning("could not {} the checkpoint of {}, and training goes on: {}", verb,
-                 to_string(part.id), error.what());
+    log::warning("could not {} the checkpoint of {}, and training goes on: {}",
+                 is_written ? "publish" : "write", to_string(part.id), error.what());
   }
+  if (!finish) return;
+  staging = {};
+  finish(part, is_written);
+}
+
+BackgroundWriter::BackgroundWriter(Store store, Finish finish,
+                                   std::function<void(const Id&)> midway)
+    : impl_(std::make_shared<Impl>(std::move(store), 0, std::move(midway), std::move(finish))) {
+  impl_->thread = start_thread("regroup-save", [impl = impl_] { impl->serve(); });
 }
 
 BackgroundWriter::BackgroundWriter(Store store, int keep, std::function<void(const Id&)> midway)
@@ -150,11 +173,11 @@ void BackgroundWriter::reserve(const Part& part) {
   impl_->changed.notify_all();
 }
 
-void BackgroundWriter::submit(Part part, Duration timeout, const Fill& fill) {
+bool BackgroundWriter::submit(Part part, Duration timeout, const Fill& fill) {
   if (!drain(timeout)) {
     log::warning("skipping the checkpoint of {}: the one before is still being written after {}",
                  to_string(part.id), format_duration(timeout));
-    return;
+    return false;
   }
   std::unique_lock lock(impl_->mutex);
   // This wait needs no timeout, because a reservation never touches the disk.
@@ -163,14 +186,20 @@ void BackgroundWriter::submit(Part part, Duration timeout, const Fill& fill) {
     impl_->fit_staging(staging_bytes(part));
   } catch (const std::system_error& error) {
     log::warning("skipping the checkpoint of {}: {}", to_string(part.id), error.what());
-    return;
+    return false;
   }
   if (!impl_->stage(part, fill)) {
     log::warning("skipping the checkpoint of {}: the state is damaged", to_string(part.id));
-    return;
+    return false;
   }
   impl_->pending = std::move(part);
   impl_->changed.notify_all();
+  return true;
+}
+
+Duration BackgroundWriter::take_work_time() {
+  const Duration total = impl_->work_time;
+  return total - std::exchange(impl_->reported_work_time, total);
 }
 
 bool BackgroundWriter::drain(Duration timeout) {

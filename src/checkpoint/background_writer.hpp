@@ -17,6 +17,11 @@ class BackgroundWriter {
   /// `midway` is passed to Store::write().
   BackgroundWriter(Store store, int keep, std::function<void(const Id&)> midway = {});
 
+  /// For a store that holds only some of the parts. In place of finalizing, the thread frees the
+  /// staging memory and calls `finish`, also if the write has failed. `finish` must not throw.
+  using Finish = std::function<void(const Part& part, bool is_written)>;
+  BackgroundWriter(Store store, Finish finish, std::function<void(const Id&)> midway);
+
   BackgroundWriter(const BackgroundWriter&) = delete;
   BackgroundWriter& operator=(const BackgroundWriter&) = delete;
 
@@ -31,11 +36,14 @@ class BackgroundWriter {
   /// Copies the part's values and returns. It first waits up to `timeout` for the previous part to
   /// be written, and logs and drops this part if that takes longer. With `fill`, the pieces give
   /// only types and counts, and `fill` supplies the values. If it fails or throws, nothing is
-  /// written.
-  void submit(Part part, Duration timeout, const Fill& fill = {});
+  /// written. Returns whether it has taken the part.
+  bool submit(Part part, Duration timeout, const Fill& fill = {});
 
   /// Waits up to `timeout` until nothing is being written. Returns false if the time runs out.
   bool drain(Duration timeout);
+
+  /// The processor time that the thread has used since the last call.
+  Duration take_work_time();
 
  private:
   struct Impl;

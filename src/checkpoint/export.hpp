@@ -11,6 +11,9 @@ namespace regroup::checkpoint {
 /// tensors. An array that lists its contents becomes one tensor "KEY/NAME" for each of them. Any
 /// other array becomes a flat tensor "KEY". Throws Damaged or std::system_error, and then leaves
 /// `path` as it was.
-std::size_t export_safetensors(const Reader& reader, const std::filesystem::path& path);
+/// Unless `only` is empty, it writes just the state of that name, and those whose names begin with
+/// it and a slash.
+std::size_t export_safetensors(const Reader& reader, const std::filesystem::path& path,
+                               const std::string& only = {});
 
 }  // namespace regroup::checkpoint

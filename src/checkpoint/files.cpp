@@ -26,10 +26,13 @@ void InputFile::reject(std::string_view problem) const {
 }
 
 PendingFile::PendingFile(Storage& storage, fs::path path)
-    : storage_(storage),
-      path_(std::move(path)),
-      temporary_(path_.parent_path() / temporary_name()),
-      file_(storage.create(temporary_, path_)) {}
+    : storage_(storage), path_(std::move(path)) {
+  const bool renames = storage.can_rename_in(path_.has_parent_path() ? path_.parent_path() : ".");
+  if (!renames) storage.remove_file(path_);
+  fs::path first = renames ? path_.parent_path() / temporary_name() : path_;
+  file_ = storage.create(first, path_);
+  temporary_ = std::move(first);
+}
 
 PendingFile::~PendingFile() {
   // Close first, because NFS keeps a file that is removed while open, under another name.
@@ -53,7 +56,7 @@ void PendingFile::commit() {
 }
 
 void PendingFile::rename() {
-  storage_.rename(temporary_, path_);
+  if (temporary_ != path_) storage_.rename(temporary_, path_);
   temporary_.clear();
 }
 
@@ -63,6 +66,19 @@ void replace_file(Storage& storage, const fs::path& path, std::string_view conte
   PendingFile file(storage, path);
   file.append(contents);
   file.commit();
+}
+
+void copy_file(Storage& from, const fs::path& source, Storage& to, const fs::path& destination) {
+  const std::unique_ptr<InputFile> input = from.open(source);
+  make_folder(to, destination.parent_path());
+  PendingFile output(to, destination);
+  std::vector<std::byte> chunk(std::min<std::uint64_t>(input->size(), 4 << 20));
+  for (std::uint64_t done = 0; done < input->size(); done += chunk.size()) {
+    chunk.resize(std::min(chunk.size(), input->size() - done));
+    input->read(done, chunk);
+    output.append(chunk.data(), chunk.size());
+  }
+  output.commit();
 }
 
 void make_folder(Storage& storage, const fs::path& folder) {

@@ -14,8 +14,9 @@
 
 namespace regroup::checkpoint {
 
-/// A file that is written under a temporary name, and is removed unless it gets its real name. For
-/// one thread.
+/// A file that is written under a temporary name, and is removed unless it gets its real name.
+/// Where there is no rename, it has its real name from the start. A reader may then find it torn,
+/// and the checksums of the manifest, which is written last, show that. For one thread.
 class PendingFile {
  public:
   PendingFile(Storage& storage, std::filesystem::path path);
@@ -50,6 +51,10 @@ std::uint64_t bytes_written() noexcept;
 
 /// Durably writes a small file, which appears whole or not at all.
 void replace_file(Storage& storage, const std::filesystem::path& path, std::string_view contents);
+
+/// Durably copies a file, and creates its folder. Throws Damaged if the source cannot be read.
+void copy_file(Storage& from, const std::filesystem::path& source, Storage& to,
+               const std::filesystem::path& destination);
 
 /// Durably creates `folder` and any missing parents.
 void make_folder(Storage& storage, const std::filesystem::path& folder);

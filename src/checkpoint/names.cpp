@@ -27,7 +27,7 @@ std::array<std::int64_t, N> numbers_in(std::string_view name) {
 
 std::uint32_t narrow(std::int64_t number) { return static_cast<std::uint32_t>(number); }
 
-std::string temporary_name(std::int64_t number) {
+std::string numbered_temporary(std::int64_t number) {
   return fmt::format(".regroup-{:019}.tmp", number);
 }
 
@@ -80,11 +80,11 @@ std::optional<Revocation> parse_revocation_name(std::string_view name) {
 std::string temporary_name() {
   // The process id would not do, because processes on different hosts can have the same id.
   std::random_device source;
-  return temporary_name(std::uniform_int_distribution<std::int64_t>()(source));
+  return numbered_temporary(std::uniform_int_distribution<std::int64_t>()(source));
 }
 
 bool is_temporary_name(std::string_view name) {
-  return temporary_name(numbers_in<1>(name)[0]) == name;
+  return numbered_temporary(numbers_in<1>(name)[0]) == name;
 }
 
 bool is_checkpoint_file(std::string_view name) {

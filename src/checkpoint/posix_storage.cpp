@@ -5,10 +5,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <map>
+#include <mutex>
 
 #include "src/base/posix.hpp"
 #include "src/checkpoint/limits.hpp"
-#include "src/checkpoint/storage.hpp"
+#include "src/checkpoint/names.hpp"
+#include "src/checkpoint/posix_files.hpp"
 
 namespace regroup::checkpoint {
 namespace {
@@ -25,9 +28,8 @@ bool is_gone(int error) { return error == ENOENT || error == ESTALE; }
 
 class PosixInput final : public InputFile {
  public:
-  // Without O_NONBLOCK, a FIFO in the file's place would block open() for ever.
-  explicit PosixInput(const fs::path& file)
-      : InputFile(file), fd_(::open(file.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC)) {
+  PosixInput(const fs::path& file, Fd fd, int error) : InputFile(file), fd_(std::move(fd)) {
+    errno = error;
     struct stat status {};
     if (!fd_ || ::fstat(fd_.get(), &status) != 0) fail();
     if (!S_ISREG(status.st_mode)) reject("is not a regular file");
@@ -64,14 +66,7 @@ class PosixInput final : public InputFile {
 
 class PosixOutput final : public OutputFile {
  public:
-  PosixOutput(const fs::path& path, fs::path destination)
-      : name_(std::move(destination)),
-        fd_(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
-    if (!fd_) cannot("create", name_);
-    // A failure is ignored, because some file systems have no permissions and refuse fchmod().
-    struct stat old {};
-    if (::stat(name_.c_str(), &old) == 0) ::fchmod(fd_.get(), old.st_mode & 07777);
-  }
+  PosixOutput(fs::path name, Fd fd) : name_(std::move(name)), fd_(std::move(fd)) {}
 
   void append(std::string_view bytes) override {
     while (!bytes.empty()) {
@@ -94,15 +89,36 @@ class PosixOutput final : public OutputFile {
 class PosixStorage final : public Storage {
  public:
   std::unique_ptr<InputFile> open(const Path& path) override {
-    return std::make_unique<PosixInput>(path);
+    // Without O_NONBLOCK, a FIFO in the file's place would block open() for ever.
+    return posix_input(path,
+                       Fd(::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC)));
   }
 
   std::unique_ptr<OutputFile> create(const Path& path, const Path& destination) override {
-    return std::make_unique<PosixOutput>(path, destination);
+    Fd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    // A failure is ignored, because some file systems have no permissions and refuse fchmod().
+    struct stat old {};
+    if (file && ::stat(destination.c_str(), &old) == 0) ::fchmod(file.get(), old.st_mode & 07777);
+    return posix_output(destination, std::move(file));
   }
 
   void rename(const Path& from, const Path& to) override {
     if (::rename(from.c_str(), to.c_str()) != 0) cannot("create", to);
+  }
+
+  bool can_rename_in(const Path& folder) override {
+    struct stat found {};
+    if (::stat(folder.c_str(), &found) != 0) return true;
+    const std::lock_guard lock(mutex_);
+    if (const auto known = renames_.find(found.st_dev); known != renames_.end()) {
+      return known->second;
+    }
+    const Path from = folder / temporary_name();
+    const Path to = folder / temporary_name();
+    if (!Fd(::open(from.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666))) return true;
+    const int error = ::rename(from.c_str(), to.c_str()) == 0 ? 0 : errno;
+    ::unlink((error == 0 ? to : from).c_str());
+    return renames_[found.st_dev] = error != ENOSYS && error != ENOTSUP && error != EPERM;
   }
 
   void remove_file(const Path& path) override {
@@ -129,8 +145,9 @@ class PosixStorage final : public Storage {
   void sync_name(const Path& path) override {
     const Path parent = path.has_parent_path() ? path.parent_path() : ".";
     const Fd fd(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    // EINVAL comes from file systems that cannot sync a folder.
-    if (!fd || (::fsync(fd.get()) != 0 && errno != EINVAL)) cannot("sync", parent);
+    // These two errors come from file systems that cannot sync a folder.
+    const auto is_unsupported = [] { return errno == EINVAL || errno == ENOSYS; };
+    if (!fd || (::fsync(fd.get()) != 0 && !is_unsupported())) cannot("sync", parent);
   }
 
   std::vector<std::string> list(const Path& folder) override {
@@ -159,9 +176,23 @@ class PosixStorage final : public Storage {
   }
 
   bool exists(const Path& path) override { return fs::exists(path); }
+
+ private:
+  std::mutex mutex_;               // Guards `renames_`.
+  std::map<dev_t, bool> renames_;  // What a trial has shown of each file system.
 };
 
 }  // namespace
+
+std::unique_ptr<InputFile> posix_input(const Storage::Path& path, Fd file) {
+  const int error = errno;
+  return std::make_unique<PosixInput>(path, std::move(file), error);
+}
+
+std::unique_ptr<OutputFile> posix_output(const Storage::Path& path, Fd file) {
+  if (!file) cannot("create", path);
+  return std::make_unique<PosixOutput>(path, std::move(file));
+}
 
 Storage& Storage::posix() {
   // A background writer that is stuck may still use it while the process exits.

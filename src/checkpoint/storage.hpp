@@ -84,6 +84,9 @@ class Storage {
   /// Replaces any file at `to`, atomically.
   virtual void rename(const Path& from, const Path& to) = 0;
 
+  /// False on a file system that has no rename, such as the mount of an object store.
+  virtual bool can_rename_in(const Path& /*folder*/) { return true; }
+
   /// A file that is already gone is not an error.
   virtual void remove_file(const Path& path) = 0;
 

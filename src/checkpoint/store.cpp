@@ -141,6 +141,17 @@ void Store::write(const Part& part, const std::function<void()>& midway) const {
 
 bool Store::begun(const Id& id) const { return has_part(storage_, folder(id)); }
 
+bool Store::is_complete(const Id& id) const try {
+  return Reader(folder(id), storage_).id() == id;
+} catch (const std::runtime_error&) {
+  return false;
+}
+
+bool Store::went_back_to(std::int64_t step) const {
+  return std::ranges::any_of(Catalog(storage_, root_).revocations,
+                             [&](const Revocation& each) { return each.target.step == step; });
+}
+
 std::uint64_t Store::bytes_so_far(const Id& id) const {
   std::uint64_t total = 0;
   for (const std::string& file : storage_.list(folder(id))) {

@@ -80,6 +80,12 @@ class Store {
   /// Whether any member has finished a part of `id`.
   bool begun(const Id& id) const;
 
+  /// Whether the parts of `id` cover all of its arrays. It reads no values.
+  bool is_complete(const Id& id) const;
+
+  /// Whether a job has ever gone back to a checkpoint of `step`.
+  bool went_back_to(std::int64_t step) const;
+
   /// The total size of the files of `id`, including those that are still being written.
   std::uint64_t bytes_so_far(const Id& id) const;
 

@@ -22,8 +22,8 @@ constexpr std::array kind_names{"kill",    "crash",   "freeze", "hang",    "slow
 constexpr std::array point_names{"join",   "start",      "compute", "collective", "vote",
                                  "voted",  "update",     "commit",  "publish",    "section",
                                  "report", "decided",    "donate",  "receive",    "repaired",
-                                 "load",   "checkpoint", "gasp",    "finish"};
-static_assert(point_names.size() == static_cast<std::size_t>(Point::finish) + 1);
+                                 "load",   "checkpoint", "gasp",    "finish",     "snapshot"};
+static_assert(point_names.size() == static_cast<std::size_t>(Point::snapshot) + 1);
 constexpr std::array operation_names{"barrier",    "all_reduce",     "reduce", "broadcast",
                                      "all_gather", "reduce_scatter", "gather", "scatter",
                                      "all_to_all", "send",           "recv"};

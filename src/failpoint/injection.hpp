@@ -33,6 +33,7 @@ enum class Point : std::uint8_t {
   checkpoint,
   gasp,  ///< While an emergency checkpoint is being written.
   finish,
+  snapshot,  ///< While a checkpoint in memory is being written.
 };
 
 /// The points at which the phases of a step begin, in the order of protocol::StepTiming::phases.

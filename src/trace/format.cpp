@@ -86,7 +86,7 @@ void fields(Is<Status> auto& v, auto f) {
   f("wanted_world", v.wanted_world); f("mesh", v.mesh); f("spares", v.spares);
   f("member_losses", v.member_losses); f("host_losses", v.host_losses); f("members", v.members);
   f("faults", v.faults); f("recoveries", v.recoveries); f("recovery_time", v.recovery_time);
-  f("last_fault", v.last_fault);
+  f("last_fault", v.last_fault); f("checkpoint_step", v.checkpoint_step);
 }
 // clang-format on
 

@@ -39,6 +39,9 @@ struct Status {
   /// survives. -1 while no state is declared.
   int member_losses = -1;
   int host_losses = -1;
+  /// The step that the job would go back to if it lost the last copy of some state, or -1 if it has
+  /// no checkpoint.
+  std::int64_t checkpoint_step = -1;
   std::vector<Member> members;
 
   // Counted since this coordinator became the leader.

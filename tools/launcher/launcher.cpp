@@ -10,6 +10,8 @@
 #include <thread>
 
 #include "src/base/log.hpp"
+#include "src/base/units.hpp"
+#include "src/checkpoint/spill.hpp"
 #include "src/health/resources.hpp"
 #include "tools/job_selection.hpp"
 
@@ -30,7 +32,8 @@ constexpr Duration eviction_exit_time = 200ms;
 constexpr int poll_ms = 50;
 constexpr int restart_poll_ms = 10;
 
-/// Two pipes, the IPC socket and its listener, and the worker's connection to the coordinator.
+/// Two pipes, the IPC socket and its listener, and the worker's connection to the coordinator. The
+/// files of checkpoints in memory come on top, but a job runs without those.
 constexpr int descriptors_per_worker = 5;
 constexpr int own_descriptors = 32;
 
@@ -147,7 +150,9 @@ void Launcher::start(Slot& slot) {
                       {"RANK", rank},
                       {"ROLE_RANK", rank},
                       {"LOCAL_RANK", std::to_string(slot.local_rank)},
-                      {"TORCHELASTIC_RESTART_COUNT", std::to_string(slot.restarts)}};
+                      {"TORCHELASTIC_RESTART_COUNT", std::to_string(slot.restarts)},
+                      {checkpoint::memory_server_variable, memory_.name()}};
+  variables.insert(sizes_.begin(), sizes_.end());
   slot.start_at.reset();
   slot.kill_at.reset();
   try {
@@ -204,6 +209,7 @@ void Launcher::read_status(Slot& slot) {
   if (worker.end == Reason::evicted && !slot.kill_at && !worker.has_last_copy) {
     slot.kill_at = Clock::now() + eviction_exit_time;
   }
+  if (worker.restart && !slot.kill_at) slot.kill_at = Clock::now() + job_.latest.grace_period;
   // A checkpoint write that makes progress extends the grace period.
   if (kill_at_ && worker.saved_bytes != saved_bytes) {
     kill_at_ = std::max(*kill_at_, Clock::now() + job_.latest.grace_period);
@@ -310,6 +316,7 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   if (exit.status == 2 && slot.initial_member && !job_.any_stepped)
     kill_workers(2, fmt::format("process {} reports wrong usage", pid));
   if (job_.forced_status) return;
+  if (worker.restart && !job_.is_ending()) return follow_restart(slot, *worker.restart);
   if (worker.joined) slot.initial_member.reset();
   if (worker.initial_rank >= 0) slot.rank = worker.initial_rank;
   slot.early_deaths = worker.joined ? 0 : slot.early_deaths + 1;
@@ -325,6 +332,21 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
 void Launcher::replace(Slot& slot, const std::string& death, bool was_evicted) {
   slot.restart = restart_policy_.request(death, was_evicted);
   apply_verdict(slot);
+}
+
+/// The job has told the slot's worker to start again, as it has all others. That costs no restart.
+void Launcher::follow_restart(Slot& slot, const protocol::Restart& restart) {
+  if (job_.any_stepped) checkpoint::mark_as_resuming(memory_.storage());
+  const std::string world = std::to_string(restart.world);
+  sizes_ = {{"WORLD_SIZE", world},
+            {"ROLE_WORLD_SIZE", world},
+            {"LOCAL_WORLD_SIZE", std::to_string(std::min(restart.world, arguments_.workers))},
+            {"REGROUP_MAX_WORLD_SIZE", std::to_string(restart.max_world)}};
+  for (Slot& each : slots_) each.rank = std::min(each.rank, restart.world - 1);
+  if (restart.rank >= 0) slot.rank = restart.rank;
+  slot.initial_member = restart.rank >= 0 ? std::optional(restart.rank) : std::nullopt;
+  slot.start_at = Clock::now();
+  ++slot.restarts;
 }
 
 /// Acts on the slot's restart request, if the policy has decided it.
@@ -358,7 +380,9 @@ bool Launcher::serves_others() {
   if (service == nullptr || job_.is_stopping || job_.forced_status) return false;
   const Service::Status status = service->status();
   job_.note(status);
-  return !status.outcome && status.members > 0;
+  const bool awaits_workers = status.restarting_since && !arguments_.is_only_node() &&
+                              control_time() < *status.restarting_since + options_.join_timeout;
+  return !status.outcome && (status.members > 0 || awaits_workers);
 }
 
 /// Tells this launcher's coordinator whether new workers can still come. Once the job is over,
@@ -419,7 +443,24 @@ int Launcher::finish() {
     log::error("{}", why);
     if (Service* service = coordinator_.service()) service->record_failure(why);
   }
-  return status;
+  const bool may_lose_steps = status != 0 && job_.outcome != Reason::finished;
+  return may_lose_steps && !job_.forced_status ? save_from_memory(status) : status;
+}
+
+/// The workers are gone, and the best checkpoint may lie only in this process's memory. Returns the
+/// exit status, which is 75 if the job has failed for lost state and can now resume.
+int Launcher::save_from_memory(int status) {
+  memory_.stop();
+  const bool is_over = arguments_.is_only_node() || job_.outcome;
+  const std::optional<checkpoint::Spilled> saved =
+      checkpoint::spill(memory_.storage(), options_.checkpoint_keep, !arguments_.is_only_node(),
+                        is_over && !arguments_.is_only_node() ? job_.latest.heartbeat_timeout : 0s);
+  if (!saved) return status;
+  const std::string folder = quote(saved->folder.string());
+  log::warning("step {} was in memory, and is saved in {}; to resume, give --checkpoint-dir {}",
+               saved->id.step, folder, folder);
+  const bool is_mistake = job_.outcome == Reason::mismatch || job_.outcome == Reason::failed;
+  return is_over && !is_mistake ? 75 : status;
 }
 
 }  // namespace regroup::tools

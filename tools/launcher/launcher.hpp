@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "src/checkpoint/memory_server.hpp"
 #include "tools/launcher/coordinator_handle.hpp"
 #include "tools/launcher/observer.hpp"
 #include "tools/launcher/restart_policy.hpp"
@@ -71,6 +72,8 @@ class Launcher {
   void supervise(Slot& slot);
   void on_exit(Slot& slot, const Exit& exit);
   void replace(Slot& slot, const std::string& death, bool was_evicted = false);
+  void follow_restart(Slot& slot, const protocol::Restart& restart);
+  int save_from_memory(int status);
   void apply_verdict(Slot& slot);
   void give_up_on(Slot& slot);
   bool serves_others();
@@ -87,6 +90,8 @@ class Launcher {
   CoordinatorHandle coordinator_;
   std::optional<RunFolder> run_folder_;
   std::optional<metrics::Server> metrics_;
+  checkpoint::MemoryServer memory_;
+  Variables sizes_;  ///< Those that have changed since the job has restarted all of its workers.
   std::list<Slot> slots_;
   LauncherObserver* observer_ = nullptr;
 

@@ -205,10 +205,8 @@ void complete_command(const TorchrunArguments& torchrun, std::vector<std::string
     std::error_code unreadable;
     require(torchrun.module || std::filesystem::exists(command.front(), unreadable),
             "there is no script {}", quote(command.front()));
-    std::string python(read_variable("PYTHON_EXEC"));
-    if (python.empty()) python = is_on_path("python") ? "python" : "python3";
     if (torchrun.module) command.insert(command.begin(), "-m");
-    command.insert(command.begin(), {python, "-u"});
+    command.insert(command.begin(), {python_program(), "-u"});
   } else if (torchrun.protects) {
     require(std::filesystem::path(command.front()).filename().string().starts_with("python"),
             "--auto needs a Python script, and {} is none", quote(command.front()));
@@ -271,6 +269,11 @@ std::string TorchrunFlag::variable() const {
 }
 
 std::span<const TorchrunFlag> torchrun_flags() { return flags; }
+
+std::string python_program() {
+  const std::string_view chosen = read_variable("PYTHON_EXEC");
+  return std::string(!chosen.empty() ? chosen : is_on_path("python") ? "python" : "python3");
+}
 
 void apply_torchrun_flags(RunArguments& arguments) {
   complete_command(arguments.torchrun, arguments.command);

@@ -48,6 +48,9 @@ struct TorchrunFlag {
 
 std::span<const TorchrunFlag> torchrun_flags();
 
+/// The interpreter that runs scripts: PYTHON_EXEC, or else the first on the path.
+std::string python_program();
+
 /// Works out what the flags mean together: the workers' command, and where the nodes meet. Throws
 /// UsageError.
 void apply_torchrun_flags(RunArguments& arguments);

@@ -103,6 +103,12 @@ inline constexpr std::tuple table{
         "--checkpoint-every", "Steps between checkpoints (default 0: only when the job ends)"},
     Row{"checkpoint_keep", &Options::checkpoint_keep, Count{1, 1'000'000},
         "REGROUP_CHECKPOINT_KEEP", "--checkpoint-keep", "Complete checkpoints to keep (default 3)"},
+    Row{"checkpoint_memory", &Options::checkpoint_memory, Count{0, 90}, "REGROUP_CHECKPOINT_MEMORY",
+        "--checkpoint-memory",
+        "Percent of a host's free memory that checkpoints in memory may take (default 50; 0: "
+        "none)"},
+    Row{"resume_step", &Options::resume_step, steps, "REGROUP_RESUME_STEP", "--resume-step",
+        "Go back to this step's checkpoint, and revoke later ones (default 0: take the best)"},
     Row{"verify_state", &Options::verify_state, Keyword{}, "REGROUP_VERIFY_STATE", "--verify-state",
         "on or off: whether protected state is checked for silent damage (default on)"},
     Row{"compare_every", &Options::compare_every, steps, "REGROUP_COMPARE_EVERY", "--compare-every",

@@ -1,7 +1,7 @@
 """Regroup for PyTorch. Importing this registers the `torch.distributed` back end "regroup".
 
 The names below are public, and so are the modules `mpu`, `megatron` and `weight_sync`, and the
-package `trainers`. The packages `backend`, `training` and `frameworks` are internal.
+packages `checkpoint` and `trainers`. The packages `backend`, `training` and `frameworks` are internal.
 """
 
 from regroup.torch import mpu

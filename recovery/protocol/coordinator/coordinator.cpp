@@ -54,12 +54,19 @@ Coordinator::Coordinator(Effects& out, const Handover& handover, Time now)
   expect_newcomers(handover.expects_newcomers, now);
 }
 
+void Coordinator::follow_restart(const CoordinatorState& last, const Restart& restart) {
+  for (const auto& grant : last.grants) state_.grant(grant.injection, MemberId::none);
+  state_.restarts = last.restarts;
+  restarts_.follow(restart);
+}
+
 // Events from the driver.
 
 Admission Coordinator::join(Hello hello, Time now) {
   now_ = now;
   if (outcome_ && hello.rank) return *outcome_;
   if (phase_ >= Phase::saving) return End{Reason::finished, "the job has ended"};
+  if (auto end = restarts_.redirect(hello)) return *end;
   if (!is_known(policy_)) {
     policy_ = hello.policy;
     phase_began_ = last_tick_ = now;
@@ -120,7 +127,8 @@ Answer Coordinator::command(const Command& command, Time now) {
     }
     default: break;
   }
-  Answer answer = requests_.add(command, now);
+  Answer answer = command.verb == Command::Verb::restart_all ? restarts_.request()
+                                                             : requests_.add(command, now);
   if (!answer.granted) return answer;
   out_.info("{}", answer.text);
   replicate();
@@ -335,7 +343,7 @@ void Coordinator::handle(Member& member, const Backtrace& backtrace) {
   advance();
 }
 
-void Coordinator::handle(Member& /*member*/, const End& end) { finish(end); }
+void Coordinator::handle(Member& /*member*/, const End& end) { finish(restarts_.answer(end)); }
 
 void Coordinator::handle(Member& /*member*/, StartUpLog& log) { chooser_.add_to_start_up_log(log); }
 
@@ -380,7 +388,8 @@ void Coordinator::tick(Time now) {
   if (phase_ != Phase::running) return;
   if (auto why = hangs_.check_all_ranks(failures_.furthest_step() + 1, now)) {
     save_and_stop(std::move(*why));
-  } else if (!ending_.sent_yield && chooser_.replace_straggler(status_.stragglers(), now)) {
+  } else if (!ending_.sent_yield && (chooser_.replace_straggler(status_.stragglers(), now) ||
+                                     restarts_.wants_boundary(now))) {
     advance();
   }
 }
@@ -503,7 +512,8 @@ void Coordinator::advance() {
   if (phase_ == Phase::running) request_boundary();
   if (phase_ == Phase::collecting && members_.all_reported()) decide();
   if (phase_ == Phase::saving && members_.all_saved()) {
-    finish({Reason::stopped, status_.incident().value().summary});
+    finish(restarts_.after_saving().value_or(
+        End{Reason::stopped, status_.incident().value().summary}));
   }
 }
 
@@ -539,10 +549,15 @@ void Coordinator::form_initial_view() {
 void Coordinator::request_boundary() {
   requests_.start_grace_period(now_);
   if (ending_.sent_yield) return;
-  if (!requests_.need_decision() && !state_.paused && !chooser_.wants_growth(now_)) return;
+  const bool restarts = restarts_.wants_boundary(now_);
+  if (!restarts && !requests_.need_decision() && !state_.paused && !chooser_.wants_growth(now_)) {
+    return;
+  }
   ending_.sent_yield = true;
+  ending_.sent_snapshot_yield = restarts;
+  const bool may_shrink = members_.leaver() != nullptr && restarts_.can_resize();
   for (const auto& [id, member] : members_) {
-    if (member.rank >= 0) out_.send(id, Yield{});
+    if (member.rank >= 0) out_.send(id, Yield{restarts || may_shrink});
   }
 }
 
@@ -588,8 +603,18 @@ void Coordinator::decide() {
     state_.has_stepped = false;
     replicate();
   }
-  auto choice =
-      chooser_.choose(stop_rules_.why_stop(members_.position(), ending_, now_), ending_, now_);
+  std::string stop = stop_rules_.why_stop(members_.position(), ending_, now_);
+  const bool must_stop = !stop.empty();
+  if (auto end = must_stop ? std::nullopt : restarts_.at_boundary(ending_, stop)) {
+    return finish(std::move(*end));
+  }
+  // A job that can go on smaller does not wait long for a replacement that may never come.
+  const Duration patience =
+      restarts_.can_resize() ? policy_.min_outage_timeout() : policy_.join_timeout;
+  auto choice = chooser_.choose(std::move(stop), patience, ending_, now_);
+  if (auto end = must_stop ? std::nullopt : restarts_.instead_of(choice)) {
+    return finish(std::move(*end));
+  }
   if (auto* end = std::get_if<End>(&choice)) return finish(std::move(*end));
   auto* ready = std::get_if<Plan>(&choice);
   if (ready == nullptr || awaits_spares(ready->decision)) return;
@@ -677,8 +702,12 @@ void Coordinator::finish(End end) {
     end.save = failures_.has_abandoned_copies();
   }
   if (end.reason == Reason::mismatch || end.reason == Reason::failed) end.save = state_.has_stepped;
-  for (const auto& [id, member] : members_) {
-    out_.send(id, member.participant || member.rank >= 0 ? end : End::of_spare());
+  if (end.restart) {
+    for (auto& [id, own] : restarts_.address(end)) out_.send(id, std::move(own));
+  } else {
+    for (const auto& [id, member] : members_) {
+      out_.send(id, member.participant || member.rank >= 0 ? end : End::of_spare());
+    }
   }
   out_.record_end(end);
   outcome_ = std::move(end);

@@ -5,6 +5,7 @@
 
 #include "recovery/protocol/coordinator/admissions.hpp"
 #include "recovery/protocol/coordinator/failure_detector.hpp"
+#include "recovery/protocol/coordinator/full_restarts.hpp"
 #include "recovery/protocol/coordinator/hang_detector.hpp"
 #include "recovery/protocol/coordinator/operator_requests.hpp"
 #include "recovery/protocol/coordinator/status_reporter.hpp"
@@ -34,6 +35,10 @@ class Coordinator {
   /// then proposes an epoch record before the job forms, and commit_epoch() says whether the folder
   /// can serve as the lease store.
   void seek_lease_store() noexcept { seeks_lease_store_ = true; }
+
+  /// For a first coordinator that takes the place of one whose job has restarted its workers. Spent
+  /// injections and the count of restarts carry over.
+  void follow_restart(const CoordinatorState& last, const Restart& restart);
 
   Admission join(Hello hello, Time now);
   Admission rejoin(const Rejoin& rejoin, Time now);
@@ -135,6 +140,7 @@ class Coordinator {
   HangDetector hangs_{policy_, members_, status_, out_};
   StopRules stop_rules_{policy_, state_, members_, failures_};
   StoreServer store_{members_, out_};
+  FullRestarts restarts_{policy_, state_, members_, out_, term_ == 0 && !epoch_};
   ViewChooser chooser_;
 };
 

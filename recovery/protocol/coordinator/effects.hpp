@@ -56,7 +56,9 @@ struct Effects {
 
   /// Writes the end of the job to the log and the journal.
   void record_end(const End& end) {
-    if (end.reason != End::Reason::finished) {
+    if (end.restart) {
+      log.push_back({false, end.message});
+    } else if (end.reason != End::Reason::finished) {
       log.push_back({end.reason != End::Reason::stopped, "the job ends: " + end.message});
     }
     events.emplace_back(trace::Ended::of(end.reason, end.message));

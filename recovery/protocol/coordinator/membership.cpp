@@ -116,6 +116,7 @@ bool Membership::note_heartbeat(Member& member, Heartbeat& heartbeat) {
   member.is_stuck = heartbeat.is_stuck;
   if (member.saved_bytes != heartbeat.saved_bytes) member.wrote_at = now;
   member.saved_bytes = heartbeat.saved_bytes;
+  member.checkpoint_step = heartbeat.checkpoint_step;
   member.long_phase = std::move(heartbeat.long_phase);
   member.extended_deadline = now + heartbeat.extension;
   if (!member.participant || member.report || heartbeat.generation != view_.generation)

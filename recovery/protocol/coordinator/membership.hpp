@@ -55,6 +55,7 @@ struct Member {
   bool asks_to_leave = false;
   bool is_stuck = false;
   std::uint64_t saved_bytes = 0;
+  std::int64_t checkpoint_step = -1;
   Time wrote_at{};  ///< When `saved_bytes` last grew.
 
   // While it is suspected of hanging: from a DumpStack until its report.
@@ -160,6 +161,10 @@ class Membership {
   const std::optional<MeshShape>& shape() const noexcept { return shape_; }
   /// The states that the participants have declared, for all model coordinates.
   std::vector<StateDeclaration> states() const { return all_states(references_); }
+  /// Declaration::most_restart_size, once a participant has declared its state.
+  int most_restart_size() const {
+    return references_.empty() ? 0 : references_.begin()->second.most_restart_size;
+  }
   /// How `declaration` differs from the reference for its model coordinates. The first complete
   /// declaration that a participant makes there becomes that reference.
   std::optional<std::string> compare(const Declaration& declaration, bool participant);

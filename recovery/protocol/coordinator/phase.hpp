@@ -26,6 +26,7 @@ struct GenerationEnd {
   bool lost_member = false;
   bool lost_link = false;
   bool sent_yield = false;  ///< The ranks have been asked to report at the next step boundary.
+  bool sent_snapshot_yield = false;  ///< And to complete a checkpoint in memory first.
   bool awaits_replacement = false;
   /// When all participants had reported. The loss of another member restarts it.
   std::optional<Time> deciding_since;

@@ -128,6 +128,7 @@ trace::Status StatusReporter::status(Phase phase, const GenerationEnd& ending, T
         id, member.rank, member_state(member), member.hello.peer.host, member.hello.device,
         member.hello.pid, member.step, now - member.last_heard, member.long_phase});
     if (member.participant) status.step = std::max(status.step, member.step);
+    status.checkpoint_step = std::max(status.checkpoint_step, member.checkpoint_step);
     if (const auto late = stragglers_.named().find(id); late != stragglers_.named().end()) {
       row.late = late->second.time;
       row.late_in = late->second.phase;

@@ -87,15 +87,15 @@ bool ViewChooser::replace_straggler(const Stragglers& stragglers, Time now) {
   return false;
 }
 
-std::variant<std::monostate, Plan, End> ViewChooser::choose(std::string stop, GenerationEnd& ending,
-                                                            Time now) {
+std::variant<std::monostate, Plan, End> ViewChooser::choose(std::string stop, Duration patience,
+                                                            GenerationEnd& ending, Time now) {
   const std::vector<Survivor> survivors = members_.survivors();
   for (const Survivor& survivor : survivors) {
     const int limit = survivor.report != nullptr ? survivor.report->world_limit : 0;
     if (limit != 0) world_limit_ = limit;
   }
   const Member* leaver = members_.leaver();
-  const Time deadline = ending.deciding_since.value_or(now) + policy_.join_timeout;
+  const Time deadline = ending.deciding_since.value_or(now) + patience;
   Situation input = situation(survivors);
   input.stop = std::move(stop);
   input.fault = ending.fault.value_or(
@@ -109,7 +109,7 @@ std::variant<std::monostate, Plan, End> ViewChooser::choose(std::string stop, Ge
   if (auto* end = std::get_if<End>(&outcome)) return std::move(*end);
   const Invitations& invitations = std::get<Invitations>(outcome);
   if (!std::exchange(ending.awaits_replacement, true) && invitations.offers.empty()) {
-    out_.info("waiting up to {} for a replacement", format_duration(policy_.join_timeout));
+    out_.info("waiting up to {} for a replacement", format_duration(patience));
   }
   if (now < deadline) ending.retry_at = deadline;
   send_offers(invitations, now);

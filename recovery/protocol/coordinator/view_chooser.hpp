@@ -44,8 +44,10 @@ class ViewChooser {
   // Once all participants have reported.
 
   /// Returns the plan for the next generation, or the End of the job, or nothing while the job
-  /// waits for spares or for participants to report again. `stop` is Situation::stop.
-  std::variant<std::monostate, Plan, End> choose(std::string stop, GenerationEnd& ending, Time now);
+  /// waits for spares or for participants to report again. `stop` is Situation::stop, and
+  /// `patience` how long to wait for a process that has yet to join.
+  std::variant<std::monostate, Plan, End> choose(std::string stop, Duration patience,
+                                                 GenerationEnd& ending, Time now);
 
   /// Makes the decision's view the current one, and returns the previous view. The decision keeps
   /// only the delta between the two.

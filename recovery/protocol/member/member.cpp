@@ -168,9 +168,11 @@ void MemberMachine::loaded(std::optional<Position> checkpoint) {
   // body, and leave out what the program did in between. A new launch repeats both in the right
   // order.
   if (checkpoint && program_.step > 0 && *checkpoint < program_.opening()) {
-    return end(Reason::stopped, reload_.why +
-                                    ", and the program has left the call of run() in "
-                                    "which the newest checkpoint was taken");
+    end(Reason::stopped, reload_.why +
+                             ", and the program has left the call of run() in which the newest "
+                             "checkpoint was taken");
+    ending_.restart.emplace();
+    return;
   }
   if (checkpoint) position_ = *checkpoint;
   opening_is_due_ = position_.opened;

@@ -1,7 +1,9 @@
 """The adapter for FSDP2, `torch.distributed.fsdp.fully_shard`."""
 
+import math
 from collections.abc import Iterator
 
+import torch
 import torch.distributed as dist
 from torch.nn import Module
 
@@ -10,6 +12,7 @@ from regroup.torch._compat import (
     fsdp_shard_groups,
     is_distributed,
     is_fsdp,
+    local,
     reset_fsdp,
     settle_fsdp,
 )
@@ -41,6 +44,25 @@ class FsdpAdapter(Adapter):
             # There is nothing to reset yet. It tries the names that a fault needs.
             reset_fsdp(root)
 
+    def before_declare(self, training: Training) -> None:
+        """FSDP cannot change a model's shards in process. But a script whose mesh is simply all ranks
+        runs at any size, so the launcher may start it again with another."""
+        job, state = training.job, training._state
+        models = state.of_type(Module)
+        sharded = [each for model in models for each in model.parameters() if is_distributed(each)]
+        is_flat = all(
+            e.device_mesh.ndim == 1 and e.device_mesh.size() == job.world_size for e in sharded
+        )
+        if training._data_ranks.shard_group is None or not is_flat or job.mesh.dp != 1:
+            return
+        most = training._settings.microbatches
+
+        def allow(*_: object) -> None:
+            job.allow_resize_by_restart(_least_ranks(state, job.world_size), most)
+
+        job.allow_resize_by_restart(1, most)
+        self._hook = job.before_recovery(allow)
+
     def after_section(self, state: ProtectedState) -> None:
         """After a forward pass with no backward pass, FSDP leaves gathered copies in place of some
         parameters. A recovery would drop those copies, so the effect of a later write to them would
@@ -51,6 +73,19 @@ class FsdpAdapter(Adapter):
     def reset(self, state: ProtectedState) -> None:
         for module in filter(is_fsdp, state.modules.values()):
             reset_fsdp(module)
+
+
+def _least_ranks(state: ProtectedState, ranks: int) -> int:
+    """The fewest devices that the model fits on. Protected state and gradients are spread over them,
+    and the rest of this rank's peak, such as activations, stays as it is."""
+    tensors = [each for each in state.memory() if each.is_cuda]
+    if not tensors:
+        return 1
+    gradients = (local(each).nbytes for each in state.parameters.all if each.requires_grad)
+    spread = sum(each.nbytes for each in tensors) + sum(gradients)
+    rest = max(torch.cuda.max_memory_reserved(tensors[0].device) - spread, 0)
+    room = 0.95 * torch.cuda.get_device_properties(tensors[0].device).total_memory - rest
+    return ranks if room <= spread else math.ceil(spread * ranks / room)
 
 
 def _outermost(model: Module) -> Iterator[Module]:

@@ -59,6 +59,9 @@ class Adapter:
         `models` are protected. `others` are not, but have parameters in a protected optimizer.
         """
 
+    def before_declare(self, training: Training) -> None:
+        """Runs after `configure`, once the size of the global batch is known."""
+
     def scan(self, state: ProtectedState) -> None:
         """Runs at the start of each call, from the first run on, to find what is new."""
 

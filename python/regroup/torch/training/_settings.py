@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import regroup
 from regroup import UsageError
+from regroup.torch.training import _patches
 from regroup.torch.training.state._optimizer_state import settings_of
 from regroup.torch.training.state._parts import Values
 from regroup.torch.training.state._protected import ProtectedState
@@ -48,6 +50,14 @@ class Settings:
         self._own: dict[str, Any] = {}  # As this launch's script has them.
         self._kept: dict[str, Any] | None = None  # As the job's first launch had them.
         self._has_warned = False
+        self.overridden: set[str] = set()
+        """The optimizer settings in which this launch's script wins."""
+        self._own_groups: dict[str, list[dict[str, Any]]] = {}  # By the optimizer's name.
+
+    @property
+    def microbatches(self) -> int:
+        """As this launch's script has them."""
+        return self._microbatches or 0
 
     def declare(self, shards: int) -> None:
         options, mesh, self._shards = self._job.options, self._job.mesh, shards
@@ -56,17 +66,58 @@ class Settings:
         self._microbatches = self._microbatches or largest
         self._job.set_batching(self._microbatches, seed=self.seed)
         self._own = self._describe()
+        optimizers = (each for each in self._state.targets if isinstance(each.object, Optimizer))
+        self._own_groups = {
+            each.name: copy.deepcopy(settings_of(each.object)) for each in optimizers
+        }
+        known = {key for groups in self._own_groups.values() for group in groups for key in group}
+        if unknown := sorted(self.overridden - known):
+            raise UsageError(
+                f"override() names {unknown[0]!r}, and the protected optimizers have only "
+                f"{', '.join(sorted(known)) or 'no settings'}"
+            )
         self._state.add_values(Values("training/settings", self._get, self._put, is_optional=True))
 
     def after_load(self) -> None:
         if self._kept is None:
             # Only after the first load do all ranks have the same optimizer settings.
             self._kept = self._describe()
-        elif not self._has_warned:
-            warn_of_overrides(self._job, self._kept, self._own | {"slots": self._kept["slots"]})
+        else:
+            self._override(self._kept)
+            if not self._has_warned:
+                warn_of_overrides(self._job, self._kept, self._own | {"slots": self._kept["slots"]})
         self._has_warned = True
         self.slots, self.seed = self._kept["slots"], self._kept["seed"]
         self._job.set_batching(self._kept["microbatches"], seed=self.seed)
+
+    def _override(self, kept: dict[str, Any]) -> None:
+        """Applies the script's new values. `kept` then has them too, so that a later load leaves
+        alone whatever the script has done to those settings since."""
+        if not self.overridden or self._job.catching_up:
+            return
+        for target in (each for each in self._state.targets if each.name in self._own_groups):
+            groups = zip(target.object.param_groups, self._own_groups[target.name])
+            for index, (group, own) in enumerate(groups):
+                for key in self.overridden & own.keys():
+                    name = f"{target.name}[{index}].{key}"
+                    if key == "lr" and "initial_lr" in own.keys() & group.keys():
+                        self._rescale(target.object, index, float(own["initial_lr"]))
+                    elif name not in kept or kept[name] != own[key]:
+                        group[key] = copy.deepcopy(own[key])
+                    kept.update({name: self._own[name]} if name in self._own else {})
+
+    def _rescale(self, optimizer: Optimizer, index: int, initial: float) -> None:
+        """Gives one group's schedule a new initial learning rate."""
+        group = optimizer.param_groups[index]
+        if (before := float(group["initial_lr"])) == initial:
+            return
+        if before == 0 or "max_lr" in group:
+            raise UsageError("this schedule has rates of its own, so override() cannot scale it")
+        group["lr"] = group["lr"] * (initial / before)
+        group["initial_lr"] = initial
+        for each in _patches.alive(LRScheduler):
+            if getattr(each, "optimizer", None) is optimizer and hasattr(each, "base_lrs"):
+                each.base_lrs[index] = initial
 
     def limit_ranks_to_microbatches(self) -> None:
         """Runs before each step. Ranks that would get no microbatch stand by as spares."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -26,6 +27,7 @@ from regroup.torch.training._settings import Settings
 from regroup.torch.training._signals import Signals, watch_exits
 from regroup.torch.training._step import Step
 from regroup.torch.training.data._cursors import Data
+from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
 from regroup.torch.training.state import _protected
 from regroup.torch.training.state._copy_on_write import SectionWrites
 from regroup.torch.training.state._optimizer_state import parameters_of
@@ -121,6 +123,31 @@ class Training:
             if self._state.is_declared:
                 self._state.add_late(target)
             self._state.targets.append(target)
+
+    def start_from(self, folder: str | os.PathLike[str], *, step: int | None = None) -> None:
+        """Loads the protected model, its optimizer and its scheduler from a folder of
+        `torch.distributed.checkpoint`. A job with no checkpoint of its own then begins after that
+        folder's step, or after `step`."""
+        from regroup.torch.checkpoint._dcp import import_dcp
+
+        models, optimizers = (self._state.of_type(each) for each in (torch.nn.Module, Optimizer))
+        schedulers = self._outermost_schedulers()
+        is_plain = not self._state.of_type(ReplicaOptimizer) and not self._state.is_declared
+        if not is_plain or len(models) != 1 or max(len(optimizers), len(schedulers)) > 1:
+            raise UsageError(
+                "start_from() comes before the first run, when one model is protected, with at most "
+                "one optimizer of torch.optim's kind and one scheduler"
+            )
+        optimizer, scheduler = (next(iter(each), None) for each in (optimizers, schedulers))
+        self.job.start_after(import_dcp(folder, models[0], optimizer, scheduler, step))
+
+    def override(self, *settings: str) -> None:
+        """Lets the script's values of these optimizer settings, such as "lr" or "weight_decay", win
+        over a checkpoint's. A scheduled learning rate is scaled, and keeps its place in the
+        schedule."""
+        if self._state.is_declared:
+            raise UsageError("override() must come before the first run()")
+        self._settings.overridden.update(settings)
 
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
         """Calls `body` until step `last_step` has committed. After a fault it repeats the step."""
@@ -228,6 +255,8 @@ class Training:
             adapter.configure(self, models, forgotten)
         self._data.initial_rank_and_size = _, size = self._data_ranks.rank_and_size()
         self._settings.declare(shards=size // job.mesh.dp)
+        for adapter in ADAPTERS:
+            adapter.before_declare(self)
         state.add_values(self._data.values)
         self._adopt_schedulers()
         self._hooks = [
@@ -261,13 +290,16 @@ class Training:
                 )
 
     def _adopt_schedulers(self) -> None:
-        """Protects the schedulers of protected optimizers. A scheduler inside another, such as a
-        SequentialLR, is already part of the outer one's state."""
+        for each in self._outermost_schedulers():
+            if not self._state.has(each):
+                self._state.add_scheduler(each, _patches.origin(each).after_step)
+
+    def _outermost_schedulers(self) -> list[LRScheduler]:
+        """Those of protected optimizers. A scheduler inside another, such as a SequentialLR, is
+        already part of the outer one's state."""
         schedulers = [each for each in _patches.alive(LRScheduler) if self._is_of_optimizer(each)]
         driven = {id(each) for one in schedulers for each in child_schedulers(one)}
-        for each in schedulers:
-            if id(each) not in driven and not self._state.has(each):
-                self._state.add_scheduler(each, _patches.origin(each).after_step)
+        return [each for each in schedulers if id(each) not in driven]
 
     def _is_of_optimizer(self, scheduler: LRScheduler) -> bool:
         return self._state.has(getattr(scheduler, "optimizer", None))

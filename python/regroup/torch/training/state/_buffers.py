@@ -11,7 +11,7 @@ import regroup
 from regroup import Protection
 from regroup.torch._compat import buffer_table, copy_each, local, non_persistent_buffers, version
 from regroup.torch.training._adapter import ADAPTERS
-from regroup.torch.training.state._parts import Arena, Part, matches
+from regroup.torch.training.state._parts import Arena, Part, TensorMeta, matches
 
 # A non-persistent buffer is usually a constant or a cache. It is protected only once it has
 # changed, and only while it keeps its shape, since a module can rebuild a cache that has grown.
@@ -42,6 +42,10 @@ class Buffers(Part):
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         self.store()
         return self._arena.declare(job, group, self._name, Protection.inherited)
+
+    def positions(self) -> list[tuple[str, TensorMeta, int]]:
+        """Of each of `entries`, as `Arena.positions` gives it."""
+        return self._arena.positions(self._name)
 
     def fits(self, index: int) -> bool:
         """Whether that buffer still matches its view in the arena."""

@@ -56,7 +56,7 @@ class Heap(Part):
             for key, device, dtype, shape, _ in table:
                 if device not in sizes:
                     raise UsageError(f"{key} lies on {device}, where no protected parameter does")
-                sizes[device] += _padded_bytes(getattr(torch, dtype), shape)
+                sizes[device] += padded_bytes(getattr(torch, dtype), shape)
             for device, size in sizes.items():
                 self._states[device].assign(self._resize(device, size))
             self._lay_out(table)
@@ -78,7 +78,7 @@ class Heap(Part):
         offsets = dict.fromkeys(self._blocks, 0)
         for key, device, name, shape, strides in table:
             dtype, begin = getattr(torch, name), offsets[device]
-            offsets[device] += _padded_bytes(dtype, shape)
+            offsets[device] += padded_bytes(dtype, shape)
             values = self._blocks[device][begin : offsets[device]].view(dtype)
             self.views[key] = values.as_strided(shape, strides).data
 
@@ -89,5 +89,5 @@ def _describe(key: Key, tensor: torch.Tensor) -> list[Any]:
     return [key, meta.kind[0].type, dtype, list(meta.shape), list(meta.strides)]
 
 
-def _padded_bytes(dtype: torch.dtype, shape: list[int]) -> int:
+def padded_bytes(dtype: torch.dtype, shape: list[int]) -> int:
     return int(-(-torch.Size(shape).numel() * dtype.itemsize // ALIGNMENT) * ALIGNMENT)

@@ -10,6 +10,7 @@ Tensors that the trial cannot show, such as the state of a layer that is frozen 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ def _metas(state: dict[Any, Any]) -> dict[Any, TensorMeta]:
     }
 
 
-def _try_step(
+def try_step(
     optimizer: Optimizer, group: dict[str, Any], parameter: torch.Tensor
 ) -> dict[Any, TensorMeta]:
     """Steps a shallow copy of the optimizer on a scratch parameter, and describes the state it
@@ -123,7 +124,7 @@ def _probe_state(optimizer: Optimizer) -> list[dict[Any, TensorMeta]]:
             meta = TensorMeta(parameter)
             alike = (meta.shape, meta.strides, meta.kind, meta.spec)
             if alike not in tried:
-                tried[alike] = _try_step(optimizer, group, parameter)
+                tried[alike] = try_step(optimizer, group, parameter)
             probed.append(tried[alike])
     return probed
 
@@ -145,17 +146,17 @@ class OptimizerState(Part):
         capacity: int = 0,
         probes_state: bool = True,
     ) -> None:
-        self._name, self._optimizer, self._known, self.heap = name, optimizer, parameters, heap
-        self._first = parameters_of(optimizer)
-        self._indices = {id(each): index for index, each in enumerate(self._first)}
-        self._first_groups = self._groups()
+        self.name, self._optimizer, self._known, self.heap = name, optimizer, parameters, heap
+        self.first = parameters_of(optimizer)
+        self._indices = {id(each): index for index, each in enumerate(self.first)}
+        self.first_groups = self._groups()
         self.is_late = not probes_state
         probed = _probe_state(optimizer) if probes_state else []
         entries = [(i, key, meta) for i, metas in enumerate(probed) for key, meta in metas.items()]
         self._arena = Arena(meta for _, _, meta in entries)
         # By parameter index and key: the number of its view in the arena, and that view as the
         # optimizer should hold it, which may be a DTensor.
-        self._views = {
+        self.views = {
             (index, key): (number, wrap_dtensor(view, meta.spec))
             for number, ((index, key, meta), view) in enumerate(zip(entries, self._arena.views))
         }
@@ -167,11 +168,16 @@ class OptimizerState(Part):
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         self.gather()
-        tensors = self._arena.declare(job, group, self._name, Protection.replicated)
+        tensors = self._arena.declare(job, group, self.name, Protection.replicated)
         return tensors + self.values.declare(job, group)
 
     def memory(self) -> list[torch.Tensor]:
         return list(self._arena.blocks.values())
+
+    def positions(self) -> Iterator[tuple[torch.Tensor, Any, tuple[str, TensorMeta, int]]]:
+        """For each tensor in the arena: its parameter, its key, and what `Arena.positions` gives."""
+        for (index, key), position in zip(self.views, self._arena.positions(self.name)):
+            yield self.first[index], key, position
 
     def gather(self) -> dict[Key, torch.Tensor]:
         """Moves state tensors into their views in the arena, and returns those that have none.
@@ -179,7 +185,7 @@ class OptimizerState(Part):
         The caller must give those to the heap, and then call `bind_heap`, before it stores
         `values`.
         """
-        self._filled, self._others, self._in_heap = bytearray(len(self._views)), [], []
+        self._filled, self._others, self._in_heap = bytearray(len(self.views)), [], []
         for_heap = {}
         states = self._optimizer.state
         by_index = {self._index(each): state for each, state in states.items() if state}
@@ -188,7 +194,7 @@ class OptimizerState(Part):
                 if not isinstance(value, torch.Tensor):
                     self._others.append([index, key, value])
                     continue
-                number, view = self._views.get((index, key), (0, None))
+                number, view = self.views.get((index, key), (0, None))
                 memory = None if view is None else self._arena.views[number]
                 if (
                     memory is not None
@@ -204,21 +210,21 @@ class OptimizerState(Part):
                     state[key], self._filled[number] = view, 1
                 else:
                     self._in_heap.append((index, key, is_distributed(value)))
-                    for_heap[self._name, index, key] = value
+                    for_heap[self.name, index, key] = value
         self._in_heap.sort(key=repr)
         return for_heap
 
     def has_groups(self, values: dict[str, Any]) -> bool:
         """Whether the optimizer now has the parameter groups that the saved `values` have."""
-        return bool((values.get("groups") or self._first_groups) == self._groups())
+        return bool((values.get("groups") or self.first_groups) == self._groups())
 
     def _index(self, parameter: torch.Tensor) -> int:
         index = self._indices.get(id(parameter))
-        return len(self._first) + self._known.number(parameter) if index is None else index
+        return len(self.first) + self._known.number(parameter) if index is None else index
 
     def _parameter(self, index: int) -> torch.Tensor:
-        first = len(self._first)
-        return self._first[index] if index < first else self._known.all[index - first]
+        first = len(self.first)
+        return self.first[index] if index < first else self._known.all[index - first]
 
     def _groups(self) -> list[dict[str, list[Any]]]:
         return [
@@ -230,7 +236,7 @@ class OptimizerState(Part):
     def bind_heap(self) -> None:
         """Points the optimizer's state at the heap's views."""
         for index, key, is_dtensor in self._in_heap:
-            parameter, view = self._parameter(index), self.heap.views[self._name, index, key]
+            parameter, view = self._parameter(index), self.heap.views[self.name, index, key]
             state = self._optimizer.state[parameter]
             if key not in state or local(state[key]).data_ptr() != view.data_ptr():
                 state[key] = wrap_dtensor(view, dtensor_spec(parameter) if is_dtensor else None)
@@ -241,12 +247,12 @@ class OptimizerState(Part):
             "settings": settings_of(self._optimizer),
             "filled": bytes(self._filled),
             "others": self._others,
-            "groups": None if groups == self._first_groups else groups,
+            "groups": None if groups == self.first_groups else groups,
             "heap": self._in_heap,
         }
 
     def _put_values(self, values: dict[str, Any]) -> None:
-        groups, saved = self._optimizer.param_groups, values.get("groups") or self._first_groups
+        groups, saved = self._optimizer.param_groups, values.get("groups") or self.first_groups
         groups[:] = [*groups, *({} for _ in saved)][: len(saved)]
         for group, saved_group in zip(groups, saved):
             group.update({key: list(items) for key, items in saved_group.items()})
@@ -257,7 +263,7 @@ class OptimizerState(Part):
     def load_first_state(self) -> None:
         """Loads only the state of the parameters that the optimizer began with. It is for a late
         worker whose script has yet to add the others."""
-        values, count = self.values.decode(), len(self._first)
+        values, count = self.values.decode(), len(self.first)
         for key in ("others", "heap"):
             values[key] = [each for each in values.get(key, []) if each[0] < count]
         self._put_state(values)
@@ -265,10 +271,10 @@ class OptimizerState(Part):
     def _put_state(self, values: dict[str, Any]) -> None:
         state = self._optimizer.state
         state.clear()
-        for (index, key), (number, view) in self._views.items():
+        for (index, key), (number, view) in self.views.items():
             if values["filled"][number]:
                 local(view).data = self._arena.views[number]
-                state[self._first[index]][key] = view
+                state[self.first[index]][key] = view
         for index, key, value in values["others"]:
             state[self._parameter(index)][key] = value
         self._in_heap = values.get("heap", [])

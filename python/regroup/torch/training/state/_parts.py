@@ -176,6 +176,7 @@ class Arena:
         self.blocks = {
             kind: torch.zeros(size, device=kind[0], dtype=kind[1]) for kind, size in sizes.items()
         }
+        self._metas, self._offsets = metas, offsets
         self.views = [
             # `.data` gives each view its own version counter. Otherwise autograd would treat a
             # write to one view as a write to all of them.
@@ -187,15 +188,21 @@ class Arena:
         self, job: regroup.Job, group: regroup.Group, name: str, protection: Protection
     ) -> list[object]:
         return [
-            job.protect(
-                f"{name}/{device.type}/{str(dtype).removeprefix('torch.')}",
-                buffer(flat(memory)),
-                protection,
-                group,
-            )
-            for (device, dtype), memory in self.blocks.items()
+            job.protect(_block_name(name, kind), buffer(flat(memory)), protection, group)
+            for kind, memory in self.blocks.items()
             if memory.numel() != 0
         ]
+
+    def positions(self, name: str) -> list[tuple[str, TensorMeta, int]]:
+        """For each view: the name of its state, its description, and its offset in bytes."""
+        return [
+            (_block_name(name, meta.kind), meta, offset * meta.dtype.itemsize)
+            for meta, offset in zip(self._metas, self._offsets)
+        ]
+
+
+def _block_name(name: str, kind: tuple[torch.device, torch.dtype]) -> str:
+    return f"{name}/{kind[0].type}/{str(kind[1]).removeprefix('torch.')}"
 
 
 class TensorMeta:

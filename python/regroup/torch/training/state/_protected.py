@@ -21,10 +21,13 @@ from regroup.torch.training._adapter import ADAPTERS, is_expert
 from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
 from regroup.torch.training.optimizer._shards import Shards
 from regroup.torch.training.state._buffers import Attributes, Buffers, ModuleState
+from regroup.torch.training.state._describe import describe
 from regroup.torch.training.state._heap import Heap, Key
+from regroup.torch.training.state._index import Index
 from regroup.torch.training.state._optimizer_state import OptimizerState, Parameters, parameters_of
 from regroup.torch.training.state._parts import Part, Values, Weights, accessors
 from regroup.torch.training.state._rank_state import RankState
+from regroup.torch.training.state._reshard import Resharder
 
 # The group that holds the copies of all state but the experts'.
 DENSE = "dp-cp"
@@ -98,6 +101,11 @@ class ProtectedState:
         # The settings of optimizers, and the schedulers. `load` may have to leave these out.
         self._schedule: list[Values] = []
         self._late_schedule = NamedStates()
+        self.buffers: dict[str, tuple[int, Buffers]] = {}
+        """For each model's name, its buffers with their number in the amendment."""
+        self._index = Index(
+            lambda: describe(self), lambda: (len(self.targets), len(self.parameters.all))
+        )
 
     def of_type(self, kind: Any) -> list[Any]:
         return [each.object for each in self.targets if isinstance(each.object, kind)]
@@ -149,11 +157,13 @@ class ProtectedState:
         # Load this first: it restores the parameter groups that Shards then loads settings for.
         self._schedule.insert(0, late_schedule)
         self.rank_state.add("training/rank", self.late_per_rank.get, self.late_per_rank.put)
-        parts += [(each, DENSE) for each in (*own, late, late_schedule)]
+        parts += [(each, DENSE) for each in (*own, late, late_schedule, self._index)]
 
         registrations = self.rank_state.declare(self._job)
         for part, group in parts:
             registrations += part.declare(self._job, self._job.group(group))
+        if any(map(is_distributed, self.parameters.all)):
+            registrations.append(self._job.on_reshard(Resharder(self._job, self._index)))
         self._registrations, self.is_declared = registrations, True
 
     def _model_parts(self) -> Iterator[tuple[Part, str]]:
@@ -169,7 +179,8 @@ class ProtectedState:
                     yield weights, group
                 if kind is torch.nn.Module:
                     buffers = Buffers(f"{target.name}/buffers", target.object)
-                    self.rank_state.add_buffers(buffers, target.group)
+                    number = self.rank_state.add_buffers(buffers, target.group)
+                    self.buffers[target.name] = number, buffers
                     self._add_module(target, buffers)
 
     def _register(self, target: Target) -> list[tuple[str, torch.Tensor]]:
@@ -323,6 +334,7 @@ class ProtectedState:
             state.bind_heap()
         for part in (*self._weights, *self._values, *self._schedule):
             part.store()
+        self._index.store()
 
     def load(self, *, is_skipping_run: bool) -> None:
         """Restores the objects from protected memory.

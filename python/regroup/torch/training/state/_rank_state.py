@@ -60,8 +60,10 @@ class RankState:
         self._generators[name] = generator
         self.add(name, generator.get, generator.put, group)
 
-    def add_buffers(self, buffers: Buffers, group: str) -> None:
+    def add_buffers(self, buffers: Buffers, group: str) -> int:
+        """Returns the number by which an amendment refers to them."""
         self._buffers.append((buffers, group))
+        return len(self._buffers) - 1
 
     def declare(self, job: regroup.Job) -> list[object]:
         self._job = job

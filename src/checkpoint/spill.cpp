@@ -1,0 +1,80 @@
+#include "src/checkpoint/spill.hpp"
+
+#include <algorithm>
+#include <thread>
+
+#include "src/base/log.hpp"
+#include "src/checkpoint/files.hpp"
+#include "src/checkpoint/names.hpp"
+
+namespace regroup::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* spill_folder_file = "/memory/spill-folder";
+constexpr const char* resuming_file = "/memory/resuming";
+
+/// Copies each part's shard before its manifest, as a writer does. Another holder of the same part
+/// may be copying it too.
+void copy_parts(const Store& from, const Store& to, const Id& id) {
+  for (const std::string& file : from.storage().list(from.folder(id))) {
+    const std::optional<std::string> part = part_of(file, manifest_suffix);
+    if (!part || to.storage().exists(to.folder(id) / file)) continue;
+    for (const std::string& name : {*part + std::string(shard_suffix), file}) {
+      copy_file(from.storage(), from.folder(id) / name, to.storage(), to.folder(id) / name);
+    }
+  }
+}
+
+/// The checkpoints that are worth copying, best first.
+std::vector<Id> choose(const Store& memory, const Store& disk, bool has_other_holders) {
+  const std::vector<Id> saved = disk.list();
+  const auto best = std::ranges::find_if(saved, [&](const Id& id) { return disk.is_complete(id); });
+  std::vector<Id> chosen;
+  for (const Id& id : memory.list()) {
+    if (id.step == 0 || (best != saved.end() && id <= *best)) break;
+    const bool is_complete = memory.is_complete(id);
+    if (is_complete || has_other_holders) chosen.push_back(id);
+    if (is_complete) break;
+  }
+  return chosen;
+}
+
+}  // namespace
+
+void set_spill_folder(MemoryStorage& memory, const fs::path& folder) {
+  replace_file(memory, spill_folder_file, folder.native());
+}
+
+void mark_as_resuming(MemoryStorage& memory) { replace_file(memory, resuming_file, {}); }
+
+bool is_marked_as_resuming(Storage& memory) { return memory.exists(resuming_file); }
+
+std::optional<Spilled> spill(MemoryStorage& memory, int keep, bool has_other_holders,
+                             Duration timeout) try {
+  if (!memory.exists(spill_folder_file)) return std::nullopt;
+  const std::unique_ptr<InputFile> note = memory.open(spill_folder_file);
+  const Store from(MemoryStorage::root, memory);
+  const Store to(note->read_start(note->size()));
+  const std::vector<Id> ids = choose(from, to, has_other_holders);
+  for (const Id& id : ids) copy_parts(from, to, id);
+
+  // A checkpoint that other holders are still copying is waited for as long as it grows.
+  using Clock = std::chrono::steady_clock;
+  for (const Id& id : ids) {
+    auto deadline = Clock::now() + timeout;
+    for (std::uint64_t bytes = 0;; std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+      if (to.finalize(id, keep)) return Spilled{id, to.root()};
+      const std::uint64_t before = std::exchange(bytes, to.bytes_so_far(id));
+      if (bytes != before) deadline = Clock::now() + timeout;
+      if (Clock::now() >= deadline) break;
+    }
+  }
+  return std::nullopt;
+} catch (const std::exception& error) {
+  log::error("cannot write the checkpoint in memory to disk: {}", error.what());
+  return std::nullopt;
+}
+
+}  // namespace regroup::checkpoint

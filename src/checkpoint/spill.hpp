@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "src/checkpoint/memory_storage.hpp"
+#include "src/checkpoint/store.hpp"
+
+// When a job ends and its best checkpoint lies only in memory, whoever holds that memory writes it
+// to disk.
+namespace regroup::checkpoint {
+
+/// Notes in `memory` the folder that it is to be written to.
+void set_spill_folder(MemoryStorage& memory, const std::filesystem::path& folder);
+
+/// Notes in `memory` that the job has committed steps, so that workers which start again must find
+/// a checkpoint, and may not begin from nothing.
+void mark_as_resuming(MemoryStorage& memory);
+bool is_marked_as_resuming(Storage& memory);
+
+struct Spilled {
+  Id id;
+  std::filesystem::path folder;  ///< The folder of checkpoints that it now lies in.
+};
+
+/// Copies the best checkpoint in `memory` to its spill folder, unless that has a better one. With
+/// `has_other_holders`, it also copies the parts of better ones that other hosts may complete, and
+/// waits up to `timeout` for them. Returns where the checkpoint lies, if it has copied one that is
+/// now complete. A failure is logged.
+std::optional<Spilled> spill(MemoryStorage& memory, int keep, bool has_other_holders,
+                             Duration timeout);
+
+}  // namespace regroup::checkpoint
