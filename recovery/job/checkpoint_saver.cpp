@@ -2,6 +2,8 @@
 
 #include <fmt/chrono.h>
 
+#include <array>
+
 #include "src/base/log.hpp"
 
 namespace regroup {
@@ -33,7 +35,8 @@ void CheckpointSaver::open(const std::filesystem::path& folder) {
       Checkpointer::Hooks{
           [&](std::int64_t step) { failpoints.hit_while_writing(Point::checkpoint, step); },
           [&] { failpoints.hit(Point::gasp); },
-          [this] { session_.request_stop("another job has taken the checkpoint folder"); }});
+          [this] { session_.request_stop("another job has taken the checkpoint folder"); }},
+      runtime_.folder_copies_group);
 }
 
 Checkpointer* CheckpointSaver::emergency_checkpointer() {
@@ -60,8 +63,27 @@ void CheckpointSaver::note_joined() {
                                     : working_folder_ / emergency_folder_name(session_.launch()));
 }
 
-void CheckpointSaver::save(const protocol::View& view) {
-  checkpointer_.value().save(holder(view), runtime_.machine.position());
+void CheckpointSaver::interrupt() {
+  snapshots_.interrupt();
+  if (checkpointer_) checkpointer_->interrupt();
+}
+
+bool CheckpointSaver::may_wait_for_peers() {
+  return (snapshots_.tier() != nullptr && snapshots_.tier()->is_writing()) ||
+         (checkpointer_ && checkpointer_->is_copying());
+}
+
+bool CheckpointSaver::agree_on_saving(bool is_wanted, bool is_possible) {
+  if (!checkpointer_) return false;
+  std::array<std::int32_t, 3> flags{is_wanted, !is_possible, checkpointer_->is_per_host()};
+  runtime_.state_group.all_reduce(flags, ReduceOp::max);
+  if (flags[2] != 0) checkpointer_->note_per_host();
+  return flags[0] != 0 && flags[1] == 0;
+}
+
+void CheckpointSaver::save(const protocol::View& view, bool is_collective) {
+  checkpointer_.value().save(holder(view), runtime_.machine.position(),
+                             is_collective ? &runtime_.state_group : nullptr);
   runtime_.checkpoint_step = saved_step_ = runtime_.step();
 }
 

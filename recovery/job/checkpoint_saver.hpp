@@ -31,7 +31,15 @@ class CheckpointSaver {
   void set_saved_step(std::int64_t step) noexcept { saved_step_ = step; }
 
   /// Writes this rank's share of the committed state in the background. It needs a folder.
-  void save(const protocol::View& view);
+  void save(const protocol::View& view, bool is_collective = true);
+  /// A collective of the world, after a recovery. Returns whether any rank wants a checkpoint in
+  /// the folder, and all can write one. It also tells newcomers what the others have found out
+  /// about that folder.
+  bool agree_on_saving(bool is_wanted, bool is_possible);
+  /// A recovery has begun, and operations fail.
+  void interrupt();
+  /// Whether a writer may be copying parts between ranks.
+  bool may_wait_for_peers();
   /// Whether the committed step is one of the periodic checkpoints.
   bool is_due() const { return is_periodic() && runtime_.step() % every_ == 0; }
 

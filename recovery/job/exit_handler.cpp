@@ -42,7 +42,7 @@ void ExitHandler::finish() noexcept {
     try {
       runtime_.comm.drain();
       if (checkpointer && must_save_last_step() && termination_.verify_intact()) {
-        saver_.save(session_.state_view());
+        saver_.save(session_.state_view(), false);
       }
     } catch (const StepAborted&) {
       runtime_.comm.quiesce();  // The report below carries the fault to the coordinator.

@@ -32,7 +32,8 @@ void Failpoints::hit_while_writing(Point point, std::int64_t step) {
 Failpoints::OperationHook Failpoints::operation_hook() {
   if (!injector_.follows_operations()) return nullptr;
   return [this](std::string_view group, std::string_view operation) {
-    if (group == runtime_.copies_group.name()) return;
+    if (group == runtime_.memory_copies_group.name()) return;
+    if (group == runtime_.folder_copies_group.name()) return;
     Point point = Point::collective;
     if (group == runtime_.vote_group.name()) point = Point::voted;
     if (group == runtime_.repair_group.name()) {

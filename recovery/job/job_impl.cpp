@@ -36,10 +36,9 @@ Job::Impl::~Impl() {
   watchdog.stop();
   session.update_launcher();
   exits.before_destruction();
-  // A snapshot may be waiting for a peer to take its copy.
-  if (MemoryTier* tier = saver.snapshots().tier(); tier != nullptr && tier->is_writing()) {
+  // A checkpoint's writer may be waiting for a peer to take its copy.
+  if (saver.may_wait_for_peers())
     runtime.latch.end({Reason::failed, "this member has left the job"});
-  }
 }
 
 // The program's calls.

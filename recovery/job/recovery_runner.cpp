@@ -22,7 +22,7 @@ void RecoveryRunner::stop_operations() {
     if (machine_.is_admitted()) runtime_.record_phase(trace::Phase::stop);
   }
   runtime_.comm.quiesce();
-  saver_.snapshots().interrupt();
+  saver_.interrupt();
   if (runtime_.comm.device_is_stuck()) session_.request_leave();
   if (!is_first) return;
   declarations_.run_deferring_failure(
@@ -197,7 +197,7 @@ void RecoveryRunner::resume() {
     const bool is_wanted = is_checkpoint_requested_ || (saver_.is_due() && !decision.reload);
     // In Job::recover() the program may be halfway through its writes between two calls.
     const bool is_consistent = machine_.activity() != Activity::raw;
-    if (saver_.checkpointer() && step > 0 && is_consistent && is_wanted) {
+    if (saver_.agree_on_saving(is_wanted, step > 0 && is_consistent)) {
       saver_.save(session_.view());
       is_checkpoint_requested_ = false;
     }

@@ -59,7 +59,8 @@ struct MemberRuntime {
   const Group vote_group = comm.group(InternalGroup::vote);
   const Group state_group = comm.group(InternalGroup::state);
   const Group repair_group = comm.group(InternalGroup::repair);
-  const Group copies_group = comm.group(InternalGroup::copies);
+  const Group memory_copies_group = comm.group(InternalGroup::memory_copies);
+  const Group folder_copies_group = comm.group(InternalGroup::folder_copies);
   protocol::MemberMachine machine;  ///< Guarded by `state_lock`.
 };
 

@@ -12,7 +12,7 @@ Snapshotter::Snapshotter(MemberRuntime& runtime, MemberSession& session,
                          ProgramDeclarations& declarations)
     : runtime_(runtime), session_(session), declarations_(declarations) {
   if (runtime.options.checkpoint_memory == 0) return;
-  tier_.emplace(runtime.options, runtime.state_group, runtime.copies_group,
+  tier_.emplace(runtime.options, runtime.state_group, runtime.memory_copies_group,
                 [&runtime](std::int64_t step) {
                   runtime.failpoints.hit_while_writing(Point::snapshot, step);
                 });

@@ -25,7 +25,7 @@ void StateLoader::load() {
     const Registration phase = runtime_.options.op_timeout < wait
                                    ? runtime_.long_phase("claiming the checkpoint folder", wait)
                                    : Registration();
-    checkpointer->take_folder(runtime_.member, machine_.reload().may_start_afresh, world_);
+    checkpointer->take_folder(runtime_.member, world_);
   }
   const std::optional<Restored> restored =
       restore(reader(), checkpointer, saver_.snapshots().tier(), machine_.reload(),
@@ -145,7 +145,8 @@ void StateLoader::catch_up() {
       MemoryTier* memory = loaded_->source.is_from_memory ? saver_.snapshots().tier() : nullptr;
       const checkpoint::Store& store = memory ? memory->store() : saver_.checkpointer()->store();
       // If parts lie on other hosts, the recovery below loads the checkpoint again.
-      if (!memory || store.is_complete(loaded_->source.id))
+      const bool is_shared = !memory && !saver_.checkpointer()->is_per_host();
+      if (is_shared || store.is_complete(loaded_->source.id))
         reader().read(store, loaded_->source.id);
       table_.settle();
     } catch (const std::runtime_error& error) {

@@ -43,14 +43,15 @@ void Termination::save_emergency_checkpoint() {
     runtime_.record_phase(trace::Phase::save);
   }
   saved_in_ = is_alone ? session_.state_view() : machine_.decision().value().view;
+  bool is_written = false;
   if (Checkpointer* checkpointer = runtime_.step() > 0 && !machine_.distrusts_state()
                                        ? saver_.emergency_checkpointer()
                                        : nullptr) {
-    checkpointer->save_emergency(saver_.holder(*saved_in_), machine_.position());
+    is_written = checkpointer->save_emergency(saver_.holder(*saved_in_), machine_.position());
   }
   if (!is_alone) {
     // The coordinator ends the job once every member has saved or died, and await() then throws.
-    session_.client().send(Saved{});
+    session_.client().send(Saved{is_written});
     while (session_.client().await()) continue;
   }
   machine_.done();
@@ -104,6 +105,7 @@ bool Termination::job_goes_on_elsewhere() {
 void Termination::await_checkpoint(const View& view, Position position, Duration timeout) {
   const Checkpointer& checkpointer = *saver_.checkpointer();
   const auto finalize = [&] { return checkpointer.finalize(view, position); };
+  if (checkpointer.is_per_host()) timeout = Duration::zero();  // Other parts never show up here.
   std::uint64_t bytes = checkpointer.bytes_so_far(view, position);
   while (!poll_until(timeout, folder_poll_interval, finalize)) {
     const std::uint64_t before = std::exchange(bytes, checkpointer.bytes_so_far(view, position));
@@ -125,6 +127,9 @@ const Terminated& Termination::settle(const Terminated& ending, bool must_save) 
       coordinator_end && coordinator_end->lacks_rank_zero && options_.save_without_rank_zero;
 
   // 1. Save.
+  if (coordinator_end && coordinator_end->is_saved && saved_in_ && saver_.checkpointer()) {
+    saver_.checkpointer()->note_complete(*saved_in_, machine_.position());
+  }
   if (coordinator_end && can_save()) {
     must_save = saver_.checkpointer() && reason == Reason::finished
                     ? !saver_.checkpointer()->has_step(runtime_.step())

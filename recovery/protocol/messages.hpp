@@ -228,7 +228,9 @@ struct Resumed {
 };
 
 /// The sender has written its part of an emergency checkpoint, or has found that it cannot.
-struct Saved {};
+struct Saved {
+  bool is_written = false;
+};
 
 /// Asks to be the only member that injects this fault. The reply is an Answer.
 struct Claim {
@@ -248,6 +250,8 @@ struct End {
   /// From the coordinator: the receiver's launcher is to start it again. From a member: the job
   /// could go on if all workers were started again.
   std::optional<Restart> restart = {};
+  /// Every member that was told to write a part of the emergency checkpoint has written it.
+  bool is_saved = false;
 
   static End refusal(const std::string& why) {
     return {Reason::refused, "the job refused this member: " + why};

@@ -32,12 +32,13 @@ std::optional<std::string> first_problem(const std::string& problem, const Group
 }
 
 Checkpointer::Checkpointer(const Options& options, const std::filesystem::path& folder, Hooks hooks,
-                           checkpoint::Storage& storage)
+                           Group copies, checkpoint::Storage& storage)
     : options_(options),
       hooks_(std::move(hooks)),
       store_(folder, storage),
       writer_(store_, options.checkpoint_keep,
-              [writing = hooks_.writing](const checkpoint::Id& id) { writing(id.step); }) {
+              [writing = hooks_.writing](const checkpoint::Id& id) { writing(id.step); }),
+      copies_(std::move(copies)) {
   const std::error_code error = storage.prepare_root(folder);
   require(!error, "cannot keep checkpoints in {}: {}", quote(folder.string()), error.message());
   require(!store_.is_one_checkpoint(),
@@ -46,7 +47,7 @@ Checkpointer::Checkpointer(const Options& options, const std::filesystem::path& 
           quote(folder.string()));
 }
 
-void Checkpointer::take_folder(MemberId member, bool should_test, const Group& world) {
+void Checkpointer::take_folder(MemberId member, const Group& world) {
   checkpoint::Claim& claim = claim_.value();
   const std::string name = quote(folder().string());
   const auto acquire = [&]() -> std::string {
@@ -62,7 +63,6 @@ void Checkpointer::take_folder(MemberId member, bool should_test, const Group& w
     }
   };
   std::string problem = world.rank() == 0 ? acquire() : "";
-  if (!should_test) return end_on_any(problem, world);
 
   // Each rank writes a probe file, and then looks for the next rank's.
   checkpoint::Storage& storage = store_.storage();
@@ -71,8 +71,8 @@ void Checkpointer::take_folder(MemberId member, bool should_test, const Group& w
     checkpoint::PendingFile(storage, claim.probe(member)).rename();
   } catch (const std::system_error& error) {
     if (problem.empty()) {
-      problem = fmt::format("rank {} cannot write and rename files in the checkpoint folder: {}",
-                            world.rank(), error.what());
+      problem = fmt::format("rank {} cannot write files in the checkpoint folder: {}", world.rank(),
+                            error.what());
     }
   }
   std::vector<std::int64_t> members(world.size());
@@ -82,11 +82,32 @@ void Checkpointer::take_folder(MemberId member, bool should_test, const Group& w
   world.barrier();
   checkpoint::discard_file(storage, claim.probe(member));
   end_on_any(problem, world);
-  end_on_any(sees_next ? ""
-                       : fmt::format("the checkpoint folder {} is not shared: rank {} does not see "
-                                     "what rank {} has written there",
-                                     name, world.rank(), next),
-             world);
+  std::int32_t is_shared = sees_next && !is_per_host();
+  world.all_reduce({&is_shared, 1}, ReduceOp::min);
+  if (is_shared != 0) return;
+  if (world.rank() == 0 && !is_per_host()) {
+    log::warning(
+        "the checkpoint folder {} is not shared, so each part is kept on two hosts. A later launch "
+        "needs these hosts, or all but one of them",
+        name);
+  }
+  note_per_host();
+}
+
+void Checkpointer::note_per_host() {
+  if (host_folders_) return;
+  host_folders_.emplace(store_, options_.checkpoint_keep, copies_,
+                        [writing = hooks_.writing](const checkpoint::Id& id) { writing(id.step); });
+}
+
+void Checkpointer::note_complete(const View& view, Position position) const {
+  if (!is_per_host() || !begun(view, position)) return;
+  finalize_own_folder(store_, id_of(view, position), split_of(view.shape),
+                      options_.checkpoint_keep);
+}
+
+void Checkpointer::interrupt() {
+  if (host_folders_) host_folders_->interrupt();
 }
 
 void Checkpointer::keep_folder(int index, Generation generation) {
@@ -100,7 +121,8 @@ void Checkpointer::leave_folder(bool job_is_over) {
 }
 
 bool Checkpointer::is_taken() const try {
-  return claim_ && claim_->is_lost();
+  // Only rank 0 claims a folder of its own host, so another may still have a dead job's claim.
+  return claim_ && !is_per_host() && claim_->is_lost();
 } catch (const std::system_error&) {
   return false;
 }
@@ -114,27 +136,36 @@ bool Checkpointer::is_kept_by_others(Generation generation, Duration timeout) tr
 
 void Checkpointer::drain() {
   std::uint64_t bytes = checkpoint::bytes_written();
-  while (!writer_.drain(options_.grace_period)) {
+  while (!drain(options_.grace_period)) {
     if (const auto before = std::exchange(bytes, checkpoint::bytes_written()); bytes == before)
       return;
   }
 }
 
-void Checkpointer::save(const Holder& holder, Position position) {
+bool Checkpointer::drain(Duration timeout) {
+  return writer_.drain(timeout) && (!host_folders_ || host_folders_->drain(timeout));
+}
+
+void Checkpointer::save(const Holder& holder, Position position, const Group* world) {
+  if (host_folders_ && world != nullptr) {
+    return host_folders_->save(holder, position, options_.op_timeout / 2, *world);
+  }
   submit_share(writer_, holder, position, options_.op_timeout / 2);
 }
 
 void Checkpointer::reserve(const Holder& holder) {
-  if (options_.checkpoint_every != 0) writer_.reserve(outline_share(holder));
+  if (options_.checkpoint_every != 0 && !is_per_host()) writer_.reserve(outline_share(holder));
 }
 
-void Checkpointer::save_emergency(const Holder& holder, Position position, bool may_write) {
+bool Checkpointer::save_emergency(const Holder& holder, Position position, bool may_write) {
   Staging staging;
   const checkpoint::Part part = all_held(holder, position, may_write, staging);
   try {
     store_.write(part, hooks_.emergency_writing);
+    return true;
   } catch (const std::system_error& error) {
     log::error("cannot save step {}: {}", position.step, error.what());
+    return false;
   }
 }
 
@@ -148,6 +179,7 @@ bool Checkpointer::finalize(const View& view, Position position) const {
 
 bool Checkpointer::finalize(const checkpoint::Id& id) const {
   try {
+    if (is_per_host() && store_.is_finalized(id)) return true;
     return store_.finalize(id, options_.checkpoint_keep);
   } catch (const std::system_error& error) {
     log::warning("cannot finalize {}: {}", to_string(id), error.what());
@@ -183,9 +215,12 @@ std::optional<std::string> Checkpointer::describe_best() const {
   return fmt::format("step {} is saved in {}", id->step, store_.folder(*id).string());
 }
 
-std::vector<checkpoint::Id> Checkpointer::list(const Group& world) {
-  writer_.drain(options_.op_timeout / 2);
+void Checkpointer::settle(const Group& world) {
+  drain(options_.op_timeout / 2);
   world.barrier();
+}
+
+std::vector<checkpoint::Id> Checkpointer::list(const Group& world) const {
   std::vector<checkpoint::Id> ids;
   if (world.rank() == 0) ids = store_.list();
   auto count = static_cast<std::int64_t>(ids.size());

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "recovery/state/parts.hpp"
+#include "recovery/state/host_folders.hpp"
 #include "regroup/group.hpp"
 #include "regroup/options.hpp"
 #include "src/checkpoint/background_writer.hpp"
@@ -28,9 +28,9 @@ class Checkpointer {
     std::function<void()> losing_folder;      ///< Another job has taken the folder. On any thread.
   };
 
-  /// Creates the folder. Throws UsageError if it cannot be written to.
+  /// Creates the folder. Throws UsageError if it cannot be written to. `copies` is for HostFolders.
   Checkpointer(const Options& options, const std::filesystem::path& folder, Hooks hooks,
-               checkpoint::Storage& storage = checkpoint::Storage::posix());
+               Group copies, checkpoint::Storage& storage = checkpoint::Storage::posix());
 
   ~Checkpointer() { drain(); }
 
@@ -45,9 +45,18 @@ class Checkpointer {
   void join(std::int64_t job) { claim_.emplace(folder(), job, hooks_.losing_folder); }
 
   /// A collective of the world. Claims the folder, and throws Terminated if another job holds it.
-  /// With `should_test`, also throws if some rank cannot write there, or sees another folder under
-  /// the same path.
-  void take_folder(MemberId member, bool should_test, const Group& world);
+  /// Also throws if some rank cannot write there. Finds out whether all ranks see the same folder.
+  void take_folder(MemberId member, const Group& world);
+
+  /// Whether the folder's path leads to different folders on different ranks. A member that joins
+  /// without take_folder() is told so.
+  bool is_per_host() const noexcept { return host_folders_.has_value(); }
+  void note_per_host();
+  /// For folders on each host: the coordinator knows that the checkpoint at `position` is complete.
+  void note_complete(const protocol::View& view, protocol::Position position) const;
+  /// Call it once operations fail.
+  void interrupt();
+  bool is_copying() { return host_folders_ && !host_folders_->drain(Duration::zero()); }
 
   /// Starts or stops renewing the claim. Only the participants with the lowest indices renew it.
   void keep_folder(int index, Generation generation);
@@ -66,13 +75,14 @@ class Checkpointer {
   void reserve(const Holder& holder);
 
   /// Copies this rank's share of the state, and writes the copy in the background. Throws
-  /// StepAborted if the state is damaged.
-  void save(const Holder& holder, protocol::Position position);
+  /// StepAborted if the state is damaged. If `world` is given, all of its ranks are saving, and
+  /// with folders on each host they copy each other's parts.
+  void save(const Holder& holder, protocol::Position position, const Group* world);
 
   /// Writes every good block that the member holds, on the calling thread. A failure is logged. If
   /// the program `may_write` its state meanwhile, the state is copied first and the copy is
-  /// verified.
-  void save_emergency(const Holder& holder, protocol::Position position, bool may_write = false);
+  /// verified. Returns whether it has written its part.
+  bool save_emergency(const Holder& holder, protocol::Position position, bool may_write = false);
 
   /// Whether any member has finished its part of the checkpoint at `position`.
   bool begun(const protocol::View& view, protocol::Position position) const;
@@ -90,10 +100,13 @@ class Checkpointer {
 
   /// A collective of the world. Gives the checkpoints that are not revoked, best first. Only rank 0
   /// lists the folder, so that all ranks try the same ones.
-  std::vector<checkpoint::Id> list(const Group& world);
+  std::vector<checkpoint::Id> list(const Group& world) const;
+  /// A collective of the world, to call before list(). Waits for the writes that are under way.
+  void settle(const Group& world);
   const checkpoint::Store& store() const noexcept { return store_; }
 
  private:
+  bool drain(Duration timeout);
   bool finalize(const checkpoint::Id& id) const;
   std::optional<checkpoint::Id> best() const;
 
@@ -101,6 +114,8 @@ class Checkpointer {
   Hooks hooks_;
   checkpoint::Store store_;
   checkpoint::BackgroundWriter writer_;
+  const Group copies_;
+  std::optional<HostFolders> host_folders_;
   std::optional<checkpoint::Claim> claim_;
   bool renews_claim_ = false;
 };

@@ -37,8 +37,7 @@ MemoryTier::MemoryTier(const Options& options, Group world, Group copies,
       writer_(
           store_,
           [this](const checkpoint::Part& part, bool is_written) {
-            const bool is_copied = copier_.copy(store_, part.id);
-            has_failed_ = !is_written || !is_copied || part.arrays.empty();
+            has_failed_ = !copier_.copy(store_, part.id, is_written && !part.arrays.empty());
           },
           [writing = std::move(writing)](const checkpoint::Id& id) { writing(id.step); }) {}
 
@@ -111,10 +110,7 @@ void MemoryTier::begin(const StateHolder& holder, protocol::Position position) {
 
   if (makes_copies != 0) copier_.prepare(view, holder.member);
   pending_ = id_of(view, position);
-  // The peers of a rank that has no part still wait for its copier.
-  if (!submit_share(writer_, holder, position, Duration::zero())) {
-    writer_.submit({.id = id_of(view, position), .writer = holder.member}, Duration::zero());
-  }
+  submit_share_or_nothing(writer_, holder, position);
   pause_ = Clock::now() - began;
 }
 

@@ -122,13 +122,16 @@ void PartCopier::cancel() {
   route_.reset();
 }
 
-bool PartCopier::copy(const checkpoint::Store& store, const checkpoint::Id& id) noexcept try {
+bool PartCopier::copy(const checkpoint::Store& store, const checkpoint::Id& id,
+                      bool is_written) noexcept try {
   std::unique_lock lock(mutex_);
   const std::optional<Route> route = route_;
   lock.unlock();
-  const bool is_copied = !route || exchange(*route, store, id);
+  if (!route) return is_written;
+  std::int32_t is_whole = exchange(*route, store, id) && is_written;
+  run([&](Batch& batch) { batch.all_reduce({&is_whole, 1}, ReduceOp::min); });
   cancel();
-  return is_copied;
+  return is_whole != 0;
 } catch (const std::exception& error) {
   log::debug("the copying of {} has ended: {}", to_string(id), error.what());
   return false;

@@ -20,8 +20,9 @@ class PartCopier {
   void prepare(const protocol::View& view, MemberId member);
 
   /// Sends this member's files of `id` to their second holder, and stores those that it is the
-  /// second holder of. Does nothing unless it was prepared. Returns whether it has stored them all.
-  bool copy(const checkpoint::Store& store, const checkpoint::Id& id) noexcept;
+  /// second holder of. Returns whether every rank has, and `is_written` on every rank. Unless it
+  /// was prepared, it just returns `is_written`.
+  bool copy(const checkpoint::Store& store, const checkpoint::Id& id, bool is_written) noexcept;
 
   /// Call it once operations fail, before the group moves to the next generation. A copy() that is
   /// under way or yet to come then starts no more operations.

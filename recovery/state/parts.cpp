@@ -128,6 +128,12 @@ bool submit_share(checkpoint::BackgroundWriter& writer, const StateHolder& holde
   });
 }
 
+void submit_share_or_nothing(checkpoint::BackgroundWriter& writer, const StateHolder& holder,
+                             Position position) {
+  if (submit_share(writer, holder, position, Duration::zero())) return;
+  writer.submit({.id = id_of(holder.view, position), .writer = holder.member}, Duration::zero());
+}
+
 checkpoint::Part all_held(const StateHolder& holder, Position position, bool may_write,
                           Staging& staging) {
   PartBuilder builder(holder, position);

@@ -45,6 +45,11 @@ checkpoint::Part outline_share(const StateHolder& holder);
 bool submit_share(checkpoint::BackgroundWriter& writer, const StateHolder& holder,
                   protocol::Position position, Duration timeout);
 
+/// For an idle writer whose Finish copies parts between ranks. If the share cannot be staged, it
+/// gets a part with no arrays, because the peers wait for that Finish all the same.
+void submit_share_or_nothing(checkpoint::BackgroundWriter& writer, const StateHolder& holder,
+                             protocol::Position position);
+
 /// A part with every good block that the member holds. Its pieces point into the state or into
 /// `staging`. If the program `may_write` its state meanwhile, all is copied, and the copy verified.
 checkpoint::Part all_held(const StateHolder& holder, protocol::Position position, bool may_write,

@@ -54,8 +54,12 @@ class Restorer {
  private:
   std::string folder() const { return quote(disk_->folder().string()); }
 
-  /// A snapshot that a fault has cut short is no damage, and is left out in silence. So is a
-  /// snapshot of step 0 if the job may start afresh, which gives the same state.
+  checkpoint::Store disk_store() {
+    return folders_ ? checkpoint::Store(disk_->folder(), *folders_) : disk_->store();
+  }
+
+  /// A snapshot that a fault has cut short is no damage, and is left out in silence. So is an earlier
+  /// launch's snapshot of step 0, since the new workers have made that state themselves.
   void list_memory() {
     if (memory_ == nullptr) return;
     memory_->drain();
@@ -71,7 +75,7 @@ class Restorer {
     world_.all_reduce(are_complete, ReduceOp::min);
     for (std::size_t i = 0; i < ids.size(); ++i) {
       if (are_complete[i] == 0) continue;
-      if (ids[i].step == 0 && reload_.may_start_afresh) {
+      if (ids[i].step == 0 && ids[i].run != reader_.holder.view.run) {
         has_start_ = true;
       } else {
         candidates_.push_back({ids[i], true});
@@ -81,7 +85,11 @@ class Restorer {
 
   void list_disk() {
     if (disk_ == nullptr) return;
-    for (const checkpoint::Id& id : disk_->list(world_)) candidates_.push_back({id, false});
+    disk_->settle(world_);
+    if (disk_->is_per_host()) folders_.emplace(disk_->store().storage(), disk_->folder(), world_);
+    for (const checkpoint::Id& id : folders_ ? disk_store().list() : disk_->list(world_)) {
+      candidates_.push_back({id, false});
+    }
   }
 
   /// Keeps only the checkpoints of `step`, and returns true. But a scheduler repeats a command
@@ -109,7 +117,7 @@ class Restorer {
     try {
       reader_.read(candidate.is_from_memory
                        ? checkpoint::Store(MemoryStorage::root, gathered_.value())
-                       : disk_->store(),
+                       : disk_store(),
                    candidate.id);
     } catch (const checkpoint::LaterFormat& error) {
       throw Terminated(Reason::mismatch, error.what());
@@ -119,7 +127,7 @@ class Restorer {
       throw Terminated(Reason::state_lost,
                        fmt::format("cannot read a checkpoint: {}", error.what()));
     }
-    if (candidate.is_from_memory) gathered_.value().serve();
+    if (auto& used = candidate.is_from_memory ? gathered_ : folders_) used->serve();
     return problem;
   }
 
@@ -130,8 +138,10 @@ class Restorer {
       const std::string name = checkpoint::revocation_name({loaded.id, view.run, view.generation});
       checkpoint::replace_file(memory_->storage(), memory_->store().root() / name, {});
     }
+    if (revokes && disk_ != nullptr && (folders_ || world_.rank() == 0)) {
+      disk_->store().revoke(loaded.id, view.run, view.generation);
+    }
     if (world_.rank() == 0) {
-      if (revokes && disk_ != nullptr) disk_->store().revoke(loaded.id, view.run, view.generation);
       log::info("loaded {}", loaded.is_from_memory ? to_string(loaded.id) + " from memory"
                                                    : disk_->store().folder(loaded.id).string());
     }
@@ -156,7 +166,8 @@ class Restorer {
   MemoryTier* const memory_;
   const protocol::Reload& reload_;
   const Group& world_;
-  std::optional<GatheredStorage> gathered_;
+  std::optional<GatheredStorage> gathered_;  // The memory of all ranks.
+  std::optional<GatheredStorage> folders_;   // Their folders, if those are not shared.
   std::vector<Restored> candidates_;
   bool has_start_ = false;  // There is a complete snapshot of step 0.
 };

@@ -128,7 +128,7 @@ void BackgroundWriter::Impl::save(const Part& part) {
   };
   bool is_written = false;
   try {
-    store.write(part, call_hook);
+    if (!finish || !part.arrays.empty()) store.write(part, call_hook);
     is_written = true;
     if (!finish && store.finalize(part.id, keep)) {
       log::debug("checkpoint of {} is whole", to_string(part.id));

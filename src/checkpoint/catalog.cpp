@@ -87,7 +87,7 @@ bool Catalog::is_revoked(const Id& id) const {
   return std::ranges::any_of(revocations, [&](const Revocation& each) { return each.revokes(id); });
 }
 
-void prune(Storage& storage, const fs::path& root, int keep) {
+void prune(Storage& storage, const fs::path& root, int keep, bool is_partial) {
   sweep(storage, root);
   const Catalog catalog(storage, root);
   // While there is room for all checkpoints, a finalized one counts as sound without being read.
@@ -97,7 +97,7 @@ void prune(Storage& storage, const fs::path& root, int keep) {
   for (const Id& id : catalog.folders) {
     const fs::path folder = root / folder_name(id);
     const auto is_finalized = [&] { return storage.exists(folder / summary_name); };
-    const bool is_trusted = !is_crowded && is_finalized();
+    const bool is_trusted = (is_partial || !is_crowded) && is_finalized();
     const bool is_surplus = kept == keep;
     const bool is_kept =
         !is_surplus && !catalog.is_revoked(id) && (is_trusted || is_sound(storage, folder));

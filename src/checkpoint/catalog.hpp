@@ -21,6 +21,9 @@ struct Catalog {
 /// Removes whatever ranks below the best `keep` checkpoints that are sound and not revoked, and
 /// what dead writers left long ago. Any number of processes may prune at once. Each removes a
 /// checkpoint only after it has seen `keep` better ones, so none removes one of the best `keep`.
-void prune(Storage& storage, const std::filesystem::path& root, int keep);
+///
+/// With `is_partial` the folder has only some parts of each checkpoint, and one is sound if it has
+/// been finalized.
+void prune(Storage& storage, const std::filesystem::path& root, int keep, bool is_partial = false);
 
 }  // namespace regroup::checkpoint

@@ -30,7 +30,9 @@ void copy_parts(const Store& from, const Store& to, const Id& id) {
 /// The checkpoints that are worth copying, best first.
 std::vector<Id> choose(const Store& memory, const Store& disk, bool has_other_holders) {
   const std::vector<Id> saved = disk.list();
-  const auto best = std::ranges::find_if(saved, [&](const Id& id) { return disk.is_complete(id); });
+  const auto best = std::ranges::find_if(saved, [&](const Id& id) {
+    return (has_other_holders && disk.is_finalized(id)) || disk.is_complete(id);
+  });
   std::vector<Id> chosen;
   for (const Id& id : memory.list()) {
     if (id.step == 0 || (best != saved.end() && id <= *best)) break;

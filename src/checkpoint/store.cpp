@@ -171,6 +171,18 @@ bool Store::finalize(const Id& id, int keep) const {
   return true;
 }
 
+void Store::finalize_partial(const Id& id, const std::string& mesh, int keep) const {
+  Summary summary{id, mesh, {}};
+  for (const std::string& file : storage_.list(folder(id))) {
+    if (auto part = part_of(file, manifest_suffix)) summary.parts.push_back(std::move(*part));
+  }
+  replace_file(storage_, folder(id) / summary_name, encode(summary));
+  update_tracker(storage_, root_);
+  prune(storage_, root_, keep, true);
+}
+
+bool Store::is_finalized(const Id& id) const { return storage_.exists(folder(id) / summary_name); }
+
 void Store::revoke(const Id& target, std::uint32_t run, Generation generation) const {
   require(target.step >= 0 && target.run <= run && run <= max_run, "run {} cannot go back to {}",
           run, to_string(target));

@@ -98,6 +98,11 @@ class Store {
   /// complete checkpoint can be loaded even if nobody has finalized it.
   bool finalize(const Id& id, int keep) const;
 
+  /// The same for a folder that has only some of the parts, once the writers know that `id` is
+  /// complete.
+  void finalize_partial(const Id& id, const std::string& mesh, int keep) const;
+  bool is_finalized(const Id& id) const;
+
   /// Records durably that the job went back to `target` in (`run`, `generation`). Whatever ranks
   /// above `target` and below that generation is revoked, even if it is written later.
   void revoke(const Id& target, std::uint32_t run, Generation generation) const;

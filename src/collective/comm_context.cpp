@@ -14,7 +14,8 @@ namespace regroup {
 namespace {
 
 // Group indices run through the mesh rules, then the internal groups, then the lists of ranks.
-constexpr std::array<const char*, 4> internal_names{"vote", "state", "repair", "copies"};
+constexpr std::array<const char*, 5> internal_names{"vote", "state", "repair", "memory copies",
+                                                    "folder copies"};
 constexpr int first_internal_index = GroupRule::index_limit;
 constexpr int first_list_index = first_internal_index + internal_names.size();
 // The index of a local group is this bit and a hash. That of a duplicate is its original's, with

@@ -48,7 +48,9 @@ enum class InternalGroup : std::uint8_t {
   vote,    ///< Every rank. It carries the vote of each step.
   state,   ///< Every rank. It carries the library's other collectives, as on protected state.
   repair,  ///< Every entry of the roster. It carries state during a recovery.
-  copies,  ///< Every rank. A background thread copies parts of checkpoints to other hosts with it.
+  /// Every rank. Background threads copy parts of checkpoints to other hosts with these two.
+  memory_copies,
+  folder_copies,
 };
 
 /// A member's communicator context: the table of its groups, and the back ends that run their

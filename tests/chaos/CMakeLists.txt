@@ -25,6 +25,7 @@ regroup_test(chaos_test LABEL chaos
     membership_test.cpp
     mesh_test.cpp
     schedule_test.cpp
+    snapshot_test.cpp
     soak_test.cpp
   LINKS chaos_harness regroup_chaos regroup_control)
 add_dependencies(chaos_test chaos_worker chaos_raw_worker regroup_cli)

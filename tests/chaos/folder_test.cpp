@@ -73,16 +73,65 @@ TEST(CheckpointFolder, ThatAnotherJobHasTakenDuringAPauseIsLeftToThatJob) {
   EXPECT_EQ(other.launcher().wait(), 0);
 }
 
-TEST(CheckpointFolder, ThatIsNotSharedIsRefusedBeforeTheFirstStep) {
-  Scenario job(
-      {.workers = 2,
-       .flags = {"--checkpoint-dir", "/proc/self/cwd/saved"},
-       .program =
-           Words{"sh", "-c", R"(mkdir "node$RANK"; cd "node$RANK"; exec "$0" "$@")"} + worker()});
+/// Each rank is a host of its own, on which the path of the checkpoint folder leads elsewhere.
+Config on_own_disks(int steps, const Words& flags) {
+  const char* script = R"(mkdir -p "node$RANK"; cd "node$RANK"; ln -sfn ../steps steps
+      export REGROUP_HOST_ID=$RANK; "$0" "$@" && { cp result .. || true; })";
+  return {.workers = 3,
+          .flags = Words{"--checkpoint-dir", "/proc/self/cwd/saved"} + flags,
+          .program = Words{"sh", "-c", script} + worker(steps, {"--pp", "3"})};
+}
+
+TEST(CheckpointFolder, OnEachHostHasEveryPartTwice) {
+  Scenario job(on_own_disks(12, {"--checkpoint-every", "2", "--checkpoint-keep", "2"}));
+  job.launch();
+  job.expect_exit(0);
+  EXPECT_THAT(job.output(), HasSubstr("is not shared"));
+  for (const char* node : {"node0", "node1", "node2"}) {
+    const auto is_checkpoint = [](const std::filesystem::path& path) {
+      return path.filename().string().starts_with("step-");
+    };
+    const std::filesystem::directory_iterator saved(job.folder().path() / node / "saved");
+    EXPECT_EQ(std::ranges::count_if(saved, is_checkpoint), 2) << node;
+  }
+
+  std::filesystem::remove_all(job.folder() / "node1");
+  const std::size_t earlier = job.commits().size();
+  job.config = on_own_disks(20, {});
+  job.launch();
+  job.expect_exit(0);
+  EXPECT_EQ(job.commits().at(earlier).step, 13);
+  job.config.program = worker(20, {"--pp", "3"});
+  job.expect_reference_result();
+}
+
+TEST(CheckpointFolder, OnEachHostTakesAnEmergencyCheckpoint) {
+  Scenario job(on_own_disks(0, {}));
+  job.launch();
+  job.await_step(5);
+  ASSERT_EQ(job.ctl("stop"), 0);
+  job.expect_exit(75);
+  const std::int64_t step = job.last_step();
+  const std::size_t earlier = job.commits().size();
+  job.launch();
+  job.await_step(step + 1);
+  EXPECT_EQ(job.commits().at(earlier).step, step + 1);
+}
+
+TEST(CheckpointFolder, WithNoRenameSurvivesAWriterThatDiesHalfWay) {
+  Scenario job({.workers = 2,
+                .inject = "kill@rank=1,step=8,point=checkpoint",
+                .flags = saving + Words{"--checkpoint-every", "4", "--checkpoint-memory", "0"},
+                .program = worker(40, {"--pp", "2"}),
+                .extra_args = {"--no-rename", "1", "--step-ms", "5"}});
   job.launch();
   job.expect_exit(1);
-  EXPECT_THAT(job.output(), HasSubstr("is not shared"));
-  EXPECT_TRUE(std::filesystem::is_empty(job.folder() / "node0/steps"));
+  EXPECT_EQ(job.saved_step(), 4);
+  job.config.inject.clear();
+  job.launch();
+  job.expect_success();
+  EXPECT_EQ(job.pids_at(4).size(), 2U);
+  EXPECT_EQ(job.saved_step(), 40);
 }
 
 TEST(CheckpointFolder, ThatIsOneCheckpointIsRefused) {

@@ -29,6 +29,7 @@ using Milliseconds = std::chrono::milliseconds;
 using Settings = std::map<std::string, std::int64_t>;
 
 std::atomic<bool> disk_is_full = false;
+std::atomic<bool> has_no_rename = false;
 
 Settings parse(int argc, char** argv) {
   Settings settings{
@@ -65,6 +66,7 @@ Settings parse(int argc, char** argv) {
       {"--extra-state", 0},    // Declares state that others lack.
       {"--extra-group", 0},    // Declares a group that others lack.
       {"--disk-full", 0},      // From the first step on, no file can be synced.
+      {"--no-rename", 0},      // The folder "saved" has no rename, as an object store has none.
       {"--signals", 1},        // Options::handle_signals.
   };
   for (int i = 1; i < argc; i += 2) {
@@ -74,6 +76,7 @@ Settings parse(int argc, char** argv) {
     settings[argv[i]] = std::stoll(argv[i + 1]);
   }
   if (settings["--step-ms"] < 0) settings["--step-ms"] = settings["--steps"] == 0 ? 2 : 0;
+  has_no_rename = settings["--no-rename"] != 0;
   return settings;
 }
 
@@ -421,6 +424,14 @@ void run(const Settings& settings) {
 extern "C" int fsync(int /*fd*/) {
   if (!regroup::chaos::disk_is_full) return 0;
   errno = ENOSPC;
+  return -1;
+}
+
+extern "C" int rename(const char* from, const char* to) noexcept {  // NOLINT(*-parameter-name)
+  if (!regroup::chaos::has_no_rename || std::string_view(to).find("/saved/") == std::string::npos) {
+    return ::renameat(AT_FDCWD, from, AT_FDCWD, to);
+  }
+  errno = ENOSYS;
   return -1;
 }
 

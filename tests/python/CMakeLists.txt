@@ -5,7 +5,7 @@ if(NOT TARGET regroup_python)
 endif()
 
 set(names backend compare core data endings examples lightning like_gloo megatron parts refusals
-          replacements source state steps torchrun training transformers weight_sync)
+          replacements shards source state steps torchrun training transformers weight_sync)
 if(NOT REGROUP_SANITIZE)
   list(APPEND names package) # It builds a wheel, which would have no sanitizer.
 endif()

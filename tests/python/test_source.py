@@ -62,7 +62,7 @@ def foreign_private_names(tree):
 
 def adapts_another_library(path):
     """Such a module needs that library's private names, and checks them when it is installed."""
-    return path.parent.name == "trainers" or path.name == "_accelerate.py"
+    return path.parent.name == "trainers" or path.name in ("_accelerate.py", "_deepspeed.py")
 
 
 def test_private_names_of_pytorch_are_in_one_file():

@@ -132,3 +132,20 @@ def test_gpt_with_loss_scaling_and_uneven_shares_trains_as_with_megatrons_optimi
     assert outcome.only("worlds") == [4] * 7 + [3]
     assert [row[:2] for row in outcome.only("rows")[:2]] == [[True, 4096], [False, 2048]]
     assert_like_megatron(outcome, 0.02, 0.005)
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(1, "float32"), (2, "bfloat16")])
+def test_deepspeeds_engine_ends_on_gloos_bits_through_faults(tmp_path, stage, precision):
+    settings = {"packages": [STACKS], "variables": EAGER | ON_HOST}
+    worker = WORKERS / "zero.py"
+    stock = launch(tmp_path / "stock", 2, worker, "gloo", stage, precision, **settings)
+    faults = [
+        "abort@rank=0,step=2,op=all_reduce",  # While gradients are reduced.
+        "abort@rank=1,step=3,point=vote",
+        "abort@rank=1,step=4,op=all_gather",  # In the update.
+        "kill@rank=0,step=6,op=all_gather",
+    ]
+    outcome = launch(
+        tmp_path / "faults", 2, worker, "regroup", stage, precision, inject=faults, **settings
+    )
+    assert outcome.only("bits") == stock.only("bits")

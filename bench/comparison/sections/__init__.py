@@ -14,6 +14,7 @@ from . import (
     recovery,
     repair,
     scaling,
+    shards,
     sync,
 )
 
@@ -25,6 +26,7 @@ SECTIONS = [
     repair.SECTION,
     overhead.SECTION,
     ddp.SECTION,
+    shards.SECTION,
     sync.SECTION,
     scaling.SECTION,
     footprint.SECTION,

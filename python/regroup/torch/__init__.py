@@ -11,9 +11,11 @@ from regroup.torch.backend._registration import group, register
 from regroup.torch.backend._session import job
 from regroup.torch.frameworks._accelerate import AccelerateAdapter
 from regroup.torch.frameworks._ddp import DdpAdapter
+from regroup.torch.frameworks._deepspeed import DeepSpeedAdapter
 from regroup.torch.frameworks._fsdp import FsdpAdapter
 from regroup.torch.frameworks._megatron import BufferLayout, MegatronAdapter
 from regroup.torch.frameworks._pipelining import PipeliningAdapter
+from regroup.torch.frameworks._zero import ZeroRedundancyAdapter
 from regroup.torch.training import _patches
 from regroup.torch.training._adapter import ADAPTERS
 from regroup.torch.training._step import Step
@@ -39,6 +41,14 @@ __all__ = [
 
 register()
 ADAPTERS.extend(
-    [DdpAdapter(), FsdpAdapter(), MegatronAdapter(), PipeliningAdapter(), AccelerateAdapter()]
+    [
+        DdpAdapter(),
+        FsdpAdapter(),
+        MegatronAdapter(),
+        PipeliningAdapter(),
+        AccelerateAdapter(),
+        ZeroRedundancyAdapter(),
+        DeepSpeedAdapter(),
+    ]
 )
 _patches.install()

@@ -110,6 +110,19 @@ def dtensor_spec(tensor: torch.Tensor) -> Any:
     return tensor._spec if is_distributed(tensor) else None
 
 
+def move_device_mesh(mesh: Any, ranks: torch.Tensor) -> None:
+    """Gives a DeviceMesh other ranks, and keeps its groups. It keeps its hash too, since PyTorch
+    uses meshes as keys."""
+    if torch.equal(mesh.mesh.long(), ranks) and mesh.get_coordinate() is not None:
+        if ranks[tuple(mesh.get_coordinate())] == dist.get_rank():
+            return
+    hash(mesh)
+    fresh = vars(type(mesh)(mesh.device_type, ranks, _init_backend=False))
+    layout = ("mesh", "_flatten_mesh_list", "_layout", "_rank_map", "_flatten_rank_map")
+    for name in {*layout, "_rank", "_coordinate_on_dim"} & fresh.keys():
+        setattr(mesh, name, fresh[name])
+
+
 def wrap_dtensor(part: torch.Tensor, spec: Any) -> torch.Tensor:
     """A new tensor on the memory of `part`: a DTensor with that `dtensor_spec`, if it has one."""
     if spec is None:

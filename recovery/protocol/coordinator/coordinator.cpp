@@ -303,7 +303,8 @@ void Coordinator::handle(Member& /*member*/, const Resumed& resumed) {
   status_.record_resumed(resumed.step, phase_, now_);
 }
 
-void Coordinator::handle(Member& member, const Saved& /*saved*/) {
+void Coordinator::handle(Member& member, const Saved& saved) {
+  if (saved.is_written && !member.saved) --unwritten_parts_;
   members_.mark_saved(member);
   advance();
 }
@@ -686,6 +687,7 @@ void Coordinator::carry_out(Plan plan) {
   replicate();  // Otherwise a successor would wait for a spare that has a rank by now.
   chooser_.announce(std::move(decision));
   if (!saves) request_boundary();
+  unwritten_parts_ = members_.participants();
 }
 
 /// Ends the job with no decision. Each member saves its last commit by itself, on another thread if
@@ -702,6 +704,7 @@ void Coordinator::finish(End end) {
     end.save = failures_.has_abandoned_copies();
   }
   if (end.reason == Reason::mismatch || end.reason == Reason::failed) end.save = state_.has_stepped;
+  end.is_saved = phase_ == Phase::saving && unwritten_parts_ == 0;
   if (end.restart) {
     for (auto& [id, own] : restarts_.address(end)) out_.send(id, std::move(own));
   } else {

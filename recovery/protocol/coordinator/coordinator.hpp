@@ -129,6 +129,7 @@ class Coordinator {
   Time phase_began_{};
   GenerationEnd ending_;
   std::optional<End> outcome_;
+  int unwritten_parts_ = -1;  ///< Of the emergency checkpoint. A successor does not know.
 
   Membership members_;
   const View& view_ = members_.view();

@@ -12,6 +12,7 @@ import regroup.torch
 dist.init_process_group("regroup")
 training = regroup.torch.Training()
 mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
+replicas = mesh["replicate"]
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(5, 33), nn.Tanh(), nn.Linear(33, 33), nn.Tanh(), nn.Linear(33, 1))
 for module in (*model[::2], model):
@@ -37,4 +38,8 @@ training.run(6, train)
 training.once(lambda: results.update(bits=digest(weights())))
 training.run(9, train)
 training.once(lambda: results.update(weights=weights().tolist()))
+assert mesh.shape == (dist.get_world_size() // 2, 2) and replicas.size() == mesh.size(0)
+assert mesh.mesh[tuple(mesh.get_coordinate())] == dist.get_rank()
+assert mesh["replicate"].mesh.tolist() == dist.get_process_group_ranks(replicas.get_group())
+assert replicas.mesh.tolist() == mesh["replicate"].mesh.tolist()
 report(world=dist.get_world_size(), **results)

@@ -1,5 +1,5 @@
 regroup_test(checkpoint_test LABEL unit
-  SOURCES claim_test.cpp power_cut_test.cpp reader_test.cpp store_test.cpp
+  SOURCES claim_test.cpp memory_test.cpp power_cut_test.cpp reader_test.cpp store_test.cpp
   LINKS regroup_checkpoint)
 
 regroup_program(write_sample SOURCES write_sample.cpp LINKS regroup_checkpoint)

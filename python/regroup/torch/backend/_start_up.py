@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 import regroup
 from regroup import StepAborted
+from regroup.torch._compat import Handler
+from regroup.torch.backend import _session
 from regroup.torch.backend._operation import Operation
 from regroup.torch.backend._replay import MAX_OPERATIONS, Entry
 from regroup.torch.backend._session import Session, Stage
@@ -43,6 +46,17 @@ def begin_operation(session: Session, group: regroup.Group, same_results: bool) 
             "which is the limit. Train inside run(), and put other work in training.once()"
         )
     return Operation(session, group)
+
+
+def construct_wrapper(original: Handler, /, *arguments: Any, **keywords: Any) -> None:
+    """Runs the constructor of a data-parallel wrapper, whose collectives may be skipped."""
+    if not _session.has_joined() or (session := _session.current()).is_in_call:
+        return original(*arguments, **keywords)
+    session.is_wrapping = True
+    try:
+        return original(*arguments, **keywords)
+    finally:
+        session.is_wrapping = False
 
 
 class SkippableOperation(Operation):

@@ -17,6 +17,7 @@ from regroup.torch._generators import generator_of
 from regroup.torch._tensors import tensors_in
 from regroup.torch.backend import _session
 from regroup.torch.backend._process_group import ProcessGroup
+from regroup.torch.backend._start_up import construct_wrapper
 from regroup.torch.training import _patches
 from regroup.torch.training._adapter import Adapter
 from regroup.torch.training._guards import IN_BODY, current_passes
@@ -31,7 +32,7 @@ class DdpAdapter(Adapter):
         self._checked = weakref.WeakSet[DDP]()  # The modules that are known to be protected.
         _patches.track(DDP)
         _compat.keep_join_notices()
-        _compat.intercept(DDP, "__init__", _construct)
+        _compat.intercept(DDP, "__init__", construct_wrapper)
 
     def averages_gradients(self, module: torch.nn.Module) -> bool:
         return isinstance(module, DDP)
@@ -110,17 +111,6 @@ def _after_forward(original: Handler, ddp: DDP, output: Any) -> Any:
         output = original(ddp, output)
     passes.leave(output)
     return output
-
-
-def _construct(original: Handler, /, *arguments: Any, **keywords: Any) -> None:
-    """Tells the back end that the constructor's collectives may be skipped."""
-    if not _session.has_joined() or (session := _session.current()).is_in_call:
-        return original(*arguments, **keywords)
-    session.is_wrapping = True
-    try:
-        return original(*arguments, **keywords)
-    finally:
-        session.is_wrapping = False
 
 
 class _Reducer:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from regroup import Job, MeshShape, UsageError
+from regroup import Job, MeshShape, Registration, UsageError
 from regroup.torch._compat import (
     fsdp_shard_groups,
     is_distributed,
@@ -16,6 +16,7 @@ from regroup.torch._compat import (
     reset_fsdp,
     settle_fsdp,
 )
+from regroup.torch.frameworks._device_mesh import follow_resizes, track_slices
 from regroup.torch.training._adapter import Adapter
 from regroup.torch.training._guards import watch_passes
 from regroup.torch.training._training import Training
@@ -25,11 +26,14 @@ from regroup.torch.training.state._protected import ProtectedState
 class FsdpAdapter(Adapter):
     """Derives the job's mesh from the model's, and resets FSDP's buffers after a fault."""
 
+    def __init__(self) -> None:
+        track_slices()
+
     def averages_gradients(self, module: Module) -> bool:
         return is_fsdp(module)
 
     def configure(self, training: Training, models: list[Module], others: list[Module]) -> None:
-        _adopt_mesh(training.job, models)
+        self._follower = _adopt_mesh(training.job, models)
         if any(is_fsdp(each) for model in others for each in model.modules()):
             raise UsageError("an FSDP module is not protected. Give it to training.protect()")
         sharded = [each for model in models for each in model.modules() if is_fsdp(each)]
@@ -53,7 +57,7 @@ class FsdpAdapter(Adapter):
         is_flat = all(
             e.device_mesh.ndim == 1 and e.device_mesh.size() == job.world_size for e in sharded
         )
-        if training._data_ranks.shard_group is None or not is_flat or job.mesh.dp != 1:
+        if not (sharded and is_flat and training._data_ranks.shard_group) or job.mesh.dp != 1:
             return
         most = training._settings.microbatches
 
@@ -97,12 +101,12 @@ def _outermost(model: Module) -> Iterator[Module]:
         yield model
 
 
-def _adopt_mesh(job: Job, models: list[Module]) -> None:
+def _adopt_mesh(job: Job, models: list[Module]) -> Registration | None:
     """Gives the job the layout of the parameters' DeviceMesh: shards are tp, and replicas dp."""
     parameters = (each for model in models for each in model.parameters())
     spread = {(p.device_mesh, p.placements) for p in parameters if is_distributed(p)}
     if not spread:
-        return
+        return None
     mesh = next(iter(spread))[0]
     is_hybrid = mesh.ndim == 2 and all(placements[0].is_replicate() for _, placements in spread)
     is_known = (
@@ -118,11 +122,6 @@ def _adopt_mesh(job: Job, models: list[Module]) -> None:
     # A member that joins late already sees this shape in the job, but must still call set_mesh().
     shape = MeshShape(tp=mesh.size(mesh.ndim - 1))
     if not is_known or job.mesh.shape not in (MeshShape(), shape):
-        return
+        return None
     job.set_mesh(shape)
-    if is_hybrid:
-        # The DeviceMesh's groups are fixed lists of ranks, and a resize moves members to other
-        # ranks. The job's named groups follow their members, so those take over.
-        for dimension, name in enumerate(("dp", "tp")):
-            if mesh.get_group(dimension) is not dist.group.WORLD:
-                mesh.get_group(dimension).core = job.group(name)
+    return follow_resizes(job, mesh) if is_hybrid else None

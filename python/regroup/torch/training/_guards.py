@@ -70,6 +70,8 @@ class Guards:
         self._being_copied: list[type] = []  # The types of protected modules in a deep copy.
         self._has_read_state = False  # The script has read a state_dict() since its last run.
         self._next_refusal = ""
+        self.allows_late_communication = False
+        """An adapter sets this if the job survives a fault in an update, by a roll-back."""
 
     # Calls and steps.
 
@@ -246,7 +248,8 @@ class Guards:
         """Refuses a collective that comes where a fault or a replacement would leave it
         unmatched."""
         stage = self._session.stage
-        if stage is Stage.update:
+        is_allowed = self.allows_late_communication and self._training.current_step is not None
+        if stage is Stage.update and not is_allowed:
             raise self._session.refuse(_LATE_COMMUNICATION)
         if stage is Stage.between_calls:
             self.refuse_next(_COLLECTIVE_BETWEEN_CALLS)

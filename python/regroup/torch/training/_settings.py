@@ -59,6 +59,10 @@ class Settings:
         """As this launch's script has them."""
         return self._microbatches or 0
 
+    def suggest_microbatches(self, count: int) -> None:
+        """For a framework that knows the global batch. The script's own number wins."""
+        self._microbatches = self._microbatches or count
+
     def declare(self, shards: int) -> None:
         options, mesh, self._shards = self._job.options, self._job.mesh, shards
         self.slots = options.world_size * mesh.dp // mesh.world * shards

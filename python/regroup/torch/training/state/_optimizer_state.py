@@ -114,7 +114,9 @@ def try_step(
 
 def _probe_state(optimizer: Optimizer) -> list[dict[Any, TensorMeta]]:
     """For each parameter, describes the tensors that its state has or will have."""
-    probed = []
+    probed: list[dict[Any, TensorMeta]] = []
+    if hasattr(optimizer, "_regroup_delegates"):  # Another protected optimizer has its state.
+        return probed
     for group in optimizer.param_groups:
         tried: dict[object, dict[Any, TensorMeta]] = {}
         for parameter in group["params"]:
