@@ -199,7 +199,7 @@ trace::Status Scenario::status() const {
   std::string address;
   std::string key;
   std::istringstream(read_file(folder_ / "run/contact")) >> format >> address >> key;
-  if (key.empty()) return {};
+  if (address.empty()) return {};
   return trace::parse_status(
       send_command(parse_address(address), {key, protocol::Command::Verb::status}).text);
 }

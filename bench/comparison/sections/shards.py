@@ -97,7 +97,7 @@ def measure(lab: Lab) -> None:
 def report(samples: Samples) -> Report:
     cost = 100 * samples["snapshot"][0] / samples["interval"][0]
     peer = samples.get("torchrun")
-    rows = [
+    rows: list[list[object]] = [
         ["A step, s", spread(samples["step"])],
         [
             "What one checkpoint in memory adds to the steps around it, s",

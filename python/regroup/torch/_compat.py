@@ -113,9 +113,9 @@ def dtensor_spec(tensor: torch.Tensor) -> Any:
 def move_device_mesh(mesh: Any, ranks: torch.Tensor) -> None:
     """Gives a DeviceMesh other ranks, and keeps its groups. It keeps its hash too, since PyTorch
     uses meshes as keys."""
-    if torch.equal(mesh.mesh.long(), ranks) and mesh.get_coordinate() is not None:
-        if ranks[tuple(mesh.get_coordinate())] == dist.get_rank():
-            return
+    place = mesh.get_coordinate()
+    if place and torch.equal(mesh.mesh.long(), ranks) and ranks[tuple(place)] == dist.get_rank():
+        return
     hash(mesh)
     fresh = vars(type(mesh)(mesh.device_type, ranks, _init_backend=False))
     layout = ("mesh", "_flatten_mesh_list", "_layout", "_rank_map", "_flatten_rank_map")

@@ -78,7 +78,7 @@ def import_dcp(
 
 def _unwrapped_keys(model: torch.nn.Module) -> dict[str, str]:
     """Maps the keys of the model's tensors to those without the names that wrappers add."""
-    keys = {}
+    keys: dict[str, str] = {}
     for (prefix, module), (path, _) in zip(
         prefixes(model), model.named_modules(remove_duplicate=False)
     ):

@@ -76,12 +76,14 @@ class Objects:
         """A module's number, a key and a reader, for each buffer and each extra state. Later entries
         replace earlier ones."""
         saved = self._saved
-        changes, amended = self._rank_value("training/amendment", place, {}) or ({}, {})
-        amended = amended.get(model["amendment"], {})
+        changes, of_models = self._rank_value("training/amendment", place, {}) or ({}, {})
+        amended: dict[int, torch.Tensor] = of_models.get(model["amendment"], {})
 
         def read(number: int, state: str, placed: Placed) -> torch.Tensor:
-            if number in amended or placed.bytes == 0:
-                return amended.get(number, placed.view(torch.empty(0).byte()))
+            if number in amended:
+                return amended[number]
+            if placed.bytes == 0:
+                return placed.view(torch.empty(0).byte())
             if (key := saved.rank_key(state, place)) is None:
                 raise UsageError(f"the checkpoint has no buffers of '{name}'")
             return placed.view(saved.read(key, placed.offset, placed.bytes))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch.nn import Module
 
 from regroup import Job, MeshShape, Registration, UsageError
