@@ -201,14 +201,20 @@ def as_section(name: str, call: Callable[[], Any]) -> Any:
     )
 
 
+def warn_on_rank_zero(message: str) -> None:
+    """It works before the process has joined the job, too."""
+    is_first = _session.job().rank == 0 if _session.has_joined() else os.getenv("RANK", "0") == "0"
+    if is_first:
+        logging.getLogger("regroup").warning(message)
+
+
 def warn_unprotected(reason: str) -> None:
     """Also drops a Training that has never run, whose guards would refuse the stock loop."""
     global _has_warned
     if (training := _session.training()) is not None and not training._state.is_declared:
         _session.current().training = None
-    if not _has_warned and os.environ.get("RANK", "0") == "0":
-        message = "this training is NOT protected, and a fault will end it: %s"
-        logging.getLogger("regroup").warning(message, reason)
+    if not _has_warned:
+        warn_on_rank_zero(f"this training is NOT protected, and a fault will end it: {reason}")
     _has_warned = True
 
 

@@ -12,12 +12,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron.core import parallel_state
+from megatron.training import global_vars
 from megatron.training.datasets import data_samplers
 
 from regroup.torch.backend import _session
 from regroup.torch.trainers._attributes import overriding
 from regroup.torch.trainers._loop import protected_training
 from regroup.torch.training.data._prefetch import copy_of
+
+
+def count_microbatches(*, is_training: bool) -> int:
+    """The number of microbatches in a global batch, of training or of an evaluation."""
+    config = global_vars.get_run_config()
+    if is_training:
+        return config.train.global_batch_size // config.train.micro_batch_size
+    return config.validation.eval_global_batch_size // config.validation.eval_micro_batch_size
 
 
 def share_of(microbatches: int) -> range:
@@ -46,17 +55,13 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        guards = protected_training()._guards
-        guards.is_fetching = True
-        try:
+        with protected_training()._guards.fetching():
             if self._batches is None:
                 loader = copy_of(self._loader)
                 vars(loader)["batch_sampler"] = _Indices(self._samplers(), self._share, self._slots)
                 self._batches = iter(loader)
             self._left -= 1
             return next(self._batches)
-        finally:
-            guards.is_fetching = False
 
     def _samplers(self) -> dict[int, Iterator[list[int]]]:
         """Megatron's own sampler for each slot that this rank's share touches."""

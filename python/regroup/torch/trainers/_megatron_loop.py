@@ -15,7 +15,7 @@ from megatron.training import training as stock
 from regroup import UsageError
 from regroup.torch.trainers._attributes import is_plain, plain
 from regroup.torch.trainers._loop import Loop
-from regroup.torch.trainers._megatron_data import share_of
+from regroup.torch.trainers._megatron_data import count_microbatches, share_of
 from regroup.torch.training._step import Step
 
 
@@ -26,9 +26,7 @@ class PretrainLoop(Loop):
         super().__init__(["finish"] if _has_finished() else [])
         self._given, self._callbacks = given, given["callback_manager"]
         self._config, self._state = global_vars.get_run_config(), global_vars.get_train_state()
-        self._microbatches = (
-            self._config.train.global_batch_size // self._config.train.micro_batch_size
-        )
+        self._microbatches = count_microbatches(is_training=True)
         self._shared = {"is_first": True, "reports_memory": True, "exits": False, "is_saved": True}
         # These differ by stage: the arguments of the next log line, and the sums since the last.
         self._result: dict[str, Any] = {}

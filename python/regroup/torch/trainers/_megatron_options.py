@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import logging
-import os
 from datetime import timedelta
 from typing import Any
 
 from regroup import Options, UsageError
+from regroup.torch.trainers._loop import warn_on_rank_zero
 
 # For each part of Megatron's configuration, the options that must be off.
 _REFUSED = {
@@ -62,15 +61,21 @@ def refuse_unsupported(config: Any, args: Any) -> None:
 def hand_over(config: Any) -> None:
     """Turns off what Regroup does in Megatron's place, and says so."""
     if config.rerun_state_machine.rerun_mode != "disabled":
-        _tell("a result that Megatron rejects makes Regroup redo the step, in place of a rerun")
+        warn_on_rank_zero(
+            "a result that Megatron rejects makes Regroup redo the step, in place of a rerun"
+        )
         config.rerun_state_machine.rerun_mode = "disabled"
     if config.train.exit_signal_handler:
-        _tell("on SIGTERM the job saves a checkpoint of Regroup's, and none of Megatron's")
+        warn_on_rank_zero(
+            "on SIGTERM the job saves a checkpoint of Regroup's, and none of Megatron's"
+        )
         config.train.exit_signal_handler = False
     if config.ddp.overlap_grad_reduce or config.optimizer.overlap_param_gather:
-        _tell("gradients are reduced after the backward pass, and weights gathered before the next")
+        warn_on_rank_zero(
+            "gradients are reduced after the backward pass, and weights gathered before the next"
+        )
     if config.optimizer.use_distributed_optimizer and config.checkpoint.save:
-        _tell("the optimizer's state is saved in Megatron's format fully_reshardable")
+        warn_on_rank_zero("the optimizer's state is saved in Megatron's format fully_reshardable")
         config.checkpoint.dist_ckpt_optim_fully_reshardable = True
         config.checkpoint.distrib_optim_fully_reshardable_mem_efficient = False
 
@@ -87,11 +92,8 @@ def adjust(config: Any, options: Options) -> None:
         or "global_aux_loss" in model.moe_router_load_balancing_type
     )
     if needs_even_shares and strategies.elastic:
-        _tell("with this model's parallelism the job cannot resize, and waits for replacements")
+        warn_on_rank_zero(
+            "with this model's parallelism the job cannot resize, and waits for replacements"
+        )
         strategies.elastic = False
         options.strategies = strategies
-
-
-def _tell(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        logging.getLogger("regroup").warning(message)

@@ -79,9 +79,7 @@ class SlotReaders:
     def read(self, slots: list[int], epoch: int, first: int, count: int) -> tuple[list[Any], bool]:
         """For each slot, `count` batches from number `first` on, or fewer at a stream's end. The
         flag says that a stream has no more. All ranks call it together."""
-        guards = self._training._guards
-        guards.is_fetching = True
-        try:
+        with self._training._guards.fetching():
             if self._place != (slots, epoch, first):
                 self._open(slots, epoch, first)
             self._place = None
@@ -89,8 +87,6 @@ class SlotReaders:
                 batches, has_ended = self._from_streams(count)
             else:
                 batches, has_ended = [self._fetch(each, count) for each in self._readers], False
-        finally:
-            guards.is_fetching = False
         self._place = slots, epoch, first + count
         return batches, has_ended
 

@@ -100,6 +100,7 @@ class _Adapter:
 
     def _make_groups(self, original: Handler, tp: int, pp: int, virtual: Any, **keys: Any) -> Any:
         from regroup.torch.megatron import _making_mesh_groups
+        from regroup.torch.trainers._megatron_data import count_microbatches
 
         session, args, config = _session.current(), self._stock.get_args(), self._config
         cp, ep = keys["context_parallel_size"], keys["expert_model_parallel_size"]
@@ -108,17 +109,11 @@ class _Adapter:
         )
         args.rank, args.world_size = session.job.rank, session.job.world_size
         most = session.job.options.max_world_size // (tp * cp * pp)
-        if config.validation.eval_iters and most > self._microbatches(is_training=False):
+        if config.validation.eval_iters and most > count_microbatches(is_training=False):
             raise UsageError(f"an evaluation has too few microbatches for {most} replicas")
-        Training(self._microbatches(is_training=True))
+        Training(count_microbatches(is_training=True))
         with _making_mesh_groups():
             return original(tp, pp, virtual, **keys)
-
-    def _microbatches(self, is_training: bool) -> int:
-        train, validation = self._config.train, self._config.validation
-        if is_training:
-            return train.global_batch_size // train.micro_batch_size
-        return validation.eval_global_batch_size // validation.eval_micro_batch_size
 
     def _make_optimizer(self, original: Handler, config: Any, chunks: Any, **keys: Any) -> Any:
         from megatron.core.optimizer import _get_param_groups
@@ -146,13 +141,13 @@ class _Adapter:
 
     def _make_schedule(self, original: Handler, /, **keywords: Any) -> Any:
         """Gives Megatron's schedule this rank's share of the global batch."""
-        from regroup.torch.trainers._megatron_data import share_of
+        from regroup.torch.trainers._megatron_data import count_microbatches, share_of
 
         schedule = original(**keywords)
 
         def run(*, data_iterator: Any, num_microbatches: int, **keys: Any) -> Any:
             state, is_training = self._stock.get_train_state(), not keys["forward_only"]
-            count = self._microbatches(is_training)
+            count = count_microbatches(is_training=is_training)
             evaluated = state.consumed_valid_samples - (self._test_start or 0)
             for each in data_iterator if isinstance(data_iterator, list) else [data_iterator]:
                 if each is not None:

@@ -7,7 +7,8 @@ method whose first argument is `original` runs in place of a function of PyTorch
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -66,7 +67,7 @@ class Guards:
         self._stepping: list[Optimizer] = []  # The protected optimizers whose step() is running.
         self._deferred: list[_DeferredUpdate] = []
         self._running: _DeferredUpdate | None = None
-        self._is_saving = self.is_fetching = False
+        self._is_saving = self._is_fetching = False
         self._being_copied: list[type] = []  # The types of protected modules in a deep copy.
         self._has_read_state = False  # The script has read a state_dict() since its last run.
         self._next_refusal = ""
@@ -296,13 +297,22 @@ class Guards:
 
     # Data.
 
+    @contextlib.contextmanager
+    def fetching(self) -> Iterator[None]:
+        """Surrounds reads from iterators that Regroup itself puts back after a fault."""
+        self._is_fetching = True
+        try:
+            yield
+        finally:
+            self._is_fetching = False
+
     def begin_iteration(self, original: Handler, iterator: Any, *rest: Any, **keys: Any) -> None:
         original(iterator, *rest, **keys)
         iterator._regroup_attempt = self._training._attempts
 
     def next_batch(self, original: Handler, iterator: Any) -> Any:
         is_older = getattr(iterator, "_regroup_attempt", None) != self._training._attempts
-        if self._session.stage in _IN_STEP and is_older and not self.is_fetching:
+        if self._session.stage in _IN_STEP and is_older and not self._is_fetching:
             raise UsageError(
                 "the step takes a batch from an iterator that outlives it, so a fault would skip "
                 "or repeat samples. Use `for batch in step.batches(loader)`"

@@ -8,7 +8,6 @@ training thread, or in a loader's worker processes.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -140,16 +139,6 @@ class Data:
             cache[name] = make()
         return cache[name]
 
-    @contextlib.contextmanager
-    def _fetching(self) -> Iterator[None]:
-        """Tells the guards that Regroup, and not the script, is advancing a loader's iterator."""
-        guards = self._training._guards
-        guards.is_fetching = True
-        try:
-            yield
-        finally:
-            guards.is_fetching = False
-
     # The three kinds of loader.
 
     def _from_elastic(
@@ -168,7 +157,9 @@ class Data:
 
         following = [[id + period for id in group] for group in groups]
         prefetcher = self._cached(loader, "prefetcher", Prefetcher)
-        return prefetcher.fetch(loader, schedule, len(groups), groups, following, self._fetching)
+        return prefetcher.fetch(
+            loader, schedule, len(groups), groups, following, self._training._guards.fetching
+        )
 
     def _from_slots(
         self,
@@ -224,7 +215,9 @@ class Data:
                 offset = advance(offset, total)
 
         now, then = (first, groups), (following, groups)
-        return prefetcher.fetch(loader, schedule, len(groups), now, then, self._fetching)
+        return prefetcher.fetch(
+            loader, schedule, len(groups), now, then, self._training._guards.fetching
+        )
 
     def _first_offset(
         self, step: Step, loader: DataLoader[Any], cursor: Cursor, start: Cursor
@@ -266,7 +259,7 @@ class Data:
             """For each microbatch, its slot and the number of its batch in that slot."""
             return [divmod(first + _draw_of(each, total, slots), slots)[::-1] for each in indices]
 
-        with self._fetching():
+        with self._training._guards.fetching():
             batches = stream.draw(source, cursor, start, draws_of([each for (each,) in groups]))
         cursor["drawn"] = first + total
         return batches
