@@ -179,8 +179,7 @@ class DistributedOptimizer:
         self.grad_scaler = _scaler(config)
         self._one = torch.ones(1, device=self._gradients[0].device)
         self._on_start = training.job.on_start(self._tie_embeddings)
-        record, tied = training._session.record, [each.numel() for each in self._embeddings()]
-        record.too_large = [each for each in record.too_large if each[1] not in tied]
+        self._excuse_first_tying()
         training.protect(*self.model_chunks, self.optimizer)
         training.protect(ParallelGenerators(), per_rank=True)
         training.protect(RouterBiases(self.model_chunks))
@@ -278,6 +277,13 @@ class DistributedOptimizer:
             first = parameter.detach().clone()
             group.broadcast(buffer(first.view(-1)), 0)
             parameter.detach().copy_(first)
+
+    def _excuse_first_tying(self) -> None:
+        """Only `_tie_embeddings` makes up for a start-up result that is too large to replay. The
+        wrapper has since moved the weights, so their address no longer tells which one that is."""
+        group: Any = parallel_state.get_embedding_group(check_initialized=False)
+        for parameter in self._embeddings() if hasattr(group, "core") else ():
+            self._training._session.record.excuse(group.core, parameter.numel())
 
     def _embeddings(self) -> list[torch.Tensor]:
         return [each for each in self.get_parameters() if getattr(each, "shared_embedding", False)]

@@ -57,6 +57,17 @@ class Entry:
         return f"{self.key}#{generation}" + ("" if self.rank is None else f"@{self.rank}")
 
 
+@dataclass(frozen=True)
+class LargeResult:
+    """A result that was too large to record."""
+
+    sequence: str
+    storage: int
+    """The address of the storage that has received it."""
+    elements: int
+    description: str
+
+
 class StartUpRecord:
     """This process's access to the record. It is used by the thread that runs the start-up."""
 
@@ -67,9 +78,7 @@ class StartUpRecord:
         # A script with no Training never has a replacement. So results wait here, and go to the job
         # only when a Training calls `start_sending`. From then on, `_unsent` is None.
         self._unsent: list[tuple[Entry, list[torch.Tensor] | None]] | None = []
-        self.too_large: list[tuple[int, int, str]] = []
-        """For each result that was too large to record: its storage's address, its number of
-        elements, and a description."""
+        self.too_large: list[LargeResult] = []
         self.is_in_store = False
         """Set at the first run, when the job's record closes. A framework's second loop has a
         start-up too, whose results go to the job's store."""
@@ -120,7 +129,12 @@ class StartUpRecord:
         self._bytes += size if fits else 0
         if not fits and entry.is_written:
             self.too_large += [
-                (each.untyped_storage().data_ptr(), each.numel(), f"{size:,} bytes of {each.dtype}")
+                LargeResult(
+                    entry.sequence,
+                    each.untyped_storage().data_ptr(),
+                    each.numel(),
+                    f"{size:,} bytes of {each.dtype}",
+                )
                 for each in entry.results
             ]
         if self._unsent is None:
@@ -128,6 +142,13 @@ class StartUpRecord:
         else:
             outline = Entry(entry.sequence, entry.number, (), entry.rank)
             self._unsent.append((outline, [v.detach().clone() for v in values] if fits else None))
+
+    def excuse(self, group: regroup.Group, elements: int) -> None:
+        """Forgets one large result of a collective of `group`, which the caller will make again."""
+        wanted = self.name_of(group), elements
+        for each in self.too_large:
+            if (each.sequence, each.elements) == wanted:
+                return self.too_large.remove(each)
 
     def complete(self, entry: Entry) -> None:
         if self._unsent is None:

@@ -95,5 +95,6 @@ def adjust(config: Any, options: Options) -> None:
         warn_on_rank_zero(
             "with this model's parallelism the job cannot resize, and waits for replacements"
         )
-        strategies.elastic = False
+        # An elastic job takes replacements by growing. One of a fixed size needs `recover`.
+        strategies.elastic, strategies.recover = False, True
         options.strategies = strategies

@@ -252,12 +252,12 @@ class Training:
             each for model in self._state.of_type(torch.nn.Module) for each in model.buffers()
         )
         kept = {each.untyped_storage().data_ptr() for each in (*self._state.memory(), *buffers)}
-        for storage, _, description in self._session.record.too_large:
-            if storage not in kept:
+        for large in self._session.record.too_large:
+            if large.storage not in kept:
                 raise UsageError(
-                    f"a start-up collective gave {description}, which is too much to replay to a "
-                    "replacement, and is not in a protected tensor. Let each rank compute or read "
-                    "that itself, or call it in training.once() and keep the result in a model"
+                    f"a start-up collective gave {large.description}, which is too much to replay "
+                    "to a replacement, and is not in a protected tensor. Let each rank compute or "
+                    "read that itself, or call it in training.once() and keep the result in a model"
                 )
 
     def _adopt_schedulers(self) -> None:
