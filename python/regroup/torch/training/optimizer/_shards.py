@@ -242,6 +242,18 @@ class Shards(Part):
                 part.copy_(whole.tensors[parameter][key])
         self._segments = [dataclasses.replace(s, scalars=whole.scalars) for s in self._segments]
 
+    def overwrite(self, whole: WholeState) -> None:
+        """In an update: replaces the state of every copy that this member holds."""
+        self.start_from(whole)
+        for key, state in zip(["master", *self._vectors], self._states):
+
+            def kernel(offset: int, arrays: list[Any], key: str = key) -> None:
+                self._initialize(key, offset, arrays[0])
+
+            for index in range(len(state.copies())):
+                ShardedState.update([state], index, kernel, run_length=_RUN)
+        self._initial = {}
+
     def gather_into(self, whole: WholeState) -> None:
         """All ranks of the group call it, in a section."""
         for key, state in zip(["master", *self._vectors], self._states):
