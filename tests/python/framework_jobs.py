@@ -11,6 +11,8 @@ import forked_jobs
 import torch
 from loops import finish
 
+KEEPING = {"REGROUP_CHECKPOINT_DIR": "../kept"}
+
 
 def _as_under_torchrun(world):
     os.environ.update(LOCAL_RANK=os.environ["RANK"], LOCAL_WORLD_SIZE=str(world))
@@ -43,8 +45,8 @@ def protected(script, world):
     return program
 
 
-def replaced(folder, script, *faults, world=2):
-    settings = {"strategies": forked_jobs.FIXED_SIZE, "restarts": len(faults)}
+def replaced(folder, script, *faults, world=2, **settings):
+    settings = {"strategies": forked_jobs.FIXED_SIZE, "restarts": len(faults)} | settings
     outcome = finish(folder, protected(script, world), world, list(faults), **settings)
     assert len(outcome.results) == world and "NOT protected" not in outcome.log
     return outcome
@@ -54,6 +56,13 @@ def shrunk(folder, script, *faults, world=2):
     outcome = finish(folder, protected(script, world), world, list(faults))
     assert len(outcome.results) < world and "NOT protected" not in outcome.log
     return outcome
+
+
+def stopped(folder, script, fault):
+    """Runs a job that saves to the folder of `KEEPING` at its first fault."""
+    launch = forked_jobs.Launch(2, [fault], "dump", variables=KEEPING)
+    outcome = forked_jobs.run(folder, protected(script, 2), launch)
+    assert (outcome.status, outcome.unfired) == (75, []), outcome.log
 
 
 def note(record):

@@ -4,15 +4,16 @@ import csv
 import dataclasses
 import functools
 
+import forked_jobs
 import lightning
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
 from forked_jobs import may_die
-from framework_jobs import files, on_gloo, protected, replaced, shrunk
+from framework_jobs import KEEPING, files, on_gloo, protected, replaced, shrunk, stopped
 from lightning.pytorch import callbacks, loggers
-from loops import adam, finish, make_net, weights
+from loops import adam, make_net, refusal, weights
 from torch.utils.data import DataLoader, IterableDataset
 
 DATA = torch.randn(72, 3, generator=torch.Generator().manual_seed(1))
@@ -85,9 +86,10 @@ class Script:
     by_metric: bool = False
     resume: object = None
     world: int = 2
+    module: type = Module
 
     def __call__(self):
-        module = Module(self.dropout, self.by_metric)
+        module = self.module(self.dropout, self.by_metric)
         settings = {
             "accelerator": "cpu",
             "devices": self.world,
@@ -187,21 +189,120 @@ def test_two_fits_in_one_script(tmp_path):
         torch.testing.assert_close([first[:2], second], [wanted[0][:2], wanted[1]], rtol=0, atol=0)
 
 
-def test_manual_optimization_says_that_it_is_not_protected(tmp_path):
-    class Manual(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net, self.automatic_optimization = make_net(), False
+@pytest.mark.parametrize(
+    ("epochs", "faults", "steps"),
+    [(1, [], 6), (2, [], 5), (2, ["kill@rank=0,step=3,point=vote", "kill@rank=1,step=4"], 5)],
+)
+def test_the_later_of_two_checkpoints_wins(tmp_path, epochs, faults, steps):
+    """An epoch has 4 steps. Regroup's checkpoint is of the job's step 2, Lightning's step 6.
+    Loading Lightning's takes one step of the job's."""
+    for each in {1, epochs}:
+        on_gloo(tmp_path / str(each), Script(settings={"max_epochs": each}))
+    stopped(
+        tmp_path / "ours", Script(0.2, resume=tmp_path / "1/out/final.ckpt"), "kill@step=3,rank=1"
+    )
+    script = Script(0.2, resume=tmp_path / f"{epochs}/out/final.ckpt")
+    outcome = replaced(tmp_path / "ours", script, *faults, variables=KEEPING)
+    assert len(outcome.journal.steps) == steps
+    wanted = on_gloo(tmp_path / "gloo", script)
+    torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
 
-        def training_step(self, x):
-            self.manual_backward(self.net(x).mean())
+
+class Gan(Module):
+    def __init__(self, dropout, _):
+        super().__init__(dropout, False)
+        self.critic = torch.nn.Sequential(
+            torch.nn.Linear(1, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1)
+        )
+        self.automatic_optimization = False
+
+    def forward(self, x):
+        return self.net(self.dropout(x))
+
+    def training_step(self, x, _):
+        for_net, for_critic = self.optimizers()
+        with self.toggled_optimizer(for_net):
+            loss = -self.critic(self(x)).mean()
+            self.manual_backward(loss)
+            for_net.step()
+            for_net.zero_grad()
+        may_die(f"{self.global_rank} between steps {self.global_step}")
+        with self.toggled_optimizer(for_critic):
+            for_critic.zero_grad()
+            self.manual_backward((self.critic(self(x)) - self.critic(x[:, :1])).mean())
+            for_critic.step()
+        self.lr_schedulers().step()
+        self.log("loss", loss, sync_dist=True)
+        return loss
+
+    def configure_optimizers(self):
+        optimizers = [adam(self.net.parameters()), adam(self.critic.parameters())]
+        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)]
+
+
+class Accumulating(Module):
+    steps_at_the_end = True
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.register_buffer("scale", torch.ones(1))  # DDP broadcasts it before a pass.
+        self.automatic_optimization = False
+
+    def forward(self, x):
+        return self.net(self.dropout(x)) * self.scale
+
+    def training_step(self, x, index):
+        may_die(f"{self.global_rank} in batch {self.trainer.fit_loop.total_batch_idx}")
+        is_due = index % 3 == 2 or (self.steps_at_the_end and self.trainer.is_last_batch)
+        with self.optimizers().toggle_model(sync_grad=is_due):
+            self.manual_backward((self(x) - x[:, :1]).square().mean())
+        if is_due:
             self.optimizers().step()
+            self.optimizers().zero_grad()
 
-        def configure_optimizers(self):
-            return adam(self.parameters())
 
-    def script():
-        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=2)
-        trainer.fit(Manual(), DataLoader(DATA, 3))
+MANUAL = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "max_epochs": 2}
+GAN = Script(
+    settings=MANUAL | {"strategy": "ddp_find_unused_parameters_true"},
+    callbacks=(EndOfBatch,),
+    module=Gan,
+)
 
-    assert "NOT protected" in finish(tmp_path, protected(script, 2), 2).log
+
+@pytest.mark.parametrize(
+    ("script", "faults"),
+    [
+        (GAN, ["die@1 between steps 1", "die@0 between steps 25", "kill@rank=1,step=5"]),
+        (
+            Script(settings=MANUAL | {"val_check_interval": 4}, module=Accumulating),
+            ["die@1 in batch 5", "kill@rank=0,step=7,op=broadcast"],
+        ),
+    ],
+)
+def test_manual_optimization_gives_the_bits_of_gloo(tmp_path, script, faults):
+    ours, theirs = compare(tmp_path, dataclasses.replace(script, dropout=0.2), replaced, *faults)
+    assert ours == theirs
+
+
+def test_manual_optimization_waits_until_a_smaller_job_has_grown(tmp_path):
+    elastic = functools.partial(replaced, strategies="elastic-training")
+    ours, theirs = compare(tmp_path, GAN, elastic, "die@0 between steps 7")
+    assert ours == theirs and "waits for replacements" in (tmp_path / "ours/log0").read_text()
+
+
+def test_manual_optimization_saves_if_no_replacement_comes(tmp_path):
+    variables = KEEPING | {"REGROUP_JOIN_TIMEOUT": "5s"}
+    launch = forked_jobs.Launch(2, ["die@1 between steps 7"], variables=variables)
+    outcome = forked_jobs.run(tmp_path / "ours", protected(GAN, 2), launch)
+    assert outcome.status == 75 and "needs 2 ranks" in outcome.log
+    resumed = replaced(tmp_path / "ours", GAN, variables=KEEPING)
+    wanted = on_gloo(tmp_path / "gloo", GAN)
+    torch.testing.assert_close(resumed.results, [wanted] * 2, rtol=0, atol=0)
+
+
+def test_gradients_that_a_fault_would_lose_are_refused(tmp_path):
+    class Carrying(Accumulating):
+        steps_at_the_end = False
+
+    script = Script(settings=MANUAL | {"limit_val_batches": 0}, saving={}, module=Carrying)
+    assert "also when self.trainer.is_last_batch" in refusal(tmp_path, protected(script, 2), 2)

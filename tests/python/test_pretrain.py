@@ -142,7 +142,9 @@ def test_a_smaller_job_trains_as_megatron_does(pretrain, ranks, arguments):
 def test_each_resumes_from_the_others_checkpoint_with_its_moments(pretrain, arguments):
     arguments = f"{PLAIN} {SAVING} {arguments}"
     first = pretrain(2, f"{arguments} --exit-interval 3", stock=True)
-    second = pretrain(2, f"{arguments} --exit-interval 6", saved=first)
+    # A fault before the first commit makes the job fill its state again, from what it has loaded.
+    fault = "abort@rank=0,step=1,point=vote"
+    second = pretrain(2, f"{arguments} --exit-interval 6", fault, saved=first)
     third = pretrain(2, arguments, stock=True, saved=second)
     whole = pretrain(2, arguments, stock=True)
     assert second.outcome.journal.steps == [1, 2, 3]
@@ -173,6 +175,56 @@ def test_a_job_that_may_only_save_resumes_with_no_step_lost(pretrain):
     )
     whole = pretrain(1, PLAIN, stock=True)
     torch.testing.assert_close(resumed.weights, whole.weights, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("arguments", ["--use-distributed-optimizer --bf16", "--no-load-optim"])
+def test_the_later_of_two_checkpoints_wins(pretrain, arguments):
+    """Regroup's is of the job's step 1, which is Megatron's iteration 4."""
+    arguments, keeping = f"{SAVING} {arguments}", ["--checkpoint-dir", "../kept"]
+    early = pretrain(2, f"{arguments} --exit-interval 3", stock=True)
+    stopping = f"{arguments} --enable-high-availability"
+    pretrain(2, stopping, "kill@rank=1,step=2", saved=early, flags=keeping, status=75)
+    late = pretrain(2, f"{arguments} --exit-interval 6", saved=early, stock=True)
+    ours = pretrain(2, arguments, "abort@rank=0,step=2,point=vote", saved=late, flags=keeping)
+    assert ours.outcome.journal.steps == [2, 3, 4]  # The first of them loads.
+    alone = pretrain(2, arguments, saved=late)
+    assert ours.lines == alone.lines
+    torch.testing.assert_close(ours.weights, alone.weights, atol=0, rtol=0)
+
+
+def test_a_job_goes_on_after_its_exit_interval(pretrain):
+    arguments, keeping = f"{SAVING} --exit-interval 5", ["--checkpoint-dir", "../kept"]
+    first = pretrain(1, arguments, flags=keeping)
+    second = pretrain(1, arguments, saved=first, flags=keeping)
+    assert [line[0] for line in second.lines if line[1] == 8] == [6, 8]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        EXPERTS,
+        "--pipeline-model-parallel-size 2 --num-layers 4 --num-layers-per-virtual-pipeline-stage 1",
+    ],
+)
+def test_a_job_that_cannot_resize_takes_a_replacement_instead(pretrain, arguments):
+    arguments = f"{PLAIN} {SAVING} --use-distributed-optimizer {arguments}"
+    elastic = f"{arguments} --enable-high-availability --enable-elastic-training"
+    ours = pretrain(4, f"{elastic} --global-batch-size 16", "kill@rank=3,step=3")
+    assert [size for _, size in ours.outcome.journal.decisions] == [4]
+    assert_alike(ours, pretrain(4, f"{arguments} --global-batch-size 16", stock=True))
+
+
+def test_context_parallelism_trains_as_megatron_does_through_a_shrink(pretrain):
+    arguments = f"{PLAIN} {SAVING} --use-distributed-optimizer --context-parallel-size 2"
+    ours = pretrain(4, arguments, "kill@rank=1,step=3", flags=NO_RESTARTS)
+    assert [size for *_, size in ours.ranks] == [2, 2]
+    assert_alike(ours, pretrain(4, arguments, stock=True))
+
+
+def test_only_the_tied_embedding_may_be_too_large_to_replay(pretrain):
+    arguments = "--pipeline-model-parallel-size 2 --vocab-size 9000"
+    run = pretrain(2, arguments, variables={"SHARE_TABLE": "1"}, flags=NO_RESTARTS, status=1)
+    assert "too much to replay" in run.outcome.log
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import datasets
-import forked_jobs
 import peft
 import pytest
 import tokenizers
@@ -14,7 +13,17 @@ import transformers
 import trl
 from accelerate import Accelerator
 from forked_jobs import may_die
-from framework_jobs import files, note, on_gloo, protected, records, replaced, shrunk
+from framework_jobs import (
+    KEEPING,
+    files,
+    note,
+    on_gloo,
+    protected,
+    records,
+    replaced,
+    shrunk,
+    stopped,
+)
 from loops import adam, finish, make_net, refusal, weights
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import EarlyStoppingCallback, GPT2LMHeadModel, Trainer, TrainerCallback
@@ -205,11 +214,29 @@ def test_resuming_from_a_checkpoint_of_the_trainers(tmp_path):
 
 def test_resuming_from_a_checkpoint_of_regroups(tmp_path):
     wanted = on_gloo(tmp_path / "gloo", Script(0.1))
-    program, saving = protected(Script(0.1), 2), {"REGROUP_CHECKPOINT_DIR": "saved"}
-    launch = forked_jobs.Launch(2, ["kill@rank=1,step=5"], "dump", variables=saving)
-    assert forked_jobs.run(tmp_path / "ours", program, launch).status == 75
-    outcome = finish(tmp_path / "ours", program, 2, variables=saving)
+    stopped(tmp_path / "ours", Script(0.1), "kill@rank=1,step=5")
+    outcome = replaced(tmp_path / "ours", Script(0.1), variables=KEEPING)
     assert outcome.journal.steps[0] == 5
+    torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("saved_at", "faults"),
+    [(3, []), (6, []), (6, ["kill@rank=0,step=3,point=vote", "kill@rank=1,step=4"])],
+)
+def test_the_later_of_two_checkpoints_wins(tmp_path, saved_at, faults):
+    """Regroup's is of the job's step 2, which is the Trainer's step 5 of 8."""
+    arguments = {"restore_callback_states_from_checkpoint": True, "metric_for_best_model": "loss"}
+    script = Script(0.1, arguments, callbacks=(functools.partial(EarlyStoppingCallback, 9),))
+    on_gloo(tmp_path / "first", script)
+    script.resume = str(tmp_path / "first/out/checkpoint-3")
+    stopped(tmp_path / "ours", script, "kill@rank=1,step=3")
+    script.resume = str(tmp_path / f"first/out/checkpoint-{saved_at}")
+    outcome = replaced(tmp_path / "ours", script, *faults, variables=KEEPING)
+    has_loaded = saved_at > 5  # That takes one step of the job's.
+    assert len(outcome.journal.steps) == has_loaded + 8 - max(saved_at, 5)
+    assert ("and not from Regroup's" in outcome.log) == has_loaded
+    wanted = on_gloo(tmp_path / "gloo", script)
     torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
 
 

@@ -1,6 +1,7 @@
 """A pretraining script for Megatron-LM, which knows nothing of Regroup. Each rank ends by saving its
 weights."""
 
+import copy
 import hashlib
 import os
 import signal
@@ -15,6 +16,7 @@ if not torch.cuda.is_available():
 
 from megatron.core import mpu
 from megatron.core.enums import ModelType
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.training import get_args, pretrain
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
@@ -72,8 +74,11 @@ def forward(batches, model):
     if not model.training:
         may_die("evaluation")
     text = next(batches).cuda()
-    length = text.shape[1] - 1
-    positions = torch.arange(length, device=text.device).expand(len(text), -1)
+    # Without Transformer Engine, each context-parallel rank attends only within its own part.
+    length = (text.shape[1] - 1) // mpu.get_context_parallel_world_size()
+    first = length * mpu.get_context_parallel_rank()
+    text = text[:, first : first + length + 1]
+    positions = torch.arange(first, first + length, device=text.device).expand(len(text), -1)
     mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=text.device).triu(1)
     return model(text[:, :-1], positions, mask, labels=text[:, 1:].contiguous()), loss
 
@@ -82,10 +87,26 @@ def on_step_end(context):
     context.user_state["ends"] = context.user_state.get("ends", 0) + 1
 
 
+def share_table(context):
+    """A start-up collective whose result has the size of the embedding, and is no weight."""
+    embedding = next(e for e in context.model[0].parameters() if hasattr(e, "shared_embedding"))
+    torch.distributed.all_reduce(torch.ones_like(embedding))
+
+
+def make_attention(self, config, *arguments, make=DotProductAttention.__init__, **keywords):
+    """Megatron's own attention refuses context parallelism. See `forward`."""
+    config = copy.copy(config)
+    config.context_parallel_size = 1
+    make(self, config, *arguments, **keywords)
+
+
+DotProductAttention.__init__ = make_attention
 FileSystemWriter.finish = finish_writing
 callbacks = CallbackManager()
 if os.environ.get("COUNT_STEPS"):
     callbacks.register("on_train_step_end", on_step_end)
+if os.environ.get("SHARE_TABLE"):
+    callbacks.register("on_data_init_start", share_table)
 config = pretrain_cfg_container_from_args(parse_and_validate_args())
 set_run_config(config)
 pretrain(config, datasets, ModelType.encoder_or_decoder, forward, callbacks=callbacks)

@@ -16,6 +16,7 @@ from regroup.torch.backend import _session
 from regroup.torch.trainers._attributes import PlainAttributes, is_plain, plain
 from regroup.torch.trainers._lightning_metrics import Metrics
 from regroup.torch.trainers._readers import Source
+from regroup.torch.trainers._resumption import Checkpoint
 from regroup.torch.trainers._slot_loop import Pass, SlotLoop
 from regroup.torch.training._step import Step
 from regroup.torch.training.data._prefetch import copy_of
@@ -27,7 +28,7 @@ class _EndOfBatchIsDeferred(Exception):
     """Leaves Lightning's `advance` before `on_train_batch_end`, with that hook's arguments."""
 
 
-class _OneBatch(SimpleNamespace):
+class OneBatch(SimpleNamespace):
     """Stands in for Lightning's data fetcher. It has `batch` and `done`."""
 
     def __next__(self) -> tuple[Any, int, int]:
@@ -68,16 +69,13 @@ def _source_of(fit: Any, rank: int, slots: int) -> Source:
 class FitLoop(SlotLoop):
     """One call of `Trainer.fit`. `package` is `lightning.pytorch` or `pytorch_lightning`."""
 
-    def __init__(self, package: Any, trainer: Any) -> None:
-        job, fit = _session.job(), trainer.fit_loop
-        super().__init__(_source_of(fit, job.rank, job.options.world_size), ["begin_epoch"])
-        self._package, self._trainer, self._fit, self._batches = (
-            package,
-            trainer,
-            fit,
-            fit.epoch_loop,
-        )
-        self._module = trainer.lightning_module
+    def __init__(self, package: Any, trainer: Any, weights_only: bool | None) -> None:
+        job, fit, path = _session.job(), trainer.fit_loop, trainer.ckpt_path
+        loaded = Checkpoint(str(path), trainer.global_step) if path else None
+        super().__init__(_source_of(fit, job.rank, job.options.world_size), ["begin_epoch"], loaded)
+        self._package, self._trainer, self._weights_only = package, trainer, weights_only
+        self._fit, self._batches, self._module = fit, fit.epoch_loop, trainer.lightning_module
+        self._forward = self._module.forward
         self._call = importlib.import_module(f"{package.__name__}.trainer.call")
         self._bars = [e for e in trainer.callbacks if isinstance(e, package.callbacks.ProgressBar)]
         self._bars_epoch: int | None = None  # The epoch that this process has started the bars for.
@@ -91,7 +89,7 @@ class FitLoop(SlotLoop):
         self._protect()
 
     def _protect(self) -> None:
-        trainer, state, package = self._trainer, self.training._state, self._package
+        trainer, package = self._trainer, self._package
         callbacks = [each for each in trainer.callbacks if each not in self._bars]
         held = (value for each in callbacks for value in vars(each).values())
         models = [e for e in held if isinstance(e, torch.nn.Module) and e is not self._module]
@@ -108,8 +106,8 @@ class FitLoop(SlotLoop):
         parts: list[Any] = [Metrics(trainer, importlib.import_module(results))]
         parts += [PlainAttributes(self._module, stock), *map(PlainAttributes, callbacks)]
         for each in parts:
-            state.add_inherited("loop/part", each.get, each.put)
-        state.add_inherited(
+            self.protect("loop/part", each.get, each.put)
+        self.protect(
             "loop/outputs", lambda: self._outputs, functools.partial(setattr, self, "_outputs")
         )
 
@@ -126,7 +124,7 @@ class FitLoop(SlotLoop):
             is_last = self._row is rows[-1]
             self._defers_end = is_last and self._has_hooks_at_end_of_batch()
             try:
-                loop.advance(_OneBatch(batch=self._row[-1].batch, done=is_last and has_ended))
+                loop.advance(OneBatch(batch=self._row[-1].batch, done=is_last and has_ended))
             except _EndOfBatchIsDeferred as deferred:
                 self._end_arguments = deferred.args
                 self.phases.insert(0, "end_batch")
@@ -256,12 +254,24 @@ class FitLoop(SlotLoop):
     def after_recovery(self) -> None:
         trainer, validation = self._trainer, self._batches.val_loop
         trainer.training = True
+        # Lightning redirects `forward` for a call through DDP, and a fault there leaves it so.
+        self._module.forward = self._forward
         validation._results.clear()
         validation._combined_loader = None  # All ranks deal it again, for the new size.
         self._must_reload = trainer.reload_dataloaders_every_n_epochs > 0
         self._row, self._defers_end = [], False
 
     # State.
+
+    def count_steps(self) -> int:
+        return int(self._trainer.global_step)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        fit = self._fit
+        self._trainer._checkpoint_connector.restore(checkpoint.path, self._weights_only)
+        fit.reset()
+        if not fit._iteration_based_training():  # As in `on_run_start`, whose hooks have run.
+            fit.epoch_progress.current.completed = fit.epoch_progress.current.processed
 
     def _loops(self) -> tuple[Any, ...]:
         return self._fit, self._batches, self._batches.val_loop
@@ -273,6 +283,7 @@ class FitLoop(SlotLoop):
             loop.batch_progress,
             loop.scheduler_progress,
             loop.automatic_optimization.optim_progress,
+            loop.manual_optimization.optim_step_progress,
             loop.val_loop.batch_progress,
         ]
 

@@ -12,15 +12,18 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regroup import Next, StoreOp, UsageError
 from regroup.torch import _codec
+from regroup.torch._generators import global_generators
 from regroup.torch.backend import _session
 from regroup.torch.backend._session import Stage
+from regroup.torch.trainers import _resumption
 from regroup.torch.trainers._attributes import is_plain, plain
+from regroup.torch.trainers._resumption import Checkpoint
 from regroup.torch.training._step import Step
 from regroup.torch.training._training import Training
 
@@ -30,19 +33,32 @@ _has_warned = False
 _calls = 0  # How many of the script's calls `as_section` has run or skipped.
 
 
+class _Part(NamedTuple):
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+
+
 class Loop:
     """A `Plan`. A subclass adds `train`, a method for each phase, and the framework's state."""
 
-    def __init__(self, phases: list[str]) -> None:
+    def __init__(self, phases: list[str], loaded: Checkpoint | None) -> None:
+        """`loaded` is what the framework has resumed from in this process."""
         self.job, self.training = _session.job(), protected_training()
         self.phases = phases
         """Those that must come before the next step."""
         self.is_over = self.is_running = False
         self._deferred: list[Callable[[], object]] = []
         self._generation = 0
-        self.training._state.add_shared("loop", self._get, self._put)
+        self._checkpoint = _resumption.begin_loop(loaded)
+        # Protected: the step of the framework's checkpoint that the state descends from, and the
+        # job's step at the loop's latest section.
+        self._origin, self._last_step = self._checkpoint and self._checkpoint.step, 0
+        self._parts = [_Part(each.get, each.put) for each in global_generators().values()]
+        self._first_values: list[bytes] = []  # Those of `_parts`, before the job has loaded any.
+        self.protect("loop", self._get, self._put, is_shared=True)
 
     def run(self) -> None:
+        self._first_values = [_codec.encode(each.get()) for each in self._parts]
         self.is_running = True
         try:
             self.training.follow(self)
@@ -74,6 +90,15 @@ class Loop:
         needs none."""
         raise NotImplementedError
 
+    def count_steps(self) -> int:
+        """The framework's own count, which includes the steps before its checkpoint."""
+        raise NotImplementedError
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Resumes as the framework's set-up does, and may write weights as in a section. All that
+        was given to `protect` is as it was when the loop was made."""
+        raise NotImplementedError
+
     def get_shared(self) -> dict[str, Any]:
         """The framework's state that is the same on all ranks. After a section, it is rank 0's."""
         raise NotImplementedError
@@ -92,6 +117,19 @@ class Loop:
 
     # For subclasses to call.
 
+    def protect(
+        self,
+        name: str,
+        get: Callable[[], Any],
+        put: Callable[[Any], object],
+        *,
+        is_shared: bool = False,
+    ) -> None:
+        """Adds a small part of the framework's state, which differs by rank unless `is_shared`."""
+        state = self.training._state
+        (state.add_shared if is_shared else state.add_inherited)(name, get, put)
+        self._parts.append(_Part(get, put))
+
     def after_vote(self, effect: Callable[[], object]) -> None:
         """Puts off an effect that a redo must not repeat, such as a line in a log."""
         if _session.current().stage in (Stage.compute, Stage.section) and self.is_running:
@@ -107,23 +145,60 @@ class Loop:
     # The plan.
 
     def next(self) -> Next.Kind:
+        if self._is_overtaken():
+            return Next.Kind.step
         if self.is_over:
             return Next.Kind.end
         return Next.Kind.section if self.phases else Next.Kind.step
 
     def step(self, step: Step) -> None:
         self._begin_body()
-        self.train(step)
+        self._go_to_checkpoint(step) if self._is_overtaken() else self.train(step)
         step.commit()
         self._update()
 
     def section(self) -> Callable[[], None]:
         self._begin_body()
         getattr(self, self.phases.pop(0))()
+        self._last_step = self.job.step
+        self._agree()
+        return self._update
+
+    def _agree(self) -> None:
         self.before_agreement()
         agreed = self.job.world().broadcast_bytes(_codec.encode(self.get_shared()), 0)
         self.put_shared(_codec.decode(agreed))
-        return self._update
+
+    def _is_overtaken(self) -> bool:
+        """Whether the job has state from a checkpoint of Regroup's, and the framework's is later.
+
+        At the same step the framework's wins only if the loop has ended there, as at Megatron's
+        --exit-interval. The framework then decides whether there is more to do.
+        """
+        if self._checkpoint is None or self._checkpoint.step == self._origin:
+            return False
+        if self.is_over:  # If the job has gone on to step in a later loop, that is later still.
+            return self.count_steps() <= self._checkpoint.step and self.job.step == self._last_step
+        return self.count_steps() < self._checkpoint.step
+
+    def _go_to_checkpoint(self, step: Step) -> None:
+        """It writes the weights as a section may. But it is a step, since only a step is followed
+        by a publish, which a sharded optimizer's parameters need."""
+        assert self._checkpoint is not None
+        message = (
+            f"resuming from {self._checkpoint.path}, at step {self._checkpoint.step}, and not from "
+            f"Regroup's checkpoint, at step {self.count_steps()}"
+        )
+        self.after_vote(lambda: warn_on_rank_zero(message))
+        training, writes = self.training, self.training._section_writes
+        with writes.deferring(training._state.memory()), training._session.at(Stage.section):
+            for part, value in zip(self._parts, self._first_values):
+                part.put(_codec.decode(value))
+            self.load(self._checkpoint)
+            self._agree()
+        training._guards.begin_step()  # The writes were held back, so they are no mistake.
+        step.commit()
+        writes.apply()
 
     def _begin_body(self) -> None:
         self._deferred = []
@@ -139,10 +214,10 @@ class Loop:
             del self.phases[0]
 
     def _get(self) -> list[Any]:
-        return [self.phases, self.is_over, self.get_shared()]
+        return [self.phases, self.is_over, self._origin, self._last_step, self.get_shared()]
 
     def _put(self, saved: list[Any]) -> None:
-        self.phases, self.is_over, shared = saved
+        self.phases, self.is_over, self._origin, self._last_step, shared = saved
         self.put_shared(shared)
 
 
@@ -163,14 +238,6 @@ def setting_up() -> Iterator[None]:
         yield
     finally:
         session.stage = Stage.between_calls
-
-
-def is_late() -> bool:
-    """Whether this worker will get its state from ranks that have already trained."""
-    if not _session.has_joined():
-        return False
-    job, training = _session.job(), _session.training()
-    return job.catching_up if training and training._state.is_declared else job.step > 0
 
 
 def as_section(name: str, call: Callable[[], Any]) -> Any:

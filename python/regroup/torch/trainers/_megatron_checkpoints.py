@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,7 +57,18 @@ class CheckpointedOptimizer(DistributedOptimizer):
             self._has_state = False
             yield
             self.optimizer._initial = self._state_of(self._stock) if self._has_state else None
-        self._stock = None
+
+    @contextlib.contextmanager
+    def reloading(self, after_vote: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+        """The same in a run, where sharded state can change only after the vote."""
+        with self._stock_optimizer() as self._stock:
+            self._has_state = False
+            yield
+            if not self._has_state:
+                self._stock.reload_model_params()
+            whole = self._state_of(self._stock)
+        for each in self.optimizer._shards:
+            after_vote(functools.partial(each.overwrite, whole))
 
     def sharded_state_dict(self, model_state: Any, **keywords: Any) -> Any:  # type: ignore[override]
         if self._stock is not None:
@@ -89,6 +101,7 @@ class CheckpointedOptimizer(DistributedOptimizer):
         try:
             yield self._make_stock()
         finally:
+            self._stock = None
             for each in self.get_parameters():  # Megatron would take these for the master weights.
                 vars(each).pop("main_param", None)
                 vars(each).pop("main_param_sharded", None)

@@ -16,14 +16,18 @@ from regroup import UsageError
 from regroup.torch.trainers._attributes import is_plain, plain
 from regroup.torch.trainers._loop import Loop
 from regroup.torch.trainers._megatron_data import count_microbatches, share_of
+from regroup.torch.trainers._resumption import Checkpoint
 from regroup.torch.training._step import Step
 
 
 class PretrainLoop(Loop):
-    """`given` has the arguments of Megatron's `train`, by name."""
+    """`given` has the arguments of Megatron's `train`, by name. `load` repeats the call of
+    `load_checkpoint`, if the set-up has made one."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
-        super().__init__(["finish"] if _has_finished() else [])
+    def __init__(self, given: dict[str, Any], load: Callable[[], tuple[int, float]] | None) -> None:
+        # The section that has loaded Megatron's checkpoint has already proposed it.
+        super().__init__(["finish"] if _has_finished() else [], None)
+        self._load = load
         self._given, self._callbacks = given, given["callback_manager"]
         self._config, self._state = global_vars.get_run_config(), global_vars.get_train_state()
         self._microbatches = count_microbatches(is_training=True)
@@ -33,7 +37,7 @@ class PretrainLoop(Loop):
         self._totals: dict[str, Any] = {}
         self._open_writers()
         self.training.protect(given["opt_param_scheduler"])
-        self.training._state.add_inherited("loop/stage", self._get_own, self._put_own)
+        self.protect("loop/stage", self._get_own, self._put_own)
         # The weights change only after the vote, and these two look at them.
         self._reports_in_section = bool(
             self._callbacks.has_callbacks("on_train_step_end")
@@ -216,6 +220,20 @@ class PretrainLoop(Loop):
                 setattr(global_vars, name, None)
 
     # State.
+
+    def count_steps(self) -> int:
+        return int(self._state.iteration)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        assert self._load is not None
+        state, scheduler = self._state, self._given["opt_param_scheduler"]
+        scheduler.step(-scheduler.num_steps)  # It adds the steps that it loads, if it loads any.
+        with self._given["optimizer"].reloading(self.after_vote):
+            iteration, operations = self._load()
+        state.iteration = state.resume_iteration = iteration
+        state.num_floating_point_operations_so_far = operations
+        state.resume_num_floating_point_operations = operations
+        self.phases = ["finish"] if _has_finished() else []
 
     def get_shared(self) -> dict[str, Any]:
         return {"loop": self._shared, "state": vars(self._state)}

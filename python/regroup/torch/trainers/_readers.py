@@ -18,7 +18,7 @@ import torch
 from regroup import UsageError
 from regroup.torch import _codec
 from regroup.torch._generators import Generator, generator_of, global_generators
-from regroup.torch.training._training import Training
+from regroup.torch.trainers._loop import Loop
 from regroup.torch.training.data._prefetch import draw_base_seed
 from regroup.torch.training.data._streams import digest_of
 
@@ -62,8 +62,8 @@ class _Reader:
 class SlotReaders:
     """The iterators of this rank's slots. They last as long as no step is redone or moved."""
 
-    def __init__(self, training: Training, source: Source) -> None:
-        self._training, self._job, self.source = training, training.job, source
+    def __init__(self, loop: Loop, source: Source) -> None:
+        self._training, self._job, self.source = loop.training, loop.job, source
         self._generators = global_generators(on_host=True)
         if (sampler := generator_of(source.generator)) is not None:
             self._generators["sampler"] = sampler
@@ -74,7 +74,7 @@ class SlotReaders:
         # Protected: their states before the lead's latest fetch, if that drew from them. A loader
         # may fetch one batch ahead, and a new iterator must fetch that one in the same way.
         self._last_fetch = b""
-        training._state.add_inherited("loop/data", self._get, self._put)
+        loop.protect("loop/data", self._get, self._put)
 
     def read(self, slots: list[int], epoch: int, first: int, count: int) -> tuple[list[Any], bool]:
         """For each slot, `count` batches from number `first` on, or fewer at a stream's end. The

@@ -13,6 +13,7 @@ from typing import Any
 from regroup import UsageError
 from regroup.torch.trainers._loop import Loop
 from regroup.torch.trainers._readers import SlotReaders, Source
+from regroup.torch.trainers._resumption import Checkpoint
 from regroup.torch.training._step import Step
 
 
@@ -28,10 +29,10 @@ class Pass:
 
 
 class SlotLoop(Loop):
-    def __init__(self, source: Source, phases: list[str]) -> None:
-        super().__init__(phases)
+    def __init__(self, source: Source, phases: list[str], loaded: Checkpoint | None) -> None:
+        super().__init__(phases, loaded)
         self.slots = self.job.options.world_size
-        self.readers = SlotReaders(self.training, source)
+        self.readers = SlotReaders(self, source)
 
     def run(self) -> None:
         try:
@@ -39,9 +40,7 @@ class SlotLoop(Loop):
         finally:
             self.readers.close()
 
-    def passes(self, step: Step, epoch: int, first: int, count: int) -> tuple[list[Any], bool]:
-        """For each of `count` batch numbers, this rank's list of `Pass`, with its lead slot's last.
-        At a stream's end there may be fewer numbers, and the flag is set."""
+    def check_slots(self, step: Step) -> None:
         if step.global_microbatches != self.slots:
             raise UsageError(
                 f"Regroup's checkpoint is of a job of {step.global_microbatches} ranks, and the "
@@ -49,6 +48,11 @@ class SlotLoop(Loop):
                 "then, or resume from a checkpoint of the framework's, with an empty "
                 "--checkpoint-dir"
             )
+
+    def passes(self, step: Step, epoch: int, first: int, count: int) -> tuple[list[Any], bool]:
+        """For each of `count` batch numbers, this rank's list of `Pass`, with its lead slot's last.
+        At a stream's end there may be fewer numbers, and the flag is set."""
+        self.check_slots(step)
         slots = [id % self.slots for id in step.microbatches[:]]
         batches, has_ended = self.readers.read(slots, epoch, first, count)
         ranks = self.job.world_size

@@ -1,7 +1,7 @@
 """Protects Lightning's `Trainer` with the DDP strategy. It knows Lightning 2.6.
 
 This module keeps Lightning's idea of the ranks true, and its files right through a fault.
-`_lightning_loop` has the loop.
+`_lightning_loop` has the loop, and `_lightning_manual` its form for manual optimization.
 """
 
 from __future__ import annotations
@@ -22,8 +22,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from regroup import StoreOp, UsageError
 from regroup.torch._compat import Handler, intercept
 from regroup.torch.backend import _session
-from regroup.torch.trainers import _loop
+from regroup.torch.trainers import _loop, _resumption
 from regroup.torch.trainers._lightning_loop import FitLoop
+from regroup.torch.trainers._lightning_manual import ManualFitLoop
 from regroup.torch.training.data._sampler import distributed_sampler_of
 
 _SECTIONS = ("validate", "test", "predict", "save_checkpoint")
@@ -41,6 +42,7 @@ class _Adapter:
     def __init__(self, package: Any) -> None:
         self._package = package
         self._loop: FitLoop | None = None
+        self._weights_only: bool | None = None  # The argument of the latest `fit`.
         is_unified = package.__name__ == "lightning.pytorch"
         self._fabric = "lightning.fabric" if is_unified else "lightning_fabric"
         self._is_patched = self._follows_ranks = False
@@ -129,9 +131,9 @@ class _Adapter:
     ) -> Any:
         if trainer.state.fn != "fit":
             return original(trainer, model, ckpt_path, **rest)
+        self._weights_only = rest.get("weights_only")
         with _loop.setting_up():
-            # A late worker gets the state from its peers, and the checkpoint may be gone by now.
-            return original(trainer, model, None if _loop.is_late() else ckpt_path, **rest)
+            return original(trainer, model, None if _resumption.is_late() else ckpt_path, **rest)
 
     def _unless_protected(self, original: Handler, /, *arguments: Any, **keywords: Any) -> Any:
         """Regroup handles SIGTERM itself, and `_prepare_data` has the barrier."""
@@ -164,7 +166,8 @@ class _Adapter:
             return original(fit)
         fit.reset()
         fit.on_run_start()
-        self._loop = FitLoop(self._package, trainer)
+        kind = FitLoop if trainer.lightning_module.automatic_optimization else ManualFitLoop
+        self._loop = kind(self._package, trainer, self._weights_only)
         try:
             with contextlib.ExitStack() as stack:
                 for each in trainer.loggers:
@@ -180,8 +183,6 @@ class _Adapter:
             return f"its strategy is {type(strategy).__name__}, and only DDP is supported"
         if not (_session.has_joined() and dist.get_backend() == "regroup"):
             return 'the Trainer has no process group of the "regroup" back end'
-        if not trainer.lightning_module.automatic_optimization:
-            return "manual optimization is not supported"
         if type(trainer.fit_loop._data_fetcher).__name__ != "_PrefetchDataFetcher":
             return "training_step(dataloader_iter) is not supported"
         if getattr(trainer, "_val_check_time_interval", None) is not None:

@@ -11,13 +11,14 @@ import functools
 import importlib
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from regroup import MeshShape, UsageError
 from regroup.torch import _flags
 from regroup.torch._compat import Handler, intercept
 from regroup.torch.backend import _registration, _session
-from regroup.torch.trainers import _loop, _megatron_options
+from regroup.torch.trainers import _loop, _megatron_options, _resumption
 from regroup.torch.trainers._attributes import overriding
 from regroup.torch.training._training import Training
 
@@ -54,6 +55,7 @@ class _Adapter:
         self._stock = stock
         self._slots = 0  # The number of data-parallel ranks that the job began with.
         self._loop: _loop.Loop | None = None
+        self._load: Callable[[], tuple[int, float]] | None = None  # The script's load_checkpoint.
         self._test_start: int | None = None  # `consumed_valid_samples` when the test began.
         intercept(
             importlib.import_module("megatron.training.arguments"),
@@ -85,7 +87,7 @@ class _Adapter:
         intercept(core.Timers, "log", _log_timers)
         for name, handler in (
             ("get_megatron_optimizer", self._make_optimizer),
-            ("load_checkpoint", _load_checkpoint),
+            ("load_checkpoint", self._load_checkpoint),
             ("build_train_valid_test_data_iterators", self._make_iterators),
             ("get_forward_backward_func", self._make_schedule),
             ("train", self._train),
@@ -126,6 +128,24 @@ class _Adapter:
         groups = _get_param_groups(chunks, config, keys["config_overrides"], stages)
         make_stock = functools.partial(original, config, chunks, **keys)
         return CheckpointedOptimizer(_loop.protected_training(), config, chunks, groups, make_stock)
+
+    def _load_checkpoint(
+        self, original: Handler, model: Any, optimizer: Any, *rest: Any, **keys: Any
+    ) -> Any:
+        """A worker that starts late loads nothing, and gets the state from the job."""
+        load = self._load = functools.partial(original, model, optimizer, *rest, **keys)
+        results = [(0, 0)]
+
+        def body() -> None:
+            with optimizer.loading():
+                results.append(load())
+            if iteration := results[-1][0]:
+                _resumption.propose(
+                    _resumption.Checkpoint(str(self._config.checkpoint.load), iteration)
+                )
+
+        _session.current().once(body)
+        return results[-1]
 
     def _make_iterators(self, _: Handler, provider: Any, **keywords: Any) -> Any:
         from regroup.torch.trainers._megatron_data import Batches
@@ -178,7 +198,7 @@ class _Adapter:
                 original(*arguments, **keywords)
         except _LoopReached:
             pass
-        loop = self._loop = PretrainLoop(given)
+        loop = self._loop = PretrainLoop(given, self._load)
         loop.run()
         if writer := self._stock.get_tensorboard_writer():
             writer.flush()
@@ -222,15 +242,3 @@ def _log_timers(original: Handler, /, *arguments: Any, **keywords: Any) -> None:
     """It gathers a row from each rank, so at start-up it could not be replayed at another size."""
     log = functools.partial(original, *arguments, **keywords)
     log() if _session.current().is_in_call else _session.current().once(log)
-
-
-def _load_checkpoint(original: Handler, model: Any, optimizer: Any, *rest: Any, **keys: Any) -> Any:
-    """A worker that starts late loads nothing, and gets the state from the job."""
-    results = [(0, 0)]
-
-    def load() -> None:
-        with optimizer.loading():
-            results.append(original(model, optimizer, *rest, **keys))
-
-    _session.current().once(load)
-    return results[-1]

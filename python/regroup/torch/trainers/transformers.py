@@ -22,9 +22,10 @@ from regroup.torch import _codec
 from regroup.torch._compat import Handler, intercept
 from regroup.torch.backend import _session
 from regroup.torch.frameworks import _accelerate
-from regroup.torch.trainers import _loop
+from regroup.torch.trainers import _loop, _resumption
 from regroup.torch.trainers._attributes import PlainAttributes, overriding, plain
 from regroup.torch.trainers._readers import Source
+from regroup.torch.trainers._resumption import Checkpoint
 from regroup.torch.trainers._slot_loop import Pass, SlotLoop
 from regroup.torch.training._step import Step
 
@@ -39,6 +40,10 @@ _HOOKS = {
     "_get_grad_norm": "model, grad_norm",
     "_track_num_input_tokens": "inputs",
     "_get_learning_rate": "",
+    "_init_training_state": "max_steps, num_update_steps_per_epoch, num_train_epochs, trial",
+    "_load_from_checkpoint": "",
+    "_load_optimizer_and_scheduler": "",
+    "_load_scaler": "",
     "_load_rng_state": "",
     "get_batch_samples": "epoch_iterator, num_batches, device",
     "training_step": "model, inputs, num_items_in_batch",
@@ -89,7 +94,7 @@ def _train(
     if reason := _why_unprotected(trainer):
         _loop.warn_unprotected(reason)
         return original(trainer, resume_from_checkpoint, *rest, **keywords)
-    if _loop.is_late():  # The checkpoint may be gone, or be a later one that is half written.
+    if _resumption.is_late():
         resume_from_checkpoint = None
 
     _loop.protected_training()
@@ -146,7 +151,11 @@ class _TrainerLoop(SlotLoop):
 
     def __init__(self, trainer: Any, first: dict[str, Any], finalize: Any) -> None:
         source = _source_of(first["train_dataloader"], _session.job().options.world_size)
-        super().__init__(source, ["evaluate_first"] * trainer.args.eval_on_start + ["begin_epoch"])
+        phases = ["evaluate_first"] * trainer.args.eval_on_start + ["begin_epoch"]
+        path = str(first["resume_from_checkpoint"] or "")
+        super().__init__(
+            source, phases, Checkpoint(path, trainer.state.global_step) if path else None
+        )
         self._trainer, self._first, self._finalize = trainer, first, finalize
         self._model, self._handler = first["model"], trainer.callback_handler
         # The rank that the callbacks have last been started for. None once they have ended.
@@ -156,8 +165,7 @@ class _TrainerLoop(SlotLoop):
             "epoch": first["epoch"],
             "drawn": first["steps_trained_in_current_epoch"],  # Batches of each slot in the epoch.
             "has_data": True,
-            "generators_in": first["resume_from_checkpoint"]
-            and str(first["resume_from_checkpoint"]),
+            "generators_in": path,
             "losses": torch.zeros(self.slots),  # What each slot's `_tr_loss` would be.
             "flos": 0.0,
             "grad_norm": None,
@@ -172,20 +180,19 @@ class _TrainerLoop(SlotLoop):
         scalers = [] if accelerator.scaler is None else [accelerator.scaler]
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         self.training.protect(self._model, optimizer, trainer.lr_scheduler, *scalers)
-        state = self.training._state
-        state.add_shared("loop/history", lambda: self._history, self._put_history)
-        state.add_inherited("loop/log", self._get_new_entries, self._put_new_entries)
+        self.protect("loop/history", lambda: self._history, self._put_history, is_shared=True)
+        self.protect("loop/log", self._get_new_entries, self._put_new_entries)
         # A subclass keeps its running metrics in attributes of its own, as TRL's trainers do.
         stock = {key for key, each in vars(trainer).items() if type(each) not in (int, float, dict)}
         own = PlainAttributes(trainer, {*stock, *_SHARED_ATTRIBUTES, "_eval_dataloaders"})
-        state.add_inherited("loop/trainer", own.get, own.put)
+        self.protect("loop/trainer", own.get, own.put)
         self._stateful = [
             PlainAttributes(each)
             for each in self._handler.callbacks
             if not _is_stock(each) or hasattr(each, "state")
         ]
         for each in self._stateful:
-            state.add_inherited("loop/callback", each.get, each.put)
+            self.protect("loop/callback", each.get, each.put)
         # A callback of the script's may communicate there, or set a flag on one rank only.
         base = importlib.import_module("transformers").TrainerCallback.on_step_end
         self._ends_step_in_section = any(
@@ -431,6 +438,31 @@ class _TrainerLoop(SlotLoop):
         vars(self._trainer).pop("_eval_dataloaders", None)  # They are dealt for the old size.
 
     # State.
+
+    def count_steps(self) -> int:
+        return int(self._trainer.state.global_step)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        trainer, first, path = self._trainer, self._first, checkpoint.path
+        trainer._load_from_checkpoint(path)
+        callbacks = self._handler.callbacks[:]
+        epoch, drawn = trainer._init_training_state(
+            max_steps=trainer.state.max_steps,
+            num_update_steps_per_epoch=first["num_update_steps_per_epoch"],
+            num_train_epochs=trainer.state.num_train_epochs,
+            resume_from_checkpoint=path,
+            trial=first["trial"],
+        )
+        # The Trainer restores a callback by making a new one, but the old one is protected.
+        restored = {type(each): each for each in self._handler.callbacks if each not in callbacks}
+        for each in callbacks:
+            if type(each) in restored:
+                vars(each).update(vars(restored[type(each)]))
+        self._handler.callbacks[:] = callbacks
+        trainer._load_optimizer_and_scheduler(path)
+        trainer._load_scaler(path)
+        trainer._initial_global_step = trainer._globalstep_last_logged = checkpoint.step
+        self._shared.update(epoch=epoch, drawn=drawn, generators_in=path)
 
     def get_shared(self) -> dict[str, Any]:
         trainer = self._trainer

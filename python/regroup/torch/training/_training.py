@@ -248,9 +248,9 @@ class Training:
         strategies = self.job.options.strategies
         if not self._session.record.too_large or not (strategies.recover or strategies.elastic):
             return
-        buffers = (
-            each for model in self._state.of_type(torch.nn.Module) for each in model.buffers()
-        )
+        models = self._state.of_type(torch.nn.Module)
+        # Megatron's wrapper has a list that hides the method `buffers`.
+        buffers = (each for model in models for each in torch.nn.Module.buffers(model))
         kept = {each.untyped_storage().data_ptr() for each in (*self._state.memory(), *buffers)}
         for large in self._session.record.too_large:
             if large.storage not in kept:
