@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import resource
 
 import datasets
 import peft
@@ -245,6 +246,21 @@ def test_two_trainings_in_one_script(tmp_path):
         return [Script(0.1)(), Script(0.1)()]
 
     compare(tmp_path, script, lambda *job, world: replaced(*job, "kill@rank=1,step=12"))
+
+
+def test_a_pass_finds_the_memory_that_the_last_one_has_freed(tmp_path):
+    def count_page_faults():
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        activations = [torch.ones(1 << 18) for _ in range(200)]
+        del activations
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    def script():
+        Script(arguments={"max_steps": 1})()
+        return [count_page_faults() for _ in range(3)]
+
+    for first, _, last in replaced(tmp_path, script).results:
+        assert last < first / 10
 
 
 def test_a_trainer_whose_hooks_have_moved_is_refused(tmp_path):

@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regroup import Next, StoreOp, UsageError
@@ -21,7 +22,7 @@ from regroup.torch import _codec
 from regroup.torch._generators import global_generators
 from regroup.torch.backend import _session
 from regroup.torch.backend._session import Stage
-from regroup.torch.trainers import _resumption
+from regroup.torch.trainers import _allocator, _resumption
 from regroup.torch.trainers._attributes import is_plain, plain
 from regroup.torch.trainers._resumption import Checkpoint
 from regroup.torch.training._step import Step
@@ -58,6 +59,9 @@ class Loop:
         self.protect("loop", self._get, self._put, is_shared=True)
 
     def run(self) -> None:
+        models = self.training._state.of_type(torch.nn.Module)
+        if all(each.is_cpu for model in models for each in model.parameters()):
+            _allocator.keep_freed_memory()
         self._first_values = [_codec.encode(each.get()) for each in self._parts]
         self.is_running = True
         try:
