@@ -1,10 +1,12 @@
 """Fine-tunes a language model on a text file with Hugging Face's Trainer. It knows nothing of
 Regroup.
 
+    pip install torch transformers accelerate
     regroup run --auto --nproc-per-node 2 examples/torch/trainer.py README.md
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -26,6 +28,7 @@ def main() -> None:
         per_device_train_batch_size=2,
         logging_steps=5,
         save_strategy="no",
+        ddp_find_unused_parameters=False,
         use_cpu=not torch.cuda.is_available(),
     )
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -41,6 +44,7 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(options.model)
     trainer = Trainer(model, arguments, train_dataset=samples, processing_class=tokenizer)
+    print(f"process {os.getpid()} is training")
     trainer.train()
     trainer.save_model()
 

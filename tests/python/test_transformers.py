@@ -241,6 +241,14 @@ def test_the_later_of_two_checkpoints_wins(tmp_path, saved_at, faults):
     torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
 
 
+def test_a_finished_job_can_be_given_more_epochs(tmp_path):
+    replaced(tmp_path / "ours", Script(0.1), variables=KEEPING)
+    script = Script(0.1, {"num_train_epochs": 3}, resume=str(tmp_path / "ours/out/checkpoint-8"))
+    outcome = replaced(tmp_path / "ours", script, "kill@rank=1,step=11", variables=KEEPING)
+    wanted = on_gloo(tmp_path / "gloo", script)
+    torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
+
+
 def test_two_trainings_in_one_script(tmp_path):
     def script():
         return [Script(0.1)(), Script(0.1)()]

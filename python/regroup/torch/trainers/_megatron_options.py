@@ -67,7 +67,8 @@ def hand_over(config: Any) -> None:
         config.rerun_state_machine.rerun_mode = "disabled"
     if config.train.exit_signal_handler:
         warn_on_rank_zero(
-            "on SIGTERM the job saves a checkpoint of Regroup's, and none of Megatron's"
+            "on SIGTERM the job saves a checkpoint of Regroup's, and none of Megatron's. Give it a "
+            "--checkpoint-dir, so that the same command resumes from there"
         )
         config.train.exit_signal_handler = False
     if config.ddp.overlap_grad_reduce or config.optimizer.overlap_param_gather:

@@ -432,6 +432,10 @@ class _TrainerLoop(SlotLoop):
             self._handler.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
             for each, values in zip(self._stateful, before):
                 each.put({key: value for key, value in values.items() if value is not None})
+        if rank != 0 and self._callbacks_rank == 0:  # Or it would show an old step at the exit.
+            for each in filter(_is_stock, self._handler.callbacks):
+                if (bar := getattr(each, "training_bar", None)) is not None:
+                    bar.close()
         self._callbacks_rank = rank
 
     def after_recovery(self) -> None:
