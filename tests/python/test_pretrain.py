@@ -142,9 +142,7 @@ def test_a_smaller_job_trains_as_megatron_does(pretrain, ranks, arguments):
 def test_each_resumes_from_the_others_checkpoint_with_its_moments(pretrain, arguments):
     arguments = f"{PLAIN} {SAVING} {arguments}"
     first = pretrain(2, f"{arguments} --exit-interval 3", stock=True)
-    # A fault before the first commit makes the job fill its state again, from what it has loaded.
-    fault = "abort@rank=0,step=1,point=vote"
-    second = pretrain(2, f"{arguments} --exit-interval 6", fault, saved=first)
+    second = pretrain(2, f"{arguments} --exit-interval 6", saved=first)
     third = pretrain(2, arguments, stock=True, saved=second)
     whole = pretrain(2, arguments, stock=True)
     assert second.outcome.journal.steps == [1, 2, 3]
@@ -153,6 +151,17 @@ def test_each_resumes_from_the_others_checkpoint_with_its_moments(pretrain, argu
     # Lost moments would move most weights by about the learning rate.
     assert all((third.weights[at] - each).abs().mean() < 2e-4 for at, each in whole.weights.items())
     assert third.lines[-4:] == [pytest.approx(e, rel=tolerance, abs=2e-3) for e in whole.lines[-4:]]
+
+
+def test_what_was_loaded_outlives_faults_before_the_first_commit(pretrain):
+    """The first vote is the load's, which is then redone. Rank 0 dies in the first step, after
+    `optimizer.step()`, and the job fills its state again from what the other rank has loaded."""
+    arguments = f"{PLAIN} {SAVING} --use-distributed-optimizer"
+    first = pretrain(2, f"{arguments} --exit-interval 3", stock=True)
+    fault, variables = "abort@rank=1,step=1,point=vote", {"DIE_IN": "log"}
+    ours = pretrain(2, f"{arguments} {REPLACING}", fault, saved=first, variables=variables)
+    assert (ours.folder / "died-log").exists()
+    assert_alike(ours, pretrain(2, arguments, stock=True, saved=first))
 
 
 def test_workers_that_start_late_grow_a_job_that_began_from_a_checkpoint(pretrain):

@@ -105,6 +105,8 @@ FileSystemWriter.finish = finish_writing
 callbacks = CallbackManager()
 if os.environ.get("COUNT_STEPS"):
     callbacks.register("on_train_step_end", on_step_end)
+if "log" in os.environ.get("DIE_IN", ""):
+    callbacks.register("on_log", lambda _: may_die("log"))
 if os.environ.get("SHARE_TABLE"):
     callbacks.register("on_data_init_start", share_table)
 config = pretrain_cfg_container_from_args(parse_and_validate_args())

@@ -226,8 +226,7 @@ class PretrainLoop(Loop):
 
     def load(self, checkpoint: Checkpoint) -> None:
         assert self._load is not None
-        state, scheduler = self._state, self._given["opt_param_scheduler"]
-        scheduler.step(-scheduler.num_steps)  # It adds the steps that it loads, if it loads any.
+        state = self._state
         with self._given["optimizer"].reloading(self.after_vote):
             iteration, operations = self._load()
         state.iteration = state.resume_iteration = iteration

@@ -130,11 +130,16 @@ class _Adapter:
         return CheckpointedOptimizer(_loop.protected_training(), config, chunks, groups, make_stock)
 
     def _load_checkpoint(
-        self, original: Handler, model: Any, optimizer: Any, *rest: Any, **keys: Any
+        self, original: Handler, model: Any, optimizer: Any, scheduler: Any, **keys: Any
     ) -> Any:
         """A worker that starts late loads nothing, and gets the state from the job."""
-        load = self._load = functools.partial(original, model, optimizer, *rest, **keys)
-        results = [(0, 0)]
+
+        def load() -> Any:
+            # The scheduler adds the steps that it loads to its own, and a load may be repeated.
+            scheduler.step(-scheduler.num_steps)
+            return original(model, optimizer, scheduler, **keys)
+
+        self._load, results = load, [(0, 0)]
 
         def body() -> None:
             with optimizer.loading():
