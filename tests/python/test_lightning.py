@@ -251,8 +251,10 @@ class Accumulating(Module):
     def forward(self, x):
         return self.net(self.dropout(x)) * self.scale
 
-    def training_step(self, x, index):
+    def on_train_batch_start(self, *_):
         may_die(f"{self.global_rank} in batch {self.trainer.fit_loop.total_batch_idx}")
+
+    def training_step(self, x, index):
         is_due = index % 3 == 2 or (self.steps_at_the_end and self.trainer.is_last_batch)
         with self.optimizers().toggle_model(sync_grad=is_due):
             self.manual_backward((self(x) - x[:, :1]).square().mean())
@@ -275,7 +277,7 @@ GAN = Script(
         (GAN, ["die@1 between steps 1", "die@0 between steps 25", "kill@rank=1,step=5"]),
         (
             Script(settings=MANUAL | {"val_check_interval": 4}, module=Accumulating),
-            ["die@1 in batch 5", "kill@rank=0,step=7,op=broadcast"],
+            ["die@1 in batch 5", "die@0 in batch 16"],
         ),
     ],
 )

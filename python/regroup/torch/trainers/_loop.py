@@ -27,6 +27,7 @@ from regroup.torch.trainers._attributes import is_plain, plain
 from regroup.torch.trainers._resumption import Checkpoint
 from regroup.torch.training._step import Step
 from regroup.torch.training._training import Training
+from regroup.torch.training.state._parts import Values
 
 _MOST_RESULT_BYTES = 64 << 10
 
@@ -131,7 +132,12 @@ class Loop:
     ) -> None:
         """Adds a small part of the framework's state, which differs by rank unless `is_shared`."""
         state = self.training._state
-        (state.add_shared if is_shared else state.add_inherited)(name, get, put)
+        if is_shared and not state.is_declared:
+            # Unlike `add_shared`, this has a value from the start. A worker that has missed the
+            # load of a checkpoint then gets it even before the first step has committed.
+            state.add_values(Values(state.unique_name(name), get, put))
+        else:
+            (state.add_shared if is_shared else state.add_inherited)(name, get, put)
         self._parts.append(_Part(get, put))
 
     def after_vote(self, effect: Callable[[], object]) -> None:
