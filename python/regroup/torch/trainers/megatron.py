@@ -11,13 +11,14 @@ import functools
 import importlib
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from regroup import MeshShape, UsageError
 from regroup.torch import _flags
 from regroup.torch._compat import Handler, intercept
 from regroup.torch.backend import _registration, _session
-from regroup.torch.trainers import _loop, _megatron_options
+from regroup.torch.trainers import _loop, _megatron_options, _resumption
 from regroup.torch.trainers._attributes import overriding
 from regroup.torch.training._training import Training
 
@@ -54,6 +55,7 @@ class _Adapter:
         self._stock = stock
         self._slots = 0  # The number of data-parallel ranks that the job began with.
         self._loop: _loop.Loop | None = None
+        self._load: Callable[[], tuple[int, float]] | None = None  # The script's load_checkpoint.
         self._test_start: int | None = None  # `consumed_valid_samples` when the test began.
         intercept(
             importlib.import_module("megatron.training.arguments"),
@@ -85,7 +87,7 @@ class _Adapter:
         intercept(core.Timers, "log", _log_timers)
         for name, handler in (
             ("get_megatron_optimizer", self._make_optimizer),
-            ("load_checkpoint", _load_checkpoint),
+            ("load_checkpoint", self._load_checkpoint),
             ("build_train_valid_test_data_iterators", self._make_iterators),
             ("get_forward_backward_func", self._make_schedule),
             ("train", self._train),
@@ -100,6 +102,7 @@ class _Adapter:
 
     def _make_groups(self, original: Handler, tp: int, pp: int, virtual: Any, **keys: Any) -> Any:
         from regroup.torch.megatron import _making_mesh_groups
+        from regroup.torch.trainers._megatron_data import count_microbatches
 
         session, args, config = _session.current(), self._stock.get_args(), self._config
         cp, ep = keys["context_parallel_size"], keys["expert_model_parallel_size"]
@@ -108,17 +111,11 @@ class _Adapter:
         )
         args.rank, args.world_size = session.job.rank, session.job.world_size
         most = session.job.options.max_world_size // (tp * cp * pp)
-        if config.validation.eval_iters and most > self._microbatches(is_training=False):
+        if config.validation.eval_iters and most > count_microbatches(is_training=False):
             raise UsageError(f"an evaluation has too few microbatches for {most} replicas")
-        Training(self._microbatches(is_training=True))
+        Training(count_microbatches(is_training=True))
         with _making_mesh_groups():
             return original(tp, pp, virtual, **keys)
-
-    def _microbatches(self, is_training: bool) -> int:
-        train, validation = self._config.train, self._config.validation
-        if is_training:
-            return train.global_batch_size // train.micro_batch_size
-        return validation.eval_global_batch_size // validation.eval_micro_batch_size
 
     def _make_optimizer(self, original: Handler, config: Any, chunks: Any, **keys: Any) -> Any:
         from megatron.core.optimizer import _get_param_groups
@@ -131,6 +128,29 @@ class _Adapter:
         groups = _get_param_groups(chunks, config, keys["config_overrides"], stages)
         make_stock = functools.partial(original, config, chunks, **keys)
         return CheckpointedOptimizer(_loop.protected_training(), config, chunks, groups, make_stock)
+
+    def _load_checkpoint(
+        self, original: Handler, model: Any, optimizer: Any, scheduler: Any, **keys: Any
+    ) -> Any:
+        """A worker that starts late loads nothing, and gets the state from the job."""
+
+        def load() -> Any:
+            # The scheduler adds the steps that it loads to its own, and a load may be repeated.
+            scheduler.step(-scheduler.num_steps)
+            return original(model, optimizer, scheduler, **keys)
+
+        self._load, results = load, [(0, 0)]
+
+        def body() -> None:
+            with optimizer.loading():
+                results.append(load())
+            if iteration := results[-1][0]:
+                _resumption.propose(
+                    _resumption.Checkpoint(str(self._config.checkpoint.load), iteration)
+                )
+
+        _session.current().once(body)
+        return results[-1]
 
     def _make_iterators(self, _: Handler, provider: Any, **keywords: Any) -> Any:
         from regroup.torch.trainers._megatron_data import Batches
@@ -146,13 +166,13 @@ class _Adapter:
 
     def _make_schedule(self, original: Handler, /, **keywords: Any) -> Any:
         """Gives Megatron's schedule this rank's share of the global batch."""
-        from regroup.torch.trainers._megatron_data import share_of
+        from regroup.torch.trainers._megatron_data import count_microbatches, share_of
 
         schedule = original(**keywords)
 
         def run(*, data_iterator: Any, num_microbatches: int, **keys: Any) -> Any:
             state, is_training = self._stock.get_train_state(), not keys["forward_only"]
-            count = self._microbatches(is_training)
+            count = count_microbatches(is_training=is_training)
             evaluated = state.consumed_valid_samples - (self._test_start or 0)
             for each in data_iterator if isinstance(data_iterator, list) else [data_iterator]:
                 if each is not None:
@@ -183,7 +203,7 @@ class _Adapter:
                 original(*arguments, **keywords)
         except _LoopReached:
             pass
-        loop = self._loop = PretrainLoop(given)
+        loop = self._loop = PretrainLoop(given, self._load)
         loop.run()
         if writer := self._stock.get_tensorboard_writer():
             writer.flush()
@@ -227,15 +247,3 @@ def _log_timers(original: Handler, /, *arguments: Any, **keywords: Any) -> None:
     """It gathers a row from each rank, so at start-up it could not be replayed at another size."""
     log = functools.partial(original, *arguments, **keywords)
     log() if _session.current().is_in_call else _session.current().once(log)
-
-
-def _load_checkpoint(original: Handler, model: Any, optimizer: Any, *rest: Any, **keys: Any) -> Any:
-    """A worker that starts late loads nothing, and gets the state from the job."""
-    results = [(0, 0)]
-
-    def load() -> None:
-        with optimizer.loading():
-            results.append(original(model, optimizer, *rest, **keys))
-
-    _session.current().once(load)
-    return results[-1]
