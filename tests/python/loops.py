@@ -59,6 +59,11 @@ def weights(model):
     return [each.detach().clone() for each in model.parameters()]
 
 
+def shards(model):
+    """This rank's part of each parameter."""
+    return [getattr(each, "to_local", each.detach)().detach().clone() for each in model.parameters()]
+
+
 def finish(folder, program, *launch, **settings):
     """Runs a job to its end, through all of its faults."""
     outcome = forked_jobs.run(folder, program, forked_jobs.Launch(*launch, **settings))

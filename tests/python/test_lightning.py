@@ -13,7 +13,8 @@ import torchmetrics
 from forked_jobs import may_die
 from framework_jobs import KEEPING, files, on_gloo, protected, replaced, shrunk, stopped
 from lightning.pytorch import callbacks, loggers
-from loops import adam, make_net, refusal, weights
+from loops import adam, make_net, refusal, shards, weights
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 
 DATA = torch.randn(72, 3, generator=torch.Generator().manual_seed(1))
@@ -308,3 +309,35 @@ def test_gradients_that_a_fault_would_lose_are_refused(tmp_path):
 
     script = Script(settings=MANUAL | {"limit_val_batches": 0}, saving={}, module=Carrying)
     assert "also when self.trainer.is_last_batch" in refusal(tmp_path, protected(script, 2), 2)
+
+
+class Sharded(Module):
+    def configure_model(self):
+        if not hasattr(self.net, "reshard"):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def sharded():
+    strategy = lightning.pytorch.strategies.ModelParallelStrategy(2, 1)
+    module = Sharded(0.2, False)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy=strategy,
+        max_epochs=3,
+        accumulate_grad_batches=3,
+        log_every_n_steps=2,
+        logger=loggers.CSVLogger("out", flush_logs_every_n_steps=1),
+        callbacks=[Checkpoint(monitor="error", save_top_k=2)],
+    )
+    trainer.fit(module, DataLoader(DATA[:60], 3, shuffle=True), DataLoader(DATA[60:], 2))
+    return dist.get_rank(), shards(module), trainer.global_step, module.validated
+
+
+def test_fsdp2_gives_the_bits_of_gloo_through_replacements(tmp_path):
+    wanted = on_gloo(tmp_path / "gloo", sharded)
+    faults = "kill@rank=1,step=3", "kill@rank=0,step=7,op=all_gather"
+    outcome = replaced(tmp_path / "ours", sharded, *faults)
+    torch.testing.assert_close(min(outcome.results), wanted, atol=0, rtol=0)
+    assert files(tmp_path / "ours/out") == files(tmp_path / "gloo/out")
+    assert logged(tmp_path / "ours") == logged(tmp_path / "gloo")

@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+from framework_jobs import files, records
 from jobs import WORKERS, forked, launch
 
 STACKS = os.environ.get("STACKS")
@@ -149,3 +150,17 @@ def test_deepspeeds_engine_ends_on_gloos_bits_through_faults(tmp_path, stage, pr
         tmp_path / "faults", 2, worker, "regroup", stage, precision, inject=faults, **settings
     )
     assert outcome.only("bits") == stock.only("bits")
+
+
+@pytest.mark.parametrize("sharding", ["fsdp2", "zero1", "zero2"])
+def test_a_sharded_trainer_ends_on_gloos_bits_through_faults(tmp_path, sharding):
+    settings = {"packages": [STACKS], "variables": EAGER | ON_HOST}
+    worker = WORKERS / "sharded_trainer.py"
+    stock = launch(tmp_path / "stock", 2, worker, sharding, **settings)
+    faults = ["abort@rank=1,step=2,op=all_gather", "kill@rank=0,step=5,point=vote"]
+    outcome = launch(
+        tmp_path / "faults", 2, "-m", "regroup.auto", worker, sharding, inject=faults, **settings
+    )
+    assert outcome.only("bits") == stock.only("bits")
+    assert records(tmp_path / "faults") == records(tmp_path / "stock")
+    assert files(tmp_path / "faults/out") == files(tmp_path / "stock/out")

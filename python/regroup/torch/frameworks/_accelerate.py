@@ -195,12 +195,21 @@ class AccelerateAdapter(Adapter):
             set_ranks(dist.get_rank(), dist.get_world_size())
 
 
-def why_unsupported(accelerator: Any) -> str:
+def sharding_of(accelerator: Any) -> str:
+    """"FSDP2", "ZeRO" for DeepSpeed's stages 1 and 2, or else nothing."""
+    if accelerator.distributed_type.value == "DEEPSPEED":
+        return "ZeRO" if accelerator.state.deepspeed_plugin.zero_stage in (1, 2) else ""
+    return "FSDP2" if accelerator.is_fsdp2 else ""
+
+
+def why_unsupported(accelerator: Any, *, allows_sharding: bool = False) -> str:
     kind = accelerator.distributed_type.value
     if kind == "NO" and _session.has_joined() and _session.job().options.world_size > 1:
         return "Accelerate has found no device, so each rank trains alone; tell it to use the CPU"
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        return f"it uses {kind}, and only DistributedDataParallel is supported"
+    is_sharded = allows_sharding and sharding_of(accelerator)
+    if kind != "NO" and not kind.startswith("MULTI_") and not is_sharded:
+        known = "DDP, FSDP2 and ZeRO stages 1 and 2 are" if allows_sharding else "DDP is"
+        return f"it uses {kind}, and only {known} supported"
     config = getattr(accelerator, "parallelism_config", None)
     return "" if config is None else "it has a parallelism_config"
 

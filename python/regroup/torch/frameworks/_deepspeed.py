@@ -60,7 +60,7 @@ class DeepSpeedAdapter(Adapter):
         training._settings.suggest_microbatches(accumulation * training.job.options.world_size)
 
         def check_boundaries() -> None:
-            if any(each.micro_steps % each.gradient_accumulation_steps() for each in engines):
+            if any(map(_is_accumulating, engines)):
                 training._guards.refuse_next(
                     "a step has ended in the middle of DeepSpeed's gradient accumulation, which a "
                     "fault would lose. Call engine.backward() and engine.step() once for each of "
@@ -72,6 +72,12 @@ class DeepSpeedAdapter(Adapter):
     def reset(self, state: ProtectedState) -> None:
         for each in state.of_type(DeepSpeedEngine):
             each.reset()
+
+
+def _is_accumulating(engine: Any) -> bool:
+    if (is_boundary := engine._is_gradient_accumulation_boundary) is not None:
+        return not is_boundary  # The script tells the engine where a step ends, as Accelerate does.
+    return bool(engine.micro_steps % engine.gradient_accumulation_steps())
 
 
 def why_unsupported(engine: Any) -> str:

@@ -32,12 +32,13 @@ class FsdpAdapter(Adapter):
         return is_fsdp(module)
 
     def configure(self, training: Training, models: list[Module], others: list[Module]) -> None:
-        self._follower = _adopt_mesh(training.job, models)
         if any(is_fsdp(each) for model in others for each in model.modules()):
             raise UsageError("an FSDP module is not protected. Give it to training.protect()")
         sharded = [each for model in models for each in model.modules() if is_fsdp(each)]
         for each in sharded:
+            each.reshard()  # A forward pass alone leaves gathered copies in place of the shards.
             settle_fsdp(each)
+        self._follower = _adopt_mesh(training.job, models)
         groups = (group for each in sharded for group in fsdp_shard_groups(each))
         training._data_ranks.shard_group = next(groups, None)
         for root in (each for model in models for each in _outermost(model)):
@@ -57,6 +58,8 @@ class FsdpAdapter(Adapter):
             e.device_mesh.ndim == 1 and e.device_mesh.size() == job.world_size for e in sharded
         )
         if not (sharded and is_flat and training._data_ranks.shard_group) or job.mesh.dp != 1:
+            return
+        if training._settings.needs_first_size:
             return
         most = training._settings.microbatches
 

@@ -1,4 +1,4 @@
-"""A framework's loop under DDP, whose batches are those of the ranks that the job began with.
+"""A framework's data-parallel loop, whose batches are those of the ranks that the job began with.
 
 Those ranks are called slots. After a shrink, some ranks make the passes of several slots. The
 others make as many, with a weight of zero, because a pass may communicate.
@@ -32,6 +32,7 @@ class SlotLoop(Loop):
     def __init__(self, source: Source, phases: list[str], loaded: Checkpoint | None) -> None:
         super().__init__(phases, loaded)
         self.slots = self.job.options.world_size
+        self.training._settings.needs_first_size = True  # See `check_slots`.
         self.readers = SlotReaders(self, source)
 
     def run(self) -> None:

@@ -1,4 +1,4 @@
-"""Protects Lightning's `Trainer` with the DDP strategy. It knows Lightning 2.6.
+"""Protects Lightning's `Trainer` with DDP, or with FSDP2 in `ModelParallelStrategy`. It knows Lightning 2.6.
 
 This module keeps Lightning's idea of the ranks true, and its files right through a fault.
 `_lightning_loop` has the loop, and `_lightning_manual` its form for manual optimization.
@@ -58,6 +58,7 @@ class _Adapter:
     def _patch(self) -> None:
         package = self._package
         try:
+            strategies = package.strategies.DDPStrategy, package.strategies.ModelParallelStrategy
             fit = self._find("loops.fit_loop:_FitLoop")
             epoch = self._find("loops.training_epoch_loop:_TrainingEpochLoop")
             optimization = self._find("loops.optimization.automatic:_AutomaticOptimization")
@@ -76,7 +77,7 @@ class _Adapter:
             (signals, "register_signal_handlers", self._unless_protected),
             (optimization, "_make_closure", self._make_closure),
             (self._find("trainer.call"), "_call_callback_hooks", self._call_hooks),
-            (package.strategies.DDPStrategy, "setup_environment", self._set_up_environment),
+            *((each, "setup_environment", self._set_up_environment) for each in strategies),
             (data, "prepare_data", _prepare_data),
             (data, "_prepare_dataloader", _deal_loader),
             (barrier, "__enter__", self._unless_protected),
@@ -95,14 +96,14 @@ class _Adapter:
             intercept(owner, name, handler)
         for name in _SECTIONS:
             intercept(package.Trainer, name, functools.partial(_as_section, name))
-        strategy = package.strategies.DDPStrategy
-        for name, live in (
-            ("global_rank", lambda _: dist.get_rank()),
-            ("world_size", lambda _: dist.get_world_size()),
-            ("distributed_sampler_kwargs", lambda own: _dealing(own.lightning_module.trainer)),
-        ):
-            setattr(strategy, name, _live(getattr(strategy, name), live))
-        strategy.root_device = property(functools.partial(_root_device, strategy.root_device.fget))
+        for each in strategies:
+            each.global_rank = _live(each.global_rank, lambda _: dist.get_rank())
+            each.world_size = _live(each.world_size, lambda _: dist.get_world_size())
+            each.root_device = property(functools.partial(_root_device, each.root_device.fget))
+        strategies[0].distributed_sampler_kwargs = _live(
+            strategies[0].distributed_sampler_kwargs,
+            lambda own: _dealing(own.lightning_module.trainer),
+        )
 
     # Ranks.
 
@@ -179,8 +180,14 @@ class _Adapter:
 
     def _why_unprotected(self, trainer: Any) -> str:
         strategy = trainer.strategy
-        if type(strategy).setup is not self._package.strategies.DDPStrategy.setup:
-            return f"its strategy is {type(strategy).__name__}, and only DDP is supported"
+        if type(strategy).setup is self._package.strategies.ModelParallelStrategy.setup:
+            if strategy._tensor_parallel_size != 1:
+                return "ModelParallelStrategy is supported only with tensor_parallel_size=1"
+            if not trainer.lightning_module.automatic_optimization:
+                return "manual optimization is supported only with DDP"
+        elif type(strategy).setup is not self._package.strategies.DDPStrategy.setup:
+            name = type(strategy).__name__
+            return f"its strategy is {name}, and only DDP and ModelParallelStrategy are supported"
         if not (_session.has_joined() and dist.get_backend() == "regroup"):
             return 'the Trainer has no process group of the "regroup" back end'
         if type(trainer.fit_loop._data_fetcher).__name__ != "_PrefetchDataFetcher":

@@ -72,7 +72,7 @@ def _as_section(name: str, original: Handler, /, *arguments: Any, **keywords: An
 
 def _why_unprotected(trainer: Any) -> str:
     base, args = importlib.import_module("transformers").Trainer, trainer.args
-    if reason := _accelerate.why_unsupported(trainer.accelerator):
+    if reason := _accelerate.why_unsupported(trainer.accelerator, allows_sharding=True):
         return reason
     if not _session.has_joined():
         return 'the Trainer has no process group of the "regroup" back end'
@@ -142,6 +142,14 @@ def _source_of(loader: Any, slots: int) -> Source:
     return Source(open_slot, is_stream, hasattr(loader, "slice_fn"), generator)
 
 
+def _objects_of(trainer: Any, model: Any) -> list[Any]:
+    if trainer.is_deepspeed_enabled:  # The engine has the optimizer, and perhaps the scheduler.
+        return [model] if model.lr_scheduler else [model, trainer.lr_scheduler]
+    scaler = trainer.accelerator.scaler
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    return [model, optimizer, trainer.lr_scheduler, *([] if scaler is None else [scaler])]
+
+
 def _is_stock(callback: object) -> bool:
     return type(callback).__module__.startswith("transformers.")
 
@@ -176,10 +184,7 @@ class _TrainerLoop(SlotLoop):
         # a long history would be slow to encode in every step.
         self._history, self._history_length = b"", 0
 
-        accelerator = trainer.accelerator
-        scalers = [] if accelerator.scaler is None else [accelerator.scaler]
-        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        self.training.protect(self._model, optimizer, trainer.lr_scheduler, *scalers)
+        self.training.protect(*_objects_of(trainer, self._model))
         self.protect("loop/history", lambda: self._history, self._put_history, is_shared=True)
         self.protect("loop/log", self._get_new_entries, self._put_new_entries)
         # A subclass keeps its running metrics in attributes of its own, as TRL's trainers do.
@@ -313,7 +318,7 @@ class _TrainerLoop(SlotLoop):
         with contextlib.ExitStack() as stack:
             if not reduces and isinstance(self._model, DistributedDataParallel):
                 stack.enter_context(self._model.no_sync())
-            elif not reduces:
+            elif not reduces and not trainer.is_deepspeed_enabled:
                 stack.enter_context(accelerator.no_sync(model=self._model))
             if own.weight != 1:
                 backward = accelerator.backward
@@ -448,7 +453,12 @@ class _TrainerLoop(SlotLoop):
 
     def load(self, checkpoint: Checkpoint) -> None:
         trainer, first, path = self._trainer, self._first, checkpoint.path
-        trainer._load_from_checkpoint(path)
+        if trainer.is_deepspeed_enabled:
+            stock = importlib.import_module("transformers.trainer")
+            is_whole = not stock._is_peft_model(trainer.model)
+            stock.deepspeed_load_checkpoint(self._model, path, load_module_strict=is_whole)
+        else:
+            trainer._load_from_checkpoint(path)
         callbacks = self._handler.callbacks[:]
         epoch, drawn = trainer._init_training_state(
             max_steps=trainer.state.max_steps,

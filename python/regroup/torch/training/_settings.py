@@ -50,6 +50,8 @@ class Settings:
         self._own: dict[str, Any] = {}  # As this launch's script has them.
         self._kept: dict[str, Any] | None = None  # As the job's first launch had them.
         self._has_warned = False
+        self.needs_first_size = False
+        """Whether the script cannot resume with another number of ranks."""
         self.overridden: set[str] = set()
         """The optimizer settings in which this launch's script wins."""
         self._own_groups: dict[str, list[dict[str, Any]]] = {}  # By the optimizer's name.
