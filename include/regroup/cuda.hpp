@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 
 #include "regroup/buffer.hpp"
@@ -28,6 +29,12 @@ REGROUP_API int choose_device(Rank rank);
 /// once it has failed. A member with no rank that finds no device throws std::runtime_error, since
 /// a UsageError would end the whole job.
 REGROUP_API int choose_device(Options& options);
+
+/// Tells Regroup how to return the unused memory of a caching allocator, such as PyTorch's, to
+/// CUDA. Any thread may call `release`: when an allocation has failed, which is then tried again,
+/// and before communicators are rebuilt. It replaces the last such function, and may be null. This
+/// needs no CUDA.
+REGROUP_API void set_cache_release(std::function<void()> release);
 
 // The rest is for programs that do not link the CUDA runtime themselves.
 

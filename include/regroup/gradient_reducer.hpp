@@ -58,6 +58,12 @@ REGROUP_API Batch send_to_holders(const Group& group, std::span<const ShardedBuf
 /// Copies each owner's elements to every rank.
 REGROUP_API Batch gather_from_owners(const Group& group, std::span<const ShardedBuffer> buffers);
 
+/// Elements of an array from `offset` on: float32, bfloat16 or int64.
+struct ArrayPart {
+  std::size_t offset = 0;
+  ConstBuffer values;
+};
+
 /// The loss and the gradient of a whole step. It is the same on every rank.
 struct StepSummary {
   double loss = 0;           ///< The mean over the step's microbatches.
@@ -70,8 +76,11 @@ struct StepSummary {
 /// all_reduce. Each sum is rounded only once, so no bit depends on which rank had which term. A
 /// rank that has seen an overflow passes an infinite square.
 ///
-/// `scale` turns a summed gradient into the mean gradient. A `max_norm` of 0 does not clip.
+/// The squares of `sums`, which share a location, are added to `squares`: on a device in one
+/// launch, with one wait. `scale` turns a summed gradient into the mean gradient. A `max_norm` of 0
+/// does not clip.
 REGROUP_API StepSummary summarize_step(const Group& world, std::span<const double> squares,
+                                       std::span<const ArrayPart> sums,
                                        std::span<const double> losses, int microbatches,
                                        double scale, double max_norm);
 

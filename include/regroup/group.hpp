@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,8 +20,8 @@ class BatchState;
 ///
 /// Their buffers must stay valid and untouched until wait() has returned or thrown, or the handle
 /// is destroyed. Destroying the handle of unfinished work on the host cancels that work and aborts
-/// the step, because peers may have seen half of it. Work on a device is not cancelled: it goes on
-/// in the order of its stream.
+/// the step, because peers may have seen half of it. Work on a device is not cancelled: unless it
+/// has been waited for, the buffers' stream then waits for it.
 class [[nodiscard]] REGROUP_API Work {
  public:
   /// Work that is already done.
@@ -33,8 +34,17 @@ class [[nodiscard]] REGROUP_API Work {
   /// Blocks until every operation has finished. Throws as the blocking forms do.
   void wait();
 
+  /// Makes the work that is put on `stream` from now on wait for the operations, and does not block
+  /// the host. Throws a fault that is already known; the step's vote finds any other. For
+  /// operations on the host it is wait().
+  void wait(CudaStream stream);
+
   /// Whether wait() would return or throw at once.
   bool done() const;
+
+  /// The stream of Regroup's own on which the operations end, or nothing if they are on the host.
+  /// Work that is put on it follows them. It stays valid as long as the process.
+  std::optional<CudaStream> stream() const;
 
  private:
   std::unique_ptr<detail::BatchState> state_;
@@ -57,18 +67,27 @@ class [[nodiscard]] REGROUP_API Batch : public Operations<Batch, Batch&> {
   ~Batch();
 
   /// Starts what has been added, and leaves the batch empty. If one operation is invalid, throws
-  /// UsageError and starts none.
+  /// UsageError and starts none. On a device the operations follow what the buffers' stream holds
+  /// now, but run on streams of Regroup's own, so later work on that stream overlaps them.
   Work start();
 
-  /// Like start().wait(), but it does not wait for work on a device.
+  /// Like start().wait(). On a device the buffers' stream waits, and the host does not.
   void run();
+
+  /// Promises that every rank with a message in this batch starts it between the same two
+  /// collectives of the group, and calls this too. On a device the messages can then be one launch
+  /// on the group's communicator, and need none for each pair of ranks.
+  Batch& order_with_collectives() noexcept;
 
  private:
   friend Operations;
   Batch& submit(const detail::Operation& operation);
 
+  std::unique_ptr<detail::BatchState> take() noexcept;
+
   std::shared_ptr<detail::GroupState> group_;
   std::unique_ptr<detail::BatchState> state_;
+  bool is_ordered_with_collectives_ = false;
 };
 
 /// A set of ranks that communicate, defined by a stable index and a rule that picks the ranks. The

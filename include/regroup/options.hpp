@@ -84,6 +84,8 @@ struct REGROUP_API Options {
   std::int64_t compare_every = 100;  ///< Steps between comparisons of the copies. 0 means never.
   /// Floating-point reductions on a device combine their terms in rank order, as on the host.
   bool ordered_reductions = false;
+  /// How long NCCL's abort may take before the member gives its device up and leaves.
+  Duration abort_timeout = std::chrono::seconds(60);
   /// Hands the rank of a member that is steadily late to a spare, at a step boundary.
   bool replace_stragglers = false;
 

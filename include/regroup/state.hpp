@@ -138,7 +138,9 @@ class [[nodiscard]] REGROUP_API ShardedState {
   /// `kernel` gets the copy in runs of blocks. Each run is verified before the call, and gets new
   /// checksums after it; on the host, both happen while the run is in the cache. A damaged block is
   /// left out, and is fetched from another holder before the step is published. A kernel that is
-  /// costly to call can ask for host runs of about `run_length` elements.
+  /// costly to call can ask for host runs of about `run_length` elements. On a device nothing waits
+  /// for the verification, so the kernel gets a damaged block too; the block is fetched before the
+  /// next step can commit.
   static void update(std::span<const ShardedState> states, std::size_t copy, const Kernel& kernel,
                      std::size_t run_length = 0);
 

@@ -53,13 +53,16 @@ void bind_gradients(nb::module_& module) {
       "group"_a, "parts"_a, "shards"_a, without_gil);
   module.def(
       "summarize_step",
-      [](const Group& world, const std::vector<double>& squares, const std::vector<double>& losses,
-         int microbatches, double scale, double max_norm) {
+      [](const Group& world, const std::vector<double>& squares, const ArrayParts& sums,
+         const std::vector<double>& losses, int microbatches, double scale, double max_norm) {
+        std::vector<detail::ArrayPart> parts;
+        for (const auto& [offset, array] : sums) parts.push_back({offset, array.readable()});
         const auto step =
-            detail::summarize_step(world, squares, losses, microbatches, scale, max_norm);
+            detail::summarize_step(world, squares, parts, losses, microbatches, scale, max_norm);
         return std::tuple(step.loss, step.gradient_norm, step.skipped, step.scale);
       },
-      "world"_a, "squares"_a, "losses"_a, "microbatches"_a, "scale"_a, "max_norm"_a, without_gil,
+      "world"_a, "squares"_a, "sums"_a, "losses"_a, "microbatches"_a, "scale"_a, "max_norm"_a,
+      without_gil,
       "Returns the mean loss, the gradient norm, whether to skip the step, and the clipped scale.");
 }
 

@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "bindings.hpp"
@@ -23,6 +24,26 @@ using OptionalCounts = std::optional<std::vector<std::size_t>>;
 struct PyWork {
   std::vector<Array> arrays;
   Work work;
+
+  /// A caching allocator reuses freed memory in the order of its own stream. So once that stream
+  /// waits, the arrays may go, though the operations have yet to run.
+  void wait_on(std::uintptr_t handle) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream as a number.
+    const CudaStream stream{reinterpret_cast<void*>(handle)};
+    {
+      const nb::gil_scoped_release unlocked;
+      work.wait(stream);
+    }
+    const auto is_ordered = [&](const Array& array) {
+      return array.readable().on_device() && array.readable().stream() == stream;
+    };
+    if (std::ranges::all_of(arrays, is_ordered)) std::exchange(arrays, {});
+  }
+
+  std::optional<std::uintptr_t> stream() const {
+    const std::optional<CudaStream> own = work.stream();
+    return own ? std::optional(reinterpret_cast<std::uintptr_t>(own->handle)) : std::nullopt;
+  }
 };
 
 struct PyBatch {
@@ -233,11 +254,15 @@ void bind_group(nb::module_& module) {
                      "Keeps its arrays alive. Dropping unfinished work aborts the step.")
       .def(
           "wait", [](PyWork& self) { self.work.wait(); }, Unlocked())
+      .def("wait", &PyWork::wait_on, "stream"_a)
+      .def_prop_ro("stream", &PyWork::stream)
       .def(
           "done", [](const PyWork& self) { return self.work.done(); }, Unlocked());
 
   nb::class_<PyBatch> batch(module, "Batch");
   batch.def("start", &PyBatch::start).def("run", &PyBatch::run);
+  batch.def("order_with_collectives",
+            [](PyBatch& self) { static_cast<void>(self.batch.order_with_collectives()); });
   bind_reductions(batch);
   bind_movements(batch);
 

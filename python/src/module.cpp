@@ -4,7 +4,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include <atomic>
+
 #include "bindings.hpp"
+#include "regroup/cuda.hpp"
 #include "regroup/errors.hpp"
 
 namespace regroup::python {
@@ -39,6 +42,24 @@ bool is_contiguous(const nb::ndarray<nb::ro>& array) {
     expected *= static_cast<std::int64_t>(array.shape(axis));
   }
   return true;
+}
+
+/// A script need not make its tensors' device the current one.
+void use_device(int ordinal) {
+  static std::atomic<int> used = -1;
+  if (used == ordinal) return;
+  cuda::set_device(ordinal);
+  used = ordinal;
+}
+
+void set_cache_release(const std::optional<Callable<nb::any>>& release) {
+  if (!release) return cuda::set_cache_release(nullptr);
+  // Any thread may drop the last copy, even after the interpreter has gone, so it is never freed.
+  const nb::handle function = nb::object(*release).release();
+  cuda::set_cache_release([function] {
+    const nb::gil_scoped_acquire locked;
+    call(function, nb::tuple());
+  });
 }
 
 nb::object error_class(const char* name) {
@@ -97,6 +118,7 @@ Array::Array(nb::handle source, std::optional<std::uintptr_t> stream) {
 
   const int device = owner_.device_type();
   if (device == nb::device::cuda::value || device == nb::device::cuda_managed::value) {
+    if (device == nb::device::cuda::value) use_device(owner_.device_id());
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream as a number.
     view_ = view_.on({reinterpret_cast<void*>(stream.value_or(0))});
   } else if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
@@ -141,6 +163,7 @@ nb::object call(nb::handle function, const nb::tuple& arguments) {
 }
 
 void bind_buffer(nb::module_& module) {
+  module.def("set_cache_release", set_cache_release, "release"_a.none());
   nb::class_<Array>(
       module, "Buffer",
       "A view that keeps `array` alive. Device memory is used in the order of `stream`.")

@@ -1,5 +1,6 @@
 regroup_library(job
   SOURCES checkpoint_saver.cpp copy_checker.cpp declarations.cpp exit_handler.cpp failpoints.cpp
+          device_recovery.cpp
           job.cpp job_impl.cpp leave_signals.cpp long_phases.cpp recovery_runner.cpp runtime.cpp
           save_watchdog.cpp session.cpp stack_dumper.cpp state_loader.cpp step_timer.cpp
           termination.cpp transaction_runner.cpp write_tracker.cpp

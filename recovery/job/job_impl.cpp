@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "src/base/log.hpp"
+
 namespace regroup {
 namespace {
 
@@ -14,6 +16,11 @@ bool is_out_of_memory(std::string_view text) {
   return std::ranges::any_of(
       std::array{"bad_alloc", "out of memory", "MemoryError", "can't allocate memory"},
       [&](const char* words) { return text.find(words) != std::string_view::npos; });
+}
+
+/// Recognises the Python exceptions that no value can cause.
+bool is_request_to_exit(std::string_view text) {
+  return text.starts_with("SystemExit") || text.starts_with("KeyboardInterrupt");
 }
 
 }  // namespace
@@ -139,6 +146,7 @@ void Job::Impl::roll_back(std::int64_t step, std::string_view reason) {
   require(step >= 0 && step <= runtime.step(), "cannot roll back to step {} from step {}", step,
           runtime.step());
   require(saver.checkpointer() != nullptr, "roll_back() needs a checkpoint folder");
+  if (may_have_read_garbage()) runtime.latch.check();
   machine_.request_roll_back(step);
   session.abort(Cause::precision, reason);
   runtime.latch.check();
@@ -198,7 +206,7 @@ void Job::Impl::attempt_task(const Body& body) {
     }
     interrupt(Cause::device, error.what());
   } catch (const std::exception&) {
-    if (!retry_after_out_of_memory()) throw;
+    if (!retry_after_out_of_memory() && !retry_after_garbage()) throw;
   }
   session.note_position();
 }
@@ -258,6 +266,26 @@ bool Job::Impl::await_verdict(const StepAborted& aborted) {
   interrupt(Cause::application, aborted.fault().evidence);
   while (machine_.is_in_doubt()) attempt_task({});
   return recovery.is_under_way();
+}
+
+/// An aborted NCCL kernel ends with garbage and no error, on the peers of the rank that aborted
+/// too. The news of that abort comes later, so this waits for it.
+bool Job::Impl::may_have_read_garbage() {
+  if (!runtime.comm.uses_device() || session.mesh().world() == 1) return false;
+  return poll_until(runtime.options.heartbeat_timeout, std::chrono::milliseconds(1),
+                    [&] { return runtime.latch.tripped(); });
+}
+
+/// Garbage can make a body throw anything, on many ranks at once. If the exception is the program's
+/// own, it comes again in the next attempt.
+bool Job::Impl::retry_after_garbage() {
+  if (machine_.task() != Task::compute || termination.has_ended()) return false;
+  const std::string text = describe_current_exception();
+  if (is_request_to_exit(text) || !may_have_read_garbage()) return false;
+  log::warning("ignoring an exception, since a fault may have left garbage on the device: {}",
+               log::printable(truncate_reason(text)));
+  interrupt(Cause::application, text);
+  return true;
 }
 
 /// A body that runs out of memory gets one more attempt at the same position. Unwinding has freed

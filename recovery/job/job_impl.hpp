@@ -56,6 +56,8 @@ class Job::Impl {
   void compute(const Body& body);
   void interrupt(Cause cause, std::string_view reason);
   bool await_verdict(const StepAborted& aborted);
+  bool may_have_read_garbage();
+  bool retry_after_garbage();
   bool retry_after_out_of_memory();
   void abandon_call(const std::string& why);
 

@@ -24,6 +24,7 @@ void RecoveryRunner::stop_operations() {
   runtime_.comm.quiesce();
   if (runtime_.comm.device_is_stuck()) session_.request_leave();
   if (!is_first) return;
+  device_.note_fault(under_way_->result.fault);
   declarations_.run_deferring_failure(
       "in a recovery hook", [&] { declarations_.before_recovery.run(under_way_->result.fault); });
 }
@@ -97,6 +98,7 @@ Report RecoveryRunner::make_report() const {
   report.leaving = session_.is_leaving();
   report.retired = report.retired || declarations_.is_retired();
   report.needs_full_size = needs_full_size_;
+  report.uses_device = runtime_.comm.uses_device();
   if (!machine_.is_admitted()) return report;
 
   session_.add_fault(report);
@@ -153,6 +155,7 @@ void RecoveryRunner::rebuild() {
     if (!decision.reload->may_start_afresh) under_way_.value().result.rolled_back = true;
   }
   machine_.done();
+  if (decision.reload && moves_state) device_.before_reload(decision);
 }
 
 // 4. Repair: missing state comes from peers. If it must come from a checkpoint, StateLoader::load()
@@ -166,13 +169,18 @@ void RecoveryRunner::repair() {
   table_.lay_out(view, view.index_of(runtime_.member).value(), runtime_.options.replicas);
   // Damage that was found after the report, as by a roll-forward, makes the plan out of date.
   table_.raise_damage();
-  under_way_.value().result.bytes_received += transfer_state(
-      table_, machine_.decision().value().transfers, view, runtime_.repair_group, latch_);
-  if (machine_.has_rank()) declarations_.restore_state();
-  exchange_mirrors(table_, runtime_.state_group);
-  commit_mirrors(table_);
-  runtime_.failpoints.hit(Point::repaired);
-  runtime_.repair_group.barrier();
+  const Decision& decision = machine_.decision().value();
+  const bool holds_state = view.peer(runtime_.repair_group.rank()).since != view.generation;
+  device_.around_repair(decision, holds_state, [&](const auto& route, const auto& before_barrier) {
+    under_way_.value().result.bytes_received +=
+        transfer_state(table_, decision.transfers, view, runtime_.repair_group, latch_, route);
+    if (machine_.has_rank()) declarations_.restore_state();
+    exchange_mirrors(table_, runtime_.state_group);
+    commit_mirrors(table_);
+    before_barrier();
+    runtime_.failpoints.hit(Point::repaired);
+    runtime_.repair_group.barrier();
+  });
   table_.settle();
   Checkpointer* checkpointer = saver_.checkpointer();
   if (checkpointer && machine_.has_rank()) checkpointer->reserve(saver_.holder(view));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "recovery/job/device_recovery.hpp"
 #include "recovery/job/state_loader.hpp"
 
 namespace regroup {
@@ -64,6 +65,7 @@ class RecoveryRunner {
   FaultLatch& latch_ = runtime_.latch;
   StateTable& table_ = declarations_.table();
 
+  DeviceRecovery device_{runtime_, session_};
   std::optional<UnderWay> under_way_;
   Recovery last_;
   bool needs_full_size_ = false;

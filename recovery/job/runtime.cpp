@@ -103,6 +103,7 @@ MemberRuntime::MemberRuntime(Options given, Failpoints& points)
                    .network = network,
                    .heartbeat_timeout = options.heartbeat_timeout,
                    .ordered_reductions = options.ordered_reductions,
+                   .abort_timeout = options.abort_timeout,
                    .flight = journal.flight(),
                    .stopwatch = step_timer.stopwatch()}) {
   stack_dumper.follow_this_thread();

@@ -152,7 +152,17 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
           .stall = has_timed_out() ? comm.try_snapshot() : Stall{},
           .timings = runtime_.step_timer.take_timings(),
           .is_stuck = runtime_.step_watch.is_stuck(comm.operations()),
-          .saved_bytes = checkpoint::bytes_written()};
+          .saved_bytes = checkpoint::bytes_written(),
+          .aborts_for = fault_behind_abort()};
+}
+
+/// A timeout is left to the report, which has the waits that explain it.
+std::optional<Fault> MemberSession::fault_behind_abort() const {
+  if (!runtime_.comm.device_has_aborted()) return std::nullopt;
+  const std::optional<Fault> fault = runtime_.latch.fault();
+  const bool is_told = fault && fault->generation == runtime_.generation &&
+                       fault->cause != Cause::membership && fault->cause != Cause::timeout;
+  return is_told ? fault : std::nullopt;
 }
 
 void MemberSession::remember(std::string key, std::string value) {

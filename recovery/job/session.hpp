@@ -80,6 +80,7 @@ class MemberSession {
  private:
   protocol::Heartbeat make_heartbeat(const std::string& endpoint, protocol::Time extended_deadline);
   bool has_timed_out() const;
+  std::optional<Fault> fault_behind_abort() const;
   void connect_to_peers(const protocol::PeerList& peer_list);
 
   MemberRuntime& runtime_;

@@ -185,13 +185,17 @@ void TransactionRunner::vote() {
           "state or a publish hook was destroyed during step {}", target.step);
   timer_.end_phase();
   runtime_.failpoints.hit(Point::vote);
-  drain_device();
   attempt_.has_state = attempt_.has_state && !declarations_.is_retired();
+  if (attempt_.has_state && attempt_.kind != Kind::opening) {
+    order_state_after_operations();
+    table_.start_verifying();
+  }
+  drain_device();
   std::string changed;
   if (attempt_.has_state) {
     exchange_mirrors(table_, runtime_.state_group);
     table_.raise_damage();
-    if (attempt_.kind != Kind::opening) changed = table_.verify_in_place();
+    if (attempt_.kind != Kind::opening) changed = table_.finish_verifying();
   }
   runtime_.latch.check();
 
@@ -249,6 +253,7 @@ void TransactionRunner::update(bool in_recovery) {
       auto& counters = declarations_.counters();
       if (is_step) counters = {counters.consumed + attempt_.step.global_microbatches};
       table_.end_update(is_step);
+      if (!attempt_.step.commits.empty()) table_.drain();  // The hooks may look at the results.
     });
     if (attempt_.has_state) extrapolate_mirrors(table_);
     if (!is_step) writes_.note_writes(before, machine_.transaction().value().target);
@@ -337,9 +342,10 @@ void TransactionRunner::publish() {
   }
   runtime_.step_watch.end_step();
   if (machine_.yields()) {
+    runtime_.comm.keep_communicators();
     session_.suspend("the job regroups at a step boundary");  // The recovery will publish.
   } else {
-    run_publish_hooks();
+    run_publish_hooks(/*waits=*/attempt.kind != Kind::step || saver_.is_due());
     timer_.end_phase();
     if (attempt.kind == Kind::step && saver_.is_due()) saver_.save(session_.view());
   }
@@ -347,14 +353,20 @@ void TransactionRunner::publish() {
   machine_.done();
 }
 
-void TransactionRunner::run_publish_hooks() {
+void TransactionRunner::run_publish_hooks(bool waits) {
   runtime_.failpoints.hit(Point::publish);
   // The update skips damaged ranges. They must be repaired before anything is derived from them.
   table_.raise_damage();
   table_.publish([&] {
     declarations_.on_publish.run();
-    drain_device();
+    waits || table_.has_pinned_memory() ? drain_device() : order_state_after_operations();
   });
+}
+
+/// Checksums that are queued from now on see what the operations under way write.
+void TransactionRunner::order_state_after_operations() {
+  if (!runtime_.comm.uses_device()) return;
+  for (const CudaStream stream : table_.streams()) runtime_.comm.order_after_operations(stream);
 }
 
 void TransactionRunner::drain_device() {

@@ -53,8 +53,9 @@ class TransactionRunner {
   /// Call it when a recovery has installed a new view.
   void note_recovery() { checker_.note_recovery(machine_.is_stale()); }
 
-  /// Derives data from the committed state. It may communicate.
-  void run_publish_hooks();
+  /// Derives data from the committed state. It may communicate. Unless it `waits` for the device,
+  /// the next vote does.
+  void run_publish_hooks(bool waits = true);
   /// Waits until the device has done all the work that was queued on it, or a fault comes.
   void drain_device();
 
@@ -74,6 +75,7 @@ class TransactionRunner {
     bool is_unsaved = false;    ///< Some rank's state differs from what it has last saved.
   };
 
+  void order_state_after_operations();
   void check_opening();
   void begin_step();
   void run_body(const Body& body);

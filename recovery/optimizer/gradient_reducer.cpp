@@ -85,6 +85,7 @@ Batch send_to_holders(const Group& group, std::span<const ShardedBuffer> buffers
                       std::span<const Shard> shards) {
   const Rank self = group.rank();
   Batch batch = group.batch();
+  batch.order_with_collectives();
   for (const ShardedBuffer& each : buffers) {
     for (const Rank holder : shards[self].holders) {
       if (holder != self && each.counts[self] != 0) batch.send(each.block_of(self), holder);
@@ -106,10 +107,19 @@ Batch gather_from_owners(const Group& group, std::span<const ShardedBuffer> buff
 }
 
 StepSummary summarize_step(const Group& world, std::span<const double> squares,
-                           std::span<const double> losses, int microbatches, double scale,
-                           double max_norm) {
+                           std::span<const ArrayPart> sums, std::span<const double> losses,
+                           int microbatches, double scale, double max_norm) {
   optimizer::StepTotals totals;
   for (const double square : squares) totals.squares.add(square);
+  std::vector<device::SquaresPart> parts;
+  for (const auto& [offset, values] : sums) {
+    const DataType type = values.type();
+    require((type == DataType::float32 || type == DataType::bfloat16 || type == DataType::int64) &&
+                device::location_of(values) == device::location_of(sums.front().values),
+            "sums of gradients must be float32, bfloat16 or int64, and lie in one place");
+    parts.push_back({values, offset, &totals.squares});
+  }
+  if (!parts.empty()) device::of(parts.front().values).add_squares(parts);
   for (const double loss : losses) totals.loss.add(loss);
   return totals.summarize(world, microbatches, scale, max_norm);
 }

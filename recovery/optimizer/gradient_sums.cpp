@@ -16,7 +16,7 @@ GradientSums::GradientSums(const ParameterLayout& layout, Group group,
     const DataType type = options.exact ? DataType::int64 : DataType::float32;
     sums_ = device::allocate(layout.count(), type, layout.location());
   }
-  if (options.exact) overflow_ = device::allocate(1, DataType::int32, layout.location());
+  if (options.exact) overflow_ = device::allocate(1, DataType::int64, layout.location());
   std::size_t end = progress_.size();
   std::size_t bytes = 0;
   for (std::size_t slot = end; slot-- > 0;) {
@@ -46,12 +46,6 @@ void GradientSums::begin(bool bucketed, kernels::FixedPoint format) {
   std::fill(progress_.begin(), progress_.end(), SlotProgress{});
   next_bucket_ = 0;
   finished_from_ = progress_.size();
-}
-
-bool GradientSums::overflowed() const {
-  std::int32_t overflow = 0;
-  device::copy(overflow_.values, {&overflow, overflow_.values.count()});
-  return overflow != 0;
 }
 
 void GradientSums::accumulate(std::size_t slot, ConstBuffer gradient) {
@@ -89,7 +83,8 @@ void GradientSums::reduce_finished(std::span<const Shard> shards) {
 }
 
 void GradientSums::reduce(std::span<const Shard> shards) {
-  for (Work& work : reductions_) work.wait();
+  const device::Location stream = layout_.location();
+  for (Work& work : reductions_) stream ? work.wait(*stream) : work.wait();
   reductions_.clear();
   if (bucketed_) {
     for (; next_bucket_ < buckets_.size(); ++next_bucket_) {

@@ -42,8 +42,9 @@ class GradientSums {
   std::int64_t terms(std::size_t slot) const noexcept { return progress_[slot].terms; }
   bool finished(std::size_t slot) const noexcept { return progress_[slot].finished; }
 
-  /// Whether some term on this rank did not fit the fixed-point format. Waits for the device.
-  bool overflowed() const;
+  /// In exact mode, one int64 that is not 0 if some term on this rank did not fit the fixed-point
+  /// format. Otherwise it is empty.
+  ConstBuffer overflow() const noexcept { return overflow_.values; }
 
   void accumulate(std::size_t slot, ConstBuffer gradient);
 
@@ -95,7 +96,7 @@ class GradientSums {
   Group group_;
   const bool in_place_;
   device::Allocation sums_;      // Empty if the sums are in place.
-  device::Allocation overflow_;  // In exact mode, one int32 that is set if a term does not fit.
+  device::Allocation overflow_;  // The kernels set its first four bytes.
   Adjacency adjacency_;
   Bucket everything_;
   std::vector<Bucket> buckets_;  // The last parameters first, as a backward pass finishes them.

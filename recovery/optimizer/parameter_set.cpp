@@ -69,8 +69,10 @@ void ParameterSet::add_squares(const Coordinates& coordinates, kernels::ExactSum
     const bool counts = !parameter.shared && (parameter.tensor_parallel || tp == 0);
     parts.push_back({gradients_.sums(slot, part), part.begin, counts ? &squares : &uncounted});
   });
+  kernels::ExactSum overflow;  // Fetched with the squares, to save a wait for the device.
+  if (gradients_.overflow().count() != 0) parts.push_back({gradients_.overflow(), 0, &overflow});
   layout_.device().add_squares(parts);
-  if (!std::isfinite(uncounted.value()) || gradients_.overflowed()) {
+  if (!std::isfinite(uncounted.value()) || overflow.value() != 0) {
     squares.add(std::numeric_limits<double>::infinity());
   }
 }

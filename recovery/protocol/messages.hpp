@@ -120,6 +120,9 @@ struct Heartbeat {
   std::vector<StepTiming> timings = {};
   bool is_stuck = false;          ///< It has been in one step for too long, without any operation.
   std::uint64_t saved_bytes = 0;  ///< The total that it has written to checkpoints.
+  /// The fault for which it aborts NCCL. Its report comes only after the abort, and meanwhile its
+  /// peers may be computing on garbage.
+  std::optional<Fault> aborts_for = {};
 };
 
 /// A verified range of one of the member's declared states.
@@ -158,6 +161,7 @@ struct Report {
   /// The member has begun a call, and can still restore its state to what it was when the previous
   /// call ended.
   bool can_undo_opening = false;
+  bool uses_device = false;  ///< It has had operations on a device.
 
   // These are set only on the wire. See abridge().
   bool has_same_states = false;
@@ -376,6 +380,7 @@ struct Decision {
   /// Members that have begun the next call must go back to `position`, the end of the previous
   /// call.
   bool undoes_opening = false;
+  bool uses_device = false;  ///< Some member does, so the repair also rebuilds communicators.
 
   bool saves() const noexcept { return action == Action::emergency_checkpoint; }
   bool rolls_back() const noexcept { return reload && !reload->may_start_afresh; }

@@ -1,5 +1,6 @@
 regroup_library(state
-  SOURCES addresses.cpp checkpointer.cpp compare.cpp external_storage.cpp mirrors.cpp
-          replica_range.cpp sharded_state.cpp state_entry.cpp state_table.cpp transfer.cpp
+  SOURCES addresses.cpp checkpointer.cpp compare.cpp device_checksums.cpp external_storage.cpp
+          mirrors.cpp replica_range.cpp sharded_state.cpp state_entry.cpp state_table.cpp
+          transfer.cpp
   LINKS regroup_checkpoint regroup_collective regroup_device regroup_failpoint regroup_health
         regroup_protocol)

@@ -5,6 +5,7 @@
 
 #include "recovery/state/addresses.hpp"
 #include "src/base/checksum.hpp"
+#include "src/device/kernel_bodies.hpp"
 #include "src/kernels/checksum.hpp"
 
 namespace regroup {
@@ -124,7 +125,10 @@ void ReplicaRange::compute_checksums(Range range) {
 
 void ReplicaRange::compute_checksums(Range range, ConstBuffer values) {
   const Range blocks = blocks_in(range);
+  if (blocks.size() != good_.size()) fetch_checksums();
   if (!sums_.empty()) checksum_into(blocks, values, sums_.data() + blocks.begin);
+  are_host_sums_current_ = true;
+  are_device_sums_current_ = false;
   std::fill_n(good_.begin() + blocks.begin, blocks.size(), true);
 }
 
@@ -172,6 +176,7 @@ bool ReplicaRange::read_verified(Range range, Buffer values) {
 /// checksum of each block. It is not used if this object keeps no checksums.
 bool ReplicaRange::compare(Range range, std::span<const std::uint64_t> found) {
   const Range blocks = blocks_in(range);
+  fetch_checksums();
   mark_poisoned(range);
   bool all_good = true;
   for (std::uint64_t index = blocks.begin; index < blocks.end; ++index) {
@@ -188,12 +193,14 @@ void ReplicaRange::mark_corrupt(Range range) {
   for (std::uint64_t index = blocks.begin; index < blocks.end; ++index) {
     if (good_[index]) note_damage(elements_of({index, index + 1}));
     good_[index] = false;
+    is_known_whole_ = false;
   }
 }
 
 void ReplicaRange::mark_stale(Range range) {
   const Range blocks = blocks_in(range);
   std::fill_n(good_.begin() + blocks.begin, blocks.size(), false);
+  is_known_whole_ = false;
 }
 
 void ReplicaRange::release_memory(Range range) {
@@ -205,7 +212,8 @@ void ReplicaRange::release_memory(Range range) {
 
 bool ReplicaRange::is_whole() {
   mark_poisoned(range());
-  return std::find(good_.begin(), good_.end(), false) == good_.end();
+  is_known_whole_ = is_known_whole_ || std::find(good_.begin(), good_.end(), false) == good_.end();
+  return is_known_whole_;
 }
 
 void ReplicaRange::mark_corrupt(ConstBuffer memory) {
@@ -250,8 +258,49 @@ std::vector<Range> ReplicaRange::ranges_where(Range range, bool is_good) const {
   return found;
 }
 
-std::uint64_t ReplicaRange::digest() const noexcept {
+std::uint64_t ReplicaRange::digest() const {
+  fetch_checksums();
   return checksum(sums_.data(), sums_.size() * sizeof(std::uint64_t));
+}
+
+device::ChecksumArray ReplicaRange::array_to_compare() {
+  const device::ChecksumArray array = array_on_device();
+  if (!are_device_sums_current_) {
+    copy({sums_.data(), sums_.size(), DataType::int64}, device_sums_.values.slice(0, sums_.size()));
+    device().zero(device_sums_.values.slice(sums_.size(), sums_.size()));
+    are_device_sums_current_ = true;
+  }
+  return array;
+}
+
+device::ChecksumArray ReplicaRange::array_to_store() {
+  const device::ChecksumArray array = array_on_device();
+  if (!is_known_whole_) std::fill(good_.begin(), good_.end(), true);
+  is_known_whole_ = are_device_sums_current_ = true;
+  are_host_sums_current_ = false;
+  return array;
+}
+
+device::ChecksumArray ReplicaRange::array_on_device() {
+  if (!device_sums_.owner) {
+    device_sums_ = device().allocate_scratch(
+        device::buffer_at(values_.stream(), nullptr, 2 * sums_.size(), DataType::int64));
+    device().zero(device_sums_.values);
+  }
+  const std::size_t size = size_of(values_.type());
+  auto* const sums = static_cast<std::uint64_t*>(device_sums_.values.data());
+  return {static_cast<const unsigned char*>(values_.data()),
+          values_.bytes(),
+          elements_of({0, 1}).size() * size,
+          block * size,
+          sums,
+          sums + sums_.size()};
+}
+
+void ReplicaRange::fetch_checksums() const {
+  if (are_host_sums_current_) return;
+  copy(device_sums_.values.slice(0, sums_.size()), {sums_.data(), sums_.size(), DataType::int64});
+  are_host_sums_current_ = true;
 }
 
 }  // namespace regroup

@@ -14,6 +14,10 @@
 
 namespace regroup {
 
+namespace device {
+struct ChecksumArray;
+}
+
 using device::copy;
 
 /// A range of one state's array. Per-rank state has a separate array for each stable id.
@@ -144,13 +148,28 @@ class ReplicaRange {
 
   /// A checksum of the blocks' checksums. It is equal for two whole copies of an extent if they
   /// hold the same values on the same kind of device.
-  std::uint64_t digest() const noexcept;
+  std::uint64_t digest() const;
+
+  /// Whether the checksums can lie on the device, where DeviceChecksums works on them with no wait.
+  /// The functions above fetch them when they need them.
+  bool can_keep_checksums_on_device() const noexcept {
+    return values_.on_device() && !is_external() && !sums_.empty();
+  }
+
+  /// The values and their checksums on the device, for a comparison. The marks are clear unless an
+  /// earlier comparison has found damage that is not yet repaired.
+  device::ChecksumArray array_to_compare();
+
+  /// The same, for a launch that accepts the present contents. It marks all blocks good.
+  device::ChecksumArray array_to_store();
 
  private:
   /// Convert between elements of the whole array and indices into `good_` and `sums_`.
   Range blocks_in(Range range) const noexcept;
   Range elements_of(Range blocks) const noexcept;
 
+  device::ChecksumArray array_on_device();
+  void fetch_checksums() const;
   void checksum_into(Range blocks, ConstBuffer values, std::uint64_t* sums) const;
   bool compare(Range range, std::span<const std::uint64_t> found);
   template <class Visit>
@@ -167,7 +186,11 @@ class ReplicaRange {
   Buffer values_;  // With external storage its data is null.
   std::optional<ExternalStorage> external_storage_;
   std::vector<bool> good_;
-  std::vector<std::uint64_t> sums_;  // Empty without checksums.
+  bool is_known_whole_ = false;              // It saves is_whole() a search.
+  mutable std::vector<std::uint64_t> sums_;  // Empty without checksums.
+  device::Allocation device_sums_;           // The checksums, followed by the marks.
+  mutable bool are_host_sums_current_ = true;
+  bool are_device_sums_current_ = false;
   Range damage_;
 };
 

@@ -48,6 +48,19 @@ void ShardedState::update(std::span<const ShardedState> states, std::size_t copy
   }
 
   const Range all = replicas.front()->range();
+  const auto is_checked_on_device = [&](ReplicaRange* replica) {
+    return replica->can_keep_checksums_on_device() && replica->is_whole() &&
+           replica->values().stream() == replicas.front()->values().stream();
+  };
+  if (all.empty()) return;
+  const bool on_device = std::ranges::all_of(replicas, is_checked_on_device);
+  states.front().entry_->check_shards_on_device(on_device);
+  std::vector<Buffer> values(replicas.size());
+  if (on_device) {
+    std::ranges::transform(replicas, values.begin(), &ReplicaRange::values);
+    return kernel(all.begin, values);
+  }
+
   const std::uint64_t length = length_of_runs(replicas, run_length);
   // Values in external storage are read into scratch memory, updated there, and written back.
   std::vector<device::Allocation> scratch(replicas.size());
@@ -60,7 +73,6 @@ void ShardedState::update(std::span<const ShardedState> states, std::size_t copy
                ? scratch[i].values.slice(range.begin - run.begin, range.size())
                : replicas[i]->slice(range);
   };
-  std::vector<Buffer> values(replicas.size());
   const auto rewrite = [&](Range range) {
     for (std::size_t i = 0; i < replicas.size(); ++i) values[i] = values_of(i, range);
     kernel(range.begin, values);
@@ -94,6 +106,7 @@ void ShardedState::update(std::span<const ShardedState> states, std::size_t copy
 }
 
 void ShardedState::verify(std::size_t copy) const {
+  if (entry_->check_shards_on_device) entry_->check_shards_on_device(false);
   if (!replica_of(*entry_, copy).verify() && entry_->raise_damage) entry_->raise_damage();
 }
 

@@ -55,6 +55,8 @@ class detail::StateEntry {
   bool checksums = true;
   bool updating = false;               ///< An update is running, so the state may be written.
   std::function<void()> raise_damage;  ///< Throws StepAborted if any state has new damage.
+  /// See StateTable::check_shards_on_device().
+  std::function<void(bool on_device)> check_shards_on_device;
 
   /// The replica ranges that this member holds, mirrors included. Their good blocks have the values
   /// of the committed position. During a repair, ranges of the old and the new layout coexist.

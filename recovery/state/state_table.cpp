@@ -1,12 +1,15 @@
 #include "recovery/state/state_table.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "recovery/state/addresses.hpp"
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
 #include "src/base/units.hpp"
 #include "src/checkpoint/part.hpp"
+#include "src/device/health.hpp"
+#include "src/device/memory.hpp"
 
 namespace regroup {
 namespace {
@@ -68,7 +71,11 @@ StateTable::StateTable(bool checksums, std::function<void()> raise_damage,
       before_release_(std::move(before_release)) {}
 
 StateTable::~StateTable() {
-  for (const auto& entry : entries_) entry->raise_damage = entry->before_release = nullptr;
+  for (const auto& entry : entries_) {
+    entry->raise_damage = entry->before_release = nullptr;
+    entry->check_shards_on_device = nullptr;
+    entry->updating = false;
+  }
 }
 
 template <class Function>
@@ -77,6 +84,15 @@ void StateTable::for_each_derived(Function function) const {
     if (const std::shared_ptr<Derived> derived = weak.lock())
       function(derived->name, derived->replica);
   }
+}
+
+/// Replicated state, and then derived memory.
+template <class Function>
+void StateTable::for_each_in_place(Function function) const {
+  for (const auto& entry : entries_) {
+    if (ReplicaRange* replica = in_place(entry)) function(entry->declaration.name, *replica);
+  }
+  for_each_derived(function);
 }
 
 template <class Function>
@@ -107,6 +123,9 @@ std::shared_ptr<StateEntry> StateTable::add(StateEntry entry) {
   entry.checksums = checksums_;
   entry.raise_damage = raise_damage_;
   entry.before_release = before_release_;
+  if (entry.is_sharded()) {
+    entry.check_shards_on_device = [this](bool on_device) { check_shards_on_device(on_device); };
+  }
   if (entry.is_saved_each_step() && !state.resizable) entry.live_guard = guard_for(entry.memory);
   StateEntry* added = entries_.emplace_back(std::make_shared<StateEntry>(std::move(entry))).get();
   // The caller's handle has its own reference count. When the handle goes, the caller may free the
@@ -134,7 +153,11 @@ void StateTable::close() {
   names_.clear();
   for (const auto& entry : entries_) {
     if (entry->is_per_rank()) per_rank_.push_back(entry.get());
+    has_pinned_memory_ = has_pinned_memory_ || device::is_pinned(entry->memory);
   }
+  for_each_derived([&](const std::string&, ReplicaRange& replica) {
+    has_pinned_memory_ = has_pinned_memory_ || device::is_pinned(replica.values());
+  });
 }
 
 bool StateTable::retired() const {
@@ -241,14 +264,31 @@ void StateTable::forget_saved() {
 }
 
 std::string StateTable::verify_in_place() {
+  start_verifying();
+  drain();
+  return finish_verifying();
+}
+
+void StateTable::start_verifying() {
+  if (!device::in_use()) return;  // Spares the host a pass over all states.
+  DeviceChecksums::Ranges ranges;
+  for_each_in_place([&](const std::string&, ReplicaRange& replica) {
+    if (replica.can_keep_checksums_on_device()) ranges.push_back(&replica);
+  });
+  before_vote_.clear();
+  before_vote_.compare(ranges);
+  has_started_verifying_ = true;
+}
+
+std::string StateTable::finish_verifying() {
+  // If a stream has been abandoned, the comparison on it has never run.
+  const bool is_device_intact = std::exchange(has_started_verifying_, false) &&
+                                !before_vote_.differs() && !device::has_abandoned_streams();
   std::string changed;
-  const auto verify = [&](const std::string& name, ReplicaRange& replica) {
-    if (!replica.verify() && changed.empty()) changed = name;
-  };
-  for (const auto& entry : entries_) {
-    if (ReplicaRange* replica = in_place(entry)) verify(entry->declaration.name, *replica);
-  }
-  for_each_derived(verify);
+  for_each_in_place([&](const std::string& name, ReplicaRange& replica) {
+    const bool is_compared = is_device_intact && replica.can_keep_checksums_on_device();
+    if (!(is_compared ? replica.is_whole() : replica.verify()) && changed.empty()) changed = name;
+  });
   return changed;
 }
 
@@ -263,15 +303,46 @@ void StateTable::begin_update() {
   for (const auto& entry : entries_) entry->updating = true;
 }
 
+void StateTable::check_shards_on_device(bool on_device) {
+  if (!on_device) return after_update_.store({}, take_compared_shards());
+  if (!std::exchange(has_compared_shards_, true)) before_update_.compare({}, shards_on_device());
+}
+
+/// The shards that an update can rewrite with no wait. They stay the same during one update, but
+/// for those that a program drops.
+DeviceChecksums::Ranges StateTable::shards_on_device() const {
+  DeviceChecksums::Ranges shards;
+  for (const auto& entry : entries_) {
+    if (!entry->is_sharded() || is_dropped(entry)) continue;
+    for (ReplicaRange& replica : entry->replica_ranges) {
+      if (replica.can_keep_checksums_on_device() && replica.is_whole()) shards.push_back(&replica);
+    }
+  }
+  return shards;
+}
+
+DeviceChecksums::Ranges StateTable::take_compared_shards() {
+  return std::exchange(has_compared_shards_, false) ? shards_on_device()
+                                                    : DeviceChecksums::Ranges();
+}
+
 void StateTable::end_update(bool is_step) {
-  drain();
+  if (!is_step || has_pinned_memory_) drain();
+  DeviceChecksums::Ranges on_device;
   for (const auto& entry : entries_) {
     entry->updating = false;
     ReplicaRange* replica = in_place(entry);
     if (replica == nullptr) continue;
     // The update may have computed any element from a damaged one, so damage spreads to all blocks.
-    replica->is_whole() ? replica->compute_checksums() : replica->mark_corrupt(replica->range());
+    if (!replica->is_whole()) {
+      replica->mark_corrupt(replica->range());
+    } else if (replica->can_keep_checksums_on_device()) {
+      on_device.push_back(replica);
+    } else {
+      replica->compute_checksums();
+    }
   }
+  after_update_.store(on_device, take_compared_shards());
   // A step's update may already write derived memory. That must not count as damage.
   if (is_step) mark_derived_stale();
   save();
@@ -317,25 +388,34 @@ void StateTable::mark_derived_stale() {
 void StateTable::publish(const std::function<void()>& hooks) {
   mark_derived_stale();
   hooks();
-  for_each_derived([](const std::string&, ReplicaRange& replica) { replica.compute_checksums(); });
+  DeviceChecksums::Ranges on_device;
+  for_each_derived([&](const std::string&, ReplicaRange& replica) {
+    replica.can_keep_checksums_on_device() ? on_device.push_back(&replica)
+                                           : replica.compute_checksums();
+  });
+  after_publish_.store(on_device);
+}
+
+std::vector<CudaStream> StateTable::streams() const {
+  std::vector<CudaStream> found;
+  const auto add = [&](ConstBuffer memory) {
+    if (memory.on_device() && std::ranges::count(found, memory.stream()) == 0) {
+      found.push_back(memory.stream());
+    }
+  };
+  for (const auto& entry : entries_) {
+    if (!is_dropped(entry)) add(entry->memory);
+  }
+  for_each_derived([&](const std::string&, ReplicaRange& replica) { add(replica.values()); });
+  return found;
 }
 
 void StateTable::drain() const {
-  std::vector<CudaStream> drained;
-  const auto drain_once = [&](ConstBuffer memory) {
-    const device::Location stream = device::location_of(memory);
-    if (!stream || std::ranges::count(drained, *stream) != 0) return;
-    drained.push_back(*stream);
-    device::of(memory).synchronize(memory);
-  };
-  for (const auto& entry : entries_) {
-    if (!is_dropped(entry)) drain_once(entry->memory);
-  }
-  for_each_derived(
-      [&](const std::string&, ReplicaRange& replica) { drain_once(replica.values()); });
+  for (const CudaStream stream : streams()) device::drain(stream);
 }
 
 void StateTable::verify_all() {
+  check_shards_on_device(false);
   for_each_replica([](const std::string&, ReplicaRange& replica) { replica.verify(); });
 }
 
@@ -345,6 +425,12 @@ void StateTable::report(ConstBuffer memory) {
 }
 
 std::string StateTable::take_damage() {
+  if (before_update_.differs()) {
+    check_shards_on_device(false);
+    drain();
+    before_update_.clear();
+    for (ReplicaRange* shard : shards_on_device()) shard->verify();
+  }
   std::vector<ConstBuffer> reported;
   {
     const std::lock_guard lock(mutex_);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "recovery/protocol/messages.hpp"
+#include "recovery/state/device_checksums.hpp"
 #include "recovery/state/state_entry.hpp"
 
 namespace regroup {
@@ -78,13 +79,18 @@ class StateTable {
   /// verified here, but while they are updated.
   std::string verify_in_place();
 
+  /// The same in two halves, between which the caller must drain(). So a vote waits only once for
+  /// the device.
+  void start_verifying();
+  std::string finish_verifying();
+
   /// Marks as out of date all replicated state and all shards in external storage, which the
   /// program could have written. A repair, or the load of a checkpoint, then fills them again.
   void mark_in_place_stale();
 
   /// State may be written between these two calls. end_update() computes new checksums of
   /// replicated state, unless it was already damaged, and saves a copy of rewound and per-rank
-  /// state.
+  /// state. After a step it does not wait for the device, unless that may be writing host memory.
   void begin_update();
   void end_update(bool is_step);
 
@@ -100,11 +106,16 @@ class StateTable {
   std::optional<std::uint64_t> adopt_derived();
   std::uint64_t derived_digest() const;
 
-  /// Runs `hooks`, which write derived memory, and then computes that memory's checksums.
+  /// Runs `hooks`, which write derived memory, and then computes that memory's checksums. On a
+  /// device that follows the work on the memory's stream, and nothing waits for it.
   void publish(const std::function<void()>& hooks);
 
-  /// Waits for the streams of all state that lies on a CUDA device.
+  /// The streams of all state that lies on a CUDA device. drain() waits for them.
+  std::vector<CudaStream> streams() const;
   void drain() const;
+
+  /// Whether some state lies in host memory that work on a device can write.
+  bool has_pinned_memory() const noexcept { return has_pinned_memory_; }
 
   // Damage.
 
@@ -129,6 +140,16 @@ class StateTable {
     ReplicaRange replica;
   };
 
+  /// An update is about to rewrite shards. If `on_device`, the first such call compares all shards
+  /// on the device, and end_update() stores their new checksums. Otherwise the caller will do both
+  /// for itself, so the checksums of what the update has written so far are stored now.
+  void check_shards_on_device(bool on_device);
+
+  DeviceChecksums::Ranges shards_on_device() const;
+  DeviceChecksums::Ranges take_compared_shards();
+
+  template <class Function>
+  void for_each_in_place(Function function) const;
   void save();
   void mark_derived_stale();
   template <class Function>
@@ -143,6 +164,14 @@ class StateTable {
   std::vector<StateEntry*> per_rank_;
   std::unordered_map<std::string, std::weak_ptr<void>> names_;  // To refuse a duplicate name.
   std::vector<std::weak_ptr<Derived>> derived_;
+
+  bool has_pinned_memory_ = false;
+  DeviceChecksums before_vote_;
+  DeviceChecksums before_update_;
+  DeviceChecksums after_update_;
+  DeviceChecksums after_publish_;
+  bool has_started_verifying_ = false;
+  bool has_compared_shards_ = false;  // `before_update_` has run, and `after_update_` has not.
 
   std::mutex mutex_;  // Guards `reported_`. No other lock is taken under it.
   std::vector<ConstBuffer> reported_;

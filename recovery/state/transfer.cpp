@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "src/base/check.hpp"
@@ -23,9 +24,9 @@ struct Portion {
   StateEntry* entry = nullptr;
   ReplicaRange* replica = nullptr;
   Range range;
-  /// Values that are not plain host memory are staged here. CUDA memory travels through the host
-  /// because the host's transports still work when NCCL is stuck. External storage has no
-  /// contiguous array to send.
+  /// Values that are not plain host memory are staged here. CUDA memory can travel through the
+  /// host, whose transports still work when NCCL is stuck. External storage has no contiguous array
+  /// to send.
   std::vector<std::byte> staging = {};
 
   /// The host memory to send from, or to receive into.
@@ -38,6 +39,17 @@ struct Portion {
   std::uint64_t sum() {
     const Buffer values = on_host();
     return checksum(values.data(), values.bytes());
+  }
+
+  std::size_t bytes() const { return replica->outline(range).bytes(); }
+  bool is_on_device() const { return !replica->is_external() && replica->values().on_device(); }
+
+  /// Like sum(), for values that stay on the device.
+  std::uint64_t sum_on_device() const {
+    constexpr std::size_t block_bytes = std::size_t{64} << 10;
+    std::vector<std::uint64_t> sums((bytes() + block_bytes - 1) / block_bytes);
+    replica->device().checksum_blocks(replica->slice(range), block_bytes, block_bytes, sums);
+    return checksum(sums.data(), sums.size() * sizeof sums[0]);
   }
 };
 
@@ -65,6 +77,8 @@ struct PeerQueue {
 
   Buffer sums_buffer() { return {sums.data(), sums.size(), DataType::int64}; }
 };
+
+using Queues = std::map<Rank, PeerQueue>;
 
 /// Verifies a range that this member has reported as good. The plan relies on that report, so new
 /// damage throws StepAborted, and the recovery starts again.
@@ -178,8 +192,7 @@ void exchange_sizes(StateTable& table, std::span<const Transfer> transfers, cons
 }
 
 /// Moves one chunk to or from every peer. Returns false if all queues were empty.
-bool run_round(std::map<Rank, PeerQueue>& outgoing, std::map<Rank, PeerQueue>& incoming,
-               const Group& group) {
+bool run_round(Queues& outgoing, Queues& incoming, const Group& group) {
   Batch batch = group.batch();
   bool any = false;
   for (auto& [peer, queue] : outgoing) {
@@ -206,18 +219,126 @@ bool run_round(std::map<Rank, PeerQueue>& outgoing, std::map<Rank, PeerQueue>& i
   return any;
 }
 
+/// Agrees with each peer on the portions that go from device to device, and makes those the `chunk`
+/// of their queue. A portion must be one array on the device at both ends.
+void choose_device_portions(Queues& outgoing, Queues& incoming, const Group& group,
+                            const DeviceRoute& route) {
+  struct Choice {
+    PeerQueue* queue;
+    std::vector<std::uint8_t> own = {};
+    std::vector<std::uint8_t> peers = {};
+  };
+  std::list<Choice> choices;
+  const auto offer = [&](Rank peer, PeerQueue& queue, bool receives) -> Choice* {
+    std::size_t bytes = 0;
+    for (const Portion& portion : queue.pending) bytes += portion.bytes();
+    if (bytes < least_device_transfer || !route.reaches(peer)) return nullptr;
+    Choice& choice = choices.emplace_back(Choice{&queue});
+    for (const Portion& portion : queue.pending) {
+      // An abort leaves garbage in all that was being received, so none of it may be good.
+      choice.own.push_back(portion.is_on_device() &&
+                           (!receives || portion.replica->good(portion.range).empty()));
+    }
+    choice.peers.resize(choice.own.size());
+    return &choice;
+  };
+  // Two members may each send to the other, so the answers of senders and receivers go apart.
+  Batch forth = group.batch();
+  Batch back = group.batch();
+  for (auto& [peer, queue] : outgoing) {
+    if (Choice* choice = offer(peer, queue, false)) {
+      forth.send(choice->own, peer);
+      back.recv(choice->peers, peer);
+    }
+  }
+  for (auto& [peer, queue] : incoming) {
+    if (Choice* choice = offer(peer, queue, true)) {
+      forth.recv(choice->peers, peer);
+      back.send(choice->own, peer);
+    }
+  }
+  forth.run();
+  back.run();
+  for (const auto& [queue, own, peers] : choices) {
+    auto portion = queue->pending.begin();
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      const bool is_chosen = own[i] != 0 && peers[i] != 0;
+      if (is_chosen) queue->chunk.push_back(*portion);
+      portion = is_chosen ? queue->pending.erase(portion) : std::next(portion);
+    }
+    queue->sums.resize(queue->chunk.size());
+  }
+}
+
+/// Moves every queue's chunk over NCCL, straight into the receiver's replica ranges. The checksums
+/// go over the host, where an abort cannot pass for a success.
+void run_device_round(Queues& outgoing, Queues& incoming, const Group& group) {
+  Batch values = group.batch();
+  Batch sums = group.batch();
+  std::optional<CudaStream> stream;
+  const auto values_of = [&](const Portion& portion) {
+    const Buffer slice = portion.replica->slice(portion.range);
+    portion.replica->device().synchronize(slice);
+    if (!stream) stream = slice.stream();
+    return slice.on(*stream);
+  };
+  for (auto& [peer, queue] : outgoing) {
+    for (std::size_t i = 0; i < queue.chunk.size(); ++i) {
+      const Portion& portion = queue.chunk[i];
+      queue.sums[i] = portion.sum_on_device();  // Before the verification, as in run_round().
+      require_good(*portion.entry, *portion.replica, portion.range);
+      values.send(values_of(portion), peer);
+    }
+    if (!queue.chunk.empty()) sums.send(queue.sums_buffer(), peer);
+  }
+  for (auto& [peer, queue] : incoming) {
+    for (const Portion& portion : queue.chunk) values.recv(values_of(portion), peer);
+    if (!queue.chunk.empty()) sums.recv(queue.sums_buffer(), peer);
+  }
+  values.start().wait();
+  sums.run();
+}
+
+/// Checks the chunks that a round has brought, and stores them. Returns their number of bytes.
+std::uint64_t accept_chunks(Queues& incoming, bool are_on_device, const View& view,
+                            FaultLatch& latch) {
+  std::uint64_t received = 0;
+  for (auto& [peer, queue] : incoming) {
+    for (std::size_t i = 0; i < queue.chunk.size(); ++i) {
+      Portion& portion = queue.chunk[i];
+      if ((are_on_device ? portion.sum_on_device() : portion.sum()) != queue.sums[i]) {
+        const std::string name = quote(portion.entry->declaration.name);
+        // Garbage from NCCL does not show that this peer's link is at fault.
+        latch.raise(are_on_device ? Fault{Cause::link, view.generation, MemberId::none, -1,
+                                          fmt::format("a copy of {} arrived damaged", name)}
+                                  : Fault{Cause::link, view.generation, view.peer(peer).member,
+                                          peer < view.world() ? peer : -1,
+                                          fmt::format("its copy of {} arrived damaged", name)});
+        latch.check();
+      }
+      if (!are_on_device && !portion.replica->is_plain()) {
+        portion.replica->write(portion.range, portion.on_host());
+      }
+      portion.replica->compute_checksums(portion.replica->whole_blocks_in(portion.range));
+      received += portion.bytes();
+    }
+  }
+  return received;
+}
+
 }  // namespace
 
 std::uint64_t transfer_state(StateTable& table, std::span<const Transfer> transfers,
-                             const View& view, const Group& group, FaultLatch& latch) {
+                             const View& view, const Group& group, FaultLatch& latch,
+                             const std::optional<DeviceRoute>& route) {
   exchange_sizes(table, transfers, group);
   const auto& entries = table.entries();
   std::vector<Portion> holes;
   for (const auto& entry : entries)
     std::ranges::move(find_holes(*entry), std::back_inserter(holes));
 
-  std::map<Rank, PeerQueue> outgoing;
-  std::map<Rank, PeerQueue> incoming;
+  Queues outgoing;
+  Queues incoming;
   for (const Transfer& transfer : transfers) {
     const bool sends = transfer.from == group.rank();
     const Portion portion = sends ? source_of(*entries.at(transfer.from_state), transfer)
@@ -227,22 +348,20 @@ std::uint64_t transfer_state(StateTable& table, std::span<const Transfer> transf
   }
 
   std::uint64_t received = 0;
-  while (run_round(outgoing, incoming, group)) {
-    for (auto& [peer, queue] : incoming) {
-      for (std::size_t i = 0; i < queue.chunk.size(); ++i) {
-        Portion& portion = queue.chunk[i];
-        if (portion.sum() != queue.sums[i]) {
-          latch.raise({Cause::link, view.generation, view.peer(peer).member,
-                       peer < view.world() ? peer : -1,
-                       fmt::format("its copy of {} arrived damaged",
-                                   quote(portion.entry->declaration.name))});
-          latch.check();
-        }
-        if (!portion.replica->is_plain()) portion.replica->write(portion.range, portion.on_host());
-        portion.replica->compute_checksums(portion.replica->whole_blocks_in(portion.range));
-        received += portion.on_host().bytes();
+  if (route) {
+    choose_device_portions(outgoing, incoming, group, *route);
+    std::set<Rank> peers;
+    for (const Queues* queues : {&outgoing, &incoming}) {
+      for (const auto& [peer, queue] : *queues) {
+        if (!queue.chunk.empty()) peers.insert(peer);
       }
     }
+    route->connect(std::vector(peers.begin(), peers.end()));
+    run_device_round(outgoing, incoming, group);
+    received += accept_chunks(incoming, /*are_on_device=*/true, view, latch);
+  }
+  while (run_round(outgoing, incoming, group)) {
+    received += accept_chunks(incoming, /*are_on_device=*/false, view, latch);
   }
   // Local copies come last, because they release old replica ranges that the sends above read.
   for (const Portion& hole : holes) fill_hole_locally(hole);

@@ -3,5 +3,5 @@ regroup_library(collective
           host/engine.cpp host/exchange.cpp host/hierarchical.cpp host/host_backend.cpp
           host/schedule.cpp host/stall_tracker.cpp host/task_queue.cpp host/topology.cpp host/tree.cpp
           nccl/device_engine.cpp nccl/device_group.cpp nccl/device_launcher.cpp nccl/launch_log.cpp
-          nccl/mismatch_checker.cpp nccl/nccl_backend.cpp
+          nccl/link_test.cpp nccl/mismatch_checker.cpp nccl/nccl_backend.cpp nccl/reconnector.cpp
   LINKS regroup_base regroup_device regroup_kernels regroup_mesh regroup_trace regroup_transport)

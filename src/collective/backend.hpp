@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "src/collective/comm_context.hpp"
@@ -37,7 +38,6 @@ class Backend {
   virtual void quiesce() = 0;
   virtual void drain() {}
   virtual bool idle() const = 0;
-  virtual bool is_stuck() const noexcept { return false; }
   virtual void extend_deadlines(Clock::time_point until) noexcept = 0;
 
   // Call these with the engine's lock held.
@@ -52,12 +52,28 @@ class Backend {
   virtual Stall stall() const = 0;
 };
 
+/// What only the back end for device memory has. Each function does the work of the CommContext
+/// function of a like name. Call them without the engine's lock.
+class DeviceBackend : public Backend {
+ public:
+  virtual bool is_used() const noexcept = 0;
+  virtual bool has_aborted() const noexcept = 0;
+  virtual bool is_stuck() const noexcept = 0;
+  virtual Clock::time_point abort_deadline() const noexcept = 0;
+  virtual void order_after_operations(CudaStream stream) = 0;
+  virtual void keep_communicators() = 0;
+
+  /// `groups` are all that have been declared, by index, and `repair` is the repair group's index.
+  virtual std::unique_ptr<Reconnector> reconnect(
+      std::map<int, std::shared_ptr<detail::GroupState>> groups, int repair) = 0;
+};
+
 /// The back end for host memory, which uses shared memory and UCX.
 std::shared_ptr<Backend> make_host_backend(std::shared_ptr<Engine> engine);
 
 /// The back end for device memory. It uses `host` for its side channels, so close it before `host`.
 /// It loads neither CUDA nor NCCL, and starts no thread, until its first operation.
-std::shared_ptr<Backend> make_nccl_backend(std::shared_ptr<Engine> engine,
-                                           std::shared_ptr<Backend> host);
+std::shared_ptr<DeviceBackend> make_nccl_backend(std::shared_ptr<Engine> engine,
+                                                 std::shared_ptr<Backend> host);
 
 }  // namespace regroup::collective

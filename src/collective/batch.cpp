@@ -1,6 +1,7 @@
 // Batch and Work, and the part of a batch that is the same on every back end.
 
 #include <algorithm>
+#include <utility>
 
 #include "src/base/check.hpp"
 #include "src/collective/batch_state.hpp"
@@ -75,6 +76,12 @@ void Work::wait() {
   if (state_) state_->wait();
 }
 
+void Work::wait(CudaStream stream) {
+  if (state_) state_->wait_on(stream);
+}
+
+std::optional<CudaStream> Work::stream() const { return state_ ? state_->stream() : std::nullopt; }
+
 bool Work::done() const { return !state_ || state_->done(); }
 
 Batch::Batch(std::shared_ptr<detail::GroupState> group) : group_(std::move(group)) {}
@@ -90,14 +97,26 @@ Batch& Batch::submit(const Operation& operation) {
   return *this;
 }
 
+Batch& Batch::order_with_collectives() noexcept {
+  is_ordered_with_collectives_ = true;
+  return *this;
+}
+
+/// Leaves the batch empty.
+std::unique_ptr<detail::BatchState> Batch::take() noexcept {
+  const bool is_ordered = std::exchange(is_ordered_with_collectives_, false);
+  if (state_) state_->is_ordered_with_collectives = is_ordered;
+  return std::move(state_);
+}
+
 Work Batch::start() {
-  auto state = std::move(state_);
+  auto state = take();
   if (state) state->start();
   return Work(std::move(state));
 }
 
 void Batch::run() {
-  if (const auto state = std::move(state_)) state->run();
+  if (const auto state = take()) state->run();
 }
 
 }  // namespace regroup

@@ -24,7 +24,11 @@ class BatchState {
   virtual void run() = 0;
   virtual void start() = 0;
   virtual void wait() = 0;
+  virtual void wait_on(CudaStream /*stream*/) { wait(); }
   virtual bool done() = 0;
+  virtual std::optional<CudaStream> stream() const { return std::nullopt; }
+
+  bool is_ordered_with_collectives = false;  ///< See Batch::order_with_collectives().
 
  protected:
   /// Admits every operation, and puts the collectives before the sends and receives. Returns the

@@ -9,6 +9,7 @@
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
 #include "src/collective/group_state.hpp"
+#include "src/collective/nccl/reconnector.hpp"
 
 namespace regroup {
 namespace {
@@ -20,6 +21,7 @@ constexpr int first_list_index = first_internal_index + internal_names.size();
 // The index of a local group is this bit and a hash. That of a duplicate is its original's, with
 // the next bit set.
 constexpr int local_bit = 1 << 28;
+constexpr int local_hashes = collective::pair_channel_bit;
 constexpr int duplicate_bit = local_bit << 1;
 static_assert(duplicate_bit < collective::side_channel_bit);
 
@@ -62,6 +64,10 @@ CommContext::CommContext(FaultLatch& latch, Settings settings)
 CommContext::~CommContext() {
   device_->close();  // First, because it uses the host back end.
   host_->close();
+}
+
+std::array<collective::Backend*, 2> CommContext::backends() const noexcept {
+  return {host_.get(), device_.get()};
 }
 
 std::string CommContext::address() const { return engine_->fabric().address(); }
@@ -122,7 +128,7 @@ Group CommContext::local_group(std::vector<Rank> ranks) {
   const std::uint64_t hash = checksum(ranks.data(), ranks.size() * sizeof(Rank));
   std::string name = list_name(ranks);
   const auto lock = engine_->lock();
-  const int index = local_bit | static_cast<int>((hash + local_lists_[ranks]++) % local_bit);
+  const int index = local_bit | static_cast<int>((hash + local_lists_[ranks]++) % local_hashes);
   require(!groups_.contains(index), "group {} has the hash of another; declare it on all ranks",
           name);
   return declare(index, std::move(ranks), std::move(name));
@@ -139,10 +145,10 @@ Group CommContext::duplicate(const Group& group) {
 void CommContext::install(Roster roster) {
   const int entries = static_cast<int>(roster.entries.size());
   REGROUP_CHECK(roster.mesh.world() <= entries && roster.self >= 0 && roster.self < entries);
-  for (auto* backend : {host_.get(), device_.get()}) backend->prepare_install(roster.generation);
+  for (auto* backend : backends()) backend->prepare_install(roster.generation);
   // One hold of the lock covers the rest, so that no operation meets new channels with old ranks.
   const auto lock = engine_->lock();
-  for (auto* backend : {host_.get(), device_.get()}) backend->install(roster);
+  for (auto* backend : backends()) backend->install(roster);
   lay_out({std::move(roster.mesh), entries, roster.self});
 }
 
@@ -162,13 +168,33 @@ void CommContext::set_mesh(const Mesh& mesh) {
 }
 
 void CommContext::quiesce() {
-  for (auto* backend : {host_.get(), device_.get()}) backend->quiesce();
+  for (auto* backend : backends()) backend->quiesce();
 }
+
+bool CommContext::uses_device() const noexcept { return device_->is_used(); }
+
+bool CommContext::device_has_aborted() const noexcept { return device_->has_aborted(); }
 
 bool CommContext::device_is_stuck() const noexcept { return device_->is_stuck(); }
 
 void CommContext::drain() {
-  for (auto* backend : {host_.get(), device_.get()}) backend->drain();
+  for (auto* backend : backends()) backend->drain();
+}
+
+void CommContext::order_after_operations(CudaStream stream) {
+  device_->order_after_operations(stream);
+}
+
+void CommContext::keep_communicators() { device_->keep_communicators(); }
+
+std::unique_ptr<collective::Reconnector> CommContext::reconnect() {
+  const int repair = group(InternalGroup::repair).index();
+  std::map<int, std::shared_ptr<detail::GroupState>> states;
+  {
+    const auto lock = engine_->lock();
+    for (const auto& [index, declared] : groups_) states[index] = declared.state;
+  }
+  return device_->reconnect(std::move(states), repair);
 }
 
 void CommContext::warm_up(const std::vector<Roster::Entry>& peers) {
@@ -207,7 +233,7 @@ Stall CommContext::stall() const {
 }
 
 void CommContext::extend_deadlines(collective::Clock::time_point until) noexcept {
-  for (auto* backend : {host_.get(), device_.get()}) backend->extend_deadlines(until);
+  for (auto* backend : backends()) backend->extend_deadlines(until);
 }
 
 collective::Clock::time_point CommContext::extended_deadline() const noexcept {
@@ -215,7 +241,7 @@ collective::Clock::time_point CommContext::extended_deadline() const noexcept {
 }
 
 collective::Clock::time_point CommContext::long_wait_deadline() const noexcept {
-  return engine_->long_wait_deadline();
+  return std::max(engine_->long_wait_deadline(), device_->abort_deadline());
 }
 
 std::uint64_t CommContext::operations() const noexcept { return engine_->admitted(); }

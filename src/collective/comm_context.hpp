@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -24,7 +25,9 @@ namespace regroup {
 
 namespace collective {
 class Backend;
+class DeviceBackend;
 class Engine;
+class Reconnector;
 }  // namespace collective
 
 /// The members that take part in a generation, and how to reach them. An "entry" or "roster index",
@@ -74,9 +77,10 @@ class CommContext {
     std::optional<NetworkInterface> network = {};
     /// Members with the same `machine` communicate through shared memory. Empty means machine_id().
     std::string machine = {};
-    /// These two are as in Options. `heartbeat_timeout` also sets how long NCCL's abort may take.
+    /// These three are as in Options.
     Duration heartbeat_timeout = std::chrono::seconds(5);
     bool ordered_reductions = false;
+    Duration abort_timeout = std::chrono::seconds(60);
     std::shared_ptr<trace::FlightRecorder> flight = {};  ///< If set, records every operation.
     std::shared_ptr<Stopwatch> stopwatch = {};           ///< If set, every wait pauses it.
   };
@@ -116,6 +120,13 @@ class CommContext {
   /// the latch has been opened again.
   void quiesce();
 
+  /// Whether this member has ever had an operation on the device. It never blocks.
+  bool uses_device() const noexcept;
+
+  /// Whether this generation's communicators have been aborted, or are about to be. Peers may then
+  /// be computing on garbage. It never blocks.
+  bool device_has_aborted() const noexcept;
+
   /// Whether NCCL's abort has hung, so that quiesce() gave up waiting for it. Device memory can
   /// then still be copied and host operations work, but an operation on the device ends this
   /// member.
@@ -125,6 +136,16 @@ class CommContext {
   /// operations. Throws as an operation does. A normal return does not prove that the results are
   /// good: a peer that aborts leaves garbage here, with no error. Only the vote shows that.
   void drain();
+
+  /// Makes later work on `stream` wait for every operation on the device, and does not block.
+  void order_after_operations(CudaStream stream);
+
+  /// Drains, and lets NCCL's communicators outlive a fault of Cause::membership that comes next. If
+  /// all ranks call it, and keep their ranks, reconnect() takes them into the next generation.
+  void keep_communicators();
+
+  /// A collective of the repair group, after install(). See collective::Reconnector.
+  std::unique_ptr<collective::Reconnector> reconnect();
 
   /// Connects to `peers` in the background, so that the first operation with them is not delayed.
   void warm_up(const std::vector<Roster::Entry>& peers);
@@ -153,7 +174,8 @@ class CommContext {
   std::chrono::steady_clock::time_point extended_deadline() const noexcept;
 
   /// The deadline of the operation that this member is waiting in, if its group has a longer
-  /// timeout than the job. Other members should wait that long too. It never blocks.
+  /// timeout than the job, or that of NCCL's abort. Other members should wait that long too. It
+  /// never blocks.
   std::chrono::steady_clock::time_point long_wait_deadline() const noexcept;
 
   /// How many operations this member has called. It never blocks.
@@ -183,9 +205,11 @@ class CommContext {
 
   static std::vector<Rank> resolve(const Rule& rule, const RankLayout& layout);
 
+  std::array<collective::Backend*, 2> backends() const noexcept;
+
   const std::shared_ptr<collective::Engine> engine_;
   const std::shared_ptr<collective::Backend> host_;
-  const std::shared_ptr<collective::Backend> device_;
+  const std::shared_ptr<collective::DeviceBackend> device_;
 
   // The rest needs the engine's lock.
   Group declare(int index, Rule rule, std::string name);

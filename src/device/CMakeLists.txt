@@ -3,7 +3,8 @@ set(REGROUP_CUDA_ARCHITECTURES "90-real;80-virtual" CACHE STRING
     "Devices to compile kernels for: N-real for machine code, N-virtual for PTX, N for both")
 
 regroup_library(device
-  SOURCES cuda.cpp cuda_device.cpp event.cpp health.cpp host_device.cpp memory.cpp verdicts.cpp
+  SOURCES checksum_table.cpp cuda.cpp cuda_device.cpp event.cpp health.cpp host_device.cpp
+          memory.cpp verdicts.cpp
   LINKS regroup_base regroup_kernels)
 
 if(REGROUP_CUDA)
@@ -44,7 +45,7 @@ add_custom_command(OUTPUT ${fatbin}
           "$<$<BOOL:${REGROUP_WERROR}>:--Werror=all-warnings>"
           -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}
           -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu
-  DEPENDS kernels.cu kernel_bodies.hpp ../kernels/elements.hpp
+  DEPENDS kernels.cu kernel_bodies.hpp ../kernels/elements.hpp ../kernels/exact_digits.hpp
           ${PROJECT_SOURCE_DIR}/include/regroup/buffer.hpp
   COMMAND_EXPAND_LISTS VERBATIM)
 

@@ -118,6 +118,12 @@ void Communicator::load() {
   NcclLibrary::load();
 }
 
+int Communicator::version() {
+  int version = 0;
+  NcclLibrary::load().ncclGetVersion(&version);
+  return version;
+}
+
 Communicator::Id Communicator::fresh_id() {
   ncclUniqueId id = {};
   check(NcclLibrary::load().ncclGetUniqueId(&id), "ncclGetUniqueId");
@@ -191,6 +197,7 @@ bool Communicator::ready() {
   if (state != ncclInProgress) launching_ = false;
   check(result, "ncclCommGetAsyncError");
   check(state, "NCCL");
+  if (state == ncclSuccess) connected_ = true;
   return state == ncclSuccess;
 }
 

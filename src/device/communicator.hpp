@@ -41,6 +41,9 @@ class Communicator {
   /// Throws UsageError unless NCCL and a device can be used.
   static void load();
 
+  /// NCCL's version, as in 22809. Throws UsageError if there is no NCCL. It needs no device.
+  static int version();
+
   /// Returns an id that serves one communicator, and only while this process lives.
   static Id fresh_id();
 
@@ -59,6 +62,9 @@ class Communicator {
   /// NcclError.
   bool ready();
 
+  /// Whether ready() has ever been true.
+  bool is_connected() const noexcept { return connected_; }
+
   /// Whether some issued call may not have reached its stream yet. abort() makes this false before
   /// the part of the abort that can hang.
   bool is_launching() const noexcept { return launching_; }
@@ -69,6 +75,7 @@ class Communicator {
   std::mutex mutex_;  // Guards `handle_`, every NCCL call with it, and `aborted_`.
   void* handle_ = nullptr;
   bool aborted_ = false;
+  std::atomic<bool> connected_ = false;
   std::atomic<bool> launching_ = false;
 };
 

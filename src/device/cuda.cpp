@@ -42,6 +42,10 @@ int choose_device(Options& options) {
   }
 }
 
+void set_cache_release(std::function<void()> release) {
+  device::set_cache_release(std::move(release));
+}
+
 Array::Array(std::size_t count, DataType type, CudaStream stream) {
   constexpr std::size_t most = std::size_t{1} << 48;
   require(count <= most, "an array on the device has at most 2^48 elements, not {}", count);

@@ -20,6 +20,23 @@ bool holds_sums(ConstBuffer buffer) {
   return is_float_or_bfloat16(buffer) || buffer.type() == DataType::int64;
 }
 
+/// A kernel's table, copied to the device with no wait. Keep it until the stream has drained.
+template <class Entry>
+class Uploaded {
+ public:
+  Uploaded(std::span<const Entry> entries, CudaStream stream)
+      : staged_(entries.size_bytes()), table_(entries.size_bytes(), stream) {
+    std::ranges::copy(entries, staged_.data<Entry>());
+    runtime::copy(staged_.data<void>(), table_.data(), entries.size_bytes(), stream);
+  }
+
+  const Entry* data() const noexcept { return table_.data<Entry>(); }
+
+ private:
+  Pinned staged_;
+  Scratch table_;
+};
+
 class CudaDevice final : public Device {
   bool is_host_accessible() const noexcept override { return false; }
   bool collectives_may_fail_silently() const noexcept override { return true; }
@@ -54,18 +71,21 @@ class CudaDevice final : public Device {
 
   void checksum_blocks(ConstBuffer values, std::size_t first_bytes, std::size_t block_bytes,
                        std::span<std::uint64_t> sums) const override {
-    const std::size_t first = std::min(first_bytes, values.bytes());
-    REGROUP_CHECK(block_bytes != 0 &&
-                  sums.size() == 1 + divide_up(values.bytes() - first, block_bytes));
+    REGROUP_CHECK(block_bytes != 0);
+    if (values.count() == 0) {
+      std::ranges::fill(sums, 0);
+      return;
+    }
     // Drain first. If the stream is stuck, that lasts until it is abandoned, and route() then picks
     // another. Work that was already on the stuck stream would never run.
     drain(values.stream());
     const CudaStream stream = route(values.stream());
     const Scratch results(sums.size_bytes(), stream);
-    runtime::zero(results.data(), sums.size_bytes(), stream);
-    launch(Checksum{static_cast<const unsigned char*>(values.data()), values.bytes(), first,
-                    block_bytes, sums.size(), results.data<std::uint64_t>()},
-           stream);
+    const ChecksumArray array{static_cast<const unsigned char*>(values.data()), values.bytes(),
+                              first_bytes, block_bytes, results.data<std::uint64_t>()};
+    REGROUP_CHECK(sums.size() == array.blocks());
+    const Uploaded table(std::span(&array, 1), stream);
+    launch(Checksum{table.data(), 1, sums.size(), nullptr}, stream);
     copy(ConstBuffer(results.data(), sums.size_bytes()).on(stream),
          {sums.data(), sums.size_bytes(), DataType::uint8});
   }
@@ -96,32 +116,44 @@ class CudaDevice final : public Device {
            terms.stream());
   }
 
-  /// The device sums the squares within each block, and the host adds the blocks' sums exactly.
+  /// One launch covers all parts. The device builds a few exact sums for each of the parts' `sum`s,
+  /// and only those come to the host.
   void add_squares(std::span<const SquaresPart> parts) const override {
-    const auto kernel_for = [](const SquaresPart& part, double* sums) {
-      const ConstBuffer values = part.values;
-      REGROUP_CHECK(holds_sums(values));
-      return Squares{values.data(),       values.type(),
-                     values.count(),      part.offset % kernels::norm_block,
-                     kernels::norm_block, sums};
-    };
-    std::size_t blocks = 0;
-    for (const SquaresPart& part : parts) blocks += kernel_for(part, nullptr).threads();
-    if (blocks == 0) return;
-
-    const CudaStream stream = parts.front().values.stream();
-    const Scratch results(blocks * sizeof(double), stream);
-    auto* next = results.data<double>();
+    using kernels::norm_block;
+    using kernels::exact::word_count;
+    constexpr std::size_t words_each = Squares::rows * word_count;
+    std::vector<kernels::ExactSum*> sums;
     for (const SquaresPart& part : parts) {
-      const Squares kernel = kernel_for(part, next);
-      launch(kernel, stream);
-      next += kernel.threads();
+      REGROUP_CHECK(holds_sums(part.values));
+      if (part.values.count() == 0 || std::ranges::count(sums, part.sum) != 0) continue;
+      sums.push_back(part.sum);
     }
-    std::vector<double> sums(blocks);
-    copy(ConstBuffer(results.data<double>(), blocks).on(stream), sums);
-    auto sum = sums.begin();
-    for (const SquaresPart& part : parts) {
-      for (auto left = kernel_for(part, nullptr).threads(); left > 0; --left) part.sum->add(*sum++);
+    if (sums.empty()) return;
+
+    const CudaStream stream = route(parts.front().values.stream());
+    const std::size_t bytes = sums.size() * words_each * sizeof(std::int64_t);
+    const Scratch words(bytes, stream);
+    std::vector<Squares::Array> arrays;
+    std::size_t blocks = 0;
+    for (const auto& [values, offset, sum] : parts) {
+      if (values.count() == 0) continue;
+      const std::size_t index = std::ranges::find(sums, sum) - sums.begin();
+      arrays.push_back({values.data(), values.type(), values.count(), offset % norm_block, blocks,
+                        words.data<std::int64_t>() + index * words_each});
+      blocks += divide_up(offset % norm_block + values.count(), norm_block);
+    }
+    const Uploaded<Squares::Array> table(arrays, stream);
+    const Pinned results(bytes);
+    std::fill_n(results.data<std::byte>(), bytes, std::byte{});  // An abandoned stream writes none.
+    runtime::zero(words.data(), bytes, stream);
+    launch(Squares{table.data(), arrays.size(), blocks, norm_block}, stream);
+    runtime::copy(words.data(), results.data<void>(), bytes, stream);
+    drain(stream);
+
+    const std::int64_t* next = results.data<std::int64_t>();
+    for (kernels::ExactSum* sum : sums) {
+      const std::span<std::int64_t> total = sum->words();
+      for (std::size_t i = 0; i < words_each; ++i) total[i % word_count] += *next++;
     }
   }
 
@@ -163,6 +195,20 @@ void reduce(ConstBuffer terms, Buffer output, ReduceOp op) {
   launch(Reduce{terms.data(), terms.count() / output.count(), output.data(), output.count(),
                 output.type(), op},
          terms.stream());
+}
+
+void to_order_keys(ConstBuffer values, Buffer keys, ReduceOp op) {
+  REGROUP_CHECK(keys.count() == values.count() && keys.type() == order_key_type(values.type()));
+  launch(OrderKeys{const_cast<void*>(values.data()), values.type(), keys.data(), keys.count(), op,
+                   /*writes_keys=*/true},
+         values.stream());
+}
+
+void from_order_keys(ConstBuffer keys, Buffer values, ReduceOp op) {
+  REGROUP_CHECK(keys.count() == values.count() && keys.type() == order_key_type(values.type()));
+  launch(OrderKeys{values.data(), values.type(), const_cast<void*>(keys.data()), keys.count(), op,
+                   /*writes_keys=*/false},
+         keys.stream());
 }
 
 }  // namespace regroup::device

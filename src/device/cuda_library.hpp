@@ -16,6 +16,7 @@ namespace regroup::device {
   X(cudaGetDeviceCount)           \
   X(cudaGetErrorString)           \
   X(cudaGetLastError)             \
+  X(cudaHostAlloc)                \
   X(cudaLaunchKernel)             \
   X(cudaLibraryGetKernel)         \
   X(cudaLibraryLoadData)          \
@@ -28,6 +29,7 @@ namespace regroup::device {
   X(cudaStreamCreateWithFlags)    \
   X(cudaStreamIsCapturing)        \
   X(cudaStreamQuery)              \
+  X(cudaStreamWaitEvent)          \
   X(cudaThreadExchangeStreamCaptureMode)
 
 /// The CUDA runtime's entry points. The library is loaded at run time and never linked, so a

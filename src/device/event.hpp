@@ -1,7 +1,6 @@
 #pragma once
 
-#include <memory>
-
+#include "src/device/pool.hpp"
 #include "src/device/runtime.hpp"
 
 namespace regroup::device {
@@ -14,8 +13,22 @@ class Event {
 
   bool has_happened() const { return runtime::has_happened(event_.get()); }
 
+  /// Makes later work on `stream` wait for this event, which may be destroyed meanwhile.
+  void precede(CudaStream stream) const { runtime::wait(stream, event_.get()); }
+
  private:
-  std::unique_ptr<void, void (*)(runtime::Event)> event_;  // Its deleter returns it to the pool.
+  Pool::Handle event_;
+};
+
+/// A stream that nobody else uses while this object lives. Its handle stays valid afterwards.
+class OwnStream {
+ public:
+  OwnStream();
+
+  CudaStream get() const noexcept { return {stream_.get()}; }
+
+ private:
+  Pool::Handle stream_;
 };
 
 }  // namespace regroup::device

@@ -2,18 +2,27 @@
 
 // The CUDA kernels. Each is a struct of arguments: threads() says how many threads it needs, and
 // operator() is the work of one thread, which does nothing if its index is past that number.
-// Threads interact only in add_from_warp(). So a host loop over the indices gives the same result
-// as a device, and that is how the tests run this code without a GPU.
+// Threads interact only in sum_over_lanes() and add_atomically(). So a host loop over the indices
+// gives the same result as a device, and that is how the tests run this code without a GPU.
 
 #include <cstddef>
 #include <cstdint>
 
 #include "regroup/buffer.hpp"
 #include "src/kernels/elements.hpp"
+#include "src/kernels/exact_digits.hpp"
 
 #define REGROUP_KERNELS(X) \
   X(Convert)               \
-  X(Split) X(Join) X(Accumulate) X(AccumulateFixed) X(Squares) X(AdamW) X(Reduce) X(Checksum)
+  X(Split)                 \
+  X(Join) X(Accumulate) X(AccumulateFixed) X(Squares) X(AdamW) X(Reduce) X(OrderKeys) X(Checksum)
+
+// Unrolling lets a thread have several loads under way at once.
+#ifdef __CUDA_ARCH__
+#define REGROUP_UNROLL _Pragma("unroll 8")
+#else
+#define REGROUP_UNROLL
+#endif
 
 namespace regroup::device {
 
@@ -25,17 +34,58 @@ REGROUP_ELEMENTWISE std::size_t divide_up(std::size_t count, std::size_t unit) {
 
 REGROUP_ELEMENTWISE std::size_t smaller(std::size_t a, std::size_t b) { return a < b ? a : b; }
 
-/// Adds each thread's `term` to `sum`. All 32 threads of a warp must call it together, with the
-/// same `sum`.
-REGROUP_ELEMENTWISE void add_from_warp(std::uint64_t& sum, std::uint64_t term) {
+/// Returns the sum of term(0) to term(lanes - 1) to lane 0, adding the upper half to the lower
+/// until one is left. `lanes` consecutive threads must call it together, and each computes its own
+/// term.
+template <unsigned lanes, class Term>
+REGROUP_ELEMENTWISE auto sum_over_lanes(unsigned lane, Term term) {
+  static_assert(lanes == 16 || lanes == 32);
 #ifdef __CUDA_ARCH__
-  for (int distance = 16; distance > 0; distance /= 2) {
-    term += __shfl_down_sync(0xffffffff, term, distance);
+  const unsigned mask = lanes == 32 ? 0xffffffffU : 0xffffU << (threadIdx.x & 16);
+  auto sum = term(lane);
+  for (unsigned half = lanes / 2; half > 0; half /= 2) {
+    sum += __shfl_down_sync(mask, sum, half, lanes);
   }
-  if (threadIdx.x % 32 == 0) atomicAdd(reinterpret_cast<unsigned long long*>(&sum), term);
+  return sum;
+#else
+  decltype(term(lane)) sums[lanes] = {};
+  if (lane != 0) return sums[0];
+  for (unsigned k = 0; k < lanes; ++k) sums[k] = term(k);
+  for (unsigned half = lanes / 2; half > 0; half /= 2) {
+    for (unsigned k = 0; k < half; ++k) sums[k] += sums[k + half];
+  }
+  return sums[0];
+#endif
+}
+
+REGROUP_ELEMENTWISE void add_atomically(std::int64_t& sum, std::int64_t term) {
+#ifdef __CUDA_ARCH__
+  atomicAdd(reinterpret_cast<unsigned long long*>(&sum), static_cast<unsigned long long>(term));
 #else
   sum += term;
 #endif
+}
+
+/// Sets a flag in pinned memory, which the host may be reading.
+REGROUP_ELEMENTWISE void raise_flag(
+    std::int32_t* flag) {  // NOLINT(readability-non-const-parameter)
+#ifdef __CUDA_ARCH__
+  *static_cast<volatile std::int32_t*>(flag) = 1;
+#else
+  __atomic_store_n(flag, 1, __ATOMIC_RELAXED);
+#endif
+}
+
+/// One launch can cover many arrays. Their blocks are numbered through, and a table has each
+/// array's `first_block`, in ascending order. This finds the array that has `block`.
+template <class Array>
+REGROUP_ELEMENTWISE Array array_of(const Array* table, std::size_t count, std::size_t block) {
+  while (count > 1) {
+    const std::size_t half = count / 2;
+    if (table[half].first_block <= block) table += half;
+    count -= half;
+  }
+  return *table;
 }
 
 /// Calls `use` with `data` as floats if `type` says so, else as `Other`s.
@@ -234,37 +284,52 @@ struct AccumulateFixed {
   }
 };
 
-/// Each thread sums the squares of one block, in the same order as the host's kernel.
+/// Sixteen threads sum the squares of one block, in the same order as the host's kernel, and add
+/// the result to an exact sum.
 struct Squares {
-  const void* values;
-  DataType type;
-  std::size_t count;
-  std::size_t skipped;  ///< How many elements into their first block the values begin.
-  std::size_t block;
-  double* sums;
+  static constexpr unsigned lanes = 16;
+  /// Blocks take turns among this many exact sums, so that their atomic additions seldom collide.
+  static constexpr std::size_t rows = 32;
 
-  REGROUP_ELEMENTWISE std::size_t threads() const {
-    return count == 0 ? 0 : divide_up(skipped + count, block);
-  }
+  struct Array {
+    const void* values;
+    DataType type;
+    std::size_t count;
+    std::size_t skipped;  ///< How many elements into their first block the values begin.
+    std::size_t first_block;
+    std::int64_t* words;  ///< Those of `rows` exact sums, back to back.
+  };
+
+  const Array* arrays;
+  std::size_t array_count;
+  std::size_t blocks;
+  std::size_t block_length;
+
+  REGROUP_ELEMENTWISE std::size_t threads() const { return blocks * lanes; }
 
   REGROUP_ELEMENTWISE void operator()(std::size_t thread) const {
     if (thread >= threads()) return;
-    constexpr std::size_t ways = 16;
-    const std::size_t begin = thread == 0 ? 0 : thread * block - skipped;
-    const std::size_t end = smaller((thread + 1) * block - skipped, count);
-    double partial[ways] = {};
-    as_sums(values, type, [&](const auto* data) {
-      for (std::size_t i = begin; i < end; i += ways) {
-        for (std::size_t k = 0; k < ways; ++k) {
-          const double value = i + k < end ? kernels::to_double(data[i + k]) : 0;
-          partial[k] += value * value;
+    const std::size_t block = thread / lanes;
+    const Array array = array_of(arrays, array_count, block);
+    const std::size_t index = block - array.first_block;
+    const std::size_t begin = index == 0 ? 0 : index * block_length - array.skipped;
+    const std::size_t end = smaller((index + 1) * block_length - array.skipped, array.count);
+    const double sum = sum_over_lanes<lanes>(thread % lanes, [&](unsigned lane) {
+      double partial = 0;
+      as_sums(array.values, array.type, [&](const auto* data) {
+        REGROUP_UNROLL
+        for (std::size_t i = begin + lane; i < end; i += lanes) {
+          const double value = kernels::to_double(data[i]);
+          partial += value * value;
         }
-      }
+      });
+      return partial;
     });
-    for (std::size_t half = ways / 2; half > 0; half /= 2) {
-      for (std::size_t k = 0; k < half; ++k) partial[k] += partial[k + half];
-    }
-    sums[thread] = partial[0];
+    if (thread % lanes != 0) return;
+    std::int64_t* const words = array.words + block % rows * kernels::exact::word_count;
+    kernels::exact::add_term(sum, [&](std::size_t word, std::int64_t amount) {
+      if (amount != 0) add_atomically(words[word], amount);
+    });
   }
 };
 
@@ -349,41 +414,118 @@ struct Reduce {
   }
 };
 
-/// A block's checksum is the sum of its 8-byte words, each mixed with its position by a bijection.
-/// So a change within one word always shows, and the order of the additions does not matter.
-struct Checksum {
-  static constexpr std::size_t word_bytes = 8;
-  static constexpr std::size_t tile_bytes = 8 * word_bytes * block_threads;
+/// Maps floating-point values to integer keys of the same order, or back. A NaN gets the key that
+/// wins `op`, which is min or max. Keys are int64 for float64, and otherwise int32.
+struct OrderKeys {
+  void* values;
+  DataType type;
+  void* keys;
+  std::size_t count;
+  ReduceOp op;
+  bool writes_keys;
 
-  const unsigned char* data;
-  std::size_t bytes;
-  std::size_t first_bytes;
-  std::size_t block_bytes;
-  std::size_t blocks;
-  std::uint64_t* sums;  ///< One for each block. The caller zeroes them.
-
-  REGROUP_ELEMENTWISE std::size_t tiles_per_block() const {
-    return divide_up(smaller(first_bytes > block_bytes ? first_bytes : block_bytes, bytes),
-                     tile_bytes);
-  }
-
-  REGROUP_ELEMENTWISE std::size_t threads() const {
-    return blocks * tiles_per_block() * block_threads;
-  }
+  REGROUP_ELEMENTWISE std::size_t threads() const { return count; }
 
   REGROUP_ELEMENTWISE void operator()(std::size_t thread) const {
-    const std::size_t tile = thread / block_threads;
-    const std::size_t block = tile / tiles_per_block();
-    const std::size_t begin = block == 0 ? 0 : first_bytes + (block - 1) * block_bytes;
-    const std::size_t size = smaller(first_bytes + block * block_bytes, bytes) - begin;
-    const std::size_t start = (tile - block * tiles_per_block()) * tile_bytes;
-    const std::size_t end = smaller(start + tile_bytes, size);
-    std::uint64_t sum = 0;
-    for (std::size_t at = start + thread % block_threads * word_bytes; at < end;
-         at += block_threads * word_bytes) {
-      sum += mix(load(data + begin + at, size - at) + (at + 1) * 0x9e3779b97f4a7c15);
+    if (thread >= threads()) return;
+    switch (type) {
+      case DataType::float64: return map<std::int64_t, std::int64_t>(thread, 0x7ff0000000000000);
+      case DataType::float16: return map<std::int16_t, std::int32_t>(thread, 0x7c00);
+      case DataType::bfloat16: return map<std::int16_t, std::int32_t>(thread, 0x7f80);
+      default: return map<std::int32_t, std::int32_t>(thread, 0x7f800000);
     }
-    add_from_warp(sums[block], sum);
+  }
+
+  template <class Bits, class Key>
+  REGROUP_ELEMENTWISE void map(std::size_t i, Key infinity) const {
+    const auto magnitude = static_cast<Key>(~std::uint64_t{0} >> (65 - 8 * sizeof(Bits)));
+    const Key nan_key = op == ReduceOp::max ? magnitude : ~magnitude;
+    const auto flip = [&](Key word) { return word < 0 ? word ^ magnitude : word; };
+    Bits& bits = static_cast<Bits*>(values)[i];
+    Key& key = static_cast<Key*>(keys)[i];
+    if (writes_keys) {
+      key = (bits & magnitude) > infinity ? nan_key : flip(bits);
+    } else {
+      bits = static_cast<Bits>(key == nan_key ? infinity | infinity >> 1 : flip(key));
+    }
+  }
+};
+
+/// An array whose blocks get a checksum each. The first block has `first_bytes`, the last has what
+/// is left, and the others have `block_bytes`.
+struct ChecksumArray {
+  const unsigned char* data = nullptr;
+  std::size_t bytes = 0;
+  std::size_t first_bytes = 0;
+  std::size_t block_bytes = 0;
+  std::uint64_t* sums = nullptr;  ///< One for each block.
+  /// Null, or one word for each block. A comparison sets the word of a block that differs, and such
+  /// a block is then given a wrong checksum. So rewriting a damaged block does not hide the damage.
+  std::uint64_t* marks = nullptr;
+  std::size_t first_block = 0;
+
+  REGROUP_ELEMENTWISE std::size_t blocks() const {
+    return bytes == 0 ? 0 : 1 + divide_up(bytes - smaller(first_bytes, bytes), block_bytes);
+  }
+
+  bool operator==(const ChecksumArray&) const = default;
+};
+
+/// A block's checksum is the sum of its 8-byte words, each mixed with its position by a bijection.
+/// So a change within one word always shows, and the order of the additions does not matter. One
+/// warp does one block.
+struct Checksum {
+  static constexpr unsigned lanes = 32;
+  static constexpr std::size_t word_bytes = 8;
+
+  struct alignas(2 * word_bytes) TwoWords {
+    std::uint64_t low;
+    std::uint64_t high;
+  };
+
+  const ChecksumArray* arrays;
+  std::size_t array_count;
+  std::size_t blocks;
+  /// If null, the checksums are stored. Otherwise they are compared, and a difference sets this.
+  std::int32_t* differs;
+
+  REGROUP_ELEMENTWISE std::size_t threads() const { return blocks * lanes; }
+
+  REGROUP_ELEMENTWISE void operator()(std::size_t thread) const {
+    if (thread >= threads()) return;
+    const ChecksumArray array = array_of(arrays, array_count, thread / lanes);
+    const std::size_t index = thread / lanes - array.first_block;
+    const std::size_t begin = index == 0 ? 0 : array.first_bytes + (index - 1) * array.block_bytes;
+    const std::size_t end = smaller(array.first_bytes + index * array.block_bytes, array.bytes);
+    const std::uint64_t sum = sum_over_lanes<lanes>(thread % lanes, [&](unsigned lane) {
+      return share_of(lane, array.data + begin, end - begin);
+    });
+    if (thread % lanes != 0) return;
+    if (differs == nullptr) {
+      array.sums[index] = array.marks != nullptr && array.marks[index] != 0 ? ~sum : sum;
+    } else if (array.sums[index] != sum) {
+      raise_flag(differs);
+      if (array.marks != nullptr) array.marks[index] = 1;
+    }
+  }
+
+  static REGROUP_ELEMENTWISE std::uint64_t share_of(unsigned lane, const unsigned char* block,
+                                                    std::size_t size) {
+    const auto term = [](std::uint64_t word, std::size_t at) {
+      return mix(word + (at + 1) * 0x9e3779b97f4a7c15);
+    };
+    const bool is_aligned = reinterpret_cast<std::uintptr_t>(block) % sizeof(TwoWords) == 0;
+    const std::size_t wide = is_aligned ? size - size % sizeof(TwoWords) : 0;
+    std::uint64_t sum = 0;
+    REGROUP_UNROLL
+    for (std::size_t at = lane * sizeof(TwoWords); at < wide; at += lanes * sizeof(TwoWords)) {
+      const TwoWords words = *reinterpret_cast<const TwoWords*>(block + at);
+      sum += term(words.low, at) + term(words.high, at + word_bytes);
+    }
+    for (std::size_t at = wide + lane * word_bytes; at < size; at += lanes * word_bytes) {
+      sum += term(load(block + at, size - at), at);
+    }
+    return sum;
   }
 
   static REGROUP_ELEMENTWISE std::uint64_t load(const unsigned char* from, std::size_t left) {

@@ -16,4 +16,13 @@ void convert(ConstBuffer from, Buffer to);
 /// long as `output`. The bits are those of kernels::reduce(), except in the payload of a NaN.
 void reduce(ConstBuffer terms, Buffer output, ReduceOp op);
 
+constexpr DataType order_key_type(DataType values) noexcept {
+  return values == DataType::float64 ? DataType::int64 : DataType::int32;
+}
+
+/// These map floating-point values to integers of the same order, and back. -0 is less than +0, and
+/// a NaN wins `op`, which is min or max.
+void to_order_keys(ConstBuffer values, Buffer keys, ReduceOp op);
+void from_order_keys(ConstBuffer keys, Buffer values, ReduceOp op);
+
 }  // namespace regroup::device

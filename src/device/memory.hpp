@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 
 #include "regroup/buffer.hpp"
 #include "src/device/device.hpp"
+#include "src/device/pool.hpp"
 
 // Memory and streams of this process's CUDA device. Any thread may call these functions. They throw
 // device::Error if the device fails, and UsageError in a build or on a machine without CUDA.
@@ -13,6 +15,14 @@ namespace regroup::device {
 
 /// Zeroed memory, which is freed with its last owner. Freeing never throws.
 std::shared_ptr<void> allocate_cuda(std::size_t bytes, CudaStream stream);
+
+/// See cuda::set_cache_release(). release_cache() calls that function, if there is one.
+void set_cache_release(std::function<void()> release);
+void release_cache();
+
+/// Whether work on the device can write this host memory after the call that queued it has
+/// returned. It loads no CUDA.
+bool is_pinned(ConstBuffer memory);
 
 /// Waits until `stream` has run all of its work, or has been abandoned.
 void drain(CudaStream stream);
@@ -25,6 +35,7 @@ void set_drain_timeout(Duration timeout) noexcept;
 /// process can then still read its state and send it to other members. No allocate_cuda() memory is
 /// freed from now on, because freeing waits for every stream.
 void abandon(std::span<const CudaStream> stuck);
+bool has_abandoned_streams() noexcept;
 
 /// The stream to use in place of `stream`: itself, or a private stream if it has been abandoned.
 CudaStream route(CudaStream stream);
@@ -46,6 +57,20 @@ class Scratch {
  private:
   CudaStream stream_;
   void* data_;
+};
+
+/// Uninitialised pinned host memory. Keep it until the work that uses it has run.
+class Pinned {
+ public:
+  explicit Pinned(std::size_t bytes);
+
+  template <class T>
+  T* data() const noexcept {
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  Pool::Handle data_;
 };
 
 }  // namespace regroup::device

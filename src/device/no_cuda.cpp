@@ -28,12 +28,14 @@ int device_count() { refuse(); }
 void select(int) { refuse(); }
 void bind() { refuse(); }
 std::string pci_bus_id() { refuse(); }
+CudaStream create_stream() { refuse(); }
 CudaStream private_stream() { refuse(); }
 bool is_reachable(const void*) { refuse(); }
 bool is_capturing(CudaStream) { refuse(); }
 bool is_idle(CudaStream) { refuse(); }
 void* allocate(std::size_t) { refuse(); }
 void* allocate(std::size_t, CudaStream) { refuse(); }
+void* allocate_pinned(std::size_t) { refuse(); }
 void zero(void*, std::size_t, CudaStream) { refuse(); }
 void copy(const void*, void*, std::size_t, CudaStream) { refuse(); }
 const void* find_kernel(const char*) { refuse(); }
@@ -41,10 +43,12 @@ void launch(const void*, std::size_t, const void*, CudaStream) { refuse(); }
 Event create_event() { refuse(); }
 void record(Event, CudaStream) { refuse(); }
 bool has_happened(Event) { refuse(); }
+void wait(CudaStream, Event) { refuse(); }
 
 }  // namespace runtime
 
 void Communicator::load() { refuse(); }
+int Communicator::version() { refuse(); }
 Communicator::Id Communicator::fresh_id() { refuse(); }
 void Communicator::abort(std::span<const std::shared_ptr<Communicator>>) {}
 void Communicator::connect(const Id&, int, Rank) { refuse(); }

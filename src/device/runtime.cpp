@@ -167,12 +167,14 @@ std::string pci_bus_id() {
   return text.data();
 }
 
+CudaStream create_stream() {
+  cudaStream_t made = nullptr;
+  REGROUP_CALL(cudaStreamCreateWithFlags, &made, cudaStreamNonBlocking);
+  return {made};
+}
+
 CudaStream private_stream() {
-  static const CudaStream stream = [] {
-    cudaStream_t made = nullptr;
-    REGROUP_CALL(cudaStreamCreateWithFlags, &made, cudaStreamNonBlocking);
-    return CudaStream{made};
-  }();
+  static const CudaStream stream = create_stream();
   return stream;
 }
 
@@ -211,6 +213,12 @@ void* allocate(std::size_t bytes, CudaStream stream) {
 
 void release(void* data, CudaStream stream) noexcept {
   ignoring_errors([&] { cuda().cudaFreeAsync(data, native(stream)); });
+}
+
+void* allocate_pinned(std::size_t bytes) {
+  void* data = nullptr;
+  REGROUP_CALL(cudaHostAlloc, &data, bytes, cudaHostAllocMapped);
+  return data;
 }
 
 void zero(void* data, std::size_t bytes, CudaStream stream) {
@@ -257,6 +265,10 @@ void record(Event event, CudaStream stream) {
 
 bool has_happened(Event event) {
   return is_ready(cuda().cudaEventQuery, static_cast<cudaEvent_t>(event), "cudaEventQuery");
+}
+
+void wait(CudaStream stream, Event event) {
+  REGROUP_CALL(cudaStreamWaitEvent, native(stream), static_cast<cudaEvent_t>(event), 0);
 }
 
 }  // namespace runtime

@@ -40,7 +40,10 @@ std::optional<Finding> probe();
 
 std::string pci_bus_id();
 
-/// A stream that never waits for another stream, and lives as long as the process.
+/// A new stream, which waits for another only when it is told to. It cannot be destroyed.
+CudaStream create_stream();
+
+/// One such stream, which never waits for another.
 CudaStream private_stream();
 
 /// Whether `data` is memory that this process's device can access.
@@ -56,6 +59,9 @@ void release(void* data) noexcept;
 void* allocate(std::size_t bytes, CudaStream stream);
 void release(void* data, CudaStream stream) noexcept;
 
+/// Pinned host memory, which kernels can access and copies need not wait for. It cannot be freed.
+void* allocate_pinned(std::size_t bytes);
+
 void zero(void* data, std::size_t bytes, CudaStream stream);
 /// Waits for the stream if one side is pageable host memory.
 void copy(const void* from, void* to, std::size_t bytes, CudaStream stream);
@@ -69,5 +75,7 @@ using Event = void*;
 Event create_event();
 void record(Event event, CudaStream stream);
 bool has_happened(Event event);
+/// Makes later work on `stream` wait for what `event` marks now.
+void wait(CudaStream stream, Event event);
 
 }  // namespace regroup::device::runtime

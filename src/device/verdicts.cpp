@@ -15,12 +15,21 @@ Finding judge_xid(std::uint64_t xid) {
     case 64: return found(Verdict::keep_out, "a row could not be remapped");
     case 74: return found(Verdict::keep_out, "NVLink error");
     case 79: return found(Verdict::keep_out, "the device has fallen off the bus");
-    case 92: return found(Verdict::drain, "a high rate of single-bit ECC errors");
+    case 92: return found(Verdict::proceed, "a high rate of single-bit ECC errors");
     case 94: return found(Verdict::repair, "contained memory error");
     case 95: return found(Verdict::keep_out, "uncontained memory error");
     case 119:
     case 120: return found(Verdict::keep_out, "the device's system processor has failed");
     case 140: return found(Verdict::keep_out, "unrecovered ECC error");
+    case 46:
+    case 62:
+    case 109:
+    case 110:
+    case 136:
+    case 143:
+    case 155:
+    case 156:
+    case 158: return found(Verdict::keep_out, "NVIDIA's catalog asks for a reset of the device");
     // Other Xids mostly come from a bug in some program's kernel. If that program is this process,
     // its context is lost, which the caller checks separately.
     default: return found(Verdict::proceed, "not a known fault of the hardware");

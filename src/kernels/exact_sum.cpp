@@ -5,35 +5,16 @@
 #include <limits>
 
 namespace regroup::kernels {
-namespace {
 
-constexpr int digit_bits = 32;
-constexpr std::uint64_t digit_mask = (std::uint64_t{1} << digit_bits) - 1;
-constexpr int least_exponent = -1074;
-constexpr int mantissa_bits = 52;
-
-}  // namespace
+using exact::digit_bits;
+using exact::digit_mask;
+using exact::digits;
+using exact::least_exponent;
+using exact::minus_infinities;
+using exact::plus_infinities;
 
 void ExactSum::add(double term) noexcept {
-  if (!std::isfinite(term)) {
-    // A NaN counts as an infinity of each sign, which also makes value() return NaN.
-    words_[plus_infinities] += term < 0 ? 0 : 1;
-    words_[minus_infinities] += term > 0 ? 0 : 1;
-    return;
-  }
-  // |term| = mantissa * 2^(position + least_exponent)
-  const auto bits = std::bit_cast<std::uint64_t>(std::fabs(term));
-  const std::uint64_t exponent = bits >> mantissa_bits;
-  const std::uint64_t position = exponent == 0 ? 0 : exponent - 1;
-  const std::uint64_t mantissa = bits - (position << mantissa_bits);
-
-  const std::int64_t sign = term < 0 ? -1 : 1;
-  const std::size_t digit = position / digit_bits;
-  const std::uint64_t shift = position % digit_bits;
-  const std::uint64_t upper = mantissa >> (digit_bits - shift);
-  words_[digit] += sign * static_cast<std::int64_t>(mantissa << shift & digit_mask);
-  words_[digit + 1] += sign * static_cast<std::int64_t>(upper & digit_mask);
-  words_[digit + 2] += sign * static_cast<std::int64_t>(upper >> digit_bits);
+  exact::add_term(term, [this](std::size_t word, std::int64_t amount) { words_[word] += amount; });
 }
 
 std::span<std::int64_t> ExactSum::words() noexcept {

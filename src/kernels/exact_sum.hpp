@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <span>
 
+#include "src/kernels/exact_digits.hpp"
+
 namespace regroup::kernels {
 
 /// A sum of doubles with no rounding until it is read, so the order of its terms does not matter.
@@ -24,15 +26,10 @@ class ExactSum {
   double value() const noexcept;
 
  private:
-  // 2,098 bits from the least subnormal to the top of the range, and a digit for carries and sign.
-  static constexpr std::size_t digits = 67;
-  static constexpr std::size_t plus_infinities = digits;
-  static constexpr std::size_t minus_infinities = digits + 1;
-
   void carry() noexcept;
   double magnitude() const noexcept;
 
-  std::array<std::int64_t, digits + 2> words_ = {};
+  std::array<std::int64_t, exact::word_count> words_ = {};
 };
 
 }  // namespace regroup::kernels

@@ -29,6 +29,12 @@ regroup_test(doubles_test LABEL chaos
 target_compile_definitions(doubles_test PRIVATE DOUBLES="$<TARGET_FILE:device_doubles>")
 add_dependencies(doubles_test device_doubles regroup_cli regroup-train)
 
+regroup_test(overlap_test LABEL overlap
+  SOURCES overlap_test.cpp ../unit/collective/cluster.cpp
+  LINKS collective_trials regroup regroup_collective regroup_control regroup_cuda_headers)
+target_compile_definitions(overlap_test PRIVATE DOUBLES="$<TARGET_FILE:device_doubles>")
+add_dependencies(overlap_test device_doubles)
+
 # The collectives and the device layer, linked as they would be in a build without CUDA.
 regroup_test(no_cuda_test LABEL unit
   SOURCES no_cuda_test.cpp ${PROJECT_SOURCE_DIR}/src/device/no_cuda.cpp

@@ -10,78 +10,20 @@
 #include <system_error>
 
 #include "regroup/cuda.hpp"
-#include "src/base/shared_library.hpp"
 #include "src/device/cuda_library.hpp"
 #include "src/device/kernels.hpp"
 #include "src/device/memory.hpp"
 #include "src/device/nccl_library.hpp"
 #include "src/device/runtime.hpp"
 #include "src/device/verdicts.hpp"
+#include "tests/doubles/fixture.hpp"
 #include "tests/doubles/machine.hpp"
 #include "tests/unit/collective/cluster.hpp"
 
 namespace regroup::test {
 namespace {
 
-using Floats = std::vector<float>;
 using Reason = Terminated::Reason;
-
-class DeviceOperations : public testing::Test {
- protected:
-  DeviceOperations() {
-    ::setenv("REGROUP_CUDART_LIBRARY", DOUBLES, 1);
-    ::setenv("REGROUP_NCCL_LIBRARY", DOUBLES, 1);
-  }
-
-  static CudaStream new_stream() {
-    cudaStream_t stream = nullptr;
-    device::CudaLibrary::load().cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
-    return {stream};
-  }
-
-  /// A function that the doubles export but that Regroup does not load.
-  template <class Function>
-  static Function* entry_point(const char* name) {
-    Function* function = nullptr;
-    SharedLibrary("the doubles", "REGROUP_CUDART_LIBRARY", {}).resolve(name, function);
-    return function;
-  }
-
-  /// Copies `values` to the device. The memory is freed only after the test, since freeing waits
-  /// for every member's streams.
-  Buffer upload(const Floats& values, CudaStream stream = new_stream()) {
-    const cuda::Array array(values.size(), DataType::float32, stream);
-    cuda::copy(values, array.buffer());
-    const std::lock_guard lock(mutex_);
-    return arrays_.emplace_back(array).buffer();
-  }
-
-  /// Trips only this member's latch. If a peer aborted too, its abort would end this member's
-  /// kernels, and the test would not show that this member's own abort does.
-  static void raise_alone(Member& member) {
-    member.latch.raise({.cause = Cause::died, .evidence = "a test"});
-  }
-
-  static Floats download(ConstBuffer values) {
-    Floats result(values.count());
-    cuda::copy(values, result);
-    return result;
-  }
-
-  void expect_working(Cluster& cluster) {
-    cluster.run([&](Member& member, Rank /*rank*/) {
-      const Buffer values = upload({1, 2});
-      member.world.all_reduce(values);
-      member.comm.drain();
-      const auto size = static_cast<float>(cluster.size());
-      EXPECT_EQ(download(values), (Floats{size, 2 * size}));
-    });
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<cuda::Array> arrays_;
-};
 
 TEST_F(DeviceOperations, ACallReturnsOnceEnqueuedAndWorkEndsWithItsEvent) {
   Cluster cluster(Wiring::shared_memory, 2);
@@ -132,6 +74,30 @@ TEST_F(DeviceOperations, MinAndMaxKeepNaNsThoughNcclDropsThem) {
     EXPECT_TRUE(std::isnan(download(values)[0]));
     EXPECT_EQ(download(values)[1], 1);
   });
+}
+
+TEST_F(DeviceOperations, MinAndMaxSendNoMessageToEachPeer) {
+  Cluster cluster(Wiring::shared_memory, 3);
+  cluster.run([&](Member& member, Rank rank) {
+    const auto own = static_cast<float>(rank);
+    const Buffer values = upload({own - 1, -own, rank == 1 ? -NAN : -INFINITY, INFINITY});
+    member.world.all_reduce(values, ReduceOp::min);
+    const Floats least = download(values);
+    EXPECT_EQ((Floats{least[0], least[1], least[3]}), (Floats{-1, -2, INFINITY}));
+    EXPECT_TRUE(std::isnan(least[2]));
+    EXPECT_EQ(counts().nccl_messages, 0);
+  });
+}
+
+TEST_F(DeviceOperations, AnAllocationThatFailsAsksForTheCacheAndTriesAgain) {
+  const auto fill_memory = entry_point<void(bool)>("doubles_fill_memory");
+  fill_memory(true);
+  EXPECT_THROW(cuda::Array(1 << 20, DataType::uint8), std::system_error);
+  cuda::set_cache_release([&] { fill_memory(false); });
+  EXPECT_NO_THROW(cuda::Array(1 << 20, DataType::uint8));
+  fill_memory(true);
+  EXPECT_NO_THROW(device::Scratch(1 << 20, {}));
+  cuda::set_cache_release(nullptr);
 }
 
 TEST_F(DeviceOperations, AFaultFreesEveryStreamWhileTheApplicationWaitsInCuda) {
@@ -255,7 +221,9 @@ TEST_F(DeviceOperations, AKernelThatNeverEndsTimesOut) {
   const std::array values{upload({1}), upload({1})};
   // Both ranks issue it, but on rank 1 it lies behind a message that never comes.
   const std::array other{cluster[0].comm.group({0, 1}), cluster[1].comm.group({0, 1})};
-  cluster.run([&](Member& /*member*/, Rank rank) { other[rank].all_reduce(values[rank]); });
+  cluster.run([&](Member& /*member*/, Rank rank) {
+    rank == 0 ? other[0].send(values[0], 1) : other[1].recv(values[1], 0);
+  });
   other[1].recv(values[1], 0);
   for (const Rank rank : {0, 1}) cluster[rank].world.all_reduce(values[rank]);
   const Fault fault = fault_of([&] { cluster[0].comm.drain(); });
@@ -427,10 +395,12 @@ TEST(DeviceVerdicts, NoStickyErrorIsContinuedFrom) {
 
 TEST(DeviceVerdicts, XidsThatNeedAResetKeepTheDeviceOut) {
   const auto judge = [](int xid) { return device::judge_nvml_event(device::nvml_event::xid, xid); };
-  for (const int xid : {48, 64, 74, 79, 95, 119, 120, 140}) {
+  for (const int xid :
+       {46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158}) {
     EXPECT_EQ(judge(xid).verdict, device::Verdict::keep_out) << xid;
   }
-  for (const int xid : {13, 31, 63, 999}) EXPECT_EQ(judge(xid).verdict, device::Verdict::proceed);
+  for (const int xid : {13, 31, 63, 92, 999})
+    EXPECT_EQ(judge(xid).verdict, device::Verdict::proceed);
 }
 
 /// This loads the real libraries in a child process, so that later tests still get the doubles.

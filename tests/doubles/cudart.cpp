@@ -6,10 +6,12 @@
 #include <map>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "src/device/kernel_bodies.hpp"
 #include "tests/doubles/machine.hpp"
 
+using doubles::counts;
 using doubles::device_memory;
 using doubles::sticky_error;
 using doubles::Stream;
@@ -66,9 +68,21 @@ void map(AccumulateFixed& k) {
   map(k.overflow, 1, DataType::int32);
 }
 
+/// Points `table` at a copy of itself, which lasts until this thread's next such kernel.
+template <class Entry>
+std::vector<Entry>& map_table(const Entry*& table, std::size_t count) {
+  thread_local std::vector<Entry> copy;
+  table = device_memory(table, count * sizeof(Entry));
+  copy.assign(table, table + count);
+  table = copy.data();
+  return copy;
+}
+
 void map(Squares& k) {
-  map(k.values, k.count, k.type);
-  map(k.sums, k.threads(), DataType::float64);
+  for (Squares::Array& array : map_table(k.arrays, k.array_count)) {
+    map(array.values, array.count, array.type);
+    map(array.words, Squares::rows * kernels::exact::word_count, DataType::int64);
+  }
 }
 
 void map(device::AdamW& k) {
@@ -100,13 +114,25 @@ void map(Reduce& k) {
   map(k.output, k.count, k.type);
 }
 
+void map(OrderKeys& k) {
+  map(k.values, k.count, k.type);
+  map(k.keys, k.count, k.type == DataType::float64 ? DataType::int64 : DataType::int32);
+}
+
 void map(Checksum& k) {
-  map(k.data, k.bytes, DataType::uint8);
-  map(k.sums, k.blocks, DataType::int64);
+  if (k.differs != nullptr && !doubles::is_pinned(k.differs)) {
+    doubles::misuse("a kernel touched pageable memory");
+  }
+  for (ChecksumArray& array : map_table(k.arrays, k.array_count)) {
+    map(array.data, array.bytes, DataType::uint8);
+    map(array.sums, array.blocks(), DataType::int64);
+    if (array.marks != nullptr) map(array.marks, array.blocks(), DataType::int64);
+  }
 }
 
 template <class Kernel>
 std::function<void()> bind_kernel(const void* arguments, std::size_t threads) {
+  if constexpr (std::is_same_v<Kernel, Checksum>) ++counts.checksum_launches;
   return [kernel = *static_cast<const Kernel*>(arguments), threads]() mutable {
     map(kernel);
     if (sticky_error != cudaSuccess) return;
@@ -120,7 +146,12 @@ cudaError_t unless_lost(Work work) {
   return sticky_error;
 }
 
+void count_wait() {
+  if (std::exchange(doubles::has_new_work, false)) ++counts.waits;
+}
+
 cudaError_t query(const Stream& stream, std::uint64_t position) {
+  count_wait();
   if (captured != nullptr && capture_mode == cudaStreamCaptureModeGlobal) {
     capture_is_spoilt = true;
     return cudaErrorStreamCaptureUnsupported;
@@ -168,7 +199,12 @@ cudaError_t cudaMallocAsync(void** address, size_t bytes, cudaStream_t /*stream*
   return cudaMalloc(address, bytes);
 }
 
+cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
+  return unless_lost([&] { *address = doubles::allocate_pinned(bytes); });
+}
+
 cudaError_t cudaFree(void* address) {
+  count_wait();
   return unless_lost([&] {
     Stream::synchronize_all();
     doubles::release(address);
@@ -176,7 +212,21 @@ cudaError_t cudaFree(void* address) {
 }
 
 cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
-  return unless_lost([&] { Stream::of(stream).push([address] { doubles::release(address); }); });
+  const bool had_new_work = doubles::has_new_work;
+  unless_lost([&] { Stream::of(stream).push([address] { doubles::release(address); }); });
+  doubles::has_new_work = had_new_work;
+  return sticky_error;
+}
+
+/// For tests: what this thread has done so far.
+extern "C" const doubles::Counts* doubles_counts() { return &counts; }
+
+/// For tests: see is_memory_full.
+extern "C" void doubles_fill_memory(bool is_full) { doubles::is_memory_full = is_full; }
+
+/// For tests: puts `work` on `stream`, as a program puts its own kernel there.
+extern "C" void doubles_enqueue(cudaStream_t stream, const std::function<void()>& work) {
+  Stream::of(stream).push(work);
 }
 
 /// For tests: runs `work` when this thread next asks about a pointer, as Regroup does before a
@@ -186,7 +236,9 @@ extern "C" void doubles_interrupt(const std::function<void()>& work) { interrupt
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
   if (const auto* work = std::exchange(interruption, nullptr)) (*work)();
   const bool known = doubles::backing(address, 1) != nullptr;
-  attributes->type = known ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+  attributes->type = known                         ? cudaMemoryTypeDevice
+                     : doubles::is_pinned(address) ? cudaMemoryTypeHost
+                                                   : cudaMemoryTypeUnregistered;
   attributes->device = current_device;
   return sticky_error;
 }
@@ -206,7 +258,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
       std::memcpy(to_device ? device_memory(to, bytes) : to,
                   from_device ? device_memory(from, bytes) : from, bytes);
     });
-    if (!from_device || !to_device) Stream::of(stream).synchronize();  // Pageable memory.
+    if (from_device && to_device) return;
+    counts.bytes_through_host += static_cast<std::int64_t>(bytes);
+    if (doubles::is_pinned(from_device ? to : from)) return;
+    count_wait();
+    Stream::of(stream).synchronize();
   });
 }
 
@@ -247,6 +303,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   event->stream = &Stream::of(stream);
   event->position = Stream::of(stream).end();
   return sticky_error;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  return unless_lost([&] {
+    if (event->stream == nullptr) return;
+    Stream::of(stream).push(
+        [other = event->stream.load(), end = event->position.load()] { other->wait_for(end); });
+  });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

@@ -63,13 +63,13 @@ TEST(Doubles, AStickyErrorEndsItsProcessAndNoOther) {
 TEST(Doubles, AMemberWhoseAbortHangsDonatesAndThenLeaves) {
   // One shard lies on ranks 1 and 2 alone, so the job needs what the stuck member holds.
   Scenario job(on_doubles("hang_abort:1:5", "kill@rank=2,step=4,point=collective"));
-  job.config.environment["REGROUP_HEARTBEAT_TIMEOUT"] = "2s";
+  job.config.environment["REGROUP_ABORT_TIMEOUT"] = "4s";
   expect_success(job, {3, 1}, "NCCL's abort has hung, so this member has left the job");
 }
 
 TEST(Doubles, MembersWhoseAbortsAllHangStillSave) {
   Scenario job(on_doubles("hang_abort:0:5 hang_abort:1:5", "kill@rank=2,step=4,point=collective"));
-  job.config.environment["REGROUP_HEARTBEAT_TIMEOUT"] = "2s";
+  job.config.environment["REGROUP_ABORT_TIMEOUT"] = "4s";
   job.config.flags = {"--checkpoint-dir", "saved"};
   job.launch();
   job.expect_exit(75);
@@ -77,6 +77,76 @@ TEST(Doubles, MembersWhoseAbortsAllHangStillSave) {
 
   job.config.inject = "";
   expect_success(job, {3}, "acts");
+}
+
+TEST(Doubles, AnAbortThatOutlastsTwoHeartbeatTimeoutsCostsNoMember) {
+  Scenario job(on_doubles("slow_abort:1:5:5000", "abort@rank=2,step=4"));
+  job.config.environment["REGROUP_HEARTBEAT_TIMEOUT"] = "2s";
+  expect_success(job, {3}, "acts slow_abort");
+  EXPECT_EQ(job.pids_at(steps), job.pids_at(1));
+}
+
+TEST(Doubles, PeersLearnOfAnAbortBeforeItHasEnded) {
+  Scenario job(on_doubles("slow_abort:0:9:4000 garbage:0:9"));
+  job.launch();
+  job.await_output("double: garbage, with success");
+  job.await_output("NCCL: an error of the double");
+  const std::string early = job.output();
+  job.expect_success();
+  EXPECT_THAT(early, Not(HasSubstr("double: the slow abort has ended")));
+  EXPECT_THAT(job.output(), HasSubstr("double: the slow abort has ended"));
+}
+
+TEST(Doubles, AMemberWhoseLinksKeepFailingHandsItsStateOverAndLeaves) {
+  Scenario job(on_doubles("bad_link:1:9"));
+  job.config.flags = {"--replicas", "1"};
+  expect_success(job, {3, 2}, "rank 1 leaves, because NCCL cannot reach its device");
+}
+
+TEST(Doubles, AMemberWhoseLinksFailFromTheStartLeaves) {
+  Scenario job(on_doubles("bad_link:2:1"));
+  expect_success(job, {2}, "rank 2 leaves, because NCCL cannot reach its device");
+}
+
+TEST(Doubles, AMemberWhoseDeviceKeepsFailingLeaves) {
+  Scenario job(on_doubles("xid:1:6:94 xid:1:14:94 xid:1:22:94"));
+  expect_success(job, {3, 2}, "rank 1 leaves, because its device has failed 3 times");
+}
+
+TEST(Doubles, AReshardThatDoesNotFitSavesAndStops) {
+  Scenario job(on_doubles("full:0:9 full:1:9", "kill@rank=2,step=4"));
+  job.config.flags = saving;
+  job.launch();
+  job.expect_exit(75);
+  EXPECT_THAT(job.output(), HasSubstr("its state for 2 ranks does not fit in memory"));
+  EXPECT_EQ(job.saved_step(), 3);
+
+  job.config.inject = "";
+  expect_success(job, {3}, "acts full");
+}
+
+TEST(Doubles, ANewcomerWithAnotherNcclIsRefusedAndCostsNoOtherMember) {
+  Scenario job(on_doubles("", "kill@rank=2,step=4"));
+  job.config.restarts = 1;
+  job.config.environment["HIGH_AVAILABILITY"] = "recover,elastic-training";
+  const Words newer_if_restarted{
+      "sh", "-c",
+      R"([ "$TORCHELASTIC_RESTART_COUNT" = 0 ] || export DOUBLES_NCCL_VERSION=29901; exec "$@")",
+      "sh"};
+  job.config.program = newer_if_restarted + job.config.program;
+  expect_success(job, {3, 2}, "the job refused this member: NCCL's version is 29901");
+}
+
+TEST(Doubles, ASpareBuildsItsCommunicatorsInTheOthersOneRound) {
+  Scenario job(on_doubles("", "kill@rank=2,step=4"));
+  job.config.workers = 4;
+  job.config.program = trainer(steps, {"--microbatches", "4", "--tp", "2"});
+  job.config.flags = {"--spares", "1"};
+  job.config.environment["HIGH_AVAILABILITY"] = "recover";
+  expect_success(job, {4}, std::string(phrase::injection));
+  const std::string output = job.output();
+  const std::string later = output.substr(output.find(phrase::injection));
+  EXPECT_EQ(occurrences(later, "double: a round of communicators"), 4);
 }
 
 TEST(Doubles, ARemappedRowIsOnlyLogged) {

@@ -19,8 +19,9 @@ namespace doubles {
 namespace {
 
 struct Tables {
-  std::mutex mutex;  // Guards both tables.
+  std::mutex mutex;  // Guards the tables.
   std::map<const std::byte*, std::size_t> allocations;
+  std::map<const std::byte*, std::vector<std::byte>> pinned;
   std::vector<Stream*> streams;
 };
 
@@ -81,7 +82,7 @@ std::byte* backing(const void* address, std::size_t bytes) {
 }
 
 void* allocate(std::size_t bytes) {
-  if (bytes > std::size_t{4} << 30) return nullptr;
+  if (bytes > std::size_t{4} << 30 || (is_memory_full && bytes > 65536)) return nullptr;
   const std::size_t span = span_of(bytes);
   void* const mapped = ::mmap(nullptr, 2 * span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
@@ -98,6 +99,22 @@ void release(void* address) {
   const auto entry = tables().allocations.extract(static_cast<std::byte*>(address));
   if (entry.empty()) misuse("freed what is not an allocation");
   ::munmap(address, 2 * span_of(entry.mapped()));
+}
+
+void* allocate_pinned(std::size_t bytes) {
+  std::vector<std::byte> memory(bytes, std::byte{0xcd});
+  const std::byte* const start = memory.data();
+  const std::lock_guard lock(tables().mutex);
+  return (tables().pinned[start] = std::move(memory)).data();
+}
+
+bool is_pinned(const void* address) {
+  const auto* first = static_cast<const std::byte*>(address);
+  const std::lock_guard lock(tables().mutex);
+  const auto after = tables().pinned.upper_bound(first);
+  if (after == tables().pinned.begin()) return false;
+  const auto& [start, memory] = *std::prev(after);
+  return first < start + memory.size();
 }
 
 Stream::Stream() {
@@ -120,15 +137,16 @@ void Stream::synchronize_all() {
 }
 
 std::uint64_t Stream::push(std::function<void()> work) {
+  has_new_work = true;
   const std::lock_guard lock(mutex_);
   queue_.push_back(std::move(work));
   changed_.notify_all();
   return ++pushed_;
 }
 
-void Stream::synchronize() {
+void Stream::wait_for(std::uint64_t position) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this, position = end()] { return has_reached(position); });
+  changed_.wait(lock, [&] { return has_reached(position); });
 }
 
 void Stream::run() {
@@ -159,6 +177,12 @@ bool FaultInjector::launch() {
       garbage = true;
     } else if (fault.name == "hang_abort") {
       hang_abort = true;
+    } else if (fault.name == "slow_abort") {
+      abort_milliseconds = fault.value;
+    } else if (fault.name == "bad_link") {
+      has_bad_link = true;
+    } else if (fault.name == "full") {
+      is_memory_full = true;
     } else if (fault.name == "xid") {
       post_nvml_event(regroup::device::nvml_event::xid, fault.value);
     } else if (fault.name == "event") {
@@ -169,7 +193,7 @@ bool FaultInjector::launch() {
       misuse("there is no act called " + fault.name);
     }
   }
-  return garbage;
+  return garbage || has_bad_link;
 }
 
 }  // namespace doubles

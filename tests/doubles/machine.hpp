@@ -16,6 +16,8 @@
 #include <optional>
 #include <string>
 
+#include "tests/doubles/counts.hpp"
+
 namespace doubles {
 
 /// Ends the process, for what would be undefined behaviour with the real libraries.
@@ -26,6 +28,14 @@ void print_line(const std::string& what);
 
 /// Once set, every CUDA call returns it and no stream runs any more.
 inline std::atomic<cudaError_t> sticky_error = cudaSuccess;
+
+inline thread_local Counts counts;
+
+/// For Counts::waits: whether this thread has put work on a stream since it last waited.
+inline thread_local bool has_new_work = false;
+
+/// While set, allocations of more than 64 KiB fail.
+inline std::atomic<bool> is_memory_full = false;
 
 /// The host cannot access a device address, so a stray access crashes. This returns the real memory
 /// behind such an address, or null if the range is not inside one allocation.
@@ -42,6 +52,10 @@ T* device_memory(T* address, std::size_t bytes) {
 
 void* allocate(std::size_t bytes);
 void release(void* address);
+
+/// Pinned memory is the host's, but kernels may access it, and copies of it do not wait.
+void* allocate_pinned(std::size_t bytes);
+bool is_pinned(const void* address);
 
 /// A CUDA stream, which runs its work in order on a thread of its own. Any thread may call it. It
 /// lives as long as the process.
@@ -60,7 +74,8 @@ class Stream {
   bool has_reached(std::uint64_t position) const { return finished_ >= position; }
   /// Whether a launch would block. Like the driver, a stream queues only `depth` pieces of work.
   bool is_full() const { return !has_reached(std::max(end(), depth) - depth); }
-  void synchronize();
+  void synchronize() { wait_for(end()); }
+  void wait_for(std::uint64_t position);
 
  private:
   void run();
@@ -79,11 +94,16 @@ class Stream {
 ///     sticky       every CUDA call fails with error VALUE
 ///     garbage      the launch fails here, but only after a peer has finished it, with garbage
 ///     hang_abort   the next abort never returns, nor does the kernel that it was to end
+///     slow_abort   the next abort takes VALUE milliseconds
+///     bad_link     from now on, every launch of this process gives garbage
+///     full         from now on, is_memory_full
 ///     xid          NVML reports Xid VALUE
 ///     event        NVML reports an event of type VALUE
 ///     advice       NVML's recovery action becomes VALUE
 struct FaultInjector {
   std::atomic<bool> hang_abort = false;
+  std::atomic<unsigned> abort_milliseconds = 0;
+  std::atomic<bool> has_bad_link = false;
 
   /// Counts a launch, and fires the faults that are due. Returns whether the launch must give
   /// garbage.

@@ -1,17 +1,19 @@
 // A double of NCCL, with the worst behaviour that NCCL's source allows. Launches reach their stream
 // only after some polls. Sums are not in rank order, and min and max drop NaNs. A dead peer makes
 // kernels spin. An aborted kernel leaves garbage, on this rank and on its peers, and reports
-// success.
+// success. A communicator's kernels run in the order of their launch, whatever their streams.
 
 #include <nccl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "regroup/operations.hpp"
@@ -39,6 +41,8 @@ struct ncclComm {
   Stream* launch_stream = nullptr;
   int polls = 0;
   std::set<Stream*> streams;
+  Stream* last_stream = nullptr;  // Where its latest kernel lies.
+  std::uint64_t last_position = 0;
 };
 
 namespace {
@@ -57,6 +61,7 @@ struct Call {
 
 std::atomic<int> blocked_launches = 0;
 
+thread_local bool has_polled = true;  // Since this thread last began a communicator.
 thread_local int group_depth = 0;
 thread_local std::vector<Call> grouped_calls;
 thread_local std::vector<ncclComm*> grouped_aborts;
@@ -216,10 +221,16 @@ ncclResult_t launch(std::vector<Call> calls) {
   const bool gives_garbage = injector.launch();
   if (sticky_error != cudaSuccess) return comm.state = ncclUnhandledCudaError;
   comm.streams.insert(&stream);
+  has_new_work = true;
   const int blocked = stream.is_full() ? 1 : 0;
   blocked_launches += blocked;
   comm.launch = [&comm, &stream, calls = std::move(calls), gives_garbage, blocked] {
-    stream.push([&comm, calls, gives_garbage] { run_kernel(comm, calls, gives_garbage); });
+    comm.last_position = stream.push([&comm, calls, gives_garbage,
+                                      earlier = std::exchange(comm.last_stream, &stream),
+                                      position = comm.last_position] {
+      if (earlier != nullptr) earlier->wait_for(position);
+      run_kernel(comm, calls, gives_garbage);
+    });
     blocked_launches -= blocked;
   };
   comm.launch_stream = &stream;
@@ -238,12 +249,17 @@ void clean_up(ncclComm& comm) {
   }
   comm.is_connecting.wait(true);
   comm.sockets.give_up();
+  if (const unsigned milliseconds = injector.abort_milliseconds.exchange(0)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+    print_line("the slow abort has ended");
+  }
   for (Stream* stream : comm.streams) stream->synchronize();
   comm.sockets.close();
 }
 
 ncclResult_t add(const Call& call) {
   ncclComm& comm = *call.comm;
+  if (call.kind == Kind::send || call.kind == Kind::recv) ++counts.nccl_messages;
   {
     const Use use(&comm);
     const bool to_self =
@@ -264,8 +280,10 @@ ncclResult_t add(const Call& call) {
 /// For tests: how many launches are waiting for a full stream.
 extern "C" int doubles_blocked_launches() { return blocked_launches; }
 
+/// DOUBLES_NCCL_VERSION gives a process another version.
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  const char* other = std::getenv("DOUBLES_NCCL_VERSION");
+  *version = other != nullptr ? std::stoi(other) : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 
@@ -289,6 +307,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
       made.try_emplace({id.internal, rank}, std::make_unique<ncclComm>(size, rank));
   if (!is_fresh) misuse("an id was used twice");
   lock.unlock();
+  ++counts.communicators;
+  if (std::exchange(has_polled, false)) {
+    ++counts.communicator_rounds;
+    print_line("a round of communicators");
+  }
 
   ncclComm& comm = *(*handle = entry->second.get());
   comm.blocking = config == nullptr || config->blocking != 0;
@@ -304,6 +327,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Use use(comm);
+  has_polled = true;
   if (comm->launch && !comm->launch_stream->is_full() && ++comm->polls == 2) {
     std::exchange(comm->launch, nullptr)();
   }

@@ -32,8 +32,7 @@ void run_trials() {
   cuda::choose_device(job.rank());
   const Group world = job.world();
   int trials = 0;
-  // Sends and receives are tried both first and last. Before a group's first collective they use a
-  // communicator for each pair of ranks, and afterwards the group's own.
+  // Sends and receives are tried both before the group has a communicator, and after.
   for (int turn = -1; turn < pattern_count; ++turn) {
     job.once([&] {
       for (int i = 0; i < 40; ++i) {

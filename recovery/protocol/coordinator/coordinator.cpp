@@ -183,6 +183,8 @@ void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
   if (phase_ == Phase::running && heartbeat.generation == view_.generation) {
     if (is_current) {
       for (const StepTiming& timing : heartbeat.timings) status_.record_timing(member, timing);
+      const std::optional<Fault>& fault = heartbeat.aborts_for;
+      if (fault && fault->generation == view_.generation) interrupt(*fault);
     }
     for (const MemberId id : heartbeat.awaited) {
       const Member* awaited = members_.find(id);
@@ -653,6 +655,8 @@ void Coordinator::carry_out(Plan plan) {
   status_.record_decision(plan);
   requests_.carry_out(decision);
   decision.undoes_opening = ending_.undoes_opening;
+  decision.uses_device =
+      members_.any([](const Member& each) { return each.report && each.report->uses_device; });
   enter(saves ? Phase::saving : Phase::running);
   ending_ = {};
   hangs_.begin_generation();

@@ -22,6 +22,8 @@ namespace regroup::collective {
 /// device, and carries NCCL's ids and the MismatchChecker's signatures for it. Operations of a side
 /// channel have no failpoint, and are not put in the flight ring.
 inline constexpr int side_channel_bit = 1 << 30;
+/// Also set in the index of a group's second side channel, which serves its pairs of ranks.
+inline constexpr int pair_channel_bit = 1 << 27;
 
 /// The progress engine of a member's host operations. It owns the transports and the task queues,
 /// enforces the deadlines, and decides whether an operation of either back end may start.

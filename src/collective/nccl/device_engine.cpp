@@ -1,7 +1,9 @@
 #include "src/collective/nccl/device_engine.hpp"
 
 #include <algorithm>
+#include <utility>
 
+#include "src/base/check.hpp"
 #include "src/base/log.hpp"
 #include "src/base/posix.hpp"
 #include "src/base/units.hpp"
@@ -17,12 +19,11 @@ using State = Launch::State;
 
 constexpr Duration poll_interval = 5ms;
 
-/// How long NCCL's abort may take. It can hang on a frozen peer, and finding and killing that peer
-/// takes one heartbeat timeout, so normally the abort gets two. But after an operation has timed
-/// out, the coordinator waits only one heartbeat timeout for this member's report.
-Duration abort_limit(Duration heartbeat_timeout, const Fault& fault) {
-  return fault.cause == Cause::timeout ? heartbeat_timeout * 3 / 4 : heartbeat_timeout * 2;
-}
+/// A communicator counts as recently used for this many drains, of which a step has one or two.
+constexpr std::uint64_t recent_drains = 8;
+
+bool is_any(CommunicatorKey /*key*/) { return true; }
+bool is_no_test(CommunicatorKey key) { return key.group != CommunicatorKey::link_test; }
 
 }  // namespace
 
@@ -41,14 +42,72 @@ void DeviceEngine::install(Generation generation) {
 void DeviceEngine::quiesce() {
   if (!used_) return;
   std::unique_lock lock(mutex_);
-  if (phase_ == Phase::running) phase_ = Phase::stopping;
+  if (phase_ == Phase::running && !is_keeping()) phase_ = Phase::stopping;
   changed_.notify_all();
   changed_.wait(lock, [&] { return phase_ != Phase::stopping; });
   lock.unlock();
   checker_.clear();
 }
 
+void DeviceEngine::keep() {
+  const std::lock_guard lock(mutex_);
+  // A peer that has met a fault aborts its communicators, which can hang until this member has
+  // aborted too. That peer must not run out of time, so the keeping ends well before.
+  kept_ = {generation_, Clock::now() + settings_.abort_timeout / 4};
+}
+
+bool DeviceEngine::take_kept() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(kept_, std::nullopt).has_value();
+}
+
+/// Needs the mutex.
+bool DeviceEngine::is_keeping() const {
+  if (!kept_ || Clock::now() > kept_->until || latch_.ending()) return false;
+  const std::optional<Fault> fault = latch_.fault();
+  return !fault || fault->cause == Cause::membership;
+}
+
+void DeviceEngine::discard(Selection selects) {
+  std::unique_lock lock(mutex_);
+  if (phase_ != Phase::running || select(selects).empty()) return;
+  discarding_ = std::move(selects);
+  phase_ = Phase::stopping;
+  changed_.notify_all();
+  changed_.wait(lock, [&] { return phase_ != Phase::stopping; });
+  discarding_ = nullptr;
+  if (phase_ == Phase::stopped) phase_ = Phase::running;
+  if (phase_ != Phase::hung) return;
+  // The recovery that follows lets this member hand its state over.
+  latch_.raise({Cause::device, generation_, MemberId::none, -1, "NCCL's abort has hung"});
+}
+
+void DeviceEngine::note_use(CommunicatorUse use) {
+  const std::lock_guard lock(mutex_);
+  last_uses_[use] = drains_;
+}
+
+std::vector<CommunicatorUse> DeviceEngine::recent_uses() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<CommunicatorUse> uses;
+  for (const auto& [use, drains] : last_uses_) {
+    if (drains_ - drains <= recent_drains) uses.push_back(use);
+  }
+  return uses;
+}
+
+CudaStream DeviceEngine::stream_for(CommunicatorKey key) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = streams_.find(key); found != streams_.end()) return found->second.get();
+  }
+  device::OwnStream made;
+  const std::lock_guard lock(mutex_);
+  return streams_.try_emplace(key, std::move(made)).first->second.get();
+}
+
 void DeviceEngine::close() {
+  take_kept();
   quiesce();
   {
     const std::lock_guard lock(mutex_);
@@ -72,8 +131,10 @@ void DeviceEngine::drain() {
         generation_);
     if (halting())
       pending ? throw_failure(pending->group, pending->operation) : throw_failure({}, {});
-    if (agreed && !pending) return;
+    if (agreed && !pending) break;
   }
+  const std::lock_guard lock(mutex_);
+  ++drains_;
 }
 
 void DeviceEngine::prepare(const Launch& launch, const std::function<void()>& check) {
@@ -105,7 +166,14 @@ void DeviceEngine::run(const std::shared_ptr<Launch>& launch,
 /// Registers `launch`, or throws if its generation has been stopped. Starts the threads if needed.
 void DeviceEngine::enter(const std::shared_ptr<Launch>& launch) {
   std::unique_lock lock(mutex_);
-  if (phase_ != Phase::running || launch->generation != generation_) {
+  if (kept_ && kept_->generation < launch->generation) {
+    // The recovery has not asked the ranks whether all have kept theirs, so none may use them.
+    kept_.reset();
+    lock.unlock();
+    discard(is_any);
+    lock.lock();
+  }
+  if (phase_ != Phase::running || kept_ || launch->generation != generation_) {
     lock.unlock();
     if (phase_ == Phase::hung) end(Reason::failed, "NCCL's abort has hung, so the device is lost");
     throw_failure(launch->group, launch->operation);
@@ -124,21 +192,81 @@ void DeviceEngine::leave() {
   if (--enqueuing_ == 0 && phase_ != Phase::running) changed_.notify_all();
 }
 
-std::shared_ptr<device::Communicator> DeviceEngine::make_communicator() {
+std::shared_ptr<device::Communicator> DeviceEngine::make_communicator(CommunicatorKey key) {
   const std::lock_guard lock(mutex_);
   if (phase_ != Phase::running) throw Halted();
-  return communicators_.emplace_back(std::make_shared<device::Communicator>());
+  REGROUP_CHECK(!communicators_.contains(key));
+  return communicators_[key] = std::make_shared<device::Communicator>();
+}
+
+std::shared_ptr<device::Communicator> DeviceEngine::find(CommunicatorKey key) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = communicators_.find(key);
+  return found == communicators_.end() ? nullptr : found->second;
+}
+
+/// Needs the mutex.
+DeviceEngine::Communicators DeviceEngine::select(const Selection& selects) const {
+  Communicators selected;
+  for (const auto& [key, communicator] : communicators_) {
+    if (selects(key)) selected.push_back(communicator);
+  }
+  return selected;
 }
 
 void DeviceEngine::await(device::Communicator& communicator) const try {
-  for (const device::Backoff backoff; !communicator.ready(); backoff.pause()) {
-    if (halting()) throw Halted();
-  }
+  for (const device::Backoff backoff; !communicator.ready(); backoff.pause()) check_running();
 } catch (...) {
-  // Unwinding frees scratch buffers in stream order. That is only safe if NCCL's kernel is on the
-  // stream before those frees, so wait until NCCL has launched it or given it up.
-  for (const device::Backoff backoff; communicator.is_launching() && !hung();) backoff.pause();
+  await_launch(communicator);
   throw;
+}
+
+/// Unwinding frees scratch buffers in stream order. That is only safe if NCCL's kernel is on the
+/// stream before those frees, so this waits until NCCL has launched it or given it up.
+void DeviceEngine::await_launch(const device::Communicator& communicator) const {
+  for (const device::Backoff backoff; communicator.is_launching() && !hung();) backoff.pause();
+}
+
+void DeviceEngine::await_all() const {
+  std::unique_lock lock(mutex_);
+  const Communicators all = select(is_no_test);
+  lock.unlock();
+  for (const auto& communicator : all) await(*communicator);
+}
+
+void DeviceEngine::check_running() const {
+  if (halting()) throw Halted();
+}
+
+void DeviceEngine::latch_current_error() {
+  latch_errors([] { throw; }, generation_);
+}
+
+void DeviceEngine::order(Launch& launch, CudaStream stream) {
+  if (launch.state != State::launched || stream == launch.stream) return;
+  {
+    const std::lock_guard lock(mutex_);
+    if (phase_ == Phase::hung) return;  // The event will never happen.
+    if (std::ranges::count(launch.waiters, stream) == 0) launch.waiters.push_back(stream);
+  }
+  latch_errors([&] { launch.event->precede(stream); }, generation_);
+}
+
+void DeviceEngine::order_all(CudaStream stream) {
+  if (!used_) return;
+  std::map<void*, std::shared_ptr<Launch>> last_by_stream;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& launch : launches_) {
+      if (launch->state == State::launched) last_by_stream[launch->stream.handle] = launch;
+    }
+  }
+  for (const auto& [handle, launch] : last_by_stream) order(*launch, stream);
+}
+
+void DeviceEngine::wait(Launch& launch, CudaStream stream) {
+  order(launch, stream);
+  if (!launch.is_finished() && has_failed(launch)) wait(launch);
 }
 
 void DeviceEngine::wait(Launch& launch) {
@@ -156,12 +284,13 @@ void DeviceEngine::wait(Launch& launch) {
   throw StepAborted(std::move(seen));
 }
 
+bool DeviceEngine::has_failed(const Launch& launch) const {
+  const std::lock_guard lock(mutex_);
+  return launch.fault != nullptr || halting();
+}
+
 bool DeviceEngine::done(Launch& launch) {
-  const auto has_failed = [&] {
-    const std::lock_guard lock(mutex_);
-    return launch.fault != nullptr || halting();
-  };
-  if (launch.is_finished() || has_failed()) return true;
+  if (launch.is_finished() || has_failed(launch)) return true;
   latch_errors([&] { poll(launch); }, generation_);
   return launch.is_finished();
 }
@@ -206,8 +335,12 @@ void DeviceEngine::latch_errors(const std::function<void()>& work, Generation ge
   } catch (const device::NcclError& error) {
     if (phase_ != Phase::running) return;  // This member's own abort caused the error.
     if (const auto loss = device::runtime::probe()) return end_on_device_loss(*loss);
-    if (error.kind() == Failure::refusal) return end(Reason::failed, error.what());
-    raise(error.kind() == Failure::link ? Cause::link : Cause::device, error.what(), generation);
+    // All ranks get the same refusal. After a recovery it may be one newcomer's doing, and ending
+    // them all would lose every copy of their state.
+    if (error.kind() == Failure::refusal && generation == 0) {
+      return end(Reason::failed, error.what());
+    }
+    raise(error.kind() == Failure::device ? Cause::device : Cause::link, error.what(), generation);
   }
 }
 
@@ -238,7 +371,7 @@ void DeviceEngine::run_watcher() {
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, poll_interval, [&] { return closed_; })) {
     if (halting()) continue;
-    const Communicators communicators = communicators_;
+    const Communicators communicators = select(is_no_test);
     const Generation generation = generation_;
     watching_ = true;
     lock.unlock();
@@ -264,7 +397,7 @@ void DeviceEngine::run_guard() {
   std::unique_lock lock(mutex_);
   while (!closed_) {
     if (phase_ == Phase::running) check_deadline();
-    if (phase_ == Phase::running && latch_.tripped() && !communicators_.empty()) {
+    if (phase_ == Phase::running && latch_.tripped() && !communicators_.empty() && !is_keeping()) {
       phase_ = Phase::stopping;
     }
     if (phase_ == Phase::stopping) stop(lock);
@@ -283,26 +416,34 @@ void DeviceEngine::check_deadline() {
                             launch.operation, launch.group, format_duration(launch.timeout))});
 }
 
-/// Aborts every communicator. Ends in `stopped` once nothing of this generation is left in NCCL or
-/// on a CUDA stream, or in `hung` if that takes too long.
+/// Aborts every communicator, or those of a discard(). Ends in `stopped` once nothing of this
+/// generation is left in NCCL or on a CUDA stream, or in `hung` if that takes too long.
 void DeviceEngine::stop(std::unique_lock<std::mutex>& lock) {
   const auto fault = std::make_shared<const Fault>(latch_.fault().value_or(
       Fault{Cause::membership, generation_, MemberId::none, -1, "the group is being rebuilt"}));
   std::erase_if(launches_, std::mem_fn(&Launch::is_finished));
   for (const auto& launch : launches_) launch->fault = fault;
 
+  const Selection selects = discarding_ && !latch_.tripped() ? discarding_ : Selection(is_any);
+  kept_.reset();
   aborting_ = true;
-  start_thread("regroup-abort", [self = shared_from_this(),
-                                 all = std::exchange(communicators_, {})] {
+  start_thread("regroup-abort", [self = shared_from_this(), all = select(selects)] {
     self->abort_all(all);
   }).detach();
-  const Duration limit = abort_limit(settings_.heartbeat_timeout, *fault);
-  if (changed_.wait_for(lock, limit, [&] { return !aborting_ && !watching_; })) {
+  std::erase_if(communicators_, [&](const auto& entry) { return selects(entry.first); });
+  const Duration limit = settings_.abort_timeout;
+  abort_deadline_ = Clock::now() + limit;
+  const bool has_ended = changed_.wait_for(lock, limit, [&] { return !aborting_ && !watching_; });
+  abort_deadline_ = Clock::time_point();
+  if (has_ended) {
     phase_ = Phase::stopped;
   } else {
     log::error("NCCL's abort has not returned in {}", format_duration(limit));
     std::vector<CudaStream> stuck;
-    for (const auto& launch : launches_) stuck.push_back(launch->stream);
+    for (const auto& launch : launches_) {
+      stuck.push_back(launch->stream);
+      stuck.insert(stuck.end(), launch->waiters.begin(), launch->waiters.end());
+    }
     device::abandon(stuck);
     phase_ = Phase::hung;
   }
@@ -316,17 +457,20 @@ void DeviceEngine::abort_all(const Communicators& communicators) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return enqueuing_ == 0; });
   const auto launches = launches_;
+  std::vector<CudaStream> streams;
+  for (const auto& [key, stream] : streams_) streams.push_back(stream.get());
   lock.unlock();
   // Regroup's own copies and kernels may be queued behind NCCL's, and still use callers' buffers.
+  // So may what a caller has put on a Work::stream().
+  const auto await_event = [&](const device::Event& event) {
+    for (const device::Backoff backoff; !hung() && !event.has_happened();) backoff.pause();
+  };
   latch_errors(
       [&] {
         for (const auto& launch : launches) {
-          if (!launch->event) continue;
-          for (const device::Backoff backoff;
-               phase_ != Phase::hung && !launch->event->has_happened();) {
-            backoff.pause();
-          }
+          if (launch->event) await_event(*launch->event);
         }
+        for (const CudaStream stream : streams) await_event(device::Event(stream));
       },
       generation_);
   lock.lock();

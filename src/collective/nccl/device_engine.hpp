@@ -3,6 +3,8 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -16,6 +18,29 @@
 
 namespace regroup::collective {
 
+/// Names one of a member's communicators, and the stream that goes with it.
+struct CommunicatorKey {
+  static constexpr Rank everyone = -1;
+  /// In place of a group's index, for a test of links. Such a communicator's errors are no fault.
+  static constexpr int link_test = -1;
+
+  int group = 0;
+  Rank peer = everyone;  ///< For the messages between two ranks, the other one.
+
+  auto operator<=>(const CommunicatorKey&) const = default;
+};
+
+/// A communicator that the program has used, as any member would name it. The last three fields are
+/// only for that of a pair: the size of the group, and the two ranks.
+struct CommunicatorUse {
+  int group = 0;
+  int size = 0;
+  Rank low = 0;
+  Rank high = 0;
+
+  auto operator<=>(const CommunicatorUse&) const = default;
+};
+
 /// The device operations of one call or batch, from just before they are enqueued until they have
 /// run. The thread that enqueues them fills it in; afterwards any thread may read it.
 struct Launch {
@@ -26,7 +51,10 @@ struct Launch {
   Generation generation = 0;  ///< The generation in which its DeviceGroup was built.
   std::string group;
   std::string_view operation;  ///< The name of the first operation.
-  CudaStream stream;
+  CudaStream stream;           ///< Where the operations end.
+  /// The program's streams that may wait for it. Once it runs, the device engine's mutex guards
+  /// them.
+  std::vector<CudaStream> waiters;
   Clock::time_point began = Clock::now();
   Duration timeout{};
   std::optional<device::Event> event;  ///< Follows the operations. Set before `launched`.
@@ -34,8 +62,8 @@ struct Launch {
   std::shared_ptr<const Fault> fault;  ///< Set if it failed. The device engine's mutex guards it.
 };
 
-/// Owns a member's NCCL communicators, follows the launches on them, and aborts them after a fault.
-/// Any thread.
+/// Owns a member's NCCL communicators and their streams, follows the launches on them, and aborts
+/// them after a fault. Any thread.
 ///
 /// The application may be blocked in CUDA, behind a kernel that waits for a dead peer, and so
 /// cannot be relied on to notice a fault. Hence two threads start with the first device operation:
@@ -55,6 +83,9 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   Generation generation() const noexcept { return generation_; }
   bool used() const noexcept { return used_; }
   bool hung() const noexcept { return phase_ == Phase::hung; }
+  bool has_aborted() const noexcept { return phase_ != Phase::running; }
+  /// When the abort that is under way will be given up. In the past if there is none.
+  Clock::time_point abort_deadline() const noexcept { return abort_deadline_; }
   bool idle() const;
 
   // These implement the Backend functions of the same names; install() is its prepare_install().
@@ -65,6 +96,23 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   void drain();
   void extend_deadlines(Clock::time_point until) noexcept { extended_deadline_ = until; }
 
+  /// Lets the communicators outlive a fault of Cause::membership that comes next. Call it only
+  /// after drain(). No launch uses them again unless take_kept() is called in a later generation.
+  void keep();
+  /// Ends a keep(). Returns whether there was one, and the communicators are still there.
+  bool take_kept();
+
+  /// Aborts the communicators that `selects` picks, though nothing has failed, and waits for that.
+  /// Nothing may be under way on any communicator, and their other ranks must do the same.
+  void discard(std::function<bool(CommunicatorKey)> selects);
+
+  /// The communicators that the last few steps have used.
+  void note_use(CommunicatorUse use);
+  std::vector<CommunicatorUse> recent_uses() const;
+
+  /// The stream of Regroup's own for operations on that communicator.
+  CudaStream stream_for(CommunicatorKey key);
+
   /// Calls `check`, which must send nothing, so that its UsageError costs no fault. Throws as an
   /// operation does.
   void prepare(const Launch& launch, const std::function<void()>& check);
@@ -74,13 +122,30 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   void run(const std::shared_ptr<Launch>& launch, const std::function<void()>& enqueue);
 
   /// For `enqueue`: makes a communicator that will be aborted together with all the others.
-  std::shared_ptr<device::Communicator> make_communicator();
+  std::shared_ptr<device::Communicator> make_communicator(CommunicatorKey key);
+  /// Null if there is none. It may still be connecting.
+  std::shared_ptr<device::Communicator> find(CommunicatorKey key) const;
   /// For `enqueue`: waits until `communicator` is ready. Even if this throws, the communicator puts
   /// nothing more on a CUDA stream afterwards, unless NCCL's abort has hung.
   void await(device::Communicator& communicator) const;
+  /// For `enqueue`: only the second half of that promise, for a caller that is unwinding.
+  void await_launch(const device::Communicator& communicator) const;
+  /// For `enqueue`: waits until every communicator is ready.
+  void await_all() const;
+  /// For a loop in `enqueue`: throws once a fault has made it pointless.
+  void check_running() const;
+  /// For a handler in `enqueue`: makes its exception a fault now, and not only after unwinding.
+  void latch_current_error();
+
+  /// Makes later work on `stream` wait for `launch`, or for all launches. It is so after a fault
+  /// too, when aborted kernels may still be writing.
+  void order(Launch& launch, CudaStream stream);
+  void order_all(CudaStream stream);
 
   /// Blocks until done(launch). Throws if its operations failed.
   void wait(Launch& launch);
+  /// Calls order(), and throws if the operations are known to have failed.
+  void wait(Launch& launch, CudaStream stream);
   bool done(Launch& launch);
 
  private:
@@ -90,10 +155,19 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   /// into running, or in hung, which is final.
   enum class Phase : std::uint8_t { running, stopping, stopped, hung };
   using Communicators = std::vector<std::shared_ptr<device::Communicator>>;
+  using Selection = std::function<bool(CommunicatorKey)>;
+
+  struct Kept {
+    Generation generation = 0;
+    Clock::time_point until;
+  };
 
   void enter(const std::shared_ptr<Launch>& launch);
   void leave();
   bool halting() const noexcept { return phase_ != Phase::running || latch_.tripped(); }
+  bool has_failed(const Launch& launch) const;
+  bool is_keeping() const;
+  Communicators select(const Selection& selects) const;
   void poll(Launch& launch);
   std::shared_ptr<Launch> oldest_unfinished();
 
@@ -125,12 +199,18 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   std::atomic<bool> used_ = false;
   std::atomic<Generation> generation_ = 0;
   std::atomic<Clock::time_point> extended_deadline_{};
+  std::atomic<Clock::time_point> abort_deadline_{};
   bool closed_ = false;
   bool aborting_ = false;  // The abort thread is running.
   bool watching_ = false;  // The watcher is polling, with the mutex released.
   int enqueuing_ = 0;      // How many threads are between enter() and leave().
-  Communicators communicators_;
-  std::deque<std::shared_ptr<Launch>> launches_;  // Oldest first.
+  std::optional<Kept> kept_;
+  Selection discarding_;  // Set while discard() waits for the guard.
+  std::map<CommunicatorKey, std::shared_ptr<device::Communicator>> communicators_;
+  std::map<CommunicatorKey, device::OwnStream> streams_;
+  std::uint64_t drains_ = 0;
+  std::map<CommunicatorUse, std::uint64_t> last_uses_;  // The value of `drains_` at each.
+  std::deque<std::shared_ptr<Launch>> launches_;        // Oldest first.
   std::thread watcher_;
   std::thread guard_;
 };

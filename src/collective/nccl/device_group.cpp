@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "src/base/check.hpp"
+#include "src/device/backoff.hpp"
 #include "src/device/kernels.hpp"
 
 namespace regroup::collective {
@@ -26,77 +27,174 @@ void check_launchable(std::span<const Operation> operations, CudaStream stream) 
   }
 }
 
+bool is_message(const Operation& operation) { return is_point_to_point(operation.kind); }
+bool is_empty(const Operation& operation) { return principal(operation).count() == 0; }
+
+/// Makes later work on `later` wait for what `earlier` holds now.
+void join(CudaStream earlier, CudaStream later) {
+  if (earlier != later) device::Event(earlier).precede(later);
+}
+
 }  // namespace
 
-DeviceGroup::DeviceGroup(std::shared_ptr<DeviceEngine> engine, std::string name,
-                         std::shared_ptr<detail::GroupState> side_channel)
-    : engine_(std::move(engine)), name_(std::move(name)), side_channel_(std::move(side_channel)) {}
+DeviceGroup::DeviceGroup(std::shared_ptr<DeviceEngine> engine, int index, std::string name,
+                         SideChannels channels)
+    : engine_(std::move(engine)),
+      index_(index),
+      name_(std::move(name)),
+      channels_(std::move(channels)) {}
 
-std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operations,
-                                            CudaStream stream) {
+std::shared_ptr<Launch> DeviceGroup::new_launch(std::string_view operation,
+                                                CudaStream stream) const {
   auto launch = std::make_shared<Launch>();
   launch->generation = generation_;
   launch->group = name_;
-  launch->operation = to_string(operations.front().kind);
+  launch->operation = operation;
   launch->stream = stream;
-  launch->timeout = side_channel_->timeout;
-  engine_->prepare(*launch, [&] { check_launchable(operations, stream); });
+  launch->timeout = channels_.group->timeout;
+  return launch;
+}
 
-  const auto messages = std::ranges::find_if(
-      operations, [](const Operation& each) { return is_point_to_point(each.kind); });
+std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operations, Manner manner) {
+  const auto launch = new_launch(to_string(operations.front().kind), manner.stream);
+  launch->waiters = {manner.stream};
+  engine_->prepare(*launch, [&] {
+    check_launchable(operations, manner.stream);
+    if (!manner.overlaps) return;
+    launch->stream = own_stream(operations, manner.is_ordered_with_collectives);
+  });
   {
     const std::lock_guard lock(launch_mutex_);
     engine_->run(launch, [&] {
-      launch_collectives({operations.begin(), messages}, stream);
-      launch_messages({messages, operations.end()}, stream);
+      join(manner.stream, launch->stream);
+      try {
+        enqueue(operations, manner, launch->stream);
+      } catch (...) {
+        join(launch->stream, manner.stream);  // The caller gets no handle to wait for.
+        throw;
+      }
     });
   }
   if (const auto& failpoint = engine_->settings().failpoint) failpoint(name_, launch->operation);
   return launch;
 }
 
-void DeviceGroup::launch_collectives(std::span<const Operation> operations, CudaStream stream) {
-  const DeviceLauncher launcher(
-      self_, size_, stream, engine_->settings().ordered_reductions,
-      [this, stream](auto calls) { issue(*group_communicator_, calls, stream); });
+/// The stream on which an overlapping batch ends: that of its first communicator.
+CudaStream DeviceGroup::own_stream(std::span<const Operation> operations, bool is_ordered) const {
+  const Operation& first = operations.front();
+  const bool is_of_pair = is_message(first) && !is_ordered;
+  return engine_->stream_for({index_, is_of_pair ? first.peer : CommunicatorKey::everyone});
+}
+
+void DeviceGroup::enqueue(std::span<const Operation> operations, Manner manner,
+                          CudaStream stream) const {
+  const auto first_message = std::ranges::find_if(operations, is_message);
+  launch_collectives({operations.begin(), first_message}, stream);
+  Calls messages;
+  for (const Operation& message : std::span(first_message, operations.end())) {
+    if (message.peer == self_) {
+      device::convert(message.input.on(stream), message.output);
+    } else {
+      messages.push_back(message);
+    }
+  }
+  if (messages.empty()) return;
+  // Building the group's communicator takes every rank, so messages use it only if it is there.
+  // Both ends see the same, since they have had the same collectives.
+  const auto of_group = manner.is_ordered_with_collectives ? engine_->find({index_}) : nullptr;
+  if (of_group) return launch_together(std::move(messages), *of_group, stream);
+  launch_by_pairs(messages, first_message == operations.begin() ? manner.stream : stream, stream);
+}
+
+void DeviceGroup::launch_collectives(std::span<const Operation> operations,
+                                     CudaStream stream) const {
+  std::shared_ptr<Communicator> communicator;
+  const DeviceLauncher launcher(self_, size_, stream, engine_->settings().ordered_reductions,
+                                [&](auto calls) { issue(*communicator, calls, stream); });
   while (!operations.empty()) {
     const auto together = operations.first(launcher.coalescible(operations));
     if (size_ > 1) {
       for (const Operation& each : together) {
         check_collective(each, launcher.needs_order(each) ? 0 : together.size());
       }
-      connect_group();
+      if (!communicator) communicator = connect_group();
     }
     launcher.launch(together);
     operations = operations.subspan(together.size());
   }
 }
 
-/// The group's communicator can carry all messages in one launch, but building it takes every rank,
-/// and a message involves only two. So until a collective has built it, each pair of ranks builds a
-/// communicator of its own. Both ends make the same choice, because a collective comes before a
-/// given message either on both ends or on neither.
-void DeviceGroup::launch_messages(std::span<const Operation> operations, CudaStream stream) {
-  constexpr Rank everyone = -1;
-  // The stream runs the pairs' launches one after another. Every rank takes its peers in ascending
-  // order, which rules out a cycle of waits.
-  std::map<Rank, std::vector<Operation>> calls;
-  for (const Operation& message : operations) {
-    if (message.peer == self_) {
-      device::convert(message.input.on(stream), message.output);
-    } else {
-      calls[group_communicator_ ? everyone : message.peer].push_back(message);
-    }
+void DeviceGroup::launch_together(Calls messages, Communicator& communicator,
+                                  CudaStream stream) const {
+  for (const Operation& each : messages) {
+    check_message(channels_.group, each.peer, each.kind == Kind::send, principal(each));
   }
-  for (auto& [peer, messages] : calls) {
-    Communicator& communicator = group_communicator_ ? *group_communicator_ : pair(peer);
-    for (Operation& message : messages) {
-      check_message(message.peer, message.kind == Kind::send, principal(message));
-      if (!group_communicator_) message.peer = peer > self_ ? 1 : 0;
+  std::erase_if(messages, is_empty);
+  if (!communicator.is_connected()) engine_->await(communicator);
+  issue(communicator, messages, stream);
+}
+
+/// Launches each pair's messages as soon as its communicator is ready, so that no peer waits for
+/// another. With several peers they run on their pairs' streams, after what `after` holds now, and
+/// `stream` waits for them all.
+void DeviceGroup::launch_by_pairs(const Calls& messages, CudaStream after,
+                                  CudaStream stream) const {
+  std::map<Rank, Calls> left;
+  for (const Operation& message : messages) left[message.peer].push_back(message);
+  const std::optional<device::Event> fork =
+      left.size() > 1 ? std::optional<device::Event>(after) : std::nullopt;
+  std::list<Request> requests;
+  for (const auto& [peer, calls] : left) request(peer, requests);
+
+  std::vector<std::pair<std::shared_ptr<Communicator>, CudaStream>> issued;
+  const auto try_connect = [&](Request& request) {
+    if (!request.exchange.done()) return false;
+    connect(*engine_, request);
+    return true;
+  };
+  const auto try_issue = [&](const auto& entry) {
+    const CommunicatorKey key{index_, entry.first};
+    const auto communicator = engine_->find(key);
+    if (!communicator || !(communicator->is_connected() || communicator->ready())) return false;
+    const Calls calls = calls_for_pair(key.peer, entry.second);
+    if (calls.empty()) return true;
+    const CudaStream own = fork ? engine_->stream_for(key) : stream;
+    if (fork) fork->precede(own);
+    issued.emplace_back(communicator, own);
+    communicator->issue(calls, own);
+    return true;
+  };
+  const auto join_all = [&] {
+    for (const auto& [communicator, own] : issued) engine_->await_launch(*communicator);
+    for (const auto& [communicator, own] : issued) join(own, stream);
+  };
+  try {
+    for (const device::Backoff backoff;; backoff.pause()) {
+      requests.remove_if(try_connect);
+      std::erase_if(left, try_issue);
+      if (left.empty()) break;
+      engine_->check_running();
     }
-    std::erase_if(messages, [](const Operation& each) { return principal(each).count() == 0; });
-    issue(communicator, messages, stream);
+    for (const auto& [communicator, own] : issued) engine_->await(*communicator);
+  } catch (...) {
+    // Only the abort is sure to end the other pairs' launches, and only a fault begins the abort.
+    engine_->latch_current_error();
+    join_all();
+    throw;
   }
+  join_all();
+}
+
+/// Queues the checks of the `messages` with `peer`, and returns them as calls of that pair's
+/// communicator.
+DeviceGroup::Calls DeviceGroup::calls_for_pair(Rank peer, Calls messages) const {
+  engine_->note_use({index_, size_, std::min(self_, peer), std::max(self_, peer)});
+  for (Operation& message : messages) {
+    check_message(channels_.pairs, peer, message.kind == Kind::send, principal(message));
+    message.peer = peer > self_ ? 1 : 0;
+  }
+  std::erase_if(messages, is_empty);
+  return messages;
 }
 
 /// NCCL launches from a thread of its own, and nothing else may go on the stream until it has. So
@@ -114,44 +212,51 @@ void DeviceGroup::issue(Communicator& communicator, std::span<const Operation> c
 void DeviceGroup::check_collective(const Operation& operation, std::size_t launched_with) const {
   Signature signature = Signature::of(operation, size_);
   signature.layout += launched_with;
-  engine_->checker().add({side_channel_, (self_ + 1) % size_, true, signature});
-  engine_->checker().add({side_channel_, (self_ + size_ - 1) % size_, false, signature});
+  engine_->checker().add({channels_.group, (self_ + 1) % size_, true, signature});
+  engine_->checker().add({channels_.group, (self_ + size_ - 1) % size_, false, signature});
   if (operation.kind != Kind::all_to_all || !operation.uneven) return;
   for (Rank peer = 0; peer < size_; ++peer) {
     if (peer == self_) continue;
-    check_message(peer, true, {nullptr, operation.input_counts[peer], signature.type});
-    check_message(peer, false, {nullptr, operation.output_counts[peer], signature.type});
+    check_message(channels_.group, peer, true,
+                  {nullptr, operation.input_counts[peer], signature.type});
+    check_message(channels_.group, peer, false,
+                  {nullptr, operation.output_counts[peer], signature.type});
   }
 }
 
-void DeviceGroup::check_message(Rank peer, bool outgoing, ConstBuffer values) const {
-  engine_->checker().add(
-      {side_channel_, peer, outgoing, Signature::of({Kind::send, values}, size_)});
+void DeviceGroup::check_message(const std::shared_ptr<detail::GroupState>& channel, Rank peer,
+                                bool outgoing, ConstBuffer values) const {
+  engine_->checker().add({channel, peer, outgoing, Signature::of({Kind::send, values}, size_)});
 }
 
-void DeviceGroup::connect_group() {
-  if (group_communicator_) return;
-  Communicator::Id id = self_ == 0 ? Communicator::fresh_id() : Communicator::Id();
-  Group(side_channel_).broadcast(id, 0);
-  group_communicator_ = connect(id, size_, self_);
-}
-
-Communicator& DeviceGroup::pair(Rank peer) {
-  std::shared_ptr<Communicator>& known = pair_communicators_[peer];
-  if (known) return *known;
-  const bool leads = self_ < peer;
-  Communicator::Id id = leads ? Communicator::fresh_id() : Communicator::Id();
-  leads ? Group(side_channel_).send(id, peer) : Group(side_channel_).recv(id, peer);
-  known = connect(id, 2, leads ? 0 : 1);
-  return *known;
-}
-
-std::shared_ptr<Communicator> DeviceGroup::connect(const Communicator::Id& id, int size,
-                                                   Rank rank) const {
-  std::shared_ptr<Communicator> communicator = engine_->make_communicator();
-  communicator->connect(id, size, rank);
-  engine_->await(*communicator);
+std::shared_ptr<Communicator> DeviceGroup::connect_group() const {
+  std::list<Request> requests;
+  request(CommunicatorKey::everyone, requests);
+  for (Request& each : requests) connect(*engine_, each);
+  auto communicator = engine_->find({index_});
+  engine_->check_running();  // Otherwise an abort may have taken the communicator.
+  if (!communicator->is_connected()) engine_->await(*communicator);
+  engine_->note_use({index_});
   return communicator;
+}
+
+void DeviceGroup::request(Rank peer, std::list<Request>& requests) const {
+  const CommunicatorKey key{index_, peer};
+  if (engine_->find(key)) return;
+  const bool is_of_group = peer == CommunicatorKey::everyone;
+  Request& added = requests.emplace_back(is_of_group ? Request{key, size_, self_}
+                                                     : Request{key, 2, self_ < peer ? 0 : 1});
+  if (added.rank == 0) added.id = Communicator::fresh_id();
+  Batch batch(is_of_group ? channels_.group : channels_.pairs);
+  added.exchange = (is_of_group       ? batch.broadcast(added.id, 0)
+                    : added.rank == 0 ? batch.send(added.id, peer)
+                                      : batch.recv(added.id, peer))
+                       .start();
+}
+
+void DeviceGroup::connect(DeviceEngine& engine, Request& request) {
+  request.exchange.wait();
+  engine.make_communicator(request.key)->connect(request.id, request.size, request.rank);
 }
 
 }  // namespace regroup::collective

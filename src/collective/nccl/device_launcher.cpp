@@ -23,18 +23,26 @@ void for_each_block(Whole whole, const std::vector<std::size_t>& sizes, Visit vi
   }
 }
 
+/// Whether `operation` is a floating-point min or max, in which NCCL would drop NaNs.
+bool compares_floats(const Operation& operation) {
+  return reduces(operation.kind) && is_floating(operation.input.type()) &&
+         (operation.op == ReduceOp::min || operation.op == ReduceOp::max);
+}
+
 }  // namespace
 
 bool DeviceLauncher::needs_order(const Operation& operation) const noexcept {
-  return reduces(operation.kind) && is_floating(operation.input.type()) &&
-         (ordered_ || operation.op == ReduceOp::min || operation.op == ReduceOp::max);
+  return ordered_ && reduces(operation.kind) && is_floating(operation.input.type());
 }
 
 std::size_t DeviceLauncher::coalescible(std::span<const Operation> operations) const {
   if (size_ == 1) return 1;
+  const auto is_native = [&](const Operation& each) {
+    return !needs_order(each) && !compares_floats(each);
+  };
   // NCCL may run the calls of one launch in any order, so none may touch what another writes.
   return count_coalescible(operations, [&](const Operation& earlier, const Operation& next) {
-    return !needs_order(earlier) && !needs_order(next) && !overlap(earlier.output, next.input) &&
+    return is_native(earlier) && is_native(next) && !overlap(earlier.output, next.input) &&
            !overlap(earlier.output, next.output) && !overlap(earlier.input, next.output);
   });
 }
@@ -45,6 +53,7 @@ void DeviceLauncher::launch(std::span<const Operation> collectives) const {
   const Buffer output = operation.output;
   if (size_ == 1) return copy(input, output);
   if (needs_order(operation)) return reduce_in_order(operation);
+  if (compares_floats(operation)) return reduce_as_integers(operation);
   switch (operation.kind) {
     case Kind::all_gather:
       return all_gather(input, output, sizes(operation.output_counts, output.count()));
@@ -141,6 +150,27 @@ void DeviceLauncher::reduce_in_order(const Operation& operation) const {
   exchange(input, shares, terms, Sizes(size_, own));
   device::reduce(terms, result, operation.op);
   if (operation.kind == Kind::all_reduce) all_gather(result, operation.output, shares);
+}
+
+/// NCCL reduces integers that have the order of the values, in place.
+void DeviceLauncher::reduce_as_integers(const Operation& operation) const {
+  const ConstBuffer input = operation.input.on(stream_);
+  const DataType type = device::order_key_type(input.type());
+  const device::Scratch scratch(input.count() * size_of(type), stream_);
+  const Buffer keys = Buffer(scratch.data<void>(), input.count(), type).on(stream_);
+  std::size_t before = 0;
+  if (operation.kind == Kind::reduce_scatter) {
+    const Sizes shares = sizes(operation.input_counts, input.count());
+    before = std::reduce(shares.begin(), shares.begin() + self_);
+  }
+  Operation on_keys = operation;
+  on_keys.input = keys;
+  on_keys.output = keys.slice(before, operation.output.count());
+
+  device::to_order_keys(input, keys, operation.op);
+  launch({&on_keys, 1});
+  if (on_keys.output.count() == 0) return;
+  device::from_order_keys(on_keys.output, operation.output, operation.op);
 }
 
 }  // namespace regroup::collective

@@ -19,8 +19,8 @@ class DeviceLauncher {
   DeviceLauncher(Rank self, int size, CudaStream stream, bool ordered, Issue issue)
       : self_(self), size_(size), stream_(stream), ordered_(ordered), issue_(std::move(issue)) {}
 
-  /// Whether `operation` must be reduced by Regroup's own kernel, in rank order: either the host's
-  /// bits were asked for, or it is a min or max, in which NCCL would drop NaNs.
+  /// Whether `operation` must be reduced by Regroup's own kernel, in rank order, because the host's
+  /// bits were asked for.
   bool needs_order(const Operation& operation) const noexcept;
 
   /// How many collectives at the start of `operations` can be one launch.
@@ -42,6 +42,7 @@ class DeviceLauncher {
   void all_to_all(const Operation& operation) const;
   void exchange(ConstBuffer input, const Sizes& sent, Buffer output, const Sizes& received) const;
   void reduce_in_order(const Operation& operation) const;
+  void reduce_as_integers(const Operation& operation) const;
 
   const Rank self_;
   const int size_;

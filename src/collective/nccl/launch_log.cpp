@@ -12,7 +12,7 @@ constexpr int device_bit = side_channel_bit >> 1;
 
 std::shared_ptr<Launch> LaunchLog::launch(std::shared_ptr<DeviceGroup> group,
                                           std::span<const Operation> operations,
-                                          CudaStream stream) {
+                                          DeviceGroup::Manner manner) {
   std::vector<Call> calls = number(group->side_channel(), operations);
   // A store to the flight ring can wait for the disk, so it must not happen under the mutex.
   for (std::size_t i = 0; flight_ && i < calls.size(); ++i) {
@@ -20,7 +20,7 @@ std::shared_ptr<Launch> LaunchLog::launch(std::shared_ptr<DeviceGroup> group,
   }
   std::shared_ptr<Launch> launch;
   try {
-    launch = group->launch(operations, stream);
+    launch = group->launch(operations, manner);
   } catch (const UsageError&) {
     end(calls, Outcome::failed);
     const std::lock_guard lock(mutex_);

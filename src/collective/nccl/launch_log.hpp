@@ -19,7 +19,7 @@ class LaunchLog {
 
   /// Calls DeviceGroup::launch(), and records the operations and whether they were enqueued.
   std::shared_ptr<Launch> launch(std::shared_ptr<DeviceGroup> group,
-                                 std::span<const Operation> operations, CudaStream stream);
+                                 std::span<const Operation> operations, DeviceGroup::Manner manner);
 
   /// Forgets every launch and restarts the numbering, for a new generation. May block in CUDA.
   void clear();

@@ -220,6 +220,7 @@ TEST_F(Environment, SetsEveryOption) {
                                            "REGROUP_VERIFY_STATE=off",
                                            "REGROUP_COMPARE_EVERY=7",
                                            "REGROUP_ORDERED_REDUCTIONS=on",
+                                           "REGROUP_ABORT_TIMEOUT=5s",
                                            "REGROUP_REPLACE_STRAGGLERS=on",
                                            "RANK=3",
                                            "WORLD_SIZE=4",
@@ -255,6 +256,7 @@ TEST_F(Environment, SetsEveryOption) {
   EXPECT_FALSE(options.verify_state);
   EXPECT_EQ(options.compare_every, 7);
   EXPECT_TRUE(options.ordered_reductions);
+  EXPECT_EQ(options.abort_timeout, 5s);
   EXPECT_TRUE(options.replace_stragglers);
   EXPECT_EQ(options.rank, 3);
   EXPECT_EQ(options.world_size, 4);

@@ -26,7 +26,7 @@ TEST(GradientReducer, ASumIsRoundedOnceHoweverRanksShareItsTerms) {
         for (std::size_t cut = 0; cut <= terms.size(); ++cut) {
           const std::span all(terms);
           const auto own = job.rank() == 0 ? all.first(cut) : all.subspan(cut);
-          EXPECT_EQ(detail::summarize_step(job.world(), {}, own, 1, 1, 0).loss, sum);
+          EXPECT_EQ(detail::summarize_step(job.world(), {}, {}, own, 1, 1, 0).loss, sum);
         }
       }
     });
@@ -38,14 +38,14 @@ TEST(GradientReducer, ClipsByTheNormOfAllRanksAndSkipsIfOneOverflows) {
     job.once([&] {
       std::array squares{job.rank() == 0 ? 36.0 : 64.0};
       const detail::StepSummary clipped =
-          detail::summarize_step(job.world(), squares, {}, 2, 0.5, 1);
+          detail::summarize_step(job.world(), squares, {}, {}, 2, 0.5, 1);
       EXPECT_FALSE(clipped.skipped);
       EXPECT_EQ(clipped.gradient_norm, 5);
       EXPECT_EQ(clipped.scale, 0.5 * (1 / (5 + 1e-6)));
 
       if (job.rank() == 1) squares[0] = std::nan("");
       const detail::StepSummary skipped =
-          detail::summarize_step(job.world(), squares, {}, 2, 0.5, 1);
+          detail::summarize_step(job.world(), squares, {}, {}, 2, 0.5, 1);
       EXPECT_TRUE(skipped.skipped);
       EXPECT_EQ(skipped.gradient_norm, std::numeric_limits<double>::infinity());
     });

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from regroup.torch.backend._work import Handle
+from regroup.torch.backend._work import Handle, Work
 
 
 @dataclass
@@ -19,6 +19,14 @@ class Message:
     peer: int | None
     """None for a receive from any source."""
     tag: int
+
+
+@dataclass
+class HeldMessages:
+    """Messages that will start as one batch, and that batch's handle once they have."""
+
+    messages: list[Message] = field(default_factory=list)
+    work: Work | None = None
 
 
 @dataclass

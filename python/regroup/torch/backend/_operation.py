@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from regroup.torch._compat import premultiplier
 from regroup.torch._tensors import CORE_TYPES, buffer, flat
 from regroup.torch.backend._messages import Handles, Message
 from regroup.torch.backend._session import Session
+from regroup.torch.backend._stream_work import StreamWork
 from regroup.torch.backend._work import Handle, Work
 
 _Kind = dist.ReduceOp.RedOpType
@@ -72,12 +72,15 @@ class Operation:
     """Whether results go to temporary memory first, and reach the outputs only on success. A failed
     operation leaves garbage in the memory that it was given."""
 
+    needs_results_on_host = False
+    """Whether the copies in `_after` read the results on the host, and so must wait for them."""
+
     def __init__(self, session: Session, group: regroup.Group) -> None:
         self.batch = group.batch()
         self._group = group
         self._session = session
-        self._on_device = False
-        self._messages: list[Message] = []
+        self.on_device = False
+        self.messages: list[Message] = []
         # For each message that goes through the mailbox, a function that starts it.
         self._mail: list[Callable[[], Handle]] = []
         self.source: torch.Tensor | None = None
@@ -86,7 +89,7 @@ class Operation:
         self._after: list[Callable[[], object]] = []
 
     def add_message(self, message: Message, timeout: timedelta) -> None:
-        self._messages.append(message)
+        self.messages.append(message)
         tensor, peer, tag = message.tensor, message.peer, message.tag
         if peer is None and tensor.is_cuda:
             raise UsageError("recv needs a source rank for a CUDA tensor, as it does with NCCL")
@@ -123,12 +126,12 @@ class Operation:
 
     def read(self, tensor: torch.Tensor) -> Buffer:
         """A buffer with the tensor's values, for the core to read."""
-        self._on_device |= tensor.is_cuda
+        self.on_device |= tensor.is_cuda
         return buffer(flat(tensor if _is_plain(tensor) else _plain_copy(tensor)))
 
     def write(self, tensor: torch.Tensor) -> Buffer:
         """A buffer with the tensor's values, for the core to write. The tensor gets the result."""
-        self._on_device |= tensor.is_cuda
+        self.on_device |= tensor.is_cuda
         if _is_plain(tensor) and not self.stages_outputs:
             return buffer(flat(tensor))
         staged = _plain_copy(tensor)
@@ -139,6 +142,7 @@ class Operation:
         """One buffer for the core to write, whose consecutive parts then go to the tensors."""
         sizes = [tensor.numel() for tensor in tensors]
         staged = tensors[0].new_empty(sum(sizes))
+        self.on_device |= staged.is_cuda
 
         def deliver() -> None:
             for tensor, part in zip(tensors, staged.split(sizes)):
@@ -220,13 +224,17 @@ class Operation:
             if not getattr(options, "asyncOp", True):
                 self.batch.run()
                 return self._deliver_now(results)
-            started: Handle = self.batch.start()
+            core = self.batch.start()
+            started: Handle = core
             if self._mail:
-                started = Handles([started, *(start() for start in self._mail)])
+                started = Handles([core, *(start() for start in self._mail)])
         except StepAborted as fault:
             self._session.record_fault(fault)
             raise
-        work = self._work(results, started)
+        if self._mail or self.needs_results_on_host or core.stream is None:
+            work = self._work(results, started)
+        else:
+            work = StreamWork(self._session, results, core, self._deliver if self._after else None)
         self._session.works.keep(work)
         return work
 
@@ -236,7 +244,7 @@ class Operation:
         If a peer aborts, NCCL may finish with garbage and no error. In a step the vote catches
         that. No vote follows here, so a barrier on the host confirms that all ranks have succeeded.
         """
-        if not self._on_device:
+        if not self.on_device:
             return self.batch.run()
         self.batch.start().wait()
         self._group.barrier()
@@ -260,9 +268,16 @@ class Operation:
             raise
         if not self._after:
             return
-        on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+        if stream is None:
+            return self._deliver()
+        with torch.cuda.stream(stream):
+            self._deliver()
+        if started is not None:  # The waiter may be on another stream than the caller was.
+            stream.synchronize()
+
+    def _deliver(self) -> None:
         # This thread may be in another autograd mode than the caller was. Inference mode may write
         # any tensor, including an inference tensor or a leaf that requires gradients.
-        with torch.inference_mode(), on_stream:
+        with torch.inference_mode():
             for action in reversed(self._after):
                 action()

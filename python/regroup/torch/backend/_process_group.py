@@ -16,12 +16,13 @@ from torch import Tensor
 import regroup
 from regroup import StepAborted, UsageError
 from regroup.torch._compat import begin_profiler_event, is_profiling, with_method_aliases
-from regroup.torch.backend._messages import Message
+from regroup.torch.backend._messages import HeldMessages, Message
 from regroup.torch.backend._operation import Operation, concatenated, counts, counts_if_uneven
 from regroup.torch.backend._rendezvous import LONGEST_TIMEOUT
 from regroup.torch.backend._roll_call import RollCall
 from regroup.torch.backend._session import Session, Stage
 from regroup.torch.backend._start_up import RetryOperation, begin_operation
+from regroup.torch.backend._stream_work import StreamWork
 from regroup.torch.backend._work import Work
 
 T = TypeVar("T")
@@ -89,6 +90,9 @@ class ProcessGroup(dist.ProcessGroup):
         self._session = session
         self._name = self._description = ""
         self._coalesced: list[Work] | None = None
+        self._held = HeldMessages()
+        self._has_used_device = False
+        self._collective_stream: torch.cuda.Stream | None = None
         self._timeout = session.job.options.op_timeout
         self._roll_call = RollCall(session.job, core)
 
@@ -229,6 +233,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_retried
     def barrier(self, opts: Any = None) -> Work:
+        if self._has_used_device:  # NCCL's barrier waits for both of these.
+            torch.cuda.current_stream().synchronize()
+            if self._collective_stream is not None:
+                self._collective_stream.synchronize()
         if not self._is_section():
             return self._barrier(opts)
         self._session.once(lambda: None)
@@ -384,9 +392,30 @@ class ProcessGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work:
         return self.exchange("recvAnySource", [Message(_only(tensors), False, None, tag)])
 
-    @_retried
     def exchange(self, name: str, messages: Sequence[Message]) -> Work:
-        """Starts the messages as one batch."""
+        """Starts the messages as one batch. While the group coalesces, those of CUDA tensors wait
+        for the rest: a pair's stream runs them in turn, so two ranks that send first would hang."""
+        if self._coalesced is None or not all(each.tensor.is_cuda for each in messages):
+            return self._exchange(name, messages)
+        held = self._held
+        held.messages += messages
+
+        def wait() -> None:
+            self._start_held(held).wait()
+
+        work = Work(self._session.works, [each.tensor for each in messages], wait)
+        work.source = messages[0].peer
+        return work
+
+    def _start_held(self, held: HeldMessages) -> Work:
+        if held is self._held:
+            self._held = HeldMessages()
+        if held.work is None:
+            held.work = self._exchange("coalesced", held.messages)
+        return held.work
+
+    @_retried
+    def _exchange(self, name: str, messages: Sequence[Message]) -> Work:
         operation = self._begin()
         for each in messages:
             operation.add_message(each, self._timeout)
@@ -396,11 +425,15 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
     def begin_coalescing(self, device: torch.device) -> None:
-        """Operations still start one by one. `finish_coalescing` gives one handle for them all."""
+        """Collectives still start one by one. `finish_coalescing` gives one handle for all."""
         self._coalesced = []
 
     def finish_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
+        if self._held.messages:
+            works.append(self._start_held(self._held))
+        if len(works) == 1 and isinstance(works[0], StreamWork):
+            return works[0]
 
         def wait_for_all() -> None:
             for work in works:
@@ -421,6 +454,10 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         """`name` and `inputs` are for PyTorch's profiler."""
         work = _profiled(name, inputs, operation.start, list(results), opts)
+        if operation.on_device:
+            self._has_used_device = True
+            if isinstance(work, StreamWork) and not operation.messages:
+                self._collective_stream = work.stream
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work

@@ -145,8 +145,8 @@ def _set_timeout(original: _compat.Handler, timeout: timedelta, group: Any = Non
 
 
 def _batch_isend_irecv(original: _compat.Handler, p2p_op_list: list[dist.P2POp]) -> Any:
-    """Starts the messages as one batch. PyTorch would start them one by one, and a CUDA stream runs
-    them in turn, so two ranks that both send first would hang."""
+    """Starts the messages as one batch. PyTorch would start them one by one, and a pair's CUDA stream
+    runs them in turn, so two ranks that both send first would hang."""
     _compat.check_messages(p2p_op_list)
     group = p2p_op_list[0].group or dist.GroupMember.WORLD
     if not isinstance(group, ProcessGroup):

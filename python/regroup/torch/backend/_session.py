@@ -26,6 +26,7 @@ from regroup import (
     errors,
 )
 from regroup.torch import _compat
+from regroup.torch.backend import _devices
 from regroup.torch.backend._mailbox import Mailbox
 from regroup.torch.backend._replay import StartUpRecord
 from regroup.torch.backend._work import WorkTracker
@@ -59,6 +60,7 @@ class Session:
         options.save_without_rank_zero = True
         for adjust in _adjustments:
             adjust(options)
+        _devices.prepare(options)
         self.job = Job.join(options)
         if "RANK" in os.environ:
             os.environ["RANK"] = str(self.job.rank)  # A spare has only now been given its rank.
@@ -137,6 +139,14 @@ class Session:
             # A copy, since the traceback would keep a whole step's activations alive.
             self.fault = StepAborted(str(fault), fault.fault)
 
+    @contextlib.contextmanager
+    def recording_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except StepAborted as fault:
+            self.record_fault(fault)
+            raise
+
     def refuse(self, message: str) -> UsageError:
         """Makes a UsageError for the caller to raise, and remembers it.
 
@@ -190,6 +200,7 @@ class Session:
             else:
                 self.job.finish()
         self.works.close()
+        _devices.close()
 
     def _exit_refused(self, message: str) -> None:
         """Fails a script that was about to exit with status 0. An exit handler can change the

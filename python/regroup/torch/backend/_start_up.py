@@ -86,6 +86,8 @@ class RecordedOperation(Operation):
     Training, a fault waits for a replacement and then raises RetryOperation.
     """
 
+    needs_results_on_host = True
+
     def __init__(self, session: Session, group: regroup.Group, same_results: bool) -> None:
         super().__init__(session, group)
         self._same_results = same_results
@@ -100,7 +102,7 @@ class RecordedOperation(Operation):
                 "this worker has started late, and makes a collective that the first workers did "
                 "not make at their start. Make the same calls on every start"
             )
-        elif self._recovers and not self._messages:
+        elif self._recovers and not self.messages:
             work = self._run_atomically(entries[0], results)
         else:
             # `_after` runs in reverse, so this records the results once they are delivered.
@@ -117,11 +119,11 @@ class RecordedOperation(Operation):
 
     def _entries(self, results: Sequence[torch.Tensor]) -> list[Entry]:
         record, group = self._session.record, self._group
-        if not self._messages:
+        if not self.messages:
             sequence, rank = record.name_of(group), None if self._same_results else group.rank
             return [Entry(sequence, record.next_number(sequence), results, rank)]
         entries, earlier = [], Counter[str]()
-        for message in self._messages:
+        for message in self.messages:
             sequence = self._sequence(message.peer, message.tag, message.is_send)
             number = record.next_number(sequence) + earlier[sequence]
             earlier[sequence] += 1
@@ -140,7 +142,7 @@ class RecordedOperation(Operation):
     def _count_at_source(self) -> None:
         """After a receive from any source, skips the message in the sequence of its sender."""
         if self.source is not None:
-            sequence = self._sequence(int(self.source), self._messages[0].tag, is_send=False)
+            sequence = self._sequence(int(self.source), self.messages[0].tag, is_send=False)
             self._session.record.count(Entry(sequence, 0, (), None))
 
     def _replay(self, entries: list[Entry], results: list[torch.Tensor]) -> Work:

@@ -63,11 +63,19 @@ class Work(dist.Work):
 
     def resolve(self) -> None:
         """Waits for the operation. An error is not raised, but kept for `wait` and the future."""
+        self._end(waits=True)
+
+    def dismiss(self) -> None:
+        """Counts the operation as resolved, without running `finish`."""
+        self._end(waits=False)
+
+    def _end(self, waits: bool) -> None:
         with self._lock:
             if self._finish is None:
                 return
             try:
-                self._finish()
+                if waits:
+                    self._finish()
             except (Exception, regroup.Terminated) as error:  # noqa: BLE001
                 self._error = error
             self._finish = self._started = None
@@ -120,6 +128,10 @@ class Work(dist.Work):
         # exception from set_exception() as the future's tensors, and crash. So the future that is
         # returned is the result of a callback.
         future = resolved.then(self._outcome)
+        # Callbacks may issue operations, and NCCL needs those in the same order on all ranks. A
+        # message is not awaited, since its peer may be waiting for a later one.
+        if self.source is None and any(each.is_cuda for each in self._tensors):
+            self.resolve()
         self._works.complete(self, resolved)
         return future
 

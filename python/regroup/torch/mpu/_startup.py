@@ -81,8 +81,12 @@ def initialize(
 
 def initialize_mesh(shape: MeshShape) -> None:
     if not dist.is_initialized():
+        ordinal = _local_device()  # First, or a spare with no device would fail only when needed.
         dist.init_process_group(_registration.NAME)
-        _choose_device()
+        if torch.cuda.is_available():
+            torch.cuda.set_device(
+                dist.get_rank() % torch.cuda.device_count() if ordinal is None else ordinal
+            )
     elif not isinstance(dist.GroupMember.WORLD, ProcessGroup):
         _adopt()
     _session.current().set_mesh(shape)
@@ -127,13 +131,15 @@ def rank_zero_first(build: Callable[[], T]) -> T:
     return built[0] if built else build()
 
 
-def _choose_device() -> None:
-    if not torch.cuda.is_available():
-        return
-    count, local = torch.cuda.device_count(), os.environ.get("LOCAL_RANK", "").strip()
-    if local and not (local.isdecimal() and int(local) < count):
+def _local_device() -> int | None:
+    """The CUDA device that LOCAL_RANK names, if there is CUDA and that is set."""
+    local = os.environ.get("LOCAL_RANK", "").strip()
+    if not local or not torch.cuda.is_available():
+        return None
+    count = torch.cuda.device_count()
+    if not (local.isdecimal() and int(local) < count):
         raise UsageError(f"LOCAL_RANK is {local!r}, but the CUDA devices are 0 to {count - 1}")
-    torch.cuda.set_device(int(local) if local else dist.get_rank() % count)
+    return int(local)
 
 
 def _seed(seed: int) -> None:

@@ -342,7 +342,7 @@ class ReplicaOptimizer(Optimizer):
         losses = attempt.losses if job.mesh.coordinates(job.rank).tp == 0 else []
         scale = self._unit / step._total / loss_scale
         loss, norm, skipped, scale = _core.summarize_step(
-            job.world(), self._squares(), losses, step._total, scale, self._max_norm or 0.0
+            job.world(), *self._squares(), losses, step._total, scale, self._max_norm or 0.0
         )
         if not skipped:
             settings = copy.deepcopy(settings_of(self))
@@ -391,19 +391,24 @@ class ReplicaOptimizer(Optimizer):
             )
         return self._attempt
 
-    def _squares(self) -> list[float]:
-        """This rank's terms of the squared norm: one for each granule of the sums that it owns.
+    def _squares(self) -> tuple[list[float], list[tuple[int, regroup.Buffer]]]:
+        """This rank's terms of the squared norm: one for each granule of the sums that it owns. On
+        a device the core computes those of the shards, from the sums that are returned too.
 
         No shard cuts a granule, so the terms are the same for any number of ranks.
         """
         squares = [math.inf] if self._attempt.overflowed else []
+        on_device: list[tuple[int, regroup.Buffer]] = []
         for shards in self._shards:
+            if shards.parameters[0].is_cuda:
+                on_device += shards.owned_in_place()
+                continue
             for sums, _ in shards.owned():
                 squares += _granule_squares(sums)
         for each in self._unsharded:
             for sums in each.owned():
                 squares += _granule_squares(sums)
-        return squares
+        return squares, on_device
 
     def _count_zeros(self) -> int:
         """The zeros in the whole model's gradient. All ranks call it after `step`, in its body."""

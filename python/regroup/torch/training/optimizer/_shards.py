@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -172,9 +172,8 @@ class Shards(Part):
         self._vectors = sorted({key for keys in self._vectors_of for key in keys})
         self._first_bounds = [[each.begin, each.end, each.group] for each in self._segments]
         self._is_published = False  # The update has already given the parameters their new values.
-        self._versions: list[
-            int
-        ] = []  # With `adopted`, the parameters' versions before the update.
+        self._updated_in: int | None = None  # The generation of an update that is not yet gathered.
+        self._versions: list[int] = []  # With `adopted`, the parameters' before the update.
 
         if adopted and not exact:
             self._memory = None
@@ -288,15 +287,22 @@ class Shards(Part):
         Padding, and parameters that another model-parallel rank counts, read as zeros. So each
         element counts once in the job. Each run comes with its number of counted elements.
         """
-        shard = self._states[0].shards()[self.group.rank]
-        end = shard.offset + shard.count
-        pairs = zip(self._offsets, self.sums, counted(self.job, self.group, self.parameters))
-        sums = Scattered(
-            ((at, each.view(-1)) for at, each, counts in pairs if counts), self._device
-        )
-        for begin, until in self._runs(shard.offset, end):
+        shard, sums = self._states[0].shards()[self.group.rank], self._counted_sums()
+        for begin, until in self._runs(shard.offset, shard.offset + shard.count):
             elements = sum(len(part) for _, part in sums.within(begin, until))
             yield sums.read(begin, until, torch.float64), elements
+
+    def owned_in_place(self) -> Iterator[tuple[int, regroup.Buffer]]:
+        """The same sums where they lie, each part with its offset, for the core's norm."""
+        shard = self._states[0].shards()[self.group.rank]
+        for at, part in self._counted_sums().within(shard.offset, shard.offset + shard.count):
+            yield shard.offset + at, buffer(part.float() if part.dtype is torch.float16 else part)
+
+    def _counted_sums(self) -> Scattered:
+        pairs = zip(self._offsets, self.sums, counted(self.job, self.group, self.parameters))
+        return Scattered(
+            ((at, each.view(-1)) for at, each, counts in pairs if counts), self._device
+        )
 
     def _runs(self, begin: int, end: int) -> Iterator[tuple[int, int]]:
         """Cuts a range into the runs that are given to PyTorch one at a time.
@@ -383,6 +389,8 @@ class Shards(Part):
         if not self._adopted:
             self._fill_parameters()
             self._is_published = True
+        else:
+            self._updated_in = self.job.generation
 
     def _step(self, update: Update, offset: int, tensors: list[torch.Tensor]) -> None:
         """Updates `tensors`, which are the master weights and their state, from `offset` on."""
@@ -413,7 +421,7 @@ class Shards(Part):
 
         for index, each in enumerate(self._states[0].copies()):
             held = pairs(each.offset, _values(each))
-            if not all(torch.equal(master.to(own.dtype), own) for master, own in held):
+            if _any_differ((master.to(own.dtype), own) for master, own in held):
                 ShardedState.update(self._states[:1], index, kernel, run_length=_RUN)
 
     def _apply(
@@ -477,7 +485,10 @@ class Shards(Part):
 
     def _gather(self) -> None:
         master = self._states[0]
-        master.verify(0)
+        # An update verifies what it rewrites, and on a device a second check would make it wait.
+        if self._device.type == "cpu" or self._updated_in != self.job.generation:
+            master.verify(0)
+        self._updated_in = None
         weights = self._scatter(self.parameters) if self._adopted else self._staging
         shards = master.shards()
         weights.write(shards[self.group.rank].offset, _values(master.copies()[0]))
@@ -519,6 +530,17 @@ def take_in_writes(master: torch.Tensor, parameter: torch.Tensor) -> None:
     An element that still equals its rounded master weight is unchanged, and keeps its extra bits.
     """
     master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
+
+
+def _any_differ(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """On a device `torch.equal` waits for each pair, so there this waits once for all."""
+    flags = []
+    for one, other in pairs:
+        if not one.is_cpu:
+            flags.append(one.ne(other).any())
+        elif not torch.equal(one, other):
+            return True
+    return bool(flags and torch.stack(flags).any())
 
 
 def _values(held: regroup.Copy) -> torch.Tensor:

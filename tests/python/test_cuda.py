@@ -1,0 +1,79 @@
+"""The back end on CUDA tensors: on a GPU if there is one, and as far as possible without."""
+
+import array
+import math
+
+import pytest
+import torch
+from jobs import BUILD, ROOT, WORKERS, launch
+
+from regroup import Options, UsageError, _core
+from regroup.torch import job, mpu
+from regroup.torch._tensors import buffer
+from regroup.torch.backend import _devices
+
+DOUBLES = BUILD / "tests/doubles/lib/libdevice_doubles.so"
+
+
+def run_checks(folder, what, device):
+    """Ranks share the first card, as those of `on_one_card` do."""
+    script = [ROOT / "tests/gpu/torch_checks.py", what, "--device", device]
+    start = "import os, sys; os.execv(sys.argv[1], [sys.argv[1], sys.executable, *sys.argv[2:]])"
+    program = ["-c", start, ROOT / "tests/gpu/on_one_card", *script]
+    return launch(folder, 2, *program, flags=["--max-restarts", 0]).log
+
+
+def test_streams_futures_and_power_sgd(tmp_path, device):
+    assert run_checks(tmp_path, "streams", device).count("have passed") == 2
+
+
+def test_a_ddp_step_is_timed_beside_the_stock_back_end(tmp_path, device):
+    assert "a DDP step takes" in run_checks(tmp_path, "timing", device)
+
+
+@pytest.mark.skipif(not DOUBLES.exists(), reason="this build has no doubles of CUDA")
+def test_a_handle_orders_streams_and_never_stops_the_host_on_the_doubles(tmp_path):
+    libraries = {f"REGROUP_{name}_LIBRARY": str(DOUBLES) for name in ("CUDART", "NCCL", "NVML")}
+    outcome = launch(
+        tmp_path, 2, WORKERS / "on_doubles.py", flags=["--max-restarts", 0], variables=libraries
+    )
+    assert outcome.only("device") == 5  # That of the buffers, though none was made current.
+    assert outcome.only("released") == [1]
+
+
+def test_the_core_adds_the_squares_of_sums_in_place(backend):
+    sums = torch.arange(3000.0)
+    parts = [(100, buffer(sums[:2000])), (2100, buffer(sums[2000:]))]
+    _, norm, _, _ = _core.summarize_step(job().world(), [7.0], parts, [], 1, 1.0, 0.0)
+    assert norm == math.sqrt(7 + sum(each * each for each in range(3000)))
+    doubles = [(0, _core.Buffer(array.array("d", [1])))]
+    with pytest.raises(UsageError, match="must be float32, bfloat16 or int64"):
+        _core.summarize_step(job().world(), [], doubles, [], 1, 1.0, 0.0)
+
+
+@pytest.fixture
+def two_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,4")
+    yield monkeypatch
+    _devices.close()
+
+
+def test_a_worker_names_its_device_so_that_it_can_be_kept_out(two_devices):
+    two_devices.setenv("LOCAL_RANK", "1")
+    options = Options()
+    _devices.prepare(options)
+    assert options.device == "cuda:4"
+
+
+def test_a_spare_with_no_device_says_so_before_it_joins(two_devices):
+    two_devices.setenv("LOCAL_RANK", "2")
+    options = Options()
+    options.rank = None
+    with pytest.warns(UserWarning, match="this spare has LOCAL_RANK 2"):
+        _devices.prepare(options)
+    two_devices.setattr(torch.distributed, "is_initialized", lambda: False)
+    two_devices.setattr(torch.distributed, "init_process_group", pytest.fail)
+    with pytest.raises(UsageError, match="the CUDA devices are 0 to 1"):
+        mpu.initialize()
