@@ -292,6 +292,12 @@ class Options:
     def ordered_reductions(self, arg: bool, /) -> None: ...
 
     @property
+    def abort_timeout(self) -> datetime.timedelta: ...
+
+    @abort_timeout.setter
+    def abort_timeout(self, arg: datetime.timedelta | float, /) -> None: ...
+
+    @property
     def replace_stragglers(self) -> bool: ...
 
     @replace_stragglers.setter
@@ -493,6 +499,8 @@ class Shard:
     @property
     def holders(self) -> list[int]: ...
 
+def set_cache_release(release: Callable[[], Any] | None) -> None: ...
+
 class Buffer:
     """
     A view that keeps `array` alive. Device memory is used in the order of `stream`.
@@ -512,7 +520,14 @@ class Buffer:
 class Work:
     """Keeps its arrays alive. Dropping unfinished work aborts the step."""
 
+    @overload
     def wait(self) -> None: ...
+
+    @overload
+    def wait(self, stream: int) -> None: ...
+
+    @property
+    def stream(self) -> int | None: ...
 
     def done(self) -> bool: ...
 
@@ -520,6 +535,8 @@ class Batch:
     def start(self) -> Work: ...
 
     def run(self) -> None: ...
+
+    def order_with_collectives(self) -> None: ...
 
     def all_reduce(self, input: object, output: object | None = None, *, op: ReduceOp = ReduceOp.sum) -> Batch: ...
 
@@ -838,7 +855,7 @@ def reduce_to_holders(group: Group, parts: Sequence[tuple[int, Buffer]], shards:
 
 def gather_from_owners(group: Group, parts: Sequence[tuple[int, Buffer]], shards: Sequence[Shard]) -> None: ...
 
-def summarize_step(world: Group, squares: Sequence[float], losses: Sequence[float], microbatches: int, scale: float, max_norm: float) -> tuple[float, float, bool, float]:
+def summarize_step(world: Group, squares: Sequence[float], sums: Sequence[tuple[int, Buffer]], losses: Sequence[float], microbatches: int, scale: float, max_norm: float) -> tuple[float, float, bool, float]:
     """
     Returns the mean loss, the gradient norm, whether to skip the step, and the clipped scale.
     """

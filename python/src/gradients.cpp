@@ -5,8 +5,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <iterator>
+
 #include "bindings.hpp"
 #include "regroup/gradient_reducer.hpp"
+#include "work.hpp"
 
 namespace regroup::python {
 namespace {
@@ -39,10 +43,22 @@ void bind_gradients(nb::module_& module) {
           "terms"_a, "sums"_a, without_gil);
   module.def(
       "reduce_to_holders",
-      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
-        const auto buffers = split_by_owner(parts, shards);
+      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards,
+         const ArrayParts& reduced) {
+        auto buffers = split_by_owner(parts, shards);
         detail::reduce_to_owners(group, buffers).run();
+        std::ranges::move(split_by_owner(reduced, shards), std::back_inserter(buffers));
         detail::send_to_holders(group, buffers, shards).run();
+      },
+      "group"_a, "parts"_a, "shards"_a, "reduced"_a, without_gil,
+      "The owners have the sums of the `reduced` parts already.");
+  module.def(
+      "start_reducing_to_owners",
+      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
+        PyWork started;
+        for (const auto& [offset, array] : parts) started.arrays.push_back(array);
+        started.work = detail::reduce_to_owners(group, split_by_owner(parts, shards)).start();
+        return started;
       },
       "group"_a, "parts"_a, "shards"_a, without_gil);
   module.def(

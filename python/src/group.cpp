@@ -7,11 +7,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "bindings.hpp"
 #include "regroup/errors.hpp"
+#include "work.hpp"
 
 namespace regroup::python {
 namespace {
@@ -19,32 +19,6 @@ namespace {
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using OptionalCounts = std::optional<std::vector<std::size_t>>;
-
-/// Operations that are under way. `arrays` is declared first, so that it outlives them.
-struct PyWork {
-  std::vector<Array> arrays;
-  Work work;
-
-  /// A caching allocator reuses freed memory in the order of its own stream. So once that stream
-  /// waits, the arrays may go, though the operations have yet to run.
-  void wait_on(std::uintptr_t handle) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream as a number.
-    const CudaStream stream{reinterpret_cast<void*>(handle)};
-    {
-      const nb::gil_scoped_release unlocked;
-      work.wait(stream);
-    }
-    const auto is_ordered = [&](const Array& array) {
-      return array.readable().on_device() && array.readable().stream() == stream;
-    };
-    if (std::ranges::all_of(arrays, is_ordered)) std::exchange(arrays, {});
-  }
-
-  std::optional<std::uintptr_t> stream() const {
-    const std::optional<CudaStream> own = work.stream();
-    return own ? std::optional(reinterpret_cast<std::uintptr_t>(own->handle)) : std::nullopt;
-  }
-};
 
 struct PyBatch {
   std::vector<Array> arrays;

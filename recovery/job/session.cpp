@@ -138,6 +138,10 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
   }
   comm.extend_deadlines(
       std::max(Clock::time_point(extended_deadline), runtime_.long_phases.extension().until));
+  // An operation that outlasts an extension must time out before a wait for its stream does.
+  const Clock::time_point extended = std::max(comm.extended_deadline(), comm.long_wait_deadline());
+  device::extend_drains(extended > Clock::now() ? extended + runtime_.options.abort_timeout
+                                                : extended);
   update_launcher();
   if (runtime_.launcher.asked_to_leave()) request_leave();
   if (runtime_.committed_step > 0) watchdog_.check(*client_);
@@ -275,7 +279,8 @@ void MemberSession::request_stop(std::string_view reason) {
 
 void MemberSession::watch_device() {
   if (!device::in_use()) return;
-  device::set_drain_timeout(runtime_.options.op_timeout);
+  // A stream may be waiting for a peer. The operation's timeout and the abort then free it first.
+  device::set_drain_timeout(runtime_.options.op_timeout + runtime_.options.abort_timeout);
   device_watch_.emplace([this](const device::Finding& finding) { act_on(finding); });
 }
 

@@ -283,9 +283,7 @@ device::ChecksumArray ReplicaRange::array_to_store() {
 
 device::ChecksumArray ReplicaRange::array_on_device() {
   if (!device_sums_.owner) {
-    device_sums_ = device().allocate_scratch(
-        device::buffer_at(values_.stream(), nullptr, 2 * sums_.size(), DataType::int64));
-    device().zero(device_sums_.values);
+    device_sums_ = device::allocate(2 * sums_.size(), DataType::int64, values_.stream());
   }
   const std::size_t size = size_of(values_.type());
   auto* const sums = static_cast<std::uint64_t*>(device_sums_.values.data());

@@ -17,11 +17,14 @@ void ChecksumTable::run(std::vector<ChecksumArray> arrays, std::int32_t* differs
     const ConstBuffer bytes(arrays.data(), arrays.size() * sizeof(ChecksumArray), DataType::uint8);
     arrays_.clear();
     drain(stream_);  // If the stream is stuck, this lasts until route() picks another.
-    table_.emplace(bytes.count(), stream_);
-    copy(bytes, Buffer(table_->data(), bytes.count()).on(stream_));
+    if (table_.values.count() < bytes.count()) {
+      table_ = allocate(bytes.count(), DataType::uint8, stream_);
+    }
+    copy(bytes, table_.values.slice(0, bytes.count()));
     arrays_ = std::move(arrays);
   }
-  launch(Checksum{table_.value().data<ChecksumArray>(), arrays_.size(), blocks, differs}, stream_);
+  const auto* table = static_cast<const ChecksumArray*>(table_.values.data());
+  launch(Checksum{table, arrays_.size(), blocks, differs}, stream_);
 }
 
 }  // namespace regroup::device

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "src/device/kernel_bodies.hpp"
@@ -31,7 +30,8 @@ class ChecksumTable {
   const CudaStream stream_;
   const Pinned flag_{sizeof(std::int32_t)};
   std::vector<ChecksumArray> arrays_;  // What `table_` holds.
-  std::optional<Scratch> table_;
+  // It is not freed in stream order, since the program may destroy its stream before the job.
+  Allocation table_;
 };
 
 }  // namespace regroup::device

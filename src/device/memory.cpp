@@ -20,6 +20,7 @@ namespace regroup::device {
 namespace {
 
 std::atomic<Duration> drain_timeout = Duration(std::chrono::minutes(10));
+std::atomic<std::chrono::steady_clock::time_point> drain_extension;
 
 std::atomic<bool> abandoned = false;
 std::mutex stuck_mutex;  // Guards `stuck_streams`.
@@ -77,7 +78,8 @@ std::shared_ptr<void> allocate_cuda(std::size_t bytes, CudaStream stream) {
 
 void drain(CudaStream stream) {
   for (const Backoff backoff; !runtime::is_idle(route(stream)); backoff.pause()) {
-    if (const Duration limit = drain_timeout; backoff.elapsed() > limit) {
+    const Duration limit = drain_timeout;
+    if (backoff.elapsed() > limit && std::chrono::steady_clock::now() > drain_extension.load()) {
       throw Error({Verdict::restart,
                    fmt::format("a CUDA stream has not drained in {}", format_duration(limit))});
     }
@@ -85,6 +87,10 @@ void drain(CudaStream stream) {
 }
 
 void set_drain_timeout(Duration timeout) noexcept { drain_timeout = timeout; }
+
+void extend_drains(std::chrono::steady_clock::time_point until) noexcept {
+  drain_extension = until;
+}
 
 void abandon(std::span<const CudaStream> stuck) {
   const std::lock_guard lock(stuck_mutex);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -30,6 +31,9 @@ void drain(CudaStream stream);
 /// Sets the timeout of drain(), and so of every wait of the CUDA Device. A wait that exceeds it
 /// throws an Error with Verdict::restart.
 void set_drain_timeout(Duration timeout) noexcept;
+
+/// No such wait times out before `until`. It replaces any earlier extension.
+void extend_drains(std::chrono::steady_clock::time_point until) noexcept;
 
 /// Stops using the `stuck` streams, whose kernels will never end because NCCL's abort has hung. The
 /// process can then still read its state and send it to other members. No allocate_cuda() memory is

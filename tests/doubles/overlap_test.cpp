@@ -283,6 +283,23 @@ TEST_F(Overlap, UnderOnePercentOfALargeRepairPassesThroughTheHost) {
   });
 }
 
+TEST_F(Overlap, AStreamThatWaitsForAPeersLongPhaseIsNoFailedDevice) {
+  Options options;
+  options.op_timeout = options.abort_timeout = std::chrono::seconds(2);
+  run_ranks(2, options, [&](Job& job) {
+    const Buffer values = upload({1});
+    job.run(2, [&](Step& step) {
+      if (step.number() == 2 && job.rank() == 1) {
+        const Registration phase = job.long_phase("a test", std::chrono::minutes(1));
+        std::this_thread::sleep_for(options.op_timeout + options.abort_timeout * 5 / 4);
+      }
+      job.world().all_reduce(values);
+      cuda::synchronize(values.stream());
+    });
+    EXPECT_EQ(job.generation(), 0);
+  });
+}
+
 // Garbage.
 
 TEST_F(Overlap, ABodyThatThrowsOnGarbageIsRunAgain) {

@@ -5,6 +5,7 @@ With `--device cpu` it runs what needs no stream, which shows that the script it
 
 import argparse
 import contextlib
+import itertools
 import os
 import statistics
 import threading
@@ -165,7 +166,7 @@ def time_steps():
             ends.append(time.perf_counter())
 
         run(model, optimizer, body)
-        return statistics.median(b - a for a, b in zip(ends[2:], ends[3:]))
+        return statistics.median(b - a for a, b in itertools.pairwise(ends[2:]))
 
     def plainly(model, optimizer, body):
         for _ in range(steps):

@@ -230,7 +230,10 @@ def test_the_stub_names_what_the_extension_has():
     reducer = {"FixedPointFormat", "gather_from_owners", "reduce_to_holders", "summarize_step"}
     assert members(stub) == public(vars(regroup._core))
     # Only regroup.torch uses those.
-    assert members(stub) - set(regroup.__all__) == reducer | {"set_cache_release"}
+    assert members(stub) - set(regroup.__all__) == reducer | {
+        "set_cache_release",
+        "start_reducing_to_owners",
+    }
     for name in public(classes):
         declared = members(classes[name])
         bound = getattr(regroup._core, name)

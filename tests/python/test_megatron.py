@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import Outcome, forked
+from jobs import WORKERS, Outcome, forked, launch
 from torch import nn, optim
 from workers.trainers import Wrapper
 
@@ -119,6 +119,21 @@ def test_the_layout_is_told_from_a_wrapper_its_chunks_or_its_buffers(layout):
     (buffers,) = (value for key, value in vars(model).items() if key.endswith("buffers") and value)
     for given in (model, [model, model], buffers):
         assert BufferLayout.of(given).name == layout
+
+
+def test_buckets_are_reduced_in_the_backward_pass_where_that_changes_no_bit(tmp_path):
+    fault = "abort@rank=1,step=3,op=reduce_scatter"
+    outcome = launch(tmp_path, 3, WORKERS / "overlap.py", inject=[fault])
+    for way, (without, with_overlap) in outcome.only("bits").items():
+        assert with_overlap == without, way
+    # The first step of each generation only watches: 1, 3 after the fault, and 5 when it is redone.
+    assert outcome.only("generation") == 2
+    assert outcome.only("early") == {
+        "plain": [2, 4, 6],
+        "no_sync_forgotten": [],
+        "scaled_by_rank": [],
+        "changes_its_ways": [2, 4],
+    }
 
 
 class ZeroBuffer:

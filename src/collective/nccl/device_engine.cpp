@@ -246,7 +246,7 @@ void DeviceEngine::order(Launch& launch, CudaStream stream) {
   if (launch.state != State::launched || stream == launch.stream) return;
   {
     const std::lock_guard lock(mutex_);
-    if (phase_ == Phase::hung) return;  // The event will never happen.
+    if (closed_ || phase_ == Phase::hung) return;  // The event has happened, or never will.
     if (std::ranges::count(launch.waiters, stream) == 0) launch.waiters.push_back(stream);
   }
   latch_errors([&] { launch.event->precede(stream); }, generation_);

@@ -7,7 +7,8 @@ public module `regroup.torch.megatron` does.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,6 +36,18 @@ _COMMUNICATING_METHODS = (
     "finish_grad_sync",
     "start_param_sync",
     "finish_param_sync",
+)
+
+# Marks of parameters whose gradients Megatron sums over tp or pp, after the backward pass.
+_SUMMED_LATER = (
+    "average_gradients_across_tp_domain",
+    "flextron_router_pp_sync",
+    "is_embedding_or_output_parameter",
+    "pipeline_parallel",
+    "sequence_parallel",
+    "shared",
+    "shared_embedding",
+    "sum_gradients_across_tp_domain",
 )
 
 
@@ -92,6 +105,7 @@ class TrainerBuffers:
         self._dense: list[torch.Tensor] = []
         self._expert: list[torch.Tensor] = []
         self._layouts: set[BufferLayout] = set()
+        self._wrappers: list[Any] = []  # Those that ask for reductions during the backward pass.
         for each in _items(given):
             if isinstance(each, torch.nn.Module):
                 self._add_wrapper(each)
@@ -123,17 +137,42 @@ class TrainerBuffers:
         if not (parameter.is_contiguous() and gradient.is_contiguous()):
             raise UsageError(f"parameter {name} and its main_grad must be contiguous")
 
-    def take_over(self) -> None:
+    def may_reduce_early(self, parameter: torch.Tensor) -> bool:
+        """Whether the trainer reports the gradient's last term, and leaves it alone afterwards."""
+        is_split = getattr(parameter, "tensor_model_parallel", False) or self.is_expert(parameter)
+        return (
+            any(parameter in each.param_to_bucket_group for each in self._wrappers)
+            and is_split
+            and parameter.dim() > 1
+            and parameter.numel() > 0
+            and not any(getattr(parameter, mark, False) for mark in _SUMMED_LATER)
+        )
+
+    def take_over(
+        self, note_term: Callable[[torch.Tensor, bool], None], finish: Callable[[], None]
+    ) -> None:
         """Disables the trainer's own reductions and gathers, whose shards assume a fixed world
         size.
 
         The buffers' and buckets' methods are disabled too. A schedule may already hold bound
         methods of the wrapper, which would still call them.
+
+        With `overlap_grad_reduce`, the trainer calls `note_term` for each term of a gradient, with
+        whether it is the last, and `finish` when it wants the reductions to have ended.
         """
         for each in self._communicating:
             for method in _COMMUNICATING_METHODS:
                 if hasattr(each, method):
                     setattr(each, method, _do_nothing)
+
+        def register(group: Any, parameter: torch.Tensor, *_: object, **__: object) -> None:
+            note_term(parameter, group.is_last_microbatch)
+
+        for wrapper in self._wrappers:
+            wrapper.finish_grad_sync = lambda *_, **__: finish()
+            for group in wrapper.param_to_bucket_group.values():
+                group.register_grad_ready = functools.partial(register, group)
+                group.finish_grad_sync = wrapper.finish_grad_sync
 
     def _add_wrapper(self, wrapper: torch.nn.Module) -> None:
         # Look in vars(), since getattr() would find the method `buffers` that every module has.
@@ -143,6 +182,8 @@ class TrainerBuffers:
         self._dense += [self._add_buffer(each) for each in _items(dense)]
         self._expert += [self._add_buffer(each) for each in _items(getattr(wrapper, _EXPERT, []))]
         self._communicating.append(wrapper)
+        if _overlaps(wrapper):
+            self._wrappers.append(wrapper)
         for key in ("bucket_groups", "expert_parallel_bucket_groups"):
             self._communicating += getattr(wrapper, key, [])
 
@@ -165,6 +206,16 @@ class TrainerBuffers:
         self._layouts.add(layout)
         self._communicating.append(buffer)
         return gradients
+
+
+def _overlaps(wrapper: Any) -> bool:
+    """A loss per token scales the gradients after the backward pass. Their bits would then depend
+    on whether they have been reduced by then."""
+    return (
+        hasattr(wrapper, "param_to_bucket_group")
+        and getattr(getattr(wrapper, "ddp_config", None), "overlap_grad_reduce", False)
+        and not getattr(getattr(wrapper, "config", None), "calculate_per_token_loss", False)
+    )
 
 
 def _items(given: Any) -> Iterator[Any]:

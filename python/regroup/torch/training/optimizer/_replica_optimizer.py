@@ -25,6 +25,7 @@ from regroup.torch.backend import _session
 from regroup.torch.frameworks._megatron import TrainerBuffers
 from regroup.torch.training._adapter import is_expert
 from regroup.torch.training._gradients import CARRIED_GRADIENTS
+from regroup.torch.training.optimizer._buckets import Buckets
 from regroup.torch.training.optimizer._shards import GRANULE, Rule, Shards, WholeState
 from regroup.torch.training.optimizer._unsharded import Unsharded
 from regroup.torch.training.state._optimizer_state import parameters_of, settings_of
@@ -188,7 +189,18 @@ class ReplicaOptimizer(Optimizer):
                     names = group.get("param_names")
                     name = repr(names[index]) if names else f"{index} of group {number}"
                     buffers.check(name, parameter)
-        buffers.take_over()
+        buffers.take_over(self._note_term, self._finish_buckets)
+
+    def _buckets(self) -> list[Buckets]:
+        return [each.buckets for each in self._shards if each.buckets is not None]
+
+    def _note_term(self, parameter: torch.Tensor, is_last: bool) -> None:
+        for each in self._buckets():
+            each.note_term(parameter, is_last)
+
+    def _finish_buckets(self) -> None:
+        for each in self._buckets():
+            each.finish()
 
     def _is_expert(self, parameter: torch.Tensor) -> bool:
         return is_expert(parameter) or bool(self._buffers and self._buffers.is_expert(parameter))
@@ -213,6 +225,8 @@ class ReplicaOptimizer(Optimizer):
             shards.settings = (
                 f"max_norm={self._max_norm}, unit={self._unit}, exact={exact}, adopted={adopted}"
             )
+            if self._buffers is not None and not exact:
+                shards.early = {id(p) for p in parameters if self._buffers.may_reduce_early(p)}
             if self._initial is not None:
                 shards.start_from(self._initial)
             self._shards.append(shards)
@@ -269,6 +283,8 @@ class ReplicaOptimizer(Optimizer):
         With several optimizers, the first one's `step` is the commit point. The script may step
         this optimizer afterwards, but nothing may communicate then.
         """
+        for each in self._buckets():
+            each.wait()
         attempt = self._attempt if self._attempt.step is step else _Attempt()
         if attempt.result is not None or not in_body:
             return
@@ -312,6 +328,7 @@ class ReplicaOptimizer(Optimizer):
                 terms = buffer(term.float().contiguous().view(-1))
                 attempt.overflowed |= not fixed_point.accumulate(terms, buffer(sums.view(-1)))
             else:
+                self._note_term(parameter, is_last=False)
                 sums.add_(term, alpha=1 / factor)
         super().zero_grad()
         for each in self._terms_in_buffers():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 
@@ -54,9 +54,18 @@ class Scattered:
             batch.broadcast(buffer(run), root)
         batch.run()
 
-    def reduce(self, group: regroup.Group, shards: Sequence[Shard]) -> None:
-        """Leaves the group's sums with every holder of each shard."""
-        _core.reduce_to_holders(group, self._buffers(), shards)
+    def reduce(
+        self, group: regroup.Group, shards: Sequence[Shard], reduced: Container[int] = ()
+    ) -> None:
+        """Leaves the group's sums with every holder of each shard. The owners have those of the
+        runs at the offsets `reduced` already, from `start_reducing`."""
+        parts = self._buffers()
+        left = [each for each in parts if each[0] not in reduced]
+        _core.reduce_to_holders(group, left, shards, [each for each in parts if each[0] in reduced])
+
+    def start_reducing(self, group: regroup.Group, shards: Sequence[Shard]) -> regroup.Work:
+        """Starts to bring the group's sums to the owner of each shard."""
+        return _core.start_reducing_to_owners(group, self._buffers(), shards)
 
     def gather(self, group: regroup.Group, shards: Sequence[Shard]) -> None:
         """Gives every rank each shard as its owner has it."""

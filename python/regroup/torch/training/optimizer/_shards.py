@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ import regroup
 from regroup import Protection, ShardedState, TensorInfo, UsageError
 from regroup.torch._compat import version, zero_all
 from regroup.torch._tensors import buffer
+from regroup.torch.training.optimizer._buckets import Buckets
 from regroup.torch.training.optimizer._scattered import Scattered
 from regroup.torch.training.state._optimizer_state import put_settings, settings_of
 from regroup.torch.training.state._parts import Part, Values, Weights
@@ -147,6 +148,8 @@ class Shards(Part):
     job: regroup.Job
     group: regroup.Group
     settings = ""  # The optimizer's own options, which every member must agree on.
+    early: Container[int] = ()  # The ids of the parameters that `buckets` is to reduce.
+    buckets: Buckets | None = None
 
     def __init__(
         self,
@@ -230,6 +233,10 @@ class Shards(Part):
             )
             for key in ["master", *self._vectors]
         ]
+        if early := [
+            (at, p) for at, p in zip(self._offsets, self.parameters) if id(p) in self.early
+        ]:
+            self.buckets = Buckets(job, group, early, self._states[0].shards)
         hooks = [job.on_start(self._broadcast), job.on_publish(self._publish)]
         return [*hooks, *self.values.declare(job, group), *self._published.declare(job, group)]
 
@@ -279,7 +286,8 @@ class Shards(Part):
 
     def reduce(self) -> None:
         """Leaves the group's sums with every holder of each shard."""
-        self._sums.reduce(self.group, self._states[0].shards())
+        reduced = () if self.buckets is None else self.buckets.reduced()
+        self._sums.reduce(self.group, self._states[0].shards(), reduced)
 
     def owned(self) -> Iterator[tuple[torch.Tensor, int]]:
         """The sums in the shard that this rank owns, as float64 runs of whole granules.
@@ -502,6 +510,8 @@ class Shards(Part):
                 parameter.detach().copy_(values.view(parameter.shape))
 
     def clear(self) -> None:
+        if self.buckets is not None:
+            self.buckets.clear()
         if self._memory is not None:
             self._memory.zero_()
         if self._adopted:
