@@ -80,6 +80,7 @@ def test_gpt_ends_on_the_fault_free_bits_after_a_replacement(gpt):
     killed = gpt(2, arguments, inject=faults, strategies="retry,recover", flags=["--spares", 1])
     fault_free = gpt(2, arguments)
     assert killed.only("layout") == "parameters_and_gradients"
+    assert killed.only("early_buckets") == 1
     assert killed.only("rows") == fault_free.only("rows")
     assert killed.only("bits") == fault_free.only("bits")
 

@@ -152,6 +152,7 @@ def train(step):
             optimizer.accumulate()
     else:
         passes(model, step.microbatches + [None] * (step.passes - len(step.microbatches)))
+    early.append(sum(each._started for each in optimizer.optimizer._buckets()))
     history.rows.append([dist.get_world_size(), *finish(optimizer, scheduler)])
     first = parallel_state.get_tensor_model_parallel_src_rank()
     assert first == mpu.get_tensor_model_parallel_src_rank()
@@ -194,7 +195,7 @@ megatron.initialize()
 make_ours = functools.partial(megatron.DistributedOptimizer, training, exact=args.exact)
 model, optimizer, scheduler = build(make_ours)
 addresses = [(each.data_ptr(), each.main_grad.data_ptr()) for each in model.parameters()]
-history = History()
+history, early = History(), []
 training.protect(scheduler, history)
 for last in itertools.count(STEPS):
     training.run(last, train)
@@ -208,6 +209,7 @@ if args.compare:
 coordinates = training.job.mesh.coordinates(training.job.rank)
 report(
     coordinates=f"tp{coordinates.tp} pp{coordinates.pp} ep{coordinates.ep}",
+    early_buckets=early[-1],
     layout=BufferLayout.of(model).name,
     worlds=[row[0] for row in history.rows],
     rows=[row[1:] for row in history.rows],
