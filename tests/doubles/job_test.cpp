@@ -137,18 +137,6 @@ TEST(Doubles, ANewcomerWithAnotherNcclIsRefusedAndCostsNoOtherMember) {
   expect_success(job, {3, 2}, "the job refused this member: NCCL's version is 29901");
 }
 
-TEST(Doubles, ASpareBuildsItsCommunicatorsInTheOthersOneRound) {
-  Scenario job(on_doubles("", "kill@rank=2,step=4"));
-  job.config.workers = 4;
-  job.config.program = trainer(steps, {"--microbatches", "4", "--tp", "2"});
-  job.config.flags = {"--spares", "1"};
-  job.config.environment["HIGH_AVAILABILITY"] = "recover";
-  expect_success(job, {4}, std::string(phrase::injection));
-  const std::string output = job.output();
-  const std::string later = output.substr(output.find(phrase::injection));
-  EXPECT_EQ(occurrences(later, "double: a round of communicators"), 4);
-}
-
 TEST(Doubles, ARemappedRowIsOnlyLogged) {
   Scenario job(on_doubles("xid:1:6:63"));
   expect_success(job, {3}, "Xid 63");

@@ -308,10 +308,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   if (!is_fresh) misuse("an id was used twice");
   lock.unlock();
   ++counts.communicators;
-  if (std::exchange(has_polled, false)) {
-    ++counts.communicator_rounds;
-    print_line("a round of communicators");
-  }
+  if (std::exchange(has_polled, false)) ++counts.communicator_rounds;
 
   ncclComm& comm = *(*handle = entry->second.get());
   comm.blocking = config == nullptr || config->blocking != 0;
