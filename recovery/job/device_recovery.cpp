@@ -77,6 +77,8 @@ void DeviceRecovery::test_links(collective::Reconnector& reconnector) {
   if (std::ranges::count(culprits, runtime_.member.load()) != 0) {
     give_up_device("NCCL cannot reach its device from others");
   }
+  // A member that ended the generation sooner could keep a culprit from learning the results.
+  runtime_.repair_group.barrier();
   session_.suspend("NCCL cannot reach a member, which leaves", /*is_expecting=*/false);
   runtime_.latch.check();
 }

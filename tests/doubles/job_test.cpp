@@ -106,6 +106,7 @@ TEST(Doubles, AMemberWhoseLinksKeepFailingHandsItsStateOverAndLeaves) {
 TEST(Doubles, AMemberWhoseLinksFailFromTheStartLeaves) {
   Scenario job(on_doubles("bad_link:2:1"));
   expect_success(job, {2}, "rank 2 leaves, because NCCL cannot reach its device");
+  EXPECT_EQ(job.commits().back().generation, 2);  // One test of the links has been enough.
 }
 
 TEST(Doubles, AMemberWhoseDeviceKeepsFailingLeaves) {
