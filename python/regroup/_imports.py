@@ -16,6 +16,7 @@ Hook = Callable[[Any], object]
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
         self.hooks: dict[str, list[Hook]] = {}
+        self.under_way: set[str] = set()
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         if name not in self.hooks:
@@ -30,7 +31,11 @@ class _Finder(importlib.abc.MetaPathFinder):
         execute = spec.loader.exec_module
 
         def execute_then_hooks(module: ModuleType) -> None:
-            execute(module)
+            self.under_way.add(name)
+            try:
+                execute(module)
+            finally:
+                self.under_way.discard(name)
             for hook in self.hooks.pop(name, ()):
                 hook(module)
 
@@ -44,7 +49,13 @@ sys.meta_path.insert(0, _finder)
 
 def when_imported(name: str, hook: Hook) -> None:
     """Calls `hook` with the module: now if it is imported, and otherwise as its import ends."""
-    if name in sys.modules:
+    if name in sys.modules and name not in _finder.under_way:
         hook(sys.modules[name])
     else:
         _finder.hooks.setdefault(name, []).append(hook)
+
+
+def watch(name: str) -> None:
+    """Lets `when_imported` be called in the middle of that module's import, as by a hook on a
+    module that it imports."""
+    when_imported(name, lambda _: None)

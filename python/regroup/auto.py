@@ -10,7 +10,7 @@ import runpy
 import sys
 from typing import Any
 
-from regroup._imports import when_imported
+from regroup._imports import watch, when_imported
 
 # For each module that a script may import, the adapter in `regroup.torch.trainers`.
 _ADAPTERS = {
@@ -54,5 +54,6 @@ if __name__ == "__main__":
 else:
     # A script may set variables for PyTorch before it imports that, so this waits for the import.
     when_imported("torch", _take_over_pytorch)
+    watch("accelerate.accelerator")  # It may be what imports PyTorch.
     for _name in _ADAPTERS:
         when_imported(_name, _install_adapter)

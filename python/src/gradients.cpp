@@ -5,8 +5,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <iterator>
+
 #include "bindings.hpp"
 #include "regroup/gradient_reducer.hpp"
+#include "work.hpp"
 
 namespace regroup::python {
 namespace {
@@ -39,10 +43,22 @@ void bind_gradients(nb::module_& module) {
           "terms"_a, "sums"_a, without_gil);
   module.def(
       "reduce_to_holders",
-      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
-        const auto buffers = split_by_owner(parts, shards);
+      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards,
+         const ArrayParts& reduced) {
+        auto buffers = split_by_owner(parts, shards);
         detail::reduce_to_owners(group, buffers).run();
+        std::ranges::move(split_by_owner(reduced, shards), std::back_inserter(buffers));
         detail::send_to_holders(group, buffers, shards).run();
+      },
+      "group"_a, "parts"_a, "shards"_a, "reduced"_a, without_gil,
+      "The owners have the sums of the `reduced` parts already.");
+  module.def(
+      "start_reducing_to_owners",
+      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
+        PyWork started;
+        for (const auto& [offset, array] : parts) started.arrays.push_back(array);
+        started.work = detail::reduce_to_owners(group, split_by_owner(parts, shards)).start();
+        return started;
       },
       "group"_a, "parts"_a, "shards"_a, without_gil);
   module.def(
@@ -53,13 +69,16 @@ void bind_gradients(nb::module_& module) {
       "group"_a, "parts"_a, "shards"_a, without_gil);
   module.def(
       "summarize_step",
-      [](const Group& world, const std::vector<double>& squares, const std::vector<double>& losses,
-         int microbatches, double scale, double max_norm) {
+      [](const Group& world, const std::vector<double>& squares, const ArrayParts& sums,
+         const std::vector<double>& losses, int microbatches, double scale, double max_norm) {
+        std::vector<detail::ArrayPart> parts;
+        for (const auto& [offset, array] : sums) parts.push_back({offset, array.readable()});
         const auto step =
-            detail::summarize_step(world, squares, losses, microbatches, scale, max_norm);
+            detail::summarize_step(world, squares, parts, losses, microbatches, scale, max_norm);
         return std::tuple(step.loss, step.gradient_norm, step.skipped, step.scale);
       },
-      "world"_a, "squares"_a, "losses"_a, "microbatches"_a, "scale"_a, "max_norm"_a, without_gil,
+      "world"_a, "squares"_a, "sums"_a, "losses"_a, "microbatches"_a, "scale"_a, "max_norm"_a,
+      without_gil,
       "Returns the mean loss, the gradient norm, whether to skip the step, and the clipped scale.");
 }
 

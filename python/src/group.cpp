@@ -11,6 +11,7 @@
 
 #include "bindings.hpp"
 #include "regroup/errors.hpp"
+#include "work.hpp"
 
 namespace regroup::python {
 namespace {
@@ -18,12 +19,6 @@ namespace {
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using OptionalCounts = std::optional<std::vector<std::size_t>>;
-
-/// Operations that are under way. `arrays` is declared first, so that it outlives them.
-struct PyWork {
-  std::vector<Array> arrays;
-  Work work;
-};
 
 struct PyBatch {
   std::vector<Array> arrays;
@@ -233,11 +228,15 @@ void bind_group(nb::module_& module) {
                      "Keeps its arrays alive. Dropping unfinished work aborts the step.")
       .def(
           "wait", [](PyWork& self) { self.work.wait(); }, Unlocked())
+      .def("wait", &PyWork::wait_on, "stream"_a)
+      .def_prop_ro("stream", &PyWork::stream)
       .def(
           "done", [](const PyWork& self) { return self.work.done(); }, Unlocked());
 
   nb::class_<PyBatch> batch(module, "Batch");
   batch.def("start", &PyBatch::start).def("run", &PyBatch::run);
+  batch.def("order_with_collectives",
+            [](PyBatch& self) { static_cast<void>(self.batch.order_with_collectives()); });
   bind_reductions(batch);
   bind_movements(batch);
 

@@ -141,6 +141,10 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
   }
   comm.extend_deadlines(
       std::max(Clock::time_point(extended_deadline), runtime_.long_phases.extension().until));
+  // An operation that outlasts an extension must time out before a wait for its stream does.
+  const Clock::time_point extended = std::max(comm.extended_deadline(), comm.long_wait_deadline());
+  device::extend_drains(extended > Clock::now() ? extended + runtime_.options.abort_timeout
+                                                : extended);
   update_launcher();
   if (runtime_.launcher.asked_to_leave()) request_leave();
   if (runtime_.committed_step > 0) watchdog_.check(*client_);
@@ -156,7 +160,17 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
           .timings = runtime_.step_timer.take_timings(),
           .is_stuck = runtime_.step_watch.is_stuck(comm.operations()),
           .saved_bytes = checkpoint::bytes_written(),
-          .checkpoint_step = runtime_.checkpoint_step};
+          .checkpoint_step = runtime_.checkpoint_step,
+          .aborts_for = fault_behind_abort()};
+}
+
+/// A timeout is left to the report, which has the waits that explain it.
+std::optional<Fault> MemberSession::fault_behind_abort() const {
+  if (!runtime_.comm.device_has_aborted()) return std::nullopt;
+  const std::optional<Fault> fault = runtime_.latch.fault();
+  const bool is_told = fault && fault->generation == runtime_.generation &&
+                       fault->cause != Cause::membership && fault->cause != Cause::timeout;
+  return is_told ? fault : std::nullopt;
 }
 
 void MemberSession::remember(std::string key, std::string value) {
@@ -269,7 +283,8 @@ void MemberSession::request_stop(std::string_view reason) {
 
 void MemberSession::watch_device() {
   if (!device::in_use()) return;
-  device::set_drain_timeout(runtime_.options.op_timeout);
+  // A stream may be waiting for a peer. The operation's timeout and the abort then free it first.
+  device::set_drain_timeout(runtime_.options.op_timeout + runtime_.options.abort_timeout);
   device_watch_.emplace([this](const device::Finding& finding) { act_on(finding); });
 }
 

@@ -57,8 +57,9 @@ class TransactionRunner {
   /// then rolls back.
   void refuse_torn_state();
 
-  /// Derives data from the committed state. It may communicate.
-  void run_publish_hooks();
+  /// Derives data from the committed state. It may communicate. Unless it `waits` for the device,
+  /// the next vote does.
+  void run_publish_hooks(bool waits = true);
   /// Waits until the device has done all the work that was queued on it, or a fault comes.
   void drain_device();
 
@@ -80,6 +81,7 @@ class TransactionRunner {
     bool wants_snapshot = false;
   };
 
+  void order_state_after_operations();
   void check_opening();
   void begin_step();
   void run_body(const Body& body);

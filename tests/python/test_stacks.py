@@ -81,6 +81,7 @@ def test_gpt_ends_on_the_fault_free_bits_after_a_replacement(gpt):
     killed = gpt(2, arguments, inject=faults, strategies="retry,recover", flags=["--spares", 1])
     fault_free = gpt(2, arguments)
     assert killed.only("layout") == "parameters_and_gradients"
+    assert killed.only("early_buckets") == 1
     assert killed.only("rows") == fault_free.only("rows")
     assert killed.only("bits") == fault_free.only("bits")
 
@@ -152,14 +153,14 @@ def test_deepspeeds_engine_ends_on_gloos_bits_through_faults(tmp_path, stage, pr
     assert outcome.only("bits") == stock.only("bits")
 
 
-@pytest.mark.parametrize("sharding", ["fsdp2", "zero1", "zero2"])
-def test_a_sharded_trainer_ends_on_gloos_bits_through_faults(tmp_path, sharding):
+@pytest.mark.parametrize("stage", [1, 2])
+def test_zero_under_the_trainer_ends_on_gloos_bits_through_faults(tmp_path, stage):
     settings = {"packages": [STACKS], "variables": EAGER | ON_HOST}
-    worker = WORKERS / "sharded_trainer.py"
-    stock = launch(tmp_path / "stock", 2, worker, sharding, **settings)
+    worker = WORKERS / "zero_trainer.py"
+    stock = launch(tmp_path / "stock", 2, worker, stage, **settings)
     faults = ["abort@rank=1,step=2,op=all_gather", "kill@rank=0,step=5,point=vote"]
     outcome = launch(
-        tmp_path / "faults", 2, "-m", "regroup.auto", worker, sharding, inject=faults, **settings
+        tmp_path / "faults", 2, "-m", "regroup.auto", worker, stage, inject=faults, **settings
     )
     assert outcome.only("bits") == stock.only("bits")
     assert records(tmp_path / "faults") == records(tmp_path / "stock")

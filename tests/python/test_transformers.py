@@ -3,7 +3,11 @@
 import dataclasses
 import functools
 import resource
+import subprocess
+import sys
+import types
 
+import accelerate
 import datasets
 import peft
 import pytest
@@ -25,7 +29,7 @@ from framework_jobs import (
     shrunk,
     stopped,
 )
-from loops import adam, finish, make_net, refusal, weights
+from loops import adam, finish, make_net, refusal, shards, weights
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import EarlyStoppingCallback, GPT2LMHeadModel, Trainer, TrainerCallback
 from trl import SFTTrainer
@@ -136,7 +140,7 @@ class Script:
         may_die(f"{dist.get_rank()} at the end")
         trainer.save_model()
         return {
-            "weights": weights(trainer.model),
+            "weights": shards(trainer.model),
             "numbers": [output.global_step, loss, len(trainer.state.log_history)],
             "evaluations": reporter.evaluations,
         }
@@ -335,3 +339,27 @@ def test_a_loop_of_the_scripts_own_on_accelerate(tmp_path, run, is_stream):
     wanted = on_gloo(tmp_path / "gloo", script)
     for result in run(tmp_path / "ours", script, "kill@rank=0,step=6").results:
         torch.testing.assert_close(result, wanted)
+
+
+def with_fsdp2():
+    """Accelerate allows FSDP only on a list of devices, so the CPU takes the place of one."""
+    kinds = dict(accelerate.DistributedType.__members__)
+    kinds["MULTI_NEURON"] = kinds["MULTI_CPU"]
+    accelerate.state.DistributedType = types.SimpleNamespace(**kinds)
+    result = Script(0.1, {"fsdp": True, "fsdp_config": {"version": 2}})()
+    assert accelerate.state.AcceleratorState().is_fsdp2
+    return dist.get_rank(), result
+
+
+def test_fsdp2_gives_the_bits_of_gloo_and_logs_each_step_once(tmp_path):
+    wanted = on_gloo(tmp_path / "gloo", with_fsdp2)
+    faults = "kill@rank=1,step=3", "kill@rank=0,step=6,op=all_gather"
+    outcome = replaced(tmp_path / "ours", with_fsdp2, *faults)
+    torch.testing.assert_close(min(outcome.results), wanted, atol=0, rtol=0)
+    assert records(tmp_path / "ours") == records(tmp_path / "gloo")
+    assert files(tmp_path / "ours/out") == files(tmp_path / "gloo/out")
+
+
+def test_accelerate_may_be_what_imports_pytorch():
+    script = "import regroup.auto, accelerate; print(accelerate.Accelerator.backward.__code__)"
+    assert "regroup" in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from regroup import Next, StoreOp, UsageError
+from regroup import Cause, Next, Recovery, StoreOp, UsageError
 from regroup.torch import _codec
 from regroup.torch._generators import global_generators
 from regroup.torch.backend import _session
@@ -51,6 +51,10 @@ class Loop:
         self.is_over = self.is_running = False
         self._deferred: list[Callable[[], object]] = []
         self._generation = 0
+        # How many steps and sections lie behind the state, which is protected, and how many have
+        # had their effects, which is not. They differ while the job redoes work after a roll-back.
+        self._bodies = self._reported = 0
+        self._hook = self.job.after_recovery(self._note_recovery)
         self._checkpoint = _resumption.begin_loop(loaded)
         # Protected: the step of the framework's checkpoint that the state descends from, and the
         # job's step at the loop's latest section.
@@ -142,6 +146,8 @@ class Loop:
 
     def after_vote(self, effect: Callable[[], object]) -> None:
         """Puts off an effect that a redo must not repeat, such as a line in a log."""
+        if self.is_running and self._bodies <= self._reported:
+            return
         if _session.current().stage in (Stage.compute, Stage.section) and self.is_running:
             self._deferred.append(effect)
         else:
@@ -215,19 +221,33 @@ class Loop:
         # No hook would do: a late worker may have had its recovery before it made this loop.
         if self._generation != self.job.generation:
             self._generation = self.job.generation
+            self._agree_on_reported()
             self.after_recovery()
+        self._bodies += 1
         self.before_body()
+
+    def _agree_on_reported(self) -> None:
+        """A new worker learns how far the job had come."""
+        counts = self.job.world().all_gather_bytes(str(self._reported).encode())
+        self._reported = self._reported or max(map(int, counts))
+
+    def _note_recovery(self, recovery: Recovery) -> None:
+        """Work that is redone because its results were wrong is reported again."""
+        if recovery.fault.cause == Cause.precision:
+            self._reported = 0
 
     def _update(self) -> None:
         self.run_deferred()
         while self.phases and not self.is_due(self.phases[0]):
             del self.phases[0]
+        self._reported = max(self._reported, self._bodies)
 
     def _get(self) -> list[Any]:
-        return [self.phases, self.is_over, self._origin, self._last_step, self.get_shared()]
+        counts = [self._origin, self._last_step, self._bodies]
+        return [self.phases, self.is_over, counts, self.get_shared()]
 
     def _put(self, saved: list[Any]) -> None:
-        self.phases, self.is_over, self._origin, self._last_step, shared = saved
+        self.phases, self.is_over, (self._origin, self._last_step, self._bodies), shared = saved
         self.put_shared(shared)
 
 

@@ -1,13 +1,13 @@
-"""An unchanged `Trainer` script. usage: sharded_trainer.py {fsdp2 | zero1 | zero2}."""
+"""A `Trainer` script with DeepSpeed. usage: zero_trainer.py STAGE."""
 
 import json
 import sys
-import types
 
 import accelerate
 import torch
 import transformers
 from common import digest, report
+from deepspeed import ops
 
 TOKENS = torch.randint(1, 32, (58, 12), generator=torch.Generator().manual_seed(0))
 ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -21,21 +21,12 @@ class Reporter(transformers.TrainerCallback):
                 print(json.dumps(kept), file=file)
 
 
-def sharding(kind):
-    if kind == "fsdp2":
-        # Accelerate allows FSDP only on a list of devices, so the CPU takes the place of one.
-        kinds = accelerate.DistributedType.__members__
-        accelerate.state.DistributedType = types.SimpleNamespace(
-            **{**kinds, "MULTI_NEURON": kinds["MULTI_CPU"]}
-        )
-        return {"use_cpu": True, "fsdp": True, "fsdp_config": {"version": 2}}
-    from deepspeed import ops
-
-    ops.__compatible_ops__.clear()  # Or it would compile an all_reduce of its own.
-    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-    config = dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": int(kind[-1])}}
-    return {"deepspeed": config}
-
+ops.__compatible_ops__.clear()  # Or it would compile an all_reduce of its own.
+# Accelerate takes DeepSpeed only if it is not told to use the CPU, and only then finds other ranks.
+prepare = accelerate.PartialState._prepare_backend
+accelerate.PartialState._prepare_backend = lambda own, _, *rest: prepare(own, True, *rest)
+AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+config = dict.fromkeys(AUTOMATIC, "auto") | {"zero_optimization": {"stage": int(sys.argv[1])}}
 
 torch.manual_seed(0)
 sizes = {"vocab_size": 32, "n_positions": 16, "n_embd": 8, "n_layer": 2, "n_head": 2}
@@ -54,7 +45,7 @@ arguments = transformers.TrainingArguments(
     optim="adamw_torch",
     report_to="none",
     disable_tqdm=True,
-    **sharding(sys.argv[1]),
+    deepspeed=config,
 )
 trainer = transformers.Trainer(model, arguments, None, ROWS[:44], ROWS[46:], callbacks=[Reporter()])
 trainer.train()
