@@ -209,6 +209,13 @@ def test_the_later_of_two_checkpoints_wins(tmp_path, epochs, faults, steps):
     torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
 
 
+def test_a_job_that_resumes_takes_the_scripts_new_limit(tmp_path):
+    stopped(tmp_path / "ours", Script(0.2, {"max_epochs": 2}), "kill@step=3,rank=1")
+    outcome = replaced(tmp_path / "ours", Script(0.2), variables=KEEPING)
+    wanted = on_gloo(tmp_path / "gloo", Script(0.2))
+    torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
+
+
 class Gan(Module):
     def __init__(self, dropout, _):
         super().__init__(dropout, False)

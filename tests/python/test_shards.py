@@ -133,9 +133,17 @@ def test_fsdp_shrinks_by_a_restart_and_keeps_its_samples(tmp_path):
     """The first worker to die is not replaced. The second dies while the new job loads."""
     faults = ["kill@rank=0,step=5", "kill@rank=1,point=load"]
     outcome = launch(
-        tmp_path, 3, WORKERS / "flat_fsdp.py", inject=faults, flags=["--max-restarts", 0]
+        tmp_path, 3, WORKERS / "flat_fsdp.py", "shrink", inject=faults, flags=["--max-restarts", 0]
     )
     assert outcome.only("world") == 1 and outcome.only("gap") < 1e-5
+    assert outcome.only("first_step") > 1
+
+
+def test_fsdp_grows_by_a_restart_and_redoes_no_step(tmp_path):
+    flags = ["--spares", 1, "--max-world-size", 3]
+    variables = {"LAUNCHER": str(BUILD / "bin/regroup")}
+    outcome = launch(tmp_path, 2, WORKERS / "flat_fsdp.py", "grow", flags=flags, variables=variables)
+    assert outcome.only("world") == 3 and outcome.only("gap") < 1e-5
     assert outcome.only("first_step") > 1
 
 

@@ -253,6 +253,15 @@ def test_a_finished_job_can_be_given_more_epochs(tmp_path):
     torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
 
 
+def test_a_job_that_resumes_takes_the_scripts_new_limit(tmp_path):
+    constant = {"lr_scheduler_type": "constant"}
+    stopped(tmp_path / "ours", Script(0.1, constant), "kill@rank=1,step=5")
+    script = Script(0.1, constant | {"num_train_epochs": 3})
+    outcome = replaced(tmp_path / "ours", script, variables=KEEPING)
+    wanted = on_gloo(tmp_path / "gloo", script)
+    torch.testing.assert_close(outcome.results, [wanted] * 2, rtol=0, atol=0)
+
+
 def test_two_trainings_in_one_script(tmp_path):
     def script():
         return [Script(0.1)(), Script(0.1)()]

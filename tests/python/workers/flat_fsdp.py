@@ -1,7 +1,12 @@
-"""FSDP2 on a mesh of all ranks, with a loader of its own. It compares itself with a serial run."""
+"""FSDP2 on a mesh of all ranks. It compares itself with a serial run of three batches a step.
+
+usage: flat_fsdp.py {shrink | grow}. To shrink, it starts on three ranks and has a loader.
+"""
 
 import json
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -26,8 +31,19 @@ def loss_of(model, x):
     return (model(x) - x.prod(1, keepdim=True)).square().mean()
 
 
+def await_spare():
+    while dist.get_rank() == 0 and spares() == 0:
+        time.sleep(0.05)
+
+
+def spares():
+    command = [os.environ["LAUNCHER"], "status", "--json", os.environ["REGROUP_RUN_DIR"]]
+    return json.loads(subprocess.check_output(command))["spares"]
+
+
+grows = sys.argv[1] == "grow"
 dist.init_process_group("regroup")
-training = Training()
+training = Training(3) if grows else Training()
 model = fully_shard(make_model(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.02, eps=1e-3)
 loader = DataLoader(DATA, 4, sampler=DistributedSampler(DATA, shuffle=False))
@@ -38,7 +54,9 @@ steps = []
 def train(step):
     steps.append(step.number)
     time.sleep(0.1)  # A snapshot is written meanwhile.
-    for batch in step.batches(loader):
+    if grows and step.number == 2 and dist.get_world_size() == 2:
+        await_spare()
+    for batch in (DATA.split(4)[id] for id in step.microbatches) if grows else step.batches(loader):
         step.backward(loss_of(model, batch))
     optimizer.step()
     optimizer.zero_grad()

@@ -266,6 +266,10 @@ class FitLoop(SlotLoop):
     def count_steps(self) -> int:
         return int(self._trainer.global_step)
 
+    def limits(self) -> list[tuple[object, str]]:
+        of_steps = [(self._batches, "min_steps"), (self._batches, "max_steps")]
+        return [*of_steps, (self._fit, "min_epochs"), (self._fit, "max_epochs")]
+
     def load(self, checkpoint: Checkpoint) -> None:
         fit = self._fit
         self._trainer._checkpoint_connector.restore(checkpoint.path, self._weights_only)

@@ -61,18 +61,26 @@ class Loop:
         self._origin, self._last_step = self._checkpoint and self._checkpoint.step, 0
         self._parts = [_Part(each.get, each.put) for each in global_generators().values()]
         self._first_values: list[bytes] = []  # Those of `_parts`, before the job has loaded any.
+        self._limits: list[Any] = []  # The values of `limits`, as this launch's script has them.
+        self._had_other_limits = False
         self.protect("loop", self._get, self._put, is_shared=True)
 
     def run(self) -> None:
         models = self.training._state.of_type(torch.nn.Module)
         if all(each.is_cpu for model in models for each in model.parameters()):
             _allocator.keep_freed_memory()
+        self._limits = [getattr(*each) for each in self.limits()]
         self._first_values = [_codec.encode(each.get()) for each in self._parts]
         self.is_running = True
         try:
             self.training.follow(self)
         finally:
             self.is_running = False
+        if self._had_other_limits and not self._reported:
+            warn_on_rank_zero(
+                "the script's limit on steps or epochs has changed, but the job in --checkpoint-dir "
+                "had finished. To train on, resume from the framework's last checkpoint"
+            )
 
     def once(self, body: Callable[[], object]) -> None:
         """Runs work that comes after the loop as one more section."""
@@ -114,6 +122,11 @@ class Loop:
 
     def put_shared(self, saved: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def limits(self) -> list[tuple[object, str]]:
+        """The attributes in the shared state that say when to stop. A script may change them when
+        it resumes."""
+        return []
 
     def before_body(self) -> None:
         """Runs first in each attempt at a step or a section."""
@@ -244,11 +257,16 @@ class Loop:
 
     def _get(self) -> list[Any]:
         counts = [self._origin, self._last_step, self._bodies]
-        return [self.phases, self.is_over, counts, self.get_shared()]
+        return [self.phases, self.is_over, counts, self._limits, self.get_shared()]
 
     def _put(self, saved: list[Any]) -> None:
-        self.phases, self.is_over, (self._origin, self._last_step, self._bodies), shared = saved
+        self.phases, self.is_over, counts, limits, shared = saved
+        self._origin, self._last_step, self._bodies = counts
         self.put_shared(shared)
+        if limits != self._limits:
+            self._had_other_limits = True
+            for (owner, name), value in zip(self.limits(), self._limits):
+                setattr(owner, name, value)
 
 
 def protected_training() -> Training:

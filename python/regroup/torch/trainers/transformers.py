@@ -451,6 +451,9 @@ class _TrainerLoop(SlotLoop):
     def count_steps(self) -> int:
         return int(self._trainer.state.global_step)
 
+    def limits(self) -> list[tuple[object, str]]:
+        return [(self._trainer.state, "max_steps"), (self._trainer.state, "num_train_epochs")]
+
     def load(self, checkpoint: Checkpoint) -> None:
         trainer, first, path = self._trainer, self._first, checkpoint.path
         if trainer.is_deepspeed_enabled:
