@@ -215,6 +215,16 @@ regroup_status regroup_step_commit(regroup_step* step) {
   return guard([&] { given(step, "the step")->step.commit(); });
 }
 
+regroup_status regroup_step_skip(regroup_step* step, const char* reason) {
+  return guard([&] { given(step, "the step")->step.skip(given(reason, "the reason")); });
+}
+
+regroup_status regroup_step_alarm(regroup_step* step, const char* reason) {
+  return guard([&] { given(step, "the step")->step.alarm(given(reason, "the reason")); });
+}
+
+int regroup_step_skipped(const regroup_step* step) { return step->step.skipped() ? 1 : 0; }
+
 regroup_status regroup_on_update(regroup_step* step, regroup_callback update, void* user) {
   return guard([&] { given(step, "the step")->step.on_update(wrap(update, user)); });
 }

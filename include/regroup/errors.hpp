@@ -25,6 +25,7 @@ enum class Cause : std::uint8_t {
   application,  ///< The application called Job::abort().
   precision,    ///< The application called Job::roll_back().
   membership,   ///< Nothing failed: a member joins or leaves, or an operator gave a command.
+  arithmetic,   ///< A device computes wrongly, or step after step gives a bad result.
 };
 
 REGROUP_API std::string_view to_string(Cause cause) noexcept;

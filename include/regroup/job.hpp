@@ -18,6 +18,10 @@
 
 namespace regroup {
 
+namespace detail {
+class StepChecks;
+}
+
 /// What a recovery did.
 struct Recovery {
   Fault fault;
@@ -253,6 +257,15 @@ class REGROUP_API Job {
   /// Reports a precision error: every rank goes back to the newest checkpoint of `step` or earlier,
   /// and later checkpoints are revoked. Throws StepAborted, for run() to handle.
   [[noreturn]] void roll_back(std::int64_t step, std::string_view reason);
+
+  /// Likewise, and from then on the job skips every step that has one of the `bad` microbatches.
+  [[noreturn]] void roll_back(std::int64_t step, std::string_view reason, MicrobatchRange bad);
+
+  /// The committed steps that were skipped, in order. Checkpoints keep the latest 4,096 stretches.
+  std::vector<std::int64_t> skipped_steps() const;
+
+  /// For Regroup's optimizers and bindings. It is not part of the API.
+  detail::StepChecks& checks() noexcept;
 
   /// Reports memory that the application knows to be bad, and aborts the step. Protected state in
   /// that memory is rewritten from a good copy. Any thread.

@@ -106,6 +106,17 @@ struct REGROUP_API Options {
   /// The name or address by which other machines reach this one. By default, that of the interface
   /// which leads to the coordinator.
   std::string local_addr;
+
+  // Wrong arithmetic. Every member of a job must agree on these too.
+
+  /// Steps between audits. 0 means never. By default, only PyTorch models whose passes can be
+  /// repeated with no side effect are audited, every 1,000 steps.
+  std::optional<std::int64_t> audit_every;
+  /// When an audit finds a bad device, the job goes back to the last clean audit.
+  bool audit_roll_back = false;
+  /// A loss or gradient norm of this many times the largest recent one is an alarm. 0 means never.
+  int spike_factor = 0;
+  int max_skips = 10;  ///< The job stops rather than skip more steps in a row. 0 means no limit.
 };
 
 }  // namespace regroup

@@ -249,6 +249,11 @@ REGROUP_API uint64_t regroup_step_seed(const regroup_step* step, int64_t id);
 /* The commit point. After REGROUP_OK every survivor commits the step, and the rest of the body is
  * its update, which may not communicate. The body must return any other status at once. */
 REGROUP_API regroup_status regroup_step_commit(regroup_step* step);
+
+/* See Step::skip(), Step::alarm() and Step::skipped(). */
+REGROUP_API regroup_status regroup_step_skip(regroup_step* step, const char* reason);
+REGROUP_API regroup_status regroup_step_alarm(regroup_step* step, const char* reason);
+REGROUP_API int regroup_step_skipped(const regroup_step* step);
 REGROUP_API regroup_status regroup_on_update(regroup_step* step, regroup_callback update,
                                              void* user);
 REGROUP_API regroup_status regroup_on_commit(regroup_step* step, regroup_callback committed,

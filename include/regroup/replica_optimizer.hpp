@@ -83,8 +83,8 @@ struct StepResult {
   double loss = 0;           ///< The mean over the global batch of what add_loss() was given.
   double gradient_norm = 0;  ///< Before clipping. Infinite if the step was skipped.
   double lr = 0;
-  /// Some gradient was not finite or, in exact mode, too large to sum. The step commits and changes
-  /// no weight or moment.
+  /// Some gradient was not finite or, in exact mode, too large to sum, and a replay has not cured
+  /// that. The step commits and changes no weight or moment.
   bool skipped = false;
 };
 

@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string_view>
 
+#include "regroup/buffer.hpp"
 #include "regroup/export.h"
 
 namespace regroup {
@@ -19,6 +21,12 @@ using MicrobatchId = std::int64_t;
 /// Pads a rank's share of the batch when all ranks must run equally many microbatches. For this id,
 /// take part in the collectives with no samples.
 inline constexpr MicrobatchId no_microbatch = -1;
+
+/// The microbatches from `begin` up to, but without, `end`.
+struct MicrobatchRange {
+  MicrobatchId begin = 0;
+  MicrobatchId end = 0;
+};
 
 /// The global batch, which no resize changes.
 struct Batching {
@@ -74,6 +82,27 @@ class REGROUP_API Step {
   /// Adds a function that runs once after the updates, also when a recovery rolls the step forward.
   /// Logging belongs here. It may not communicate either.
   void on_commit(std::function<void()> committed);
+
+  // Wrong arithmetic and bad data. Call the next three on any rank, before the commit point.
+
+  /// Makes every rank skip the step. It commits, and its microbatches count as consumed, but no
+  /// function that was given to on_update() runs.
+  void skip(std::string_view reason);
+
+  /// Says that a result looks wrong. The job calls the body again, also with the shares of other
+  /// ranks, to find out why. It then commits a good result, evicts a device, or skips the step.
+  void alarm(std::string_view reason);
+
+  /// For a program without ReplicaOptimizer: takes gradients before they are reduced. It raises an
+  /// alarm if one is not finite, and gives replays and audits something to compare. It reads device
+  /// memory through the host. Only an injected fault writes `gradients`.
+  void check(Buffer gradients);
+
+  /// After commit(): whether the step is skipped. The rest of the body must then change no weight.
+  bool skipped() const noexcept;
+
+  /// Whether this call of the body is only for comparison, and will not get past its commit point.
+  bool replaying() const noexcept;
 
  private:
   detail::StepState& state_;

@@ -4,6 +4,7 @@
 
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -13,6 +14,7 @@
 #include <utility>
 
 #include "bindings.hpp"
+#include "regroup/detail/step_checks.hpp"
 
 namespace regroup::python {
 namespace {
@@ -208,6 +210,20 @@ void bind_step(nb::module_& module) {
              step.commit();
            })
       .def_prop_ro("committed", [](const PyStep& self) { return self.live().committed(); })
+      .def(
+          "skip", [](const PyStep& self, std::string_view reason) { self.live().skip(reason); },
+          "reason"_a)
+      .def(
+          "alarm", [](const PyStep& self, std::string_view reason) { self.live().alarm(reason); },
+          "reason"_a)
+      .def(
+          "check",
+          [](const PyStep& self, nb::handle gradients) {
+            self.live().check(Array::of(gradients).writable());
+          },
+          "gradients"_a)
+      .def_prop_ro("skipped", [](const PyStep& self) { return self.live().skipped(); })
+      .def_prop_ro("replaying", [](const PyStep& self) { return self.live().replaying(); })
       .def(
           "on_update",
           [](const PyStep& self, const nb::callable& update) {
@@ -453,7 +469,18 @@ void bind_steps(nb::class_<PyJob>& job) {
   job.def("check", forwarded(&Job::check));
   job.def("abort", forwarded(&Job::abort), "reason"_a);
   job.def("stop", blocking(&Job::stop), "reason"_a);
-  job.def("roll_back", forwarded(&Job::roll_back), "step"_a, "reason"_a);
+  job.def(
+      "roll_back",
+      [](const PyJob& self, std::int64_t step, std::string_view reason,
+         const std::optional<std::pair<MicrobatchId, MicrobatchId>>& bad) {
+        if (bad) self.get()->roll_back(step, reason, {bad->first, bad->second});
+        self.get()->roll_back(step, reason);
+      },
+      "step"_a, "reason"_a, "bad"_a = nb::none());
+  job.def_prop_ro("skipped_steps", forwarded(&Job::skipped_steps));
+  job.def(
+      "checks", [](const PyJob& self) { return &self.get()->checks(); }, nb::rv_policy::reference,
+      "For regroup.torch. The result must not be used once the job has ended.");
   job.def(
       "report_damage",
       [](const PyJob& self, nb::handle memory, std::string_view reason) {
@@ -475,6 +502,7 @@ PyJob join(const std::optional<Options>& given) {
 
 void bind_job(nb::module_& module) {
   module.attr("no_microbatch") = no_microbatch;
+  bind_checks(module);
   bind_step(module);
   bind_state(module);
 

@@ -29,7 +29,7 @@ void bind_named(nb::module_& module, const char* name, Enum last) {
 void bind_enumerations(nb::module_& module) {
   bind_named(module, "DataType", DataType::int64);
   bind_named(module, "ReduceOp", ReduceOp::avg);
-  bind_named(module, "Cause", Cause::membership);
+  bind_named(module, "Cause", Cause::arithmetic);
   nb::enum_<Transport>(module, "Transport")
       .value("automatic", Transport::automatic)
       .value("ucx", Transport::ucx);
@@ -69,7 +69,7 @@ void bind_options(nb::module_& module) {
       .def_static("from_environment", &Options::from_environment)
       .def("apply", &Options::apply, "flags"_a);
   option::for_each_row([&]<class Field, class Kind>(const option::Row<Field, Kind>& row) {
-    if constexpr (std::is_same_v<Field, std::optional<Rank>>) {
+    if constexpr (requires(Field field) { field.has_value(); }) {
       options.def_rw(row.name, row.field, nb::for_setter(nb::arg("value").none()));
     } else if (row.name != nullptr) {
       options.def_rw(row.name, row.field);

@@ -3,4 +3,5 @@ regroup_library(job
           job.cpp job_impl.cpp leave_signals.cpp long_phases.cpp recovery_runner.cpp runtime.cpp
           save_watchdog.cpp session.cpp stack_dumper.cpp state_loader.cpp step_timer.cpp
           termination.cpp transaction_runner.cpp write_tracker.cpp
+          auditor.cpp digests.cpp judgement.cpp replica_ring.cpp step_ledger.cpp
   LINKS regroup_control regroup_state)

@@ -97,6 +97,7 @@ void ProgramDeclarations::freeze() {
   counters_entry_ = table_.add({{std::string(reserved_prefix) + "counters", StateKind::replicated,
                                  "world", DataType::int64, 2},
                                 Buffer(&counters_, 2, DataType::int64)});
+  ledger_.declare(table_, std::string(reserved_prefix) + "ledger");
   // A checkpoint lists only the per-rank state that it holds, so a missing stable id would go
   // unnoticed. Each group with per-rank state therefore gets a marker, which is mirrored like that
   // state but is listed for every stable id. "seat" is the stored format's word for a stable id.
@@ -121,6 +122,11 @@ void ProgramDeclarations::freeze() {
   declaration_.settings["the batching"] =
       fmt::format("{} microbatches{} with seed {}", batching_.microbatches,
                   batching_.ramp ? " at most" : "", batching_.seed);
+  const Options& options = runtime_.options;
+  declaration_.settings["the checking of arithmetic"] =
+      fmt::format("audit_every {}, audit_roll_back {}, spike_factor {}, max_skips {}",
+                  options.audit_every ? std::to_string(*options.audit_every) : "unset",
+                  options.audit_roll_back, options.spike_factor, options.max_skips);
   declaration_.settings["the checking of state"] =
       runtime_.options.verify_state
           ? fmt::format("on, comparing every {} steps", runtime_.options.compare_every)

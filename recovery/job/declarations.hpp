@@ -2,6 +2,7 @@
 
 #include "recovery/job/hook_list.hpp"
 #include "recovery/job/session.hpp"
+#include "recovery/job/step_ledger.hpp"
 #include "regroup/job.hpp"
 
 namespace regroup {
@@ -55,7 +56,10 @@ class ProgramDeclarations {
   int world_limit() const noexcept { return world_limit_; }
   StateTable& table() noexcept { return table_; }
   Counters& counters() noexcept { return counters_; }
-  bool is_counters(const StateEntry& entry) const { return &entry == counters_entry_.get(); }
+  StepLedger& ledger() noexcept { return ledger_; }
+  bool is_counters(const StateEntry& entry) const {
+    return &entry == counters_entry_.get() || ledger_.is_in(entry);
+  }
 
   /// Whether the program has destroyed frozen state or a publish hook, so that its steps are over.
   bool is_retired() const {
@@ -103,6 +107,7 @@ class ProgramDeclarations {
 
   Counters counters_;
   std::shared_ptr<StateEntry> counters_entry_;
+  StepLedger ledger_;
   std::uint8_t stable_id_marker_ = 0;
   std::vector<std::shared_ptr<StateEntry>> stable_id_markers_;
   /// Destroyed before the job's own entries above, so that their release calls nothing back.

@@ -47,8 +47,28 @@ void Failpoints::apply(const Injection& injection) {
     case Injection::Kind::abort: return session_.abort(Cause::application, "an injected fault");
     case Injection::Kind::leave: return session_.request_leave();
     case Injection::Kind::slow: return slow_down(injection);
+    case Injection::Kind::glitch:
+    case Injection::Kind::miscompute:
+      error_ = injection.error;
+      (injection.kind == Injection::Kind::glitch ? has_glitch_ : is_miscomputing_) = true;
+      return;
     default: return damage(injection);
   }
+}
+
+void Failpoints::spoil(Buffer gradient) {
+  if (gradient.count() == 0 || !(has_glitch_.exchange(false) || is_miscomputing_)) return;
+  const Buffer element = gradient.slice(gradient.count() / 2, 1);
+  std::uint64_t bits = 0;
+  const Buffer on_host(&bits, 1, element.type());
+  copy(element, on_host);
+  switch (error_.load()) {
+    case Injection::Error::small: bits ^= 1; break;
+    // Several bits of the fraction, whose length depends on the type.
+    case Injection::Error::bits: bits ^= element.bytes() > 2 ? 0x5a'a55b : 0x5b; break;
+    case Injection::Error::nan: bits = ~std::uint64_t{0}; break;
+  }
+  copy(on_host, element);
 }
 
 /// From now on, the chosen phases of every step sleep for a percentage of the time that they took.
@@ -65,6 +85,7 @@ void Failpoints::slow_down(const Injection& injection) {
 
 /// Without checksums, a poisoned page is the only damage that the member would detect.
 bool Failpoints::can_damage(Injection::Kind kind) {
+  if (spoils_gradients(kind)) return is_audited_;
   const ReplicaRange* target =
       declarations_.has_state() ? declarations_.table().target({}) : nullptr;
   return target != nullptr && !target->range().empty() &&

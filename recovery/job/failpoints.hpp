@@ -1,5 +1,6 @@
 #pragma once
 
+#include "regroup/buffer.hpp"
 #include "src/failpoint/injector.hpp"
 
 namespace regroup {
@@ -29,6 +30,13 @@ class Failpoints {
   /// Sets the step that hit() reports: the one being computed or committed.
   void set_step(std::int64_t step) noexcept { step_ = step; }
 
+  /// Whether spoil() would change a gradient.
+  bool miscomputes() const noexcept { return has_glitch_ || is_miscomputing_; }
+  /// Makes one element of `gradient` wrong, as an injected glitch or miscompute says.
+  void spoil(Buffer gradient);
+  /// Says whether the job audits every step, and has shown that it repeats its bits.
+  void set_audited(bool is_audited) noexcept { is_audited_ = is_audited; }
+
   /// For CommContext::Settings::failpoint. Null if nothing needs the points inside operations.
   OperationHook operation_hook();
 
@@ -43,6 +51,10 @@ class Failpoints {
   ProgramDeclarations& declarations_;
   Injector injector_;
   std::atomic<std::int64_t> step_ = 1;
+  std::atomic<bool> has_glitch_ = false;
+  std::atomic<bool> is_miscomputing_ = false;
+  std::atomic<bool> is_audited_ = false;
+  std::atomic<Injection::Error> error_ = Injection::Error::small;
   std::array<int, step_phases.size()> slowdown_percent_{};  ///< For each phase of a step.
 };
 

@@ -17,6 +17,12 @@ StateEntry entry_for(std::string name, Buffer memory, Protection protection) {
   return entry;
 }
 
+Auditor& auditor_of(const detail::StepState& step, const char* call) {
+  require(step.auditor != nullptr && !step.committed,
+          "{} must be called in a step, before its commit point", call);
+  return *step.auditor;
+}
+
 }  // namespace
 
 Job Job::join(const Options& options) {
@@ -193,6 +199,20 @@ std::optional<std::string> Job::store(StoreOp op, std::string key, std::string v
 void Job::stop(std::string_view reason) { impl_->stop(reason); }
 void Job::abort(std::string_view reason) { impl_->session.abort(Cause::application, reason); }
 void Job::roll_back(std::int64_t step, std::string_view reason) { impl_->roll_back(step, reason); }
+void Job::roll_back(std::int64_t step, std::string_view reason, MicrobatchRange bad) {
+  require(bad.begin >= 0 && bad.begin < bad.end, "the bad microbatches, [{}, {}), are no range",
+          bad.begin, bad.end);
+  try {
+    impl_->roll_back(step, reason);
+  } catch (const StepAborted&) {
+    impl_->transactions.auditor().mark_bad(bad);
+    throw;
+  }
+}
+detail::StepChecks& Job::checks() noexcept { return impl_->transactions.auditor(); }
+std::vector<std::int64_t> Job::skipped_steps() const {
+  return impl_->declarations.ledger().skipped_steps();
+}
 void Job::report_damage(ConstBuffer memory, std::string_view reason) {
   impl_->declarations.report_damage(memory, reason);
 }
@@ -226,5 +246,11 @@ void Step::on_commit(std::function<void()> committed) {
   require(committed != nullptr, "a commit hook cannot be empty");
   state_.commits.push_back(std::move(committed));
 }
+
+void Step::skip(std::string_view reason) { auditor_of(state_, "skip()").skip(reason); }
+void Step::alarm(std::string_view reason) { auditor_of(state_, "alarm()").own_alarm(reason); }
+void Step::check(Buffer gradients) { auditor_of(state_, "check()").check(gradients); }
+bool Step::skipped() const noexcept { return state_.auditor && state_.auditor->is_skipping(); }
+bool Step::replaying() const noexcept { return state_.auditor && state_.auditor->is_replaying(); }
 
 }  // namespace regroup

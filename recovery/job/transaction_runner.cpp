@@ -37,6 +37,7 @@ struct Ballot {
   std::int32_t has_changed_early;       ///< State has changed before the commit point.
   std::int32_t has_written_since_step;  ///< State was written outside a step, after the last one.
   std::int32_t is_unsaved;              ///< The rank has saved no checkpoint of `step`.
+  std::int32_t objects;                 ///< See Auditor::objects().
 };
 
 /// Returns the combined ballot. Throws Terminated if the ranks vote on different positions.
@@ -74,8 +75,8 @@ void TransactionRunner::compute(const Body& body) {
     checker_.check_closing(committed);
     saver_.save_at_closing();
   }
-  if (kind == Kind::step) begin_step();
-  if (kind == Kind::step || kind == Kind::section) run_body(body);
+  if (kind == Kind::step) return run_step(body);
+  if (kind == Kind::section) run_body(body);
   if (machine_.task() == Task::compute) vote();
 }
 
@@ -110,10 +111,9 @@ void TransactionRunner::begin_step() {
   require(microbatches >= 1 && microbatches <= batching.microbatches,
           "the batch-size ramp gives {} microbatches, not 1 to {}", microbatches,
           batching.microbatches);
-  attempt_.step = {committed + 1, microbatches, batching.seed,
-                   share_of(consumed, microbatches, session_.mesh(), runtime_.rank),
-                   [this] { commit_in_body(); }};
-  runtime_.journal.begin_step(committed + 1);
+  attempt_.step.global_microbatches = microbatches;
+  auditor_.begin_step(committed + 1, {consumed, consumed + microbatches});
+  begin_run();
   const auto share = static_cast<int>(std::ranges::count_if(
       attempt_.step.microbatches, [](MicrobatchId id) { return id != no_microbatch; }));
   timer_.begin_attempt({runtime_.generation, committed + 1, share});
@@ -129,12 +129,44 @@ void TransactionRunner::begin_step() {
   runtime_.latch.check();
 }
 
+/// Prepares for one call of a step's body.
+void TransactionRunner::begin_run() {
+  const int microbatches = attempt_.step.global_microbatches;
+  auditor_.begin_run();
+  attempt_.commit_failure = nullptr;
+  attempt_.step = {.number = runtime_.step() + 1,
+                   .global_microbatches = microbatches,
+                   .seed = declarations_.batching().seed,
+                   .microbatches = share_of(declarations_.counters().consumed, microbatches,
+                                            session_.mesh(), auditor_.owner_of_share()),
+                   .commit = [this] { commit_in_body(); },
+                   .auditor = &auditor_};
+  runtime_.journal.begin_step(attempt_.step.number);
+}
+
+/// Calls the body through its vote, and again for as long as the Auditor asks for replays.
+void TransactionRunner::run_step(const Body& body) {
+  for (begin_step();; begin_run()) {
+    try {
+      run_body(body);
+      if (machine_.task() == Task::compute) vote();
+      return;
+    } catch (const StepAborted&) {
+      if (!auditor_.wants_another_run()) throw;
+    }
+    timer_.end_attempt();
+    drain_device();
+    declarations_.restore_state();
+    run_publish_hooks();  // As after a recovery, which the program cannot tell this from.
+  }
+}
+
 /// If the body has called Step::commit(), the machine is past Task::compute when this returns.
 void TransactionRunner::run_body(const Body& body) {
   try {
     Step step(attempt_.step);
     runtime_.state_lock.unlock();
-    if (attempt_.kind == Kind::step) runtime_.failpoints.hit(Point::compute);
+    if (attempt_.kind == Kind::step && !step.replaying()) runtime_.failpoints.hit(Point::compute);
     body(step);
     runtime_.state_lock.lock();
   } catch (...) {
@@ -183,6 +215,8 @@ void TransactionRunner::vote() {
   const Position target = machine_.transaction().value().target;
   require(attempt_.kind != Kind::step || !declarations_.is_retired(),
           "state or a publish hook was destroyed during step {}", target.step);
+  const bool is_step = attempt_.kind == Kind::step;
+  if (is_step) auditor_.before_vote();
   timer_.end_phase();
   runtime_.failpoints.hit(Point::vote);
   drain_device();
@@ -195,17 +229,27 @@ void TransactionRunner::vote() {
   }
   runtime_.latch.check();
 
-  const Ballot own{.step = static_cast<std::int32_t>(target.step),
-                   .stage = static_cast<std::int32_t>(target.stage()),
-                   .yields = session_.client().yield_requested() || session_.is_leaving(),
-                   .is_timer_resting = timer_.is_resting(),
-                   .wants_comparison = checker_.wants_comparison(),
-                   .has_changed_early = !changed.empty(),
-                   .has_written_since_step = writes_.last_write() > Position{target.step},
-                   .is_unsaved = saver_.saved_step() != target.step};
+  Ballot own{.step = static_cast<std::int32_t>(target.step),
+             .stage = static_cast<std::int32_t>(target.stage()),
+             .yields = session_.client().yield_requested() || session_.is_leaving(),
+             .is_timer_resting = timer_.is_resting(),
+             .wants_comparison = checker_.wants_comparison(),
+             .has_changed_early = !changed.empty(),
+             .has_written_since_step = writes_.last_write() > Position{target.step},
+             .is_unsaved = saver_.saved_step() != target.step,
+             .objects = is_step && auditor_.objects()};
   machine_.enter_vote();
-  const Ballot ballot = cast(runtime_.vote_group, own);
+  Ballot ballot = cast(runtime_.vote_group, own);
   if (ballot.has_changed_early) fail_early_write(changed, target);
+  if (ballot.objects) {
+    // A rank whose vote a fault cuts short may still have to apply its update, so it must know
+    // beforehand whether the step is skipped. The ranks settle that first, and then vote again.
+    machine_.withdraw_vote();
+    auditor_.examine();
+    own.objects = 0;
+    machine_.enter_vote();
+    ballot = cast(runtime_.vote_group, own);
+  }
   timer_.time_next_step(!ballot.is_timer_resting);
   attempt_.compare_next = ballot.wants_comparison;
   attempt_.is_unsaved = ballot.has_written_since_step || ballot.is_unsaved;
@@ -248,6 +292,7 @@ void TransactionRunner::update(bool in_recovery) {
       declarations_.after_update.run();
       auto& counters = declarations_.counters();
       if (is_step) counters = {counters.consumed + attempt_.step.global_microbatches};
+      if (is_step) auditor_.commit_step();
       table_.end_update(is_step);
     });
     if (attempt_.has_state) extrapolate_mirrors(table_);
@@ -275,6 +320,7 @@ void TransactionRunner::begin_update(bool in_recovery) {
 }
 
 void TransactionRunner::run_pending_updates() {
+  if (attempt_.kind == Kind::step && auditor_.drops_updates()) return;
   run_as_update([&] {
     // This loops by index, because an update may add another.
     for (std::size_t& next = attempt_.next_update; next < attempt_.step.updates.size();) {
@@ -341,7 +387,8 @@ void TransactionRunner::publish() {
   } else {
     run_publish_hooks();
     timer_.end_phase();
-    if (attempt.kind == Kind::step && saver_.is_due()) saver_.save(session_.view());
+    const bool is_due = attempt.kind == Kind::step && saver_.is_due();
+    if (is_due && !auditor_.is_stalled()) saver_.save(session_.view());
   }
   timer_.end_attempt();
   machine_.done();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "recovery/job/auditor.hpp"
 #include "recovery/job/copy_checker.hpp"
 #include "recovery/job/termination.hpp"
 
@@ -15,6 +16,7 @@ struct detail::StepState {
   std::vector<std::function<void()>> updates;  ///< From Step::on_update().
   std::vector<std::function<void()>> commits;  ///< From Step::on_commit().
   bool committed = false;
+  Auditor* auditor = nullptr;  ///< Null in a section.
 };
 
 /// Runs the member's transactions through their four stages: compute, vote, update and publish.
@@ -53,6 +55,8 @@ class TransactionRunner {
   /// Call it when a recovery has installed a new view.
   void note_recovery() { checker_.note_recovery(machine_.is_stale()); }
 
+  Auditor& auditor() noexcept { return auditor_; }
+
   /// Derives data from the committed state. It may communicate.
   void run_publish_hooks();
   /// Waits until the device has done all the work that was queued on it, or a fault comes.
@@ -76,6 +80,8 @@ class TransactionRunner {
 
   void check_opening();
   void begin_step();
+  void begin_run();
+  void run_step(const Body& body);
   void run_body(const Body& body);
   void commit_in_body();
   void vote();
@@ -99,6 +105,7 @@ class TransactionRunner {
 
   CopyChecker checker_{table_, runtime_.options, runtime_.state_group,
                        [this](const std::string& name) { return runtime_.group(name); }};
+  Auditor auditor_{runtime_, session_, declarations_.ledger()};
   Attempt attempt_;
 };
 

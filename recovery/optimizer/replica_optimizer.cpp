@@ -10,6 +10,7 @@
 #include "recovery/optimizer/parameter_set.hpp"
 #include "recovery/optimizer/settings.hpp"
 #include "recovery/optimizer/step_totals.hpp"
+#include "regroup/detail/step_checks.hpp"
 #include "src/base/check.hpp"
 
 namespace regroup {
@@ -70,7 +71,7 @@ class ReplicaOptimizer::Impl {
   void accumulate(const Step& step, ConstBuffer gradients);
   void end_microbatch(const Step& step);
   void end_microbatch(const Step& step, std::size_t parameter);
-  void add_loss(const Step& step, double loss) { attempt(step, "add_loss").totals.loss.add(loss); }
+  void add_loss(const Step& step, double loss);
   void finish(const Step& step, std::size_t parameter);
   StepResult step(Step& step);
   double loss_scale() const noexcept { return options_.loss_scaling ? loss_scale_ : 1; }
@@ -84,10 +85,10 @@ class ReplicaOptimizer::Impl {
     std::size_t slot = 0;
   };
 
-  /// One attempt at a step. Another attempt at the same step is in a later generation.
+  /// One call of a step's body.
   struct Attempt {
+    std::uint64_t run = 0;
     Generation generation = 0;
-    std::int64_t step = 0;
     Coordinates coordinates;
     std::int64_t dense_terms = 0;  // The most terms that a parameter takes in exact mode.
     std::int64_t expert_terms = 0;
@@ -104,11 +105,13 @@ class ReplicaOptimizer::Impl {
   void check_open(const Attempt& attempt, std::size_t index) const;
   void collect(const Attempt& attempt, std::size_t index);
   void check_collected(const Step& step, std::size_t index) const;
+  bool examine(const detail::StepSummary& summary);
   double learning_rate(const Step& step) const;
   std::vector<AdamWFactors> factors(double lr, double gradient_scale) const;
   void count_step(bool skipped) noexcept;
 
   Job& job_;
+  detail::StepChecks& checks_ = job_.checks();
   const Group world_;
   const std::shared_ptr<void> token_;
   const std::vector<Parameter> parameters_;
@@ -185,7 +188,7 @@ void ReplicaOptimizer::Impl::add_set(const Group& group, bool expert) {
 /// Returns the present attempt. The first call in an attempt begins it.
 ReplicaOptimizer::Impl::Attempt& ReplicaOptimizer::Impl::attempt(const Step& step,
                                                                  std::string_view call) {
-  if (!attempt_ || attempt_->generation != job_.generation() || attempt_->step != step.number()) {
+  if (!attempt_ || attempt_->run != checks_.run_count()) {
     attempt_ = begin(step);
   }
   require(!attempt_->stepped, "{}() after the optimizer's step() in step {}", call, step.number());
@@ -205,8 +208,8 @@ ReplicaOptimizer::Impl::Attempt ReplicaOptimizer::Impl::begin(const Step& step) 
   // Two optimizers that both reduced early would interleave their collectives on a group, in an
   // order that depends on each rank's backward pass. So only a job's sole optimizer may reduce
   // early.
-  return {.generation = job_.generation(),
-          .step = step.number(),
+  return {.run = checks_.run_count(),
+          .generation = job_.generation(),
           .coordinates = mesh.coordinates(job_.rank()),
           .dense_terms = terms_per_microbatch * passes,
           .expert_terms = terms_per_microbatch * passes * mesh.shape().ep,
@@ -247,7 +250,7 @@ void ReplicaOptimizer::Impl::accumulate(const Step& step, std::size_t index, Con
   check_gradient(gradient, location_);
   check_open(attempt(step, "accumulate"), index);
   const auto [set, slot] = slots_[index];
-  if (set != nullptr) set->gradients().accumulate(slot, gradient);
+  if (set != nullptr) set->gradients().accumulate(slot, checks_.inspected(gradient));
 }
 
 void ReplicaOptimizer::Impl::accumulate(const Step& step, ConstBuffer gradients) {
@@ -263,7 +266,7 @@ void ReplicaOptimizer::Impl::accumulate(const Step& step, ConstBuffer gradients)
     const auto [set, slot] = slots_[i];
     if (set == nullptr) continue;
     const std::size_t count = parameters_[i].values.count();
-    set->gradients().accumulate(slot, gradients.slice(offset, count));
+    set->gradients().accumulate(slot, checks_.inspected(gradients.slice(offset, count)));
     offset += count;
   }
 }
@@ -284,6 +287,7 @@ void ReplicaOptimizer::Impl::collect(const Attempt& attempt, std::size_t index) 
   const auto [set, slot] = slots_[index];
   if (set == nullptr || set->gradients().finished(slot)) return;
   check_open(attempt, index);
+  checks_.inspect(parameters_[index].gradient);
   set->gradients().collect(slot);
 }
 
@@ -298,6 +302,11 @@ void ReplicaOptimizer::Impl::check_collected(const Step& step, std::size_t index
           "exact mode needs end_microbatch() after each microbatch, but parameter {} has had {} "
           "for {}",
           parameters_[index].name, set->gradients().terms(slot), microbatches);
+}
+
+void ReplicaOptimizer::Impl::add_loss(const Step& step, double loss) {
+  attempt(step, "add_loss").totals.loss.add(loss);
+  if (!std::isfinite(loss)) checks_.note_own_non_finite();
 }
 
 void ReplicaOptimizer::Impl::finish(const Step& step, std::size_t index) {
@@ -315,6 +324,8 @@ void ReplicaOptimizer::Impl::finish(const Step& step, std::size_t index) {
 StepResult ReplicaOptimizer::Impl::step(Step& step) {
   Attempt& current = attempt(step, "step");
   for (std::size_t i = 0; i < slots_.size() && has_gradients_; ++i) check_collected(step, i);
+  for (std::size_t i = 0; i < slots_.size() && has_gradients_ && !options_.exact; ++i)
+    collect(current, i);
   const double lr = learning_rate(step);
   optimizer::StepTotals totals = current.totals;
   for (ParameterSet& set : sets_) {
@@ -326,17 +337,35 @@ StepResult ReplicaOptimizer::Impl::step(Step& step) {
   const int microbatches = step.global_microbatches();
   const detail::StepSummary summary =
       totals.summarize(world_, microbatches, unit / microbatches, adam_.clip_norm);
+  const bool is_skipped = examine(summary);
   current.stepped = true;
   unbucketed_in_ = totals.early_reducers == 0 ? std::optional(current.generation) : std::nullopt;
 
-  if (!summary.skipped) {
+  if (!is_skipped) {
     for (ParameterSet& set : sets_) {
       step.on_update(
           [update = set.updater(), by_group = factors(lr, summary.scale)] { update(by_group); });
     }
   }
-  step.on_update([this, skipped = summary.skipped] { count_step(skipped); });
-  return {summary.loss, summary.gradient_norm, lr, summary.skipped};
+  step.on_update([this, is_skipped] { count_step(is_skipped); });
+  return {summary.loss, summary.gradient_norm, lr, is_skipped};
+}
+
+/// Returns whether the step is skipped. All ranks have the same summary, so an alarm need not wait
+/// for the vote, and a replay never shows the program a result that is not final.
+bool ReplicaOptimizer::Impl::examine(const detail::StepSummary& summary) {
+  // Under loss scaling an overflow is how the scale is found, and no alarm.
+  const bool is_non_finite = summary.skipped && !options_.loss_scaling;
+  if (is_non_finite) {
+    checks_.alarm(options_.exact ? "a gradient is not finite, or too large for exact mode"
+                                 : "a gradient is not finite");
+    for (ParameterSet& set : sets_) {
+      if (options_.exact && set.gradients().overflowed()) checks_.note_own_non_finite();
+    }
+  }
+  const bool is_spike = !summary.skipped && checks_.observe(summary.loss, summary.gradient_norm);
+  if (is_non_finite || is_spike || checks_.is_auditing()) checks_.examine();
+  return summary.skipped || checks_.is_skipping();
 }
 
 double ReplicaOptimizer::Impl::learning_rate(const Step& step) const {

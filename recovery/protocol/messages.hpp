@@ -197,6 +197,17 @@ struct Superseded {};
 /// No newcomer shall be admitted on the sender's device.
 struct BadDevice {};
 
+/// From rank 0: what the ranks have found out about a step that goes on without a recovery.
+struct Verdict {
+  enum class Kind : std::uint8_t { passing_fault, bad_data, skipped, not_repeatable };
+  static constexpr std::array names{"passing fault", "bad data", "skipped", "not repeatable"};
+
+  Kind kind = Kind::skipped;
+  std::int64_t step = 0;
+  MemberId culprit = MemberId::none;
+  std::string evidence;
+};
+
 /// The job must save and stop at its next recovery, because every replacement would fail as the
 /// sender has.
 struct StopRequest {
@@ -414,7 +425,7 @@ struct Answer {
 using MemberMessage =
     std::variant<Hello, Heartbeat, Declaration, Report, Resumed, Saved, Claim, End, Command, Rejoin,
                  LastDecision, ProbeReply, PeerDied, BadDevice, Backtrace, StartUpLog, StopRequest,
-                 ProgramFailure, Superseded, StoreRequest>;
+                 ProgramFailure, Superseded, StoreRequest, Verdict>;
 
 using CoordinatorMessage =
     std::variant<Welcome, NotLeader, PeerList, Offer, Stop, Yield, Decision, Alive, Answer, End,

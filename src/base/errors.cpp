@@ -18,6 +18,7 @@ std::string_view to_string(Cause cause) noexcept {
     case Cause::application: return "application";
     case Cause::precision: return "precision";
     case Cause::membership: return "membership";
+    case Cause::arithmetic: return "arithmetic";
   }
   return "unknown";
 }
@@ -36,6 +37,7 @@ std::string_view what_happened(Cause cause) {
     case Cause::application: return "aborted the step";
     case Cause::precision: return "reported a precision error";
     case Cause::membership: return "changes the membership";
+    case Cause::arithmetic: return "computes wrongly";
   }
   return "failed";
 }

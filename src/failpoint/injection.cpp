@@ -16,9 +16,11 @@ namespace {
 
 constexpr std::size_t most_injections = 4096;
 
-constexpr std::array kind_names{"kill",    "crash",   "freeze", "hang",    "slow",  "abort",
-                                "leave",   "bitflip", "poison", "diverge", "throw", "pause",
-                                "preempt", "orphan",  "drop",   "reject",  "flap",  "lose"};
+constexpr std::array kind_names{"kill",   "crash",  "freeze",     "hang",   "slow",
+                                "abort",  "leave",  "bitflip",    "poison", "diverge",
+                                "throw",  "glitch", "miscompute", "pause",  "preempt",
+                                "orphan", "drop",   "reject",     "flap",   "lose"};
+constexpr std::array error_names{"small", "bits", "nan"};
 constexpr std::array point_names{"join",   "start",      "compute", "collective", "vote",
                                  "voted",  "update",     "commit",  "publish",    "section",
                                  "report", "decided",    "donate",  "receive",    "repaired",
@@ -81,6 +83,9 @@ Injection parse_one(std::string_view text) {
       injection.group = parse_group(value);
     } else if (key == "state") {
       injection.state = value;
+    } else if (key == "error") {
+      require(spoils_gradients(injection.kind), "error= is for glitch and miscompute");
+      injection.error = look_up<Injection::Error>(value, error_names, "error");
     } else if (key == "for") {
       injection.duration = parse_duration(value);
     } else if (key == "by") {
@@ -88,7 +93,7 @@ Injection parse_one(std::string_view text) {
       injection.percent = static_cast<int>(parse_integer(take(value, '%'), 1, 10'000));
     } else {
       throw UsageError(fmt::format(
-          "{} is not rank, member, step, generation, point, op, group, state, for or by",
+          "{} is not rank, member, step, generation, point, op, group, state, error, for or by",
           quote(key)));
     }
   }
@@ -97,6 +102,8 @@ Injection parse_one(std::string_view text) {
   require(injection.kind != Injection::Kind::exception || injection.point == Point::compute ||
               injection.point == Point::section,
           "throw is for the points compute and section");
+  require(!spoils_gradients(injection.kind) || injection.point == Point::compute,
+          "glitch and miscompute are for the point compute");
   if (injection.percent == 0) return injection;
   injection.only_in = point;
   require(injection.kind == Injection::Kind::slow && !in_operation &&

@@ -53,6 +53,8 @@ struct Injection {
     poison,
     diverge,
     exception,
+    glitch,      ///< One gradient is wrong.
+    miscompute,  ///< Every gradient of the member is wrong from now on.
     // The kinds from here on affect the whole job, and only `regroup chaos` injects them.
     pause,
     preempt,
@@ -63,6 +65,9 @@ struct Injection {
     flap,
     lose,
   };
+
+  /// What `glitch` and `miscompute` do to one element of a gradient.
+  enum class Error : std::uint8_t { small, bits, nan };
 
   std::string text;  ///< The entry as it was written.
   Kind kind = Kind::kill;
@@ -78,6 +83,7 @@ struct Injection {
   /// If it is not 0, `slow` does not sleep once, but stretches every later step by this percentage.
   int percent = 0;
   std::optional<Point> only_in;  ///< If set, only the phase that begins here is stretched.
+  Error error = Error::small;
 
   /// Reads a list separated by semicolons. Throws UsageError.
   static std::vector<Injection> parse(std::string_view list);
@@ -95,6 +101,10 @@ constexpr bool damages_state(Injection::Kind kind) {
   return kind == bitflip || kind == poison || kind == diverge;
 }
 
+constexpr bool spoils_gradients(Injection::Kind kind) {
+  return kind == Injection::Kind::glitch || kind == Injection::Kind::miscompute;
+}
+
 constexpr bool affects_whole_job(Injection::Kind kind) { return kind >= Injection::Kind::pause; }
 
 constexpr bool affects_hosts(Injection::Kind kind) { return kind >= Injection::Kind::drop; }
@@ -102,7 +112,7 @@ constexpr bool affects_hosts(Injection::Kind kind) { return kind >= Injection::K
 /// Whether the member that fires this kind of fault dies or leaves the job.
 constexpr bool ends_member(Injection::Kind kind) {
   return !affects_whole_job(kind) && !damages_state(kind) && kind != Injection::Kind::abort &&
-         kind != Injection::Kind::slow;
+         kind != Injection::Kind::slow && kind != Injection::Kind::glitch;
 }
 
 }  // namespace regroup

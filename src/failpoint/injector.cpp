@@ -27,7 +27,7 @@ void Injector::hit(const Site& site) {
   if (board_) {
     board_->note(site.point, site.step);
     const auto can_fire = [this](auto kind) {
-      return !damages_state(kind) || hooks_.can_damage(kind);
+      return !(damages_state(kind) || spoils_gradients(kind)) || hooks_.can_damage(kind);
     };
     if (const auto kind = board_->take(site.point, site.rank, can_fire)) {
       return fire(
@@ -69,6 +69,8 @@ void Injector::fire(const Injection& injection) const {
     case Kind::leave:
     case Kind::bitflip:
     case Kind::poison:
+    case Kind::glitch:
+    case Kind::miscompute:
     case Kind::diverge: hooks_.apply(injection); break;
     case Kind::exception: throw std::runtime_error("an injected exception");
     default: REGROUP_CHECK(affects_whole_job(injection.kind));

@@ -25,10 +25,10 @@ class Injector {
   struct Hooks {
     /// Asks for the right to fire the entry with that index. False if another member has fired it.
     std::function<bool(std::uint32_t index)> claim;
-    /// Whether the member has state that this kind can damage now, in a way that will be detected.
+    /// Whether this kind can damage the member's state or gradients now, and will be detected.
     std::function<bool(Injection::Kind)> can_damage;
     /// Carries out the faults that need the member's internals: abort, leave, slow with a
-    /// percentage, and the kinds that damage state.
+    /// percentage, and the kinds that damage state or gradients.
     std::function<void(const Injection&)> apply;
   };
 

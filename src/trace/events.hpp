@@ -80,6 +80,16 @@ struct Straggled {
   double ratio = 0;  ///< 0.3 if the member is 30% slower than its peers.
 };
 
+/// A verdict on a step that ends no generation. A bad device is a Faulted.
+struct Judged {
+  std::string verdict;  ///< "passing fault", "bad data", "skipped" or "not repeatable".
+  Generation generation = 0;
+  std::int64_t step = 0;
+  MemberId member = MemberId::none;  ///< Whose device a passing fault is counted against.
+  Rank rank = -1;
+  std::string evidence;
+};
+
 // From a member.
 
 struct RankAssigned {
@@ -142,6 +152,6 @@ struct Discarded {
 };
 
 using Event = std::variant<Joined, Faulted, Stack, Ended, Decided, Straggled, RankAssigned, Entered,
-                           Recovered, Marked, Steps, Discarded>;
+                           Recovered, Marked, Steps, Discarded, Judged>;
 
 }  // namespace regroup::trace

@@ -23,8 +23,8 @@ constexpr int status_version = 1;
 
 /// The stored name of each alternative of Event, in order.
 constexpr std::array<std::string_view, std::variant_size_v<Event>> event_names{
-    "joined", "faulted", "stack",     "ended",  "decided", "straggled",
-    "seated", "entered", "recovered", "marked", "steps",   "discarded"};
+    "joined",  "faulted",   "stack",  "ended", "decided",   "straggled", "seated",
+    "entered", "recovered", "marked", "steps", "discarded", "judged"};
 
 template <class T, class U>
 concept Is = std::same_as<std::remove_const_t<T>, U>;
@@ -57,6 +57,10 @@ void fields(Is<Straggled> auto& v, auto f) {
   f("member", v.member); f("rank", v.rank); f("generation", v.generation); f("step", v.step);
   f("phase", v.phase); f("late", v.late); f("ratio", v.ratio);
 }
+void fields(Is<Judged> auto& v, auto f) {
+  f("verdict", v.verdict); f("generation", v.generation); f("step", v.step); f("member", v.member);
+  f("rank", v.rank); f("evidence", v.evidence);
+}
 void fields(Is<RankAssigned> auto& v, auto f) {
   f("generation", v.generation); f("rank", v.rank); f("world", v.world);
 }
@@ -86,7 +90,7 @@ void fields(Is<Status> auto& v, auto f) {
   f("wanted_world", v.wanted_world); f("mesh", v.mesh); f("spares", v.spares);
   f("member_losses", v.member_losses); f("host_losses", v.host_losses); f("members", v.members);
   f("faults", v.faults); f("recoveries", v.recoveries); f("recovery_time", v.recovery_time);
-  f("last_fault", v.last_fault);
+  f("last_fault", v.last_fault); f("verdicts", v.verdicts);
 }
 // clang-format on
 

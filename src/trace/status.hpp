@@ -46,6 +46,7 @@ struct Status {
   std::int64_t recoveries = 0;
   Duration recovery_time{};
   std::string last_fault;
+  std::map<std::string, std::int64_t> verdicts = {};  ///< By Judged::verdict.
 };
 
 /// One line of JSON, with times in seconds. It is what `regroup status --json` prints.

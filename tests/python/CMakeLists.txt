@@ -4,7 +4,7 @@ if(NOT TARGET regroup_python)
   return()
 endif()
 
-set(names backend compare core data endings examples lightning like_gloo megatron parts refusals
+set(names arithmetic backend compare core data endings examples lightning like_gloo megatron parts refusals
           replacements source state steps torchrun training transformers weight_sync)
 if(NOT REGROUP_SANITIZE)
   list(APPEND names package) # It builds a wheel, which would have no sanitizer.

@@ -66,6 +66,8 @@ std::optional<FaultBudget> assess(const std::vector<PlannedFault>& faults, const
   };
   if (count(affects_whole_job) > 0)
     return faults.size() == 1 ? assess_job_wide(faults[0], job) : std::nullopt;
+  // An audit needs two good replicas to outvote a bad one, and a second fault could take one.
+  if (count(spoils_gradients) > 0 && faults.size() > 1) return std::nullopt;
   // The job takes a second exception in one step for a bug in the program, and stops.
   const int exceptions = count([](Kind kind) { return kind == Kind::exception; });
   if (exceptions > 0 && (!has_trained(job) || (exceptions > 1 && !job.policy.can_save())))

@@ -5,6 +5,7 @@
 #include <map>
 #include <string_view>
 
+#include "recovery/protocol/messages.hpp"
 #include "regroup/errors.hpp"
 #include "src/trace/clock.hpp"
 
@@ -74,6 +75,10 @@ void add_job(Page& page, const Status& status) {
   }
   page.family("faults_total", "Faults that this coordinator has seen.");
   for (const auto& [cause, count] : faults) page.sample(count, label("cause", cause));
+  std::map<std::string, std::int64_t> verdicts = status.verdicts;
+  for (const char* name : protocol::Verdict::names) verdicts.emplace(name, 0);
+  page.family("verdicts_total", "Verdicts on steps that went on without a recovery.");
+  for (const auto& [verdict, count] : verdicts) page.sample(count, label("verdict", verdict));
   page.family("recoveries_total", "Recoveries that this coordinator has led.")
       .sample(status.recoveries);
   page.family("recovery_seconds_total", "The time that those took.")

@@ -52,7 +52,7 @@ struct Culprit {
 };
 
 /// The time from a fault until the job trains again or ends, including any further faults in that
-/// time. A straggler is also reported as an incident.
+/// time. A straggler and a verdict on a step are also reported as incidents.
 struct Incident {
   int launch = 1;
   Generation generation = 0;
@@ -69,6 +69,8 @@ struct Incident {
   std::int64_t steps_redone = 0;
   std::uint64_t bytes_repaired = 0;
   std::vector<std::pair<std::string, Seconds>> phases = {};
+  /// For wrong arithmetic and skipped steps: "bad device", "no culprit", or a trace::Judged's.
+  std::string verdict = {};
 
   /// The sum of the phases.
   Seconds duration() const;

@@ -55,6 +55,8 @@ class Analyzer {
     launch_.each<Straggled>([&](const JournalFile&, Seconds time, const Straggled& straggled) {
       history_.incidents.push_back(describe_straggler(time, straggled));
     });
+    launch_.each<Judged>(
+        [&](const JournalFile&, Seconds time, const Judged& judged) { add_verdict(time, judged); });
     for (const auto& [generation, entry] : decisions_) {
       const auto& [time, decided] = entry;
       history_.changes.push_back(
@@ -104,6 +106,9 @@ class Analyzer {
       faults_.erase(faults_.begin());
     } while (!faults_.empty() && range.has(faults_.begin()->first));
     incident.cause = incident.culprits.front().fault.cause;
+    if (incident.cause == to_string(Cause::arithmetic)) {
+      incident.verdict = incident.culprits.front().fault.rank >= 0 ? "bad device" : "no culprit";
+    }
     incident.end = incident.time = incident.culprits.front().time;
 
     for (auto next = decisions_.upper_bound(range.first);
@@ -240,6 +245,22 @@ class Analyzer {
     if (flight->step > 0) incident.step = flight->step;
     if (!last_sign) return;
     incident.phases.emplace(incident.phases.begin(), "detect", std::max(stopped - *last_sign, 0.0));
+  }
+
+  /// A program that does not repeat its bits has done nothing wrong, so that is no incident.
+  void add_verdict(Seconds time, const Judged& judged) {
+    if (judged.verdict == "not repeatable") {
+      history_.changes.push_back({time, fmt::format("step {}: {}", judged.step, judged.evidence)});
+      return;
+    }
+    const bool is_fault = judged.verdict == "passing fault";
+    const Faulted fault{is_fault ? std::string(to_string(Cause::arithmetic)) : "skipped",
+                        judged.generation, judged.member, judged.rank, judged.evidence};
+    Incident incident{launch_.number, fault.generation, judged.step, fault.cause, time, time};
+    incident.culprits = {{fault, time, launch_.record_of(judged.member)}};
+    incident.verdict = judged.verdict;
+    incident.outcome = "none";
+    history_.incidents.push_back(std::move(incident));
   }
 
   Incident describe_straggler(Seconds time, const Straggled& straggled) {

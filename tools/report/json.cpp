@@ -65,6 +65,7 @@ Json json_of(const History& history, const Incident& incident) {
   return {{"step", incident.step},
           {"cause", incident.cause},
           {"culprits", ranks},
+          {"verdict", incident.verdict.empty() ? Json() : Json(incident.verdict)},
           {"summary", headline(incident)},
           {"time", format_date(history, incident.time)},
           {"launch", incident.launch},

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t most_culprits_named = 8;
 
 std::string what_happened(const std::string& cause) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 14> verbs{{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 16> verbs{{
       {"died", "died"},
       {"frozen", "froze"},
       {"hung", "hung"},
@@ -30,6 +30,8 @@ std::string what_happened(const std::string& cause) {
       {"application", "aborted"},
       {"precision", "asked for a roll-back"},
       {"straggler", "fell steadily behind"},
+      {"arithmetic", "got a wrong result"},
+      {"skipped", "skipped the update"},
   }};
   for (const auto& [name, verb] : verbs) {
     if (name == cause) return std::string(verb);
@@ -51,7 +53,7 @@ void add_culprit(const Culprit& culprit, std::vector<std::pair<std::string, std:
     who += fmt::format(" (member {})", static_cast<std::uint32_t>(fault.member));
   }
   if (culprit.record != nullptr) who += ", " + location_of(culprit.record->identity);
-  lines.emplace_back("culprit", who);
+  if (fault.cause != "skipped") lines.emplace_back("culprit", who);
 
   std::string evidence = fault.evidence;
   if (!fault.operation.empty()) {
@@ -114,6 +116,7 @@ std::string strategy_of(const Incident& incident) {
 
 std::vector<std::pair<std::string, std::string>> details_of(const Incident& incident) {
   std::vector<std::pair<std::string, std::string>> lines;
+  if (!incident.verdict.empty()) lines.emplace_back("verdict", incident.verdict);
   const std::size_t shown = std::min(incident.culprits.size(), most_culprits_named);
   for (std::size_t i = 0; i < shown; ++i) add_culprit(incident.culprits[i], lines);
   if (shown < incident.culprits.size()) {

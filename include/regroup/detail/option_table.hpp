@@ -114,6 +114,18 @@ inline constexpr std::tuple table{
         "--replace-stragglers",
         "on or off: whether a spare takes the rank of a member that is steadily late (default "
         "off)"},
+    Row{"audit_every", &Options::audit_every, steps, "REGROUP_AUDIT_EVERY", "--audit-every",
+        "Steps between audits of the ranks' arithmetic (default 1000 where that is safe; 0: "
+        "never)"},
+    Row{"audit_roll_back", &Options::audit_roll_back, Keyword{}, "REGROUP_AUDIT_ROLL_BACK",
+        "--audit-roll-back",
+        "on or off: whether a bad device sends the job back to its last clean audit (default off)"},
+    Row{"spike_factor", &Options::spike_factor, Count{0, 1'000'000}, "REGROUP_SPIKE_FACTOR",
+        "--spike-factor",
+        "Replay a step whose loss or norm is this many times the recent largest (default 0: "
+        "never)"},
+    Row{"max_skips", &Options::max_skips, Count{0, 1'000'000'000}, "REGROUP_MAX_SKIPS",
+        "--max-skips", "Stop rather than skip more steps in a row (default 10; 0: no limit)"},
     Row{"rank", &Options::rank, rank, "RANK", "", "This member's rank at the start"},
     Row{"world_size", &Options::world_size, Count{1, max_ranks}, "WORLD_SIZE", "",
         "The number of ranks at the start"},

@@ -77,6 +77,8 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 copy_each = torch._foreach_copy_
 """Takes a list of destinations and a list of sources, and copies them in few kernels."""
+norm_each = torch._foreach_norm
+"""Takes a list of tensors, and gives the Euclidean norm of each, in few kernels."""
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 """Takes a function and nested containers, and applies the function to each tensor in them."""
 never_compiled = torch._disable_dynamo
@@ -177,6 +179,26 @@ LoaderIterator = dataloader._BaseDataLoaderIter
 def is_constructed(module: torch.nn.Module) -> bool:
     """Whether `Module.__init__` has run. Most methods fail before that."""
     return vars(module).get("_modules") is not None
+
+
+def has_pass_hooks(modules: list[torch.nn.Module], parameters: Sequence[torch.Tensor]) -> bool:
+    """Whether a pass would run a hook, other than the one that Regroup has on each parameter."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    everywhere = vars(torch.nn.modules.module)
+    return (
+        any(everywhere.get(f"_global_{kind}_hooks") for kind in kinds)
+        or any(vars(each).get(f"_{kind}_hooks") for each in modules for kind in kinds)
+        or any(len(each._backward_hooks or ()) > 1 for each in parameters)
+    )
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped the module, its call or its `forward`."""
+    return (
+        "_orig_mod" in module._modules
+        or module._compiled_call_impl is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
 
 
 def drop_step_hooks(optimizer: torch.optim.Optimizer) -> None:

@@ -312,6 +312,12 @@ void Coordinator::handle(Member& /*member*/, const PeerDied& death) {
 
 void Coordinator::handle(Member& member, const BadDevice& /*bad*/) { members_.bar_device(member); }
 
+void Coordinator::handle(Member& /*member*/, const Verdict& verdict) {
+  const Member* culprit = members_.find(verdict.culprit);
+  if (culprit != nullptr) members_.count_failure(*culprit);
+  status_.record_verdict(verdict, culprit);
+}
+
 void Coordinator::handle(Member& member, const StopRequest& request) {
   if (!member.participant) return;
   stop_rules_.request_stop(member.name() + " has stopped the job: " + request.reason);
@@ -452,7 +458,9 @@ void Coordinator::exclude(Exclusion exclusion) {
 
   // interrupt() records the first fault of a generation and every loss. The rest is recorded here.
   const bool interrupts = is_needed && phase_ != Phase::saving;
-  if (interrupts ? ending_.fault && !is_loss(cause) : !is_normal_exit) status_.record_fault(fault);
+  const bool is_news =
+      !is_loss(cause) && cause != Cause::arithmetic;  // The ranks have reported it.
+  if (interrupts ? ending_.fault && is_news : !is_normal_exit) status_.record_fault(fault);
   // The hung member may have blocked others outside the library. They get their time to report
   // again.
   if (cause == Cause::hung && ending_.timeout_reported) ending_.timeout_reported = now_;
@@ -581,6 +589,10 @@ void Coordinator::decide() {
   if (!is_fenced()) return;
   if (auto failed = stop_rules_.settle_program_failures(ending_)) {
     exclude(std::move(*failed));
+    return advance();
+  }
+  if (auto bad = stop_rules_.settle_bad_device(ending_)) {
+    exclude(std::move(*bad));
     return advance();
   }
   // A first step that only dead members have committed is discarded like any other.

@@ -76,6 +76,7 @@ class Coordinator {
   void handle(Member& member, const Claim& claim);
   void handle(Member& member, const PeerDied& death);
   void handle(Member& member, const BadDevice& bad);
+  void handle(Member& member, const Verdict& verdict);
   void handle(Member& member, const StopRequest& request);
   void handle(Member& member, const ProgramFailure& failure);
   void handle(Member& member, const Backtrace& backtrace);

@@ -35,6 +35,16 @@ void StatusReporter::count_fault(const Fault& fault) {
   counters_.last_fault = to_string(fault);
 }
 
+void StatusReporter::record_verdict(const Verdict& verdict, const Member* culprit) {
+  const char* name = Verdict::names.at(static_cast<std::size_t>(verdict.kind));
+  ++counters_.verdicts[name];
+  out_.warn("step {}: {}{}: {}", verdict.step, name,
+            culprit != nullptr ? " on " + culprit->name() : "", verdict.evidence);
+  out_.events.emplace_back(trace::Judged{name, members_.view().generation, verdict.step,
+                                         verdict.culprit, culprit != nullptr ? culprit->rank : -1,
+                                         verdict.evidence});
+}
+
 void StatusReporter::log_stack(const std::string& member_name, std::string_view stack) {
   out_.warn("the stack of {}:", member_name);
   while (!stack.empty()) {

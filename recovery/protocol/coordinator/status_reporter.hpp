@@ -40,6 +40,8 @@ class StatusReporter {
   /// Logs the fault, and counts it unless it has yet to be diagnosed.
   void record_fault(const Fault& fault);
   void count_fault(const Fault& fault);
+  /// `culprit` may be null.
+  void record_verdict(const Verdict& verdict, const Member* culprit);
   void log_stack(const std::string& member_name, std::string_view stack);
   /// Call it before the plan's view is installed.
   void record_decision(const Plan& plan);

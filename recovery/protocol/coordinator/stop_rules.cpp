@@ -48,6 +48,18 @@ std::optional<Exclusion> StopRules::settle_program_failures(GenerationEnd& endin
   return std::nullopt;
 }
 
+std::optional<Exclusion> StopRules::settle_bad_device(const GenerationEnd& ending) {
+  if (!ending.fault || ending.fault->cause != Cause::arithmetic) return std::nullopt;
+  Member* culprit = members_.find(ending.fault->member);
+  if (culprit == nullptr) return std::nullopt;
+  members_.bar_device(*culprit);
+  if (!failures_.hold_last_copy({culprit->id()})) {
+    return Exclusion{culprit->id(), Cause::arithmetic, ending.fault->evidence};
+  }
+  if (!culprit->leaving) members_.mark_leaving(*culprit);
+  return std::nullopt;
+}
+
 /// A member that has failed between two calls is behind the members that have begun the next call,
 /// and can never follow them. If all of those can go back, this rewrites their reports as if they
 /// had, so that the failed member's state counts for the checkpoint. Returns whether it has.

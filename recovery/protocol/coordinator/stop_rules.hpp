@@ -29,6 +29,10 @@ class StopRules {
   /// and so stop the job.
   std::optional<Exclusion> settle_program_failures(GenerationEnd& ending);
 
+  /// If the ranks have outvoted a member's arithmetic, this keeps its device out. Returns the
+  /// member to exclude, unless it must first hand a last copy over.
+  std::optional<Exclusion> settle_bad_device(const GenerationEnd& ending);
+
   /// Counts a decision that makes the job attempt the same step again.
   void count_retry(const Decision& decision, const GenerationEnd& ending, Time now);
 

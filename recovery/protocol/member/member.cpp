@@ -191,6 +191,12 @@ void MemberMachine::pass_vote(bool yields) {
   task_ = Task::update;
 }
 
+void MemberMachine::withdraw_vote() {
+  REGROUP_CHECK(task_ == Task::vote);
+  transaction_.value().voted = false;
+  task_ = Task::compute;
+}
+
 void MemberMachine::interrupt() {
   REGROUP_CHECK(task_ != Task::update && task_ != Task::discard);
   decision_.reset();

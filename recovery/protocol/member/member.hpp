@@ -139,6 +139,8 @@ class MemberMachine {
   void loaded(std::optional<Position> checkpoint);
   void enter_vote();
   void pass_vote(bool yields);
+  /// The ballots show that no rank passes this vote. All go back to Task::compute, and vote again.
+  void withdraw_vote();
   /// Takes the position of the peer's checkpoint, or nothing if none has appeared in time.
   void found_peer(std::optional<Position> saved);
   void interrupt();

@@ -20,6 +20,8 @@ from regroup.torch.backend._process_group import ProcessGroup
 from regroup.torch.training import _patches
 from regroup.torch.training._adapter import Adapter
 from regroup.torch.training._guards import IN_BODY, current_passes
+from regroup.torch.training._passes import Passes
+from regroup.torch.training.checks._pass_audit import PassAudit
 from regroup.torch.training.state._protected import ProtectedState
 
 
@@ -87,9 +89,21 @@ class DdpAdapter(Adapter):
             ddp.require_forward_param_sync = False  # A broadcast of buffers would need all ranks.
         passes.is_in_wrapper = True
         try:
-            return original(ddp, *inputs, **keywords)
+            arguments = original(ddp, *inputs, **keywords)
         finally:
             passes.is_in_wrapper = False
+        if (audit := _recording_audit(ddp, passes)) is not None:
+            audit.before_forward(ddp.module, arguments)
+        return arguments
+
+
+def _recording_audit(ddp: DDP, passes: Passes) -> PassAudit | None:
+    """The step's audit, if it wants to know of this pass."""
+    training = _session.training()
+    if training is None or passes.depth != 1 or passes.is_in_backward:
+        return None
+    audit = training._checks.audit
+    return audit if audit.is_recording and ddp in training._state.wrappers else None
 
 
 def _after_forward(original: Handler, ddp: DDP, output: Any) -> Any:
@@ -99,6 +113,8 @@ def _after_forward(original: Handler, ddp: DDP, output: Any) -> Any:
     and `Passes` turns the reduction back on if a plain backward pass begins."""
     if (passes := current_passes()) is None:
         return original(ddp, output)
+    if (audit := _recording_audit(ddp, passes)) is not None:
+        audit.after_forward(ddp.module, output)
     # The reducer of a static graph cannot leave out a pass.
     if passes.defers_reduction(ddp, ddp.require_backward_grad_sync, ddp.static_graph):
         used = list(tensors_in(output)) if ddp.find_unused_parameters else []

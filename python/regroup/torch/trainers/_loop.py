@@ -39,7 +39,7 @@ class Loop:
         """Those that must come before the next step."""
         self.is_over = self.is_running = False
         self._deferred: list[Callable[[], object]] = []
-        self._generation = 0
+        self._restarts = (0, 0)  # The job's generation, and the replays of steps.
         self.training._state.add_shared("loop", self._get, self._put)
 
     def run(self) -> None:
@@ -88,7 +88,7 @@ class Loop:
         """Runs on every rank at the end of a section's body."""
 
     def after_recovery(self) -> None:
-        """Runs on every rank before its first attempt in a new generation."""
+        """Runs on every rank before its first attempt in a new generation, and before a replay."""
 
     # For subclasses to call.
 
@@ -128,8 +128,8 @@ class Loop:
     def _begin_body(self) -> None:
         self._deferred = []
         # No hook would do: a late worker may have had its recovery before it made this loop.
-        if self._generation != self.job.generation:
-            self._generation = self.job.generation
+        if self._restarts != (restarts := (self.job.generation, self.training._checks.replays)):
+            self._restarts = restarts
             self.after_recovery()
         self.before_body()
 

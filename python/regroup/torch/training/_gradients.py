@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch.optim import Optimizer
@@ -11,6 +12,9 @@ from torch.optim import Optimizer
 from regroup import UsageError
 from regroup.torch._compat import local, stored_values, version
 from regroup.torch.training.state._optimizer_state import parameters_of
+
+if TYPE_CHECKING:
+    from regroup.torch.training.checks._checks import Checks
 
 CARRIED_GRADIENTS = (
     "gradients of an earlier step are used in this one, and a fault would lose them. Call "
@@ -31,8 +35,8 @@ class GradientWatch:
     Autograd's threads call `before_backward`, and the training thread calls the rest.
     """
 
-    def __init__(self, on_gradient: Callable[[], None]) -> None:
-        self._on_gradient = on_gradient
+    def __init__(self, on_gradient: Callable[[], None], checks: Checks) -> None:
+        self._on_gradient, self._checks = on_gradient, checks
         self._optimizers: list[Optimizer] = []
         self._hooked: set[int] = set()
         # The ids of the parameters that began this step with a gradient, and have had no new one.
@@ -57,8 +61,10 @@ class GradientWatch:
                 self._leftover.add(id(parameter))
                 gradient._regroup_leftover = (self._attempt, version(gradient))
 
-    def _hook(self, parameter: torch.Tensor, _: torch.Tensor) -> None:
-        self.before_backward((parameter,))
+    def _hook(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:
+        if not self._checks.audit.is_replaying:
+            self.before_backward((parameter,))
+        return self._checks.on_gradient(parameter, gradient)
 
     def before_backward(self, parameters: Iterable[torch.Tensor]) -> None:
         self._on_gradient()

@@ -59,7 +59,7 @@ class Guards:
 
     def __init__(self, training: Training) -> None:
         self._training, self._session, self._state = training, training._session, training._state
-        self.gradients = GradientWatch(self._note_gradient)
+        self.gradients = GradientWatch(self._note_gradient, training._checks)
         self._unprotected_models = UnprotectedModelWatch(self._state)
         self._watched: set[int] = set()  # The ids of the protected objects that have hooks.
         self._versions: list[int] = []  # Each parameter's version when the step began.
@@ -101,7 +101,7 @@ class Guards:
                 self.gradients.add(each)
                 # This runs after the script's own hooks.
                 each.register_step_pre_hook(self._before_step)
-                each.register_step_post_hook(lambda *_: self._stepping.clear())
+                each.register_step_post_hook(self._after_step)
             elif isinstance(each, torch.nn.Module):
                 # SyncBatchNorm communicates in a pass. Adapters watch the models that they wrap.
                 communicates = torch.nn.SyncBatchNorm in map(type, each.modules())
@@ -131,6 +131,10 @@ class Guards:
         self.gradients.before_vote()
         for deferred in self._deferred:
             deferred.close()
+
+    @property
+    def has_deferred_updates(self) -> bool:
+        return bool(self._deferred)
 
     def end_step(self) -> None:
         self.refuse_next(self._unprotected_models.after_step())
@@ -183,6 +187,7 @@ class Guards:
             self.gradients.before_update(optimizer)
             if step is not None and not isinstance(optimizer, ReplicaOptimizer):
                 step.commit()
+            self._training._checks.hide_gradients(optimizer)
 
         closure = keywords.get("closure") or next(iter(arguments[1:]), None)
         if not callable(closure) or isinstance(optimizer, ReplicaOptimizer):
@@ -196,6 +201,10 @@ class Guards:
         if keywords.get("closure"):
             return arguments, {**keywords, "closure": closure_then_commit}
         return (arguments[0], closure_then_commit, *arguments[2:]), keywords
+
+    def _after_step(self, *_: object) -> None:
+        self._stepping.clear()
+        self._training._checks.show_gradients()
 
     def step_scaler(
         self, original: Handler, scaler: Any, optimizer: Optimizer, *rest: Any, **keys: Any

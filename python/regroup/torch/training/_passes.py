@@ -100,6 +100,11 @@ class Passes:
         # The wrappers whose last pass the script has run with the reduction switched off.
         self._unreduced: set[torch.nn.Module] = set()
 
+    @property
+    def communicates(self) -> bool:
+        """Whether a pass has communicated across data ranks, besides reducing its gradients."""
+        return self._communicates
+
     def loop(self, items: Iterable[T]) -> Iterator[T]:
         """Yields `items`, one for each microbatch, and notes what happens in each iteration.
 

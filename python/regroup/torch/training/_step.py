@@ -27,15 +27,23 @@ class Step:
     change weights and optimizer state, and it may not communicate.
     """
 
-    def __init__(self, training: Training, core: regroup.Step) -> None:
+    def __init__(self, training: Training, core: regroup.Step, shift: int) -> None:
+        """The share is that of the data-parallel replica which is `shift` places on."""
         self._training, self._core = training, core
         self.number = core.number
         """The number of the step. The first is 1."""
         self.committed = False
         """Whether the body is past its commit point."""
+        self.skipped = False
+        """After the commit point: whether the step is skipped, so that no optimizer updates."""
+        self.replaying = core.replaying
+        """Whether this call of the body is only for comparison, and will not get past its commit
+        point."""
+        core.on_update(self._begin_update)
         self._total = core.global_microbatches
         self._first = training.job.consumed_microbatches
         rank, ranks = training._data_ranks.rank_and_size()
+        rank = (rank + shift * ranks // training.job.mesh.dp) % ranks if shift else rank
         each, more = divmod(self._total, ranks)
         begin = self._first + rank * each + min(rank, more)
         self._ids = list(range(begin, begin + each + (rank < more)))
@@ -100,6 +108,7 @@ class Step:
         sharded = self._training._state.sharded
         for optimizer in sharded:
             optimizer._before_backward(self)
+        self._training._checks.on_loss(loss)
         factor = self._passes.backward(loss, retain_graph=retain_graph)
         for optimizer in sharded:
             optimizer._after_backward(self, loss, factor)
@@ -119,6 +128,19 @@ class Step:
         except BaseException:
             self.committed, session.stage = False, Stage.compute
             raise
+
+    def skip(self, reason: str) -> None:
+        """Makes every rank skip this step's update. Call it on any rank, before the commit point,
+        and go on with the body as usual: the other ranks expect this one's passes."""
+        self._core.skip(reason)
+
+    def alarm(self, reason: str) -> None:
+        """Says that a result looks wrong. Call it like `skip`. The job calls the body again to find
+        out why, and then commits a good result, evicts a device, or skips the step."""
+        self._core.alarm(reason)
+
+    def _begin_update(self) -> None:
+        self.skipped = self._training._checks.begin_update()
 
     def on_update(self, update: Function) -> Function:
         """Hands `update` to the step to run once the vote has passed. After that, it runs at

@@ -25,6 +25,7 @@ from regroup.torch.training._guards import Guards, install_guards
 from regroup.torch.training._settings import Settings
 from regroup.torch.training._signals import Signals, watch_exits
 from regroup.torch.training._step import Step
+from regroup.torch.training.checks._checks import Checks
 from regroup.torch.training.data._cursors import Data
 from regroup.torch.training.state import _protected
 from regroup.torch.training.state._copy_on_write import SectionWrites
@@ -81,6 +82,7 @@ class Training:
         self._state = ProtectedState(self.job)
         self._settings = Settings(self.job, self._state, microbatches, seed)
         self._data_ranks = DataRanks(self.job)
+        self._checks = Checks(self)
         self._guards = Guards(self)
         self._signals = Signals(self._session)
         self._data = Data(self)
@@ -236,6 +238,7 @@ class Training:
             job.after_recovery(lambda _: self._reset_frameworks()),
         ]
         state.declare()
+        self._checks.declare()
         for model in forgotten:
             state.add_buffers_of(model)
         self._guards.watch_targets()
@@ -319,7 +322,7 @@ class Training:
     def _attempt(self, core: regroup.Step, body: Callable[[Step], object]) -> None:
         self._settings.limit_ranks_to_microbatches()
         self._guards.begin_step()
-        step = self.current_step = Step(self, core)
+        step = self.current_step = Step(self, core, self._checks.begin_run(core.number))
         try:
             with self._in_body(Stage.compute):
                 body(step)
@@ -328,6 +331,7 @@ class Training:
         finally:
             self.current_step = None
             step._passes.close()
+            self._checks.end_run()
 
     def _before_vote(self, step: Step, *, in_body: bool) -> None:
         """Runs the last checks of a step. `in_body` if the commit point is before the body's
@@ -336,6 +340,8 @@ class Training:
             optimizer._before_vote(step, in_body=in_body)
         step._passes.before_vote()
         self._guards.before_vote()
+        may_update = in_body or self._guards.has_deferred_updates
+        self._checks.before_vote(may_update=may_update, communicates=step._passes.communicates)
         self._store_before_vote(Stage.compute)
 
     def _store_before_vote(self, stage: Stage) -> None:

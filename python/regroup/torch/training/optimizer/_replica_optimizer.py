@@ -10,7 +10,7 @@ import array
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -158,10 +158,10 @@ class ReplicaOptimizer(Optimizer):
         attempt.has_stepped = True
         if step is None:
             current.commit()
-        for update in attempt.updates:
+        for update in map(current._training._checks.unless_skipped, attempt.updates):
             update() if current.committed else current.on_update(update)
         attempt.updates = []
-        return result
+        return replace(result, skipped=True) if current.skipped else result
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also drops what `accumulate` has taken, unless it has been reduced."""
@@ -343,6 +343,10 @@ class ReplicaOptimizer(Optimizer):
         scale = self._unit / step._total / loss_scale
         loss, norm, skipped, scale = _core.summarize_step(
             job.world(), self._squares(), losses, step._total, scale, self._max_norm or 0.0
+        )
+        checks, can_replay = step._training._checks, self._buffers is None
+        skipped = checks.after_reduction(
+            step._core, loss, norm, is_scaled=loss_scale != 1, can_replay=can_replay
         )
         if not skipped:
             settings = copy.deepcopy(settings_of(self))

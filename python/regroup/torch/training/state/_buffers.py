@@ -55,6 +55,13 @@ class Buffers(Part):
     def load(self) -> None:
         self.apply(dict(enumerate(self._arena.views)))
 
+    def keep(self) -> None:
+        """Remembers the current values for `rewind`, until the next call of `changes`."""
+        self._copy_to(self._scratch)
+
+    def rewind(self) -> None:
+        self.apply({i: each for i, each in enumerate(self._scratch.views) if self.fits(i)})
+
     def changes(self) -> dict[int, torch.Tensor]:
         """The current values of the buffers that have changed since `store`, by their index."""
         self._copy_to(self._scratch)

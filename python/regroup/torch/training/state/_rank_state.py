@@ -122,6 +122,23 @@ class RankState:
         if not self._has_voted[0]:
             self._reseed_inherited_generators()
 
+    def keep_buffers(self) -> None:
+        """Call this at the start of a step. `rewind_buffers` goes back there, in its update."""
+        for buffers, _ in self._buffers:
+            buffers.keep()
+
+    def rewind_buffers(self) -> None:
+        for buffers, _ in self._buffers:
+            buffers.rewind()
+
+    def get_generators(self) -> dict[str, Any]:
+        return {name: generator.get() for name, generator in self._all_generators()}
+
+    def put_generators(self, states: dict[str, Any]) -> None:
+        for name, generator in self._all_generators():
+            if name in states:
+                generator.put(states[name])
+
     def _reseed_inherited_generators(self) -> None:
         for name, generator in self._all_generators():
             own = self._own_first_digests.get(name)

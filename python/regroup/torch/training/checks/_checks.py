@@ -1,0 +1,193 @@
+"""Raises the alarms of a step, hands its gradients to the core, and holds back a skipped update.
+
+The core decides when a body runs again, and with whose share. See docs/arithmetic.md.
+"""
+
+from __future__ import annotations
+
+import array
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim import Optimizer
+
+import regroup
+from regroup.torch import _codec
+from regroup.torch._compat import is_distributed, local, norm_each, stored_values
+from regroup.torch._tensors import buffer, flat
+from regroup.torch.training.checks._pass_audit import PassAudit
+from regroup.torch.training.state._optimizer_state import parameters_of
+
+if TYPE_CHECKING:
+    from regroup.torch.training._training import Training
+
+_NOT_FINITE = "a gradient is not finite"
+
+
+class Checks:
+    """The checks of one Training's arithmetic. It belongs to the training thread. Autograd's threads
+    call `on_gradient`, while that thread waits in a backward pass."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, self._job, self._state = training, training.job, training._state
+        self._core = training.job.checks()
+        self._spike_factor = training.job.options.spike_factor
+        self.audit = PassAudit(training.job, self._core, training._state)
+        self.replays = 0
+        """How often a body has been called again with no recovery in between."""
+        self.is_skipping = False
+        """Whether the step that is past its vote is skipped."""
+        self._attempt = (-1, 0)  # The generation and the step of the latest call of a body.
+        self._is_computing = self._wants_digests = self._is_wary = False
+        self._losses: list[torch.Tensor] = []
+        self._sums: list[torch.Tensor] = []  # Of this rank's gradients, before their reduction.
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def declare(self) -> None:
+        devices = {each.device for each in self._state.parameters.all if each.is_cuda}
+        platform = (
+            torch.__version__,
+            torch.backends.cpu.get_cpu_capability(),
+            sorted(map(torch.cuda.get_device_name, devices)) or torch.get_num_threads(),
+        )
+        has_ddp = any(isinstance(each, DDP) for each in self._state.wrappers)
+        mesh = self._job.mesh
+        self._core.set_framework(has_ddp and mesh.dp == mesh.world, repr(platform))
+
+    # One call of a body.
+
+    def begin_run(self, number: int) -> int:
+        """Returns by how many data-parallel replicas this call's share is shifted."""
+        core, attempt = self._core, (self._job.generation, number)
+        if attempt == self._attempt:
+            self.replays += 1
+            self._training._reset_frameworks()
+        self._attempt, self._is_computing, self.is_skipping = attempt, True, False
+        self._wants_digests, self._is_wary = core.wants_digests, core.is_wary
+        self._losses, self._sums = [], []
+        self._state.rank_state.keep_buffers()
+        self.audit.begin(core.is_audit_due)
+        if shift := core.shift:
+            # The share's owner would have drawn its dropout from its own generators.
+            own = _codec.encode(self._state.rank_state.get_generators())
+            self._state.rank_state.put_generators(_codec.decode(core.exchange(own, shift)))
+        return shift
+
+    def end_run(self) -> None:
+        self._is_computing, self._losses, self._sums = False, [], []
+        self.audit.begin(False)
+
+    def on_loss(self, loss: torch.Tensor) -> None:
+        self._losses.append(local(loss.detach()))
+        if self._wants_digests and not self._core.miscomputes:
+            # Under FSDP no hook sees a gradient before its reduction, so this is all the digest.
+            self._core.inspect(_copy_for_core(self._losses[-1]))
+
+    def on_gradient(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:
+        """A hook on each trained parameter. It returns a gradient only to replace that one."""
+        if not self._is_computing or gradient is None:
+            return None
+        values, result = stored_values(local(gradient.detach())), None
+        if self._core.miscomputes and not (gradient.is_sparse or is_distributed(gradient)):
+            values = result = values.clone(memory_format=torch.contiguous_format)
+            self._core.inspect(buffer(flat(values)))
+        elif self._wants_digests:
+            self._core.inspect(_copy_for_core(values))
+        elif values.is_cpu or self._is_wary:
+            # This names the source of a passing fault. On a GPU it is worth a kernel for each
+            # gradient only once such a fault has been seen.
+            self._sums.append(values.sum(dtype=torch.float32 if values.itemsize < 4 else None))
+        return self.audit.on_gradient(parameter, values, result)
+
+    def before_vote(self, *, may_update: bool, communicates: bool) -> None:
+        """`communicates` if the model does so inside a pass."""
+        has_scaler = any(each.is_enabled() for each in self._state.of_type(torch.amp.GradScaler))
+        # A GradScaler finds its scale by overflowing, and skips those steps itself.
+        if may_update and not has_scaler:
+            self._check_gradients()
+        self.audit.finish(communicates=communicates)
+        self._is_computing = False
+
+    def after_reduction(
+        self, step: regroup.Step, loss: float, norm: float, *, is_scaled: bool, can_replay: bool
+    ) -> bool:
+        """For a ReplicaOptimizer, whose loss and norm are the same on all ranks. Returns whether
+        the step is skipped."""
+        is_finite = math.isfinite(norm)
+        alarms = is_finite and can_replay and self._core.observe(loss, norm)
+        if not is_finite and not is_scaled:
+            alarms = can_replay
+            (step.alarm if can_replay else step.skip)(_NOT_FINITE)
+            self._note_own_values()
+        if alarms or self._core.is_auditing:
+            self._core.examine()
+        return not is_finite or self._core.is_skipping
+
+    def _check_gradients(self) -> None:
+        gradients = [
+            stored_values(local(each.grad))
+            for each in self._state.parameters.all
+            if each.grad is not None
+        ]
+        with torch.no_grad():
+            norms = norm_each(gradients) if gradients else []
+            square = _total([each.double().square() for each in _stacked(norms)])
+        # A norm is quicker than a test of each element, but can overflow by itself.
+        if not math.isfinite(square) and not all(each.isfinite().all() for each in gradients):
+            self._core.alarm(_NOT_FINITE)
+            self._note_own_values()
+        if self._spike_factor and not self._state.sharded:
+            totals = array.array("d", [_total(self._losses), len(self._losses), square])
+            self._job.world().all_reduce(totals)
+            loss, norm = totals[0] / max(totals[1], 1), math.sqrt(totals[2] / self._job.mesh.dp)
+            self._core.observe(loss, norm)
+
+    def _note_own_values(self) -> None:
+        if not math.isfinite(_total(self._losses) + _total(self._sums)):
+            self._core.note_own_non_finite()
+
+    # A skipped step.
+
+    def begin_update(self) -> bool:
+        """Runs first in each step's update. Returns whether the step is skipped."""
+        self.is_skipping = self._core.is_skipping
+        if self.is_skipping:
+            # A bad batch also spoils running statistics, and a script may update by itself.
+            self._state.rank_state.rewind_buffers()
+            for each in self._state.parameters.all:
+                if each.grad is not None:
+                    local(each.grad).detach().zero_()
+        return self.is_skipping
+
+    def hide_gradients(self, optimizer: Optimizer) -> None:
+        """In a skipped step, this makes the optimizer's `step` pass over all parameters. A gradient
+        of zeros would still move them, by momentum and by weight decay."""
+        for each in parameters_of(optimizer) if self.is_skipping else ():
+            if each.grad is not None:
+                self._hidden.append((each, each.grad))
+                each.grad = None
+
+    def show_gradients(self) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
+
+    def unless_skipped(self, update: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None if self.is_skipping else update()
+
+
+def _copy_for_core(values: torch.Tensor) -> regroup.Buffer:
+    return buffer(flat(values.clone(memory_format=torch.contiguous_format)))
+
+
+def _stacked(scalars: list[torch.Tensor]) -> list[torch.Tensor]:
+    """One vector for each device."""
+    devices = {each.device for each in scalars}
+    return [torch.stack([e for e in scalars if e.device == each]) for each in devices]
+
+
+def _total(tensors: list[torch.Tensor]) -> float:
+    return sum(each.real.sum(dtype=torch.float64).item() for each in tensors)

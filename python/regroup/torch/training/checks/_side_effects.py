@@ -1,0 +1,131 @@
+"""Finds out whether one more pass through a model could be noticed by the script.
+
+It errs towards yes. It follows the script's own code from each `forward` by the names that the code
+uses, and trusts the libraries in `_LIBRARIES`. It cannot see into extension modules.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from regroup.torch._compat import has_pass_hooks, is_compiled, version
+from regroup.torch._generators import generator_of
+
+_LIBRARIES = {"torch", "torchvision", "transformers", "accelerate", "peft", "numpy", "einops"}
+_OUTPUT = {"print", "open", "write", "logging", "wandb", "mlflow", "add_scalar", "log_scalar"}
+_PLAIN = (type(None), bool, int, float, str, bytes)
+_MODULE_FIELDS = set(vars(torch.nn.Module()))
+_DEPTH = 3
+_MAX_ITEMS = 64
+
+
+def why_unsafe(model: torch.nn.Module, *, is_requested: bool) -> str:
+    """A reason not to repeat the model's pass, or "". A user who has asked for audits accepts that
+    hooks run, lines are printed and code is compiled once more."""
+    modules, parameters = list(model.modules()), list(model.parameters())
+    if any(kind.__name__ == "LightningModule" for kind in type(model).__mro__):
+        return "a LightningModule's pass is its whole training_step"
+    if any(hasattr(each, "main_grad") for each in parameters):
+        return "its backward pass writes main_grad"
+    if is_requested:
+        return ""
+    if has_pass_hooks(modules, parameters):
+        return "it has hooks, which would run once more. --audit-every audits it all the same"
+    if any(map(is_compiled, modules)):
+        return "it is compiled. --audit-every audits it all the same"
+    if Survey(model).may_be_noticed:
+        return "its forward pass may print, log or iterate. --audit-every audits it all the same"
+    return ""
+
+
+class Survey:
+    """The state that a model's forward pass can reach, besides parameters and buffers."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.values: list[object] = []
+        """They differ between two surveys if that state has changed."""
+        self.may_be_noticed = False
+        """Whether a pass may have an effect that `values` would not show."""
+        self._seen: set[int] = set()
+        for module in model.modules():
+            self._add_function(inspect.getattr_static(module, "forward"), type(module))
+            own = {key: each for key, each in vars(module).items() if key not in _MODULE_FIELDS}
+            self.values.append(list(own))
+            for each in own.values():
+                self._add(each, _DEPTH)
+
+    def _add(self, value: Any, depth: int) -> None:
+        if type(value) in _PLAIN:
+            return self.values.append(repr(value))
+        self.values.append(id(value))
+        if isinstance(value, torch.Tensor):
+            self.values.append(0 if value.is_inference() else version(value))
+        elif isinstance(value, FunctionType):
+            self._add_function(value, None)
+        elif isinstance(value, type):
+            for each in () if _is_library(value.__module__) else vars(value).values():
+                self._add_function(each, value)
+        elif isinstance(value, logging.Logger | Iterator):
+            self.may_be_noticed = True
+        elif isinstance(value, torch.nn.Module | ModuleType) or depth == 0:
+            return
+        elif (generator := generator_of(value)) is not None:
+            self.values.append(generator.digest())
+        elif isinstance(value, list | tuple | set | deque | Mapping):
+            items = list(value.values() if isinstance(value, Mapping) else value)
+            self.values.append(len(items))
+            for each in items[-_MAX_ITEMS:]:
+                self._add(each, depth - 1)
+        elif hasattr(value, "tobytes"):
+            self.values.append(hash(value.tobytes()))
+        else:
+            self._add(type(value), depth - 1)
+            for each in list(getattr(value, "__dict__", {}).values()):
+                self._add(each, depth - 1)
+
+    def _add_function(self, function: Any, owner: type | None) -> None:
+        """Adds what the function refers to. `owner` is the class in which to look for methods."""
+        function = getattr(function, "__func__", function)
+        if isinstance(function, FunctionType):
+            function = inspect.unwrap(function)
+        if not isinstance(function, FunctionType) or id(function) in self._seen:
+            return
+        self._seen.add(id(function))
+        if _is_library(function.__module__):
+            return
+        names = sorted(_names_in(function.__code__))
+        self.may_be_noticed |= not _OUTPUT.isdisjoint(names)
+        reached = []
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                reached.append(cell.cell_contents)
+        reached += [function.__globals__[each] for each in names if each in function.__globals__]
+        for each in reached[:]:
+            if isinstance(each, ModuleType) and not _is_library(each.__name__):
+                reached += [vars(each)[name] for name in names if name in vars(each)]
+        for kind in () if owner is None else owner.__mro__:
+            members = () if _is_library(kind.__module__) else vars(kind)
+            for member in (vars(kind)[each] for each in names if each in members):
+                self._add_function(member, owner)
+                reached.append(member)
+        for each in reached:
+            self._add(each, _DEPTH)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "recovery/job/judgement.hpp"
+#include "regroup/group.hpp"
+#include "regroup/mesh.hpp"
+
+namespace regroup {
+
+/// What one rank tells all others about a run of a step. It travels as bytes.
+struct Testimony {
+  Runs runs;
+  std::uint64_t platform = 0;
+  /// The first step that the rank has committed since its last clean audit, or 0.
+  std::int64_t first_unaudited = 0;
+  std::int64_t bad_begin = 0;  ///< Bad microbatches that the other ranks may not know of.
+  std::int64_t bad_end = 0;
+
+  bool alarms = false;
+  bool skips = false;
+  bool is_programs_call = false;  ///< The alarm or the skip is not an optimizer's.
+  bool is_non_finite = false;     ///< A value that the rank has computed by itself is not finite.
+  bool lacks_digests = false;
+  // What the rank remembers, and a newcomer learns here. See the Auditor's fields.
+  bool is_proven = false;
+  bool are_passes_like = false;
+  bool has_told = false;
+};
+
+/// The ranks of one generation, as a ring of replicas that can compute each other's shares. With
+/// experts, a rank's gradients depend on other ranks' shares, so all ranks are one replica.
+class ReplicaRing {
+ public:
+  /// `world` has all ranks of `mesh`.
+  ReplicaRing(Mesh mesh, Group world) : mesh_(std::move(mesh)), world_(std::move(world)) {}
+
+  int size() const noexcept { return mesh_.shape().ep > 1 ? 1 : mesh_.dp(); }
+  std::vector<Rank> ranks_of(int replica) const;
+  /// As in "rank 3" or "ranks 2, 3".
+  std::string name_of(int replica) const;
+  /// The rank that has this rank's place in the replica `shift` places on.
+  Rank neighbour(int shift) const;
+
+  /// Joins the digests of each replica's ranks.
+  std::vector<Runs> runs_of(const std::vector<Testimony>& ranks) const;
+
+  // Collectives of the world.
+
+  std::vector<Testimony> gather(const Testimony& own) const;
+  /// Returns the `bytes` of neighbour(shift).
+  std::string exchange(std::string_view bytes, int shift) const;
+
+ private:
+  int replica_of(Rank rank) const { return mesh_.coordinates(rank).dp % size(); }
+
+  Mesh mesh_;
+  Group world_;
+};
+
+}  // namespace regroup
