@@ -877,6 +877,9 @@ class Job:
     @property
     def skipped_steps(self) -> list[int]: ...
 
+    def watch_weights(self, are_finite: Callable[[], bool]) -> Registration:
+        """For regroup.torch."""
+
     def checks(self) -> StepChecks:
         """For regroup.torch. The result must not be used once the job has ended."""
 

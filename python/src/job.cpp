@@ -479,6 +479,15 @@ void bind_steps(nb::class_<PyJob>& job) {
       "step"_a, "reason"_a, "bad"_a = nb::none());
   job.def_prop_ro("skipped_steps", forwarded(&Job::skipped_steps));
   job.def(
+      "watch_weights",
+      [](const PyJob& self, const Callable<bool>& are_finite) {
+        return PyRegistration{{}, self.get()->checks().watch_weights([test = Callback(are_finite)] {
+                                const nb::gil_scoped_acquire locked;
+                                return nb::cast<bool>(call(test.get(), nb::make_tuple()));
+                              })};
+      },
+      "are_finite"_a, "For regroup.torch.");
+  job.def(
       "checks", [](const PyJob& self) { return &self.get()->checks(); }, nb::rv_policy::reference,
       "For regroup.torch. The result must not be used once the job has ended.");
   job.def(

@@ -69,6 +69,7 @@ void Auditor::begin_step(std::int64_t step, MicrobatchRange microbatches) {
   if (is_first) {
     ring_.emplace(session_.mesh(), runtime_.state_group);
     has_given_up_ = false;
+    had_finite_weights_ = had_finite_weights_ || are_weights_finite();
   }
   if (first_unaudited_ >= step) first_unaudited_ = 0;  // The job has rolled back.
   step_ = step;
@@ -136,6 +137,22 @@ void Auditor::commit_step() {
   if (!trial_.is_clean && first_unaudited_ == 0) first_unaudited_ = step_;
 }
 
+Registration Auditor::watch_weights(std::function<bool()> are_finite) {
+  return weight_tests_.add([test = std::move(are_finite)](bool& all) { all = all && test(); });
+}
+
+bool Auditor::are_weights_finite() const {
+  bool all = true;
+  weight_tests_.run(all);
+  return all;
+}
+
+/// A model may hold infinities from the start, as a mask does. Those say nothing.
+bool Auditor::has_spoiled_weights() {
+  const bool is_spoiled = had_finite_weights_ && !are_weights_finite();
+  return reduce_flag(runtime_.state_group, is_spoiled, ReduceOp::max);
+}
+
 // What the program hands in.
 
 void Auditor::skip(std::string_view reason) {
@@ -183,6 +200,7 @@ void Auditor::scan(ConstBuffer gradient) {
 }
 
 std::uint64_t Auditor::digest_of(ConstBuffer values) const { return digest(values); }
+bool Auditor::are_finite(ConstBuffer values) const { return is_finite(values); }
 
 bool Auditor::observe(double loss, double gradient_norm) {
   const int factor = runtime_.options.spike_factor;
@@ -438,6 +456,12 @@ void Auditor::note_clean() {
 }
 
 void Auditor::agree_to_skip(Kind kind, std::string evidence, bool is_programs_call) {
+  if (has_spoiled_weights()) {
+    runtime_.machine.request_roll_back(step_ - 1);  // No member saves a state that it distrusts.
+    runtime_.state_group.barrier();
+    stop(fmt::format("an update before step {} has made weights non-finite, so they are not saved",
+                     step_));
+  }
   const int most = runtime_.options.max_skips;
   const bool is_bad = overlaps(ledger_.bad(), microbatches_) || overlaps(trial_.bad, microbatches_);
   if (most > 0 && !is_bad && ledger_.skipped_up_to(step_ - 1) >= most) {
@@ -450,8 +474,8 @@ void Auditor::agree_to_skip(Kind kind, std::string evidence, bool is_programs_ca
 /// The step still runs once more, so that each rank ends it with the state of its own share.
 void Auditor::skip_for_data(const Alarm& alarm, std::string_view evidence) {
   agree_to_skip(Kind::bad_data,
-                fmt::format("{}; {}. The step is skipped, with the microbatches [{}, {})",
-                            alarm.reason, evidence, microbatches_.begin, microbatches_.end),
+                fmt::format("{}; {}; the step has the microbatches [{}, {})", alarm.reason,
+                            evidence, microbatches_.begin, microbatches_.end),
                 alarm.is_programs_call);
   run_again(Run::last);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "recovery/job/hook_list.hpp"
 #include "recovery/job/replica_ring.hpp"
 #include "recovery/job/session.hpp"
 #include "recovery/job/step_ledger.hpp"
@@ -34,9 +35,8 @@ class Auditor final : public detail::StepChecks {
   bool drops_updates() const noexcept { return trial_.skip && trial_.skip->drops_updates; }
   /// Part of the step's update.
   void commit_step();
-  /// Whether the last two steps were both skipped. The weights may then be what is wrong, and
-  /// checkpoints of them must not push earlier ones out.
-  bool is_stalled() const { return ledger_.skipped_up_to(runtime_.step()) >= 2; }
+  /// Whether some rank's weights were finite once, and are not now. A collective of the world.
+  bool has_spoiled_weights();
 
   // These implement functions of Step and Job.
 
@@ -49,6 +49,7 @@ class Auditor final : public detail::StepChecks {
   // detail::StepChecks.
 
   void set_framework(Framework framework) override { framework_ = std::move(framework); }
+  Registration watch_weights(std::function<bool()> are_finite) override;
   std::uint64_t run_count() const noexcept override { return run_count_; }
   int shift() const noexcept override;
   bool is_skipping() const noexcept override { return trial_.skip.has_value(); }
@@ -68,6 +69,7 @@ class Auditor final : public detail::StepChecks {
     return ring().exchange(bytes, shift);
   }
   std::uint64_t digest_of(ConstBuffer values) const override;
+  bool are_finite(ConstBuffer values) const override;
 
  private:
   using Kind = protocol::Verdict::Kind;
@@ -113,6 +115,7 @@ class Auditor final : public detail::StepChecks {
   const ReplicaRing& ring() const noexcept { return *ring_; }  // NOLINT(*-optional-access)
   std::int64_t audit_interval() const noexcept;
   std::optional<MicrobatchRange> unshared_bad() const;
+  bool are_weights_finite() const;
   void scan(ConstBuffer gradient);
   Testimonies gather(const Runs& runs, bool lacks_digests);
 
@@ -139,12 +142,14 @@ class Auditor final : public detail::StepChecks {
   MemberSession& session_;
   StepLedger& ledger_;
   Framework framework_;
+  HookList<bool&> weight_tests_;  ///< Each clears the flag if it finds a value that is not finite.
 
   // For the member's life.
   bool is_proven_ = false;        ///< The last audit that came to a result was clean, or blamed.
   bool are_passes_like_ = false;  ///< A framework's replays have given the bits of its real passes.
   bool has_told_ = false;         ///< The job has said that the program does not repeat its bits.
   bool is_wary_ = false;
+  bool had_finite_weights_ = false;
   std::int64_t first_unaudited_ = 0;
   std::vector<MicrobatchRange> own_bad_;  ///< From mark_bad(). They outlast a roll-back.
   std::uint64_t run_count_ = 0;

@@ -388,7 +388,7 @@ void TransactionRunner::publish() {
     run_publish_hooks();
     timer_.end_phase();
     const bool is_due = attempt.kind == Kind::step && saver_.is_due();
-    if (is_due && !auditor_.is_stalled()) saver_.save(session_.view());
+    if (is_due && !auditor_.has_spoiled_weights()) saver_.save(session_.view());
   }
   timer_.end_attempt();
   machine_.done();

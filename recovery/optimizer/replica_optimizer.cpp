@@ -163,6 +163,11 @@ ReplicaOptimizer::Impl::Impl(Job& job, const Group& group, std::vector<Parameter
   keep(job.on_start([this] { std::ranges::for_each(sets_, &ParameterSet::broadcast); }));
   keep(job.on_publish([this] { std::ranges::for_each(sets_, &ParameterSet::publish); }));
   keep(job.before_recovery([this](const Fault&) { discard_attempt(); }));
+  keep(checks_.watch_weights([this] {
+    return std::ranges::all_of(parameters_, [this](const Parameter& each) {
+      return each.frozen || checks_.are_finite(each.values);
+    });
+  }));
 }
 
 void ReplicaOptimizer::Impl::add_set(const Group& group, bool expert) {

@@ -238,15 +238,35 @@ def test_a_skip_holds_when_its_rank_dies(tmp_path, point):
     assert [each["skipped"] for each in outcome.results] == [[4]] * 3
 
 
-def test_a_job_that_only_skips_stops_and_keeps_a_good_checkpoint(tmp_path):
+def test_a_job_that_only_skips_stops_with_a_checkpoint(tmp_path):
     def diverged(model, step, id):
         return loss_of(model, id) * (math.nan if step.number > 3 else 1)
 
     outcome = stopped(tmp_path, Trainer(50, loss=diverged), world=2, REGROUP_MAX_SKIPS=4)
     assert verdicts(outcome)[-1] == ("stop", 8, -1) and "--max-skips" in outcome.log
-    assert {3, 7} <= set(saved_steps(tmp_path / "saved"))
     resumed = finish(tmp_path, Trainer(9), 2, variables=SAVING)
     assert resumed.results[0]["skipped"] == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_weights_that_an_update_has_spoiled_are_never_saved(tmp_path, is_scaled):
+    def program():
+        training, (model, optimizer) = start(), with_ddp()
+        scaler = torch.amp.GradScaler("cpu", 4.0, enabled=is_scaled)
+        training.protect(model, optimizer, scaler)
+
+        def body(step):
+            optimizer.param_groups[0]["lr"] = math.inf if step.number == 4 else 0.01
+            for id in step.microbatches:
+                step.backward(scaler.scale(loss_of(model, id)))
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        training.run(50, body)
+
+    outcome = stopped(tmp_path, program, world=2, REGROUP_CHECKPOINT_KEEP=1)
+    assert saved_steps(tmp_path / "saved") == [3] and "non-finite" in outcome.log
 
 
 def test_a_roll_back_can_skip_microbatches(tmp_path):

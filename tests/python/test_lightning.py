@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from audited import verdicts
 from forked_jobs import may_die
 from framework_jobs import files, on_gloo, protected, replaced, shrunk
 from lightning.pytorch import callbacks, loggers
@@ -137,6 +138,23 @@ def compare(tmp_path, script, run, *faults, tolerance=0.0):
         close(result, wanted)
     assert files(tmp_path / "ours/out") == files(tmp_path / "gloo/out")
     return logged(tmp_path / "ours"), logged(tmp_path / "gloo")
+
+
+def test_a_passing_nan_leaves_no_trace(tmp_path):
+    ours, theirs = compare(tmp_path, Script(dropout=0.2), replaced, "glitch@step=3,error=nan")
+    assert ours == theirs
+
+
+class BadBatch(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.current_epoch == 0 and (batch == DATA[7]).all(1).any():
+            batch.fill_(float("nan"))
+
+
+def test_a_bad_batch_is_skipped(tmp_path):
+    outcome = replaced(tmp_path, Script(dropout=0.2, callbacks=(BadBatch,)))
+    assert [name for name, _, _ in verdicts(outcome)] == ["bad data"]
+    assert all(each.isfinite().all() for each in outcome.results[0][0])
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

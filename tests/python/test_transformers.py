@@ -13,7 +13,8 @@ import torch.distributed as dist
 import transformers
 import trl
 from accelerate import Accelerator
-from forked_jobs import may_die
+from audited import verdicts
+from forked_jobs import FIXED_SIZE, may_die
 from framework_jobs import files, note, on_gloo, protected, records, replaced, shrunk
 from loops import adam, finish, make_net, refusal, weights
 from torch.utils.data import DataLoader, IterableDataset
@@ -170,6 +171,19 @@ def compare(tmp_path, script, run, tolerance=0.0, world=2):
     is_kept = lambda name: not tolerance or "rng_state" not in name
     assert list(filter(is_kept, ours)) == list(filter(is_kept, theirs))
     return outcome
+
+
+def test_the_trainer_redoes_a_nan_and_is_audited(tmp_path):
+    def run(folder, script, world):
+        faults = ["glitch@rank=0,step=2,error=nan", "kill@rank=2,step=4"]
+        faults.append("miscompute@rank=2,generation=1,error=bits")
+        return finish(folder, protected(script, world), world, faults, FIXED_SIZE, spares=2)
+
+    outcome = run(tmp_path / "ours", Script(dropout=0.1), 3)
+    assert verdicts(outcome) == [("passing fault", 2, 0), ("bad device", 4, 2)]
+    calm = replaced(tmp_path / "calm", Script(dropout=0.1), world=3)
+    torch.testing.assert_close(outcome.results[0], calm.results[0], rtol=0, atol=0)
+    assert records(tmp_path / "ours") == records(tmp_path / "calm")
 
 
 @pytest.mark.parametrize("name", SCRIPTS | RANDOM)

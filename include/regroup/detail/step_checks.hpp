@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "regroup/buffer.hpp"
+#include "regroup/state.hpp"
 
 namespace regroup::detail {
 
@@ -32,6 +32,8 @@ class StepChecks {
   using Repeat = std::function<std::optional<std::uint64_t>(int shift)>;
 
   virtual void set_framework(Framework framework) = 0;
+  /// `are_finite` tests this rank's trained weights. The job saves none that have ceased to be.
+  virtual Registration watch_weights(std::function<bool()> are_finite) = 0;
 
   // This run.
 
@@ -81,6 +83,7 @@ class StepChecks {
 
   /// The digest of some memory. Digests of several are added up, so their order does not matter.
   virtual std::uint64_t digest_of(ConstBuffer values) const = 0;
+  virtual bool are_finite(ConstBuffer values) const = 0;
 
  protected:
   ~StepChecks() = default;

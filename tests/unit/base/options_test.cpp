@@ -222,6 +222,10 @@ TEST_F(Environment, SetsEveryOption) {
                                            "REGROUP_ORDERED_REDUCTIONS=on",
                                            "REGROUP_REPLACE_STRAGGLERS=on",
                                            "RANK=3",
+                                           "REGROUP_AUDIT_EVERY=0",
+                                           "REGROUP_AUDIT_ROLL_BACK=on",
+                                           "REGROUP_SPIKE_FACTOR=8",
+                                           "REGROUP_MAX_SKIPS=6",
                                            "WORLD_SIZE=4",
                                            "MASTER_ADDR=::1",
                                            "MASTER_PORT=1234",
@@ -254,6 +258,10 @@ TEST_F(Environment, SetsEveryOption) {
   EXPECT_EQ(options.checkpoint_keep, 5);
   EXPECT_FALSE(options.verify_state);
   EXPECT_EQ(options.compare_every, 7);
+  EXPECT_EQ(options.audit_every, 0);
+  EXPECT_TRUE(options.audit_roll_back);
+  EXPECT_EQ(options.spike_factor, 8);
+  EXPECT_EQ(options.max_skips, 6);
   EXPECT_TRUE(options.ordered_reductions);
   EXPECT_TRUE(options.replace_stragglers);
   EXPECT_EQ(options.rank, 3);

@@ -15,7 +15,7 @@ namespace {
 
 /// Adds up the ids of all microbatches, as a gradient would be.
 struct Summing {
-  explicit Summing(Job& job) : job(job) {
+  explicit Summing(Job& joined) : job(joined) {
     job.set_batching({.microbatches = 3});
     kept = job.protect("total", total, Protection::replicated, job.world());
     counted = job.protect("calls", calls, Protection::rewound, job.world());

@@ -56,6 +56,10 @@ class Checks:
         has_ddp = any(isinstance(each, DDP) for each in self._state.wrappers)
         mesh = self._job.mesh
         self._core.set_framework(has_ddp and mesh.dp == mesh.world, repr(platform))
+        self._watch = self._job.watch_weights(self._are_weights_finite)
+
+    def _are_weights_finite(self) -> bool:
+        return _are_finite([local(e) for e in self._state.parameters.all if e.requires_grad])[0]
 
     # One call of a body.
 
@@ -96,7 +100,7 @@ class Checks:
             self._core.inspect(buffer(flat(values)))
         elif self._wants_digests:
             self._core.inspect(_copy_for_core(values))
-        elif values.is_cpu or self._is_wary:
+        if values.is_cpu or self._is_wary:
             # This names the source of a passing fault. On a GPU it is worth a kernel for each
             # gradient only once such a fault has been seen.
             self._sums.append(values.sum(dtype=torch.float32 if values.itemsize < 4 else None))
@@ -104,9 +108,7 @@ class Checks:
 
     def before_vote(self, *, may_update: bool, communicates: bool) -> None:
         """`communicates` if the model does so inside a pass."""
-        has_scaler = any(each.is_enabled() for each in self._state.of_type(torch.amp.GradScaler))
-        # A GradScaler finds its scale by overflowing, and skips those steps itself.
-        if may_update and not has_scaler:
+        if may_update:
             self._check_gradients()
         self.audit.finish(communicates=communicates)
         self._is_computing = False
@@ -132,14 +134,13 @@ class Checks:
             for each in self._state.parameters.all
             if each.grad is not None
         ]
-        with torch.no_grad():
-            norms = norm_each(gradients) if gradients else []
-            square = _total([each.double().square() for each in _stacked(norms)])
-        # A norm is quicker than a test of each element, but can overflow by itself.
-        if not math.isfinite(square) and not all(each.isfinite().all() for each in gradients):
+        are_finite, square = _are_finite(gradients)
+        # A GradScaler finds its scale by overflowing, and skips those steps itself.
+        has_scaler = any(each.is_enabled() for each in self._state.of_type(torch.amp.GradScaler))
+        if not are_finite and not (has_scaler and self._are_weights_finite()):
             self._core.alarm(_NOT_FINITE)
             self._note_own_values()
-        if self._spike_factor and not self._state.sharded:
+        if self._spike_factor and not self._state.sharded and not has_scaler:
             totals = array.array("d", [_total(self._losses), len(self._losses), square])
             self._job.world().all_reduce(totals)
             loss, norm = totals[0] / max(totals[1], 1), math.sqrt(totals[2] / self._job.mesh.dp)
@@ -183,10 +184,15 @@ def _copy_for_core(values: torch.Tensor) -> regroup.Buffer:
     return buffer(flat(values.clone(memory_format=torch.contiguous_format)))
 
 
-def _stacked(scalars: list[torch.Tensor]) -> list[torch.Tensor]:
-    """One vector for each device."""
-    devices = {each.device for each in scalars}
-    return [torch.stack([e for e in scalars if e.device == each]) for each in devices]
+@torch.no_grad()
+def _are_finite(tensors: list[torch.Tensor]) -> tuple[bool, float]:
+    """Also gives the sum of all squares."""
+    norms = norm_each(tensors) if tensors else []
+    devices = {each.device for each in norms}
+    vectors = [torch.stack([each for each in norms if each.device == one]) for one in devices]
+    square = _total([each.double().square() for each in vectors])
+    # A norm is quicker than a test of each element, but can overflow by itself.
+    return math.isfinite(square) or all(each.isfinite().all() for each in tensors), square
 
 
 def _total(tensors: list[torch.Tensor]) -> float:
