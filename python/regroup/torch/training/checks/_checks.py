@@ -44,7 +44,7 @@ class Checks:
         self._is_computing = self._wants_digests = self._is_wary = False
         self._losses: list[torch.Tensor] = []
         self._sums: list[torch.Tensor] = []  # Of this rank's gradients, before their reduction.
-        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._held_back: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def declare(self) -> None:
         devices = {each.device for each in self._state.parameters.all if each.is_cuda}
@@ -168,12 +168,12 @@ class Checks:
         of zeros would still move them, by momentum and by weight decay."""
         for each in parameters_of(optimizer) if self.is_skipping else ():
             if each.grad is not None:
-                self._hidden.append((each, each.grad))
+                self._held_back.append((each, each.grad))
                 each.grad = None
 
     def show_gradients(self) -> None:
-        while self._hidden:
-            parameter, gradient = self._hidden.pop()
+        while self._held_back:
+            parameter, gradient = self._held_back.pop()
             parameter.grad = gradient
 
     def unless_skipped(self, update: Callable[[], None]) -> Callable[[], None]:
