@@ -202,6 +202,15 @@ def test_an_overflow_under_a_scaler_is_no_alarm(tmp_path):
     assert outcome.results == [([1, 2, 3], 128.0)] * 2 and verdicts(outcome) == []
 
 
+def test_a_batched_gradient_passes_the_hooks(tmp_path):
+    def with_jacobian(model, step, id):
+        outputs, weight = model.module(samples(id)), model.module[0].weight
+        torch.autograd.grad(outputs, weight, torch.ones(2, 4, 1), is_grads_batched=True)
+        return loss_of(model, id)
+
+    assert verdicts(train(tmp_path, Trainer(2, loss=with_jacobian), world=2)) == []
+
+
 def test_a_spike_is_an_alarm_by_option_even_after_a_resume(tmp_path):
     def spiking(model, step, id):
         return loss_of(model, id) * (1e4 if id == 38 else 1)
@@ -374,13 +383,23 @@ class Printing(nn.Module):
         return x
 
 
+class Settings(dict):
+    __getattr__ = dict.__getitem__  # A missing attribute raises KeyError.
+
+
+def configured():
+    layer = nn.Identity()
+    layer.settings = Settings(width=3)
+    return layer
+
+
 def hooked():
     layer = nn.Identity()
     layer.register_forward_hook(lambda *_: seen.append(0))
     return layer
 
 
-@pytest.mark.parametrize("layer", [Appending, Drawing, Printing, hooked])
+@pytest.mark.parametrize("layer", [Appending, Drawing, Printing, configured, hooked])
 def test_a_model_with_side_effects_is_not_audited_by_default(tmp_path, layer):
     def program():
         result = Trainer(2, net=lambda: make_net().append(layer()))()

@@ -128,6 +128,15 @@ def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor
 
 
+def plain_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """This rank's stored values, detached. None if they lie in no ordinary memory, as under `vmap`
+    or in a quantized subclass."""
+    part = local(tensor)
+    if type(part) not in _PLAIN_TENSORS or not (part.is_sparse or torch._C._has_storage(part)):
+        return None
+    return stored_values(part.detach())
+
+
 def is_in_autograd() -> bool:
     """Whether the autograd engine is running a backward pass on this thread."""
     return torch._C._current_graph_task_id() >= 0

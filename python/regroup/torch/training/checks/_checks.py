@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 import regroup
 from regroup.torch import _codec
-from regroup.torch._compat import is_distributed, local, norm_each, stored_values
+from regroup.torch._compat import is_distributed, local, norm_each, plain_values
 from regroup.torch._tensors import buffer, flat
 from regroup.torch.training.checks._pass_audit import PassAudit
 from regroup.torch.training.state._optimizer_state import parameters_of
@@ -59,7 +59,7 @@ class Checks:
         self._watch = self._job.watch_weights(self._are_weights_finite)
 
     def _are_weights_finite(self) -> bool:
-        return _are_finite([local(e) for e in self._state.parameters.all if e.requires_grad])[0]
+        return _are_finite([e for e in self._state.parameters.all if e.requires_grad])[0]
 
     # One call of a body.
 
@@ -94,7 +94,9 @@ class Checks:
         """A hook on each trained parameter. It returns a gradient only to replace that one."""
         if not self._is_computing or gradient is None:
             return None
-        values, result = stored_values(local(gradient.detach())), None
+        if (values := plain_values(gradient)) is None:
+            return None
+        result = None
         if self._core.miscomputes and not (gradient.is_sparse or is_distributed(gradient)):
             values = result = values.clone(memory_format=torch.contiguous_format)
             self._core.inspect(buffer(flat(values)))
@@ -129,11 +131,7 @@ class Checks:
         return not is_finite or self._core.is_skipping
 
     def _check_gradients(self) -> None:
-        gradients = [
-            stored_values(local(each.grad))
-            for each in self._state.parameters.all
-            if each.grad is not None
-        ]
+        gradients = [each.grad for each in self._state.parameters.all if each.grad is not None]
         are_finite, square = _are_finite(gradients)
         # A GradScaler finds its scale by overflowing, and skips those steps itself.
         has_scaler = any(each.is_enabled() for each in self._state.of_type(torch.amp.GradScaler))
@@ -184,9 +182,9 @@ def _copy_for_core(values: torch.Tensor) -> regroup.Buffer:
     return buffer(flat(values.clone(memory_format=torch.contiguous_format)))
 
 
-@torch.no_grad()
 def _are_finite(tensors: list[torch.Tensor]) -> tuple[bool, float]:
     """Also gives the sum of all squares."""
+    tensors = [each for each in map(plain_values, tensors) if each is not None]
     norms = norm_each(tensors) if tensors else []
     devices = {each.device for each in norms}
     vectors = [torch.stack([each for each in norms if each.device == one]) for one in devices]

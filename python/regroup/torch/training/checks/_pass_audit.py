@@ -67,6 +67,10 @@ class PassAudit:
             if not recording.is_complete and module is recording.module:
                 self._decline("one backward pass covers several forward passes")
             return
+        with self._declining_on_error():
+            self._record(module, arguments)
+
+    def _record(self, module: torch.nn.Module, arguments: Any) -> None:
         if reason := why_unsafe(module, is_requested=self._is_requested):
             return self._decline(reason)
         modules = list(module.modules())
@@ -89,8 +93,11 @@ class PassAudit:
         if recording is None or recording.module is not module or recording.survey is None:
             return
         before, recording.survey = recording.survey, None
-        if before.values != Survey(module).values:
-            return self._decline("its forward pass changes something other than buffers")
+        with self._declining_on_error():
+            if before.values != Survey(module).values:
+                self._decline("its forward pass changes something other than buffers")
+        if not self.is_recording:
+            return
 
         def note(index: int, gradient: torch.Tensor | None) -> None:
             if gradient is None or recording.is_complete or recording.has_loss:
@@ -111,8 +118,8 @@ class PassAudit:
         if self.is_replaying:
             self._replayed[id(parameter)] = self._digest(values)
             # Autograd would otherwise keep a second copy of all gradients.
-            is_plain = values.shape == parameter.shape and not parameter.is_sparse
-            return values.new_zeros(()).expand_as(values) if is_plain else None
+            is_dense = values.shape == parameter.shape
+            return values.new_zeros(()).expand_as(values) if is_dense else None
         recording = self._recording
         is_open = recording is not None and recording.output_gradients and not recording.is_complete
         if recording is not None and is_open and id(parameter) not in recording.digests:
@@ -140,13 +147,21 @@ class PassAudit:
         self._core.audit(own if record else None, repeat)
 
     def _try_replay(self, record: bytes) -> int | None:
+        digest = None
+        with self._declining_on_error():
+            digest = self._replay(*map(_codec.decode, _codec.decode(record)))
+        return digest
+
+    @contextlib.contextmanager
+    def _declining_on_error(self) -> Iterator[None]:
+        """An audit does with the script's objects what the script itself never would. If that
+        fails, or runs out of memory, the step must go on."""
         try:
-            return self._replay(*map(_codec.decode, _codec.decode(record)))
-        except (regroup.StepAborted, regroup.Terminated):
+            yield
+        except regroup.StepAborted:
             raise
-        except Exception as error:  # noqa: BLE001 - The script itself has done nothing wrong.
-            self._decline(f"a replay has raised {error!r}")
-            return None
+        except Exception as error:  # noqa: BLE001
+            self._decline(f"the attempt has raised {error!r}")
 
     def _replay(self, forward: dict[str, Any], gradients: dict[int, torch.Tensor]) -> int:
         module = self._models()[forward["model"]]
@@ -186,7 +201,8 @@ class PassAudit:
         finally:
             self.is_replaying = False
             for table, before in zip(tables, contents):
-                table.clear()
+                for key in table.keys() - before.keys():
+                    del table[key]
                 table.update(before)
             for parameter, gradient in gradients:
                 parameter.grad = gradient

@@ -36,6 +36,8 @@ def why_unsafe(model: torch.nn.Module, *, is_requested: bool) -> str:
         return "a LightningModule's pass is its whole training_step"
     if any(hasattr(each, "main_grad") for each in parameters):
         return "its backward pass writes main_grad"
+    if any(isinstance(each, torch.jit.ScriptModule) for each in modules):
+        return "TorchScript keeps its state to itself"
     if is_requested:
         return ""
     if has_pass_hooks(modules, parameters):
