@@ -229,7 +229,8 @@ def test_the_stub_names_what_the_extension_has():
     classes = {node.name: node for node in stub.body if isinstance(node, ast.ClassDef)}
     reducer = {"FixedPointFormat", "gather_from_owners", "reduce_to_holders", "summarize_step"}
     assert members(stub) == public(vars(regroup._core))
-    assert members(stub) - set(regroup.__all__) == reducer  # Only ReplicaOptimizer uses those.
+    # Only regroup.torch uses those.
+    assert members(stub) - set(regroup.__all__) == reducer | {"StepChecks"}
     for name in public(classes):
         declared = members(classes[name])
         bound = getattr(regroup._core, name)
