@@ -387,19 +387,13 @@ class Settings(dict):
     __getattr__ = dict.__getitem__  # A missing attribute raises KeyError.
 
 
-def configured():
-    layer = nn.Identity()
-    layer.settings = Settings(width=3)
-    return layer
-
-
 def hooked():
     layer = nn.Identity()
     layer.register_forward_hook(lambda *_: seen.append(0))
     return layer
 
 
-@pytest.mark.parametrize("layer", [Appending, Drawing, Printing, configured, hooked])
+@pytest.mark.parametrize("layer", [Appending, Drawing, Printing, hooked])
 def test_a_model_with_side_effects_is_not_audited_by_default(tmp_path, layer):
     def program():
         result = Trainer(2, net=lambda: make_net().append(layer()))()
@@ -410,6 +404,33 @@ def test_a_model_with_side_effects_is_not_audited_by_default(tmp_path, layer):
     assert states(outcome) == states(wanted)
     assert outcome.results[0]["seen"] == wanted.results[0]["seen"]
     assert outcome.log.count("a pass") == wanted.log.count("a pass")
+
+
+class Counting(list):
+    loops = 0
+
+    def __iter__(self):
+        Counting.loops += 1
+        return super().__iter__()
+
+
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.settings, self.widths = Settings(rate=0.1), Counting([1])
+
+    def forward(self, x):
+        return nn.functional.dropout(x, self.settings.rate, self.training)
+
+
+def test_a_model_of_the_scripts_own_is_audited_by_default_and_does_not_notice(tmp_path):
+    def program():
+        return Trainer(net=lambda: make_net().append(Configured()))() | {"loops": Counting.loops}
+
+    faults = "abort@rank=0,step=3", "miscompute@rank=1,generation=1"
+    outcome = train(tmp_path, program, *faults, spares=1)
+    assert verdicts(outcome) == [("bad device", 3, 1)]
+    assert [each["loops"] for each in outcome.results] == [0] * 3
 
 
 def test_without_ddp_an_audit_calls_the_body_for_the_neighbours_share(tmp_path):

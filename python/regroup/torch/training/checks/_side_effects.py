@@ -7,11 +7,14 @@ uses, and trusts the libraries in `_LIBRARIES`. It cannot see into extension mod
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
 import logging
+import math
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from random import Random
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -26,6 +29,7 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 _MODULE_FIELDS = set(vars(torch.nn.Module()))
 _DEPTH = 3
 _MAX_ITEMS = 64
+_MAX_HASHED_BYTES = 1 << 20
 
 
 def why_unsafe(model: torch.nn.Module, *, is_requested: bool) -> str:
@@ -80,18 +84,18 @@ class Survey:
             self.may_be_noticed = True
         elif isinstance(value, torch.nn.Module | ModuleType) or depth == 0:
             return
-        elif (generator := generator_of(value)) is not None:
-            self.values.append(generator.digest())
-        elif isinstance(value, list | tuple | set | deque | Mapping):
-            items = list(value.values() if isinstance(value, Mapping) else value)
+        elif (items := _items_of(value)) is not None:
             self.values.append(len(items))
             for each in items[-_MAX_ITEMS:]:
                 self._add(each, depth - 1)
-        elif hasattr(value, "tobytes"):
-            self.values.append(hash(value.tobytes()))
+        elif isinstance(value, Random | torch.Generator) or _package_of(type(value)) == "numpy":
+            if (generator := generator_of(value)) is not None:
+                self.values.append(generator.digest())
+            elif getattr(value, "nbytes", math.inf) <= _MAX_HASHED_BYTES:
+                self.values.append(hash(value.tobytes()))
         else:
             self._add(type(value), depth - 1)
-            for each in list(getattr(value, "__dict__", {}).values()):
+            for each in list(vars(value).values()) if type(value).__dictoffset__ else ():
                 self._add(each, depth - 1)
 
     def _add_function(self, function: Any, owner: type | None) -> None:
@@ -104,13 +108,15 @@ class Survey:
         self._seen.add(id(function))
         if _is_library(function.__module__):
             return
-        names = sorted(_names_in(function.__code__))
+        instructions = list(_instructions_in(function.__code__))
+        names = sorted({each.argval for each in instructions})
+        used = sorted({each.argval for each in instructions if "GLOBAL" in each.opname})
         self.may_be_noticed |= not _OUTPUT.isdisjoint(names)
         reached = []
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 reached.append(cell.cell_contents)
-        reached += [function.__globals__[each] for each in names if each in function.__globals__]
+        reached += [function.__globals__[each] for each in used if each in function.__globals__]
         for each in reached[:]:
             if isinstance(each, ModuleType) and not _is_library(each.__name__):
                 reached += [vars(each)[name] for name in names if name in vars(each)]
@@ -123,9 +129,23 @@ class Survey:
             self._add(each, _DEPTH)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+def _items_of(value: Any) -> list[Any] | None:
+    """The contents of a container. It calls no method of a subclass, which might have effects."""
+    if isinstance(value, dict):
+        return list(dict.values(value))
+    kinds: tuple[Any, ...] = (list, tuple, set, deque)
+    return next((list(kind.__iter__(value)) for kind in kinds if isinstance(value, kind)), None)
+
+
+def _instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those that use the name of a global or an attribute, in nested functions too."""
+    yield from (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
+    for each in code.co_consts:
+        yield from _instructions_in(each) if isinstance(each, CodeType) else ()
+
+
+def _package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
 def _is_library(module: str | None) -> bool:
