@@ -5,4 +5,5 @@ regroup_library(job
           save_watchdog.cpp session.cpp snapshotter.cpp
           stack_dumper.cpp state_loader.cpp step_timer.cpp
           termination.cpp transaction_runner.cpp write_tracker.cpp
+          auditor.cpp digests.cpp judgement.cpp replica_ring.cpp step_ledger.cpp
   LINKS regroup_control regroup_state)

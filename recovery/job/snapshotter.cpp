@@ -24,6 +24,10 @@ std::uint32_t Snapshotter::last_run() {
   return checkpoint::Store(checkpoint::MemoryStorage::root, held).last_run();
 }
 
+void Snapshotter::set_veto(std::function<bool()> veto) {
+  if (tier_) tier_->set_veto(std::move(veto));
+}
+
 void Snapshotter::spill_to(const std::filesystem::path& folder) {
   if (tier_) checkpoint::set_spill_folder(tier_->storage(), folder);
 }
@@ -51,8 +55,9 @@ void Snapshotter::before_first_step() {
   if (tier_ && lacks_copies()) take_now(runtime_.machine.position());
 }
 
-void Snapshotter::after_step(std::int32_t all) {
+void Snapshotter::after_step(std::int32_t all, std::int64_t pinned_step) {
   if (!tier_) return;
+  tier_->pin(pinned_step);
   tier_->note_vote(static_cast<Readiness>(all));
   note_progress();
   if (static_cast<Readiness>(all) == Readiness::due) {

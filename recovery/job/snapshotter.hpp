@@ -17,6 +17,8 @@ class Snapshotter {
 
   /// The highest run that has left a snapshot with this member's launcher.
   std::uint32_t last_run();
+  /// See MemoryTier::set_veto().
+  void set_veto(std::function<bool()> veto);
   /// Where the best snapshot is to be written if the job ends with no better checkpoint on disk.
   void spill_to(const std::filesystem::path& folder);
   /// Writes it there, unless a launcher will.
@@ -30,7 +32,8 @@ class Snapshotter {
   // These are collectives of the world. `all` is the greatest readiness of the vote.
 
   void before_first_step();
-  void after_step(std::int32_t all);
+  /// The newest snapshot of `pinned_step` or earlier is kept, beside the best.
+  void after_step(std::int32_t all, std::int64_t pinned_step);
   void after_opening(std::int32_t all);
   /// Returns once a snapshot of the committed state is complete, or has failed.
   void take_now(protocol::Position position);

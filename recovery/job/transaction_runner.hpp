@@ -1,5 +1,6 @@
 #pragma once
 
+#include "recovery/job/auditor.hpp"
 #include "recovery/job/copy_checker.hpp"
 #include "recovery/job/termination.hpp"
 
@@ -15,6 +16,7 @@ struct detail::StepState {
   std::vector<std::function<void()>> updates;  ///< From Step::on_update().
   std::vector<std::function<void()>> commits;  ///< From Step::on_commit().
   bool committed = false;
+  Auditor* auditor = nullptr;  ///< Null in a section.
 };
 
 /// Runs the member's transactions through their four stages: compute, vote, update and publish.
@@ -37,7 +39,9 @@ class TransactionRunner {
         writes_(writes),
         saver_(saver),
         termination_(termination),
-        await_verdict_(std::move(await_verdict)) {}
+        await_verdict_(std::move(await_verdict)) {
+    saver_.snapshots().set_veto([this] { return auditor_.has_spoiled_weights(); });
+  }
 
   /// Carries out Task::compute and Task::vote.
   void compute(const Body& body);
@@ -52,6 +56,8 @@ class TransactionRunner {
   void forget_attempt() { attempt_ = {}; }
   /// Call it when a recovery has installed a new view.
   void note_recovery() { checker_.note_recovery(machine_.is_stale()); }
+
+  Auditor& auditor() noexcept { return auditor_; }
 
   /// Throws StepAborted if a fault has cut short an update that communicates. The next recovery
   /// then rolls back.
@@ -84,6 +90,8 @@ class TransactionRunner {
   void order_state_after_operations();
   void check_opening();
   void begin_step();
+  void begin_run();
+  void run_step(const Body& body);
   void run_body(const Body& body);
   void commit_in_body();
   void vote();
@@ -108,6 +116,7 @@ class TransactionRunner {
 
   CopyChecker checker_{table_, runtime_.options, runtime_.state_group,
                        [this](const std::string& name) { return runtime_.group(name); }};
+  Auditor auditor_{runtime_, session_, declarations_.ledger()};
   Attempt attempt_;
 };
 

@@ -74,13 +74,15 @@ void MemoryTier::note_vote(Readiness all) {
 
 /// How much more free memory this host would need, or 0. At its peak a rank holds its share three
 /// times: staged, and in the old and the new snapshot. With copies it holds two old and two new.
+/// A pinned snapshot comes on top.
 std::uint64_t MemoryTier::shortage(const StateHolder& holder, bool makes_copies) const {
   const auto is_local = [&](const protocol::View::Slot& slot) {
     return slot.peer.host == options_.host;
   };
   const std::uint64_t share = bytes_of(share_) * std::ranges::count_if(holder.view.ranks, is_local);
-  const std::uint64_t peak = share * (makes_copies ? 4 : 3);
-  const std::uint64_t held = best_ ? peak - share : 0;
+  const std::uint64_t pinned = pinned_step_ < 0 ? 0 : share * (makes_copies ? 2 : 1);
+  const std::uint64_t peak = share * (makes_copies ? 4 : 3) + pinned;
+  const std::uint64_t held = best_ ? peak - share - pinned : 0;
   const std::uint64_t needed = peak * 100 / options_.checkpoint_memory;
   return needed - std::min(needed, available_memory() + held);
 }
@@ -108,6 +110,7 @@ void MemoryTier::begin(const StateHolder& holder, protocol::Position position) {
         format_size(missing), options_.checkpoint_memory);
   }
 
+  if (veto_()) return;
   if (makes_copies != 0) copier_.prepare(view, holder.member);
   pending_ = id_of(view, position);
   submit_share_or_nothing(writer_, holder, position);

@@ -45,6 +45,8 @@ class MemoryTier {
   /// Waits for the snapshot that is under way, if any.
   void finish();
 
+  /// No snapshot is taken of a state for which `veto`, a collective of the world, returns true.
+  void set_veto(std::function<bool()> veto) { veto_ = std::move(veto); }
   /// Makes the next snapshot due now.
   void hurry() { due_ = Clock::now(); }
   /// Keeps the newest snapshot of `step` or earlier, beside the best.
@@ -76,6 +78,7 @@ class MemoryTier {
   checkpoint::MemoryStorage storage_;
   const checkpoint::Store store_{checkpoint::MemoryStorage::root, storage_};
   PartCopier copier_;
+  std::function<bool()> veto_ = [] { return false; };
   std::atomic<bool> has_failed_ = false;  ///< Set by the writer's thread.
   checkpoint::BackgroundWriter writer_;
 

@@ -231,6 +231,7 @@ def test_the_stub_names_what_the_extension_has():
     assert members(stub) == public(vars(regroup._core))
     # Only regroup.torch uses those.
     assert members(stub) - set(regroup.__all__) == reducer | {
+        "StepChecks",
         "set_cache_release",
         "start_reducing_to_owners",
     }

@@ -50,7 +50,7 @@ class Loop:
         """Those that must come before the next step."""
         self.is_over = self.is_running = False
         self._deferred: list[Callable[[], object]] = []
-        self._generation = 0
+        self._restarts = (0, 0)  # The job's generation, and the replays of steps.
         # How many steps and sections lie behind the state, which is protected, and how many have
         # had their effects, which is not. They differ while the job redoes work after a roll-back.
         self._bodies = self._reported = 0
@@ -135,7 +135,7 @@ class Loop:
         """Runs on every rank at the end of a section's body."""
 
     def after_recovery(self) -> None:
-        """Runs on every rank before its first attempt in a new generation."""
+        """Runs on every rank before its first attempt in a new generation, and before a replay."""
 
     # For subclasses to call.
 
@@ -232,9 +232,10 @@ class Loop:
     def _begin_body(self) -> None:
         self._deferred = []
         # No hook would do: a late worker may have had its recovery before it made this loop.
-        if self._generation != self.job.generation:
-            self._generation = self.job.generation
-            self._agree_on_reported()
+        if self._restarts != (restarts := (self.job.generation, self.training._checks.replays)):
+            if self._restarts[0] != restarts[0]:
+                self._agree_on_reported()
+            self._restarts = restarts
             self.after_recovery()
         self._bodies += 1
         self.before_body()
