@@ -48,6 +48,12 @@ void GradientSums::begin(bool bucketed, kernels::FixedPoint format) {
   finished_from_ = progress_.size();
 }
 
+bool GradientSums::overflowed() const {
+  std::int64_t overflow = 0;
+  device::copy(overflow_.values, {&overflow, overflow_.values.count()});
+  return overflow != 0;
+}
+
 void GradientSums::accumulate(std::size_t slot, ConstBuffer gradient) {
   const auto term = progress_[slot].terms++ == 0 ? kernels::Term::first : kernels::Term::further;
   void* const sum = sums(layout_.slots()[slot]).data();

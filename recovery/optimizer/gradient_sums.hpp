@@ -45,6 +45,8 @@ class GradientSums {
   /// In exact mode, one int64 that is not 0 if some term on this rank did not fit the fixed-point
   /// format. Otherwise it is empty.
   ConstBuffer overflow() const noexcept { return overflow_.values; }
+  /// Reads overflow(), and so waits for the device.
+  bool overflowed() const;
 
   void accumulate(std::size_t slot, ConstBuffer gradient);
 
