@@ -235,10 +235,13 @@ Auditor::Testimonies Auditor::gather(const Runs& runs, bool lacks_digests) {
                                    .lacks_digests = lacks_digests,
                                    .is_proven = is_proven_,
                                    .are_passes_like = are_passes_like_,
-                                   .has_told = has_told_});
+                                   .has_told = has_told_,
+                                   .has_evicted_newcomer = has_evicted_newcomer_,
+                                   .is_newcomer = is_newcomer_});
   is_proven_ = any_has(all, &Testimony::is_proven);
   are_passes_like_ = any_has(all, &Testimony::are_passes_like);
   has_told_ = any_has(all, &Testimony::has_told);
+  has_evicted_newcomer_ = any_has(all, &Testimony::has_evicted_newcomer);
   std::set<std::pair<MicrobatchId, MicrobatchId>> ranges;
   for (const Testimony& each : all) ranges.emplace(each.bad_begin, each.bad_end);
   for (const auto& [begin, end] : ranges) {
@@ -284,7 +287,7 @@ void Auditor::examine_candidate(const Testimonies& all) {
     if (std::ranges::all_of(all, &Testimony::lacks_digests)) {
       note_unrepeatable("it hands no gradients to ReplicaOptimizer or to Step::check()");
     } else if (neighbours_agree(replicas)) {
-      note_clean();
+      note_clean(all);
     } else {
       run_again(Run::again);
     }
@@ -379,7 +382,7 @@ Judgement Auditor::judge_audit(const Testimonies& all) {
   const int replica = judgement.replica;
   switch (judgement.finding) {
     case Finding::unlike: are_passes_like_ = false; [[fallthrough]];
-    case Finding::sound: note_clean(); break;
+    case Finding::sound: note_clean(all); break;
     case Finding::unrepeatable:
       note_unrepeatable("runs of the same share give different gradients");
       break;
@@ -389,10 +392,14 @@ Judgement Auditor::judge_audit(const Testimonies& all) {
       note_unrepeatable("the two replicas compute different gradients for the same share");
       break;
     case Finding::lasting:
-      if (is_proven_) condemn(all, judgement);
+      if (is_proven_) {
+        // Two bad newcomers in a row are less likely than state that no newcomer gets.
+        const bool is_new = all[ring().ranks_of(replica).front()].is_newcomer;
+        if (!is_new || !std::exchange(has_evicted_newcomer_, true)) condemn(all, judgement);
+      }
       note_unrepeatable(fmt::format(
           "{} computed other gradients than the rest from the start. Either the program depends on "
-          "the rank, or that device is bad",
+          "the rank or on state that is not protected, or that device is bad",
           ring().name_of(replica)));
       return {Finding::unrepeatable};
     case Finding::passing:
@@ -424,7 +431,7 @@ void Auditor::audit(std::optional<std::uint64_t> own, const Repeat& repeat) {
     if (odd_pass)
       report_passing(odd_pass->first, "an audit has outvoted one pass, which was redone");
     are_passes_like_ = true;
-    return note_clean();
+    return note_clean(all);
   }
 
   runs.again = run(0);
@@ -445,12 +452,14 @@ void Auditor::audit(std::optional<std::uint64_t> own, const Repeat& repeat) {
     run_again(run_);
   }
   are_passes_like_ = false;
-  note_clean();
+  note_clean(all);
 }
 
 // Verdicts.
 
-void Auditor::note_clean() {
+void Auditor::note_clean(const Testimonies& all) {
+  if (any_has(all, &Testimony::is_newcomer)) has_evicted_newcomer_ = false;
+  is_newcomer_ = false;
   is_proven_ = trial_.is_clean = true;
   first_unaudited_ = 0;
 }

@@ -129,7 +129,7 @@ class Auditor final : public detail::StepChecks {
   [[noreturn]] void run_again(Run run);
 
   // Verdicts.
-  void note_clean();
+  void note_clean(const Testimonies& all);
   void agree_to_skip(Kind kind, std::string evidence, bool is_programs_call);
   [[noreturn]] void skip_for_data(const Alarm& alarm, std::string_view evidence);
   void note_unrepeatable(std::string_view why);
@@ -148,6 +148,8 @@ class Auditor final : public detail::StepChecks {
   bool is_proven_ = false;        ///< The last audit that came to a result was clean, or blamed.
   bool are_passes_like_ = false;  ///< A framework's replays have given the bits of its real passes.
   bool has_told_ = false;         ///< The job has said that the program does not repeat its bits.
+  bool has_evicted_newcomer_ = false;  ///< And no newcomer has passed an audit since.
+  bool is_newcomer_ = true;            ///< This member has had no clean audit.
   bool is_wary_ = false;
   bool had_finite_weights_ = false;
   std::int64_t first_unaudited_ = 0;

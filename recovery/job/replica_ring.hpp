@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,9 @@ struct Testimony {
   bool is_proven = false;
   bool are_passes_like = false;
   bool has_told = false;
+  bool has_evicted_newcomer = false;
+  bool is_newcomer = false;
+  std::array<char, 6> padding{};
 };
 
 /// The ranks of one generation, as a ring of replicas that can compute each other's shares. With

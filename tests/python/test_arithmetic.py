@@ -352,6 +352,34 @@ def test_a_program_that_does_not_repeat_its_bits_is_told_once(tmp_path, layer):
     assert all(each["began"] == [*range(1, 9)] for each in outcome.results)
 
 
+def test_a_newcomer_is_not_blamed_for_a_layer_that_thaws_in_its_first_step(tmp_path):
+    def thawing(model, step, id):
+        model.module[0].requires_grad_(step.number > 3)
+        return loss_of(model, id)
+
+    outcome = train(tmp_path, Trainer(5, loss=thawing), "kill@rank=1,step=4", spares=1)
+    assert verdicts(outcome) == []
+
+
+def test_unprotected_state_costs_one_newcomer_at_most(tmp_path):
+    def annealing(model, step, id):
+        if step.number == 2:
+            model.module[-1].knob["factor"] = 0.5  # No newcomer runs this step.
+        return loss_of(model, id)
+
+    class Scaling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.knob = {"factor": 1.0}
+
+        def forward(self, x):
+            return x * self.knob["factor"]
+
+    program = Trainer(loss=annealing, net=lambda: make_net().append(Scaling()))
+    outcome = train(tmp_path, program, "kill@rank=1,step=4", spares=3)
+    assert verdicts(outcome) == [("not repeatable", 4, -1), ("bad device", 4, 1)]
+
+
 def test_a_penalty_outside_the_model_is_no_fault_and_hides_none(tmp_path):
     def penalized(model, step, id):
         return loss_of(model, id) + (step.number > 2) * model.module[0].weight.square().sum()

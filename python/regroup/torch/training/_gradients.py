@@ -53,10 +53,15 @@ class GradientWatch:
     def begin_step(self) -> None:
         self._attempt, self._leftover, self._carried, self._stepped = object(), set(), {}, []
         for parameter in (each for one in self._optimizers for each in parameters_of(one)):
-            if parameter.requires_grad and id(parameter) not in self._hooked:
+            can_train = parameter.is_floating_point() or parameter.is_complex()
+            if id(parameter) not in self._hooked and can_train and not parameter.is_inference():
                 self._hooked.add(id(parameter))
                 hook = functools.partial(self._hook, parameter)
+                # The body may thaw a frozen parameter. A newcomer must then see its gradient as
+                # the other ranks do, or its digests would differ from theirs.
+                trains, parameter.requires_grad = parameter.requires_grad, True
                 parameter.register_hook(torch.utils.hooks.unserializable_hook(hook))
+                parameter.requires_grad = trains
             if (gradient := parameter.grad) is not None:
                 self._leftover.add(id(parameter))
                 gradient._regroup_leftover = (self._attempt, version(gradient))
