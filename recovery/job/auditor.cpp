@@ -250,6 +250,15 @@ Auditor::Testimonies Auditor::gather(const Runs& runs, bool lacks_digests) {
   return all;
 }
 
+/// A good device gets wrong gradients from damaged weights. So before the ranks compare the runs
+/// that decide a verdict, each checks its state, and has a recovery repair any damage.
+void Auditor::rule_out_damage() {
+  std::unique_lock lock(runtime_.state_lock, std::defer_lock);
+  if (!runtime_.state_lock.is_held()) lock.lock();
+  table_.verify_all();
+  table_.raise_damage();
+}
+
 void Auditor::examine() {
   if (next_run_) run_again(*next_run_);  // The body has swallowed the exception.
   Runs& runs = trial_.runs;
@@ -263,6 +272,7 @@ void Auditor::examine() {
       break;
     default: runs.first = digest_;
   }
+  if (is_replaying()) rule_out_damage();
   const Testimonies all = gather(runs, digest_ == 0);
   if (!is_replaying()) return examine_candidate(all);
   if (run_ == Run::again) return examine_repeat(all);
@@ -436,6 +446,7 @@ void Auditor::audit(std::optional<std::uint64_t> own, const Repeat& repeat) {
 
   runs.again = run(0);
   runs.third = run(third_shift(ring().size()));
+  rule_out_damage();
   all = gather(runs, lacks_digests);
   if (any_has(all, &Testimony::lacks_digests)) return;
   const Judgement judgement = judge_audit(all);

@@ -16,8 +16,8 @@ namespace regroup {
 /// attempt, and with it the trial. detail::StepChecks says which threads may call.
 class Auditor final : public detail::StepChecks {
  public:
-  Auditor(MemberRuntime& runtime, MemberSession& session, StepLedger& ledger)
-      : runtime_(runtime), session_(session), ledger_(ledger) {}
+  Auditor(MemberRuntime& runtime, MemberSession& session, StateTable& table, StepLedger& ledger)
+      : runtime_(runtime), session_(session), table_(table), ledger_(ledger) {}
 
   // For the TransactionRunner, in this order.
 
@@ -116,6 +116,7 @@ class Auditor final : public detail::StepChecks {
   std::int64_t audit_interval() const noexcept;
   std::optional<MicrobatchRange> unshared_bad() const;
   bool are_weights_finite() const;
+  void rule_out_damage();
   void scan(ConstBuffer gradient);
   Testimonies gather(const Runs& runs, bool lacks_digests);
 
@@ -140,6 +141,7 @@ class Auditor final : public detail::StepChecks {
 
   MemberRuntime& runtime_;
   MemberSession& session_;
+  StateTable& table_;
   StepLedger& ledger_;
   Framework framework_;
   HookList<bool&> weight_tests_;  ///< Each clears the flag if it finds a value that is not finite.

@@ -105,7 +105,7 @@ class TransactionRunner {
 
   CopyChecker checker_{table_, runtime_.options, runtime_.state_group,
                        [this](const std::string& name) { return runtime_.group(name); }};
-  Auditor auditor_{runtime_, session_, declarations_.ledger()};
+  Auditor auditor_{runtime_, session_, table_, declarations_.ledger()};
   Attempt attempt_;
 };
 

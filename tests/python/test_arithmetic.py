@@ -361,6 +361,21 @@ def test_a_newcomer_is_not_blamed_for_a_layer_that_thaws_in_its_first_step(tmp_p
     assert verdicts(outcome) == []
 
 
+@pytest.mark.parametrize("world", [2, 3])
+def test_damaged_weights_are_repaired_and_blame_no_device(tmp_path, world):
+    struck = []
+
+    def flipping(model, step, id):
+        if step.number == 4 and job().rank == 1 and not struck:
+            struck.append(id)
+            model.module[0].weight.data[0, 0] += 1
+        return loss_of(model, id)
+
+    launch = Launch(world, variables=EVERY_STEP)
+    outcome = forked_jobs.run(tmp_path, Trainer(loss=flipping), launch)
+    assert (outcome.status, outcome.journal.causes, verdicts(outcome)) == (0, ["memory"], [])
+
+
 def test_unprotected_state_costs_one_newcomer_at_most(tmp_path):
     def annealing(model, step, id):
         if step.number == 2:

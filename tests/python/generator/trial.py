@@ -74,6 +74,8 @@ def _check_launch(launch, outcome):
     assert not outcome.unfired, f"{outcome.unfired} never fired"
     has_flip = any(each.startswith("bitflip") for each in launch.faults)
     assert has_flip or not outcome.has_damage, "memory was called damaged"
+    has_verdict = outcome.journal.events("coordinator", "judged")
+    assert not has_verdict and "arithmetic" not in outcome.journal.causes, "arithmetic was doubted"
     for each in outcome.results:
         assert each["logged"] == sorted(set(each["logged"])), "an update has run twice"
         rank, first_rank, world = each["ranks"]
