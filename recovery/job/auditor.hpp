@@ -16,8 +16,8 @@ namespace regroup {
 /// attempt, and with it the trial. detail::StepChecks says which threads may call.
 class Auditor final : public detail::StepChecks {
  public:
-  Auditor(MemberRuntime& runtime, MemberSession& session, StepLedger& ledger)
-      : runtime_(runtime), session_(session), ledger_(ledger) {}
+  Auditor(MemberRuntime& runtime, MemberSession& session, StateTable& table, StepLedger& ledger)
+      : runtime_(runtime), session_(session), table_(table), ledger_(ledger) {}
 
   // For the TransactionRunner, in this order.
 
@@ -118,6 +118,7 @@ class Auditor final : public detail::StepChecks {
   std::int64_t audit_interval() const noexcept;
   std::optional<MicrobatchRange> unshared_bad() const;
   bool are_weights_finite() const;
+  void rule_out_damage();
   void scan(ConstBuffer gradient);
   Testimonies gather(const Runs& runs, bool lacks_digests);
 
@@ -131,7 +132,7 @@ class Auditor final : public detail::StepChecks {
   [[noreturn]] void run_again(Run run);
 
   // Verdicts.
-  void note_clean();
+  void note_clean(const Testimonies& all);
   void agree_to_skip(Kind kind, std::string evidence, bool is_programs_call);
   [[noreturn]] void skip_for_data(const Alarm& alarm, std::string_view evidence);
   void note_unrepeatable(std::string_view why);
@@ -142,6 +143,7 @@ class Auditor final : public detail::StepChecks {
 
   MemberRuntime& runtime_;
   MemberSession& session_;
+  StateTable& table_;
   StepLedger& ledger_;
   Framework framework_;
   HookList<bool&> weight_tests_;  ///< Each clears the flag if it finds a value that is not finite.
@@ -150,6 +152,8 @@ class Auditor final : public detail::StepChecks {
   bool is_proven_ = false;        ///< The last audit that came to a result was clean, or blamed.
   bool are_passes_like_ = false;  ///< A framework's replays have given the bits of its real passes.
   bool has_told_ = false;         ///< The job has said that the program does not repeat its bits.
+  bool has_evicted_newcomer_ = false;  ///< And no newcomer has passed an audit since.
+  bool is_newcomer_ = true;            ///< This member has had no clean audit.
   bool is_wary_ = false;
   bool had_finite_weights_ = false;
   std::int64_t first_unaudited_ = 0;
