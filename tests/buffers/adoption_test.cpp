@@ -66,7 +66,7 @@ TEST(Adoption, RanksMayLayTheirMemoryOutDifferently) {
 double bytes_per_element(bool adopts, OptimizerOptions options) {
   constexpr std::size_t count = 3 << 19;
   std::atomic<std::size_t> total = 0;
-  run_ranks(3, {}, [&](Job& job) {
+  run_ranks(3, {.checkpoint_memory = 0}, [&](Job& job) {
     std::vector<BFloat16> weights(count);
     std::vector<float> gradient(count);
     job.set_batching({.microbatches = 3});

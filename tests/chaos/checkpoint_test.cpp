@@ -82,7 +82,7 @@ INSTANTIATE_TEST_SUITE_P(
 
 TEST(EmergencyCheckpoint, ThatLosesTheLastCopyIsNotCalledACheckpoint) {
   Scenario job({.inject = "kill@rank=1,step=6;kill@rank=3,point=gasp",
-                .flags = saving,
+                .flags = saving + no_snapshots,
                 .environment = dump_only});
   job.launch();
   job.expect_exit(1);
@@ -283,7 +283,7 @@ TEST(RollBack, WithAReplacementStaysInItsCallOfRun) {
 
 TEST(RollBack, FromTheClosingSectionIsLeftToTheNextLaunch) {
   Scenario job({.inject = "kill@rank=1,step=15,point=section",
-                .flags = periodic + Words{"--replicas", "1"},
+                .flags = periodic + no_snapshots + Words{"--replicas", "1"},
                 // The second run() fails before its final checkpoint.
                 .program = worker(14, {"--run-length", "7"})});
   job.launch();
@@ -299,7 +299,8 @@ TEST(RollBack, WhenEveryRankHasDied) {
 }
 
 TEST(RollBack, WithNothingToGoBackToEndsTheJob) {
-  Scenario job({.inject = "kill@rank=1,step=3", .flags = periodic + Words{"--replicas", "1"}});
+  Scenario job({.inject = "kill@rank=1,step=3",
+                .flags = periodic + no_snapshots + Words{"--replicas", "1"}});
   job.launch();
   job.expect_exit(1);
   EXPECT_THAT(job.output(), HasSubstr("no whole checkpoint to go back to"));
@@ -316,7 +317,7 @@ TEST(RollBack, AfterAPrecisionErrorRevokesLaterCheckpoints) {
 TEST(RollBack, ARevokedCheckpointIsNeverResumedFrom) {
   Scenario job(
       {.inject = "kill@member=1,generation=1,step=6;kill@member=3,point=report,generation=1",
-       .flags = periodic,
+       .flags = periodic + no_snapshots,
        .environment = {{"HIGH_AVAILABILITY", "retry"}},
        .extra_args = {"--precision-at", "11", "--back-to", "7"}});
   job.launch();

@@ -99,7 +99,7 @@ TEST(TornCopy, IsLeftOutAndTheOthersKeepTheStep) {
 TEST(TornCopy, IsNeverSaved) {
   Scenario job({.workers = 1, .flags = saving, .extra_args = committing + Words{"--tear-at", "6"}});
   job.launch();
-  job.expect_exit(1);
+  job.expect_exit(75);
   EXPECT_EQ(job.saved_step(), 4);  // The end of the first run.
   EXPECT_THAT(job.output(), HasSubstr("up to 5, are lost"));
   job.config.extra_args = committing;

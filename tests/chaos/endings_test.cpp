@@ -236,8 +236,8 @@ TEST(StopWithNoStepBoundary, ACopyThatIsStuckInItsUpdateIsNotSaved) {
   job.launch();
   job.await_injections();
   job.launcher().signal(SIGTERM);
-  job.expect_exit(1);
-  EXPECT_EQ(job.saved_step(), 0);
+  job.expect_exit(75);
+  EXPECT_LT(job.saved_step(), 6);  // It is from memory.
 }
 
 // Silence.
@@ -257,7 +257,7 @@ TEST(Silence, OfAllWorkersIsWaitedOut) {
 
 TEST(Silence, OfALastCopyEndsInEvictionAndTheEvictedMemberSaves) {
   Scenario job({.inject = "freeze@rank=1,step=6",
-                .flags = one_copy + Words{"--join-timeout", "3s"},
+                .flags = one_copy + no_snapshots + Words{"--join-timeout", "3s"},
                 .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}}});
   job.launch();
   EXPECT_NE(job.launcher().wait(), 0);
@@ -381,7 +381,7 @@ INSTANTIATE_TEST_SUITE_P(Faults, DeathAfterTheLastCall,
 TEST(Status, IsNotZeroIfEveryRankExitsWithZeroInAStep) {
   Scenario job({.workers = 1, .extra_args = {"--exit-at", "5"}});
   job.launch();
-  job.expect_exit(1);
+  job.expect_exit(75);
   expect_not_finished(job);
 }
 

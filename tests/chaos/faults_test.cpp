@@ -243,7 +243,8 @@ TEST(Faults, TheLogNamesAFaultAndItsRecoveryOnce) {
 }
 
 TEST(Faults, StateWithNoCopyLeftEndsTheJobAndIsNamed) {
-  Scenario job({.inject = "kill@member=2,step=5;kill@member=4,point=report"});
+  Scenario job(
+      {.inject = "kill@member=2,step=5;kill@member=4,point=report", .flags = no_snapshots});
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.last_step(), 4);
@@ -253,7 +254,7 @@ TEST(Faults, StateWithNoCopyLeftEndsTheJobAndIsNamed) {
 }
 
 TEST(Faults, TheDeathOfEveryRankIsNotAFreshStart) {
-  Scenario job({.workers = 1, .inject = "kill@step=5", .restarts = 3});
+  Scenario job({.workers = 1, .inject = "kill@step=5", .restarts = 3, .flags = no_snapshots});
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.pids_at(1).size(), 1U);

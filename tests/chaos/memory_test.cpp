@@ -136,8 +136,9 @@ TEST(Memory, TheOnlyCopyRollsBack) {
 }
 
 TEST(Memory, TheOnlyCopyWithNoCheckpointEndsTheJob) {
-  Scenario job(
-      {.inject = "bitflip@rank=1,step=6", .flags = {"--replicas", "1"}, .program = large_worker()});
+  Scenario job({.inject = "bitflip@rank=1,step=6",
+                .flags = no_snapshots + Words{"--replicas", "1"},
+                .program = large_worker()});
   job.launch();
   job.expect_exit(1);
   EXPECT_EQ(job.journals().ending(), Terminated::Reason::state_lost);

@@ -134,7 +134,7 @@ TEST(MeshShrinks, NoFurtherThanOneCopy) {
   Scenario job(
       {.workers = 2, .inject = "kill@rank=1,step=5", .program = worker(12, {"--tp", "2"})});
   job.launch();
-  job.expect_exit(1);
+  job.expect_exit(75);
   EXPECT_THAT(job.output(), HasSubstr("too few members"));
 }
 

@@ -13,6 +13,7 @@
 namespace regroup::chaos {
 
 inline const Words saving{"--checkpoint-dir", "saved"};
+inline const Words no_snapshots{"--checkpoint-memory", "0"};
 
 /// Gives workers that have no launcher the run folder "run", so that Scenario::journals() works.
 inline const Environment with_run_folder{{"REGROUP_RUN_DIR", "run"}};

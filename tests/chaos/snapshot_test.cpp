@@ -161,7 +161,7 @@ TEST(Snapshot, CanBeTurnedOff) {
   Scenario job({.workers = 2,
                 .inject = "kill@rank=1,step=7",
                 .restarts = 1,
-                .flags = {"--checkpoint-memory", "0"},
+                .flags = no_snapshots,
                 .program = pipeline(2)});
   job.launch();
   job.expect_exit(1);
@@ -210,7 +210,7 @@ TEST(FullRestart, IntoCodeThatFailsLeavesThePresentStepOnDisk) {
 }
 
 TEST(FullRestart, IsRefusedWithNothingToResumeFrom) {
-  Scenario job({.workers = 2, .flags = {"--checkpoint-memory", "0"}, .program = worker(0)});
+  Scenario job({.workers = 2, .flags = no_snapshots, .program = worker(0)});
   job.launch();
   job.await_step(1);
   EXPECT_EQ(job.ctl("restart"), 1);

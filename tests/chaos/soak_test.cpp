@@ -226,7 +226,10 @@ TEST(ChaosCommand, FindsAWrongResultAndGivesACommandThatAShellReads) {
 
 TEST(ChaosCommand, WithholdsWhatTheJobCannotSurviveUnlessReckless) {
   Scenario job({.workers = 2, .program = worker(30), .extra_args = {"--step-ms", "1"}});
-  const Words flags{"--kinds", "kill", "--at", "vote", "--every", "1", "--replicas", "1"};
+  const Words kills{"--kinds", "kill", "--at", "vote", "--every", "1", "--replicas", "1"};
+  Process& with_snapshots = start_chaos(job, kills + Words{"--faults", "3"});
+  EXPECT_EQ(with_snapshots.wait(), 0);
+  const Words flags = kills + no_snapshots;
   Process& careful = start_chaos(job, flags);
   EXPECT_EQ(careful.wait(), 1);
   EXPECT_THAT(careful.output(),

@@ -96,7 +96,11 @@ std::optional<FaultBudget> assess(const std::vector<PlannedFault>& faults, const
   const bool goes_on = (losses == 0 || can_replace || losses <= room_to_shrink(job)) &&
                        (damages + aborts == 0 || allowed.retry);
   if (excess > 0) {
-    if (!goes_on || !job.policy.can_roll_back() || !job.has_checkpoint) return std::nullopt;
+    // A job with no folder could not resume from a stop, which several faults may cause.
+    const bool is_in_memory =
+        job.policy.checkpoint_memory > 0 && job.status.checkpoint_step >= 0 && faults.size() == 1;
+    if (!goes_on || !job.policy.can_roll_back() || !(job.has_checkpoint || is_in_memory))
+      return std::nullopt;
     // The job may stop instead of rolling back: a program that is past its steps cannot roll back,
     // and the retries of the step after a checkpoint add up over all bursts.
     return FaultBudget{.faults = faults, .may_lose_state = true, .may_stop = true};

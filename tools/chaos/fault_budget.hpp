@@ -13,7 +13,7 @@ struct JobSnapshot {
   protocol::Policy policy;
   trace::Status status;
   FaultBoard::Progress progress;
-  bool has_checkpoint = false;
+  bool has_checkpoint = false;  ///< On disk.
   int restarts_left = 0;
   Duration hang_timeout{};  ///< The driver's, after which it calls the job hung.
 };

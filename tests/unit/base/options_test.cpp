@@ -217,6 +217,8 @@ TEST_F(Environment, SetsEveryOption) {
                                            "REGROUP_CHECKPOINT_DIR=~/my runs\r",
                                            "REGROUP_CHECKPOINT_EVERY=20",
                                            "REGROUP_CHECKPOINT_KEEP=5",
+                                           "REGROUP_CHECKPOINT_MEMORY=30",
+                                           "REGROUP_RESUME_STEP=40",
                                            "REGROUP_VERIFY_STATE=off",
                                            "REGROUP_COMPARE_EVERY=7",
                                            "REGROUP_ORDERED_REDUCTIONS=on",
@@ -257,6 +259,8 @@ TEST_F(Environment, SetsEveryOption) {
   EXPECT_EQ(options.checkpoint_dir, "/home/ada/my runs");
   EXPECT_EQ(options.checkpoint_every, 20);
   EXPECT_EQ(options.checkpoint_keep, 5);
+  EXPECT_EQ(options.checkpoint_memory, 30);
+  EXPECT_EQ(options.resume_step, 40);
   EXPECT_FALSE(options.verify_state);
   EXPECT_EQ(options.compare_every, 7);
   EXPECT_EQ(options.audit_every, 0);

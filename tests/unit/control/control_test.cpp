@@ -74,10 +74,10 @@ TEST(Wire, AnEpochRecordIsStoredAsEarlierReleasesStoredIt) {
 
 TEST(Wire, NonsenseIsRefused) {
   EXPECT_NO_THROW(
-      wire::decode_member_message("[7,6,[1]]"));  // The texts below have today's version.
+      wire::decode_member_message("[8,6,[1]]"));  // The texts below have today's version.
   for (const std::string& text : std::vector<std::string>{
-           "", "{}", "[1,5,[]]", "[7,99,[]]", "[7,-1,[]]", "[7,6,[]]", "[7,6,[1.5]]",
-           "[7,6,[4294967296]]", "[7,8,[200,0]]", std::string(100'000, '[')}) {
+           "", "{}", "[1,5,[]]", "[8,99,[]]", "[8,-1,[]]", "[8,6,[]]", "[8,6,[1.5]]",
+           "[8,6,[4294967296]]", "[8,8,[200,0]]", std::string(100'000, '[')}) {
     EXPECT_THROW(wire::decode_member_message(text), wire::Malformed) << text.substr(0, 40);
   }
   EXPECT_THROW(wire::decode_member_message(

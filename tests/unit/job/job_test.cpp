@@ -106,7 +106,7 @@ TEST(JobMisuse, ArgumentsHaveLimits) {
 }
 
 TEST(JobMisuse, StepsDoNotNestAndUpdatesDoNotCommunicate) {
-  run_ranks(2, [](Job& job) {
+  run_ranks(2, {.checkpoint_memory = 0}, [](Job& job) {
     job.run(1, [&](Step& step) {
       EXPECT_TRUE(refused([&] { job.run(2, idle); }, "from a step"));
       EXPECT_TRUE(refused([&] { job.once([] {}); }, "from a step"));

@@ -236,6 +236,8 @@ TEST(Planner, OneCommitRollsAllForwardButVotesAloneDoNot) {
 
 TEST(Planner, LostStateIsNamedOrReloaded) {
   Job job(4);
+  EXPECT_TRUE(job.decide_without({0, 2}).reload);
+  job.policy.checkpoint_memory = 0;
   EXPECT_NE(std::get<End>(job.plan_without({0, 2})).message.find("'w0' [0, 300), 'w0' [600, 900)"),
             std::string::npos);
   job.policy.checkpoint_dir = "saved";
