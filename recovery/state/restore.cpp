@@ -58,8 +58,8 @@ class Restorer {
     return folders_ ? checkpoint::Store(disk_->folder(), *folders_) : disk_->store();
   }
 
-  /// A snapshot that a fault has cut short is no damage, and is left out in silence. So is an earlier
-  /// launch's snapshot of step 0, since the new workers have made that state themselves.
+  /// A snapshot that a fault has cut short is no damage, and is left out in silence. So is an
+  /// earlier launch's snapshot of step 0, since the new workers have made that state themselves.
   void list_memory() {
     if (memory_ == nullptr) return;
     memory_->drain();

@@ -61,7 +61,9 @@ def weights(model):
 
 def shards(model):
     """This rank's part of each parameter."""
-    return [getattr(each, "to_local", each.detach)().detach().clone() for each in model.parameters()]
+    return [
+        getattr(each, "to_local", each.detach)().detach().clone() for each in model.parameters()
+    ]
 
 
 def finish(folder, program, *launch, **settings):

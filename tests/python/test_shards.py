@@ -142,7 +142,9 @@ def test_fsdp_shrinks_by_a_restart_and_keeps_its_samples(tmp_path):
 def test_fsdp_grows_by_a_restart_and_redoes_no_step(tmp_path):
     flags = ["--spares", 1, "--max-world-size", 3]
     variables = {"LAUNCHER": str(BUILD / "bin/regroup")}
-    outcome = launch(tmp_path, 2, WORKERS / "flat_fsdp.py", "grow", flags=flags, variables=variables)
+    outcome = launch(
+        tmp_path, 2, WORKERS / "flat_fsdp.py", "grow", flags=flags, variables=variables
+    )
     assert outcome.only("world") == 3 and outcome.only("gap") < 1e-5
     assert outcome.only("first_step") > 1
 

@@ -30,7 +30,9 @@ config = dict.fromkeys(AUTOMATIC, "auto") | {"zero_optimization": {"stage": int(
 
 torch.manual_seed(0)
 sizes = {"vocab_size": 32, "n_positions": 16, "n_embd": 8, "n_layer": 2, "n_head": 2}
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+model = transformers.GPT2LMHeadModel(
+    transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+)
 arguments = transformers.TrainingArguments(
     "out",
     num_train_epochs=2,

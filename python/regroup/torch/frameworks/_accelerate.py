@@ -195,18 +195,17 @@ class AccelerateAdapter(Adapter):
             set_ranks(dist.get_rank(), dist.get_world_size())
 
 
-def sharding_of(accelerator: Any) -> str:
-    """"FSDP2", "ZeRO" for DeepSpeed's stages 1 and 2, or else nothing."""
+def _has_known_sharding(accelerator: Any) -> bool:
     if accelerator.distributed_type.value == "DEEPSPEED":
-        return "ZeRO" if accelerator.state.deepspeed_plugin.zero_stage in (1, 2) else ""
-    return "FSDP2" if accelerator.is_fsdp2 else ""
+        return accelerator.state.deepspeed_plugin.zero_stage in (1, 2)
+    return bool(accelerator.is_fsdp2)
 
 
 def why_unsupported(accelerator: Any, *, allows_sharding: bool = False) -> str:
     kind = accelerator.distributed_type.value
     if kind == "NO" and _session.has_joined() and _session.job().options.world_size > 1:
         return "Accelerate has found no device, so each rank trains alone; tell it to use the CPU"
-    is_sharded = allows_sharding and sharding_of(accelerator)
+    is_sharded = allows_sharding and _has_known_sharding(accelerator)
     if kind != "NO" and not kind.startswith("MULTI_") and not is_sharded:
         known = "DDP, FSDP2 and ZeRO stages 1 and 2 are" if allows_sharding else "DDP is"
         return f"it uses {kind}, and only {known} supported"
