@@ -16,8 +16,7 @@ namespace {
 using Value = std::array<std::int64_t, 1>;
 using Reason = Terminated::Reason;
 
-void run_ranks(int ranks, const std::function<void(Job&)>& program) {
-  Options options;
+void run_ranks(int ranks, const std::function<void(Job&)>& program, Options options = {}) {
   options.heartbeat_timeout = std::chrono::minutes(1);
   options.op_timeout = std::chrono::minutes(1);
   test::run_ranks(ranks, options, program);
@@ -106,7 +105,7 @@ TEST(JobMisuse, ArgumentsHaveLimits) {
 }
 
 TEST(JobMisuse, StepsDoNotNestAndUpdatesDoNotCommunicate) {
-  run_ranks(2, {.checkpoint_memory = 0}, [](Job& job) {
+  const auto program = [](Job& job) {
     job.run(1, [&](Step& step) {
       EXPECT_TRUE(refused([&] { job.run(2, idle); }, "from a step"));
       EXPECT_TRUE(refused([&] { job.once([] {}); }, "from a step"));
@@ -119,7 +118,8 @@ TEST(JobMisuse, StepsDoNotNestAndUpdatesDoNotCommunicate) {
     });
     EXPECT_EQ(job.step(), 1);
     EXPECT_EQ(job.generation(), 0U);
-  });
+  };
+  run_ranks(2, program, {.checkpoint_memory = 0});
 }
 
 TEST(JobMisuse, RunIsRefusedOnceStateHasBeenDestroyed) {

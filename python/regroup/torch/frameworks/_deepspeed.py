@@ -17,7 +17,13 @@ from regroup.torch.training._training import Training
 from regroup.torch.training.state._protected import ProtectedState
 
 _ENGINE_MODULE = "deepspeed.runtime.engine"
-_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_COUNTERS = (
+    "global_steps",
+    "global_samples",
+    "micro_steps",
+    "skipped_steps",
+    "_is_gradient_accumulation_boundary",
+)
 # What `DeepSpeedEngine.reset` uses of the ZeRO optimizer.
 _NEEDED = (
     "ipg_buckets",
