@@ -55,12 +55,17 @@ void Snapshotter::before_first_step() {
   if (tier_ && lacks_copies()) take_now(runtime_.machine.position());
 }
 
-void Snapshotter::after_step(std::int32_t all, std::int64_t pinned_step) {
+void Snapshotter::after_step(std::int32_t all, std::int64_t pinned_step, bool in_doubt) {
   if (!tier_) return;
   tier_->pin(pinned_step);
   tier_->note_vote(static_cast<Readiness>(all));
   note_progress();
-  if (static_cast<Readiness>(all) == Readiness::due) {
+  awaits_comparison_ = static_cast<Readiness>(all) == Readiness::due;
+  if (!in_doubt) after_comparison();
+}
+
+void Snapshotter::after_comparison() {
+  if (std::exchange(awaits_comparison_, false) && tier_) {
     tier_->begin(holder(), runtime_.machine.position());
   }
 }
@@ -68,6 +73,7 @@ void Snapshotter::after_step(std::int32_t all, std::int64_t pinned_step) {
 /// A roll-back cannot return into an earlier call without restarting the workers. So a run begins
 /// with a snapshot, and so does a section if one death can cause a roll-back.
 void Snapshotter::after_opening(std::int32_t all) {
+  awaits_comparison_ = false;
   if (!tier_) return;
   tier_->note_vote(static_cast<Readiness>(all));
   if (static_cast<Readiness>(all) < Readiness::overdrawn) {
@@ -94,6 +100,7 @@ void Snapshotter::finish() {
 }
 
 void Snapshotter::interrupt() {
+  awaits_comparison_ = false;
   if (tier_) tier_->interrupt();
 }
 

@@ -32,8 +32,10 @@ class Snapshotter {
   // These are collectives of the world. `all` is the greatest readiness of the vote.
 
   void before_first_step();
-  /// The newest snapshot of `pinned_step` or earlier is kept, beside the best.
-  void after_step(std::int32_t all, std::int64_t pinned_step);
+  /// The newest snapshot of `pinned_step` or earlier is kept, beside the best. If the copies of
+  /// the state are `in_doubt`, a snapshot waits until the next step has compared them.
+  void after_step(std::int32_t all, std::int64_t pinned_step, bool in_doubt);
+  void after_comparison();
   void after_opening(std::int32_t all);
   /// Returns once a snapshot of the committed state is complete, or has failed.
   void take_now(protocol::Position position);
@@ -58,6 +60,7 @@ class Snapshotter {
   MemberSession& session_;
   ProgramDeclarations& declarations_;
   std::optional<MemoryTier> tier_;
+  bool awaits_comparison_ = false;
   std::optional<checkpoint::Id> noted_;  ///< The tier's best, when note_progress() last looked.
 };
 

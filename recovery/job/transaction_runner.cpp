@@ -124,7 +124,7 @@ void TransactionRunner::begin_step() {
   runtime_.step_watch.begin_step();
 
   const std::string disputed = checker_.check_before_step(committed);
-  if (disputed.empty()) return;
+  if (disputed.empty()) return saver_.snapshots().after_comparison();
   // No copy can be trusted, so the job goes back to the last comparison, at which all agreed.
   machine_.request_roll_back(committed - runtime_.options.compare_every);
   runtime_.latch.raise(
@@ -433,7 +433,8 @@ void TransactionRunner::publish() {
     const bool is_due = attempt.kind == Kind::step && saver_.is_due();
     if (is_due && !auditor_.has_spoiled_weights()) saver_.save(session_.view());
     if (attempt.kind == Kind::step) {
-      saver_.snapshots().after_step(attempt.snapshot_readiness, auditor_.step_to_keep());
+      saver_.snapshots().after_step(attempt.snapshot_readiness, auditor_.step_to_keep(),
+                                    attempt.compare_next);
     }
   }
   timer_.end_attempt();

@@ -4,7 +4,7 @@
 
 namespace regroup {
 
-HostFolders::HostFolders(checkpoint::Store store, int keep, Group copies,
+HostFolders::HostFolders(const checkpoint::Store& store, int keep, Group copies,
                          std::function<void(const checkpoint::Id&)> writing)
     : copier_(std::make_shared<PartCopier>(std::move(copies))),
       writer_(

@@ -12,7 +12,7 @@ namespace regroup {
 class HostFolders {
  public:
   /// `copies` is for the PartCopier, and `writing` is passed to Store::write().
-  HostFolders(checkpoint::Store store, int keep, Group copies,
+  HostFolders(const checkpoint::Store& store, int keep, Group copies,
               std::function<void(const checkpoint::Id&)> writing);
 
   /// A collective of the world. Like submit_share(), but all ranks skip the checkpoint if one is

@@ -70,6 +70,7 @@ void Membership::keep_other_participants(const Member& sender, std::vector<Membe
 }
 
 void Membership::count(const Member& member, int sign) {
+  has_had_launchers_ = has_had_launchers_ || member.hello.has_launcher;
   if (!member.participant) {
     if (sign < 0) spares_.erase(member.id());
     if (sign > 0 && member.rank < 0) spares_.insert(member.id());

@@ -161,6 +161,8 @@ class Membership {
   const std::optional<MeshShape>& shape() const noexcept { return shape_; }
   /// The states that the participants have declared, for all model coordinates.
   std::vector<StateDeclaration> states() const { return all_states(references_); }
+  /// Whether `regroup run` has started any member, living or not.
+  bool has_had_launchers() const noexcept { return has_had_launchers_; }
   /// Declaration::most_restart_size, once a participant has declared its state.
   int most_restart_size() const {
     return references_.empty() ? 0 : references_.begin()->second.most_restart_size;
@@ -185,6 +187,7 @@ class Membership {
   std::map<MemberId, Member> members_;
   View view_;
   std::uint32_t last_id_ = 0;
+  bool has_had_launchers_ = false;
   int participants_ = 0;
   int reported_ = 0;
   int finished_ = 0;

@@ -19,7 +19,8 @@ Situation ViewChooser::situation(std::span<const Survivor> survivors) const {
           .shape = shape,
           .survivors = survivors,
           .has_stepped = state_.has_stepped,
-          .world_limit = world_limit_};
+          .world_limit = world_limit_,
+          .has_launchers = members_.has_had_launchers()};
 }
 
 void ViewChooser::send_offers(const Invitations& invitations, Time now) {

@@ -311,7 +311,10 @@ Outcome restore(const Situation& situation, const Lineup& lineup, Position posit
 
 /// Whether the state can be restored at all. If not, there is no point in waiting for a newcomer.
 bool can_be_restored(const Situation& situation, Position position) {
-  if (situation.policy.can_roll_back()) return true;
+  const bool may_have_checkpoint =
+      situation.policy.can_save() || situation.has_launchers ||
+      std::ranges::any_of(situation.survivors, [](const Survivor& s) { return s.rank >= 0; });
+  if (situation.policy.can_roll_back() && may_have_checkpoint) return true;
   if (position.step == 0) return !situation.has_stepped;
   const NextView next = same_view(situation);
   return Inventory(next.view, next.reports, position, situation.policy.replicas).lost().empty();

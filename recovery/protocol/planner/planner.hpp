@@ -34,7 +34,8 @@ struct Situation {
   bool has_stepped = false;  ///< Known from heartbeats, in case no member that stepped is left.
   bool expects_newcomers = false;  ///< A new process may yet join, and there is time to wait.
   int world_limit = 0;             ///< If not 0, the most ranks that the program has work for.
-  std::string stop;  ///< If not empty, why the job must stop whatever else it could do.
+  std::string stop;           ///< If not empty, why the job must stop whatever else it could do.
+  bool has_launchers = true;  ///< They hold the snapshots of dead members.
 };
 
 /// The offers that must be answered before a decision. They give provisional ranks to spares that

@@ -13,7 +13,7 @@ using Finding = Judgement::Finding;
 
 /// Each share has a digest of its own, whichever replica computes it.
 std::vector<Runs> healthy(int count) {
-  const auto digest = [&](int share) { return static_cast<std::uint64_t>(100 + share % count); };
+  const auto digest = [&](int share) { return 100 + static_cast<std::uint64_t>(share % count); };
   std::vector<Runs> replicas;
   replicas.reserve(count);
   for (int i = 0; i < count; ++i) {
