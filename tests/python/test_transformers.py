@@ -30,6 +30,7 @@ from framework_jobs import (
     shrunk,
     stopped,
 )
+from jobs import BUILD
 from loops import adam, finish, make_net, refusal, shards, weights
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import EarlyStoppingCallback, GPT2LMHeadModel, Trainer, TrainerCallback
@@ -385,4 +386,6 @@ def test_fsdp2_gives_the_bits_of_gloo_and_logs_each_step_once(tmp_path):
 
 def test_accelerate_may_be_what_imports_pytorch():
     script = "import regroup.auto, accelerate; print(accelerate.Accelerator.backward.__code__)"
-    assert "regroup" in subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert b"regroup" in subprocess.check_output(
+        [sys.executable, "-c", script], cwd=BUILD / "python"
+    )

@@ -90,7 +90,8 @@ def measure(lab: Lab) -> None:
             run.launch(flags, [PYTHON, WORKER, "regroup", layers])
             lab.record("regroup", time_recovery(run))
         with lab.peer("torchrun"), lab.run(180) as run:
-            run.start(*torchrun, "--max-restarts", 1, WORKER, "gloo", layers)
+            flags = ["--max-restarts", 1, "--monitor-interval", 0.01]
+            run.start(*torchrun, *flags, WORKER, "gloo", layers)
             lab.record("torchrun", time_recovery(run))
 
 

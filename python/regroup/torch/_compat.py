@@ -8,12 +8,14 @@ names: those that only a recovery needs are tried in the first step.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import operator
 import re
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -105,6 +107,15 @@ def version(tensor: torch.Tensor) -> int:
     if type(tensor) in _PLAIN_TENSORS or not is_distributed(tensor):
         return tensor._version
     return tensor._version + tensor._local_tensor._version  # Each counts only its own writes.
+
+
+@contextlib.contextmanager
+def importing_ahead() -> Iterator[None]:
+    """While the caller waits, imports what PyTorch would import for its first optimizer or DTensor.
+    That takes longer than all the rest of a small model's set-up."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(importlib.import_module, "torch._dynamo")
+        yield
 
 
 def dtensor_spec(tensor: torch.Tensor) -> Any:

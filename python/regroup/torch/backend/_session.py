@@ -236,7 +236,9 @@ def join(options: Options | None = None) -> Session:
     """Joins the job, unless this process already has. A spare blocks here until it gets a rank."""
     global _current
     if _current is None:
-        _current = Session(options or Options.from_environment())
+        options = options or Options.from_environment()
+        with _compat.importing_ahead() if options.rank is None else contextlib.nullcontext():
+            _current = Session(options)
         if multiprocessing.parent_process() is None:
             atexit.register(_current.close)
         else:  # A child of `multiprocessing` may end without running `atexit` handlers.
