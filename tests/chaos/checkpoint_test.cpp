@@ -281,14 +281,16 @@ TEST(RollBack, WithAReplacementStaysInItsCallOfRun) {
   EXPECT_GE(commits_of(job, 28), 1 + 4);
 }
 
-TEST(RollBack, FromTheClosingSectionIsLeftToTheNextLaunch) {
+TEST(RollBack, FromTheClosingSectionStartsAllWorkersAgain) {
   Scenario job({.inject = "kill@rank=1,step=15,point=section",
                 .flags = periodic + no_snapshots + Words{"--replicas", "1"},
                 // The second run() fails before its final checkpoint.
                 .program = worker(14, {"--run-length", "7"})});
   job.launch();
-  job.expect_exit(75);
-  expect_resume_after(job, std::stoll(tracker(job)), 4);
+  job.expect_exit(0);
+  job.expect_injections_fired();
+  job.expect_reference_result();
+  EXPECT_THAT(job.output(), HasSubstr("all workers start again, as 3 ranks"));
 }
 
 TEST(RollBack, WhenEveryRankHasDied) {
