@@ -223,6 +223,7 @@ class Loop:
         with writes.deferring(training._state.memory()), training._session.at(Stage.section):
             for part, value in zip(self._parts, self._first_values):
                 part.put(_codec.decode(value))
+            self._bodies, self._reported = 1, 0  # So that `after_vote` drops no part of the load.
             self.load(self._checkpoint)
             self._agree()
         training._guards.begin_step()  # The writes were held back, so they are no mistake.
