@@ -77,3 +77,17 @@ def test_a_spare_with_no_device_says_so_before_it_joins(two_devices):
     two_devices.setattr(torch.distributed, "init_process_group", pytest.fail)
     with pytest.raises(UsageError, match="the CUDA devices are 0 to 1"):
         mpu.initialize()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch finds no CUDA device")
+@pytest.mark.parametrize("script", ["trainer", "trainer-float16", "trainer-fsdp2", "lightning"])
+def test_a_framework_ends_on_the_fault_free_bits_on_a_gpu(tmp_path, script):
+    def train(name, *faults):
+        program = "-m", "regroup.auto", WORKERS / "frameworks.py", script
+        settings = {"strategies": "retry,recover", "variables": {"TEST_DEVICE": "cuda"}}
+        outcome = launch(tmp_path / name, 2, *program, inject=faults, **settings)
+        assert len(outcome.reports) == 2 and "NOT protected" not in outcome.log
+        return {each["rank"]: each["bits"] for each in outcome.reports}
+
+    faults = "abort@rank=0,step=3,point=vote", "kill@rank=1,step=6,point=vote"
+    assert train("killed", *faults) == train("fault_free")
