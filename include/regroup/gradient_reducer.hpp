@@ -1,8 +1,8 @@
 #pragma once
 
 // What the C++ and the PyTorch ReplicaOptimizer share: everything between a microbatch's gradient
-// and the update rule, and the gather of the updated parameters. It is exported for the language
-// bindings. Like all of `detail`, it may change in any release.
+// and the update rule, AdamW's kernel, and the gather of the updated parameters. It is exported for
+// the language bindings. Like all of `detail`, it may change in any release.
 //
 // Nothing here keeps state between calls. Collectives throw as Group's operations do.
 
@@ -83,5 +83,20 @@ REGROUP_API StepSummary summarize_step(const Group& world, std::span<const doubl
                                        std::span<const ArrayPart> sums,
                                        std::span<const double> losses, int microbatches,
                                        double scale, double max_norm);
+
+/// The settings of one update, as torch.optim.AdamW has them.
+struct AdamWStep {
+  double lr = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  double weight_decay = 0;
+  double number = 1;          ///< Of this update, from 1.
+  double gradient_scale = 1;  ///< Turns a sum of gradients into the gradient.
+};
+
+/// Updates three float32 arrays in one pass, wherever `sums` has a part. All share a location.
+REGROUP_API void apply_adamw(const AdamWStep& step, std::span<const ArrayPart> sums, Buffer master,
+                             Buffer exp_avg, Buffer exp_avg_sq);
 
 }  // namespace regroup::detail

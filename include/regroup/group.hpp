@@ -16,6 +16,15 @@ class GroupState;
 class BatchState;
 }  // namespace detail
 
+/// How a group's operations run on a CUDA device. The counts are those of ncclConfig_t, and 0
+/// leaves one to NCCL.
+struct DeviceTuning {
+  bool high_priority = false;  ///< Of the streams on which Batch::start() runs operations.
+  int min_ctas = 0;
+  int max_ctas = 0;
+  int cga_cluster_size = 0;
+};
+
 /// A handle to operations that are under way. They progress while the caller computes.
 ///
 /// Their buffers must stay valid and untouched until wait() has returned or thrown, or the handle
@@ -119,6 +128,9 @@ class REGROUP_API Group : public Operations<const Group, void> {
 
   /// Replaces Options::op_timeout for this member's later operations on the group.
   void set_timeout(Duration timeout) const;
+
+  /// All ranks must give the same values, before the group's first operation on a device.
+  void tune(const DeviceTuning& tuning) const;
 
   /// Whether `peer` has begun to send a message from host memory, which no recv of this member's
   /// is waiting for. It never blocks, and throws as an operation does.

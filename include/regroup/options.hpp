@@ -63,6 +63,8 @@ struct REGROUP_API Options {
   std::string host;              ///< The fault domain. By default, the machine's name.
   /// Names this member's device, so that the job can exclude a failing device.
   std::string device;
+  /// As `device`, it says that this spare has none. The job sends it away if the ranks use theirs.
+  static constexpr const char* no_device = "none";
   /// Where the job's journal and flight recorders go, for `regroup explain` and `regroup report`.
   std::filesystem::path run_dir;
 
@@ -93,6 +95,11 @@ struct REGROUP_API Options {
   Duration abort_timeout = std::chrono::seconds(60);
   /// Hands the rank of a member that is steadily late to a spare, at a step boundary.
   bool replace_stragglers = false;
+
+  /// Spares build their model while the job is healthy, for a provisional rank, and can then take
+  /// any rank with the same model coordinates. So the program must keep nothing else that depends
+  /// on the rank it starts with, and its set-up must not disturb the member that has this rank.
+  bool warm_spares = false;
 
   /// Makes SIGTERM and SIGUSR1 call Job::request_leave() while the job lives. The program's own
   /// handlers still run. If no step boundary comes in time, the process saves its state if that

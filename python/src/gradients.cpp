@@ -26,6 +26,20 @@ auto split_by_owner(const ArrayParts& parts, const std::vector<Shard>& shards) {
   return buffers;
 }
 
+auto readable_parts(const ArrayParts& parts) {
+  std::vector<detail::ArrayPart> readable;
+  for (const auto& [offset, array] : parts) readable.push_back({offset, array.readable()});
+  return readable;
+}
+
+/// The handle keeps the memory of `parts` alive.
+PyWork start(Batch batch, const ArrayParts& parts) {
+  PyWork started;
+  for (const auto& [offset, array] : parts) started.arrays.push_back(array);
+  started.work = batch.start();
+  return started;
+}
+
 }  // namespace
 
 void bind_gradients(nb::module_& module) {
@@ -55,10 +69,7 @@ void bind_gradients(nb::module_& module) {
   module.def(
       "start_reducing_to_owners",
       [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
-        PyWork started;
-        for (const auto& [offset, array] : parts) started.arrays.push_back(array);
-        started.work = detail::reduce_to_owners(group, split_by_owner(parts, shards)).start();
-        return started;
+        return start(detail::reduce_to_owners(group, split_by_owner(parts, shards)), parts);
       },
       "group"_a, "parts"_a, "shards"_a, without_gil);
   module.def(
@@ -68,13 +79,28 @@ void bind_gradients(nb::module_& module) {
       },
       "group"_a, "parts"_a, "shards"_a, without_gil);
   module.def(
+      "start_gathering_from_owners",
+      [](const Group& group, const ArrayParts& parts, const std::vector<Shard>& shards) {
+        return start(detail::gather_from_owners(group, split_by_owner(parts, shards)), parts);
+      },
+      "group"_a, "parts"_a, "shards"_a, without_gil);
+  module.def(
+      "apply_adamw",
+      [](const ArrayParts& sums, const Array& master, const Array& exp_avg, const Array& exp_avg_sq,
+         double lr, std::pair<double, double> betas, double eps, double weight_decay, double number,
+         double scale) {
+        detail::apply_adamw({lr, betas.first, betas.second, eps, weight_decay, number, scale},
+                            readable_parts(sums), master.writable(), exp_avg.writable(),
+                            exp_avg_sq.writable());
+      },
+      "sums"_a, "master"_a, "exp_avg"_a, "exp_avg_sq"_a, nb::kw_only(), "lr"_a, "betas"_a, "eps"_a,
+      "weight_decay"_a, "number"_a, "scale"_a, without_gil);
+  module.def(
       "summarize_step",
       [](const Group& world, const std::vector<double>& squares, const ArrayParts& sums,
          const std::vector<double>& losses, int microbatches, double scale, double max_norm) {
-        std::vector<detail::ArrayPart> parts;
-        for (const auto& [offset, array] : sums) parts.push_back({offset, array.readable()});
-        const auto step =
-            detail::summarize_step(world, squares, parts, losses, microbatches, scale, max_norm);
+        const auto step = detail::summarize_step(world, squares, readable_parts(sums), losses,
+                                                 microbatches, scale, max_norm);
         return std::tuple(step.loss, step.gradient_norm, step.skipped, step.scale);
       },
       "world"_a, "squares"_a, "sums"_a, "losses"_a, "microbatches"_a, "scale"_a, "max_norm"_a,

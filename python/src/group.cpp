@@ -250,6 +250,14 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("ranks", &Group::ranks, Unlocked())
       .def_prop_ro("source_rank", &Group::source_rank, Unlocked())
       .def("set_timeout", &Group::set_timeout, "timeout"_a)
+      .def(
+          "tune",
+          [](const Group& self, bool high_priority, int min_ctas, int max_ctas,
+             int cga_cluster_size) {
+            self.tune({high_priority, min_ctas, max_ctas, cga_cluster_size});
+          },
+          nb::kw_only(), "high_priority"_a = false, "min_ctas"_a = 0, "max_ctas"_a = 0,
+          "cga_cluster_size"_a = 0, Unlocked())
       .def("probe", &Group::probe, "peer"_a, Unlocked())
       .def("batch", [](const Group& self) {
         return PyBatch{{}, self.batch()};

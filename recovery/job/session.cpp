@@ -161,7 +161,8 @@ Heartbeat MemberSession::make_heartbeat(const std::string& endpoint, Time extend
           .is_stuck = runtime_.step_watch.is_stuck(comm.operations()),
           .saved_bytes = checkpoint::bytes_written(),
           .checkpoint_step = runtime_.checkpoint_step,
-          .aborts_for = fault_behind_abort()};
+          .aborts_for = fault_behind_abort(),
+          .uses_device = comm.uses_device()};
 }
 
 /// A timeout is left to the report, which has the waits that explain it.

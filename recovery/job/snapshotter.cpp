@@ -78,8 +78,7 @@ void Snapshotter::after_opening(std::int32_t all) {
   tier_->note_vote(static_cast<Readiness>(all));
   if (static_cast<Readiness>(all) < Readiness::overdrawn) {
     const bool is_run = runtime_.machine.activity() == protocol::Activity::stepping;
-    const bool is_urgent = lacks_copies();
-    if (is_urgent || is_run) tier_->begin(holder(), runtime_.machine.position());
+    if (is_run || lacks_copies()) tier_->begin(holder(), runtime_.machine.position());
     // A section may be the program's last call, and nothing may be in flight after that.
     if (!is_run) tier_->finish();
   }

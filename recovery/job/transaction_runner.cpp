@@ -69,6 +69,7 @@ void TransactionRunner::compute(const Body& body) {
   const std::int64_t committed = runtime_.step();
   attempt_ = {.kind = kind, .has_state = has_state};
   runtime_.failpoints.set_step(committed + 1);
+  if (kind != Kind::step && has_state) order_state_after_operations();  // Those of a publish.
   if (kind == Kind::opening && has_state) check_opening();
   if (kind == Kind::closing && has_state) {
     // A rank that has more steps to run is waiting in a vote, and would never join the collectives
@@ -445,10 +446,12 @@ void TransactionRunner::run_publish_hooks(bool waits) {
   runtime_.failpoints.hit(Point::publish);
   // The update skips damaged ranges. They must be repaired before anything is derived from them.
   table_.raise_damage();
-  table_.publish([&] {
+  const auto hooks = [&] {
     declarations_.on_publish.run();
-    waits || table_.has_pinned_memory() ? drain_device() : order_state_after_operations();
-  });
+    if (waits || table_.has_pinned_memory()) drain_device();
+  };
+  table_.publish(
+      hooks, [&comm = runtime_.comm](CudaStream stream) { comm.order_after_operations(stream); });
 }
 
 /// Checksums that are queued from now on see what the operations under way write.

@@ -113,8 +113,7 @@ StepSummary summarize_step(const Group& world, std::span<const double> squares,
   for (const double square : squares) totals.squares.add(square);
   std::vector<device::SquaresPart> parts;
   for (const auto& [offset, values] : sums) {
-    const DataType type = values.type();
-    require((type == DataType::float32 || type == DataType::bfloat16 || type == DataType::int64) &&
+    require(device::holds_sums(values) &&
                 device::location_of(values) == device::location_of(sums.front().values),
             "sums of gradients must be float32, bfloat16 or int64, and lie in one place");
     parts.push_back({values, offset, &totals.squares});

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "recovery/optimizer/adamw.hpp"
 #include "recovery/optimizer/parameter_set.hpp"
 #include "recovery/optimizer/settings.hpp"
 #include "recovery/optimizer/step_totals.hpp"
@@ -382,20 +383,10 @@ double ReplicaOptimizer::Impl::learning_rate(const Step& step) const {
 
 /// The factors of the next update, indexed by Parameter::group.
 std::vector<AdamWFactors> ReplicaOptimizer::Impl::factors(double lr, double gradient_scale) const {
-  const auto t = static_cast<double>(updates_ + 1);
-  const double correction1 = 1 - std::pow(adam_.beta1, t);
-  const double correction2 = 1 - std::pow(adam_.beta2, t);
   const auto of_group = [&](const ParameterGroup& group) {
-    const double rate = lr * group.lr_scale;
-    return AdamWFactors{
-        .gradient_scale = static_cast<float>(gradient_scale),
-        .decay = static_cast<float>(1 - rate * group.weight_decay.value_or(adam_.weight_decay)),
-        .one_minus_beta1 = static_cast<float>(1 - adam_.beta1),
-        .beta2 = static_cast<float>(adam_.beta2),
-        .one_minus_beta2 = static_cast<float>(1 - adam_.beta2),
-        .correction2 = static_cast<float>(1 / std::sqrt(correction2)),
-        .epsilon = static_cast<float>(adam_.epsilon),
-        .step_size = static_cast<float>(rate / correction1)};
+    return optimizer::factors_of({lr * group.lr_scale, adam_.beta1, adam_.beta2, adam_.epsilon,
+                                  group.weight_decay.value_or(adam_.weight_decay),
+                                  static_cast<double>(updates_ + 1), gradient_scale});
   };
   std::vector<AdamWFactors> by_group = {of_group({})};
   for (const ParameterGroup& group : adam_.groups) by_group.push_back(of_group(group));

@@ -126,6 +126,7 @@ struct Heartbeat {
   /// The fault for which it aborts NCCL. Its report comes only after the abort, and meanwhile its
   /// peers may be computing on garbage.
   std::optional<Fault> aborts_for = {};
+  bool uses_device = false;
 };
 
 /// A verified range of one of the member's declared states.

@@ -25,6 +25,7 @@ void for_each_shared_option(const auto& visit) {
   visit("the operation timeout", &Policy::op_timeout, &Options::op_timeout);
   visit("the replacing of stragglers", &Policy::replace_stragglers, &Options::replace_stragglers);
   visit("the transport", &Policy::transport, &Options::transport);
+  visit("the warming of spares", &Policy::warm_spares, &Options::warm_spares);
   visit("the world size", &Policy::world_size, &Options::world_size);
 }
 

@@ -24,6 +24,7 @@ struct Policy {
   std::string checkpoint_dir;
   std::int64_t checkpoint_every = 0;
   bool replace_stragglers = false;
+  bool warm_spares = false;
   int checkpoint_memory = 0;
 
   static Policy of(const Options& options);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -33,6 +34,15 @@ class DeviceChecksums {
   void compare(const Ranges& whole, const Ranges& shards = {});
   void store(const Ranges& whole, const Ranges& shards = {});
 
+  /// Makes a stream wait for the operations that are under way.
+  using Order = std::function<void(CudaStream)>;
+
+  /// Like store(), but on a stream of this object's own, which waits for the ranges' streams and
+  /// for the operations. The ranges' streams wait for neither until join(), which must come before
+  /// any other use of the ranges.
+  void store_aside(const Ranges& whole, Order order);
+  void join();
+
   /// Whether a comparison since clear() has found a difference. The answer is final only once the
   /// streams have drained.
   bool differs() const noexcept;
@@ -41,6 +51,11 @@ class DeviceChecksums {
  private:
   void run(const Ranges& whole, const Ranges& shards, bool stores);
 
+  struct Aside;
+
+  device::ChecksumTable& table_on(CudaStream stream);
+
+  std::unique_ptr<Aside> aside_;
   std::map<void*, std::unique_ptr<device::ChecksumTable>> tables_;  // By stream.
 };
 

@@ -80,6 +80,7 @@ StateTable::~StateTable() {
 
 template <class Function>
 void StateTable::for_each_derived(Function function) const {
+  after_publish_.join();
   for (const auto& weak : derived_) {
     if (const std::shared_ptr<Derived> derived = weak.lock())
       function(derived->name, derived->replica);
@@ -385,7 +386,7 @@ void StateTable::mark_derived_stale() {
       [](const std::string&, ReplicaRange& replica) { replica.mark_stale(replica.range()); });
 }
 
-void StateTable::publish(const std::function<void()>& hooks) {
+void StateTable::publish(const std::function<void()>& hooks, DeviceChecksums::Order order) {
   mark_derived_stale();
   hooks();
   DeviceChecksums::Ranges on_device;
@@ -393,7 +394,7 @@ void StateTable::publish(const std::function<void()>& hooks) {
     replica.can_keep_checksums_on_device() ? on_device.push_back(&replica)
                                            : replica.compute_checksums();
   });
-  after_publish_.store(on_device);
+  after_publish_.store_aside(on_device, std::move(order));
 }
 
 std::vector<CudaStream> StateTable::streams() const {

@@ -107,8 +107,10 @@ class StateTable {
   std::uint64_t derived_digest() const;
 
   /// Runs `hooks`, which write derived memory, and then computes that memory's checksums. On a
-  /// device that follows the work on the memory's stream, and nothing waits for it.
-  void publish(const std::function<void()>& hooks);
+  /// device nothing waits for those, nor for operations that the hooks have left under way. So a
+  /// gather can go on under the next forward pass. The table's next use of derived memory makes
+  /// that memory's streams wait.
+  void publish(const std::function<void()>& hooks, DeviceChecksums::Order order);
 
   /// The streams of all state that lies on a CUDA device. drain() waits for them.
   std::vector<CudaStream> streams() const;
@@ -169,7 +171,7 @@ class StateTable {
   DeviceChecksums before_vote_;
   DeviceChecksums before_update_;
   DeviceChecksums after_update_;
-  DeviceChecksums after_publish_;
+  mutable DeviceChecksums after_publish_;
   bool has_started_verifying_ = false;
   bool has_compared_shards_ = false;  // `before_update_` has run, and `after_update_` has not.
 

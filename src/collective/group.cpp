@@ -83,6 +83,14 @@ void Group::set_timeout(Duration timeout) const {
   state_->timeout = timeout;
 }
 
+void Group::tune(const DeviceTuning& tuning) const {
+  require(std::min({tuning.min_ctas, tuning.max_ctas, tuning.cga_cluster_size}) >= 0 &&
+              (tuning.max_ctas == 0 || tuning.min_ctas <= tuning.max_ctas),
+          "a group's counts of CTAs cannot be negative, nor min_ctas above max_ctas");
+  const auto lock = state_->engine().lock();
+  state_->tuning = tuning;
+}
+
 bool Group::probe(Rank peer) const {
   const auto lock = state_->engine().lock();
   state_->engine().check(name(), "probe");

@@ -71,6 +71,7 @@ class GroupState {
     return queue;
   }
 
+  DeviceTuning tuning;
   std::atomic<Duration> timeout;  ///< Of each operation. It needs no lock.
 
  private:

@@ -64,7 +64,7 @@ inline ConstBuffer principal(const Operation& operation) {
   }
 }
 
-/// How many of the first `operations` can run as one: at least 1. They are all_reduces, and
+/// How many of the first `operations` can run as one: at least 1. They are of one kind, and
 /// `can_join(earlier, later)` holds for every pair of them.
 template <class CanJoin>
 std::size_t count_coalescible(std::span<const Operation> operations, CanJoin can_join) {
@@ -73,8 +73,7 @@ std::size_t count_coalescible(std::span<const Operation> operations, CanJoin can
   for (; count < std::min(operations.size(), most); ++count) {
     const Operation& next = operations[count];
     const auto joins = [&](const Operation& earlier) {
-      return earlier.kind == Kind::all_reduce && next.kind == Kind::all_reduce &&
-             can_join(earlier, next);
+      return earlier.kind == next.kind && can_join(earlier, next);
     };
     if (!std::ranges::all_of(operations.first(count), joins)) break;
   }

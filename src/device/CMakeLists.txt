@@ -8,7 +8,7 @@ regroup_library(device
   LINKS regroup_base regroup_kernels)
 
 if(REGROUP_CUDA)
-  find_package(CUDAToolkit 12.8 QUIET)  # The first version that can load kernels by name.
+  find_package(CUDAToolkit 12.0 QUIET)  # The first version that can load kernels by name.
   find_path(REGROUP_NCCL_INCLUDE_DIR nccl.h
     HINTS ENV NCCL_ROOT ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
 endif()
@@ -55,10 +55,8 @@ set_source_files_properties(runtime.cpp PROPERTIES OBJECT_DEPENDS ${fatbin})
 set_source_files_properties(communicator.cpp runtime.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(regroup_device PRIVATE $<BUILD_INTERFACE:regroup_cuda_headers>)
 set(nccl_library_dir ${REGROUP_NCCL_INCLUDE_DIR}/../lib)
-if(REGROUP_PORTABLE) # PyTorch's own wheels bring both libraries.
-  set(CUDAToolkit_LIBRARY_DIR "$ORIGIN/../nvidia/cuda_runtime/lib")
+if(REGROUP_PORTABLE) # PyTorch's own wheels bring NCCL.
   set(nccl_library_dir "$ORIGIN/../nvidia/nccl/lib")
 endif()
 target_compile_definitions(regroup_device PRIVATE
-  REGROUP_FATBIN="${fatbin}" REGROUP_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}"
-  REGROUP_NCCL_LIBRARY_DIR="${nccl_library_dir}")
+  REGROUP_FATBIN="${fatbin}" REGROUP_NCCL_LIBRARY_DIR="${nccl_library_dir}")

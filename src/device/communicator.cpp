@@ -160,10 +160,13 @@ void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
   }
 }
 
-void Communicator::connect(const Id& id, int size, Rank rank) {
+void Communicator::connect(const Id& id, int size, Rank rank, const DeviceTuning& tuning) {
   const auto lock = lock_unless_aborted();
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  if (tuning.min_ctas != 0) config.minCTAs = tuning.min_ctas;
+  if (tuning.max_ctas != 0) config.maxCTAs = tuning.max_ctas;
+  if (tuning.cga_cluster_size != 0) config.cgaClusterSize = tuning.cga_cluster_size;
   ncclComm_t handle = nullptr;
   const ncclResult_t result = NcclLibrary::load().ncclCommInitRankConfig(
       &handle, size, std::bit_cast<ncclUniqueId>(id), rank, &config);

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "regroup/operations.hpp"
+#include "regroup/group.hpp"
 
 namespace regroup::device {
 
@@ -52,7 +52,7 @@ class Communicator {
   static void abort(std::span<const std::shared_ptr<Communicator>> all);
 
   /// Starts to connect to the other ranks with the same `id`. Poll ready() for the result.
-  void connect(const Id& id, int size, Rank rank);
+  void connect(const Id& id, int size, Rank rank, const DeviceTuning& tuning = {});
 
   /// Issues `calls` as one launch; they may run in any order. Each is an even all_reduce, reduce,
   /// broadcast, all_gather or reduce_scatter, or a send or recv. Call it only when ready().

@@ -15,11 +15,6 @@ bool is_float_or_bfloat16(ConstBuffer buffer) {
   return buffer.type() == DataType::float32 || buffer.type() == DataType::bfloat16;
 }
 
-/// Whether `buffer` has one of the types in which gradients are summed.
-bool holds_sums(ConstBuffer buffer) {
-  return is_float_or_bfloat16(buffer) || buffer.type() == DataType::int64;
-}
-
 /// A kernel's table, copied to the device with no wait. Keep it until the stream has drained.
 template <class Entry>
 class Uploaded {

@@ -129,4 +129,10 @@ void copy(ConstBuffer from, Buffer to);
 /// nothing.
 void release_host_pages(Buffer values) noexcept;
 
+/// Whether `buffer` has one of the types in which gradients are summed.
+inline bool holds_sums(ConstBuffer buffer) noexcept {
+  const DataType type = buffer.type();
+  return type == DataType::float32 || type == DataType::bfloat16 || type == DataType::int64;
+}
+
 }  // namespace regroup::device

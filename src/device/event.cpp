@@ -1,5 +1,7 @@
 #include "src/device/event.hpp"
 
+#include <array>
+
 namespace regroup::device {
 
 Event::Event(CudaStream stream) {
@@ -8,9 +10,11 @@ Event::Event(CudaStream stream) {
   runtime::record(event_.get(), stream);
 }
 
-OwnStream::OwnStream() {
-  static Pool& pool = *new Pool;
-  stream_ = pool.take([] { return runtime::create_stream().handle; });
+OwnStream::OwnStream(bool has_high_priority) {
+  static auto& pools = *new std::array<Pool, 2>;
+  stream_ = pools.at(has_high_priority ? 1 : 0).take([&] {
+    return runtime::create_stream(has_high_priority).handle;
+  });
 }
 
 }  // namespace regroup::device

@@ -23,7 +23,7 @@ class Event {
 /// A stream that nobody else uses while this object lives. Its handle stays valid afterwards.
 class OwnStream {
  public:
-  OwnStream();
+  explicit OwnStream(bool has_high_priority = false);
 
   CudaStream get() const noexcept { return {stream_.get()}; }
 

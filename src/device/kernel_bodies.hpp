@@ -316,13 +316,8 @@ struct Squares {
     const std::size_t end = smaller((index + 1) * block_length - array.skipped, array.count);
     const double sum = sum_over_lanes<lanes>(thread % lanes, [&](unsigned lane) {
       double partial = 0;
-      as_sums(array.values, array.type, [&](const auto* data) {
-        REGROUP_UNROLL
-        for (std::size_t i = begin + lane; i < end; i += lanes) {
-          const double value = kernels::to_double(data[i]);
-          partial += value * value;
-        }
-      });
+      as_sums(array.values, array.type,
+              [&](const auto* data) { partial = share_of(data + begin, end - begin, lane); });
       return partial;
     });
     if (thread % lanes != 0) return;
@@ -330,6 +325,26 @@ struct Squares {
     kernels::exact::add_term(sum, [&](std::size_t word, std::int64_t amount) {
       if (amount != 0) add_atomically(words[word], amount);
     });
+  }
+
+  /// The squares of one lane's elements. The sum must keep its order, so a lane gets no wide load.
+  /// Instead it starts many narrow ones before it waits for the first.
+  template <class T>
+  static REGROUP_ELEMENTWISE double share_of(const T* block, std::size_t count, unsigned lane) {
+    constexpr std::size_t at_once = 32;
+    const auto square = [](T element) {
+      const double value = kernels::to_double(element);
+      return value * value;
+    };
+    double sum = 0;
+    std::size_t at = lane;
+    for (; at + (at_once - 1) * lanes < count; at += at_once * lanes) {
+      T loaded[at_once];
+      for (std::size_t i = 0; i < at_once; ++i) loaded[i] = block[at + i * lanes];
+      for (const T element : loaded) sum += square(element);
+    }
+    for (; at < count; at += lanes) sum += square(block[at]);
+    return sum;
   }
 };
 

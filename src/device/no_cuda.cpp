@@ -10,7 +10,7 @@ namespace {
 [[noreturn]] void refuse() {
   throw UsageError(
       "this build of Regroup has no CUDA support; build it with REGROUP_CUDA=ON, the CUDA toolkit "
-      "12.8 or later and NCCL's header");
+      "12.0 or later and NCCL's header");
 }
 
 }  // namespace
@@ -28,7 +28,7 @@ int device_count() { refuse(); }
 void select(int) { refuse(); }
 void bind() { refuse(); }
 std::string pci_bus_id() { refuse(); }
-CudaStream create_stream() { refuse(); }
+CudaStream create_stream(bool) { refuse(); }
 CudaStream private_stream() { refuse(); }
 bool is_reachable(const void*) { refuse(); }
 bool is_capturing(CudaStream) { refuse(); }
@@ -51,7 +51,7 @@ void Communicator::load() { refuse(); }
 int Communicator::version() { refuse(); }
 Communicator::Id Communicator::fresh_id() { refuse(); }
 void Communicator::abort(std::span<const std::shared_ptr<Communicator>>) {}
-void Communicator::connect(const Id&, int, Rank) { refuse(); }
+void Communicator::connect(const Id&, int, Rank, const DeviceTuning&) { refuse(); }
 void Communicator::issue(std::span<const detail::Operation>, CudaStream) { refuse(); }
 bool Communicator::ready() { refuse(); }
 

@@ -1,8 +1,9 @@
 #include "src/device/runtime.hpp"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
-#include <mutex>
+#include <bit>
 #include <system_error>
 
 #include "src/base/check.hpp"
@@ -26,16 +27,15 @@ namespace regroup::device {
 
 const CudaLibrary& CudaLibrary::load() {
   static const CudaLibrary cuda = [] {
-    // The functions in use have the same signatures in CUDA 12.8 and 13. So whichever of the two
-    // the program has loaded will do, as PyTorch's has.
-    const std::string file = fmt::format("libcudart.so.{}", CUDART_VERSION / 1000);
-    const SharedLibrary library(
-        "the CUDA runtime", "REGROUP_CUDART_LIBRARY",
-        {file, REGROUP_CUDA_LIBRARY_DIR "/" + file, "libcudart.so.13", "libcudart.so.12"});
+    const SharedLibrary library("the CUDA driver", "REGROUP_CUDA_LIBRARY", {"libcuda.so.1"});
     CudaLibrary loaded;
-#define REGROUP_RESOLVE(name) library.resolve(#name, loaded.name);
+    // cuda.h defines some names as macros for versioned symbols, such as cuMemAlloc_v2. The second
+    // macro expands those before the first quotes them.
+#define REGROUP_QUOTE(symbol) #symbol
+#define REGROUP_RESOLVE(name) library.resolve(REGROUP_QUOTE(name), loaded.name);
     REGROUP_CUDA_FUNCTIONS(REGROUP_RESOLVE)
 #undef REGROUP_RESOLVE
+#undef REGROUP_QUOTE
     return loaded;
   }();
   return cuda;
@@ -48,21 +48,27 @@ constexpr int no_device = -1;
 std::atomic<int> chosen_device = no_device;
 std::atomic<const Finding*> first_loss = nullptr;  // Never freed: any thread may read it at exit.
 
-cudaStream_t native(CudaStream stream) {
-  require(stream.handle != cudaStreamPerThread,
+CUstream native(CudaStream stream) {
+  require(stream.handle != CU_STREAM_PER_THREAD,
           "cudaStreamPerThread cannot be used: to NCCL's threads it would mean another stream");
-  return static_cast<cudaStream_t>(stream.handle);
+  return static_cast<CUstream>(stream.handle);
 }
 
-void check(cudaError_t status, const char* call) {
-  if (status == cudaSuccess) [[likely]] {
+CUdeviceptr native(const void* data) { return std::bit_cast<CUdeviceptr>(data); }
+
+const char* describe(CUresult status) {
+  const char* text = nullptr;
+  CudaLibrary::load().cuGetErrorString(status, &text);
+  return text != nullptr ? text : "an unknown error";
+}
+
+void check(CUresult status, const char* call) {
+  if (status == CUDA_SUCCESS) [[likely]] {
     return;
   }
-  const CudaLibrary& cuda = CudaLibrary::load();
-  cuda.cudaGetLastError();  // Clears the error, or the application would take it for its own.
-  const std::string text = fmt::format("{}: {} (CUDA error {})", call,
-                                       cuda.cudaGetErrorString(status), static_cast<int>(status));
-  if (status == cudaErrorMemoryAllocation) {
+  const std::string text =
+      fmt::format("{}: {} (CUDA error {})", call, describe(status), static_cast<int>(status));
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) {
     throw std::system_error(std::make_error_code(std::errc::not_enough_memory), text);
   }
   const Verdict verdict = judge_cuda_error(status);
@@ -83,18 +89,39 @@ const CudaLibrary& cuda() {
 /// graph. In CUDA's default capture mode such a query would fail and invalidate the capture, so
 /// this thread switches to the thread-local mode for the query.
 template <class Handle>
-bool is_ready(cudaError_t (*query)(Handle), Handle handle, const char* call) {
+bool is_ready(CUresult (*query)(Handle), Handle handle, const char* call) {
   const CudaLibrary& library = CudaLibrary::load();
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeThreadLocal;
-  library.cudaThreadExchangeStreamCaptureMode(&mode);
-  const cudaError_t status = query(handle);
-  library.cudaThreadExchangeStreamCaptureMode(&mode);
-  if (status != cudaErrorNotReady) {
-    check(status, call);
-    return true;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+  library.cuThreadExchangeStreamCaptureMode(&mode);
+  const CUresult status = query(handle);
+  library.cuThreadExchangeStreamCaptureMode(&mode);
+  if (status == CUDA_ERROR_NOT_READY) return false;
+  check(status, call);
+  return true;
+}
+
+/// The device of the calling thread's context, which cudaSetDevice() sets. A CUdevice is an
+/// ordinal.
+int current_device() {
+  const CudaLibrary& library = CudaLibrary::load();
+  CUcontext context = nullptr;
+  check(library.cuCtxGetCurrent(&context), "cuCtxGetCurrent");
+  CUdevice current = no_device;
+  if (context != nullptr) check(library.cuCtxGetDevice(&current), "cuCtxGetDevice");
+  return current;
+}
+
+/// Does what cudaSetDevice() does, with the context that the program's CUDA runtime uses too.
+CUresult make_current() {
+  static std::atomic<CUcontext> primary = nullptr;  // It is never released.
+  const CudaLibrary& library = CudaLibrary::load();
+  CUcontext context = primary;
+  if (context == nullptr) {
+    const CUresult status = library.cuDevicePrimaryCtxRetain(&context, chosen_device);
+    if (status != CUDA_SUCCESS) return status;
+    primary = context;
   }
-  library.cudaGetLastError();
-  return false;
+  return library.cuCtxSetCurrent(context);
 }
 
 #define REGROUP_CALL(name, ...) check(cuda().name(__VA_ARGS__), #name)
@@ -113,11 +140,17 @@ void ignoring_errors(Call call) noexcept {
 }  // namespace
 
 int device_count() {
-  const CudaLibrary& library = CudaLibrary::load();
-  int count = 0;  // Without a driver, CUDA does not write this.
-  const cudaError_t status = library.cudaGetDeviceCount(&count);
-  require(status == cudaSuccess && count > 0, "no CUDA device can be used: {}",
-          library.cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status));
+  const CudaLibrary* library = nullptr;
+  try {
+    library = &CudaLibrary::load();
+  } catch (const UsageError& error) {
+    throw UsageError(fmt::format("no CUDA device can be used: {}", error.what()));
+  }
+  int count = 0;
+  CUresult status = library->cuInit(0);
+  if (status == CUDA_SUCCESS) status = library->cuDeviceGetCount(&count);
+  require(status == CUDA_SUCCESS && count > 0, "no CUDA device can be used: {}",
+          describe(status == CUDA_SUCCESS ? CUDA_ERROR_NO_DEVICE : status));
   return count;
 }
 
@@ -129,21 +162,20 @@ void select(int ordinal) {
   chosen_device.compare_exchange_strong(before, ordinal);
   require(before == no_device || before == ordinal,
           "cannot use CUDA device {}: this process already uses device {}", ordinal, before);
-  check(CudaLibrary::load().cudaSetDevice(ordinal), "cudaSetDevice");
+  check(make_current(), "cuCtxSetCurrent");
 }
 
 void bind() {
   if (const Finding* loss = first_loss.load()) throw Error(*loss);
-  const CudaLibrary& library = CudaLibrary::load();
-  if (chosen_device == no_device) device_count();
-  int current = 0;
-  check(library.cudaGetDevice(&current), "cudaGetDevice");
-  if (chosen_device == no_device) select(current);
-  if (current != chosen_device) check(library.cudaSetDevice(chosen_device), "cudaSetDevice");
+  if (chosen_device == no_device) {
+    device_count();
+    select(std::max(current_device(), 0));
+  }
+  if (current_device() != chosen_device) check(make_current(), "cuCtxSetCurrent");
 }
 
 void bind_regardless() noexcept {
-  if (chosen_device != no_device) CudaLibrary::load().cudaSetDevice(chosen_device);
+  if (chosen_device != no_device) make_current();
 }
 
 std::optional<int> ordinal() noexcept {
@@ -163,13 +195,17 @@ std::optional<Finding> probe() {
 std::string pci_bus_id() {
   std::array<char, 32> text = {};
   bind();
-  REGROUP_CALL(cudaDeviceGetPCIBusId, text.data(), text.size(), chosen_device);
+  REGROUP_CALL(cuDeviceGetPCIBusId, text.data(), text.size(), chosen_device);
   return text.data();
 }
 
-CudaStream create_stream() {
-  cudaStream_t made = nullptr;
-  REGROUP_CALL(cudaStreamCreateWithFlags, &made, cudaStreamNonBlocking);
+CudaStream create_stream(bool has_high_priority) {
+  int lowest = 0;
+  int highest = 0;
+  REGROUP_CALL(cuCtxGetStreamPriorityRange, &lowest, &highest);
+  CUstream made = nullptr;
+  REGROUP_CALL(cuStreamCreateWithPriority, &made, CU_STREAM_NON_BLOCKING,
+               has_high_priority ? highest : lowest);
   return {made};
 }
 
@@ -179,69 +215,72 @@ CudaStream private_stream() {
 }
 
 bool is_reachable(const void* data) {
-  cudaPointerAttributes attributes = {};
-  REGROUP_CALL(cudaPointerGetAttributes, &attributes, data);
-  return attributes.type == cudaMemoryTypeDevice ? attributes.device == chosen_device
-                                                 : attributes.type != cudaMemoryTypeUnregistered;
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned type = 0;  // It stays 0 for memory that CUDA does not know.
+  int owner = no_device;
+  std::array<void*, 2> values{&type, &owner};
+  REGROUP_CALL(cuPointerGetAttributes, attributes.size(), attributes.data(), values.data(),
+               native(data));
+  return type == CU_MEMORYTYPE_DEVICE ? owner == chosen_device : type != 0;
 }
 
 bool is_capturing(CudaStream stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  REGROUP_CALL(cudaStreamIsCapturing, native(stream), &status);
-  return status != cudaStreamCaptureStatusNone;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  REGROUP_CALL(cuStreamIsCapturing, native(stream), &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 bool is_idle(CudaStream stream) {
-  return is_ready(cuda().cudaStreamQuery, native(stream), "cudaStreamQuery");
+  return is_ready(cuda().cuStreamQuery, native(stream), "cuStreamQuery");
 }
 
 void* allocate(std::size_t bytes) {
-  void* data = nullptr;
-  REGROUP_CALL(cudaMalloc, &data, bytes);
-  return data;
+  CUdeviceptr data = 0;
+  REGROUP_CALL(cuMemAlloc, &data, bytes);
+  return std::bit_cast<void*>(data);
 }
 
 void release(void* data) noexcept {
-  ignoring_errors([&] { cuda().cudaFree(data); });
+  ignoring_errors([&] { cuda().cuMemFree(native(data)); });
 }
 
 void* allocate(std::size_t bytes, CudaStream stream) {
-  void* data = nullptr;
-  REGROUP_CALL(cudaMallocAsync, &data, bytes, native(stream));
-  return data;
+  CUdeviceptr data = 0;
+  REGROUP_CALL(cuMemAllocAsync, &data, bytes, native(stream));
+  return std::bit_cast<void*>(data);
 }
 
 void release(void* data, CudaStream stream) noexcept {
-  ignoring_errors([&] { cuda().cudaFreeAsync(data, native(stream)); });
+  ignoring_errors([&] { cuda().cuMemFreeAsync(native(data), native(stream)); });
 }
 
 void* allocate_pinned(std::size_t bytes) {
   void* data = nullptr;
-  REGROUP_CALL(cudaHostAlloc, &data, bytes, cudaHostAllocMapped);
+  REGROUP_CALL(cuMemHostAlloc, &data, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
   return data;
 }
 
 void zero(void* data, std::size_t bytes, CudaStream stream) {
-  REGROUP_CALL(cudaMemsetAsync, data, 0, bytes, native(stream));
+  REGROUP_CALL(cuMemsetD8Async, native(data), 0, bytes, native(stream));
 }
 
 void copy(const void* from, void* to, std::size_t bytes, CudaStream stream) {
-  REGROUP_CALL(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault, native(stream));
+  REGROUP_CALL(cuMemcpyAsync, native(to), native(from), bytes, native(stream));
 }
 
 const void* find_kernel(const char* name) {
   static auto* const library = [] {
-    cudaLibrary_t loaded = nullptr;
-    REGROUP_CALL(cudaLibraryLoadData, &loaded, regroup_fatbin, nullptr, nullptr, 0, nullptr,
-                 nullptr, 0);
+    CUlibrary loaded = nullptr;
+    REGROUP_CALL(cuLibraryLoadData, &loaded, regroup_fatbin, nullptr, nullptr, 0, nullptr, nullptr,
+                 0);
     return loaded;
   }();
-  cudaKernel_t kernel = nullptr;
-  REGROUP_CALL(cudaLibraryGetKernel, &kernel, library, name);
-  // Asking for its attributes loads the kernel now. CUDA would otherwise load it at the first
-  // launch, and loading can wait for a running collective, which may never end.
-  cudaFuncAttributes attributes = {};
-  REGROUP_CALL(cudaFuncGetAttributes, &attributes, kernel);
+  CUkernel kernel = nullptr;
+  REGROUP_CALL(cuLibraryGetKernel, &kernel, library, name);
+  // Asking for its function loads the kernel now. CUDA would otherwise load it at the first launch,
+  // and loading can wait for a running collective, which may never end.
+  CUfunction function = nullptr;
+  REGROUP_CALL(cuKernelGetFunction, &function, kernel);
   return kernel;
 }
 
@@ -249,26 +288,27 @@ void launch(const void* kernel, std::size_t threads, const void* arguments, Cuda
   const std::size_t blocks = divide_up(threads, block_threads);
   require(blocks <= INT32_MAX, "a kernel would need {} threads, which is too many", threads);
   std::array list{const_cast<void*>(arguments)};
-  REGROUP_CALL(cudaLaunchKernel, kernel, dim3(static_cast<unsigned>(blocks)), dim3(block_threads),
-               list.data(), 0, native(stream));
+  REGROUP_CALL(cuLaunchKernel, static_cast<CUfunction>(const_cast<void*>(kernel)),
+               static_cast<unsigned>(blocks), 1, 1, block_threads, 1, 1, 0, native(stream),
+               list.data(), nullptr);
 }
 
 Event create_event() {
-  cudaEvent_t event = nullptr;
-  REGROUP_CALL(cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+  CUevent event = nullptr;
+  REGROUP_CALL(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
   return event;
 }
 
 void record(Event event, CudaStream stream) {
-  REGROUP_CALL(cudaEventRecord, static_cast<cudaEvent_t>(event), native(stream));
+  REGROUP_CALL(cuEventRecord, static_cast<CUevent>(event), native(stream));
 }
 
 bool has_happened(Event event) {
-  return is_ready(cuda().cudaEventQuery, static_cast<cudaEvent_t>(event), "cudaEventQuery");
+  return is_ready(cuda().cuEventQuery, static_cast<CUevent>(event), "cuEventQuery");
 }
 
 void wait(CudaStream stream, Event event) {
-  REGROUP_CALL(cudaStreamWaitEvent, native(stream), static_cast<cudaEvent_t>(event), 0);
+  REGROUP_CALL(cuStreamWaitEvent, native(stream), static_cast<CUevent>(event), 0);
 }
 
 }  // namespace runtime

@@ -7,7 +7,7 @@
 #include "regroup/buffer.hpp"
 #include "src/device/errors.hpp"
 
-// The part of the CUDA runtime that Regroup uses, loaded on first use. No function waits for a
+// The part of the CUDA driver that Regroup uses, loaded on first use. No function waits for a
 // stream unless its comment says so. Any thread may call them: each call first makes this process's
 // device the thread's current device.
 //
@@ -41,7 +41,7 @@ std::optional<Finding> probe();
 std::string pci_bus_id();
 
 /// A new stream, which waits for another only when it is told to. It cannot be destroyed.
-CudaStream create_stream();
+CudaStream create_stream(bool has_high_priority = false);
 
 /// One such stream, which never waits for another.
 CudaStream private_stream();

@@ -53,25 +53,24 @@ Finding judge_recovery_action(std::uint64_t action) {
 // them with the header.
 Verdict judge_cuda_error(int code) noexcept {
   switch (code) {
-    case 0:    // Success
-    case 1:    // InvalidValue
-    case 2:    // MemoryAllocation
-    case 9:    // InvalidConfiguration
-    case 35:   // InsufficientDriver
-    case 101:  // InvalidDevice
-    case 209:  // NoKernelImageForDevice
-    case 221:  // JitCompilerNotFound
-    case 222:  // UnsupportedPtxVersion
-    case 400:  // InvalidResourceHandle
-    case 600:  // NotReady
-    case 801:  // NotSupported
-    case 900:  // StreamCaptureUnsupported
-    case 901:  // StreamCaptureInvalidated
-    case 906:  // StreamCaptureImplicit
+    case 0:    // SUCCESS
+    case 1:    // INVALID_VALUE
+    case 2:    // OUT_OF_MEMORY
+    case 101:  // INVALID_DEVICE
+    case 200:  // INVALID_IMAGE
+    case 209:  // NO_BINARY_FOR_GPU
+    case 221:  // JIT_COMPILER_NOT_FOUND
+    case 222:  // UNSUPPORTED_PTX_VERSION
+    case 400:  // INVALID_HANDLE
+    case 600:  // NOT_READY
+    case 801:  // NOT_SUPPORTED
+    case 900:  // STREAM_CAPTURE_UNSUPPORTED
+    case 901:  // STREAM_CAPTURE_INVALIDATED
+    case 906:  // STREAM_CAPTURE_IMPLICIT
       return Verdict::proceed;
-    case 46:   // DevicesUnavailable
-    case 100:  // NoDevice
-    case 802:  // SystemNotReady
+    case 46:   // DEVICE_UNAVAILABLE
+    case 100:  // NO_DEVICE
+    case 802:  // SYSTEM_NOT_READY
       return Verdict::keep_out;
     // The errors that destroy the context (CUDA calls them sticky), and any unknown error.
     default: return Verdict::restart;

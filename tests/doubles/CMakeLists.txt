@@ -2,7 +2,7 @@
 set(folder ${PROJECT_BINARY_DIR}/tests/doubles/lib)
 
 add_library(device_doubles MODULE
-  cudart.cpp machine.cpp nccl.cpp nvml.cpp nvml_header_check.cpp peer_sockets.cpp)
+  driver.cpp machine.cpp nccl.cpp nvml.cpp nvml_header_check.cpp peer_sockets.cpp)
 target_link_libraries(device_doubles PRIVATE regroup_base regroup_kernels regroup_cuda_headers)
 # The kernels' wide loads alias their elements, as CUDA's do.
 target_compile_options(device_doubles PRIVATE -O1 -fno-strict-aliasing)
@@ -19,14 +19,15 @@ endif()
 
 find_package(CUDAToolkit REQUIRED QUIET)
 file(MAKE_DIRECTORY ${folder})
-foreach(name libcudart.so.${CUDAToolkit_VERSION_MAJOR} libnccl.so.2 libnvidia-ml.so.1)
+foreach(name libcuda.so.1 libnccl.so.2 libnvidia-ml.so.1)
   file(CREATE_LINK libdevice_doubles.so ${folder}/${name} SYMBOLIC)
 endforeach()
 
 regroup_test(doubles_test LABEL chaos
   SOURCES comm_context_test.cpp job_test.cpp ../unit/collective/cluster.cpp
   LINKS chaos_harness collective_trials regroup_collective regroup_cuda_headers)
-target_compile_definitions(doubles_test PRIVATE DOUBLES="$<TARGET_FILE:device_doubles>")
+target_compile_definitions(doubles_test PRIVATE DOUBLES="$<TARGET_FILE:device_doubles>"
+  DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
 add_dependencies(doubles_test device_doubles regroup_cli regroup-train)
 
 regroup_test(overlap_test LABEL overlap

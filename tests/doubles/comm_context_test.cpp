@@ -172,17 +172,17 @@ TEST_F(DeviceOperations, WatchingSpoilsNoCaptureOfTheApplicationsOwnWork) {
   expect_working(cluster);
   const std::array values{upload({1}), upload({2})};
   const Buffer captured = upload({3});
-  auto* const stream = static_cast<cudaStream_t>(captured.stream().handle);
+  auto* const stream = static_cast<CUstream>(captured.stream().handle);
   cluster[0].world.all_reduce(values[0]);
 
-  entry_point<decltype(cudaStreamBeginCapture)>("cudaStreamBeginCapture")(
-      stream, cudaStreamCaptureModeGlobal);
+  entry_point<decltype(cuStreamBeginCapture)>("cuStreamBeginCapture_v2")(
+      stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
   EXPECT_SAYS(misuse_of([&] { cluster[0].world.all_reduce(captured); }), "cannot be captured");
   cluster[1].world.all_reduce(values[1]);
   EXPECT_TRUE(eventually([&] { return cluster[0].comm.idle(); }));
   EXPECT_FALSE(device::runtime::probe());
-  EXPECT_EQ(entry_point<decltype(cudaStreamEndCapture)>("cudaStreamEndCapture")(stream, nullptr),
-            cudaSuccess);
+  EXPECT_EQ(entry_point<decltype(cuStreamEndCapture)>("cuStreamEndCapture")(stream, nullptr),
+            CUDA_SUCCESS);
   expect_working(cluster);
 }
 
@@ -326,7 +326,7 @@ TEST_F(DeviceOperations, MisplacedBuffersAreRefusedAndCostNothing) {
   EXPECT_SAYS(misuse_of([&] { world.batch().all_reduce(here).barrier().run(); }), "one stream");
   EXPECT_SAYS(misuse_of([&] { world.batch().all_reduce(here).all_reduce(there).run(); }),
               "one stream");
-  EXPECT_SAYS(misuse_of([&] { world.all_reduce(here.on({cudaStreamPerThread})); }), "PerThread");
+  EXPECT_SAYS(misuse_of([&] { world.all_reduce(here.on({CU_STREAM_PER_THREAD})); }), "PerThread");
   EXPECT_SAYS(misuse_of([&] { world.send(here, 0); }), "send to itself");
   EXPECT_SAYS(misuse_of([&] { cuda::copy(Floats(2), here); }), "cannot copy 8 bytes");
   EXPECT_THROW(cuda::Array(std::size_t{1} << 40, DataType::uint8), std::system_error);
@@ -369,26 +369,25 @@ TEST_F(DeviceOperationsDeathTest, HostCodeCannotTouchTheDoublesDeviceMemory) {
 TEST(DeviceVerdicts, NoStickyErrorIsContinuedFrom) {
   using device::judge_cuda_error;
   using enum device::Verdict;
-  for (const cudaError_t sticky :
-       {cudaErrorECCUncorrectable, cudaErrorNvlinkUncorrectable, cudaErrorContained,
-        cudaErrorIllegalAddress, cudaErrorLaunchTimeout, cudaErrorAssert,
-        cudaErrorHardwareStackError, cudaErrorIllegalInstruction, cudaErrorMisalignedAddress,
-        cudaErrorInvalidAddressSpace, cudaErrorInvalidPc, cudaErrorLaunchFailure,
-        cudaErrorTensorMemoryLeak, cudaErrorMpsClientTerminated, cudaErrorExternalDevice,
-        cudaErrorUnknown}) {
+  for (const CUresult sticky :
+       {CUDA_ERROR_ECC_UNCORRECTABLE, CUDA_ERROR_NVLINK_UNCORRECTABLE, CUDA_ERROR_CONTAINED,
+        CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_LAUNCH_TIMEOUT, CUDA_ERROR_ASSERT,
+        CUDA_ERROR_HARDWARE_STACK_ERROR, CUDA_ERROR_ILLEGAL_INSTRUCTION,
+        CUDA_ERROR_MISALIGNED_ADDRESS, CUDA_ERROR_INVALID_ADDRESS_SPACE, CUDA_ERROR_INVALID_PC,
+        CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_TENSOR_MEMORY_LEAK, CUDA_ERROR_MPS_CLIENT_TERMINATED,
+        CUDA_ERROR_EXTERNAL_DEVICE, CUDA_ERROR_UNKNOWN}) {
     EXPECT_EQ(judge_cuda_error(sticky), restart) << sticky;
   }
-  for (const cudaError_t gone :
-       {cudaErrorDevicesUnavailable, cudaErrorNoDevice, cudaErrorSystemNotReady}) {
+  for (const CUresult gone :
+       {CUDA_ERROR_DEVICE_UNAVAILABLE, CUDA_ERROR_NO_DEVICE, CUDA_ERROR_SYSTEM_NOT_READY}) {
     EXPECT_EQ(judge_cuda_error(gone), keep_out) << gone;
   }
-  for (const cudaError_t harmless :
-       {cudaErrorInvalidValue, cudaErrorMemoryAllocation, cudaErrorInvalidConfiguration,
-        cudaErrorInsufficientDriver, cudaErrorInvalidDevice, cudaErrorNoKernelImageForDevice,
-        cudaErrorJitCompilerNotFound, cudaErrorUnsupportedPtxVersion,
-        cudaErrorInvalidResourceHandle, cudaErrorNotReady, cudaErrorNotSupported,
-        cudaErrorStreamCaptureUnsupported, cudaErrorStreamCaptureInvalidated,
-        cudaErrorStreamCaptureImplicit}) {
+  for (const CUresult harmless :
+       {CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_INVALID_IMAGE,
+        CUDA_ERROR_INVALID_DEVICE, CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+        CUDA_ERROR_UNSUPPORTED_PTX_VERSION, CUDA_ERROR_INVALID_HANDLE, CUDA_ERROR_NOT_READY,
+        CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+        CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT}) {
     EXPECT_EQ(judge_cuda_error(harmless), proceed) << harmless;
   }
 }
@@ -403,20 +402,21 @@ TEST(DeviceVerdicts, XidsThatNeedAResetKeepTheDeviceOut) {
     EXPECT_EQ(judge(xid).verdict, device::Verdict::proceed);
 }
 
-/// This loads the real libraries in a child process, so that later tests still get the doubles.
+/// This loads the real NCCL and the toolkit's stub of the driver. It does so in a child process, so
+/// that later tests still get the doubles.
 TEST(InstalledLibrariesDeathTest, HaveEverySymbolThatWeUse) {
   testing::FLAGS_gtest_death_test_style = "threadsafe";
   const auto load = [] {
-    ::unsetenv("REGROUP_CUDART_LIBRARY");
+    ::setenv("REGROUP_CUDA_LIBRARY", DRIVER_STUB, 1);
     ::unsetenv("REGROUP_NCCL_LIBRARY");
     std::_Exit(guarded_main([] {
       Dl_info nccl = {};
       ::dladdr(reinterpret_cast<void*>(device::NcclLibrary::load().ncclSend), &nccl);
-      std::fputs(device::CudaLibrary::load().cudaGetErrorString(cudaSuccess), stderr);
+      device::CudaLibrary::load();
       std::fputs(nccl.dli_fname, stderr);
     }));
   };
-  EXPECT_EXIT(load(), testing::ExitedWithCode(0), "no error.*libnccl");
+  EXPECT_EXIT(load(), testing::ExitedWithCode(0), "libnccl");
 }
 
 }  // namespace

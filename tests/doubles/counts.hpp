@@ -15,6 +15,9 @@ struct Counts {
   std::int64_t communicator_rounds = 0;
   std::int64_t bytes_through_host = 0;  ///< Copied between the host and the device.
   std::int64_t nccl_messages = 0;       ///< Calls of ncclSend and ncclRecv.
+  std::int64_t nccl_launches = 0;
+  std::int64_t high_priority_streams = 0;
+  int max_ctas = 0;  ///< Of the last communicator that had a limit.
 };
 
 }  // namespace doubles

@@ -10,6 +10,7 @@
 #include "regroup/cuda.hpp"
 #include "src/base/shared_library.hpp"
 #include "src/device/cuda_library.hpp"
+#include "src/device/runtime.hpp"
 #include "tests/doubles/counts.hpp"
 #include "tests/unit/collective/cluster.hpp"
 
@@ -21,22 +22,18 @@ using Floats = std::vector<float>;
 class DeviceOperations : public testing::Test {
  protected:
   DeviceOperations() {
-    ::setenv("REGROUP_CUDART_LIBRARY", DOUBLES, 1);
+    ::setenv("REGROUP_CUDA_LIBRARY", DOUBLES, 1);
     ::setenv("REGROUP_NCCL_LIBRARY", DOUBLES, 1);
     ::setenv("REGROUP_NVML_LIBRARY", DOUBLES, 1);
   }
 
-  static CudaStream new_stream() {
-    cudaStream_t stream = nullptr;
-    device::CudaLibrary::load().cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
-    return {stream};
-  }
+  static CudaStream new_stream() { return device::runtime::create_stream(); }
 
   /// A function that the doubles export but that Regroup does not load.
   template <class Function>
   static Function* entry_point(const char* name) {
     Function* function = nullptr;
-    SharedLibrary("the doubles", "REGROUP_CUDART_LIBRARY", {}).resolve(name, function);
+    SharedLibrary("the doubles", "REGROUP_CUDA_LIBRARY", {}).resolve(name, function);
     return function;
   }
 

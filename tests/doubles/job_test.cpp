@@ -20,7 +20,7 @@ constexpr int steps = 10;
 Config on_doubles(const std::string& faults, const std::string& inject = "") {
   return {.workers = 3,
           .inject = inject,
-          .environment = {{"REGROUP_CUDART_LIBRARY", DOUBLES},
+          .environment = {{"REGROUP_CUDA_LIBRARY", DOUBLES},
                           {"REGROUP_NCCL_LIBRARY", DOUBLES},
                           {"REGROUP_NVML_LIBRARY", DOUBLES},
                           {"DOUBLES_ACTS", faults}},

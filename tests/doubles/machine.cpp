@@ -123,7 +123,7 @@ Stream::Stream() {
   tables().streams.push_back(this);
 }
 
-Stream& Stream::of(cudaStream_t handle) {
+Stream& Stream::of(CUstream handle) {
   if (handle != nullptr) return *reinterpret_cast<Stream*>(handle);
   static Stream& default_stream = *new Stream;
   return default_stream;
@@ -155,7 +155,7 @@ void Stream::run() {
     std::function<void()> work = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    if (sticky_error == cudaSuccess) work();
+    if (sticky_error == CUDA_SUCCESS) work();
     work = nullptr;
     lock.lock();
   }
@@ -172,7 +172,7 @@ bool FaultInjector::launch() {
     if (fault.launch != now || rank == nullptr || fault.rank != rank || !claim(i)) continue;
     print_line("acts " + fault.name);
     if (fault.name == "sticky") {
-      sticky_error = static_cast<cudaError_t>(fault.value);
+      sticky_error = static_cast<CUresult>(fault.value);
     } else if (fault.name == "garbage") {
       garbage = true;
     } else if (fault.name == "hang_abort") {

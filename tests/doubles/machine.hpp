@@ -1,10 +1,10 @@
 #pragma once
 
-// What the test doubles of the CUDA runtime, NCCL and NVML share. The three are one library under
+// What the test doubles of the CUDA driver, NCCL and NVML share. The three are one library under
 // three file names. Tests on the doubles show that Regroup keeps the rules that we have read in
 // those libraries' manuals and source. They do not show that a real GPU follows the same rules.
 
-#include <cuda_runtime_api.h>
+#include <cuda.h>
 
 #include <algorithm>
 #include <atomic>
@@ -27,7 +27,7 @@ namespace doubles {
 void print_line(const std::string& what);
 
 /// Once set, every CUDA call returns it and no stream runs any more.
-inline std::atomic<cudaError_t> sticky_error = cudaSuccess;
+inline std::atomic<CUresult> sticky_error = CUDA_SUCCESS;
 
 inline thread_local Counts counts;
 
@@ -65,7 +65,7 @@ class Stream {
 
   Stream();
 
-  static Stream& of(cudaStream_t handle);
+  static Stream& of(CUstream handle);
   static void synchronize_all();
 
   /// Returns the position to ask has_reached() for.

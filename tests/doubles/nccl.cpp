@@ -219,7 +219,7 @@ ncclResult_t launch(std::vector<Call> calls) {
   }
   const Use use(&comm);
   const bool gives_garbage = injector.launch();
-  if (sticky_error != cudaSuccess) return comm.state = ncclUnhandledCudaError;
+  if (sticky_error != CUDA_SUCCESS) return comm.state = ncclUnhandledCudaError;
   comm.streams.insert(&stream);
   has_new_work = true;
   const int blocked = stream.is_full() ? 1 : 0;
@@ -301,7 +301,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
                                     ncclConfig_t* config) {
   static std::mutex mutex;
   static auto& made = *new std::map<std::pair<std::string, int>, std::unique_ptr<ncclComm>>;
-  if (sticky_error != cudaSuccess) return ncclUnhandledCudaError;
+  if (sticky_error != CUDA_SUCCESS) return ncclUnhandledCudaError;
   std::unique_lock lock(mutex);
   const auto [entry, is_fresh] =
       made.try_emplace({id.internal, rank}, std::make_unique<ncclComm>(size, rank));
@@ -311,6 +311,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   if (std::exchange(has_polled, false)) ++counts.communicator_rounds;
 
   ncclComm& comm = *(*handle = entry->second.get());
+  if (config != nullptr && config->maxCTAs > 0) counts.max_ctas = config->maxCTAs;
   comm.blocking = config == nullptr || config->blocking != 0;
   regroup::start_thread("double-init", [&comm, name = entry->first.first] {
     comm.state = comm.sockets.connect(name) ? ncclSuccess : ncclSystemError;
@@ -355,6 +356,7 @@ ncclResult_t ncclGroupEnd() {
   if (group_depth == 0) return ncclInvalidUsage;
   if (--group_depth > 0) return ncclSuccess;
   for (ncclComm* comm : std::exchange(grouped_aborts, {})) clean_up(*comm);
+  if (!grouped_calls.empty()) ++counts.nccl_launches;
   return grouped_calls.empty() ? ncclSuccess : launch(std::exchange(grouped_calls, {}));
 }
 

@@ -213,6 +213,65 @@ TEST_F(Overlap, AFaultFreesAStreamThatWaitsAndTheNextWaitThrowsIt) {
   EXPECT_EQ(fault_of([&] { work.wait(values.stream()); }).evidence, "a test");
 }
 
+TEST_F(Overlap, AGatherOfAPublishGoesOnUnderTheNextStepAndIsStillChecked) {
+  std::promise<void> has_computed;
+  const std::shared_future<void> computed = has_computed.get_future();
+  Options options;
+  options.inject = "bitflip@rank=1,step=5,state=whole";
+  run_ranks(2, options, [&](Job& job) {
+    const Buffer own = upload({static_cast<float>(job.rank() + 1)});
+    const Buffer whole = upload({0, 0}, own.stream());
+    Work gather;
+    const auto kept = job.protect("whole", whole, Protection::derived, job.world());
+    const auto hook = job.on_publish([&] {
+      if (job.step() == 3 && job.rank() == 1) {
+        EXPECT_EQ(computed.wait_for(std::chrono::minutes(1)), std::future_status::ready);
+      }
+      device::zero(whole);
+      gather = job.world().batch().all_gather(own, whole).start();
+    });
+    job.run(6, [&](Step& step) {
+      if (step.number() == 4 && job.rank() == 0) {
+        enqueue(own.stream(), [&] { has_computed.set_value(); });
+      }
+      gather.wait(own.stream());
+      const Floats seen = download(whole);
+      step.on_commit([seen] { EXPECT_EQ(seen, (Floats{1, 2})); });
+    });
+    EXPECT_EQ(job.generation(), 1);
+  });
+}
+
+TEST_F(Overlap, TheGathersOfManyTensorsShareALaunch) {
+  Cluster cluster(Wiring::shared_memory, 2);
+  cluster.run([&](Member& member, Rank rank) {
+    const std::vector<Buffer> model = make_model(3, static_cast<float>(rank + 1));
+    const std::array<std::size_t, 2> shares{2, 1};
+    Batch reductions = member.world.batch();
+    Batch gathers = member.world.batch();
+    for (const Buffer tensor : model) {
+      const Buffer own = tensor.slice(rank == 0 ? 0 : 2, shares.at(rank));
+      reductions.reduce_scatter(tensor, own, shares);
+      gathers.all_gather(own, tensor, shares);
+    }
+    reductions.run();
+    gathers.run();
+    EXPECT_EQ(counts().nccl_launches, 10);  // Each takes 64 tensors.
+    for (const Buffer tensor : model) EXPECT_EQ(download(tensor), Floats(3, 3));
+  });
+}
+
+TEST_F(Overlap, AGroupsTuningReachesItsStreamAndItsCommunicator) {
+  Cluster cluster(Wiring::shared_memory, 2);
+  cluster.run([&](Member& member, Rank /*rank*/) {
+    EXPECT_THROW(member.world.tune({.min_ctas = 9, .max_ctas = 8}), UsageError);
+    member.world.tune({.high_priority = true, .max_ctas = 8});
+    member.world.batch().all_reduce(upload({1})).start().wait();
+    EXPECT_EQ(counts().high_priority_streams, 1);
+    EXPECT_EQ(counts().max_ctas, 8);
+  });
+}
+
 // A recovery.
 
 TEST_F(Overlap, ARecoveryBuildsAllCommunicatorsInOneRound) {

@@ -11,6 +11,7 @@
 #include "regroup/regroup.hpp"
 #include "src/base/check.hpp"
 #include "src/base/units.hpp"
+#include "src/device/checksum_table.hpp"
 #include "src/device/device.hpp"
 #include "src/device/nccl_library.hpp"
 #include "src/device/runtime.hpp"
@@ -130,7 +131,8 @@ void time_kernels(std::size_t count) {
     fmt::print("{:12} {:10.1f} {:8.0f} {:8.0f}%\n", name, us, speed, 100 * speed / copy_speed);
   };
   fmt::print(
-      "Passes over {} elements (target: AdamW at 85% of the copy)\n{:12} {:>10} {:>8} {:>9}\n",
+      "Passes over {} elements (targets: AdamW 85% of the copy, norm and checksum 80%)\n{:12} "
+      "{:>10} {:>8} {:>9}\n",
       count, "", "us", "GB/s", "of copy");
   row("copy", 8,
       [&] { cuda_device.convert(all.slice(0, 4 * count), all.slice(4 * count, 4 * count)); });
@@ -147,8 +149,10 @@ void time_kernels(std::size_t count) {
   kernels::ExactSum sum;
   row("norm", 1, [&] { cuda_device.add_squares({{{part(0), 0, &sum}}}); });
   constexpr std::size_t block = 4096 * sizeof(float);
-  std::vector<std::uint64_t> sums((part(0).bytes() + block - 1) / block);
-  row("checksum", 1, [&] { cuda_device.checksum_blocks(part(0), block, block, sums); });
+  device::ChecksumTable table({});
+  const device::ChecksumArray checked{static_cast<unsigned char*>(part(0).data()), part(0).bytes(),
+                                      block, block, static_cast<std::uint64_t*>(part(4).data())};
+  row("checksum", 1, [&] { table.store({checked}); });
 }
 
 /// Times a whole step of ReplicaOptimizer, with the vote and any checks that the options ask for.

@@ -6,7 +6,7 @@ endif()
 
 set(names arithmetic backend compare core cuda data endings examples lightning like_gloo megatron
           parts refusals replacements shards source state steps torchrun training transformers
-          weight_sync)
+          warm_spares weight_sync)
 if(NOT REGROUP_SANITIZE)
   list(APPEND names package) # It builds a wheel, which would have no sanitizer.
 endif()

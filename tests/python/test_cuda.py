@@ -8,9 +8,10 @@ import torch
 from jobs import BUILD, ROOT, WORKERS, launch
 
 from regroup import Options, UsageError, _core
-from regroup.torch import job, mpu
+from regroup.torch import ReplicaOptimizer, job, mpu
 from regroup.torch._tensors import buffer
 from regroup.torch.backend import _devices
+from regroup.torch.training.optimizer import _rule
 
 DOUBLES = BUILD / "tests/doubles/lib/libdevice_doubles.so"
 
@@ -33,7 +34,7 @@ def test_a_ddp_step_is_timed_beside_the_stock_back_end(tmp_path, device):
 
 @pytest.mark.skipif(not DOUBLES.exists(), reason="this build has no doubles of CUDA")
 def test_a_handle_orders_streams_and_never_stops_the_host_on_the_doubles(tmp_path):
-    libraries = {f"REGROUP_{name}_LIBRARY": str(DOUBLES) for name in ("CUDART", "NCCL", "NVML")}
+    libraries = {f"REGROUP_{name}_LIBRARY": str(DOUBLES) for name in ("CUDA", "NCCL", "NVML")}
     outcome = launch(
         tmp_path, 2, WORKERS / "on_doubles.py", flags=["--max-restarts", 0], variables=libraries
     )
@@ -49,6 +50,61 @@ def test_the_core_adds_the_squares_of_sums_in_place(backend):
     doubles = [(0, _core.Buffer(array.array("d", [1])))]
     with pytest.raises(UsageError, match="must be float32, bfloat16 or int64"):
         _core.summarize_step(job().world(), [], doubles, [], 1, 1.0, 0.0)
+
+
+def test_a_spare_that_fails_before_it_joins_uses_up_no_restart(tmp_path):
+    """As one does that calls `torch.cuda.set_device` for a GPU that the node does not have."""
+    script = """if True:
+        import os, pathlib, time
+        if os.environ["LOCAL_RANK"] == "2":
+            pathlib.Path(f"spare-{os.getpid()}").touch()
+            raise SystemExit(1)
+        import regroup
+        job = regroup.Job.join(regroup.Options.from_environment())
+        while not list(pathlib.Path().glob("spare-*")):
+            time.sleep(0.01)
+        job.run(5, lambda step: None)
+        job.finish()
+    """
+    settings = {"strategies": "retry,recover", "flags": ["--spares", 1, "--max-restarts", 1]}
+    outcome = launch(tmp_path, 2, "-c", script, inject=["kill@rank=1,step=3"], **settings)
+    assert outcome.journal.decisions == [("replace", 2)]
+    assert len(list(tmp_path.glob("spare-*"))) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("settings", [{}, {"amsgrad": True}, {"maximize": True}])
+def test_the_fused_update_is_pytorchs_adamw(training, monkeypatch, dtype, settings):
+    monkeypatch.setattr(_rule, "FUSED_DEVICES", ("cpu",))
+    calls, apply = [], _core.apply_adamw
+    monkeypatch.setattr(_core, "apply_adamw", lambda *a, **k: calls.append(apply(*a, **k)))
+    torch.manual_seed(0)
+    ours = [torch.randn(size, dtype=dtype, requires_grad=True) for size in (1500, 7, 33)]
+    theirs = [each.detach().float().clone().requires_grad_() for each in ours]
+    settings = settings | {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.2}
+
+    def groups(parameters):
+        return [{"params": parameters[:2]}, {"params": parameters[2:], "weight_decay": 0}]
+
+    optimizer = ReplicaOptimizer(groups(ours), torch.optim.AdamW, **settings)
+    reference = torch.optim.AdamW(groups(theirs), **settings)
+    training.protect(optimizer)
+    gradients = [[torch.randn_like(each) for each in ours] for _ in range(4)]
+
+    def train(step):
+        for index, (each, gradient) in enumerate(zip(ours, gradients[step.number - 1])):
+            each.grad = None if (step.number, index) == (2, 1) else 2 * gradient
+        optimizer.accumulate(step)
+        optimizer.step()
+
+    for number, terms in enumerate(gradients, 1):
+        for index, (each, gradient) in enumerate(zip(theirs, terms)):
+            each.grad = None if (number, index) == (2, 1) else gradient.float()
+        reference.step()
+    training.run(4, train)
+    assert bool(calls) == (len(settings) == 4)
+    for own, other in zip(ours, theirs):
+        torch.testing.assert_close(own, other.to(dtype))
 
 
 @pytest.fixture
@@ -69,10 +125,11 @@ def test_a_worker_names_its_device_so_that_it_can_be_kept_out(two_devices):
 
 def test_a_spare_with_no_device_says_so_before_it_joins(two_devices):
     two_devices.setenv("LOCAL_RANK", "2")
+    two_devices.setenv("LOCAL_WORLD_SIZE", "2")
     options = Options()
     options.rank = None
-    with pytest.warns(UserWarning, match="this spare has LOCAL_RANK 2"):
-        _devices.prepare(options)
+    _devices.prepare(options)
+    assert options.device == "none"
     two_devices.setattr(torch.distributed, "is_initialized", lambda: False)
     two_devices.setattr(torch.distributed, "init_process_group", pytest.fail)
     with pytest.raises(UsageError, match="the CUDA devices are 0 to 1"):

@@ -127,7 +127,7 @@ def test_buckets_are_reduced_in_the_backward_pass_where_that_changes_no_bit(tmp_
     for way, (without, with_overlap) in outcome.only("bits").items():
         assert with_overlap == without, way
     # The first step of each generation only watches: 1, 3 after the fault, and 5 when it is redone.
-    assert outcome.only("generation") == 2
+    assert outcome.only("generation") == 2 and outcome.only("gathered_buckets") == 3
     assert outcome.only("early") == {
         "plain": [2, 4, 6],
         "no_sync_forgotten": [],

@@ -75,13 +75,14 @@ def assert_like_megatron(outcome, rel, difference):
         assert report["theirs"]["difference"] < difference
 
 
-def test_gpt_ends_on_the_fault_free_bits_after_a_replacement(gpt):
+def test_gpt_ends_on_the_fault_free_bits_after_a_replacement(gpt, device):
     arguments = "--type bfloat16 --dropout 0.1"
     faults = ["abort@rank=0,step=2,point=vote", "kill@rank=1,step=4,op=reduce_scatter"]
     killed = gpt(2, arguments, inject=faults, strategies="retry,recover", flags=["--spares", 1])
     fault_free = gpt(2, arguments)
     assert killed.only("layout") == "parameters_and_gradients"
-    assert killed.only("early_buckets") == 1
+    assert killed.only("early_buckets") > 1
+    assert (killed.only("late_gathers") > 1) == (device == "cuda")
     assert killed.only("rows") == fault_free.only("rows")
     assert killed.only("bits") == fault_free.only("bits")
 

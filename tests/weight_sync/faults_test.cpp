@@ -306,7 +306,7 @@ TEST_F(SyncProcesses, TheExampleSyncsThroughAKilledSender) {
 
 TEST_F(SyncProcesses, WeightsOnADeviceGoThroughTheHost) {
   if (!std::filesystem::exists(DOUBLES)) GTEST_SKIP() << "the CUDA doubles are not built";
-  for (const char* library : {"CUDART", "NCCL", "NVML"}) {
+  for (const char* library : {"CUDA", "NCCL", "NVML"}) {
     environment_[fmt::format("REGROUP_{}_LIBRARY", library)] = DOUBLES;
   }
   const Words settings{"device=1", "hidden=512"};

@@ -322,6 +322,13 @@ void Launcher::on_exit(Slot& slot, const Exit& exit) {
   slot.early_deaths = worker.joined ? 0 : slot.early_deaths + 1;
 
   const std::string death = fmt::format("process {} {}", pid, to_string(exit));
+  // As when the workers have taken all GPUs. Another would fail alike, and use up their restarts.
+  if (died && exit.status && !worker.joined && slot.local_rank >= arguments_.workers &&
+      slot.restarts == 0) {
+    log::warning("the spare with LOCAL_RANK {} has failed before it joined, and is left out: {}",
+                 slot.local_rank, death);
+    return give_up_on(slot);
+  }
   if ((died && !was_dismissed(worker)) || is_wanted)
     return replace(slot, death, worker.end == Reason::evicted);
   if (died && !job_.outcome) log::info("{}", death);

@@ -118,6 +118,8 @@ inline constexpr std::tuple table{
         "on or off: whether floating-point sums on a device give the host's bits (default off)"},
     Row{"abort_timeout", &Options::abort_timeout, timeout, "REGROUP_ABORT_TIMEOUT",
         "--abort-timeout", "Longest wait for NCCL's abort after a fault (default 1min)"},
+    Row{"warm_spares", &Options::warm_spares, Keyword{}, "REGROUP_WARM_SPARES", "--warm-spares",
+        "on or off: whether spares build their model before they know their rank (default off)"},
     Row{"replace_stragglers", &Options::replace_stragglers, Keyword{}, "REGROUP_REPLACE_STRAGGLERS",
         "--replace-stragglers",
         "on or off: whether a spare takes the rank of a member that is steadily late (default "

@@ -382,6 +382,8 @@ class NewGroup:
     timeout: timedelta | None
     is_on_all_ranks: bool
     """False if only the group's members are making the call."""
+    options: Any
+    """The script's `pg_options`."""
 
 
 def register_backend(name: str, declare: Callable[[NewGroup], Callable[[], Any] | None]) -> None:
@@ -398,8 +400,9 @@ def register_backend(name: str, declare: Callable[[NewGroup], Callable[[], Any] 
         # PyTorch numbers the groups that all ranks make, and names the others by a hash.
         is_numbered = group_name.isdigit() and len(group_name) < 10
         description, timeout = keywords.get("group_desc") or "", _given(keywords.get("timeout"))
+        options = keywords.get("backend_options")
         create = declare(
-            NewGroup(backend, ranks, rank, size, store, description, timeout, is_numbered)
+            NewGroup(backend, ranks, rank, size, store, description, timeout, is_numbered, options)
         )
         backend = name if create else backend
         return original(size, rank, ranks, backend, store, group_name, *rest, **keywords)

@@ -125,6 +125,12 @@ std::vector<std::pair<MemberId, End>> Admissions::review_spares(Time now) {
                             : End{End::Reason::drained, "this member has left the job, as asked"});
       continue;
     }
+    if (spare.hello.device == Options::no_device && members_.uses_devices() && !spare.report) {
+      dismissals.emplace_back(
+          id, End::refusal("this spare has no GPU, and the ranks use theirs. A lost worker is "
+                           "started again on its own GPU; for spares, add a spare node"));
+      continue;
+    }
     if (!spare.report) continue;
     const Report& report = *spare.report;
     const bool is_behind = !report.declaration.complete && state_.has_stepped;

@@ -115,6 +115,7 @@ bool Membership::note_heartbeat(Member& member, Heartbeat& heartbeat) {
   member.step = heartbeat.step;
   member.asks_to_leave = heartbeat.leaving;
   member.is_stuck = heartbeat.is_stuck;
+  uses_devices_ = uses_devices_ || heartbeat.uses_device;
   if (member.saved_bytes != heartbeat.saved_bytes) member.wrote_at = now;
   member.saved_bytes = heartbeat.saved_bytes;
   member.checkpoint_step = heartbeat.checkpoint_step;

@@ -163,6 +163,8 @@ class Membership {
   std::vector<StateDeclaration> states() const { return all_states(references_); }
   /// Whether `regroup run` has started any member, living or not.
   bool has_had_launchers() const noexcept { return has_had_launchers_; }
+  /// Whether any member has communicated through a device.
+  bool uses_devices() const noexcept { return uses_devices_; }
   /// Declaration::most_restart_size, once a participant has declared its state.
   int most_restart_size() const {
     return references_.empty() ? 0 : references_.begin()->second.most_restart_size;
@@ -188,6 +190,7 @@ class Membership {
   View view_;
   std::uint32_t last_id_ = 0;
   bool has_had_launchers_ = false;
+  bool uses_devices_ = false;
   int participants_ = 0;
   int reported_ = 0;
   int finished_ = 0;

@@ -45,15 +45,29 @@ void ViewChooser::send_start_up_log(MemberId id) {
 bool ViewChooser::wants_growth(Time now) {
   if (!std::exchange(may_grow_, false)) return false;
   const std::optional<Time> due = std::exchange(growth_due_, std::nullopt);
-  if (!state_.has_stepped || !policy_.strategies.elastic || members_.spares().empty()) return false;
+  if (!state_.has_stepped || members_.spares().empty()) return false;
   const std::vector<Survivor> survivors = members_.survivors();
-  const bool is_possible = can_grow(situation(survivors));
-  send_offers(invite_to_grow(situation(survivors), after_first_step), now);
+  const bool is_elastic = policy_.strategies.elastic;
+  const bool is_possible = is_elastic && can_grow(situation(survivors));
+  if (is_elastic) send_offers(invite_to_grow(situation(survivors), after_first_step), now);
+  if (policy_.warm_spares) warm_up_spares(now);
   if (!is_possible) return false;
   const auto wait = members_.wait_for_whole_hosts(policy_.heartbeat_timeout);
   if (!wait || (due && now >= *due)) return true;
   growth_due_ = due.value_or(now + *wait);
   return false;
+}
+
+void ViewChooser::warm_up_spares(Time now) {
+  const std::vector<Survivor> survivors = members_.survivors();
+  const Invitations invitations = invite_to_warm_up(situation(survivors), after_first_step);
+  send_offers(invitations, now);
+  const auto is_idle = [](const Member& m) { return !m.participant && !m.offered_at && !m.report; };
+  if (members_.any(is_idle) && !std::exchange(has_warned_of_cold_spares_, true)) {
+    out_.warn("spares stay cold until there is one for each part of the model");
+  }
+  // They have no claim to their provisional ranks, which other members hold.
+  for (const auto& [id, offer] : invitations.offers) members_.at(id).initial_rank.reset();
 }
 
 bool ViewChooser::replace_straggler(const Stragglers& stragglers, Time now) {

@@ -34,7 +34,8 @@ class ViewChooser {
   void reconsider_growth() noexcept { may_grow_ = true; }
   /// Whether a growth that has waited for the rest of a returning host must now go ahead.
   bool is_growth_due(Time now) const { return growth_due_ && now >= *growth_due_; }
-  /// Invites the spares that could grow the job, and says whether it is time to take them in.
+  /// Invites the spares that could grow the job or are to be warm, and says whether it is time to
+  /// grow.
   bool wants_growth(Time now);
 
   /// Invites a spare for each straggler. Returns true if one is ready, and its straggler has been
@@ -58,6 +59,7 @@ class ViewChooser {
  private:
   Situation situation(std::span<const Survivor> survivors) const;
   void send_offers(const Invitations& invitations, Time now);
+  void warm_up_spares(Time now);
   void send_start_up_log(MemberId id);
 
   const Policy& policy_;
@@ -69,6 +71,7 @@ class ViewChooser {
   Generation next_generation_;
   StartUpLog start_up_log_;
   bool expects_newcomers_ = true;
+  bool has_warned_of_cold_spares_ = false;
   int world_limit_ = 0;   ///< The latest Report::world_limit that was not 0.
   bool may_grow_ = true;  ///< Something has changed since growth was last considered.
   std::optional<Time> growth_due_;

@@ -414,4 +414,35 @@ Invitations invite_to_grow(const Situation& situation, Position position) {
                 position);
 }
 
+Invitations invite_to_warm_up(const Situation& situation, Position position) {
+  struct Part {
+    Rank last_rank = 0;  // Programs give rank 0 extra work, which a spare must not repeat.
+    int spares = 0;
+  };
+  const Mesh mesh(situation.policy.world_size, shape_of(situation));
+  std::map<ModelCoords, Part> parts;
+  for (Rank rank = 0; rank < mesh.world(); ++rank) parts[model_coords_of(mesh, rank)] = {rank};
+  std::vector<const Peer*> idle;
+  for (const Survivor& each : situation.survivors) {
+    if (each.rank >= 0 || each.leaving) continue;
+    if (each.model_coords && parts.contains(*each.model_coords)) ++parts[*each.model_coords].spares;
+    if (!each.invited && each.report == nullptr) idle.push_back(each.peer);
+  }
+  const auto has_none = [](const auto& part) { return part.second.spares == 0; };
+  if (std::ssize(idle) < std::ranges::count_if(parts, has_none)) return {};
+
+  // Taken host by host and in the order of ranks, a spare node gets whole tensor-parallel groups.
+  std::ranges::stable_sort(idle, {}, &Peer::host);
+  Invitations invitations;
+  for (const Peer* peer : idle) {
+    Part& part = std::ranges::min_element(parts, {}, [](const auto& each) {
+                   return std::pair(each.second.spares, each.second.last_rank);
+                 })->second;
+    ++part.spares;
+    invitations.offers.emplace_back(peer->member, Offer{situation.view.generation, situation.shape,
+                                                        mesh.world(), part.last_rank, position});
+  }
+  return invitations;
+}
+
 }  // namespace regroup::protocol

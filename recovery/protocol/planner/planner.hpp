@@ -59,6 +59,10 @@ std::variant<Invitations, Plan, End> plan(const Situation& situation);
 bool can_grow(const Situation& situation);
 /// For a running job: the spares that would make it larger, and have yet to be invited.
 Invitations invite_to_grow(const Situation& situation, Position position);
+/// For a running job with Options::warm_spares: sends idle spares to build a part of the model
+/// each, the parts with the fewest spares first. An idle spare can still take any rank, so none is
+/// sent unless every part then has one.
+Invitations invite_to_warm_up(const Situation& situation, Position position);
 
 /// The furthest position that any survivor has committed. See Progress.
 Position agreed_position(std::span<const Survivor> survivors);

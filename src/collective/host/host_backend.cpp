@@ -20,10 +20,10 @@ std::size_t count_bundled(std::span<const Operation> operations) {
   };
   operations = operations.first(std::min(operations.size(), max_bundle_parts));
   const auto alike = std::ranges::find_if_not(operations, is_alike) - operations.begin();
-  return count_coalescible(operations.first(alike),
-                           [](const Operation& earlier, const Operation& next) {
-                             return !overlap(earlier.output, next.input);
-                           });
+  return count_coalescible(
+      operations.first(alike), [](const Operation& earlier, const Operation& next) {
+        return next.kind == Kind::all_reduce && !overlap(earlier.output, next.input);
+      });
 }
 
 /// A batch on the host. It owns the tasks, so destroying it cancels those that are unfinished.

@@ -96,12 +96,12 @@ std::vector<CommunicatorUse> DeviceEngine::recent_uses() const {
   return uses;
 }
 
-CudaStream DeviceEngine::stream_for(CommunicatorKey key) {
+CudaStream DeviceEngine::stream_for(CommunicatorKey key, bool has_high_priority) {
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = streams_.find(key); found != streams_.end()) return found->second.get();
   }
-  device::OwnStream made;
+  device::OwnStream made(has_high_priority);
   const std::lock_guard lock(mutex_);
   return streams_.try_emplace(key, std::move(made)).first->second.get();
 }

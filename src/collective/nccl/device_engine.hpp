@@ -111,7 +111,7 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   std::vector<CommunicatorUse> recent_uses() const;
 
   /// The stream of Regroup's own for operations on that communicator.
-  CudaStream stream_for(CommunicatorKey key);
+  CudaStream stream_for(CommunicatorKey key, bool has_high_priority = false);
 
   /// Calls `check`, which must send nothing, so that its UsageError costs no fault. Throws as an
   /// operation does.

@@ -38,11 +38,12 @@ void join(CudaStream earlier, CudaStream later) {
 }  // namespace
 
 DeviceGroup::DeviceGroup(std::shared_ptr<DeviceEngine> engine, int index, std::string name,
-                         SideChannels channels)
+                         SideChannels channels, DeviceTuning tuning)
     : engine_(std::move(engine)),
       index_(index),
       name_(std::move(name)),
-      channels_(std::move(channels)) {}
+      channels_(std::move(channels)),
+      tuning_(tuning) {}
 
 std::shared_ptr<Launch> DeviceGroup::new_launch(std::string_view operation,
                                                 CudaStream stream) const {
@@ -83,7 +84,8 @@ std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operation
 CudaStream DeviceGroup::own_stream(std::span<const Operation> operations, bool is_ordered) const {
   const Operation& first = operations.front();
   const bool is_of_pair = is_message(first) && !is_ordered;
-  return engine_->stream_for({index_, is_of_pair ? first.peer : CommunicatorKey::everyone});
+  return engine_->stream_for({index_, is_of_pair ? first.peer : CommunicatorKey::everyone},
+                             tuning_.high_priority);
 }
 
 void DeviceGroup::enqueue(std::span<const Operation> operations, Manner manner,
@@ -158,7 +160,7 @@ void DeviceGroup::launch_by_pairs(const Calls& messages, CudaStream after,
     if (!communicator || !(communicator->is_connected() || communicator->ready())) return false;
     const Calls calls = calls_for_pair(key.peer, entry.second);
     if (calls.empty()) return true;
-    const CudaStream own = fork ? engine_->stream_for(key) : stream;
+    const CudaStream own = fork ? engine_->stream_for(key, tuning_.high_priority) : stream;
     if (fork) fork->precede(own);
     issued.emplace_back(communicator, own);
     communicator->issue(calls, own);
@@ -244,8 +246,9 @@ void DeviceGroup::request(Rank peer, std::list<Request>& requests) const {
   const CommunicatorKey key{index_, peer};
   if (engine_->find(key)) return;
   const bool is_of_group = peer == CommunicatorKey::everyone;
-  Request& added = requests.emplace_back(is_of_group ? Request{key, size_, self_}
-                                                     : Request{key, 2, self_ < peer ? 0 : 1});
+  Request& added =
+      requests.emplace_back(is_of_group ? Request{key, size_, self_, tuning_}
+                                        : Request{key, 2, self_ < peer ? 0 : 1, tuning_});
   if (added.rank == 0) added.id = Communicator::fresh_id();
   Batch batch(is_of_group ? channels_.group : channels_.pairs);
   added.exchange = (is_of_group       ? batch.broadcast(added.id, 0)
@@ -256,7 +259,8 @@ void DeviceGroup::request(Rank peer, std::list<Request>& requests) const {
 
 void DeviceGroup::connect(DeviceEngine& engine, Request& request) {
   request.exchange.wait();
-  engine.make_communicator(request.key)->connect(request.id, request.size, request.rank);
+  engine.make_communicator(request.key)
+      ->connect(request.id, request.size, request.rank, request.tuning);
 }
 
 }  // namespace regroup::collective

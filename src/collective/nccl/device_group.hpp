@@ -37,12 +37,13 @@ class DeviceGroup {
     CommunicatorKey key;
     int size = 0;
     Rank rank = 0;
+    DeviceTuning tuning;
     device::Communicator::Id id = {};
     Work exchange = {};
   };
 
   DeviceGroup(std::shared_ptr<DeviceEngine> engine, int index, std::string name,
-              SideChannels channels);
+              SideChannels channels, DeviceTuning tuning);
 
   int index() const noexcept { return index_; }
   const std::string& name() const noexcept { return name_; }
@@ -93,6 +94,7 @@ class DeviceGroup {
   const int index_;
   const std::string name_;
   const SideChannels channels_;
+  const DeviceTuning tuning_;
   const Rank self_ = channels_.group->rank();
   const int size_ = channels_.group->size();
 

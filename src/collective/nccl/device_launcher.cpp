@@ -38,7 +38,9 @@ bool DeviceLauncher::needs_order(const Operation& operation) const noexcept {
 std::size_t DeviceLauncher::coalescible(std::span<const Operation> operations) const {
   if (size_ == 1) return 1;
   const auto is_native = [&](const Operation& each) {
-    return !needs_order(each) && !compares_floats(each);
+    const bool may_join = each.kind == Kind::all_reduce || each.kind == Kind::all_gather ||
+                          each.kind == Kind::reduce_scatter;
+    return may_join && !needs_order(each) && !compares_floats(each);
   };
   // NCCL may run the calls of one launch in any order, so none may touch what another writes.
   return count_coalescible(operations, [&](const Operation& earlier, const Operation& next) {
@@ -55,9 +57,6 @@ void DeviceLauncher::launch(std::span<const Operation> collectives) const {
   if (needs_order(operation)) return reduce_in_order(operation);
   if (compares_floats(operation)) return reduce_as_integers(operation);
   switch (operation.kind) {
-    case Kind::all_gather:
-      return all_gather(input, output, sizes(operation.output_counts, output.count()));
-    case Kind::reduce_scatter: return reduce_scatter(operation);
     case Kind::gather:
       return exchange(input, only(operation.peer, input.count()), output,
                       sizes({}, output.count()));
@@ -65,8 +64,20 @@ void DeviceLauncher::launch(std::span<const Operation> collectives) const {
       return exchange(input, sizes({}, input.count()), output,
                       only(operation.peer, output.count()));
     case Kind::all_to_all: return all_to_all(operation);
-    default: return issue_(collectives);
+    default: break;
   }
+  Calls calls;
+  for (const Operation& each : collectives) {
+    if (each.kind == Kind::all_gather) {
+      add_all_gather(each.input, each.output, sizes(each.output_counts, each.output.count()),
+                     calls);
+    } else if (each.kind == Kind::reduce_scatter) {
+      add_reduce_scatter(each, calls);
+    } else {
+      calls.push_back(each);
+    }
+  }
+  issue_(calls);
 }
 
 /// Each rank's number of elements: `counts` if given, otherwise `total` split as evenly as
@@ -89,24 +100,21 @@ void DeviceLauncher::copy(ConstBuffer from, Buffer to) const {
   device::convert(from.on(stream_), to);
 }
 
-void DeviceLauncher::all_gather(ConstBuffer block, Buffer whole, const Sizes& sizes) const {
-  if (all_equal(sizes)) return issue_(std::array{Operation{Kind::all_gather, block, whole}});
-  Calls calls;
+void DeviceLauncher::add_all_gather(ConstBuffer block, Buffer whole, const Sizes& sizes,
+                                    Calls& calls) const {
+  if (all_equal(sizes)) return calls.push_back({Kind::all_gather, block, whole});
   for_each_block(whole, sizes, [&](Rank rank, Buffer part) {
     calls.push_back({Kind::broadcast, rank == self_ ? block : ConstBuffer(part), part, {}, rank});
   });
-  issue_(calls);
 }
 
-void DeviceLauncher::reduce_scatter(const Operation& operation) const {
+void DeviceLauncher::add_reduce_scatter(const Operation& operation, Calls& calls) const {
   const Sizes shares = sizes(operation.input_counts, operation.input.count());
-  if (all_equal(shares)) return issue_({&operation, 1});
-  Calls calls;
+  if (all_equal(shares)) return calls.push_back(operation);
   for_each_block(operation.input, shares, [&](Rank rank, ConstBuffer part) {
     const Buffer output = rank == self_ ? operation.output : Buffer();
     calls.push_back({Kind::reduce, part, output, operation.op, rank});
   });
-  issue_(calls);
 }
 
 void DeviceLauncher::all_to_all(const Operation& operation) const {
@@ -149,7 +157,9 @@ void DeviceLauncher::reduce_in_order(const Operation& operation) const {
   const Buffer terms = Buffer(scratch.data<void>(), own * size_, input.type()).on(stream_);
   exchange(input, shares, terms, Sizes(size_, own));
   device::reduce(terms, result, operation.op);
-  if (operation.kind == Kind::all_reduce) all_gather(result, operation.output, shares);
+  Calls calls;
+  if (operation.kind == Kind::all_reduce) add_all_gather(result, operation.output, shares, calls);
+  issue_(calls);
 }
 
 /// NCCL reduces integers that have the order of the values, in place.

@@ -37,8 +37,8 @@ class DeviceLauncher {
   Sizes only(Rank rank, std::size_t count) const;
   void copy(ConstBuffer from, Buffer to) const;
 
-  void all_gather(ConstBuffer block, Buffer whole, const Sizes& sizes) const;
-  void reduce_scatter(const Operation& operation) const;
+  void add_all_gather(ConstBuffer block, Buffer whole, const Sizes& sizes, Calls& calls) const;
+  void add_reduce_scatter(const Operation& operation, Calls& calls) const;
   void all_to_all(const Operation& operation) const;
   void exchange(ConstBuffer input, const Sizes& sent, Buffer output, const Sizes& received) const;
   void reduce_in_order(const Operation& operation) const;

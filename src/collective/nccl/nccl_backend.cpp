@@ -163,7 +163,8 @@ class NcclBackend final : public DeviceBackend {
       known = std::make_shared<DeviceGroup>(
           engine_, group.index(), group.name(),
           DeviceGroup::SideChannels{side_channel(side_channel_bit),
-                                    side_channel(side_channel_bit | pair_channel_bit)});
+                                    side_channel(side_channel_bit | pair_channel_bit)},
+          group.tuning);
     }
     known->set_timeout(group.timeout);
     return known;

@@ -264,6 +264,9 @@ def beyond_gloo():
     halved = torch.ones(3)
     dist.all_reduce(halved, dist._make_nccl_premul_sum(0.5))
     assert halved.tolist() == [WORLD / 2] * 3
+    small = torch.full((3,), 0.75 * RANK).to(torch.float8_e4m3fn)
+    dist.all_reduce(small)
+    assert small.tolist() == [0.75 * sum(range(WORLD))] * 3
     with dist._coalescing_manager(device=torch.device(DEVICE)):
         dist.broadcast(halved.fill_(RANK), 1, async_op=True)
     assert halved.tolist() == [1] * 3

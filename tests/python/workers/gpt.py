@@ -22,6 +22,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 
 from regroup.torch import BufferLayout, Training, megatron, mpu
+from regroup.torch.training.optimizer import _buckets
 
 VOCABULARY, LENGTH, ROWS, MICROBATCHES, STEPS = 64, 16, 2, 6, 8
 
@@ -36,6 +37,7 @@ parser.add_argument("--expert-bias", action="store_true")
 parser.add_argument("--until-grown", action="store_true")
 parser.add_argument("--compare", action="store_true", help="train with Megatron's optimizer too")
 args = parser.parse_args()
+_buckets.BUCKET_ELEMENTS = 10_000
 precision = {"bf16": args.type == "bfloat16", "fp16": args.type == "float16"}
 precision["params_dtype"] = getattr(torch, args.type)
 
@@ -143,6 +145,8 @@ def finish(optimizer, scheduler):
 
 
 def train(step):
+    gathers = optimizer.optimizer._shards[0].gathers
+    late.append(len(gathers._works))
     model.zero_grad_buffer()
     optimizer.zero_grad()
     if args.exact:
@@ -152,6 +156,7 @@ def train(step):
             optimizer.accumulate()
     else:
         passes(model, step.microbatches + [None] * (step.passes - len(step.microbatches)))
+    assert not gathers._works
     early.append(sum(each._started for each in optimizer.optimizer._buckets()))
     history.rows.append([dist.get_world_size(), *finish(optimizer, scheduler)])
     first = parallel_state.get_tensor_model_parallel_src_rank()
@@ -195,7 +200,7 @@ megatron.initialize()
 make_ours = functools.partial(megatron.DistributedOptimizer, training, exact=args.exact)
 model, optimizer, scheduler = build(make_ours)
 addresses = [(each.data_ptr(), each.main_grad.data_ptr()) for each in model.parameters()]
-history, early = History(), []
+history, early, late = History(), [], []
 training.protect(scheduler, history)
 for last in itertools.count(STEPS):
     training.run(last, train)
@@ -210,6 +215,7 @@ coordinates = training.job.mesh.coordinates(training.job.rank)
 report(
     coordinates=f"tp{coordinates.tp} pp{coordinates.pp} ep{coordinates.ep}",
     early_buckets=early[-1],
+    late_gathers=late[-1],
     layout=BufferLayout.of(model).name,
     worlds=[row[0] for row in history.rows],
     rows=[row[1:] for row in history.rows],

@@ -18,7 +18,7 @@ import regroup
 import regroup.torch
 from regroup.torch.backend import _session, _stream_work
 
-cuda = ctypes.CDLL(os.environ["REGROUP_CUDART_LIBRARY"])
+cuda = ctypes.CDLL(os.environ["REGROUP_CUDA_LIBRARY"])
 pointer, FLOAT, DEVICE = ctypes.c_void_p, 4, 5
 
 
@@ -30,11 +30,11 @@ def create(function, argument):
 
 class Event:
     def __init__(self, stream):
-        self.handle = pointer(create(cuda.cudaEventCreateWithFlags, 0))
-        cuda.cudaEventRecord(self.handle, pointer(stream.cuda_stream))
+        self.handle = pointer(create(cuda.cuEventCreate, 0))
+        cuda.cuEventRecord(self.handle, pointer(stream.cuda_stream))
 
     def query(self):
-        return cuda.cudaEventQuery(self.handle) == 0
+        return cuda.cuEventQuery(self.handle) == 0
 
     def synchronize(self):
         while not self.query():
@@ -45,13 +45,13 @@ class Stream:
     device = "cuda"
 
     def __init__(self, handle=None, device=None):
-        self.cuda_stream = handle or create(cuda.cudaStreamCreateWithFlags, 1)
+        self.cuda_stream = handle or create(cuda.cuStreamCreate, 1)
 
     def record_event(self):
         return Event(self)
 
     def wait_event(self, event):
-        cuda.cudaStreamWaitEvent(pointer(self.cuda_stream), event.handle, 0)
+        cuda.cuStreamWaitEvent(pointer(self.cuda_stream), event.handle, 0)
 
 
 current = [Stream()]
@@ -66,16 +66,14 @@ def on(stream):
 
 def copy(to, source):
     stream = pointer(current[-1].cuda_stream)
-    assert (
-        cuda.cudaMemcpyAsync(pointer(to), pointer(source), ctypes.c_size_t(FLOAT), 4, stream) == 0
-    )
+    assert cuda.cuMemcpyAsync(pointer(to), pointer(source), ctypes.c_size_t(FLOAT), stream) == 0
 
 
 class Value:
     """One float on the device."""
 
     def __init__(self, value):
-        self.address, host = create(cuda.cudaMalloc, FLOAT), ctypes.c_float(value)
+        self.address, host = create(cuda.cuMemAlloc_v2, FLOAT), ctypes.c_float(value)
         with on(Stream()):
             copy(self.address, ctypes.addressof(host))
 
@@ -168,5 +166,5 @@ def fail_once():
 
 job.once(fail_once)
 ordinal = ctypes.c_int()
-cuda.cudaGetDevice(ctypes.byref(ordinal))
+cuda.cuCtxGetDevice(ctypes.byref(ordinal))
 report(device=ordinal.value, released=released)

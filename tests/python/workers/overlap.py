@@ -1,4 +1,5 @@
-"""Trains under a wrapper that reports its gradients as Megatron's does with overlap_grad_reduce.
+"""Trains under a wrapper that reports its gradients as Megatron's does with overlap_grad_reduce,
+and asks for its weights as that does with overlap_param_gather.
 
 Each way of using it must give the bits that it gives with no overlap.
 """
@@ -27,7 +28,10 @@ class Run:
         self.group = group = SimpleNamespace(is_last_microbatch=True)
         model.ddp_config = SimpleNamespace(overlap_grad_reduce=overlaps)
         model.param_to_bucket_group = dict.fromkeys(layers.parameters(), group)
-        model.finish_grad_sync = lambda: None
+        model.finish_grad_sync = model.disable_forward_pre_hook = lambda: None
+        model.use_forward_hook, group.params = overlaps, list(layers.parameters())
+        if overlaps:
+            layers.register_forward_pre_hook(lambda *_: group.finish_param_sync())
         for each in layers.parameters():
             each.tensor_model_parallel = True
             if overlaps:
@@ -61,5 +65,6 @@ training.run(STEPS, lambda step: [each.train(step) for each in runs.values()])
 report(
     bits={way: [digest(runs[way, each].model.state_dict()) for each in (0, 1)] for way in WAYS},
     early={way: sorted(runs[way, True].early) for way in WAYS},
+    gathered_buckets=len(runs["plain", True].optimizer._shards[0].gathers._buckets),
     generation=training.job.generation,
 )

@@ -347,6 +347,47 @@ TEST_F(Conversation, AStragglerLeavesOnlyOnceASpareIsReady) {
   EXPECT_EQ(view.donors.at(0).member, MemberId{3});
 }
 
+TEST_F(Conversation, WarmSparesBuildOnlyOnceEveryPartOfTheModelHasOne) {
+  policy.warm_spares = true;
+  start({});
+  view.shape = Mesh(4, {.tp = 2}).shape();
+  for (const int member : {1, 2, 3, 4}) {
+    send(member, test::reports_of(view, 10)[member - 1].declaration);
+    send(member, Heartbeat{.step = 1});
+  }
+  role->greet(hello(std::nullopt), now);
+  pass(100ms, {1, 2, 3, 4, 5});
+  EXPECT_FALSE(take<Offer>(5));
+  role->greet(hello(std::nullopt), now);
+  pass(100ms, {1, 2, 3, 4, 5, 6});
+  EXPECT_EQ(take<Offer>(5).value().rank, 2);
+  EXPECT_EQ(take<Offer>(6).value().rank, 3);
+
+  for (const int member : {5, 6}) {
+    send(member, Report{.declaration = test::reports_of(view, 10)[member - 3].declaration});
+  }
+  pass(100ms, {1, 2, 3, 4, 5, 6});
+  EXPECT_FALSE(take<Yield>(1));
+  role->lose(MemberId{2}, "gone", now);
+  report({1, 3, 4});
+  ASSERT_TRUE(decided());
+  for (const Rank rank : {0, 2, 3}) EXPECT_EQ(view.peer(rank).member, MemberId(rank + 1));
+  EXPECT_EQ(view.peer(1).member, MemberId{6});
+}
+
+TEST_F(Conversation, ASpareWithNoDeviceIsSentAwayOnceTheRanksUseTheirs) {
+  start({});
+  Hello spare = hello(std::nullopt);
+  spare.device = Options::no_device;
+  role->greet(spare, now);
+  role->greet(hello(std::nullopt), now);
+  pass(100ms, {1, 2, 3, 4, 5, 6});
+  EXPECT_FALSE(take<End>(5));
+  send(1, Heartbeat{.step = 1, .uses_device = true});
+  EXPECT_EQ(take<End>(5).value().reason, End::Reason::refused);
+  EXPECT_FALSE(take<End>(6));
+}
+
 TEST_F(Conversation, StatusFollowsARecovery) {
   send(1, test::reports_of(view, 10)[0].declaration);
   pass(100ms, {1, 2, 3, 4});

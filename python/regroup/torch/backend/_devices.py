@@ -1,11 +1,11 @@
-"""What the core must know about this process's CUDA device before it joins the job."""
+"""What the core must know about this process's CUDA device, and how groups are to use it."""
 
 import os
-import warnings
+from typing import Any
 
 import torch
 
-from regroup import Options, _core
+from regroup import Group, Options, _core
 
 
 def prepare(options: Options) -> None:
@@ -21,12 +21,19 @@ def prepare(options: Options) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         name = visible.split(",")[int(local)].strip() if visible else local
         options.device = options.device or f"cuda:{name}"
-    elif options.rank is None:
-        warnings.warn(
-            f"this spare has LOCAL_RANK {local}, but the CUDA devices are 0 to {count - 1}. If it "
-            "needs a device of its own, it will fail when it is given a rank; use a spare node",
-            stacklevel=1,
-        )
+    elif options.rank is None and int(os.environ.get("LOCAL_WORLD_SIZE", 0)) <= count:
+        # The workers have a device each, and have taken all. Whether they use them is not yet known.
+        options.device = options.device or "none"
+
+
+def tune(group: Group, options: Any) -> None:
+    """Applies a `ProcessGroupNCCL.Options`. Options of other back ends have none of its fields."""
+    if not hasattr(options, "is_high_priority_stream"):
+        return
+    names = ("min_ctas", "max_ctas", "cga_cluster_size")
+    # NCCL marks a count that is not set with the least int.
+    counts = {name: max(getattr(options.config, name), 0) for name in names}
+    group.tune(high_priority=options.is_high_priority_stream, **counts)
 
 
 def close() -> None:

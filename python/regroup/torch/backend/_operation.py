@@ -75,6 +75,9 @@ class Operation:
     needs_results_on_host = False
     """Whether the copies in `_after` read the results on the host, and so must wait for them."""
 
+    may_spoil_inputs = True
+    """False if the call may be skipped or made again."""
+
     def __init__(self, session: Session, group: regroup.Group) -> None:
         self.batch = group.batch()
         self._group = group
@@ -182,9 +185,13 @@ class Operation:
                 raise UsageError("bool tensors have no avg")
             core_op = ReduceOp.max if core_op is ReduceOp.sum else core_op
         elif terms.dtype not in CORE_TYPES and not terms.is_complex():
-            wide = torch.float32 if terms.is_floating_point() else torch.int64
+            # bfloat16 holds every 8-bit float. The host sums it as float32, and rounds once.
+            wide = torch.bfloat16 if terms.is_floating_point() else torch.int64
             terms, output = terms.detach().to(wide), self._widened(output, wide)
-        if kind == _Kind.PREMUL_SUM:
+        if kind == _Kind.PREMUL_SUM and output is terms and self.may_spoil_inputs:
+            with torch.inference_mode():
+                terms.mul_(premultiplier(op))
+        elif kind == _Kind.PREMUL_SUM:
             terms = terms.detach() * premultiplier(op)
         written = None if output is None else self.write(output)
         enqueue(

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import regroup
 from regroup.torch import _compat
-from regroup.torch.backend import _background, _rendezvous, _session
+from regroup.torch.backend import _background, _devices, _rendezvous, _session
 from regroup.torch.backend._messages import Message
 from regroup.torch.backend._process_group import ProcessGroup
 from regroup.torch.backend._store import JobStore
@@ -109,6 +109,7 @@ def _declare_group(asked: _compat.NewGroup) -> Callable[[], ProcessGroup] | None
     core = session.job.group(name) if name else _group_of(session.job, asked)
 
     def create() -> ProcessGroup:
+        _devices.tune(core, asked.options)
         group = ProcessGroup(session, core)
         if asked.timeout is not None:
             group.set_timeout(asked.timeout)

@@ -66,7 +66,7 @@ class SkippableOperation(Operation):
     fills its protected state, so nothing is lost if a fault or a late start skips them here.
     """
 
-    stages_outputs = True
+    stages_outputs, may_spoil_inputs = True, False
 
     def __init__(self, session: Session, group: regroup.Group) -> None:
         super().__init__(session, group)
@@ -100,7 +100,7 @@ class RecordedOperation(Operation):
     Training, a fault waits for a replacement and then raises RetryOperation.
     """
 
-    needs_results_on_host = True
+    needs_results_on_host, may_spoil_inputs = True, False
 
     def __init__(self, session: Session, group: regroup.Group, same_results: bool) -> None:
         super().__init__(session, group)

@@ -61,10 +61,10 @@ class FsdpAdapter(Adapter):
             return
         if training._settings.needs_first_size:
             return
-        most = training._settings.microbatches
+        ranks, most = job.world_size, training._settings.microbatches
 
         def allow(*_: object) -> None:
-            job.allow_resize_by_restart(_least_ranks(state, job.world_size), most)
+            job.allow_resize_by_restart(_least_ranks(state, ranks), most)
 
         job.allow_resize_by_restart(1, most)
         self._hook = job.before_recovery(allow)

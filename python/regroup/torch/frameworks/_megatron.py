@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -105,6 +105,7 @@ class TrainerBuffers:
         self._dense: list[torch.Tensor] = []
         self._expert: list[torch.Tensor] = []
         self._layouts: set[BufferLayout] = set()
+        self._modules: list[Any] = []  # The data-parallel wrappers that were given.
         self._wrappers: list[Any] = []  # Those that ask for reductions during the backward pass.
         for each in _items(given):
             if isinstance(each, torch.nn.Module):
@@ -149,7 +150,10 @@ class TrainerBuffers:
         )
 
     def take_over(
-        self, note_term: Callable[[torch.Tensor, bool], None], finish: Callable[[], None]
+        self,
+        note_term: Callable[[torch.Tensor, bool], None],
+        finish: Callable[[], None],
+        await_weights: Callable[[Collection[torch.Tensor] | None], None],
     ) -> None:
         """Disables the trainer's own reductions and gathers, whose shards assume a fixed world
         size.
@@ -158,7 +162,8 @@ class TrainerBuffers:
         methods of the wrapper, which would still call them.
 
         With `overlap_grad_reduce`, the trainer calls `note_term` for each term of a gradient, with
-        whether it is the last, and `finish` when it wants the reductions to have ended.
+        whether it is the last, and `finish` when it wants the reductions to have ended. With
+        `overlap_param_gather`, it calls `await_weights` before it reads some parameters, or all.
         """
         for each in self._communicating:
             for method in _COMMUNICATING_METHODS:
@@ -174,6 +179,33 @@ class TrainerBuffers:
                 group.register_grad_ready = functools.partial(register, group)
                 group.finish_grad_sync = wrapper.finish_grad_sync
 
+        def await_all_then(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            await_weights(None)
+            return original(*arguments, **keywords)
+
+        def start_sync(*_: object, force_sync: bool = False, **__: object) -> None:
+            await_weights(None if force_sync else ())
+
+        def finish_sync(group: Any, *_: object, **__: object) -> None:
+            await_weights(group.params)
+
+        for wrapper in filter(_has_forward_hooks, self._modules):
+            disable = wrapper.disable_forward_pre_hook
+            wrapper.disable_forward_pre_hook = functools.partial(await_all_then, disable)
+            wrapper.start_param_sync = start_sync
+            for group in wrapper.param_to_bucket_group.values():
+                group.finish_param_sync = functools.partial(finish_sync, group)
+
+    def forward_order(self) -> list[torch.Tensor]:
+        """The models' parameters, if the trainer can say when it needs each. Otherwise none."""
+        if not all(map(_has_forward_hooks, self._modules)):
+            return []
+        return list(dict.fromkeys(each for one in self._modules for each in one.parameters()))
+
+    def asks_for_weights(self) -> bool:
+        """Whether the hooks through which it says so are in place now."""
+        return all(each.remove_forward_pre_hook_handles for each in self._modules)
+
     def _add_wrapper(self, wrapper: torch.nn.Module) -> None:
         # Look in vars(), since getattr() would find the method `buffers` that every module has.
         dense = [each for key in _DENSE if (each := vars(wrapper).get(key)) is not None]
@@ -182,6 +214,7 @@ class TrainerBuffers:
         self._dense += [self._add_buffer(each) for each in _items(dense)]
         self._expert += [self._add_buffer(each) for each in _items(getattr(wrapper, _EXPERT, []))]
         self._communicating.append(wrapper)
+        self._modules.append(wrapper)
         if _overlaps(wrapper):
             self._wrappers.append(wrapper)
         for key in ("bucket_groups", "expert_parallel_bucket_groups"):
@@ -216,6 +249,10 @@ def _overlaps(wrapper: Any) -> bool:
         and getattr(getattr(wrapper, "ddp_config", None), "overlap_grad_reduce", False)
         and not getattr(getattr(wrapper, "config", None), "calculate_per_token_loss", False)
     )
+
+
+def _has_forward_hooks(wrapper: Any) -> bool:
+    return hasattr(wrapper, "param_to_bucket_group") and getattr(wrapper, "use_forward_hook", False)
 
 
 def _items(given: Any) -> Iterator[Any]:

@@ -159,8 +159,11 @@ class Loop:
 
     def after_vote(self, effect: Callable[[], object]) -> None:
         """Puts off an effect that a redo must not repeat, such as a line in a log."""
-        if self.is_running and self._bodies <= self._reported:
-            return
+        if not self.is_running or self._bodies > self._reported:
+            self.in_update(effect)
+
+    def in_update(self, effect: Callable[[], object]) -> None:
+        """Puts off a write of protected state, which a redo repeats."""
         if _session.current().stage in (Stage.compute, Stage.section) and self.is_running:
             self._deferred.append(effect)
         else:
@@ -223,7 +226,7 @@ class Loop:
         with writes.deferring(training._state.memory()), training._session.at(Stage.section):
             for part, value in zip(self._parts, self._first_values):
                 part.put(_codec.decode(value))
-            self._bodies, self._reported = 1, 0  # So that `after_vote` drops no part of the load.
+            self._bodies, self._reported = 1, 0  # All that follows the checkpoint is new work.
             self.load(self._checkpoint)
             self._agree()
         training._guards.begin_step()  # The writes were held back, so they are no mistake.

@@ -227,7 +227,7 @@ class PretrainLoop(Loop):
     def load(self, checkpoint: Checkpoint) -> None:
         assert self._load is not None
         state = self._state
-        with self._given["optimizer"].reloading(self.after_vote):
+        with self._given["optimizer"].reloading(self.in_update):
             iteration, operations = self._load()
         state.iteration = state.resume_iteration = iteration
         state.num_floating_point_operations_so_far = operations

@@ -71,8 +71,6 @@ def hand_over(config: Any) -> None:
             "--checkpoint-dir, so that the same command resumes from there"
         )
         config.train.exit_signal_handler = False
-    if config.optimizer.overlap_param_gather:
-        warn_on_rank_zero("weights are gathered before the forward pass, and not during it")
     if config.optimizer.use_distributed_optimizer and config.checkpoint.save:
         warn_on_rank_zero("the optimizer's state is saved in Megatron's format fully_reshardable")
         config.checkpoint.dist_ckpt_optim_fully_reshardable = True

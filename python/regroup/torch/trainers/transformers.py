@@ -487,7 +487,7 @@ class _TrainerLoop(SlotLoop):
             "loop": self._shared,
             "state": plain({k: v for k, v in vars(trainer.state).items() if k not in _OWN_FIELDS}),
             "control": vars(trainer.control),
-            "trainer": {name: getattr(trainer, name) for name in _SHARED_ATTRIBUTES},
+            "trainer": {k: v for k, v in vars(trainer).items() if k in _SHARED_ATTRIBUTES},
         }
 
     def put_shared(self, saved: dict[str, Any]) -> None:

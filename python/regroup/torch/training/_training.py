@@ -373,8 +373,9 @@ class Training:
         step._passes.before_vote()
         self._guards.before_vote()
         may_update = in_body or self._guards.has_deferred_updates
-        self._checks.before_vote(may_update=may_update, communicates=step._passes.communicates)
         self._store_before_vote(Stage.compute)
+        # This waits for the device, which is idle from then on. So it comes last.
+        self._checks.before_vote(may_update=may_update, communicates=step._passes.communicates)
 
     def _store_before_vote(self, stage: Stage) -> None:
         if any(

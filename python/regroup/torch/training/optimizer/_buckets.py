@@ -15,6 +15,30 @@ BUCKET_ELEMENTS = 40_000_000
 """Megatron's default. Its own buckets depend on the data-parallel size, so a newcomer's differ."""
 
 
+def in_buckets(
+    parameters: Sequence[tuple[int, torch.Tensor]],
+) -> list[list[tuple[int, torch.Tensor]]]:
+    """Cuts a list of offsets and parameters into buckets, and sorts each by offset."""
+    buckets: list[list[tuple[int, torch.Tensor]]] = []
+    room = 0
+    for offset, parameter in parameters:
+        if room <= 0:
+            buckets.append([])
+            room = BUCKET_ELEMENTS
+        buckets[-1].append((offset, parameter))
+        room -= parameter.numel()
+    return [sorted(each, key=lambda entry: entry[0]) for each in buckets]
+
+
+def wait_for(work: regroup.Work, device: torch.device) -> None:
+    """On a device, only the current stream waits."""
+    with _session.current().recording_faults():
+        if work.stream is None:
+            work.wait()
+        else:
+            work.wait(torch.cuda.current_stream(device).cuda_stream)
+
+
 class Buckets:
     """The gradients of one `Shards` that may be reduced before the optimizer's step.
 
@@ -36,14 +60,7 @@ class Buckets:
         """Each parameter comes with its offset in the sharded vector, in ascending order."""
         self._job, self._group, self._shards = job, group, shards
         self._device = parameters[0][1].device
-        self._buckets: list[list[tuple[int, torch.Tensor]]] = []
-        room = 0
-        for offset, parameter in reversed(parameters):  # The order of a backward pass.
-            if room <= 0:
-                self._buckets.append([])
-                room = BUCKET_ELEMENTS
-            self._buckets[-1].insert(0, (offset, parameter))
-            room -= parameter.numel()
+        self._buckets = in_buckets(parameters[::-1])  # The order of a backward pass.
         self._index = {id(each): i for i, one in enumerate(self._buckets) for _, each in one}
         self._watched_in: int | None = None  # The generation of the last step that only watched.
         self._was_regular = False
@@ -83,14 +100,9 @@ class Buckets:
         self.wait()
 
     def wait(self) -> None:
-        """On a device, only the current stream waits."""
         works, self._works = self._works, []
-        with _session.current().recording_faults():
-            for work in works:
-                if work.stream is None:
-                    work.wait()
-                else:
-                    work.wait(torch.cuda.current_stream(self._device).cuda_stream)
+        for work in works:
+            wait_for(work, self._device)
 
     def reduced(self) -> set[int]:
         """A collective, in the optimizer's step. Returns the offsets of the gradients whose sums

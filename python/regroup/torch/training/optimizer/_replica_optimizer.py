@@ -1,7 +1,7 @@
 """An element-wise `torch.optim` optimizer, with its state sharded and each shard replicated.
 
 The fixed-point sums, the reduction, the norm and the gather are those of the C++ optimizer, from
-include/regroup/gradient_reducer.hpp. The update rule is PyTorch's.
+include/regroup/gradient_reducer.hpp. The update rule is PyTorch's, but see `_rule.FUSED_DEVICES`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import array
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,8 @@ from regroup.torch.frameworks._megatron import TrainerBuffers
 from regroup.torch.training._adapter import is_expert
 from regroup.torch.training._gradients import CARRIED_GRADIENTS
 from regroup.torch.training.optimizer._buckets import Buckets
-from regroup.torch.training.optimizer._shards import GRANULE, Rule, Shards, WholeState
+from regroup.torch.training.optimizer._rule import Rule
+from regroup.torch.training.optimizer._shards import GRANULE, Shards, WholeState
 from regroup.torch.training.optimizer._unsharded import Unsharded
 from regroup.torch.training.state._optimizer_state import parameters_of, settings_of
 
@@ -189,7 +190,7 @@ class ReplicaOptimizer(Optimizer):
                     names = group.get("param_names")
                     name = repr(names[index]) if names else f"{index} of group {number}"
                     buffers.check(name, parameter)
-        buffers.take_over(self._note_term, self._finish_buckets)
+        buffers.take_over(self._note_term, self._finish_buckets, self._await_weights)
 
     def _buckets(self) -> list[Buckets]:
         return [each.buckets for each in self._shards if each.buckets is not None]
@@ -201,6 +202,11 @@ class ReplicaOptimizer(Optimizer):
     def _finish_buckets(self) -> None:
         for each in self._buckets():
             each.finish()
+
+    def _await_weights(self, parameters: Collection[torch.Tensor] | None) -> None:
+        for each in self._shards:
+            if each.gathers is not None:
+                each.gathers.wait(parameters)
 
     def _is_expert(self, parameter: torch.Tensor) -> bool:
         return is_expert(parameter) or bool(self._buffers and self._buffers.is_expert(parameter))
@@ -225,6 +231,7 @@ class ReplicaOptimizer(Optimizer):
             shards.settings = (
                 f"max_norm={self._max_norm}, unit={self._unit}, exact={exact}, adopted={adopted}"
             )
+            shards.trainer = self._buffers
             if self._buffers is not None and not exact:
                 shards.early = {id(p) for p in parameters if self._buffers.may_reduce_early(p)}
             if self._initial is not None:

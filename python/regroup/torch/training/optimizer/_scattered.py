@@ -71,5 +71,8 @@ class Scattered:
         """Gives every rank each shard as its owner has it."""
         _core.gather_from_owners(group, self._buffers(), shards)
 
+    def start_gathering(self, group: regroup.Group, shards: Sequence[Shard]) -> regroup.Work:
+        return _core.start_gathering_from_owners(group, self._buffers(), shards)
+
     def _buffers(self) -> list[tuple[int, Buffer]]:
         return [(offset, buffer(run)) for offset, run in self._runs]

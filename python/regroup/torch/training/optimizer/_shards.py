@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import copy
 import dataclasses
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -18,7 +16,10 @@ import regroup
 from regroup import Protection, ShardedState, TensorInfo, UsageError
 from regroup.torch._compat import version, zero_all
 from regroup.torch._tensors import buffer
+from regroup.torch.frameworks._megatron import TrainerBuffers
 from regroup.torch.training.optimizer._buckets import Buckets
+from regroup.torch.training.optimizer._gathers import Gathers
+from regroup.torch.training.optimizer._rule import Rule
 from regroup.torch.training.optimizer._scattered import Scattered
 from regroup.torch.training.state._optimizer_state import put_settings, settings_of
 from regroup.torch.training.state._parts import Part, Values, Weights
@@ -48,57 +49,6 @@ def counted(job: regroup.Job, group: regroup.Group, parameters: list[torch.Tenso
         and not getattr(each, "shared", False)
         for each in parameters
     ]
-
-
-class Rule:
-    """The update rule of a `torch.optim` class, as a function of a vector, its gradient and its
-    state. It keeps no state between calls. Use it from the training thread."""
-
-    def __init__(self, optimizer_class: type[Optimizer], defaults: dict[str, Any]) -> None:
-        self._class, self._arguments = optimizer_class, defaults
-        self._name = optimizer_class.__name__
-        self._optimizer = optimizer_class([torch.zeros(1, 1)], **defaults)
-        self.defaults: dict[str, Any] = self._optimizer.defaults
-
-    def apply(
-        self,
-        settings: dict[str, Any],
-        values: torch.Tensor,
-        gradient: torch.Tensor,
-        state: dict[str, Any] | None,
-    ) -> dict[str, Any]:
-        """Updates `values`, and returns their new state. `state` is None in the first step."""
-        values.grad = gradient
-        groups = [{**settings, "params": [values]}]
-        optimizer = self._optimizer
-        if state is None:
-            optimizer = self._class(groups, **self._arguments)  # Adagrad makes its state here.
-        else:
-            optimizer.param_groups, optimizer.state = groups, defaultdict(dict, {values: state})
-        optimizer.step()
-        return dict(optimizer.state.pop(values, {}))
-
-    def vectors(self, settings: dict[str, Any], device: torch.device) -> list[str]:
-        """The names of the state that has a value for each element.
-
-        Refuses an optimizer whose result depends on how its parameters are cut.
-        """
-        start = torch.linspace(-1, 2, 8, device=device)
-
-        def train(part: slice) -> tuple[torch.Tensor, dict[str, Any]]:
-            values = start[part].clone()
-            state = self.apply(settings, values, start[part].exp(), None)
-            return values - start[part], state
-
-        try:
-            moved, state = train(slice(None))
-            halves = torch.cat([train(slice(4))[0], train(slice(4, None))[0]])
-        except Exception as error:
-            raise UsageError(f"{self._name} cannot step a flat vector: {error!r}") from error
-        shapes = {key: value.shape for key, value in state.items() if torch.is_tensor(value)}
-        if not torch.allclose(moved, halves, rtol=1e-3) or set(shapes.values()) - {(), (8,)}:
-            raise UsageError(f"{self._name} is not element-wise, so it cannot be sharded")
-        return [key for key, shape in shapes.items() if shape]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,6 +100,8 @@ class Shards(Part):
     settings = ""  # The optimizer's own options, which every member must agree on.
     early: Container[int] = ()  # The ids of the parameters that `buckets` is to reduce.
     buckets: Buckets | None = None
+    trainer: TrainerBuffers | None = None
+    gathers: Gathers | None = None
 
     def __init__(
         self,
@@ -237,6 +189,9 @@ class Shards(Part):
             (at, p) for at, p in zip(self._offsets, self.parameters) if id(p) in self.early
         ]:
             self.buckets = Buckets(job, group, early, self._states[0].shards)
+        if self.trainer is not None and (order := self.trainer.forward_order()):
+            offsets = {id(p): at for at, p in zip(self._offsets, self.parameters)}
+            self.gathers = Gathers(group, [(offsets[id(p)], p) for p in order if id(p) in offsets])
         hooks = [job.on_start(self._broadcast), job.on_publish(self._publish)]
         return [*hooks, *self.values.declare(job, group), *self._published.declare(job, group)]
 
@@ -401,9 +356,11 @@ class Shards(Part):
         self._segments = []
         for segment, has_gradient in update.segments:
             if has_gradient:
-                settings, vectors = update.settings[segment.group], self._vectors_of[segment.group]
-                state = self._apply(segment, settings, zero(), zero(), {k: zero() for k in vectors})
-                scalars = {key: state[key] for key in state if key not in vectors}
+                settings = update.settings[segment.group]
+                vectors = {key: zero() for key in self._vectors_of[segment.group]}
+                scalars = self._rule.apply_in_place(
+                    settings, zero(), zero(), vectors, segment.scalars
+                )
                 segment = dataclasses.replace(segment, scalars=scalars)
             self._segments.append(segment)
         if not self._adopted:
@@ -414,13 +371,22 @@ class Shards(Part):
 
     def _step(self, update: Update, offset: int, tensors: list[torch.Tensor]) -> None:
         """Updates `tensors`, which are the master weights and their state, from `offset` on."""
+        rule, gradients = self._rule, update.gradients
         for segment, has_gradient in update.segments:
             held = max(segment.begin, offset), min(segment.end, offset + len(tensors[0]))
-            for begin, end in self._runs(*held) if has_gradient else ():
-                values, *vectors = (each[begin - offset : end - offset] for each in tensors)
-                gradient = update.gradients.read(begin, end, torch.float32).mul_(update.scale)
-                settings = update.settings[segment.group]
-                self._apply(segment, settings, values, gradient, dict(zip(self._vectors, vectors)))
+            if not has_gradient or held[0] >= held[1]:
+                continue
+            settings, keys = update.settings[segment.group], self._vectors_of[segment.group]
+            is_fused = rule.is_fused(settings, self._device)
+            for begin, end in self._runs(*held):
+                values, *parts = (each[begin - offset : end - offset] for each in tensors)
+                vectors = {key: part for key, part in zip(self._vectors, parts) if key in keys}
+                if is_fused:
+                    sums = gradients.within(begin, end)
+                    rule.apply_fused(settings, values, sums, update.scale, vectors, segment.scalars)
+                else:
+                    gradient = gradients.read(begin, end, torch.float32).mul_(update.scale)
+                    rule.apply_in_place(settings, values, gradient, vectors, segment.scalars)
 
     def _take_in_writes(self) -> None:
         """Carries what the script has written to its parameters over into the master weights."""
@@ -443,29 +409,6 @@ class Shards(Part):
             held = pairs(each.offset, _values(each))
             if _any_differ((master.to(own.dtype), own) for master, own in held):
                 ShardedState.update(self._states[:1], index, kernel, run_length=_RUN)
-
-    def _apply(
-        self,
-        segment: _Segment,
-        settings: dict[str, Any],
-        values: torch.Tensor,
-        gradient: torch.Tensor,
-        vectors: dict[str, torch.Tensor],
-    ) -> dict[str, Any]:
-        """Applies the rule to one run of a segment, in place. Returns the rule's new state."""
-        state, keys = None, self._vectors_of[segment.group]
-        if segment.scalars is not None:
-            state = {key: vectors[key].detach() for key in keys}
-            for key, value in segment.scalars.items():
-                state[key] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
-        original = values.detach()
-        state = self._rule.apply(settings, values, gradient, state)
-        # The first step allocates its own state, and any step may replace a tensor instead of
-        # writing it. Such results are copied back into the shard's memory.
-        for now, slot in [(values, original), *((state[key], vectors[key]) for key in keys)]:
-            if now.data_ptr() != slot.data_ptr():
-                slot.copy_(now)
-        return state
 
     def _broadcast(self) -> None:
         """When the job starts: stages the weights of the group's oldest member on every rank.
@@ -512,7 +455,13 @@ class Shards(Part):
         weights = self._scatter(self.parameters) if self._adopted else self._staging
         shards = master.shards()
         weights.write(shards[self.group.rank].offset, _values(master.copies()[0]))
-        weights.gather(self.group, shards)
+        if self.gathers is None or self.trainer is None:
+            weights.gather(self.group, shards)
+        else:
+            self.gathers.start(shards)
+            # On the host, the job reads the weights for their checksums as soon as this returns.
+            if self._device.type == "cpu" or not self.trainer.asks_for_weights():
+                self.gathers.wait()
         if not self._adopted:
             self._fill_parameters()
 

@@ -12,7 +12,8 @@ import regroup
 from regroup import UsageError
 from regroup.torch._tensors import buffer
 from regroup.torch.training._adapter import is_expert
-from regroup.torch.training.optimizer._shards import GRANULE, Rule, counted, take_in_writes
+from regroup.torch.training.optimizer._rule import Rule
+from regroup.torch.training.optimizer._shards import GRANULE, counted, take_in_writes
 from regroup.torch.training.state._optimizer_state import parameters_of
 
 

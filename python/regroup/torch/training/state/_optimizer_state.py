@@ -9,6 +9,8 @@ Tensors that the trial cannot show, such as the state of a layer that is frozen 
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -131,6 +133,34 @@ def _probe_state(optimizer: Optimizer) -> list[dict[Any, TensorMeta]]:
     return probed
 
 
+class _Identities:
+    """Which tensors an optimizer's state consists of, and where they lie. Few steps change that,
+    and a comparison takes a tenth of the time of a look at each."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._keys, self._objects = self._list(optimizer)
+        values = self._objects[len(self._keys) :]
+        self._locals = [local(each) for each in values]
+        self._wrappers = [(each, local(each)) for each in values if is_distributed(each)]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._locals))
+
+    def describes(self, optimizer: Optimizer) -> bool:
+        keys, objects = self._list(optimizer)
+        return (
+            keys == self._keys
+            and all(map(operator.is_, objects, self._objects))
+            and all(local(whole) is part for whole, part in self._wrappers)
+            and list(map(torch.Tensor.data_ptr, self._locals)) == self._addresses
+        )
+
+    @staticmethod
+    def _list(optimizer: Optimizer) -> tuple[list[tuple[Any, ...]], list[Any]]:
+        """The keys of each parameter's state; and the parameters, and then all values."""
+        states = optimizer.state.values()
+        values = itertools.chain.from_iterable(each.values() for each in states)
+        return list(map(tuple, states)), [*optimizer.state, *values]
+
+
 class OptimizerState(Part):
     """One optimizer's parameter groups, their settings, and each parameter's state.
 
@@ -166,6 +196,7 @@ class OptimizerState(Part):
         self._in_heap: list[tuple[int, Any, bool]] = []
         # Which of the arena's views are in use, and the entries of the state that are no tensors.
         self._filled, self._others = bytearray(), list[list[Any]]()
+        self._settled: _Identities | None = None  # From a `gather` that found all in the arena.
         self.values = Values(name, self._get_values, self._put_values, capacity=capacity)
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
@@ -187,6 +218,8 @@ class OptimizerState(Part):
         The caller must give those to the heap, and then call `bind_heap`, before it stores
         `values`.
         """
+        if self._settled is not None and self._settled.describes(self._optimizer):
+            return {}
         self._filled, self._others, self._in_heap = bytearray(len(self.views)), [], []
         for_heap = {}
         states = self._optimizer.state
@@ -214,6 +247,7 @@ class OptimizerState(Part):
                     self._in_heap.append((index, key, is_distributed(value)))
                     for_heap[self.name, index, key] = value
         self._in_heap.sort(key=repr)
+        self._settled = None if self._others or for_heap else _Identities(self._optimizer)
         return for_heap
 
     def has_groups(self, values: dict[str, Any]) -> bool:
@@ -273,6 +307,7 @@ class OptimizerState(Part):
     def _put_state(self, values: dict[str, Any]) -> None:
         state = self._optimizer.state
         state.clear()
+        self._settled = None
         for (index, key), (number, view) in self.views.items():
             if values["filled"][number]:
                 local(view).data = self._arena.views[number]

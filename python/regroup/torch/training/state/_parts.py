@@ -126,6 +126,7 @@ class Weights(Part):
         for name, _, memory in self._entries:
             if memory.layout is not torch.strided or not is_dense(memory):
                 raise UsageError(f"'{name}' cannot be protected: its memory has gaps or repeats")
+        self._addresses = [memory.data_ptr() for _, _, memory in self._entries]
 
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         return [
@@ -153,7 +154,8 @@ class Weights(Part):
                 tensor.data = memory
 
     def _rebound(self) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
-        return [each for each in self._entries if local(each[1]).data_ptr() != each[2].data_ptr()]
+        pairs = zip(self._entries, self._addresses)
+        return [each for each, address in pairs if local(each[1]).data_ptr() != address]
 
 
 ALIGNMENT = 64  # Bytes, as PyTorch's own allocator gives.

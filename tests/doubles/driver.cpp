@@ -1,6 +1,8 @@
-// A double of the CUDA runtime, with eight devices that all run on the host. Kernels run the real
+// A double of the CUDA driver, with eight devices that all run on the host. Kernels run the real
 // code of "src/device/kernel_bodies.hpp".
 
+#include <array>
+#include <bit>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -15,6 +17,8 @@ using doubles::counts;
 using doubles::device_memory;
 using doubles::sticky_error;
 using doubles::Stream;
+
+struct CUctx_st {};
 
 struct CUevent_st {
   std::atomic<Stream*> stream = nullptr;
@@ -31,22 +35,25 @@ using namespace regroup;
 using namespace regroup::device;
 
 constexpr int devices = 8;
-thread_local int current_device = 0;
-thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+std::array<CUctx_st, devices> contexts;
+thread_local CUcontext current_context = nullptr;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 // The stream whose graph is being captured, in the global mode. The double records no graph.
-std::atomic<cudaStream_t> captured = nullptr;
+std::atomic<CUstream> captured = nullptr;
 std::atomic<bool> capture_is_spoilt = false;
 thread_local const std::function<void()>* interruption = nullptr;
+
+void* pointer(CUdeviceptr address) { return std::bit_cast<void*>(address); }
 
 /// Replaces a device address by the memory behind it. A null pointer fails as it does on a device,
 /// which tests rely on. Any other invalid pointer is a bug in Regroup, and ends the process.
 template <class T>
-void map(T*& pointer, std::size_t count, DataType type) {
-  if (pointer == nullptr && count > 0) {
-    sticky_error = cudaErrorIllegalAddress;
+void map(T*& address, std::size_t count, DataType type) {
+  if (address == nullptr && count > 0) {
+    sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
     return;
   }
-  pointer = device_memory(pointer, count * size_of(type));
+  address = device_memory(address, count * size_of(type));
 }
 
 // These translate each address in a kernel's arguments, and check the whole range that it may
@@ -135,14 +142,14 @@ std::function<void()> bind_kernel(const void* arguments, std::size_t threads) {
   if constexpr (std::is_same_v<Kernel, Checksum>) ++counts.checksum_launches;
   return [kernel = *static_cast<const Kernel*>(arguments), threads]() mutable {
     map(kernel);
-    if (sticky_error != cudaSuccess) return;
+    if (sticky_error != CUDA_SUCCESS) return;
     for (std::size_t thread = threads; thread-- > 0;) kernel(thread);  // No order is promised.
   };
 }
 
 template <class Work>
-cudaError_t unless_lost(Work work) {
-  if (sticky_error == cudaSuccess) work();
+CUresult unless_lost(Work work) {
+  if (sticky_error == CUDA_SUCCESS) work();
   return sticky_error;
 }
 
@@ -150,70 +157,84 @@ void count_wait() {
   if (std::exchange(doubles::has_new_work, false)) ++counts.waits;
 }
 
-cudaError_t query(const Stream& stream, std::uint64_t position) {
+CUresult query(const Stream& stream, std::uint64_t position) {
   count_wait();
-  if (captured != nullptr && capture_mode == cudaStreamCaptureModeGlobal) {
+  if (captured != nullptr && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
     capture_is_spoilt = true;
-    return cudaErrorStreamCaptureUnsupported;
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   }
   const bool reached = stream.has_reached(position);
-  return sticky_error != cudaSuccess ? sticky_error.load()
-         : reached                   ? cudaSuccess
-                                     : cudaErrorNotReady;
+  return sticky_error != CUDA_SUCCESS ? sticky_error.load()
+         : reached                    ? CUDA_SUCCESS
+                                      : CUDA_ERROR_NOT_READY;
 }
 
 }  // namespace
 
-cudaError_t cudaGetDeviceCount(int* count) {
+CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
+
+CUresult cuDeviceGetCount(int* count) {
   *count = devices;
-  return cudaSuccess;
+  return CUDA_SUCCESS;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = current_device;
-  return cudaSuccess;
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  if (device < 0 || device >= devices) return CUDA_ERROR_INVALID_DEVICE;
+  *context = &contexts.at(device);
+  return CUDA_SUCCESS;
 }
 
-cudaError_t cudaSetDevice(int device) {
-  if (device < 0 || device >= devices) return cudaErrorInvalidDevice;
-  current_device = device;
-  return cudaSuccess;
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current_context;
+  return CUDA_SUCCESS;
 }
 
-cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int device) {
+CUresult cuCtxSetCurrent(CUcontext context) {
+  current_context = context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  if (current_context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  *device = static_cast<CUdevice>(current_context - contexts.data());
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char* text, int length, CUdevice device) {
   std::snprintf(text, length, "0000:%02x:00.0", device);
-  return cudaSuccess;
+  return CUDA_SUCCESS;
 }
 
-cudaError_t cudaGetLastError() { return sticky_error; }
-
-const char* cudaGetErrorString(cudaError_t /*error*/) { return "an error of the double"; }
-
-cudaError_t cudaMalloc(void** address, size_t bytes) {
-  if (sticky_error != cudaSuccess) return sticky_error;
-  *address = doubles::allocate(bytes);
-  return *address != nullptr ? cudaSuccess : cudaErrorMemoryAllocation;
+CUresult cuGetErrorString(CUresult /*error*/, const char** text) {
+  *text = "an error of the double";
+  return CUDA_SUCCESS;
 }
 
-cudaError_t cudaMallocAsync(void** address, size_t bytes, cudaStream_t /*stream*/) {
-  return cudaMalloc(address, bytes);
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  if (sticky_error != CUDA_SUCCESS) return sticky_error;
+  *address = std::bit_cast<CUdeviceptr>(doubles::allocate(bytes));
+  return *address != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream /*stream*/) {
+  return cuMemAlloc(address, bytes);
+}
+
+CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
   return unless_lost([&] { *address = doubles::allocate_pinned(bytes); });
 }
 
-cudaError_t cudaFree(void* address) {
+CUresult cuMemFree(CUdeviceptr address) {
   count_wait();
   return unless_lost([&] {
     Stream::synchronize_all();
-    doubles::release(address);
+    doubles::release(pointer(address));
   });
 }
 
-cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
   const bool had_new_work = doubles::has_new_work;
-  unless_lost([&] { Stream::of(stream).push([address] { doubles::release(address); }); });
+  unless_lost([&] { Stream::of(stream).push([address] { doubles::release(pointer(address)); }); });
   doubles::has_new_work = had_new_work;
   return sticky_error;
 }
@@ -225,7 +246,7 @@ extern "C" const doubles::Counts* doubles_counts() { return &counts; }
 extern "C" void doubles_fill_memory(bool is_full) { doubles::is_memory_full = is_full; }
 
 /// For tests: puts `work` on `stream`, as a program puts its own kernel there.
-extern "C" void doubles_enqueue(cudaStream_t stream, const std::function<void()>& work) {
+extern "C" void doubles_enqueue(CUstream stream, const std::function<void()>& work) {
   Stream::of(stream).push(work);
 }
 
@@ -233,24 +254,30 @@ extern "C" void doubles_enqueue(cudaStream_t stream, const std::function<void()>
 /// launch.
 extern "C" void doubles_interrupt(const std::function<void()>& work) { interruption = &work; }
 
-cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
+                                CUdeviceptr address) {
   if (const auto* work = std::exchange(interruption, nullptr)) (*work)();
-  const bool known = doubles::backing(address, 1) != nullptr;
-  attributes->type = known                         ? cudaMemoryTypeDevice
-                     : doubles::is_pinned(address) ? cudaMemoryTypeHost
-                                                   : cudaMemoryTypeUnregistered;
-  attributes->device = current_device;
+  const int type = doubles::backing(pointer(address), 1) != nullptr ? CU_MEMORYTYPE_DEVICE
+                   : doubles::is_pinned(pointer(address))           ? CU_MEMORYTYPE_HOST
+                                                                    : 0;
+  for (unsigned i = 0; i < count; ++i) {
+    int* const value = static_cast<int*>(values[i]);
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) *value = type;
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) cuCtxGetDevice(value);
+  }
   return sticky_error;
 }
 
-cudaError_t cudaMemsetAsync(void* address, int byte, size_t bytes, cudaStream_t stream) {
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t bytes, CUstream stream) {
   return unless_lost([&] {
-    Stream::of(stream).push([=] { std::memset(device_memory(address, bytes), byte, bytes); });
+    Stream::of(stream).push(
+        [=] { std::memset(device_memory(pointer(address), bytes), byte, bytes); });
   });
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
-                            cudaStream_t stream) {
+CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  void* const to = pointer(target);
+  const void* const from = pointer(source);
   const bool from_device = doubles::backing(from, 1) != nullptr;
   const bool to_device = doubles::backing(to, 1) != nullptr;
   return unless_lost([&] {
@@ -266,46 +293,57 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  return unless_lost([&] { *stream = reinterpret_cast<cudaStream_t>(new Stream); });
+CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = 0;
+  *highest = -5;
+  return sticky_error;
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+  return unless_lost([&] { *stream = reinterpret_cast<CUstream>(new Stream); });
+}
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
+  if (priority < 0) ++counts.high_priority_streams;
+  return cuStreamCreate(stream, flags);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
   captured = stream;
   return sticky_error;
 }
 
-cudaError_t cudaStreamEndCapture(cudaStream_t /*stream*/, cudaGraph_t* /*graph*/) {
+CUresult cuStreamEndCapture(CUstream /*stream*/, CUgraph* /*graph*/) {
   captured = nullptr;
-  return capture_is_spoilt.exchange(false) ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+  return capture_is_spoilt.exchange(false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   std::swap(*mode, capture_mode);
-  return cudaSuccess;
+  return CUDA_SUCCESS;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   const bool is_captured = stream != nullptr && stream == captured;
-  *status = is_captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  *status = is_captured ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return sticky_error;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) {
+CUresult cuStreamQuery(CUstream stream) {
   return query(Stream::of(stream), Stream::of(stream).end());
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
   return unless_lost([&] { *event = new CUevent_st; });
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+CUresult cuEventRecord(CUevent event, CUstream stream) {
   event->stream = &Stream::of(stream);
   event->position = Stream::of(stream).end();
   return sticky_error;
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   return unless_lost([&] {
     if (event->stream == nullptr) return;
     Stream::of(stream).push(
@@ -313,38 +351,35 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   });
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return event->stream == nullptr ? cudaSuccess : query(*event->stream, event->position);
+CUresult cuEventQuery(CUevent event) {
+  return event->stream == nullptr ? CUDA_SUCCESS : query(*event->stream, event->position);
 }
 
-cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJitOption*, void**,
-                                unsigned, cudaLibraryOption*, void**, unsigned) {
+CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, void**, unsigned,
+                           CUlibraryOption*, void**, unsigned) {
   constexpr std::uint32_t fatbin_magic = 0xba55ed50;
-  if (std::memcmp(code, &fatbin_magic, sizeof fatbin_magic) != 0)
-    return cudaErrorInvalidKernelImage;
-  *library = static_cast<cudaLibrary_t>(const_cast<void*>(code));
+  if (std::memcmp(code, &fatbin_magic, sizeof fatbin_magic) != 0) return CUDA_ERROR_INVALID_IMAGE;
+  *library = static_cast<CUlibrary>(const_cast<void*>(code));
   return sticky_error;
 }
 
-cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t /*library*/,
-                                 const char* name) {
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary /*library*/, const char* name) {
 #define REGROUP_ENTRY(Name) {"regroup_" #Name, {bind_kernel<device::Name>}},
   static auto& known = *new std::map<std::string_view, CUkern_st>{REGROUP_KERNELS(REGROUP_ENTRY)};
 #undef REGROUP_ENTRY
   const auto found = known.find(name);
-  if (found == known.end()) return cudaErrorSymbolNotFound;
+  if (found == known.end()) return CUDA_ERROR_NOT_FOUND;
   *kernel = &found->second;
   return sticky_error;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* /*kernel*/) {
-  return sticky_error;
-}
+CUresult cuKernelGetFunction(CUfunction* /*function*/, CUkernel /*kernel*/) { return sticky_error; }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
-                             size_t /*shared_bytes*/, cudaStream_t stream) {
-  if (grid.x == 0 || block.x != block_threads) return cudaErrorInvalidConfiguration;
-  const auto bind = static_cast<const CUkern_st*>(kernel)->bind;
+CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
+                        unsigned, unsigned, unsigned /*shared_bytes*/, CUstream stream,
+                        void** arguments, void** /*extra*/) {
+  if (blocks == 0 || threads != block_threads) return CUDA_ERROR_INVALID_VALUE;
+  const auto bind = reinterpret_cast<CUkernel>(kernel)->bind;
   return unless_lost(
-      [&] { Stream::of(stream).push(bind(arguments[0], std::size_t{grid.x} * block.x)); });
+      [&] { Stream::of(stream).push(bind(arguments[0], std::size_t{blocks} * threads)); });
 }
