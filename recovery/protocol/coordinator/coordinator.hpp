@@ -4,10 +4,9 @@
 #include <string>
 
 #include "recovery/protocol/coordinator/admissions.hpp"
-#include "recovery/protocol/coordinator/failure_detector.hpp"
-#include "recovery/protocol/coordinator/full_restarts.hpp"
-#include "recovery/protocol/coordinator/hang_detector.hpp"
+#include "recovery/protocol/coordinator/evictor.hpp"
 #include "recovery/protocol/coordinator/operator_requests.hpp"
+#include "recovery/protocol/coordinator/report_collector.hpp"
 #include "recovery/protocol/coordinator/status_reporter.hpp"
 #include "recovery/protocol/coordinator/stop_rules.hpp"
 #include "recovery/protocol/coordinator/store_server.hpp"
@@ -18,10 +17,10 @@ namespace regroup::protocol {
 /// Decides who is in the job. It is not on a step's path: while all is well it only answers
 /// heartbeats.
 ///
-/// It takes the job from one generation to the next. A fault ends the generation (interrupt()),
-/// every participant reports, and the coordinator chooses the next view (decide()) and announces it
-/// (carry_out()). Its collaborators each answer one question on the way. They return findings or
-/// write to the outbox; only the Coordinator removes a member, changes the Phase or ends the job.
+/// It takes the job from one generation to the next. When a member dies, lose() has the Evictor
+/// remove it, and the PhaseTracker ends the generation by sending every participant a Stop. Once
+/// all have reported, decide() chooses the next view and carry_out() announces it. The other
+/// collaborators each answer one question on the way, and return findings or write to the outbox.
 ///
 /// A state machine with no I/O, clock or threads. CoordinatorRole passes it most of its events.
 class Coordinator {
@@ -59,12 +58,12 @@ class Coordinator {
   /// store.
   void commit_epoch(std::optional<EpochRecord> epoch, Time now);
 
-  trace::Status status(Time now) const { return status_.status(phase_, ending_, now); }
+  trace::Status status(Time now) const { return status_.status(phase(), ending_, now); }
   const Membership& members() const noexcept { return members_; }
   /// The policy of the first member that joined. Null until then.
   const Policy* policy() const noexcept { return is_known(policy_) ? &policy_ : nullptr; }
   /// Set once the job has ended.
-  const std::optional<End>& outcome() const noexcept { return outcome_; }
+  const std::optional<End>& outcome() const noexcept { return tracker_.outcome(); }
   const CoordinatorState& state() const noexcept { return state_; }
   bool stands_aside() const noexcept { return failures_.stands_aside(); }
   /// Whether members that it has lost touch with may go on under another coordinator.
@@ -89,32 +88,20 @@ class Coordinator {
   void handle(Member& member, StartUpLog& log);
   void handle(Member& member, const StoreRequest& request);
   bool conforms(const Member& member, const Declaration& declaration);
-  void accept_report(Member& member, Report report);
   void replicate();
 
-  // Deadlines.
-  void check_members();
+  Phase phase() const noexcept { return tracker_.phase(); }
   void check_phase();
-
-  // Removing members.
-  void exclude(Exclusion exclusion);
-  void evict_hung(const Member& member);
   void dismiss(MemberId id, End end);
 
   // From one generation to the next.
   void advance();
-  void enter(Phase phase);
   void form_initial_view();
   void request_boundary();
-  void interrupt(Fault fault);
   void decide();
-  bool are_links_checked();
-  bool is_fenced();
   bool awaits_spares(const Decision& decision);
   bool is_epoch_committed(const Decision& decision);
   void carry_out(Plan plan);
-  void save_and_stop(std::string why);
-  void finish(End end);
 
   Effects& out_;
   Policy policy_{.world_size = 0};
@@ -126,11 +113,6 @@ class Coordinator {
 
   Time now_{};  ///< The time of the event that is being handled.
   Time last_tick_{};
-  Phase phase_ = Phase::gathering;
-  Time phase_began_{};
-  GenerationEnd ending_;
-  std::optional<End> outcome_;
-  int unwritten_parts_ = -1;  ///< Of the emergency checkpoint. A successor does not know.
 
   Membership members_;
   const View& view_ = members_.view();
@@ -144,6 +126,11 @@ class Coordinator {
   StoreServer store_{members_, out_};
   FullRestarts restarts_{policy_, state_, members_, out_, term_ == 0 && !epoch_};
   ViewChooser chooser_;
+  PhaseTracker tracker_{state_, members_, status_, failures_, restarts_, out_};
+  GenerationEnd& ending_ = tracker_.ending();
+  ReportCollector reports_{policy_, state_, members_, tracker_, failures_, links_, chooser_};
+  Evictor evictor_{policy_, members_, admissions_, tracker_, failures_,
+                   hangs_,  links_,   chooser_,    status_,  out_};
 };
 
 }  // namespace regroup::protocol

@@ -65,6 +65,20 @@ std::vector<MemberId> HangDetector::find_unresponsive(Time now) const {
   return hung;
 }
 
+std::optional<Fault> HangDetector::find_futile_wait(const Member& waiter,
+                                                    const std::vector<MemberId>& awaited,
+                                                    Time now) const {
+  for (const MemberId id : awaited) {
+    const Member* peer = members_.find(id);
+    if (peer == nullptr || !peer->has_finished()) continue;
+    // The finished member's last data may be on its way, or have arrived since this heartbeat.
+    if (now <= peer->stall_received + policy_.heartbeat_timeout) continue;
+    return Fault{Cause::timeout, 0, id, peer->rank,
+                 fmt::format("it has finished, but {} still waits for it", waiter.name())};
+  }
+  return std::nullopt;
+}
+
 std::optional<std::string> HangDetector::check_all_ranks(std::int64_t step, Time now) {
   std::string why = fmt::format("every rank has been stuck in step {} for {}", step,
                                 format_duration(policy_.op_timeout));

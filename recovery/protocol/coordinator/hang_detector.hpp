@@ -36,6 +36,10 @@ class HangDetector {
   /// Whether a suspect is evicted once it has sent its stack dump. It is not if all ranks hang.
   bool evicts_suspects() const noexcept { return !all_hung_since_; }
 
+  /// A timeout, if `waiter` waits for a member that has finished and so will never send anything.
+  std::optional<Fault> find_futile_wait(const Member& waiter, const std::vector<MemberId>& awaited,
+                                        Time now) const;
+
   /// Notices that every rank is stuck in the same step. No operation times out then, because nobody
   /// waits in one. Returns why the job must stop, once the stack dumps are in or overdue.
   std::optional<std::string> check_all_ranks(std::int64_t step, Time now);

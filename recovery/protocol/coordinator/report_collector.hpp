@@ -1,0 +1,42 @@
+#pragma once
+
+#include "recovery/protocol/coordinator/phase_tracker.hpp"
+#include "recovery/protocol/coordinator/view_chooser.hpp"
+
+namespace regroup::protocol {
+
+/// Takes the members' reports, and notes what each says of faults, links and progress. Part of the
+/// Coordinator.
+class ReportCollector {
+ public:
+  ReportCollector(const Policy& policy, CoordinatorState& state, Membership& members,
+                  PhaseTracker& tracker, FailureDetector& failures, LinkChecker& links,
+                  ViewChooser& chooser)
+      : policy_(policy),
+        state_(state),
+        members_(members),
+        tracker_(tracker),
+        failures_(failures),
+        links_(links),
+        chooser_(chooser) {}
+
+  /// Fills in what the member has left out of `report` as already known. Returns how the report
+  /// breaks the protocol, or null if it does not.
+  const char* why_invalid(Member& member, Report& report);
+
+  /// Stores a valid report. One from a participant that is still at work ends the generation.
+  void accept(Member& member, Report report, Time now);
+
+ private:
+  const Policy& policy_;
+  CoordinatorState& state_;
+  Membership& members_;
+  const View& view_ = members_.view();
+  PhaseTracker& tracker_;
+  GenerationEnd& ending_ = tracker_.ending();
+  FailureDetector& failures_;
+  LinkChecker& links_;
+  ViewChooser& chooser_;
+};
+
+}  // namespace regroup::protocol
