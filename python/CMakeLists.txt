@@ -22,7 +22,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/regroup)
 nanobind_add_module(regroup_python STABLE_ABI NB_SUPPRESS_WARNINGS
   src/checkpoint.cpp src/checks.cpp src/gradients.cpp src/group.cpp src/job.cpp src/logging.cpp
-  src/module.cpp src/values.cpp src/weight_sync.cpp)
+  src/module.cpp src/state.cpp src/values.cpp src/weight_sync.cpp)
 regroup_configure(regroup_python)
 target_include_directories(regroup_python PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(regroup_python PRIVATE regroup_optimizer regroup_weight_sync)

@@ -1,56 +1,10 @@
-// Jobs, steps and state. A job releases the GIL while it blocks, and takes the GIL to call Python.
+// Jobs and their steps. A job releases the GIL while it blocks, and takes the GIL to call Python.
 
-#include "regroup/job.hpp"
-
-#include <nanobind/stl/chrono.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-#include <unistd.h>
-
-#include <memory>
-#include <utility>
-
-#include "bindings.hpp"
+#include "py_job.hpp"
 #include "regroup/detail/step_checks.hpp"
 
 namespace regroup::python {
-namespace {
 
-using namespace nb::literals;
-
-/// A Python callable whose result is ignored.
-template <class... Args>
-using Hook = Callable<nb::object, Args...>;
-
-/// A Python callable that C++ may copy, call and destroy without the GIL.
-class Callback {
- public:
-  explicit Callback(nb::callable function)
-      : function_(function.release().ptr(), [](PyObject* object) {
-          if (!nb::is_alive()) return;
-          const nb::gil_scoped_acquire locked;
-          Py_DECREF(object);
-        }) {}
-
-  nb::handle get() const noexcept { return function_.get(); }
-
-  /// The arguments are copied, so Python may keep them.
-  template <class... Args>
-  void operator()(Args... args) const {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire locked;
-    call(get(), nb::make_tuple(std::move(args)...));
-  }
-
- private:
-  std::shared_ptr<PyObject> function_;
-};
-
-/// The stacks of Python's threads, innermost frame first, for the report of a hang. The native
-/// stack would show only the interpreter's own functions.
 std::string python_stacks() {
   if (!nb::is_alive()) return {};
   const nb::gil_scoped_acquire locked;
@@ -74,76 +28,9 @@ std::string python_stacks() {
   }
 }
 
-/// Python's `Job`. Python does not say when an object is destroyed, so a job is ended explicitly,
-/// by finish(), fail() or abandon(). The GIL guards the fields.
-class PyJob {
- public:
-  explicit PyJob(Job job) : job_(std::make_shared<Job>(std::move(job))) {}
-  PyJob(PyJob&&) = default;
-  ~PyJob() {
-    if (job_.use_count() == 1) end(&Job::abandon);
-  }
+namespace {
 
-  /// The job cannot end while the result lives.
-  std::shared_ptr<Job> get() const {
-    if (!job_) throw UsageError("this member has left its job");
-    if (::getpid() != pid_) throw UsageError("a forked process cannot use its parent's job");
-    return job_;
-  }
-
-  /// Runs `work` on the job without the GIL.
-  template <class Work>
-  auto unlocked(Work work) const {
-    const std::shared_ptr<Job> job = get();
-    const nb::gil_scoped_release release;
-    return work(*job);
-  }
-
-  /// Calls `leave`, if given, and destroys the job. Destroying finishes a job that has not ended
-  /// yet.
-  void end(const std::function<void(Job&)>& leave = {}) {
-    if (job_ && ::getpid() != pid_) {
-      // In a forked child the job is leaked, because its destructor would join threads that only
-      // the parent has.
-      static auto& inherited = *new std::vector<std::shared_ptr<Job>>;
-      inherited.push_back(std::move(job_));
-      return;
-    }
-    if (job_.use_count() > 1) throw UsageError("a job cannot end inside one of its own calls");
-    std::shared_ptr<Job> job = std::move(job_);
-    const nb::gil_scoped_release release;
-    if (job && leave) leave(*job);
-    job.reset();
-  }
-
- private:
-  std::shared_ptr<Job> job_;
-  Registration stacks_ = job_->on_hang(python_stacks);
-  pid_t pid_ = ::getpid();
-};
-
-/// Makes a method of PyJob that calls `method` of the job and returns a copy of the result.
-template <class Result, class... Args>
-auto forwarded(Result (Job::*method)(Args...)) {
-  return [method](const PyJob& self, Args... args) {
-    return (*self.get().*method)(std::forward<Args>(args)...);
-  };
-}
-
-template <class Result, class... Args>
-auto forwarded(Result (Job::*method)(Args...) const) {
-  return [method](const PyJob& self, Args... args) {
-    return (*self.get().*method)(std::forward<Args>(args)...);
-  };
-}
-
-/// The same for a method that can block, and so must run without the GIL.
-template <class Result, class... Args>
-auto blocking(Result (Job::*method)(Args...)) {
-  return [method](const PyJob& self, Args... args) {
-    return self.unlocked([&](Job& job) { return (job.*method)(std::forward<Args>(args)...); });
-  };
-}
+using namespace nb::literals;
 
 /// Python's `Step`. It copies the step's values, because functions that the body hands to
 /// on_update() and on_commit() may read them after the body has returned.
@@ -166,34 +53,6 @@ void run_body(const Callback& body, Step& step) {
   const std::unique_ptr<PyStep, decltype(expire)> guard(nb::inst_ptr<PyStep>(object));
   call(body.get(), nb::make_tuple(object));
 }
-
-/// `registration` is declared last, so that it is released before the memory that it refers to.
-struct PyRegistration {
-  std::optional<Array> memory;
-  Registration registration;
-
-  void release() {
-    registration = {};
-    memory.reset();
-  }
-};
-
-/// Keeps the latest array alive, because the job uses it even if the program has dropped it.
-struct PyResizableState {
-  std::shared_ptr<Array> memory;
-  ResizableState state;
-};
-
-struct PyShardedState {
-  ShardedState state;
-  int device = 0;
-};
-
-struct PyCopy {
-  Rank owner;
-  std::size_t offset;
-  nb::any values;
-};
 
 void bind_step(nb::module_& module) {
   nb::class_<PyStep>(module, "Step",
@@ -238,172 +97,6 @@ void bind_step(nb::module_& module) {
             return committed;
           },
           "committed"_a, nb::sig("def on_commit(self, committed: _Function) -> _Function"));
-}
-
-void update(const std::vector<PyShardedState>& holders, std::size_t copy,
-            const Hook<std::size_t, List<nb::any>>& kernel, std::size_t run_length) {
-  std::vector<ShardedState> states;
-  states.reserve(holders.size());
-  for (const PyShardedState& holder : holders) states.push_back(holder.state);
-  const auto rewrite = [&](std::size_t offset, std::span<const Buffer> values) {
-    const nb::gil_scoped_acquire locked;
-    nb::list arrays;
-    for (const Buffer part : values) arrays.append(lend(part, holders.front().device));
-    call(kernel, nb::make_tuple(offset, arrays));
-  };
-  const nb::gil_scoped_release unlocked;
-  ShardedState::update(states, copy, rewrite, run_length);
-}
-
-void bind_state(nb::module_& module) {
-  nb::class_<PyRegistration>(module, "Registration",
-                             "Keeps state or a hook registered until it is released or collected.")
-      .def("release", &PyRegistration::release)
-      .def("__enter__", [](nb::handle_t<PyRegistration> self) { return self; })
-      .def(
-          "__exit__",
-          [](PyRegistration& self, nb::handle, nb::handle, nb::handle) { self.release(); },
-          "type"_a.none(), "value"_a.none(), "traceback"_a.none());
-  nb::class_<PyResizableState>(module, "ResizableState",
-                               "Keeps state and its latest array registered until it is collected.")
-      .def(
-          "assign",
-          [](const PyResizableState& self, nb::handle memory) {
-            Array array = Array::of(memory);
-            self.state.assign(array.writable());
-            *self.memory = std::move(array);
-          },
-          "memory"_a);
-  nb::class_<PyCopy>(module, "Copy")
-      .def_ro("owner", &PyCopy::owner)
-      .def_ro("offset", &PyCopy::offset)
-      .def_ro(
-          "values", &PyCopy::values,
-          "For `from_dlpack`. Only read it, and not after the step or the hook that asked for it.");
-  nb::class_<PyShardedState>(module, "ShardedState")
-      .def("shards",
-           [](const PyShardedState& self) {
-             return std::vector<Shard>(self.state.shards().begin(), self.state.shards().end());
-           })
-      .def("copies",
-           [](const PyShardedState& self) {
-             List<PyCopy> copies;
-             for (const Copy& copy : self.state.copies()) {
-               copies.append(PyCopy{copy.owner, copy.offset, lend(copy.values, self.device)});
-             }
-             return copies;
-           })
-      .def_static("update", &update, "states"_a, "copy"_a, "kernel"_a, nb::kw_only(),
-                  "run_length"_a = 0,
-                  "`kernel` gets arrays for `from_dlpack`, which are valid until it returns.")
-      .def(
-          "verify", [](const PyShardedState& self, std::size_t copy) { self.state.verify(copy); },
-          "copy"_a, nb::call_guard<nb::gil_scoped_release>());
-}
-
-PyShardedState shard(const PyJob& self, std::string name, const Group& group, DataType type,
-                     std::size_t count, std::size_t granule,
-                     const std::optional<Hook<std::size_t, nb::any>>& initialize,
-                     std::vector<TensorInfo> contents, std::optional<int> device,
-                     std::uintptr_t stream) {
-  ShardedSpec spec{type, count, granule, {}, std::move(contents)};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream as a number.
-  if (device) spec.device = CudaStream{reinterpret_cast<void*>(stream)};
-  if (initialize) {
-    spec.initialize = [fill = Callback(*initialize), device](std::size_t offset, Buffer values) {
-      const nb::gil_scoped_acquire locked;
-      fill(offset, lend(values, device.value_or(0)));
-    };
-  }
-  return {self.get()->shard(std::move(name), std::move(spec), group), device.value_or(0)};
-}
-
-PyResizableState protect_resizable(const PyJob& self, std::string name, nb::handle memory,
-                                   const Callable<nb::object, std::size_t>& resize,
-                                   Protection protection, const Group& group) {
-  const auto array = std::make_shared<Array>(Array::of(memory));
-  const auto replace = [array, function = Callback(resize)](std::size_t count) {
-    const nb::gil_scoped_acquire locked;
-    *array = Array::of(call(function.get(), nb::make_tuple(count)));
-    return array->writable();
-  };
-  return {array, self.get()->protect_resizable(std::move(name), array->writable(), replace,
-                                               protection, group)};
-}
-
-void set_batching(const PyJob& self, int microbatches, std::uint64_t seed,
-                  const std::optional<Callable<int, std::int64_t>>& ramp) {
-  Batching batching{microbatches, seed};
-  if (ramp) {
-    batching.ramp = [function = Callback(*ramp)](std::int64_t consumed) {
-      const nb::gil_scoped_acquire locked;
-      int count = 0;
-      if (nb::try_cast(call(function.get(), nb::make_tuple(consumed)), count)) return count;
-      throw UsageError("the batch-size ramp must return an int");
-    };
-  }
-  self.get()->set_batching(std::move(batching));
-}
-
-template <class... Args>
-void bind_hook(nb::class_<PyJob>& job, const char* name, auto add) {
-  job.def(
-      name,
-      [add](const PyJob& self, const Hook<Args...>& hook) {
-        return PyRegistration{{}, (*self.get().*add)(Callback(hook))};
-      },
-      "hook"_a);
-}
-
-void bind_declarations(nb::class_<PyJob>& job) {
-  job.def("set_mesh", blocking(&Job::set_mesh), "shape"_a);
-  job.def("world", forwarded(&Job::world));
-  job.def("group", forwarded(nb::overload_cast<std::string_view>(&Job::group)), "name"_a);
-  job.def("group", forwarded(nb::overload_cast<std::vector<Rank>>(&Job::group)), "ranks"_a);
-  job.def("local_group", forwarded(&Job::local_group), "ranks"_a);
-  job.def("duplicate", blocking(&Job::duplicate), "group"_a);
-  job.def(
-      "protect",
-      [](const PyJob& self, std::string name, nb::handle memory, Protection protection,
-         const Group& group) {
-        const Array array = Array::of(memory);
-        return PyRegistration{
-            array, self.get()->protect(std::move(name), array.writable(), protection, group)};
-      },
-      "name"_a, "memory"_a, "protection"_a, "group"_a);
-  job.def("protect_resizable", &protect_resizable, "name"_a, "memory"_a, "resize"_a, "protection"_a,
-          "group"_a);
-  job.def("shard", &shard, "name"_a, "group"_a, nb::kw_only(), "type"_a = DataType::float32,
-          "count"_a, "granule"_a = 1, "initialize"_a = nb::none(), "contents"_a = nb::tuple(),
-          "device"_a = nb::none(), "stream"_a = 0,
-          "With `device`, the index of the member's CUDA device, the state lies there.");
-  job.def("set_batching", &set_batching, "microbatches"_a = 1, nb::kw_only(), "seed"_a = 0,
-          "ramp"_a = nb::none());
-  job.def("require_same", forwarded(&Job::require_same), "name"_a, "value"_a);
-
-  bind_hook(job, "on_start", &Job::on_start);
-  job.def(
-      "on_reshard",
-      [](const PyJob& self, Callable<nb::object, Checkpoint, std::string> hook) {
-        const auto reshard = [function = Callback(std::move(hook)),
-                              last = std::make_shared<std::optional<Array>>()](
-                                 const Checkpoint& checkpoint, const std::string& name) {
-          const nb::gil_scoped_acquire locked;
-          last->reset();
-          const nb::object lent = nb::cast(&checkpoint, nb::rv_policy::reference);
-          const nb::object values = call(function.get(), nb::make_tuple(lent, name));
-          if (nb::isinstance<nb::str>(values)) throw UsageError(nb::cast<std::string>(values));
-          return last->emplace(Array::of(values)).readable();
-        };
-        return PyRegistration{{}, self.get()->on_reshard(reshard)};
-      },
-      "hook"_a,
-      "The hook must not keep the checkpoint. To refuse it, the hook returns the reason as a str.");
-  bind_hook(job, "on_publish", &Job::on_publish);
-  bind_hook(job, "after_update", &Job::after_update);
-  bind_hook(job, "after_restore", &Job::after_restore);
-  bind_hook<Fault>(job, "before_recovery", &Job::before_recovery);
-  bind_hook<Recovery>(job, "after_recovery", &Job::after_recovery);
 }
 
 void bind_start_up(nb::class_<PyJob>& job) {
