@@ -60,7 +60,8 @@ void Coordinator::follow_restart(const CoordinatorState& last, const Restart& re
 
 Admission Coordinator::join(Hello hello, Time now) {
   now_ = now;
-  if (outcome() && hello.rank) return *outcome();
+  const std::optional<End>& ended = outcome();
+  if (ended && hello.rank) return *ended;
   if (phase() >= Phase::saving) return End{Reason::finished, "the job has ended"};
   if (auto end = restarts_.redirect(hello)) return *end;
   if (!is_known(policy_)) {
@@ -70,7 +71,7 @@ Admission Coordinator::join(Hello hello, Time now) {
   }
   if (const std::optional<End> refusal = admissions_.check(hello)) {
     if (refusal->reason == Reason::mismatch) tracker_.finish(*refusal);
-    return outcome().value_or(*refusal);
+    return ended.value_or(*refusal);
   }
   const MemberId id = admissions_.admit(std::move(hello), now);
   if (phase() != Phase::gathering) replicate();
@@ -83,7 +84,8 @@ Admission Coordinator::rejoin(const Rejoin& rejoin, Time now) {
   now_ = now;
   const MemberId id = rejoin.hello.peer.member;
   const Member* known = members_.find(id);
-  if (known != nullptr && outcome()) return known->participant ? *outcome() : End::of_spare();
+  const std::optional<End>& ended = outcome();
+  if (known != nullptr && ended) return known->participant ? *ended : End::of_spare();
   // Only a predecessor's spare can still come back. Any other caller has lost its connection to
   // this coordinator or has missed the failover, and both count as its death.
   if (known != nullptr || view_.has_rank(id) || phase() == Phase::gathering) {
