@@ -15,18 +15,29 @@ using namespace protocol;
 constexpr Duration fault_period = 700ms;
 constexpr Duration longest_run = 120s;
 
-/// In every kind but the last, the job must finish as long as a copy of its state survives.
+/// In every kind but the last two, the job must finish as long as a copy of its state survives.
 enum class Kind : std::uint8_t {
-  crashes,       ///< Crashes, above all of coordinators; also joins, leaves and pauses.
-  broken_links,  ///< One member loses links to others. That must cost exactly one member.
-  lost_host,     ///< With a lease store: one process is cut off from the others for good.
-  outage,        ///< All links between hosts fail, once or in flaps. If briefly, at no cost.
-  anything,      ///< The job may stop, but must keep the invariants, and must not hang.
+  crashes,        ///< Crashes, above all of coordinators; also joins, leaves and pauses.
+  broken_links,   ///< One member loses links to others. That must cost exactly one member.
+  lost_host,      ///< With a lease store: one process is cut off from the others for good.
+  outage,         ///< All links between hosts fail, once or in flaps. If briefly, at no cost.
+  anything,       ///< The job may stop, but must keep the invariants, and must not hang.
+  sole_survivor,  ///< With no lease store: a member pauses, and all others crash before it wakes.
 };
+
+/// Random faults almost never leave an evicted member as the only survivor, so some seeds do only
+/// that.
+Kind choose_kind(std::uint64_t seed, World& world) {
+  if (seed % 32 == 0) return Kind::sole_survivor;
+  return std::array{Kind::crashes,      Kind::crashes,   Kind::crashes,
+                    Kind::broken_links, Kind::lost_host, Kind::outage,
+                    Kind::anything,     Kind::anything,  Kind::anything}[world.below(9)];
+}
 
 class Scenario {
  public:
-  Scenario(std::uint64_t seed, bool verbose) : world_(seed, verbose) {}
+  Scenario(std::uint64_t seed, bool verbose)
+      : world_(seed, verbose), kind_(choose_kind(seed, world_)) {}
   Tally play();
 
  private:
@@ -40,14 +51,13 @@ class Scenario {
   void break_links();
   void isolate(const std::vector<Process*>& side, bool one_way, std::optional<Duration> time);
   void cause_outage();
+  void leave_sole_survivor();
   void gentle_fault();
   void harsh_fault();
   void check_outcome();
 
   World world_;
-  const Kind kind_ =
-      std::array{Kind::crashes, Kind::crashes,  Kind::crashes,  Kind::broken_links, Kind::lost_host,
-                 Kind::outage,  Kind::anything, Kind::anything, Kind::anything}[world_.below(9)];
+  const Kind kind_;
   int hosts_ = 1;
   Process* launcher_ = nullptr;
   int targeted_crashes_ = 0;  ///< How many are left, for critical moments.
@@ -58,7 +68,8 @@ class Scenario {
 };
 
 void Scenario::set_up() {
-  world_.shape.tp = world_.one_in(3) ? 2 : 1;
+  const bool has_sole_survivor = kind_ == Kind::sole_survivor;
+  world_.shape.tp = !has_sole_survivor && world_.one_in(3) ? 2 : 1;
   const int world =
       world_.shape.tp *
       (kind_ == Kind::broken_links ? 3 + world_.below(2) : 2 + world_.below(4 / world_.shape.tp));
@@ -74,7 +85,11 @@ void Scenario::set_up() {
   world_.local_peers_can_kill = world_.one_in(2);
   world_.program_writes = !world_.one_in(3);
   hosts_ = kind_ == Kind::outage ? 2 + world_.below(6) : 1 + world_.below(4);
-  if (kind_ == Kind::lost_host || (kind_ != Kind::broken_links && world_.one_in(2))) {
+  if (has_sole_survivor) {
+    world_.policy.replicas = world;  // The survivor has a whole copy, with which it could go on.
+    hosts_ = 1;                      // Only there can the survivor prove the deaths.
+    world_.local_peers_can_kill = false;
+  } else if (kind_ == Kind::lost_host || (kind_ != Kind::broken_links && world_.one_in(2))) {
     world_.lease_store.emplace().is_folder = world_.policy.can_save() && !world_.one_in(4);
   } else if (kind_ == Kind::crashes && !world_.one_in(4)) {
     hosts_ = 1;
@@ -197,6 +212,20 @@ void Scenario::cause_outage() {
   if (world_.verbose()) fmt::print("OUTAGE of {} ms in {} parts\n", time / 1ms, flaps);
 }
 
+/// The member may have been evicted during its pause, and the notice lost in the coordinator's
+/// crash. It must then not take over, because the others may have committed steps without it.
+void Scenario::leave_sole_survivor() {
+  Process& survivor = any_member();
+  const Duration time = world_.up_to(fault_period);
+  may_stop_ = true;
+  survivor.pause(time);
+  world_.after(world_.up_to(time), [this, &survivor] {
+    for (const auto& process : world_.processes()) {
+      if (process.get() != &survivor) crash(*process);
+    }
+  });
+}
+
 void Scenario::gentle_fault() {
   switch (world_.below(8)) {
     case 0:
@@ -245,6 +274,7 @@ void Scenario::harsh_fault() {
 void Scenario::plan_faults() {
   if (kind_ == Kind::broken_links) return once_training(100ms, [this] { break_links(); });
   if (kind_ == Kind::outage) return once_training(200ms, [this] { cause_outage(); });
+  if (kind_ == Kind::sole_survivor) return once_training(50ms, [this] { leave_sole_survivor(); });
   if (kind_ == Kind::lost_host) {
     return once_training(200ms, [this] {
       Process& victim = anyone();
