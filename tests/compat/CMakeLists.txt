@@ -20,4 +20,6 @@ compat_test(run_folder package read run)
 if(TARGET regroup_python)
   compat_test(python python train plain 3 ${test_python} ${CMAKE_CURRENT_SOURCE_DIR}/v1/trainer.py)
   compat_test(torch python train torch 2 ${test_python} ${CMAKE_CURRENT_SOURCE_DIR}/v1/torch_trainer.py)
+  compat_test(index_and_ledger python resume index 3 ${test_python}
+    ${CMAKE_CURRENT_SOURCE_DIR}/v1/index_trainer.py)
 endif()
