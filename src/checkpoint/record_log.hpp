@@ -12,7 +12,13 @@ namespace regroup::checkpoint {
 ///
 /// The value's versions are records: files with consecutive numbers. A writer writes a whole
 /// temporary file and then hard-links it to the next number. Only one writer's link can succeed, on
-/// NFS too. Calls block on the file system, and throw std::system_error. Any thread.
+/// NFS too.
+///
+/// The log uses the real file system, and not a Storage. Its safety rests on exclusive hard links
+/// and on comparing inodes, which no checkpoint needs and no other Storage has. Nor could another
+/// Storage serve, since a record must also be seen by processes outside the job.
+///
+/// Calls block on the file system, and throw std::system_error. Any thread.
 class RecordLog {
  public:
   /// latest() stops reading a record after this many bytes.

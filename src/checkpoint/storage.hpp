@@ -53,7 +53,8 @@ class OutputFile {
 };
 
 /// The file system under a checkpoint folder. Stores, readers and the checkpointer make every file
-/// call through it, so that a test can substitute a file system that loses power.
+/// call through it, so that a test can substitute a file system that loses power. Only a RecordLog,
+/// which holds no checkpoint, goes to the real file system directly.
 ///
 /// A power cut may undo any change to a folder's entries that sync_name() has not followed. Other
 /// processes may use the same files at the same time. Functions throw std::system_error unless they
