@@ -13,8 +13,10 @@
 namespace regroup {
 
 /// A tensor of the model, in the caller's memory, which the optimizer rewrites after each step.
+/// There may be 2^20 parameters, with 2^40 elements in all. They may not overlap. Every worker
+/// loads the frozen ones itself.
 struct Parameter {
-  std::string name;
+  std::string name;                     ///< Unique, and of at most 1,024 bytes.
   Buffer values;                        ///< float32 or bfloat16. Master weights are float32.
   std::vector<std::size_t> shape = {};  ///< For checkpoints. By default, flat.
   int group = 0;                        ///< 0, or 1 + its index in AdamW::groups.
@@ -24,13 +26,18 @@ struct Parameter {
   /// values, and the gradient norm counts them once.
   bool tensor_parallel = false;
   /// Another pipeline stage also holds the tensor, as with tied embeddings, and counts it in the
-  /// norm.
+  /// norm. The caller must sum its gradient over the stages.
   bool shared = false;
   /// Optional: the buffer in which the caller's backward pass sums the gradient, as float32 or in
   /// the type of `values`. The optimizer then works in that buffer, and accumulate() is not used.
   /// Give a buffer for all parameters that are not frozen, or for none. Zero the buffer at the
   /// start of each step's body. Do not touch it from finish() or step() until the next body, even
-  /// in a recovery.
+  /// in a recovery, which may still apply the step from it.
+  ///
+  /// The buffers may lie in any order, and the memory between them is never touched. Ranks may lay
+  /// them out differently, and a job can resume in another layout. Memory without gaps takes one
+  /// operation if it is in the parameters' order, and a few for each shard if it is in reverse
+  /// order, as Megatron's is. Each gap adds an operation. A bfloat16 sum is rounded to that type.
   Buffer gradient = {};
 };
 
@@ -65,7 +72,10 @@ struct LossScaling {
 };
 
 struct OptimizerOptions {
-  std::string name = "optimizer";  ///< Prefixes state names. Unique within a job.
+  /// Unique within a job. Checkpoints hold the state under this prefix: the arrays "/master",
+  /// "/exp_avg" and "/exp_avg_sq", with the parameters that are not frozen back to back; the same
+  /// after "/expert"; and the numbers "/updates", "/loss_scale" and "/steps_at_scale".
+  std::string name = "optimizer";
   /// Sums gradients and losses as 64-bit fixed point, so that weights come out bit-identical for
   /// any number of ranks. Doubles the gradient bytes.
   bool exact = false;
@@ -74,7 +84,13 @@ struct OptimizerOptions {
   std::size_t bucket_bytes = std::size_t{4} << 20;
   std::optional<LossScaling> loss_scaling = {};
   /// Keeps the master weights in the parameters' own memory, with 17 more bits for a bfloat16, as
-  /// MindSpeed's --reuse-fp32-param does. It changes no result and no checkpoint.
+  /// MindSpeed's --reuse-fp32-param does. It changes no result and no checkpoint, but for a NaN's
+  /// payload. An element's state then takes 10 1/8 bytes for bfloat16 and 8 for float32, not 12.
+  ///
+  /// The parameters in a rank's shards are then protected state, so writing them counts as damage.
+  /// Each step copies the parameters once more, so that a failed gather cannot touch them. An
+  /// update on a device takes up to 64 MiB of scratch memory, and saving or loading briefly takes 4
+  /// bytes of host memory for each element of a copy.
   bool masters_in_parameters = false;
 };
 
@@ -84,7 +100,8 @@ struct StepResult {
   double gradient_norm = 0;  ///< Before clipping. Infinite if the step was skipped.
   double lr = 0;
   /// Some gradient was not finite or, in exact mode, too large to sum, and a replay has not cured
-  /// that. The step commits and changes no weight or moment.
+  /// that. The step commits and changes no weight or moment. The schedule moves on, but the bias
+  /// correction does not.
   bool skipped = false;
 };
 
@@ -104,6 +121,9 @@ struct ParameterState {
 /// when its step aborts. Use the optimizer from the job's thread, and destroy it before the job or
 /// the parameters are moved or destroyed.
 ///
+/// A member whose parameters, hyperparameters or options differ from the job's is refused.
+/// Schedules are compared at step 1 only.
+///
 /// Parameters and gradients are all on the host, or all on one stream of the device, where the
 /// state then lies too.
 class REGROUP_API ReplicaOptimizer {
@@ -117,7 +137,8 @@ class REGROUP_API ReplicaOptimizer {
 
   /// Adds one microbatch's gradient, float32 or bfloat16, of the parameter with that index. The
   /// update uses the sum over all ranks, divided by the step's global microbatches. In exact mode a
-  /// parameter takes up to four terms for each microbatch.
+  /// parameter takes up to four terms for each microbatch. With cp above 1, each rank adds its
+  /// part. A parameter with no term has the gradient 0, and still decays.
   void accumulate(const Step& step, std::size_t parameter, ConstBuffer gradient);
 
   /// Adds one microbatch's gradients of all parameters that are not frozen. They lie back to back,
@@ -141,6 +162,9 @@ class REGROUP_API ReplicaOptimizer {
   /// issue no collective of your own on the optimizer's groups. In a job with several optimizers,
   /// no reduction starts before step(). With Parameter::gradient, finish() also ends that
   /// parameter's last microbatch.
+  ///
+  /// It changes no bit of the result. A bucket's few owners do all of its summing, so leave
+  /// finish() out if the backward pass is too short to hide that.
   void finish(const Step& step, std::size_t parameter);
 
   /// Reduces the remaining gradients, and registers the update with Step::on_update(). Call it once
