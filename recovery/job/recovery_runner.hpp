@@ -69,8 +69,8 @@ class RecoveryRunner {
   std::optional<UnderWay> under_way_;
   Recovery last_;
   bool needs_full_size_ = false;
-  bool is_checkpoint_requested_ =
-      false;  ///< An operator has asked for one that is not written yet.
+  /// An operator has asked for a checkpoint that is not written yet.
+  bool is_checkpoint_requested_ = false;
 };
 
 }  // namespace regroup

@@ -29,7 +29,8 @@ class Snapshotter {
   /// Whether all ranks are to complete a snapshot at this step boundary, if they report there.
   bool is_wanted_at_yield() const;
 
-  // These are collectives of the world. `all` is the greatest readiness of the vote.
+  // These are collectives of the world. `all` is the greatest MemoryTier::Readiness that any rank
+  // has given in the last vote.
 
   void before_first_step();
   /// The newest snapshot of `pinned_step` or earlier is kept, beside the best. If the copies of

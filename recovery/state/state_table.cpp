@@ -308,8 +308,8 @@ void StateTable::check_shards_on_device(bool on_device) {
   if (!std::exchange(has_compared_shards_, true)) before_update_.compare({}, shards_on_device());
 }
 
-/// The shards that an update can rewrite with no wait. They stay the same during one update, but
-/// for those that a program drops.
+/// The shards whose checksums stay on the device, so that the host need not wait for a comparison
+/// before an update rewrites them. The list changes during an update only if a state is dropped.
 DeviceChecksums::Ranges StateTable::shards_on_device() const {
   DeviceChecksums::Ranges shards;
   for (const auto& entry : entries_) {

@@ -137,8 +137,8 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   /// For a handler in `enqueue`: makes its exception a fault now, and not only after unwinding.
   void latch_current_error();
 
-  /// Makes later work on `stream` wait for `launch`, or for all launches. It is so after a fault
-  /// too, when aborted kernels may still be writing.
+  /// Makes later work on `stream` wait for `launch`, or for all launches. That holds after a
+  /// fault too, because aborted kernels may still be writing the caller's buffers.
   void order(Launch& launch, CudaStream stream);
   void order_all(CudaStream stream);
 

@@ -46,8 +46,9 @@ class Reconnector {
   /// Waits until they are built, and until all operations on the device have run.
   void finish();
 
-  /// Call it after a barrier that follows finish(). A donor may leave the job next, and its abort
-  /// could hang until its peers have aborted too.
+  /// Aborts the repair group's communicators on all participants together. Call it after a barrier
+  /// that follows finish(). A donor may leave the job next, and if it then aborted those
+  /// communicators alone, it could hang until its peers had aborted theirs.
   void discard_repair_group();
 
  private:

@@ -51,8 +51,9 @@ class SlotLoop(Loop):
             )
 
     def passes(self, step: Step, epoch: int, first: int, count: int) -> tuple[list[Any], bool]:
-        """For each of `count` batch numbers, this rank's list of `Pass`, with its lead slot's last.
-        At a stream's end there may be fewer numbers, and the flag is set."""
+        """For each of `count` batch numbers, this rank's list of `Pass`, which ends with the pass of
+        its lead slot (see `_readers`). At a stream's end there may be fewer numbers, and the second
+        result is then true."""
         self.check_slots(step)
         slots = [id % self.slots for id in step.microbatches[:]]
         batches, has_ended = self.readers.read(slots, epoch, first, count)

@@ -28,7 +28,7 @@ class Origin:
     after_step: int
     """The last step of the previous `run`. A worker that starts late finds the same number."""
     in_body: bool
-    """Whether that was inside `run` or `once`, which a worker that starts late may skip."""
+    """Whether the object was made inside `run` or `once`, which a late worker may skip."""
 
 
 _origins = weakref.WeakKeyDictionary[Any, Origin]()

@@ -52,7 +52,8 @@ class Plan(Protocol):
     """A loop for `Training.follow`."""
 
     def next(self) -> Next.Kind:
-        """Decides from protected state alone, and changes nothing."""
+        """Says whether `step`, `section` or the end comes next. It must decide from protected state
+        alone, and change nothing."""
 
     def step(self, step: Step) -> object: ...
 
