@@ -328,10 +328,10 @@ struct Squares {
   }
 
   /// The squares of one lane's elements. The sum must keep its order, so a lane gets no wide load.
-  /// Instead it starts many narrow ones before it waits for the first.
+  /// Instead it starts several narrow ones before it waits for the first.
   template <class T>
   static REGROUP_ELEMENTWISE double share_of(const T* block, std::size_t count, unsigned lane) {
-    constexpr std::size_t at_once = 32;
+    constexpr std::size_t at_once = 8;
     const auto square = [](T element) {
       const double value = kernels::to_double(element);
       return value * value;

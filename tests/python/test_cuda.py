@@ -14,6 +14,7 @@ from regroup.torch.backend import _devices
 from regroup.torch.training.optimizer import _rule
 
 DOUBLES = BUILD / "tests/doubles/lib/libdevice_doubles.so"
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no CUDA device")
 
 
 def run_checks(folder, what, device):
@@ -107,6 +108,13 @@ def test_the_fused_update_is_pytorchs_adamw(training, monkeypatch, dtype, settin
         torch.testing.assert_close(own, other.to(dtype))
 
 
+def test_symmetric_memory_is_refused(backend):
+    from torch.distributed import _symmetric_memory
+
+    with pytest.raises(UsageError, match="symmetric memory cannot survive"):
+        _symmetric_memory.rendezvous(torch.zeros(4), torch.distributed.group.WORLD)
+
+
 @pytest.fixture
 def two_devices(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -136,7 +144,7 @@ def test_a_spare_with_no_device_says_so_before_it_joins(two_devices):
         mpu.initialize()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch finds no CUDA device")
+@needs_gpu
 @pytest.mark.parametrize("script", ["trainer", "trainer-float16", "trainer-fsdp2", "lightning"])
 def test_a_framework_ends_on_the_fault_free_bits_on_a_gpu(tmp_path, script):
     def train(name, *faults):
@@ -148,3 +156,27 @@ def test_a_framework_ends_on_the_fault_free_bits_on_a_gpu(tmp_path, script):
 
     faults = "abort@rank=0,step=3,point=vote", "kill@rank=1,step=6,point=vote"
     assert train("killed", *faults) == train("fault_free")
+
+
+def train_vision(folder, *arguments, **settings):
+    program, variables = [WORKERS / "vision.py", *arguments], {"TEST_DEVICE": "cuda"}
+    outcome = launch(
+        folder, 3, *program, strategies="retry,recover", variables=variables, **settings
+    )
+    assert len(outcome.reports) == 3
+    return {each["rank"]: each["bits"] for each in outcome.reports}, outcome.journal
+
+
+@needs_gpu
+@pytest.mark.parametrize("variant", ["plain", "compile", "side-stream"])
+def test_mixed_precision_ends_on_the_fault_free_bits_on_a_gpu(tmp_path, variant):
+    faults = ["abort@rank=0,step=3,op=all_reduce", "kill@rank=1,step=7,point=update"]
+    killed, _ = train_vision(tmp_path / "killed", variant, inject=faults)
+    audited, journal = train_vision(tmp_path / "audited", variant, flags=["--audit-every", 1])
+    assert killed == audited and journal.causes == []
+
+
+@needs_gpu
+def test_atomic_additions_get_no_gpu_blamed(tmp_path):
+    _, journal = train_vision(tmp_path, "atomics", flags=["--audit-every", 1])
+    assert journal.causes == []

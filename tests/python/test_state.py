@@ -1,6 +1,7 @@
 """State as programs treat it: changed between runs and in sections, growing, and of any size."""
 
 import contextlib
+import functools
 import os
 import time
 from pathlib import Path
@@ -279,3 +280,39 @@ def test_plain_attributes_of_a_module_are_undone_and_passed_on(tmp_path):
 
     faults = "abort@rank=0,step=1,point=vote", "kill@rank=1,step=4,point=update"
     assert replaced(tmp_path, program, 2, *faults).results == [(1 / 64, 6)] * 2
+
+
+def with_recorded_buckets(settings):
+    """Returns the sizes of the parameters in each bucket, for each step."""
+    training = start()
+    model, seen = DDP(make_net(), bucket_cap_mb=1e-4, **settings), {}
+    optimizer = adam(model.parameters())
+
+    def hook(_, bucket):
+        buckets = seen.setdefault(training.current_step.number, {})
+        if bucket.index() == 0:
+            buckets.clear()
+        buckets[bucket.index()] = [each.numel() for each in bucket.parameters()]
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(first_value)
+
+    model.register_comm_hook(None, hook)
+    training.protect(model, optimizer)
+    training.run(6, ordinary_step(model, optimizer))
+    return seen
+
+
+def first_value(future):
+    return future.value()[0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"gradient_as_bucket_view": True}])
+def test_ddp_has_the_buckets_of_a_fault_free_run_in_every_step(tmp_path, settings):
+    """NCCL's sums depend on the buckets, so on a GPU the bits would otherwise differ."""
+    program = functools.partial(with_recorded_buckets, settings)
+    wanted = replaced(tmp_path / "clean", program, 2).results[0]
+    assert wanted[1] != wanted[2] == wanted[6]
+    faults = [f"abort@rank=0,step={step},point=vote" for step in (1, 2)]
+    outcome = replaced(tmp_path / "faults", program, 2, *faults, "kill@rank=1,step=4,point=vote")
+    assert [list(each) for each in outcome.results].count([4, 5, 6]) == 1
+    for seen in outcome.results:
+        assert seen == {step: wanted[step] for step in seen}

@@ -81,6 +81,7 @@ void Scenario::set_up() {
                    .join_timeout = 1500ms,
                    .grace_period = 10s,
                    .checkpoint_dir = world_.one_in(2) ? "saved" : ""};
+  world_.policy.warm_spares = world_.policy.replicas == 3;
   world_.slowest_message = kind_ == Kind::anything && world_.one_in(3) ? 150ms : 15ms;
   world_.local_peers_can_kill = world_.one_in(2);
   world_.program_writes = !world_.one_in(3);

@@ -334,6 +334,13 @@ def intercept_background_saves(handler: Handler) -> None:
         )
 
 
+def intercept_symmetric_memory(handler: Handler) -> None:
+    """Intercepts the allocation of symmetric memory, and its rendezvous."""
+    owner = torch._C._distributed_c10d._SymmetricMemory
+    for name in ("empty_strided_p2p", "rendezvous"):
+        intercept(owner, name, handler)
+
+
 def _given(timeout: timedelta | None) -> timedelta | None:
     """None if `timeout` is the object that PyTorch puts in when the script gives none."""
     is_default = timeout is c10d.default_pg_timeout or timeout is c10d.default_pg_nccl_timeout
@@ -445,13 +452,27 @@ def intercept_ddp_forward(before: Handler, after: Handler) -> None:
 
 
 @_refuses_if_moved
-def rebuild_reducer(
-    ddp: DistributedDataParallel, buckets: list[list[int]], wrap_hook: Callable[..., Any]
-) -> None:
+def reordered_buckets(ddp: DistributedDataParallel, *, reorder: bool) -> list[list[int]] | None:
+    """The buckets, in their order, once the reducer has sorted them as the gradients come. Each is a
+    list of indices into the parameters that require gradients.
+
+    The reducer sorts them in the forward pass after its first reduction. With `reorder`, it does so
+    now if it can, in a collective.
+    """
+    if reorder and not ddp._has_rebuilt_buckets and ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+    if not ddp._has_rebuilt_buckets:
+        return None
+    numbers = {id(each): i for i, each in enumerate(ddp._build_params_for_reducer()[0])}
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return [[numbers[id(each)] for each in bucket.parameters()] for bucket in buckets]
+
+
+@_refuses_if_moved
+def rebuild_reducer(ddp: DistributedDataParallel, buckets: list[list[int]]) -> None:
     """Gives `ddp` a new reducer for the parameters that now require gradients. It sends nothing.
 
-    The reducer gets `buckets`, lists of indices into those parameters, if they name each one once.
-    Each communication hook is registered again as `wrap_hook(hook, state, parameters)`.
+    The reducer begins with `buckets`, from `reordered_buckets`, if they name each parameter once.
     """
     parameters, sparse = ddp._build_params_for_reducer()
     if not parameters:
@@ -461,7 +482,7 @@ def rebuild_reducer(
     assign = dist._compute_bucket_assignment_by_size
     if sorted(index for bucket in buckets for index in bucket) == list(range(len(parameters))):
         sizes = [ddp.bucket_bytes_cap] * len(buckets)
-        dist._compute_bucket_assignment_by_size = lambda *_: (buckets, sizes)
+        dist._compute_bucket_assignment_by_size = lambda *_: (buckets[::-1], sizes)  # DDP reverses.
     try:
         with torch.inference_mode(False), torch.enable_grad():
             ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
@@ -472,7 +493,7 @@ def rebuild_reducer(
         ddp.static_graph = False  # Or the next call would do nothing.
         ddp._set_static_graph()
     for hook, state in ddp._comm_hooks:
-        dist._register_comm_hook(ddp.reducer, state, wrap_hook(hook, state, parameters))
+        dist._register_comm_hook(ddp.reducer, state, hook)
 
 
 # FSDP2.

@@ -1,7 +1,8 @@
 """Converts tensors to what the core takes: flat buffers of the types that it knows."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -32,6 +33,30 @@ def buffer(vector: torch.Tensor) -> Buffer:
     if not vector.is_cpu:
         raise UsageError(f"a tensor must be on the CPU or a CUDA device, not on {vector.device}")
     return Buffer(to_dlpack(vector))
+
+
+def stream_of(tensors: Iterable[torch.Tensor]) -> torch.cuda.Stream | None:
+    """The stream that `buffer` now gives these tensors. None if none is on a CUDA device."""
+    device = next((each.device for each in tensors if each.is_cuda), None)
+    return None if device is None else torch.cuda.current_stream(device)
+
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Puts work on `stream`, in order with the current stream's work before and after it.
+
+    The core checks and copies protected state on the stream that it was declared on, but a script
+    may have changed to another since.
+    """
+    if stream is None or (current := torch.cuda.current_stream(stream.device)) == stream:
+        yield
+        return
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        current.wait_stream(stream)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -21,7 +21,7 @@ def prepare(options: Options) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         name = visible.split(",")[int(local)].strip() if visible else local
         options.device = options.device or f"cuda:{name}"
-    elif options.rank is None and int(os.environ.get("LOCAL_WORLD_SIZE", 0)) <= count:
+    elif options.rank is None and int(os.environ.get("LOCAL_WORLD_SIZE", "0")) <= count:
         # The workers have a device each, and have taken all. Whether they use them is not yet known.
         options.device = options.device or "none"
 

@@ -188,7 +188,8 @@ class Operation:
             # bfloat16 holds every 8-bit float. The host sums it as float32, and rounds once.
             wide = torch.bfloat16 if terms.is_floating_point() else torch.int64
             terms, output = terms.detach().to(wide), self._widened(output, wide)
-        if kind == _Kind.PREMUL_SUM and output is terms and self.may_spoil_inputs:
+        is_in_place = output is terms
+        if kind == _Kind.PREMUL_SUM and is_in_place and self.may_spoil_inputs:
             with torch.inference_mode():
                 terms.mul_(premultiplier(op))
         elif kind == _Kind.PREMUL_SUM:

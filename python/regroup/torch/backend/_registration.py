@@ -37,6 +37,7 @@ def register() -> None:
     _compat.intercept_collective("monitored_barrier", _monitored_barrier)
     _compat.intercept_set_timeout(_set_timeout)
     _compat.intercept_background_saves(_background.save)
+    _compat.intercept_symmetric_memory(_refuse_symmetric_memory)
 
 
 def replace_all_backends() -> None:
@@ -138,6 +139,15 @@ def _monitored_barrier(
     if isinstance(timeout, float | int):
         timeout = timedelta(seconds=timeout)
     return ours.monitored_barrier(timeout, wait_all_ranks)
+
+
+def _refuse_symmetric_memory(original: _compat.Handler, /, *arguments: Any, **keywords: Any) -> Any:
+    if isinstance(dist.GroupMember.WORLD, ProcessGroup):
+        raise regroup.UsageError(
+            "symmetric memory cannot survive a fault: its kernels would wait for a lost peer for "
+            "ever. Turn off asynchronous tensor parallelism, or whatever else uses it"
+        )
+    return original(*arguments, **keywords)
 
 
 def _set_timeout(original: _compat.Handler, timeout: timedelta, group: Any = None) -> Any:

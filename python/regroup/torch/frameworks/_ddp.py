@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -47,6 +49,12 @@ class DdpAdapter(Adapter):
     def scan(self, state: ProtectedState) -> None:
         self._adopt(state, _patches.made_outside_bodies(DDP))
 
+    def before_vote(self) -> None:
+        passes = current_passes()
+        for ddp, reducer in self._reducers.items():
+            with passes.in_wrapper() if passes else contextlib.nullcontext():
+                reducer.note_buckets(ddp, reorder=True)
+
     def reset(self, state: ProtectedState) -> None:
         for ddp, reducer in self._reducers.items():
             reducer.invalidate()
@@ -63,6 +71,7 @@ class DdpAdapter(Adapter):
                 state.wrappers.add(ddp)
                 name = state.unique_name("training/hook")
                 state.late_per_rank.add(name, reducer.get_hook_state, reducer.put_hook_state)
+                state.add_shared("training/buckets", reducer.get_buckets, reducer.put_buckets)
         for ddp, reducer in self._reducers.items():
             reducer.rescan(ddp)
 
@@ -84,16 +93,14 @@ class DdpAdapter(Adapter):
             self._require_protected(training._state, ddp)
         if (reducer := self._reducers.get(ddp)) is not None:
             reducer.refresh(ddp)
-        if (passes := current_passes()) is None:
-            return original(ddp, *inputs, **keywords)
-        if passes.enter(ddp, (inputs, keywords)):
+        passes = current_passes()
+        if passes and passes.enter(ddp, (inputs, keywords)):
             ddp.require_forward_param_sync = False  # A broadcast of buffers would need all ranks.
-        passes.is_in_wrapper = True
-        try:
+        with passes.in_wrapper() if passes else contextlib.nullcontext():
             arguments = original(ddp, *inputs, **keywords)
-        finally:
-            passes.is_in_wrapper = False
-        if (audit := _recording_audit(ddp, passes)) is not None:
+        if reducer is not None:
+            reducer.note_buckets(ddp, reorder=False)
+        if passes and (audit := _recording_audit(ddp, passes)) is not None:
             audit.before_forward(ddp.module, arguments)
         return arguments
 
@@ -132,8 +139,10 @@ def _after_forward(original: Handler, ddp: DDP, output: Any) -> Any:
 class _Reducer:
     """Rebuilds one DDP module's reducer when needed, and saves its communication hook's state.
 
-    The training thread calls it. The hook's wrapper runs on whichever thread runs the hook, during
-    a backward pass.
+    A new reducer gets the buckets that the last one had. NCCL's sums depend on where an element lies
+    in its bucket, and a hook's state for each bucket fits only that bucket.
+
+    The training thread calls it.
     """
 
     def __init__(self, ddp: DDP) -> None:
@@ -148,8 +157,10 @@ class _Reducer:
         self._parameters: list[torch.Tensor] = []
         # Each parameter's requires_grad when the reducer was built, or None if it must be rebuilt.
         self._trained: list[bool] | None = None
-        # The indices of each bucket's parameters, as a hook with state has last seen them.
-        self._buckets: dict[int, list[int]] = {}
+        # Which parameters trained when the reducer last sorted its buckets, and each bucket's
+        # indices. They are packed, since each step stores them.
+        self._buckets: list[bytes] = []
+        self._has_noted_buckets = False
 
     def rescan(self, ddp: DDP) -> None:
         """Notices if the script has given the module other parameters between two calls."""
@@ -168,35 +179,37 @@ class _Reducer:
         trained = [each.requires_grad for each in self._parameters]
         if trained != self._trained and (any(trained) or self._trained is None):
             self._trained = trained
-            # A hook's state for each bucket fits only the buckets that it was made for.
-            buckets = [self._buckets[index] for index in sorted(self._buckets, reverse=True)]
-            _compat.rebuild_reducer(ddp, buckets, self._recording_buckets)
+            fits = self._buckets[:1] == [bytes(trained)]
+            buckets = [array.array("i", each).tolist() for each in self._buckets[1:] if fits]
+            _compat.rebuild_reducer(ddp, buckets)
+            self._has_noted_buckets = False
 
-    def _recording_buckets(
-        self, hook: Callable[..., Any], state: object, parameters: list[torch.Tensor]
-    ) -> Callable[..., Any]:
-        """Wraps a hook that has state, to note which parameters each bucket holds."""
-        numbers = {id(each): number for number, each in enumerate(parameters)}
+    def note_buckets(self, ddp: DDP, *, reorder: bool) -> None:
+        """With `reorder`, the buckets of the next step are known before this one commits."""
+        if self._has_noted_buckets or self._trained is None:
+            return
+        if self._trained != [each.requires_grad for each in self._parameters]:
+            return  # The reducer is for other parameters.
+        if (buckets := _compat.reordered_buckets(ddp, reorder=reorder)) is not None:
+            packed = [array.array("i", each).tobytes() for each in buckets]
+            self._buckets, self._has_noted_buckets = [bytes(self._trained), *packed], True
 
-        def wrapper(state: object, bucket: dist.GradBucket) -> Any:
-            if bucket.index() == 0:
-                self._buckets = {}
-            self._buckets[bucket.index()] = [numbers[id(each)] for each in bucket.parameters()]
-            return hook(state, bucket)
+    def get_buckets(self) -> list[bytes]:
+        return self._buckets
 
-        return wrapper if _data_of(state) else hook
+    def put_buckets(self, saved: list[bytes]) -> None:
+        if saved != self._buckets:
+            self._buckets, self._trained = saved, None
 
     def get_hook_state(self) -> list[Any]:
-        """The buckets, and the hook's data, such as PowerSGD's errors. They differ by rank."""
-        states = [
+        """The hook's data, such as PowerSGD's errors. They differ by rank."""
+        return [
             {key: _saved_form(value) for key, value in _data_of(state).items()}
             for state in self._hook_states()
         ]
-        return [self._buckets, states]
 
     def put_hook_state(self, saved: list[Any]) -> None:
-        self._buckets, states = saved
-        for state, values in zip(self._hook_states(), states):
+        for state, values in zip(self._hook_states(), saved):
             own = _data_of(state)
             for key in own.keys() - values.keys() if isinstance(state, dict) else ():
                 del state[key]

@@ -68,6 +68,9 @@ class Adapter:
     def before_load(self, target: object) -> None:
         """Runs before Regroup calls `load_state_dict` on a protected object."""
 
+    def before_vote(self) -> None:
+        """Runs at the end of a step's passes. It may communicate."""
+
     def after_section(self, state: ProtectedState) -> None:
         """Runs after the body of `once()`, before the vote."""
 

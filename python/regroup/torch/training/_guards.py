@@ -19,6 +19,7 @@ import regroup
 from regroup import UsageError
 from regroup.torch import _compat
 from regroup.torch._compat import Handler, is_distributed, local, version
+from regroup.torch._tensors import on_stream
 from regroup.torch.backend import _session
 from regroup.torch.backend._session import Stage
 from regroup.torch.training import _patches
@@ -207,7 +208,8 @@ class Guards:
 
     def _after_step(self, *_: object) -> None:
         self._stepping.clear()
-        self._training._checks.show_gradients()
+        with on_stream(self._state.stream):  # It waits, if the script has stepped on another.
+            self._training._checks.show_gradients()
 
     def step_scaler(
         self, original: Handler, scaler: Any, optimizer: Optimizer, *rest: Any, **keys: Any

@@ -131,6 +131,15 @@ class Passes:
         if not self.is_in_backward:
             self._has_pass_outside_loop |= self._loops == 0
 
+    @contextlib.contextmanager
+    def in_wrapper(self) -> Iterator[None]:
+        """Surrounds a data-parallel wrapper's own work, whose collectives all ranks make."""
+        self.is_in_wrapper = True
+        try:
+            yield
+        finally:
+            self.is_in_wrapper = False
+
     def note_collective(self) -> None:
         """Called for each collective whose group has ranks with different samples."""
         if self.is_in_backward or is_in_autograd() or self.is_in_wrapper:

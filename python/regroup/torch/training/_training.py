@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 import regroup
 from regroup import Next, UsageError
 from regroup.torch._compat import child_schedulers
+from regroup.torch._tensors import on_stream
 from regroup.torch.backend import _session
 from regroup.torch.backend._replay import MAX_OPERATIONS
 from regroup.torch.backend._session import Stage
@@ -373,6 +374,8 @@ class Training:
             optimizer._before_vote(step, in_body=in_body)
         step._passes.before_vote()
         self._guards.before_vote()
+        for adapter in ADAPTERS:
+            adapter.before_vote()
         may_update = in_body or self._guards.has_deferred_updates
         self._store_before_vote(Stage.compute)
         # This waits for the device, which is idle from then on. So it comes last.
@@ -403,7 +406,7 @@ class Training:
                 optimizer._after_step()
             self._guards.end_step()
         stage = Stage.library if voted_on is None else Stage.update
-        with self._session.at(stage), self._session.stopping_if_refused():
+        with self._session.at(stage), self._session.stopping_if_refused(), on_stream(state.stream):
             state.store()
         changed = [] if voted_on is Stage.section else state.rank_state.amend()
         if changed and voted_on is Stage.compute:
@@ -417,7 +420,8 @@ class Training:
         it."""
         self._voted_on = None
         self._section_writes.discard()
-        self._state.load(is_skipping_run=self._is_skipping_run)
+        with on_stream(self._state.stream):
+            self._state.load(is_skipping_run=self._is_skipping_run)
         self._settings.after_load()
 
     def _reset_frameworks(self) -> None:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 import regroup
 from regroup import Protection, ShardedState, TensorInfo, UsageError
 from regroup.torch._compat import version, zero_all
-from regroup.torch._tensors import buffer
+from regroup.torch._tensors import buffer, on_stream, stream_of
 from regroup.torch.frameworks._megatron import TrainerBuffers
 from regroup.torch.training.optimizer._buckets import Buckets
 from regroup.torch.training.optimizer._gathers import Gathers
@@ -102,6 +102,7 @@ class Shards(Part):
     buckets: Buckets | None = None
     trainer: TrainerBuffers | None = None
     gathers: Gathers | None = None
+    _stream: torch.cuda.Stream | None = None  # The one that the state was declared on.
 
     def __init__(
         self,
@@ -171,7 +172,7 @@ class Shards(Part):
     def declare(self, job: regroup.Job, group: regroup.Group) -> list[object]:
         self.job, self.group = job, group
         job.require_same(self._name, self.settings)
-        cuda = self._device if self._device.type == "cuda" else None
+        self._stream = stream = stream_of(self.parameters)
         self._states = [
             job.shard(
                 f"{self._name}/{key}",
@@ -180,8 +181,8 @@ class Shards(Part):
                 granule=GRANULE,
                 initialize=functools.partial(self._initialize, key),
                 contents=self._contents,
-                device=None if cuda is None else cuda.index,
-                stream=0 if cuda is None else torch.cuda.current_stream(cuda).cuda_stream,
+                device=None if stream is None else self._device.index,
+                stream=0 if stream is None else stream.cuda_stream,
             )
             for key in ["master", *self._vectors]
         ]
@@ -211,8 +212,9 @@ class Shards(Part):
             def kernel(offset: int, arrays: list[Any], key: str = key) -> None:
                 self._initialize(key, offset, arrays[0])
 
-            for index in range(len(state.copies())):
-                ShardedState.update([state], index, kernel, run_length=_RUN)
+            with on_stream(self._stream):
+                for index in range(len(state.copies())):
+                    ShardedState.update([state], index, kernel, run_length=_RUN)
         self._initial = {}
 
     def gather_into(self, whole: WholeState) -> None:
@@ -343,9 +345,10 @@ class Shards(Part):
         def kernel(offset: int, arrays: list[Any]) -> None:
             self._step(update, offset, [torch.from_dlpack(each) for each in arrays])
 
-        for index in range(len(self._states[0].copies())):
-            run_length = _EXACT_RUN if self._exact else _RUN
-            ShardedState.update(self._states, index, kernel, run_length=run_length)
+        run_length = _EXACT_RUN if self._exact else _RUN
+        with on_stream(self._stream):
+            for index in range(len(self._states[0].copies())):
+                ShardedState.update(self._states, index, kernel, run_length=run_length)
 
         # Every run above began from a copy of its segment's scalar state, such as the step count.
         # That state advances here, by stepping one dummy element. So it also advances for segments
@@ -440,13 +443,16 @@ class Shards(Part):
                 values[at - offset : end - offset] = self._staging.read(at, end, torch.float32)
 
     def _publish(self) -> None:
-        if not self._is_published:
-            self._gather()
+        is_at_home = stream_of(self.parameters[:1]) == self._stream
+        with on_stream(self._stream):
+            if not self._is_published:
+                self._gather(may_overlap=is_at_home and self._stream is not None)
         self._is_published = False
         # The job publishes before every attempt at a step, so the sums start each one as zeros.
         self.clear()
 
-    def _gather(self) -> None:
+    def _gather(self, *, may_overlap: bool) -> None:
+        """On the host the job reads the weights for their checksums at once, so nothing overlaps."""
         master = self._states[0]
         # An update verifies what it rewrites, and on a device a second check would make it wait.
         if self._device.type == "cpu" or self._updated_in != self.job.generation:
@@ -459,8 +465,7 @@ class Shards(Part):
             weights.gather(self.group, shards)
         else:
             self.gathers.start(shards)
-            # On the host, the job reads the weights for their checksums as soon as this returns.
-            if self._device.type == "cpu" or not self.trainer.asks_for_weights():
+            if not (may_overlap and self.trainer.asks_for_weights()):
                 self.gathers.wait()
         if not self._adopted:
             self._fill_parameters()

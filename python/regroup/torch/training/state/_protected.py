@@ -16,6 +16,7 @@ import regroup
 from regroup import Protection, UsageError
 from regroup.torch._compat import is_distributed
 from regroup.torch._generators import generator_of
+from regroup.torch._tensors import stream_of
 from regroup.torch.training import _gradients
 from regroup.torch.training._adapter import ADAPTERS, is_expert
 from regroup.torch.training.optimizer._replica_optimizer import ReplicaOptimizer
@@ -79,6 +80,7 @@ class ProtectedState:
         self._job = job
         self.targets: list[Target] = []
         self.is_declared = False
+        self.stream: torch.cuda.Stream | None = None  # That of the state on a CUDA device.
         self.parameters = Parameters()
         # Every protected module and submodule, by id.
         self.modules: dict[int, torch.nn.Module] = {}
@@ -164,6 +166,7 @@ class ProtectedState:
             registrations += part.declare(self._job, self._job.group(group))
         if any(map(is_distributed, self.parameters.all)):
             registrations.append(self._job.on_reshard(Resharder(self._job, self._index)))
+        self.stream = stream_of([*self.memory(), *self.parameters.all])
         self._registrations, self.is_declared = registrations, True
 
     def _model_parts(self) -> Iterator[tuple[Part, str]]:
