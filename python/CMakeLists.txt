@@ -3,7 +3,9 @@
 
 if(NOT SKBUILD)
   set(tested ${PROJECT_SOURCE_DIR}/.deps/torch)
-  set(Python_EXECUTABLE ${tested}/bin/python)
+  set(REGROUP_PYTHON ${tested}/bin/python CACHE FILEPATH "The interpreter to build the extension for")
+  set(Python_EXECUTABLE ${REGROUP_PYTHON})
+  set(with_nanobind ${tested}/bin/python)
   if(NOT REGROUP_BUILD_TESTS OR NOT EXISTS ${tested}/.installed)
     return()
   endif()
@@ -15,7 +17,10 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
   ${SKBUILD_SABI_COMPONENT})
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+if(SKBUILD)
+  set(with_nanobind ${Python_EXECUTABLE})
+endif()
+execute_process(COMMAND ${with_nanobind} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 

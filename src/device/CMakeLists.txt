@@ -45,7 +45,8 @@ add_custom_command(OUTPUT ${fatbin}
           "$<$<BOOL:${REGROUP_WERROR}>:--Werror=all-warnings>"
           -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}
           -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu
-  DEPENDS kernels.cu kernel_bodies.hpp ../kernels/elements.hpp ../kernels/exact_digits.hpp
+  DEPENDS kernels.cu kernel_bodies.hpp kernel_support.hpp checksum_kernel.hpp
+          ../kernels/elements.hpp ../kernels/exact_digits.hpp
           ${PROJECT_SOURCE_DIR}/include/regroup/buffer.hpp
   COMMAND_EXPAND_LISTS VERBATIM)
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "src/device/kernel_bodies.hpp"
+#include "src/device/checksum_kernel.hpp"
 #include "src/device/memory.hpp"
 
 namespace regroup::device {

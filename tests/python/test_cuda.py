@@ -29,6 +29,14 @@ def test_streams_futures_and_power_sgd(tmp_path, device):
     assert run_checks(tmp_path, "streams", device).count("have passed") == 2
 
 
+def test_the_check_of_recoveries_works_on_the_host(tmp_path):
+    program = ROOT / "tests/gpu/torch_recovery.py", BUILD / "bin/regroup", "--device", "cpu"
+    flags = ["--spares", 1, "--warm-spares", "on", "--max-restarts", 0, "--checkpoint-dir", "saved"]
+    outcome = launch(tmp_path, 3, *program, flags=flags)
+    assert outcome.log.count("have passed") == 2
+    assert {("replace", 3), ("shrink", 2)} <= set(outcome.journal.decisions)
+
+
 def test_a_ddp_step_is_timed_beside_the_stock_back_end(tmp_path, device):
     assert "a DDP step takes" in run_checks(tmp_path, "timing", device)
 

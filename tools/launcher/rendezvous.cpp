@@ -30,17 +30,17 @@ class Rendezvous {
             own);
   }
 
-  /// Returns this node's place among the guests, from 1.
+  /// Returns this node's place among those that do not host the coordinator, from 1.
   int arrive() {
     const std::string token = random_key();
-    const std::vector<std::string> tokens = distinct(ask(StoreOp::append, "guests", token + ' '));
+    const std::vector<std::string> tokens = distinct(ask(StoreOp::append, "nodes", token + ' '));
     return static_cast<int>(std::ranges::find(tokens, token) - tokens.begin()) + 1;
   }
 
   void close() {
     std::optional<Clock::time_point> last_call;
     while (true) {
-      const int nodes = 1 + static_cast<int>(distinct(ask(StoreOp::get, "guests")).size());
+      const int nodes = 1 + static_cast<int>(distinct(ask(StoreOp::get, "nodes")).size());
       if (nodes >= arguments_.min_nodes && !last_call) {
         last_call = std::min(Clock::now() + arguments_.torchrun.last_call_timeout, deadline_ - 1s);
       }

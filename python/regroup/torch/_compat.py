@@ -97,6 +97,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def zero_all(tensors: list[torch.Tensor]) -> None:
     """Fills the tensors with zeros, in as few kernel launches as PyTorch can."""
     torch._foreach_zero_(tensors)

@@ -179,7 +179,7 @@ class DistributedOptimizer:
         self.grad_scaler = _scaler(config)
         self._one = torch.ones(1, device=self._gradients[0].device)
         self._on_start = training.job.on_start(self._tie_embeddings)
-        self._excuse_first_tying()
+        self._forget_first_tying()
         training.protect(*self.model_chunks, self.optimizer)
         training.protect(ParallelGenerators(), per_rank=True)
         training.protect(RouterBiases(self.model_chunks))
@@ -216,7 +216,9 @@ class DistributedOptimizer:
         The parameters change after the step's vote, with the learning rate as it is now.
         """
         step = self._step()
-        loss_scale = self.get_loss_scale().item() * self._rescale_gradients(step)
+        # Reading a scale waits for the device, which is then idle while the reductions start.
+        scale = 1.0 if self.grad_scaler is None else self.grad_scaler.scale.item()
+        loss_scale = scale * self._rescale_gradients(step)
         result = self.optimizer.step(step, loss_scale=loss_scale)
         if result.skipped and self._refuses_nan:
             raise RuntimeError("a gradient is not finite, and check_for_nan_in_grad is set")
@@ -278,12 +280,12 @@ class DistributedOptimizer:
             group.broadcast(buffer(first.view(-1)), 0)
             parameter.detach().copy_(first)
 
-    def _excuse_first_tying(self) -> None:
+    def _forget_first_tying(self) -> None:
         """Only `_tie_embeddings` makes up for a start-up result that is too large to replay. The
         wrapper has since moved the weights, so their address no longer tells which one that is."""
         group: Any = parallel_state.get_embedding_group(check_initialized=False)
         for parameter in self._embeddings() if hasattr(group, "core") else ():
-            self._training._session.record.excuse(group.core, parameter.numel())
+            self._training._session.record.forget_large(group.core, parameter.numel())
 
     def _embeddings(self) -> list[torch.Tensor]:
         return [each for each in self.get_parameters() if getattr(each, "shared_embedding", False)]

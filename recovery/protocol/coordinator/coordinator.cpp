@@ -181,6 +181,7 @@ void Coordinator::commit_epoch(std::optional<EpochRecord> epoch, Time now) {
 // Messages from members.
 
 void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
+  const bool is_first_on_device = heartbeat.uses_device && !members_.uses_devices();
   const bool is_current = members_.note_heartbeat(member, heartbeat);
   failures_.note_step(member.step, now_);
   hangs_.note_extension(member);
@@ -205,7 +206,7 @@ void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
   }
   const bool is_first_step = !state_.has_stepped && heartbeat.step > 0;
   const bool wants_to_leave = heartbeat.leaving && !member.leaving;
-  if (!is_first_step && !wants_to_leave) return;
+  if (!is_first_step && !wants_to_leave && !is_first_on_device) return;
   if (is_first_step) state_.has_stepped = true;
   if (wants_to_leave) members_.mark_leaving(member);
   chooser_.reconsider_growth();

@@ -383,7 +383,7 @@ TEST_F(Conversation, ASpareWithNoDeviceIsSentAwayOnceTheRanksUseTheirs) {
   role->greet(hello(std::nullopt), now);
   pass(100ms, {1, 2, 3, 4, 5, 6});
   EXPECT_FALSE(take<End>(5));
-  send(1, Heartbeat{.step = 1, .uses_device = true});
+  send(1, Heartbeat{.step = 10, .uses_device = true});
   EXPECT_EQ(take<End>(5).value().reason, End::Reason::refused);
   EXPECT_FALSE(take<End>(6));
 }

@@ -143,7 +143,7 @@ class StartUpRecord:
             outline = Entry(entry.sequence, entry.number, (), entry.rank)
             self._unsent.append((outline, [v.detach().clone() for v in values] if fits else None))
 
-    def excuse(self, group: regroup.Group, elements: int) -> None:
+    def forget_large(self, group: regroup.Group, elements: int) -> None:
         """Forgets one large result of a collective of `group`, which the caller will make again."""
         wanted = self.name_of(group), elements
         for each in self.too_large:

@@ -61,6 +61,10 @@ class Buckets:
         self._job, self._group, self._shards = job, group, shards
         self._device = parameters[0][1].device
         self._buckets = in_buckets(parameters[::-1])  # The order of a backward pass.
+        self._sums = [
+            Scattered(((at, each.main_grad.view(-1)) for at, each in one), self._device)
+            for one in self._buckets
+        ]
         self._index = {id(each): i for i, one in enumerate(self._buckets) for _, each in one}
         self._watched_in: int | None = None  # The generation of the last step that only watched.
         self._was_regular = False
@@ -136,11 +140,11 @@ class Buckets:
         while self._started < len(self._buckets) and self._missing[self._started] == 0:
             if not self._was_regular or self._watches() or not self._could_overlap():
                 return
-            runs = ((at, each.main_grad.view(-1)) for at, each in self._buckets[self._started])
+            sums = self._sums[self._started]
             self._started += 1
             self._started_in = self._job.generation
             with _session.current().recording_faults():
-                work = Scattered(runs, self._device).start_reducing(self._group, self._shards())
+                work = sums.start_reducing(self._group, self._shards())
             self._works.append(work)
 
 

@@ -22,15 +22,17 @@ class Gathers:
     ) -> None:
         """Each parameter comes with its offset in the sharded vector, in the model's order."""
         self._group, self._device = group, parameters[0][1].device
-        self._buckets = in_buckets(parameters)
-        self._index = {id(each): i for i, one in enumerate(self._buckets) for _, each in one}
+        buckets = in_buckets(parameters)
+        self._index = {id(each): i for i, one in enumerate(buckets) for _, each in one}
+        self._buckets = [
+            Scattered(((at, each.detach().view(-1)) for at, each in one), self._device)
+            for one in buckets
+        ]
         self._works: deque[regroup.Work] = deque()  # Of the last buckets, which nobody has awaited.
 
     def start(self, shards: Sequence[Shard]) -> None:
         self._works.clear()
-        for bucket in self._buckets:
-            runs = ((at, each.detach().view(-1)) for at, each in bucket)
-            self._works.append(Scattered(runs, self._device).start_gathering(self._group, shards))
+        self._works.extend(each.start_gathering(self._group, shards) for each in self._buckets)
 
     def wait(self, parameters: Iterable[torch.Tensor] | None = None) -> None:
         """Waits for the buckets up to the last that has one of `parameters`, or for all."""

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from regroup import UsageError, _core
+from regroup import Buffer, UsageError, _core
 from regroup.torch._tensors import buffer
 
 FUSED_DEVICES = ("cuda",)
@@ -104,15 +103,14 @@ class Rule:
         self,
         settings: dict[str, Any],
         values: torch.Tensor,
-        sums: Iterable[tuple[int, torch.Tensor]],
+        sums: list[tuple[int, Buffer]],
         scale: float,
         vectors: dict[str, torch.Tensor],
         scalars: dict[str, Any] | None,
     ) -> None:
         """The gradient is `sums` times `scale`. Each part of them has its offset in `values`."""
-        parts = [(at, each.float() if each.dtype is torch.float16 else each) for at, each in sums]
         _core.apply_adamw(
-            [(at, buffer(each)) for at, each in parts],
+            sums,
             buffer(values),
             buffer(vectors["exp_avg"]),
             buffer(vectors["exp_avg_sq"]),

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import bisect
+import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 
 import regroup
 from regroup import Buffer, Shard, _core
-from regroup.torch._tensors import buffer
+from regroup.torch._compat import copy_all
+from regroup.torch._tensors import buffer, stream_of
+
+_MOST_RANGES = 4096
 
 
 class Scattered:
@@ -25,6 +29,11 @@ class Scattered:
         self._runs = [(offset, run) for offset, run in runs if len(run) != 0]
         self._ends = [offset + len(run) for offset, run in self._runs]
         self._device = device
+        self._has_float16 = any(run.dtype is torch.float16 for _, run in self._runs)
+        # Slicing a model's tensors takes milliseconds, in which a GPU would be idle. Steps ask for
+        # the same few ranges, until a resize.
+        self._slices: dict[tuple[int, int], list[tuple[int, torch.Tensor]]] = {}
+        self._views: dict[tuple[int, int, object], list[tuple[int, Buffer]]] = {}
 
     def within(self, begin: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
         """Views of the parts of the runs between `begin` and `end`, with offsets from `begin`."""
@@ -45,8 +54,16 @@ class Scattered:
         return values
 
     def write(self, begin: int, values: torch.Tensor) -> None:
-        for at, part in self.within(begin, begin + len(values)):
-            part.copy_(values[at : at + len(part)])
+        parts = self._kept_within(begin, begin + len(values))
+        cuts = [cut for at, part in parts for cut in (at, at + part.numel())]
+        copy_all([part for _, part in parts], list(values.tensor_split(cuts)[1::2]))
+
+    def buffers(self, begin: int, end: int) -> list[tuple[int, Buffer]]:
+        """What `within` gives, for the core's kernels. They lack float16, so that is copied."""
+        if self._has_float16:
+            parts = self.within(begin, end)
+            return [(at, buffer(e.float() if e.dtype is torch.float16 else e)) for at, e in parts]
+        return self._buffers(begin, end)
 
     def broadcast(self, group: regroup.Group, root: int) -> None:
         batch = group.batch()
@@ -74,5 +91,17 @@ class Scattered:
     def start_gathering(self, group: regroup.Group, shards: Sequence[Shard]) -> regroup.Work:
         return _core.start_gathering_from_owners(group, self._buffers(), shards)
 
-    def _buffers(self) -> list[tuple[int, Buffer]]:
-        return [(offset, buffer(run)) for offset, run in self._runs]
+    def _kept_within(self, begin: int, end: int) -> list[tuple[int, torch.Tensor]]:
+        if len(self._slices) > _MOST_RANGES:
+            self._slices.clear()
+        if (begin, end) not in self._slices:
+            self._slices[begin, end] = list(self.within(begin, end))
+        return self._slices[begin, end]
+
+    def _buffers(self, begin: int = 0, end: int = sys.maxsize) -> list[tuple[int, Buffer]]:
+        key = begin, end, stream_of(run for _, run in self._runs[:1])
+        if len(self._views) > _MOST_RANGES:
+            self._views.clear()
+        if key not in self._views:
+            self._views[key] = [(at, buffer(part)) for at, part in self.within(begin, end)]
+        return self._views[key]

@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from regroup.torch.training.optimizer._buckets import Buckets
 from regroup.torch.training.optimizer._gathers import Gathers
 from regroup.torch.training.optimizer._rule import Rule
 from regroup.torch.training.optimizer._scattered import Scattered
+from regroup.torch.training.optimizer._writes import update_masters
 from regroup.torch.training.state._optimizer_state import put_settings, settings_of
 from regroup.torch.training.state._parts import Part, Values, Weights
 
@@ -145,6 +146,7 @@ class Shards(Part):
             # memory also stages the weights for a broadcast or gather.
             weights = self._memory.view(torch.float32)[: self._count]
             self._staging = Scattered([(0, weights)], self._device)
+        self._weights = self._scatter(parameters) if adopted else self._staging
         self._states: list[ShardedState] = []
         self._initial: dict[str, torch.Tensor] = {}  # Whole vectors, until the first step.
         self.values = Values(name, self._collect, self._distribute, capacity=capacity)
@@ -241,7 +243,7 @@ class Shards(Part):
         self._published.store()
         versions, self._versions = self._versions, []
         if not versions:
-            self._take_in_writes()
+            update_masters(self._states[0], self._offsets, self.parameters, _RUN)
         elif versions != [version(each) for each in self.parameters]:
             raise UsageError(
                 "with buffers=, the parameters get their new values only after the update, so the "
@@ -264,7 +266,7 @@ class Shards(Part):
         Padding, and parameters that another model-parallel rank counts, read as zeros. So each
         element counts once in the job. Each run comes with its number of counted elements.
         """
-        shard, sums = self._states[0].shards()[self.group.rank], self._counted_sums()
+        shard, sums = self._states[0].shards()[self.group.rank], self._counted_sums
         for begin, until in self._runs(shard.offset, shard.offset + shard.count):
             elements = sum(len(part) for _, part in sums.within(begin, until))
             yield sums.read(begin, until, torch.float64), elements
@@ -272,9 +274,10 @@ class Shards(Part):
     def owned_in_place(self) -> Iterator[tuple[int, regroup.Buffer]]:
         """The same sums where they lie, each part with its offset, for the core's norm."""
         shard = self._states[0].shards()[self.group.rank]
-        for at, part in self._counted_sums().within(shard.offset, shard.offset + shard.count):
-            yield shard.offset + at, buffer(part.float() if part.dtype is torch.float16 else part)
+        for at, part in self._counted_sums.buffers(shard.offset, shard.offset + shard.count):
+            yield shard.offset + at, part
 
+    @functools.cached_property
     def _counted_sums(self) -> Scattered:
         pairs = zip(self._offsets, self.sums, counted(self.job, self.group, self.parameters))
         return Scattered(
@@ -385,33 +388,11 @@ class Shards(Part):
                 values, *parts = (each[begin - offset : end - offset] for each in tensors)
                 vectors = {key: part for key, part in zip(self._vectors, parts) if key in keys}
                 if is_fused:
-                    sums = gradients.within(begin, end)
+                    sums = gradients.buffers(begin, end)
                     rule.apply_fused(settings, values, sums, update.scale, vectors, segment.scalars)
                 else:
                     gradient = gradients.read(begin, end, torch.float32).mul_(update.scale)
                     rule.apply_in_place(settings, values, gradient, vectors, segment.scalars)
-
-    def _take_in_writes(self) -> None:
-        """Carries what the script has written to its parameters over into the master weights."""
-
-        def pairs(offset: int, master: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-            first = max(bisect.bisect_right(self._offsets, offset) - 1, 0)
-            for at, parameter in zip(self._offsets[first:], self.parameters[first:]):
-                begin, end = max(at, offset), min(at + parameter.numel(), offset + len(master))
-                if at >= offset + len(master):
-                    break
-                if begin < end:
-                    written = parameter.detach().reshape(-1)[begin - at : end - at]
-                    yield master[begin - offset : end - offset], written
-
-        def kernel(offset: int, arrays: list[Any]) -> None:
-            for master, written in pairs(offset, torch.from_dlpack(arrays[0])):
-                take_in_writes(master, written)
-
-        for index, each in enumerate(self._states[0].copies()):
-            held = pairs(each.offset, _values(each))
-            if _any_differ((master.to(own.dtype), own) for master, own in held):
-                ShardedState.update(self._states[:1], index, kernel, run_length=_RUN)
 
     def _broadcast(self) -> None:
         """When the job starts: stages the weights of the group's oldest member on every rank.
@@ -458,8 +439,7 @@ class Shards(Part):
         if self._device.type == "cpu" or self._updated_in != self.job.generation:
             master.verify(0)
         self._updated_in = None
-        weights = self._scatter(self.parameters) if self._adopted else self._staging
-        shards = master.shards()
+        weights, shards = self._weights, master.shards()
         weights.write(shards[self.group.rank].offset, _values(master.copies()[0]))
         if self.gathers is None or self.trainer is None:
             weights.gather(self.group, shards)
@@ -498,25 +478,6 @@ class Shards(Part):
             _Segment(begin, end, group, own)
             for (begin, end, group), own in zip(bounds, scalars, strict=True)
         ]
-
-
-def take_in_writes(master: torch.Tensor, parameter: torch.Tensor) -> None:
-    """Copies to `master` the elements that the script has written in `parameter`.
-
-    An element that still equals its rounded master weight is unchanged, and keeps its extra bits.
-    """
-    master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
-
-
-def _any_differ(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-    """On a device `torch.equal` waits for each pair, so there this waits once for all."""
-    flags = []
-    for one, other in pairs:
-        if not one.is_cpu:
-            flags.append(one.ne(other).any())
-        elif not torch.equal(one, other):
-            return True
-    return bool(flags and torch.stack(flags).any())
 
 
 def _values(held: regroup.Copy) -> torch.Tensor:

@@ -13,7 +13,8 @@ from regroup import UsageError
 from regroup.torch._tensors import buffer
 from regroup.torch.training._adapter import is_expert
 from regroup.torch.training.optimizer._rule import Rule
-from regroup.torch.training.optimizer._shards import GRANULE, counted, take_in_writes
+from regroup.torch.training.optimizer._shards import GRANULE, counted
+from regroup.torch.training.optimizer._writes import take_in_writes
 from regroup.torch.training.state._optimizer_state import parameters_of
 
 
