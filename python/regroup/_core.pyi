@@ -703,6 +703,10 @@ class StepChecks:
 
     def digest_of(self, values: object) -> int: ...
 
+    def checksum_of(self, sums: object, offset: int) -> int: ...
+
+    def check_reduction(self, balance: int) -> None: ...
+
     def note_own_non_finite(self) -> None: ...
 
     def alarm(self, reason: str) -> None: ...
@@ -928,7 +932,10 @@ class Job:
     @property
     def skipped_steps(self) -> list[int]: ...
 
-    def watch_weights(self, are_finite: Callable[[], bool]) -> Registration:
+    def watch_weights(self, states: Sequence[str], are_finite: Callable[[], bool]) -> Registration:
+        """For regroup.torch."""
+
+    def watch_program(self, describe: Callable[[], str]) -> Registration:
         """For regroup.torch."""
 
     def checks(self) -> StepChecks:

@@ -39,6 +39,14 @@ void bind_checks(nb::module_& module) {
             return self.digest_of(Array::of(values).readable());
           },
           "values"_a)
+      .def(
+          "checksum_of",
+          [](const StepChecks& self, nb::handle sums, std::size_t offset) {
+            return self.checksum_of(Array::of(sums).readable(), offset);
+          },
+          "sums"_a, "offset"_a)
+      .def("check_reduction", &StepChecks::check_reduction, "balance"_a,
+           nb::call_guard<nb::gil_scoped_release>())
       .def("note_own_non_finite", &StepChecks::note_own_non_finite)
       .def("alarm", &StepChecks::alarm, "reason"_a)
       .def("observe", &StepChecks::observe, "loss"_a, "gradient_norm"_a)

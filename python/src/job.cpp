@@ -49,6 +49,15 @@ class Callback {
   std::shared_ptr<PyObject> function_;
 };
 
+/// A Callback that takes no arguments, and has a result.
+template <class Result>
+std::function<Result()> asking(const Callable<Result>& function) {
+  return [kept = Callback(function)] {
+    const nb::gil_scoped_acquire locked;
+    return nb::cast<Result>(call(kept.get(), nb::make_tuple()));
+  };
+}
+
 /// The stacks of Python's threads, innermost frame first, for the report of a hang. The native
 /// stack would show only the interpreter's own functions.
 std::string python_stacks() {
@@ -500,13 +509,17 @@ void bind_steps(nb::class_<PyJob>& job) {
   job.def_prop_ro("skipped_steps", forwarded(&Job::skipped_steps));
   job.def(
       "watch_weights",
-      [](const PyJob& self, const Callable<bool>& are_finite) {
-        return PyRegistration{{}, self.get()->checks().watch_weights([test = Callback(are_finite)] {
-                                const nb::gil_scoped_acquire locked;
-                                return nb::cast<bool>(call(test.get(), nb::make_tuple()));
-                              })};
+      [](const PyJob& self, const std::vector<std::string>& states,
+         const Callable<bool>& are_finite) {
+        return PyRegistration{{}, self.get()->checks().watch_weights(states, asking(are_finite))};
       },
-      "are_finite"_a, "For regroup.torch.");
+      "states"_a, "are_finite"_a, "For regroup.torch.");
+  job.def(
+      "watch_program",
+      [](const PyJob& self, const Callable<std::string>& describe) {
+        return PyRegistration{{}, self.get()->checks().watch_program(asking(describe))};
+      },
+      "describe"_a, "For regroup.torch.");
   job.def(
       "checks", [](const PyJob& self) { return &self.get()->checks(); }, nb::rv_policy::reference,
       "For regroup.torch. The result must not be used once the job has ended.");

@@ -4,6 +4,7 @@
 #include "recovery/job/replica_ring.hpp"
 #include "recovery/job/session.hpp"
 #include "recovery/job/step_ledger.hpp"
+#include "recovery/job/weight_watch.hpp"
 #include "regroup/detail/step_checks.hpp"
 
 namespace regroup {
@@ -16,8 +17,9 @@ namespace regroup {
 /// attempt, and with it the trial. detail::StepChecks says which threads may call.
 class Auditor final : public detail::StepChecks {
  public:
-  Auditor(MemberRuntime& runtime, MemberSession& session, StateTable& table, StepLedger& ledger)
-      : runtime_(runtime), session_(session), table_(table), ledger_(ledger) {}
+  Auditor(MemberRuntime& runtime, MemberSession& session, StateTable& table, StepLedger& ledger,
+          WeightWatch& weights)
+      : runtime_(runtime), session_(session), table_(table), ledger_(ledger), weights_(weights) {}
 
   // For the TransactionRunner, in this order.
 
@@ -35,8 +37,6 @@ class Auditor final : public detail::StepChecks {
   bool drops_updates() const noexcept { return trial_.skip && trial_.skip->drops_updates; }
   /// Part of the step's update.
   void commit_step();
-  /// Whether some rank's weights were finite once, and are not now. A collective of the world.
-  bool has_spoiled_weights();
   /// The latest step that a verdict could take the job back to, or -1 if none would.
   std::int64_t step_to_keep() const noexcept;
 
@@ -51,7 +51,11 @@ class Auditor final : public detail::StepChecks {
   // detail::StepChecks.
 
   void set_framework(Framework framework) override { framework_ = std::move(framework); }
-  Registration watch_weights(std::function<bool()> are_finite) override;
+  Registration watch_weights(const std::vector<std::string>& states,
+                             std::function<bool()> are_finite) override {
+    return weights_.add(states, std::move(are_finite));
+  }
+  Registration watch_program(std::function<std::string()> describe) override;
   std::uint64_t run_count() const noexcept override { return run_count_; }
   int shift() const noexcept override;
   bool is_skipping() const noexcept override { return trial_.skip.has_value(); }
@@ -67,15 +71,23 @@ class Auditor final : public detail::StepChecks {
   void examine() override;
   bool is_audit_due() const noexcept override;
   void audit(std::optional<std::uint64_t> own, const Repeat& repeat) override;
+  void check_reduction(std::uint64_t balance) override;
   std::string exchange(std::string_view bytes, int shift) override {
     return ring().exchange(bytes, shift);
   }
   std::uint64_t digest_of(ConstBuffer values) const override;
+  std::uint64_t checksum_of(ConstBuffer sums, std::size_t offset) const override;
   bool are_finite(ConstBuffer values) const override;
 
  private:
   using Kind = protocol::Verdict::Kind;
+  using Finding = Judgement::Finding;
   using Testimonies = std::vector<Testimony>;
+
+  /// How often a trial may begin anew in one attempt, because a run that should have been good is
+  /// not.
+  static constexpr int most_restarts = 2;
+  static constexpr const char* no_third = ", and no third can say which is right";
 
   /// What a call of the body is for. Only `plain`, `audited` and `last` can commit.
   enum class Run : std::uint8_t {
@@ -100,10 +112,12 @@ class Auditor final : public detail::StepChecks {
     bool drops_updates = false;
   };
 
-  /// What the runs of one attempt at a step have shown. But for `runs`, it is the same on all
+  /// What the runs of one attempt at a step have shown. From `alarm` on, it is the same on all
   /// ranks.
   struct Trial {
     Runs runs;
+    Exchanges again;  ///< What this rank has exchanged within its replica in these two runs.
+    Exchanges third;
     std::optional<Alarm> alarm;
     std::optional<Skip> skip;
     std::vector<std::uint64_t> expected;  ///< Each replica's digest in Run::last, if known.
@@ -112,26 +126,30 @@ class Auditor final : public detail::StepChecks {
     std::vector<MicrobatchRange> bad;  ///< For the ledger.
     int restarts = 0;
     bool is_clean = false;
+    bool had_wrong_sums = false;
   };
 
   const ReplicaRing& ring() const noexcept { return *ring_; }  // NOLINT(*-optional-access)
   std::int64_t audit_interval() const noexcept;
   std::optional<MicrobatchRange> unshared_bad() const;
-  bool are_weights_finite() const;
-  void rule_out_damage();
+  bool is_among(const std::vector<MicrobatchRange>& ranges) const;
   void scan(ConstBuffer gradient);
-  Testimonies gather(const Runs& runs, bool lacks_digests);
 
-  // Steps of a trial.
+  // In auditor_alarms.cpp.
+  Testimonies gather(const Runs& runs, bool lacks_digests);
+  void rule_out_damage();
   void examine_candidate(const Testimonies& all);
   void open_trial(const Testimonies& all);
   void confirm(const std::vector<Runs>& replicas);
   void examine_repeat(const Testimonies& all);
   void judge_alarm(const Testimonies& all, const Alarm& alarm);
-  Judgement judge_audit(const Testimonies& all);
   [[noreturn]] void run_again(Run run);
 
-  // Verdicts.
+  // In auditor_audits.cpp.
+  Judgement judge_audit(const Testimonies& all);
+  bool lacks_state(int replica);
+
+  // In auditor_verdicts.cpp.
   void note_clean(const Testimonies& all);
   void agree_to_skip(Kind kind, std::string evidence, bool is_programs_call);
   [[noreturn]] void skip_for_data(const Alarm& alarm, std::string_view evidence);
@@ -139,14 +157,19 @@ class Auditor final : public detail::StepChecks {
   void report_passing(int replica, std::string_view evidence);
   void report(Kind kind, std::string_view evidence, Rank culprit = -1);
   [[noreturn]] void condemn(const Testimonies& all, const Judgement& judgement);
+  void ask_spare(const Testimonies& all, Rank aside, const std::string& why);
+  void settle_dispute();
+  [[noreturn]] void evict(MemberId member, Rank rank, std::int64_t unaudited, std::string evidence);
   [[noreturn]] void stop(const std::string& why);
+  [[noreturn]] void end_generation(MemberId culprit, Rank rank, std::string_view evidence);
 
   MemberRuntime& runtime_;
   MemberSession& session_;
   StateTable& table_;
   StepLedger& ledger_;
+  WeightWatch& weights_;
   Framework framework_;
-  HookList<bool&> weight_tests_;  ///< Each clears the flag if it finds a value that is not finite.
+  HookList<std::string&> descriptions_;  ///< See watch_program(). Each appends its lines.
 
   // For the member's life.
   bool is_proven_ = false;        ///< The last audit that came to a result was clean, or blamed.
@@ -155,7 +178,7 @@ class Auditor final : public detail::StepChecks {
   bool has_evicted_newcomer_ = false;  ///< And no newcomer has passed an audit since.
   bool is_newcomer_ = true;            ///< This member has had no clean audit.
   bool is_wary_ = false;
-  bool had_finite_weights_ = false;
+  Dispute dispute_;
   std::int64_t first_unaudited_ = 0;
   std::vector<MicrobatchRange> own_bad_;  ///< From mark_bad(). They outlast a roll-back.
   std::uint64_t run_count_ = 0;

@@ -3,6 +3,7 @@
 #include <fmt/chrono.h>
 
 #include <array>
+#include <utility>
 
 #include "src/base/log.hpp"
 
@@ -25,6 +26,7 @@ CheckpointSaver::CheckpointSaver(MemberRuntime& runtime, MemberSession& session,
     : runtime_(runtime), session_(session), declarations_(declarations) {
   std::error_code removed;  // The working directory may no longer exist.
   working_folder_ = std::filesystem::current_path(removed);
+  snapshots_.set_veto([this] { return weights_.are_spoiled(); });
   if (!runtime.options.checkpoint_dir.empty()) open(runtime.options.checkpoint_dir);
 }
 
@@ -81,7 +83,17 @@ bool CheckpointSaver::agree_on_saving(bool is_wanted, bool is_possible) {
   return flags[0] != 0 && flags[1] == 0;
 }
 
+bool CheckpointSaver::refuses_weights(bool is_collective) {
+  if (!(is_collective ? weights_.are_spoiled() : weights_.holds_spoiled())) return false;
+  const bool is_news = std::exchange(refused_step_, runtime_.step()) != runtime_.step();
+  if (is_news && (!is_collective || runtime_.rank == 0)) {
+    log::warning("step {} is not saved: an update has made weights non-finite", runtime_.step());
+  }
+  return true;
+}
+
 void CheckpointSaver::save(const protocol::View& view, bool is_collective) {
+  if (refuses_weights(is_collective)) return;
   checkpointer_.value().save(holder(view), runtime_.machine.position(),
                              is_collective ? &runtime_.state_group : nullptr);
   runtime_.checkpoint_step = saved_step_ = runtime_.step();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "recovery/job/snapshotter.hpp"
+#include "recovery/job/weight_watch.hpp"
 
 namespace regroup {
 
@@ -20,6 +21,11 @@ class CheckpointSaver {
   bool is_in_emergency_folder() const noexcept { return is_in_emergency_folder_; }
   StateHolder holder(const protocol::View& view) const { return declarations_.holder(view); }
   Snapshotter& snapshots() noexcept { return snapshots_; }
+  WeightWatch& weights() noexcept { return weights_; }
+  /// Whether the weights must not be saved, since they would push out the last good checkpoint. It
+  /// logs that. With `is_collective`, all ranks call it.
+  bool refuses_weights(bool is_collective);
+  bool has_refused() const noexcept { return refused_step_ == runtime_.step(); }
 
   /// The highest run that has left a checkpoint in either tier.
   std::uint32_t last_run();
@@ -30,7 +36,8 @@ class CheckpointSaver {
   std::int64_t saved_step() const noexcept { return saved_step_; }
   void set_saved_step(std::int64_t step) noexcept { saved_step_ = step; }
 
-  /// Writes this rank's share of the committed state in the background. It needs a folder.
+  /// Writes this rank's share of the committed state in the background, unless refuses_weights().
+  /// It needs a folder.
   void save(const protocol::View& view, bool is_collective = true);
   /// A collective of the world, after a recovery. Returns whether any rank wants a checkpoint in
   /// the folder, and all can write one. It also tells newcomers what the others have found out
@@ -58,6 +65,8 @@ class CheckpointSaver {
   ProgramDeclarations& declarations_;
   const std::int64_t every_ = runtime_.options.checkpoint_every;
   std::filesystem::path working_folder_;  ///< As it was when the member joined.
+  WeightWatch weights_{runtime_, declarations_.table()};
+  std::int64_t refused_step_ = -1;
   Snapshotter snapshots_{runtime_, session_, declarations_};
   std::optional<Checkpointer> checkpointer_;
   bool is_in_emergency_folder_ = false;

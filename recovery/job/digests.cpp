@@ -58,6 +58,15 @@ std::uint64_t digest(ConstBuffer values) {
   return whole;
 }
 
+std::uint64_t linear_checksum(ConstBuffer values, std::uint64_t offset) {
+  std::uint64_t sum = 0;
+  for_each_part(values, [&](ConstBuffer part) {
+    const auto* terms = static_cast<const std::uint64_t*>(part.data());
+    for (std::size_t i = 0; i < part.count(); ++i) sum += terms[i] * (2 * offset++ + 1);
+  });
+  return sum;
+}
+
 bool is_finite(ConstBuffer values) {
   bool found = false;
   for_each_part(values, [&](ConstBuffer part) { found = found || has_non_finite(part); });

@@ -112,4 +112,15 @@ Judgement judge(std::span<const Runs> replicas) {
   return {Finding::sound, -1, std::move(right)};
 }
 
+Departure first_departure(const Exchanges& own, Exchanges right) {
+  std::ranges::sort(right);
+  std::int64_t sent = 0;
+  for (const collective::ExchangeLog::Entry entry : own) {
+    const std::int64_t is_sent = collective::ExchangeLog::is_sent(entry) ? 1 : 0;
+    if (!std::ranges::binary_search(right, entry)) return {sent, is_sent};
+    sent += is_sent;
+  }
+  return {};
+}
+
 }  // namespace regroup

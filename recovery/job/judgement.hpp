@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <vector>
+
+#include "src/collective/exchange_log.hpp"
 
 // Decides from digests alone which replica has computed wrongly. These are pure functions, so all
 // ranks come to the same result.
@@ -46,5 +49,17 @@ bool ignores_shares(std::span<const Runs> replicas);
 bool some_neighbours_agree(std::span<const Runs> replicas);
 
 Judgement judge(std::span<const Runs> replicas);
+
+using Exchanges = std::vector<collective::ExchangeLog::Entry>;
+
+/// Where one rank's run first departs from another replica's run of the same share. A rank that has
+/// sent a wrong value before it has received one has computed it. It travels as bytes.
+struct Departure {
+  std::int64_t sent_before = std::numeric_limits<std::int64_t>::max();  ///< The most if nowhere.
+  std::int64_t is_sent = 0;
+};
+
+/// The order of `right` does not matter, since operations in the background end at any time.
+Departure first_departure(const Exchanges& own, Exchanges right);
 
 }  // namespace regroup

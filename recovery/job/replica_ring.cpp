@@ -2,11 +2,21 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "recovery/job/digests.hpp"
 
 namespace regroup {
+
+Rank first_with(const std::vector<Testimony>& all, bool Testimony::*flag) {
+  const auto found = std::ranges::find(all, true, flag);
+  return found == all.end() ? -1 : static_cast<Rank>(found - all.begin());
+}
+
+bool have_one_platform(const std::vector<Testimony>& all) {
+  return std::ranges::count(all, all.front().platform, &Testimony::platform) == std::ssize(all);
+}
 
 std::vector<Rank> ReplicaRing::ranks_of(int replica) const {
   std::vector<Rank> ranks;
@@ -59,6 +69,30 @@ std::string ReplicaRing::exchange(std::string_view bytes, int shift) const {
   if (!other.empty()) batch.recv(other, source);
   if (!bytes.empty() || !other.empty()) batch.run();
   return other;
+}
+
+Rank ReplicaRing::first_wrong(int replica, const Exchanges& again, const Exchanges& third) const {
+  const std::string bytes =
+      exchange({reinterpret_cast<const char*>(third.data()), std::span(third).size_bytes()},
+               -third_shift(size()));
+  Exchanges right(bytes.size() / sizeof(Exchanges::value_type));
+  std::ranges::copy(bytes, reinterpret_cast<char*>(right.data()));
+  const Departure own = first_departure(again, right);
+  std::vector<Departure> all(mesh_.world());
+  world_.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)));
+
+  // The outvoted replica has no part in either run of the next one's share. Where those differ, the
+  // program does not repeat itself, and a departure shows nothing.
+  const std::vector<Rank> ranks = ranks_of(replica);
+  const std::vector<Rank> controls = ranks_of((replica + 1) % size());
+  std::vector<Rank> origins;
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    const Departure found = all[ranks[i]];
+    if (found.is_sent != 0 && found.sent_before < all[controls[i]].sent_before) {
+      origins.push_back(ranks[i]);
+    }
+  }
+  return origins.size() == 1 ? origins.front() : -1;
 }
 
 }  // namespace regroup

@@ -10,6 +10,19 @@
 
 namespace regroup {
 
+/// A rank of two that disagreed has stood aside, so that a spare can compute its share.
+struct Dispute {
+  std::int64_t step = 0;  ///< 0 if there is none.
+  // Of the member that has stood aside:
+  Runs runs;
+  std::int64_t first_unaudited = 0;
+  MemberId member = MemberId::none;  ///< None if it has a rank after all.
+  Rank rank = -1;
+  bool has_alarmed = false;  ///< Only its values were not finite. Otherwise an audit has differed.
+  bool is_newcomer = false;
+  std::array<char, 6> padding{};
+};
+
 /// What one rank tells all others about a run of a step. It travels as bytes.
 struct Testimony {
   Runs runs;
@@ -18,6 +31,7 @@ struct Testimony {
   std::int64_t first_unaudited = 0;
   std::int64_t bad_begin = 0;  ///< Bad microbatches that the other ranks may not know of.
   std::int64_t bad_end = 0;
+  Dispute dispute;
 
   bool alarms = false;
   bool skips = false;
@@ -33,6 +47,13 @@ struct Testimony {
   std::array<char, 6> padding{};
 };
 
+/// The lowest rank that has `flag` set, or -1.
+Rank first_with(const std::vector<Testimony>& all, bool Testimony::*flag);
+inline bool any_has(const std::vector<Testimony>& all, bool Testimony::*flag) {
+  return first_with(all, flag) >= 0;
+}
+bool have_one_platform(const std::vector<Testimony>& all);
+
 /// The ranks of one generation, as a ring of replicas that can compute each other's shares. With
 /// experts, a rank's gradients depend on other ranks' shares, so all ranks are one replica.
 class ReplicaRing {
@@ -41,6 +62,7 @@ class ReplicaRing {
   ReplicaRing(Mesh mesh, Group world) : mesh_(std::move(mesh)), world_(std::move(world)) {}
 
   int size() const noexcept { return mesh_.shape().ep > 1 ? 1 : mesh_.dp(); }
+  int replica_of(Rank rank) const { return mesh_.coordinates(rank).dp % size(); }
   std::vector<Rank> ranks_of(int replica) const;
   /// As in "rank 3" or "ranks 2, 3".
   std::string name_of(int replica) const;
@@ -56,9 +78,11 @@ class ReplicaRing {
   /// Returns the `bytes` of neighbour(shift).
   std::string exchange(std::string_view bytes, int shift) const;
 
- private:
-  int replica_of(Rank rank) const { return mesh_.coordinates(rank).dp % size(); }
+  /// The rank at which a wrong value has entered `replica`, or -1 if that is not certain. `again`
+  /// and `third` are this rank's ExchangeLog of those runs. It needs three replicas or more.
+  Rank first_wrong(int replica, const Exchanges& again, const Exchanges& third) const;
 
+ private:
   Mesh mesh_;
   Group world_;
 };

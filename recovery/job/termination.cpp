@@ -44,9 +44,9 @@ void Termination::save_emergency_checkpoint() {
   }
   saved_in_ = is_alone ? session_.state_view() : machine_.decision().value().view;
   bool is_written = false;
-  if (Checkpointer* checkpointer = runtime_.step() > 0 && !machine_.distrusts_state()
-                                       ? saver_.emergency_checkpointer()
-                                       : nullptr) {
+  const bool is_worth_saving =
+      runtime_.step() > 0 && !machine_.distrusts_state() && !saver_.refuses_weights(false);
+  if (Checkpointer* checkpointer = is_worth_saving ? saver_.emergency_checkpointer() : nullptr) {
     is_written = checkpointer->save_emergency(saver_.holder(*saved_in_), machine_.position());
   }
   if (!is_alone) {
@@ -80,7 +80,7 @@ void Termination::give_up() {
   if (ending.save || ending.restart) session_.client().send(ending);
   // The coordinator's answer ends the job, with a restart if that is possible, and await() throws.
   while (ending.restart && session_.client().await()) continue;
-  if (saved_in_ && saver_.checkpointer() && runtime_.step() > 0) {
+  if (saved_in_ && saver_.checkpointer() && runtime_.step() > 0 && !saver_.has_refused()) {
     await_checkpoint(*saved_in_, machine_.position(), options_.grace_period);
   }
   if (machine_.is_alone() && job_goes_on_elsewhere()) {
@@ -239,7 +239,8 @@ bool Termination::verify_intact() {
 /// Parts combine only if they have the same position. So the member saves under the position that
 /// the other members most likely have too.
 void Termination::save_alone(Duration timeout) noexcept try {
-  Checkpointer* checkpointer = can_save() ? saver_.emergency_checkpointer() : nullptr;
+  if (!can_save() || saver_.refuses_weights(false)) return;
+  Checkpointer* checkpointer = saver_.emergency_checkpointer();
   if (checkpointer == nullptr) return;
   Position position = machine_.position();
   // The ranks that have finished never began the call that this member has opened.

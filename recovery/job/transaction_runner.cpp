@@ -430,8 +430,7 @@ void TransactionRunner::publish() {
   } else {
     run_publish_hooks(/*waits=*/attempt.kind != Kind::step || saver_.is_due());
     timer_.end_phase();
-    const bool is_due = attempt.kind == Kind::step && saver_.is_due();
-    if (is_due && !auditor_.has_spoiled_weights()) saver_.save(session_.view());
+    if (attempt.kind == Kind::step && saver_.is_due()) saver_.save(session_.view());
     if (attempt.kind == Kind::step) {
       saver_.snapshots().after_step(attempt.snapshot_readiness, auditor_.step_to_keep(),
                                     attempt.compare_next);

@@ -39,9 +39,7 @@ class TransactionRunner {
         writes_(writes),
         saver_(saver),
         termination_(termination),
-        await_verdict_(std::move(await_verdict)) {
-    saver_.snapshots().set_veto([this] { return auditor_.has_spoiled_weights(); });
-  }
+        await_verdict_(std::move(await_verdict)) {}
 
   /// Carries out Task::compute and Task::vote.
   void compute(const Body& body);
@@ -116,7 +114,7 @@ class TransactionRunner {
 
   CopyChecker checker_{table_, runtime_.options, runtime_.state_group,
                        [this](const std::string& name) { return runtime_.group(name); }};
-  Auditor auditor_{runtime_, session_, table_, declarations_.ledger()};
+  Auditor auditor_{runtime_, session_, table_, declarations_.ledger(), saver_.weights()};
   Attempt attempt_;
 };
 

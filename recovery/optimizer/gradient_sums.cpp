@@ -38,10 +38,13 @@ void GradientSums::arrange() {
   }
 }
 
-void GradientSums::begin(bool bucketed, kernels::FixedPoint format) {
+void GradientSums::begin(bool bucketed, kernels::FixedPoint format,
+                         const detail::StepChecks* checks) {
   cancel();
   bucketed_ = bucketed;
   format_ = format;
+  checks_ = checks;
+  balance_ = 0;
   layout_.device().zero(overflow_.values);
   std::fill(progress_.begin(), progress_.end(), SlotProgress{});
   next_bucket_ = 0;
@@ -99,6 +102,11 @@ void GradientSums::reduce(std::span<const Shard> shards) {
   } else {
     reduction(everything_, shards).run();
   }
+  if (checks_ != nullptr) {
+    layout_.for_each_in(range_of(shards[group_.rank()]), [this](const Slot& slot, Range part) {
+      balance_ -= checks_->checksum_of(sums(slot, part), part.begin);
+    });
+  }
   send_to_holders(group_, buffers_of(everything_, shards), shards).run();
 }
 
@@ -112,7 +120,9 @@ std::vector<detail::ShardedBuffer> GradientSums::buffers_of(const Bucket& bucket
 Batch GradientSums::reduction(const Bucket& bucket, std::span<const Shard> shards) {
   // The first term overwrites a sum. So a slot that has had no term still holds old values.
   for (std::size_t i = bucket.first_slot; i < bucket.end_slot && !in_place_; ++i) {
-    if (terms(i) == 0) layout_.device().zero(sums(layout_.slots()[i]));
+    const Slot& slot = layout_.slots()[i];
+    if (terms(i) == 0) layout_.device().zero(sums(slot));
+    if (checks_ != nullptr) balance_ += checks_->checksum_of(sums(slot), slot.range.begin);
   }
   return reduce_to_owners(group_, buffers_of(bucket, shards));
 }

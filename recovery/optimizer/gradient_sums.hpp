@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "recovery/optimizer/runs.hpp"
+#include "regroup/detail/step_checks.hpp"
 
 namespace regroup::optimizer {
 
@@ -31,7 +32,11 @@ class GradientSums {
 
   /// Starts an attempt at a step. With `bucketed`, the sums are reduced bucket by bucket, and
   /// otherwise all at once. All ranks of the group must pass the same value.
-  void begin(bool bucketed, kernels::FixedPoint format);
+  /// With `checks`, which is for exact mode, the attempt keeps a balance().
+  void begin(bool bucketed, kernels::FixedPoint format, const detail::StepChecks* checks);
+
+  /// After reduce(). See detail::StepChecks::check_reduction().
+  std::uint64_t balance() const noexcept { return balance_; }
 
   /// Cancels reductions that are under way. The sums are kept, because a recovery may decide to
   /// commit the step, and then runs its update.
@@ -105,6 +110,8 @@ class GradientSums {
 
   bool bucketed_ = false;
   kernels::FixedPoint format_;
+  const detail::StepChecks* checks_ = nullptr;
+  std::uint64_t balance_ = 0;
   std::vector<SlotProgress> progress_;
   std::size_t next_bucket_ = 0;
   std::size_t finished_from_ = 0;  // All slots from here on are finished.

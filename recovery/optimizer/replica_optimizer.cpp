@@ -105,6 +105,7 @@ class ReplicaOptimizer::Impl {
   void check_open(const Attempt& attempt, std::size_t index) const;
   void collect(const Attempt& attempt, std::size_t index);
   void check_collected(const Step& step, std::size_t index) const;
+  bool checks_reduction() const noexcept { return options_.exact && checks_.wants_digests(); }
   bool examine(const detail::StepSummary& summary);
   double learning_rate(const Step& step) const;
   std::vector<AdamWFactors> factors(double lr, double gradient_scale) const;
@@ -163,7 +164,7 @@ ReplicaOptimizer::Impl::Impl(Job& job, const Group& group, std::vector<Parameter
   keep(job.on_start([this] { std::ranges::for_each(sets_, &ParameterSet::broadcast); }));
   keep(job.on_publish([this] { std::ranges::for_each(sets_, &ParameterSet::publish); }));
   keep(job.before_recovery([this](const Fault&) { discard_attempt(); }));
-  keep(checks_.watch_weights([this] {
+  keep(checks_.watch_weights({options_.name + "/master", options_.name + "/expert/master"}, [this] {
     return std::ranges::all_of(parameters_, [this](const Parameter& each) {
       return each.frozen || checks_.are_finite(each.values);
     });
@@ -205,8 +206,10 @@ ReplicaOptimizer::Impl::Attempt ReplicaOptimizer::Impl::begin(const Step& step) 
   const detail::FixedPointFormat format(mesh, step.global_microbatches(), terms_per_microbatch,
                                         options_.fraction_bits, loss_scale());
   const bool bucketed = unbucketed_in_ != job_.generation();
-  for (ParameterSet& set : sets_)
-    set.gradients().begin(bucketed, {format.multiplier, format.limit});
+  for (ParameterSet& set : sets_) {
+    set.gradients().begin(bucketed, {format.multiplier, format.limit},
+                          checks_reduction() ? &checks_ : nullptr);
+  }
 
   const auto passes =
       static_cast<std::int64_t>(std::max<std::size_t>(step.microbatches().size(), 1));
@@ -333,10 +336,13 @@ StepResult ReplicaOptimizer::Impl::step(Step& step) {
     collect(current, i);
   const double lr = learning_rate(step);
   optimizer::StepTotals totals = current.totals;
+  std::uint64_t balance = 0;
   for (ParameterSet& set : sets_) {
     set.reduce();
     set.add_squares(current.coordinates, totals.squares);
+    balance += set.gradients().balance();
   }
+  if (checks_reduction()) checks_.check_reduction(balance);
   // In exact mode, the loss scale was removed before the terms were rounded.
   const double unit = options_.exact ? std::ldexp(1.0, -options_.fraction_bits) : 1 / loss_scale();
   const int microbatches = step.global_microbatches();

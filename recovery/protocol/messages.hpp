@@ -224,6 +224,9 @@ struct Verdict {
 /// sender has.
 struct StopRequest {
   std::string reason;
+  /// If a spare can take this member's rank, the job goes on instead, and the member stands by.
+  /// With an empty `reason` it goes on in any case.
+  MemberId aside = MemberId::none;
 };
 
 /// The sender's program has thrown an exception, and is ending. The sender keeps its state and

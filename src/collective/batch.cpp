@@ -66,6 +66,22 @@ std::optional<CudaStream> detail::BatchState::admit() {
   return stream;
 }
 
+void detail::BatchState::log_sent() {
+  is_logged_ = group_->engine().exchanges().is_open();
+  if (!is_logged_) return;
+  for (const Operation& operation : operations_) group_->log(operation, true);
+}
+
+void detail::BatchState::log_received(std::optional<CudaStream> waiting) {
+  if (!is_logged_) return;
+  std::call_once(has_logged_received_, [&] {
+    for (Operation operation : operations_) {
+      if (waiting && operation.output.on_device()) operation.output = operation.output.on(*waiting);
+      group_->log(operation, false);
+    }
+  });
+}
+
 Work::Work() noexcept = default;
 Work::Work(std::unique_ptr<detail::BatchState> state) noexcept : state_(std::move(state)) {}
 Work::Work(Work&& other) noexcept = default;
@@ -73,16 +89,25 @@ Work& Work::operator=(Work&& other) noexcept = default;
 Work::~Work() = default;
 
 void Work::wait() {
-  if (state_) state_->wait();
+  if (!state_) return;
+  state_->wait();
+  state_->log_received();
 }
 
 void Work::wait(CudaStream stream) {
-  if (state_) state_->wait_on(stream);
+  if (!state_) return;
+  state_->wait_on(stream);
+  state_->log_received(stream);
 }
 
 std::optional<CudaStream> Work::stream() const { return state_ ? state_->stream() : std::nullopt; }
 
-bool Work::done() const { return !state_ || state_->done(); }
+bool Work::done() const {
+  if (!state_) return true;
+  if (!state_->done()) return false;
+  if (!state_->stream()) state_->log_received();
+  return true;
+}
 
 Batch::Batch(std::shared_ptr<detail::GroupState> group) : group_(std::move(group)) {}
 Batch::Batch(Batch&& other) noexcept = default;
@@ -111,12 +136,17 @@ std::unique_ptr<detail::BatchState> Batch::take() noexcept {
 
 Work Batch::start() {
   auto state = take();
+  if (state) state->log_sent();
   if (state) state->start();
   return Work(std::move(state));
 }
 
 void Batch::run() {
-  if (const auto state = take()) state->run();
+  const auto state = take();
+  if (!state) return;
+  state->log_sent();
+  state->run();
+  state->log_received();
 }
 
 }  // namespace regroup

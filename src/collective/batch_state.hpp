@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -28,6 +29,11 @@ class BatchState {
   virtual bool done() = 0;
   virtual std::optional<CudaStream> stream() const { return std::nullopt; }
 
+  /// For the ExchangeLog: before the batch starts, and whenever it is known to have ended. On a
+  /// device, `waiting` is a stream that waits for it, if that is not its own.
+  void log_sent();
+  void log_received(std::optional<CudaStream> waiting = std::nullopt);
+
   bool is_ordered_with_collectives = false;  ///< See Batch::order_with_collectives().
 
  protected:
@@ -40,6 +46,8 @@ class BatchState {
 
  private:
   std::list<std::vector<std::size_t>> counts_;  // What the Counts in `operations_` point to.
+  bool is_logged_ = false;
+  std::once_flag has_logged_received_;
 };
 
 }  // namespace regroup::detail

@@ -245,6 +245,8 @@ collective::Clock::time_point CommContext::long_wait_deadline() const noexcept {
   return std::max(engine_->long_wait_deadline(), device_->abort_deadline());
 }
 
+collective::ExchangeLog& CommContext::exchanges() noexcept { return engine_->exchanges(); }
+
 std::uint64_t CommContext::operations() const noexcept { return engine_->admitted(); }
 
 std::uint64_t CommContext::dropped_messages() const {

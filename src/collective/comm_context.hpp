@@ -27,6 +27,7 @@ namespace collective {
 class Backend;
 class DeviceBackend;
 class Engine;
+class ExchangeLog;
 class Reconnector;
 }  // namespace collective
 
@@ -180,6 +181,8 @@ class CommContext {
   /// timeout than the job, or that of NCCL's abort. Other members should wait that long too. It
   /// never blocks.
   std::chrono::steady_clock::time_point long_wait_deadline() const noexcept;
+
+  collective::ExchangeLog& exchanges() noexcept;
 
   /// How many operations this member has called. It never blocks.
   std::uint64_t operations() const noexcept;

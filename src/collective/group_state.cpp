@@ -16,6 +16,24 @@ void GroupState::assign(std::vector<Rank> ranks, int self) {
   collective_queue_ = nullptr;
 }
 
+void GroupState::log(const Operation& operation, bool is_sent) const {
+  const Kind kind = operation.kind;
+  if ((index_ & collective::side_channel_bit) != 0 || kind == (is_sent ? Kind::recv : Kind::send)) {
+    return;
+  }
+  {
+    const auto lock = engine_->lock();
+    const bool is_from_root = kind == Kind::broadcast || kind == Kind::scatter;
+    if (collective::has_root(kind) && is_from_root == is_sent && operation.peer != rank_) return;
+    std::span<const Rank> peers = ranks_;
+    if (collective::is_point_to_point(kind) && operation.peer >= 0 && operation.peer < size()) {
+      peers = peers.subspan(operation.peer, 1);
+    }
+    if (!engine_->exchanges().covers(index_, peers)) return;
+  }
+  engine_->exchanges().add(is_sent ? operation.input : operation.output, is_sent);
+}
+
 Operation GroupState::admit(const Operation& operation) const {
   const std::string_view name = collective::to_string(operation.kind);
   engine_->admit(name_, name);

@@ -34,8 +34,15 @@ class GroupState {
 
   /// Runs a single operation: see Backend::run(). The caller must not hold the engine's lock.
   void run(const Operation& operation, collective::Form form = collective::Form::plain) {
+    const bool is_logged = engine_->exchanges().is_open();
+    if (is_logged) log(operation, true);
     backend_for(operation).run(*this, operation, form);
+    if (is_logged) log(operation, false);
   }
+
+  /// Adds to the ExchangeLog what `operation` is about to send, or else what it has received. The
+  /// caller must not hold the engine's lock.
+  void log(const Operation& operation, bool is_sent) const;
 
   // The rest needs the engine's lock.
 

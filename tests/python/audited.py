@@ -70,5 +70,7 @@ def verdicts(outcome):
         "coordinator", "faulted", "cause", "generation", "rank"
     ):
         if cause == "arithmetic":
-            found.append(("bad device" if rank >= 0 else "stop", steps[generation + 1] + 1, rank))
+            found.append(
+                ("bad device" if rank >= 0 else "no culprit", steps[generation + 1] + 1, rank)
+            )
     return found

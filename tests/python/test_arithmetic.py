@@ -4,7 +4,9 @@ import functools
 import json
 import math
 import os
+import signal
 import subprocess
+import time
 
 import forked_jobs
 import pytest
@@ -12,13 +14,14 @@ import torch
 import torch.distributed as dist
 from audited import Trainer, make_net, states, verdicts
 from forked_jobs import FIXED_SIZE, Launch
-from jobs import BUILD, ROOT, Journal, clean_environment, saved_steps
+from jobs import BUILD, ROOT, clean_environment, saved_steps
 from loops import (
     SAVING,
     adam,
     assert_all_close,
     finish,
     loss_of,
+    ordinary_step,
     samples,
     start,
     train_alone,
@@ -30,7 +33,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from regroup.torch import ReplicaOptimizer, job
+from regroup import MeshShape
+from regroup.torch import ReplicaOptimizer, Training, group, job
+from regroup.torch.training.optimizer._shards import Shards
 
 EVERY_STEP = {"REGROUP_AUDIT_EVERY": 1}
 NEVER = {"REGROUP_AUDIT_EVERY": 0}
@@ -252,7 +257,7 @@ def test_a_job_that_only_skips_stops_with_a_checkpoint(tmp_path):
         return loss_of(model, id) * (math.nan if step.number > 3 else 1)
 
     outcome = stopped(tmp_path, Trainer(50, loss=diverged), world=2, REGROUP_MAX_SKIPS=4)
-    assert verdicts(outcome)[-1] == ("stop", 8, -1) and "--max-skips" in outcome.log
+    assert verdicts(outcome)[-1] == ("no culprit", 8, -1) and "--max-skips" in outcome.log
     resumed = finish(tmp_path, Trainer(9), 2, variables=SAVING)
     assert resumed.results[0]["skipped"] == [4, 5, 6, 7]
 
@@ -276,6 +281,50 @@ def test_weights_that_an_update_has_spoiled_are_never_saved(tmp_path, is_scaled)
 
     outcome = stopped(tmp_path, program, world=2, REGROUP_CHECKPOINT_KEEP=1)
     assert saved_steps(tmp_path / "saved") == [3] and "non-finite" in outcome.log
+
+
+def raising(training):
+    raise ValueError("the loss is not finite")
+
+
+def hanging(training):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(100)
+
+
+ENDINGS = {
+    "the run ends": (4, None, [], 0),
+    "the job regroups": (4, None, ["leave@rank=2,step=4,point=update"], 0),
+    "the job is stopped": (9, lambda training: training.job.request_stop("it is late"), [], 75),
+    "the script raises": (9, raising, [], 75),
+    "the script hangs": (9, hanging, [], 75),
+}
+
+
+@pytest.mark.parametrize(
+    "make, ending",
+    [*((with_ddp, each) for each in ENDINGS), (with_replica_optimizer, "the script raises")],
+)
+def test_no_ending_saves_spoiled_weights(tmp_path, make, ending):
+    last_step, after, faults, status = ENDINGS[ending]
+
+    def program():
+        training, (model, optimizer) = start(), make()
+        training.protect(model, optimizer)
+
+        def body(step):
+            if step.number == 5:
+                after(training)
+            optimizer.param_groups[0]["lr"] = math.inf if step.number == 4 else 0.01
+            ordinary_step(model, optimizer)(step)
+
+        training.run(last_step, body)
+
+    settings = SAVING | {"REGROUP_CHECKPOINT_KEEP": 1, "REGROUP_GRACE_PERIOD": "2s"}
+    outcome = forked_jobs.run(tmp_path, program, Launch(3, faults, variables=settings))
+    print(outcome.log)
+    assert (outcome.status, outcome.unfired) == (status, [])
+    assert saved_steps(tmp_path / "saved") == [3] and "step 4 is not saved" in outcome.log
 
 
 def test_a_roll_back_can_skip_microbatches(tmp_path):
@@ -343,6 +392,29 @@ def test_two_ranks_that_disagree_stop_and_blame_nobody(tmp_path):
     assert saved_steps(tmp_path / "saved")[-1] == 3
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_spare_is_the_third_opinion_of_two_ranks(tmp_path, rank):
+    wanted = states(train(tmp_path / "calm", Trainer(), world=2))
+    settings = {"REGROUP_AUDIT_EVERY": 3, "REGROUP_AUDIT_ROLL_BACK": "on"}
+    for error, step, variables in (("bits", 6, settings), ("nan", 4, {})):
+        fault = f"miscompute@rank={rank},step=4,error={error}"
+        outcome = train(tmp_path / error, Trainer(), fault, world=2, spares=1, **variables)
+        assert states(outcome) == wanted
+        assert explain(tmp_path / error) == [
+            (step, "arithmetic", "no culprit", []),
+            (step, "arithmetic", "bad device", [rank]),
+        ]
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_two_ranks_that_take_data_by_rank_skip_a_bad_batch(tmp_path, spares):
+    def by_rank(model, step, id):
+        return bad_sample(model, step, 2 * step.number + job().rank)
+
+    outcome = train(tmp_path, Trainer(loss=by_rank), world=2, spares=spares)
+    assert verdicts(outcome) == [("bad data", 5, -1), ("no culprit", 5, -1)]
+
+
 class Noisy(nn.Module):
     def forward(self, x):
         return x * (1 + os.urandom(1)[0] / 1e3 + os.urandom(1)[0] / 1e5)
@@ -384,21 +456,33 @@ def test_damaged_weights_are_repaired_and_blame_no_device(tmp_path, world):
     assert (outcome.status, outcome.journal.causes, verdicts(outcome)) == (0, ["memory"], [])
 
 
-def test_unprotected_state_costs_one_newcomer_at_most(tmp_path):
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.knob = {"factor": 1.0}
+
+    def forward(self, x):
+        return x * self.knob["factor"] * float(os.environ.get("FACTOR", "1"))
+
+
+def annealed(change):
     def annealing(model, step, id):
         if step.number == 2:
-            model.module[-1].knob["factor"] = 0.5  # No newcomer runs this step.
+            change(model.module[-1])  # No newcomer runs this step.
         return loss_of(model, id)
 
-    class Scaling(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.knob = {"factor": 1.0}
+    return Trainer(loss=annealing, net=lambda: make_net().append(Scaling()))
 
-        def forward(self, x):
-            return x * self.knob["factor"]
 
-    program = Trainer(loss=annealing, net=lambda: make_net().append(Scaling()))
+@pytest.mark.parametrize("world", [2, 3])
+def test_a_newcomer_that_lacks_unprotected_state_is_not_blamed(tmp_path, world):
+    program = annealed(lambda layer: layer.knob.update(factor=0.5))
+    outcome = train(tmp_path, program, "kill@rank=1,step=4", world=world, spares=1)
+    assert verdicts(outcome) == [("not repeatable", 4, -1)] and "'Scaling.knob'" in outcome.log
+
+
+def test_state_that_no_survey_finds_costs_one_newcomer_at_most(tmp_path):
+    program = annealed(lambda _: os.environ.update(FACTOR="0.5"))
     outcome = train(tmp_path, program, "kill@rank=1,step=4", spares=3)
     assert verdicts(outcome) == [("not repeatable", 4, -1), ("bad device", 4, 1)]
 
@@ -506,6 +590,72 @@ def test_without_ddp_an_audit_calls_the_body_for_the_neighbours_share(tmp_path):
     assert verdicts(outcome) == [("passing fault", 2, 0), ("bad device", 4, 2)]
 
 
+@pytest.mark.parametrize("axis, culprit", [("tp", 3), ("pp", 1), ("pp", 4)])
+def test_what_ranks_exchange_names_the_first_wrong_one(tmp_path, axis, culprit):
+    """The fault is in an activation, so it spoils the gradients of both ranks of the replica."""
+
+    def program():
+        dist.init_process_group("regroup")
+        job().set_mesh(MeshShape(**{axis: 2}))
+        training, pair, layer = Training(), group(axis), nn.Linear(3, 3)
+        nn.init.constant_(layer.weight, 0.1 + pair.rank()), nn.init.zeros_(layer.bias)
+        optimizer = ReplicaOptimizer(layer.parameters(), torch.optim.Adam)
+        training.protect(layer, optimizer)
+        is_faulty = job().generation == 0 and job().member == culprit + 1
+
+        def forward(step, x):
+            return layer(x) * (1.001 if is_faulty and step.number >= 3 else 1)
+
+        def body(step):
+            for x in map(samples, step.microbatches):
+                if axis == "tp":
+                    whole = (part := forward(step, x)).detach().clone()
+                    dist.all_reduce(whole, group=pair, async_op=True).wait()
+                    part.backward(whole)
+                elif pair.rank() == 0:
+                    dist.send((y := forward(step, x)).detach(), group=pair, group_dst=1)
+                    dist.recv(gradient := torch.empty_like(x), group=pair, group_src=1)
+                    y.backward(gradient)
+                else:
+                    dist.recv(x, group=pair, group_src=0)
+                    forward(step, x.requires_grad_()).square().mean().backward()
+                    dist.send(x.grad, group=pair, group_dst=0)
+                optimizer.accumulate(step)
+            optimizer.step()
+
+        training.run(4, body)
+
+    outcome = train(tmp_path, program, world=6, spares=1, **EVERY_STEP)
+    assert verdicts(outcome) == [("bad device", 3, culprit)]
+
+
+@pytest.mark.parametrize("is_lasting", [False, True])
+def test_a_checksum_finds_a_wrong_reduction_in_exact_mode(tmp_path, is_lasting):
+    def program(is_faulty=True):
+        training, model, reduce, struck = start(), make_plain_net(), Shards.reduce, []
+        optimizer = ReplicaOptimizer(model.parameters(), torch.optim.Adam, exact=True)
+        training.protect(model, optimizer)
+
+        def reduce_wrongly(shards):
+            reduce(shards)
+            if is_faulty and job().step == 2 and (is_lasting or len(struck) < 2):
+                struck.append(True)
+                shards.all_sums()[0][:2] += torch.tensor([1 << 36, -1 << 36])
+
+        Shards.reduce = reduce_wrongly
+        training.run(4, ordinary_step(model, optimizer))
+        return {"rank": job().rank, "state": model.state_dict()}
+
+    if is_lasting:
+        assert verdicts(stopped(tmp_path, program, world=2, **EVERY_STEP)) == [
+            ("no culprit", 3, -1)
+        ]
+        return
+    outcome = train(tmp_path / "hit", program, world=2, **EVERY_STEP)
+    assert states(outcome) == states(train(tmp_path / "calm", lambda: program(False), world=2))
+    assert verdicts(outcome) == [("passing fault", 3, -1)] and "checksum" in outcome.log
+
+
 # The C++ trainer.
 
 
@@ -533,12 +683,13 @@ def test_the_cpp_trainer_ends_on_the_right_bits(tmp_path):
     assert explain(tmp_path / "audits") == [(5, "arithmetic", "bad device", [2])]
 
 
-def test_a_bad_rank_of_a_tensor_group_stops_the_job(tmp_path):
-    flags = "-n", "6", "--audit-every", "1", "--checkpoint-dir", "saved"
-    fault = "miscompute@rank=3,step=3"
-    regroup_train(tmp_path / "job", *flags, inject=fault, trainer=("--tp", "2"), status=75)
-    assert explain(tmp_path / "job") == [(3, "arithmetic", "no culprit", [])]
-    assert "one of ranks 2, 3" in Journal(tmp_path / "job/run0").ending[1]
+def test_a_bad_rank_of_a_tensor_group_is_named(tmp_path):
+    flags, split = ("-n", "6", "--audit-every", "1"), ("--tp", "2")
+    found = regroup_train(
+        tmp_path / "job", *flags, inject="miscompute@rank=3,step=3", trainer=split
+    )
+    assert found == regroup_train(tmp_path / "calm", "-n", "2", trainer=split)
+    assert explain(tmp_path / "job") == [(3, "arithmetic", "bad device", [3])]
 
 
 def test_chaos_injects_wrong_arithmetic(tmp_path):

@@ -148,6 +148,18 @@ def test_a_passing_nan_leaves_no_trace(tmp_path):
     assert ours == theirs
 
 
+def test_audits_call_the_body_and_leave_no_trace(tmp_path):
+    script = Script(dropout=0.2, settings={"max_epochs": 2}, world=3)
+    faults = "miscompute@rank=1,step=5", "miscompute@rank=1,generation=1"
+
+    def run(*arguments, **keywords):
+        outcome = replaced(*arguments, **keywords, spares=2, variables={"REGROUP_AUDIT_EVERY": 1})
+        assert verdicts(outcome) == [("bad device", 5, 1)] * 2
+        return outcome
+
+    torch.testing.assert_close(*compare(tmp_path, script, run, *faults, tolerance=1e-5))
+
+
 class BadBatch(lightning.Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         if trainer.current_epoch == 0 and (batch == DATA[7]).all(1).any():

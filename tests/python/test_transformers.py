@@ -201,6 +201,16 @@ def test_the_trainer_redoes_a_nan_and_is_audited(tmp_path):
     assert records(tmp_path / "ours") == records(tmp_path / "calm")
 
 
+def test_steps_that_are_redone_after_a_bad_device_are_logged_again(tmp_path):
+    settings = {"REGROUP_AUDIT_EVERY": 4, "REGROUP_AUDIT_ROLL_BACK": "on"}
+    fault = "miscompute@rank=1,step=2,error=bits"
+    outcome = replaced(tmp_path / "ours", Script(), fault, world=3, spares=1, variables=settings)
+    assert verdicts(outcome) == [("bad device", 4, 1)]
+    replaced(tmp_path / "calm", Script(), world=3)
+    ours, calm = records(tmp_path / "ours"), records(tmp_path / "calm")
+    assert ours[0] != calm[0] and ours[2:] == calm  # Steps 2 and 3 had a record each.
+
+
 @pytest.mark.parametrize("name", SCRIPTS | RANDOM)
 def test_replacements_give_the_bits_of_gloo_even_with_dropout(tmp_path, name):
     faults = "kill@rank=1,step=3", "kill@rank=0,step=6,op=all_reduce"

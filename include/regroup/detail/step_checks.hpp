@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "regroup/state.hpp"
 
@@ -33,7 +34,12 @@ class StepChecks {
 
   virtual void set_framework(Framework framework) = 0;
   /// `are_finite` tests this rank's trained weights. The job saves none that have ceased to be.
-  virtual Registration watch_weights(std::function<bool()> are_finite) = 0;
+  /// `states` names the protected states that hold them, for a save that cannot call the program.
+  virtual Registration watch_weights(const std::vector<std::string>& states,
+                                     std::function<bool()> are_finite) = 0;
+  /// `describe` gives a line for each value of the program's that its gradients may depend on: a
+  /// name, a tab, and a digest. A member that lacks a line of all older ones is not blamed.
+  virtual Registration watch_program(std::function<std::string()> describe) = 0;
 
   // This run.
 
@@ -78,11 +84,16 @@ class StepChecks {
   virtual bool is_audit_due() const noexcept = 0;
   /// `own` is the digest of the pass that this rank offers, if it can offer one.
   virtual void audit(std::optional<std::uint64_t> own, const Repeat& repeat) = 0;
+  /// In exact mode, after the reduction of a run that wants_digests(). `balance` is the
+  /// checksum_of() this rank's own sums before it, less that of the reduced sums that it owns.
+  virtual void check_reduction(std::uint64_t balance) = 0;
   /// Returns the `bytes` of the rank that has this rank's place, `shift` replicas on.
   virtual std::string exchange(std::string_view bytes, int shift) = 0;
 
   /// The digest of some memory. Digests of several are added up, so their order does not matter.
   virtual std::uint64_t digest_of(ConstBuffer values) const = 0;
+  /// For the int64 elements of an array from `offset` on. It is linear, modulo 2^64.
+  virtual std::uint64_t checksum_of(ConstBuffer sums, std::size_t offset) const = 0;
   virtual bool are_finite(ConstBuffer values) const = 0;
 
  protected:

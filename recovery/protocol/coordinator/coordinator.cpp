@@ -331,6 +331,10 @@ void Coordinator::handle(Member& /*member*/, const Verdict& verdict) {
 
 void Coordinator::handle(Member& member, const StopRequest& request) {
   if (!member.participant) return;
+  if (request.aside != MemberId::none) {
+    ending_.dispute = request;
+    return;
+  }
   stop_rules_.request_stop(member.name() + " has stopped the job: " + request.reason);
 }
 
@@ -472,7 +476,8 @@ void Coordinator::exclude(Exclusion exclusion) {
   const bool interrupts = is_needed && phase_ != Phase::saving;
   const bool is_news =
       !is_loss(cause) && cause != Cause::arithmetic;  // The ranks have reported it.
-  if (interrupts ? ending_.fault && is_news : !is_normal_exit) status_.record_fault(fault);
+  const bool is_quiet = is_normal_exit || cause == Cause::arithmetic;
+  if (interrupts ? ending_.fault && is_news : !is_quiet) status_.record_fault(fault);
   // The hung member may have blocked others outside the library. They get their time to report
   // again.
   if (cause == Cause::hung && ending_.timeout_reported) ending_.timeout_reported = now_;
@@ -613,6 +618,7 @@ void Coordinator::decide() {
     exclude(std::move(*bad));
     return advance();
   }
+  stop_rules_.settle_dispute(ending_);
   // A first step that only dead members have committed is discarded like any other.
   if (state_.has_stepped && members_.is_before_first_step()) {
     state_.has_stepped = false;

@@ -28,6 +28,7 @@ struct GenerationEnd {
   bool sent_yield = false;  ///< The ranks have been asked to report at the next step boundary.
   bool sent_snapshot_yield = false;  ///< And to complete a checkpoint in memory first.
   bool awaits_replacement = false;
+  StopRequest dispute;  ///< One that names a member to stand aside, if there is any.
   /// When all participants had reported. The loss of another member restarts it.
   std::optional<Time> deciding_since;
   std::optional<Time> timeout_reported;  ///< When the first timeout of an operation was reported.

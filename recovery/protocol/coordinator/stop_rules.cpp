@@ -1,5 +1,6 @@
 #include "recovery/protocol/coordinator/stop_rules.hpp"
 
+#include <utility>
 #include <vector>
 
 #include "src/base/units.hpp"
@@ -58,6 +59,11 @@ std::optional<Exclusion> StopRules::settle_bad_device(const GenerationEnd& endin
   }
   if (!culprit->leaving) members_.mark_leaving(*culprit);
   return std::nullopt;
+}
+
+void StopRules::settle_dispute(GenerationEnd& ending) {
+  if (policy_.strategies.recover && !members_.spares().empty()) return;
+  request_stop(std::exchange(ending.dispute, {}).reason);
 }
 
 /// A member that has failed between two calls is behind the members that have begun the next call,

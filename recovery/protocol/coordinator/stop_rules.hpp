@@ -33,6 +33,9 @@ class StopRules {
   /// member to exclude, unless it must first hand a last copy over.
   std::optional<Exclusion> settle_bad_device(const GenerationEnd& ending);
 
+  /// Unless a spare can take its place, no member stands aside for GenerationEnd::dispute.
+  void settle_dispute(GenerationEnd& ending);
+
   /// Counts a decision that makes the job attempt the same step again.
   void count_retry(const Decision& decision, const GenerationEnd& ending, Time now);
 

@@ -90,8 +90,9 @@ bool ViewChooser::replace_straggler(const Stragglers& stragglers, Time now) {
 
 std::variant<std::monostate, Plan, End> ViewChooser::choose(std::string stop, Duration patience,
                                                             GenerationEnd& ending, Time now) {
-  const std::vector<Survivor> survivors = members_.survivors();
-  for (const Survivor& survivor : survivors) {
+  std::vector<Survivor> survivors = members_.survivors();
+  for (Survivor& survivor : survivors) {
+    if (survivor.peer->member == ending.dispute.aside) survivor.leaving = true;  // It stands by.
     const int limit = survivor.report != nullptr ? survivor.report->world_limit : 0;
     if (limit != 0) world_limit_ = limit;
   }

@@ -12,6 +12,7 @@
 
 #include "src/base/fault_latch.hpp"
 #include "src/collective/comm_context.hpp"
+#include "src/collective/exchange_log.hpp"
 #include "src/collective/host/fair_mutex.hpp"
 #include "src/collective/host/stall_tracker.hpp"
 #include "src/transport/fabric.hpp"
@@ -60,6 +61,7 @@ class Engine {
 
   // These need no lock.
   FaultLatch& latch() const noexcept { return latch_; }
+  ExchangeLog& exchanges() noexcept { return exchanges_; }
   const CommContext::Settings& settings() const noexcept { return settings_; }
   void extend_deadlines(Clock::time_point until) noexcept { extended_deadline_ = until; }
   Clock::time_point extended_deadline() const noexcept { return extended_deadline_; }
@@ -137,6 +139,7 @@ class Engine {
   std::atomic<Clock::time_point> extended_deadline_{};
   std::atomic<Clock::time_point> long_wait_deadline_{};
   std::atomic<std::uint64_t> admitted_ = 0;
+  ExchangeLog exchanges_;
 
   std::map<transport::ChannelKey, TaskQueue> queues_;
   std::vector<TaskQueue*> active_;  // The queues that have tasks.

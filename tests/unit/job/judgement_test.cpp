@@ -24,6 +24,18 @@ std::vector<Runs> healthy(int count) {
 
 constexpr std::array every_run{&Runs::first, &Runs::neighbour, &Runs::again, &Runs::third};
 
+TEST(Judgement, ADepartureIsTheFirstExchangeThatTheOtherRunLacks) {
+  const Exchanges right{11, 20, 31, 40};  // The odd ones were sent.
+  const auto departure = [&](const Exchanges& own) {
+    const Departure found = first_departure(own, right);
+    return std::array{found.sent_before, found.is_sent};
+  };
+  using Pair = std::array<std::int64_t, 2>;
+  EXPECT_EQ(departure({11, 31, 20, 40})[0], Departure{}.sent_before);
+  EXPECT_EQ(departure({11, 20, 33, 42}), (Pair{1, 1}));
+  EXPECT_EQ(departure({11, 22, 33, 42}), (Pair{1, 0}));
+}
+
 TEST(Judgement, OneWrongRunIsAPassingFaultOfItsReplica) {
   for (int count = 1; count <= 5; ++count) {
     EXPECT_EQ(judge(healthy(count)).finding, Finding::sound);

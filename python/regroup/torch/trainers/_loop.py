@@ -248,7 +248,8 @@ class Loop:
 
     def _note_recovery(self, recovery: Recovery) -> None:
         """Work that is redone because its results were wrong is reported again."""
-        if recovery.fault.cause == Cause.precision:
+        cause = recovery.fault.cause
+        if cause == Cause.precision or (cause == Cause.arithmetic and recovery.rolled_back):
             self._reported = 0
 
     def _update(self) -> None:

@@ -6,8 +6,9 @@ The core decides when a body runs again, and with whose share. See docs/arithmet
 from __future__ import annotations
 
 import array
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,10 +20,12 @@ from regroup.torch import _codec
 from regroup.torch._compat import is_distributed, local, norm_each, plain_values
 from regroup.torch._tensors import buffer, flat
 from regroup.torch.training.checks._pass_audit import PassAudit
+from regroup.torch.training.checks._side_effects import Survey, is_lightning
 from regroup.torch.training.state._optimizer_state import parameters_of
 
 if TYPE_CHECKING:
     from regroup.torch.training._training import Training
+    from regroup.torch.training.optimizer._shards import Shards
 
 _NOT_FINITE = "a gradient is not finite"
 
@@ -53,10 +56,21 @@ class Checks:
             torch.backends.cpu.get_cpu_capability(),
             sorted(map(torch.cuda.get_device_name, devices)) or torch.get_num_threads(),
         )
-        has_ddp = any(isinstance(each, DDP) for each in self._state.wrappers)
-        mesh = self._job.mesh
+        # Lightning's pass is the whole `training_step`, which only a call of the body can repeat.
+        wrappers, mesh = self._state.wrappers, self._job.mesh
+        has_ddp = any(isinstance(each, DDP) and not is_lightning(each.module) for each in wrappers)
         self._core.set_framework(has_ddp and mesh.dp == mesh.world, repr(platform))
-        self._watch = self._job.watch_weights(self._are_weights_finite)
+        self._watches = [
+            self._job.watch_weights(self._state.trained_states(), self._are_weights_finite),
+            self._job.watch_program(self._describe_models),
+        ]
+
+    def _describe_models(self) -> str:
+        models = self._state.of_type(torch.nn.Module)
+        bare = (each.module if isinstance(each, DDP) else each for each in models)
+        with contextlib.suppress(Exception):  # The script's objects may not bear the inspection.
+            return Survey(torch.nn.ModuleList(bare)).describe()
+        return ""
 
     def _are_weights_finite(self) -> bool:
         return _are_finite([e for e in self._state.parameters.all if e.requires_grad])[0]
@@ -114,6 +128,20 @@ class Checks:
             self._check_gradients()
         self.audit.finish(communicates=communicates)
         self._is_computing = False
+
+    @contextlib.contextmanager
+    def checking_reduction(self, parts: list[Shards]) -> Iterator[None]:
+        """Surrounds the reduction of exact mode's sums. It does nothing if there are no `parts`."""
+        core, sums = self._core, [each.all_sums() for each in parts]
+        if not (sums and core.wants_digests):
+            yield
+            return
+        balance = sum(core.checksum_of(buffer(values), 0) for values, _ in sums)
+        yield
+        for values, own in sums:
+            owned = values[own.offset : own.offset + own.count]
+            balance -= core.checksum_of(buffer(owned), own.offset)
+        core.check_reduction(balance % 2**64)
 
     def after_reduction(
         self, step: regroup.Step, loss: float, norm: float, *, is_scaled: bool, can_replay: bool

@@ -12,7 +12,8 @@ import inspect
 import logging
 import math
 import sys
-from collections import deque
+import zlib
+from collections import Counter, deque
 from collections.abc import Iterator
 from random import Random
 from types import CodeType, FunctionType, ModuleType
@@ -22,21 +23,26 @@ import torch
 
 from regroup.torch._compat import has_pass_hooks, is_compiled, version
 from regroup.torch._generators import generator_of
+from regroup.torch._tensors import flat
 
 _LIBRARIES = {"torch", "torchvision", "transformers", "accelerate", "peft", "numpy", "einops"}
 _OUTPUT = {"print", "open", "write", "logging", "wandb", "mlflow", "add_scalar", "log_scalar"}
 _PLAIN = (type(None), bool, int, float, str, bytes)
-_MODULE_FIELDS = set(vars(torch.nn.Module()))
+_MODULE_FIELDS = {*vars(torch.nn.Module()), "_trainer"}  # Lightning's is no part of the model.
 _DEPTH = 3
 _MAX_ITEMS = 64
 _MAX_HASHED_BYTES = 1 << 20
+
+
+def is_lightning(model: torch.nn.Module) -> bool:
+    return any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
 
 
 def why_unsafe(model: torch.nn.Module, *, is_requested: bool) -> str:
     """A reason not to repeat the model's pass, or "". A user who has asked for audits accepts that
     hooks run, lines are printed and code is compiled once more."""
     modules, parameters = list(model.modules()), list(model.parameters())
-    if any(kind.__name__ == "LightningModule" for kind in type(model).__mro__):
+    if is_lightning(model):
         return "a LightningModule's pass is its whole training_step"
     if any(hasattr(each, "main_grad") for each in parameters):
         return "its backward pass writes main_grad"
@@ -62,14 +68,26 @@ class Survey:
         self.may_be_noticed = False
         """Whether a pass may have an effect that `values` would not show."""
         self._seen: set[int] = set()
+        self._named: list[tuple[str, Any]] = []  # Each value, with the name that has led to it.
         for module in model.modules():
             self._add_function(inspect.getattr_static(module, "forward"), type(module))
             own = {key: each for key, each in vars(module).items() if key not in _MODULE_FIELDS}
             self.values.append(list(own))
-            for each in own.values():
-                self._add(each, _DEPTH)
+            for key, each in own.items():
+                self._add(each, _DEPTH, f"{type(module).__name__}.{key}")
+            self._named.append((type(module).__name__, module))
 
-    def _add(self, value: Any, depth: int) -> None:
+    def describe(self) -> str:
+        """A line for each value, in a form that another process would share: see `watch_program` in
+        regroup/detail/step_checks.hpp."""
+        counts, lines = Counter[str](), []
+        for name, value in self._named:
+            counts[name] += 1
+            lines.append(f"{name}\t{counts[name]} {zlib.crc32(_portable(value))}\n")
+        return "".join(lines)
+
+    def _add(self, value: Any, depth: int, name: str) -> None:
+        self._named.append((name, value))
         if type(value) in _PLAIN:
             return self.values.append(repr(value))
         self.values.append(id(value))
@@ -87,16 +105,16 @@ class Survey:
         elif (items := _items_of(value)) is not None:
             self.values.append(len(items))
             for each in items[-_MAX_ITEMS:]:
-                self._add(each, depth - 1)
+                self._add(each, depth - 1, name)
         elif isinstance(value, Random | torch.Generator) or _package_of(type(value)) == "numpy":
             if (generator := generator_of(value)) is not None:
                 self.values.append(generator.digest())
             elif getattr(value, "nbytes", math.inf) <= _MAX_HASHED_BYTES:
                 self.values.append(hash(value.tobytes()))
         else:
-            self._add(type(value), depth - 1)
+            self._add(type(value), depth - 1, name)
             for each in list(vars(value).values()) if type(value).__dictoffset__ else ():
-                self._add(each, depth - 1)
+                self._add(each, depth - 1, name)
 
     def _add_function(self, function: Any, owner: type | None) -> None:
         """Adds what the function refers to. `owner` is the class in which to look for methods."""
@@ -112,21 +130,33 @@ class Survey:
         names = sorted({each.argval for each in instructions})
         used = sorted({each.argval for each in instructions if "GLOBAL" in each.opname})
         self.may_be_noticed |= not _OUTPUT.isdisjoint(names)
-        reached = []
-        for cell in function.__closure__ or ():
+        reached, known = [], function.__globals__
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
-                reached.append(cell.cell_contents)
-        reached += [function.__globals__[each] for each in used if each in function.__globals__]
-        for each in reached[:]:
+                reached.append((name, cell.cell_contents))
+        reached += [(name, known[name]) for name in used if name in known]
+        for _, each in reached[:]:
             if isinstance(each, ModuleType) and not _is_library(each.__name__):
-                reached += [vars(each)[name] for name in names if name in vars(each)]
+                reached += [(name, vars(each)[name]) for name in names if name in vars(each)]
         for kind in () if owner is None else owner.__mro__:
             members = () if _is_library(kind.__module__) else vars(kind)
-            for member in (vars(kind)[each] for each in names if each in members):
-                self._add_function(member, owner)
-                reached.append(member)
-        for each in reached:
-            self._add(each, _DEPTH)
+            for name in (each for each in names if each in members):
+                self._add_function(vars(kind)[name], owner)
+                reached.append((name, vars(kind)[name]))
+        for name, each in reached:
+            self._add(each, _DEPTH, name)
+
+
+def _portable(value: Any) -> bytes:
+    if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
+        if value.nbytes <= _MAX_HASHED_BYTES:
+            return bytes(flat(value.detach().cpu().contiguous()).view(torch.uint8).tolist())
+    elif _package_of(type(value)) == "numpy" and hasattr(value, "tobytes"):
+        return bytes(value.tobytes()) if value.nbytes <= _MAX_HASHED_BYTES else b""
+    elif type(value) in _PLAIN:
+        return repr(value).encode()
+    kind = value if isinstance(value, FunctionType) else type(value)
+    return f"{kind.__qualname__} {len(_items_of(value) or ())}".encode()
 
 
 def _items_of(value: Any) -> list[Any] | None:

@@ -350,8 +350,9 @@ class ReplicaOptimizer(Optimizer):
         self._take_gradients(step)
 
         masks = [self._has_gradient(each.group, each.parameters) for each in self._shards]
-        for shards in self._shards:
-            shards.reduce()
+        with step._training._checks.checking_reduction(self._shards if self._exact else []):
+            for shards in self._shards:
+                shards.reduce()
         for each in self._unsharded:
             each.reduce(self._has_gradient(each.group, each.parameters()))
         job = self._shards[0].job

@@ -301,6 +301,14 @@ class Shards(Part):
         reduced = () if self.buckets is None else self.buckets.reduced()
         self._sums.reduce(self.group, self._states[0].shards(), reduced)
 
+    def all_sums(self) -> tuple[torch.Tensor, regroup.Shard]:
+        """In exact mode: the whole vector of sums, and the shard of it that this rank owns."""
+        assert self._memory is not None
+        return self._memory, self._states[0].shards()[self.group.rank]
+
+    def trained_states(self) -> list[str]:
+        return [f"{self._name}/master"]
+
     def owned(self) -> Iterator[tuple[torch.Tensor, int]]:
         """The sums in the shard that this rank owns, as float64 runs of whole granules.
 

@@ -137,6 +137,9 @@ class Weights(Part):
     def memory(self) -> list[torch.Tensor]:
         return [memory for _, _, memory in self._entries]
 
+    def trained_states(self) -> list[str]:
+        return [name for name, tensor, _ in self._entries if tensor.requires_grad]
+
     def store(self) -> None:
         """Moves back into protected memory any tensor that `tensor.data = ...` has rebound."""
         for name, tensor, memory in self._rebound():

@@ -311,6 +311,10 @@ class ProtectedState:
         parts = (*self._weights, *self._optimizers, *self._heaps.values())
         return [tensor for part in parts for tensor in part.memory()]
 
+    def trained_states(self) -> list[str]:
+        """The names of the job's states that hold trained weights."""
+        return [name for part in self._weights for name in part.trained_states()]
+
     def has_changed(self) -> bool:
         """Whether any of the script's rewound objects, schedulers aside, differs from its stored
         state."""

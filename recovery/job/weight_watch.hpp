@@ -1,0 +1,39 @@
+#pragma once
+
+#include <set>
+
+#include "recovery/job/hook_list.hpp"
+#include "recovery/job/runtime.hpp"
+#include "recovery/state/state_table.hpp"
+
+namespace regroup {
+
+/// Finds out whether an update has *spoiled* the weights: they were finite once, and are not now. A
+/// model may hold infinities from the start, as a mask does, and those say nothing. For the thread
+/// that holds the StateLock.
+class WeightWatch {
+ public:
+  WeightWatch(MemberRuntime& runtime, StateTable& table) : runtime_(runtime), table_(table) {}
+
+  /// Implements detail::StepChecks::watch_weights().
+  Registration add(const std::vector<std::string>& states, std::function<bool()> are_finite);
+  /// Call it before a generation's first step.
+  void note_start() { were_finite_ = were_finite_ || are_finite(); }
+
+  /// A collective of the world, for the training thread.
+  bool are_spoiled();
+  /// For a member that saves by itself. It reads the copies that it would save, and calls nothing
+  /// of the program's, which may be hanging or gone.
+  bool holds_spoiled() const;
+
+ private:
+  bool are_finite() const;
+
+  MemberRuntime& runtime_;
+  StateTable& table_;
+  HookList<bool&> tests_;  ///< Each clears the flag if it finds a value that is not finite.
+  std::set<std::string> states_;
+  bool were_finite_ = false;
+};
+
+}  // namespace regroup
