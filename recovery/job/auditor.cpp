@@ -61,12 +61,10 @@ void Auditor::begin_run() {
     skip("a roll-back has named its microbatches as bad");
   }
   // These two runs decide a verdict, and come only after something has gone wrong.
-  collective::ExchangeLog& log = runtime_.comm.exchanges();
   if ((run_ == Run::again || run_ == Run::third) && ring().size() < session_.mesh().world()) {
-    log.open(digest, ring().ranks_of(ring().replica_of(runtime_.rank)),
-             {runtime_.memory_copies_group.index(), runtime_.folder_copies_group.index()});
-  } else if (log.is_open()) {
-    log.close();
+    runtime_.comm.exchanges().open(
+        digest, ring().ranks_of(ring().replica_of(runtime_.rank)),
+        {runtime_.memory_copies_group.index(), runtime_.folder_copies_group.index()});
   }
 }
 

@@ -104,6 +104,7 @@ class Auditor final : public detail::StepChecks {
     std::string reason;
     bool is_programs_call = false;
     Rank suspect = -1;  ///< The only rank whose own values were not finite, if there is one.
+    int replica = -1;   ///< Likewise the only replica, once the alarm has come twice.
   };
 
   struct Skip {
@@ -143,6 +144,7 @@ class Auditor final : public detail::StepChecks {
   void confirm(const std::vector<Runs>& replicas);
   void examine_repeat(const Testimonies& all);
   void judge_alarm(const Testimonies& all, const Alarm& alarm);
+  void judge_disputed_alarm(const Testimonies& all, const Alarm& alarm);
   [[noreturn]] void run_again(Run run);
 
   // In auditor_audits.cpp.
@@ -179,6 +181,7 @@ class Auditor final : public detail::StepChecks {
   bool is_newcomer_ = true;            ///< This member has had no clean audit.
   bool is_wary_ = false;
   Dispute dispute_;
+  std::pair<std::int64_t, int> last_staying_alarm_{0, -1};  ///< Its step, and its replica.
   std::int64_t first_unaudited_ = 0;
   std::vector<MicrobatchRange> own_bad_;  ///< From mark_bad(). They outlast a roll-back.
   std::uint64_t run_count_ = 0;

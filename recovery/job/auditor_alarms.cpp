@@ -30,6 +30,15 @@ Rank sole_suspect(const std::vector<Testimony>& all) {
   return is_one ? first_with(all, &Testimony::is_non_finite) : -1;
 }
 
+/// The only replica that has a rank whose own values are not finite, or -1.
+int suspect_replica(const std::vector<Testimony>& all, const ReplicaRing& ring) {
+  std::set<int> replicas;
+  for (Rank rank = 0; rank < std::ssize(all); ++rank) {
+    if (all[rank].is_non_finite) replicas.insert(ring.replica_of(rank));
+  }
+  return replicas.size() == 1 ? *replicas.begin() : -1;
+}
+
 }  // namespace
 
 Auditor::Testimonies Auditor::gather(const Runs& runs, bool lacks_digests) {
@@ -160,6 +169,7 @@ void Auditor::examine_repeat(const Testimonies& all) {
   Alarm& alarm = *trial_.alarm;
   if (any_has(all, &Testimony::alarms)) {
     alarm.suspect = sole_suspect(all);
+    alarm.replica = suspect_replica(all, ring());
     if (ring().size() > 1) run_again(Run::neighbour);
     skip_for_data(alarm, "a replay has given the same, and there is no other replica to ask");
   }
@@ -179,23 +189,32 @@ void Auditor::judge_alarm(const Testimonies& all, const Alarm& alarm) {
   if (!ignores_shares(replicas) && have_one_platform(all)) {
     if (run_ == Run::neighbour) run_again(Run::third);
     const Judgement judgement = judge(replicas);
-    if (judgement.finding == Finding::disputed) {
-      // If the two agree on no share, the program may take its data by rank, and have a bad batch.
-      const bool is_device = some_neighbours_agree(replicas);
-      const std::string why = is_device ? alarm.reason + " on one of two replicas" + no_third : "";
-      if (is_device || sole_suspect(all) == alarm.suspect) ask_spare(all, alarm.suspect, why);
-      if (is_device) stop(why);
-    }
-    // A program may compute something extra on one rank. So a rank that is outvoted must also be
+    if (judgement.finding == Finding::disputed) judge_disputed_alarm(all, alarm);
+    // A program may compute something extra on one rank. So a replica that is outvoted must also be
     // where the alarm comes from, or else the alarm must have gone when the ranks changed shares.
     if (judgement.finding == Finding::lasting &&
-        (!any_has(all, &Testimony::alarms) ||
-         ring().ranks_of(judgement.replica) == std::vector{alarm.suspect} ||
+        (!any_has(all, &Testimony::alarms) || judgement.replica == alarm.replica ||
          (is_proven_ && !framework_.audits_passes))) {
       condemn(all, judgement);
     }
   }
   skip_for_data(alarm, "a replay has given the same, and the other ranks' runs blame no device");
+}
+
+/// Of two replicas, each has got other gradients than the other. It returns if that may be the
+/// data.
+void Auditor::judge_disputed_alarm(const Testimonies& all, const Alarm& alarm) {
+  // An alarm that stays with one replica, whatever the share, may be a bad batch of a program that
+  // takes its data by rank. That is unlikely in two steps in a row, unless a spare has got it too.
+  const bool stays = alarm.replica >= 0 && suspect_replica(all, ring()) == alarm.replica;
+  const bool is_repeated = stays && dispute_.member == MemberId::none &&
+                           last_staying_alarm_ == std::pair(step_ - 1, alarm.replica);
+  const bool is_device = some_neighbours_agree(ring().runs_of(all)) || is_repeated ||
+                         (is_proven_ && !framework_.audits_passes);
+  const std::string why = is_device ? alarm.reason + " on one of two replicas" + no_third : "";
+  if (is_device || stays) ask_spare(all, alarm.suspect, why);
+  if (is_device) stop(why);
+  if (stays) last_staying_alarm_ = {step_, alarm.replica};
 }
 
 void Auditor::run_again(Run run) {

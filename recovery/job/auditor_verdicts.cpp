@@ -13,7 +13,8 @@ void Auditor::note_clean(const Testimonies& all) {
   if (any_has(all, &Testimony::is_newcomer)) has_evicted_newcomer_ = false;
   // The rank that has stayed may have been the wrong one, and be right again by now.
   if (dispute_.step != 0 && !dispute_.has_alarmed &&
-      all[dispute_.rank].runs.neighbour == dispute_.runs.neighbour) {
+      all[dispute_.rank].runs.neighbour == dispute_.runs.third &&
+      all[dispute_.rank == 0 ? 1 : 0].runs.neighbour == dispute_.runs.again) {
     dispute_ = {};
   }
   is_newcomer_ = false;
@@ -79,7 +80,10 @@ void Auditor::condemn(const Testimonies& all, const Judgement& judgement) {
   if (ranks.size() > 1) {
     // A wrong value spreads to the ranks that share the model, so their gradients are all wrong.
     const std::string name = ring().name_of(judgement.replica);
-    rank = ring().first_wrong(judgement.replica, trial_.again, trial_.third);
+    const int count = ring().size();
+    const int third = (judgement.replica + count - third_shift(count)) % count;
+    const bool is_right = ring().runs_of(all)[third].third == judgement.right[judgement.replica];
+    rank = is_right ? ring().first_wrong(judgement.replica, trial_.again, trial_.third) : -1;
     if (rank < 0) stop(fmt::format("one of {} computes wrongly: {}", name, evidence));
     evidence += fmt::format("; of {}, it alone made a wrong value before it received one", name);
   }
@@ -107,7 +111,7 @@ void Auditor::ask_spare(const Testimonies& all, Rank aside, const std::string& w
   // A member that was never audited may have lacked the same state as the spare does.
   if (dispute_.member == MemberId::none || dispute_.is_newcomer || trial_.alarm) return;
   const Runs& spare = all[dispute_.rank].runs;
-  if (spare.again != dispute_.runs.again || spare.neighbour != dispute_.runs.neighbour) return;
+  if (spare.again != dispute_.runs.again || spare.third != dispute_.runs.third) return;
   const Rank rank = 1 - dispute_.rank;
   evict(session_.view().peer(rank).member, rank, all[rank].first_unaudited,
         fmt::format(

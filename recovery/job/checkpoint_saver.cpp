@@ -3,7 +3,6 @@
 #include <fmt/chrono.h>
 
 #include <array>
-#include <utility>
 
 #include "src/base/log.hpp"
 
@@ -84,12 +83,13 @@ bool CheckpointSaver::agree_on_saving(bool is_wanted, bool is_possible) {
 }
 
 bool CheckpointSaver::refuses_weights(bool is_collective) {
-  if (!(is_collective ? weights_.are_spoiled() : weights_.holds_spoiled())) return false;
-  const bool is_news = std::exchange(refused_step_, runtime_.step()) != runtime_.step();
+  const bool is_spoiled = is_collective ? weights_.are_spoiled() : weights_.holds_spoiled();
+  const bool is_news = is_spoiled && !has_refused();
+  refused_step_ = is_spoiled ? runtime_.step() : -1;
   if (is_news && (!is_collective || runtime_.rank == 0)) {
     log::warning("step {} is not saved: an update has made weights non-finite", runtime_.step());
   }
-  return true;
+  return is_spoiled;
 }
 
 void CheckpointSaver::save(const protocol::View& view, bool is_collective) {

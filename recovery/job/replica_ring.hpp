@@ -79,7 +79,7 @@ class ReplicaRing {
   std::string exchange(std::string_view bytes, int shift) const;
 
   /// The rank at which a wrong value has entered `replica`, or -1 if that is not certain. `again`
-  /// and `third` are this rank's ExchangeLog of those runs. It needs three replicas or more.
+  /// and `third` are this rank's ExchangeLog of those runs.
   Rank first_wrong(int replica, const Exchanges& again, const Exchanges& third) const;
 
  private:

@@ -467,6 +467,7 @@ void TransactionRunner::drain_device() {
 bool TransactionRunner::undo() {
   if (!machine_.transaction()) return false;
   runtime_.journal.discard_step();
+  runtime_.comm.exchanges().close();
   forget_attempt();
   return table_.restore();
 }

@@ -30,9 +30,14 @@ void Injector::hit(const Site& site) {
       return !(damages_state(kind) || spoils_gradients(kind)) || hooks_.can_damage(kind);
     };
     if (const auto kind = board_->take(site.point, site.rank, can_fire)) {
-      return fire(
-          {fmt::format("{}@point={},step={}", to_string(*kind), to_string(site.point), site.step),
-           *kind});
+      Injection injection{
+          fmt::format("{}@point={},step={}", to_string(*kind), to_string(site.point), site.step),
+          *kind};
+      if (spoils_gradients(*kind) && site.step % 2 == 0) {
+        injection.error = Injection::Error::bits;
+        injection.text += ",error=bits";
+      }
+      return fire(injection);
     }
   }
   for (std::uint32_t index = 0; index < injections_.size(); ++index) {

@@ -392,6 +392,12 @@ def test_two_ranks_that_disagree_stop_and_blame_nobody(tmp_path):
     assert saved_steps(tmp_path / "saved")[-1] == 3
 
 
+@pytest.mark.parametrize("variables, step", [({}, 4), (NEVER, 5)])
+def test_one_of_two_ranks_that_keeps_giving_nan_stops_the_job(tmp_path, variables, step):
+    stopped(tmp_path, Trainer(), "miscompute@rank=1,step=4,error=nan", world=2, **variables)
+    assert explain(tmp_path)[-1] == (step, "arithmetic", "no culprit", [])
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_spare_is_the_third_opinion_of_two_ranks(tmp_path, rank):
     wanted = states(train(tmp_path / "calm", Trainer(), world=2))
@@ -684,12 +690,18 @@ def test_the_cpp_trainer_ends_on_the_right_bits(tmp_path):
 
 
 def test_a_bad_rank_of_a_tensor_group_is_named(tmp_path):
-    flags, split = ("-n", "6", "--audit-every", "1"), ("--tp", "2")
-    found = regroup_train(
-        tmp_path / "job", *flags, inject="miscompute@rank=3,step=3", trainer=split
-    )
-    assert found == regroup_train(tmp_path / "calm", "-n", "2", trainer=split)
-    assert explain(tmp_path / "job") == [(3, "arithmetic", "bad device", [3])]
+    split = ("--tp", "2")
+    wanted = regroup_train(tmp_path / "calm", "-n", "2", trainer=split)
+    for error, flags in (("small", ["--audit-every", "1"]), ("nan", [])):
+        folder, fault = tmp_path / error, f"miscompute@rank=3,step=3,error={error}"
+        assert regroup_train(folder, "-n", "6", *flags, inject=fault, trainer=split) == wanted
+        assert explain(folder) == [(3, "arithmetic", "bad device", [3])]
+
+
+def test_a_spare_outvotes_one_of_two_cpp_ranks(tmp_path):
+    flags = "-n", "2", "--spares", "1", "--audit-every", "1"
+    regroup_train(tmp_path / "job", *flags, inject="miscompute@rank=1,step=9")
+    assert explain(tmp_path / "job")[1:] == [(9, "arithmetic", "bad device", [1])]
 
 
 def test_chaos_injects_wrong_arithmetic(tmp_path):
