@@ -30,6 +30,15 @@ std::string python_stacks() {
 
 namespace {
 
+/// A Callback that takes no arguments, and has a result.
+template <class Result>
+std::function<Result()> asking(const Callable<Result>& function) {
+  return [kept = Callback(function)] {
+    const nb::gil_scoped_acquire locked;
+    return nb::cast<Result>(call(kept.get(), nb::make_tuple()));
+  };
+}
+
 using namespace nb::literals;
 
 /// Python's `Step`. It copies the step's values, because functions that the body hands to
@@ -193,13 +202,17 @@ void bind_steps(nb::class_<PyJob>& job) {
   job.def_prop_ro("skipped_steps", forwarded(&Job::skipped_steps));
   job.def(
       "watch_weights",
-      [](const PyJob& self, const Callable<bool>& are_finite) {
-        return PyRegistration{{}, self.get()->checks().watch_weights([test = Callback(are_finite)] {
-                                const nb::gil_scoped_acquire locked;
-                                return nb::cast<bool>(call(test.get(), nb::make_tuple()));
-                              })};
+      [](const PyJob& self, const std::vector<std::string>& states,
+         const Callable<bool>& are_finite) {
+        return PyRegistration{{}, self.get()->checks().watch_weights(states, asking(are_finite))};
       },
-      "are_finite"_a, "For regroup.torch.");
+      "states"_a, "are_finite"_a, "For regroup.torch.");
+  job.def(
+      "watch_program",
+      [](const PyJob& self, const Callable<std::string>& describe) {
+        return PyRegistration{{}, self.get()->checks().watch_program(asking(describe))};
+      },
+      "describe"_a, "For regroup.torch.");
   job.def(
       "checks", [](const PyJob& self) { return &self.get()->checks(); }, nb::rv_policy::reference,
       "For regroup.torch. The result must not be used once the job has ended.");

@@ -25,6 +25,7 @@ CheckpointSaver::CheckpointSaver(MemberRuntime& runtime, MemberSession& session,
     : runtime_(runtime), session_(session), declarations_(declarations) {
   std::error_code removed;  // The working directory may no longer exist.
   working_folder_ = std::filesystem::current_path(removed);
+  snapshots_.set_veto([this] { return weights_.are_spoiled(); });
   if (!runtime.options.checkpoint_dir.empty()) open(runtime.options.checkpoint_dir);
 }
 
@@ -81,7 +82,18 @@ bool CheckpointSaver::agree_on_saving(bool is_wanted, bool is_possible) {
   return flags[0] != 0 && flags[1] == 0;
 }
 
+bool CheckpointSaver::refuses_weights(bool is_collective) {
+  const bool is_spoiled = is_collective ? weights_.are_spoiled() : weights_.holds_spoiled();
+  const bool is_news = is_spoiled && !has_refused();
+  refused_step_ = is_spoiled ? runtime_.step() : -1;
+  if (is_news && (!is_collective || runtime_.rank == 0)) {
+    log::warning("step {} is not saved: an update has made weights non-finite", runtime_.step());
+  }
+  return is_spoiled;
+}
+
 void CheckpointSaver::save(const protocol::View& view, bool is_collective) {
+  if (refuses_weights(is_collective)) return;
   checkpointer_.value().save(holder(view), runtime_.machine.position(),
                              is_collective ? &runtime_.state_group : nullptr);
   runtime_.checkpoint_step = saved_step_ = runtime_.step();
@@ -92,7 +104,11 @@ void CheckpointSaver::save(const protocol::View& view, bool is_collective) {
 /// most doubles the number of checkpoints.
 void CheckpointSaver::save_at_opening() {
   const bool is_run = runtime_.machine.activity() == protocol::Activity::stepping;
-  if (is_periodic() && is_run && last_step_ - runtime_.step() >= every_) save(session_.view());
+  const bool is_long = is_run && last_step_ - runtime_.step() >= every_;
+  // Ranks whose calls differ must all come to the vote that shows it.
+  if (is_periodic() && reduce_flag(runtime_.state_group, is_long, ReduceOp::min)) {
+    save(session_.view());
+  }
 }
 
 /// Any run may be the last, and the program may then overwrite or destroy its weights. To keep a
@@ -105,8 +121,8 @@ void CheckpointSaver::save_at_closing() {
   const bool is_recent = closing_saved_at_ && now < *closing_saved_at_ + std::chrono::minutes(1);
   const bool is_wanted = saved_step_ != runtime_.step() && !is_recent;
   if (!reduce_flag(runtime_.state_group, is_wanted, ReduceOp::max)) return;
-  closing_saved_at_ = now;
   save(session_.view());
+  closing_saved_at_ = now;
 }
 
 }  // namespace regroup

@@ -431,8 +431,7 @@ void TransactionRunner::publish() {
   } else {
     run_publish_hooks(/*waits=*/attempt.kind != Kind::step || saver_.is_due());
     timer_.end_phase();
-    const bool is_due = attempt.kind == Kind::step && saver_.is_due();
-    if (is_due && !auditor_.has_spoiled_weights()) saver_.save(session_.view());
+    if (attempt.kind == Kind::step && saver_.is_due()) saver_.save(session_.view());
     if (attempt.kind == Kind::step) {
       saver_.snapshots().after_step(attempt.snapshot_readiness, auditor_.step_to_keep(),
                                     attempt.compare_next);
@@ -471,6 +470,7 @@ void TransactionRunner::drain_device() {
 bool TransactionRunner::undo() {
   if (!machine_.transaction()) return false;
   runtime_.journal.discard_step();
+  runtime_.comm.exchanges().close();
   forget_attempt();
   return table_.restore();
 }

@@ -279,6 +279,10 @@ void Coordinator::handle(Member& /*member*/, const Verdict& verdict) {
 
 void Coordinator::handle(Member& member, const StopRequest& request) {
   if (!member.participant) return;
+  if (request.aside != MemberId::none) {
+    ending_.dispute = request;
+    return;
+  }
   stop_rules_.request_stop(member.name() + " has stopped the job: " + request.reason);
 }
 
@@ -463,6 +467,7 @@ void Coordinator::decide() {
     evictor_.exclude(std::move(*bad), now_);
     return advance();
   }
+  stop_rules_.settle_dispute(ending_);
   // A first step that only dead members have committed is discarded like any other.
   if (state_.has_stepped && members_.is_before_first_step()) {
     state_.has_stepped = false;

@@ -27,7 +27,8 @@ void Evictor::exclude(Exclusion exclusion, Time now) {
   const bool interrupts = is_needed && tracker_.phase() != Phase::saving;
   // A fault in arithmetic is on record already, from the reports of the ranks.
   const bool is_news = !is_loss(cause) && cause != Cause::arithmetic;
-  if (interrupts ? ending_.fault && is_news : !is_normal_exit) status_.record_fault(fault);
+  const bool is_quiet = is_normal_exit || cause == Cause::arithmetic;
+  if (interrupts ? ending_.fault && is_news : !is_quiet) status_.record_fault(fault);
   // The hung member may have blocked others outside the library. They get their time to report
   // again.
   if (cause == Cause::hung && ending_.timeout_reported) ending_.timeout_reported = now;
