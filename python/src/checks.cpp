@@ -24,7 +24,7 @@ void bind_checks(nb::module_& module) {
       .def_prop_ro("is_skipping", &StepChecks::is_skipping)
       .def_prop_ro("wants_digests", &StepChecks::wants_digests)
       .def_prop_ro("is_auditing", &StepChecks::is_auditing)
-      .def_prop_ro("is_wary", &StepChecks::is_wary)
+      .def_prop_ro("scans_every_gradient", &StepChecks::scans_every_gradient)
       .def_prop_ro("miscomputes", &StepChecks::miscomputes)
       .def_prop_ro("is_audit_due", &StepChecks::is_audit_due)
       .def(

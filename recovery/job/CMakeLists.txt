@@ -5,6 +5,6 @@ regroup_library(job
           save_watchdog.cpp session.cpp snapshotter.cpp
           stack_dumper.cpp state_loader.cpp step_timer.cpp
           termination.cpp transaction_runner.cpp write_tracker.cpp
-          auditor.cpp auditor_alarms.cpp auditor_audits.cpp auditor_verdicts.cpp digests.cpp
+          alarm_judge.cpp audit_judge.cpp auditor.cpp verdicts.cpp digests.cpp
           judgement.cpp replica_ring.cpp step_ledger.cpp weight_watch.cpp
   LINKS regroup_control regroup_state)

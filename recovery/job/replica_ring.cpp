@@ -9,13 +9,13 @@
 
 namespace regroup {
 
-Rank first_with(const std::vector<Testimony>& all, bool Testimony::*flag) {
+Rank first_with(const std::vector<RunReport>& all, bool RunReport::*flag) {
   const auto found = std::ranges::find(all, true, flag);
   return found == all.end() ? -1 : static_cast<Rank>(found - all.begin());
 }
 
-bool have_one_platform(const std::vector<Testimony>& all) {
-  return std::ranges::count(all, all.front().platform, &Testimony::platform) == std::ssize(all);
+bool have_one_platform(const std::vector<RunReport>& all) {
+  return std::ranges::count(all, all.front().platform, &RunReport::platform) == std::ssize(all);
 }
 
 std::vector<Rank> ReplicaRing::ranks_of(int replica) const {
@@ -37,7 +37,7 @@ Rank ReplicaRing::neighbour(int shift) const {
   return mesh_.group_of("dp", self).at((replica_of(self) + size() + shift) % size());
 }
 
-std::vector<Runs> ReplicaRing::runs_of(const std::vector<Testimony>& ranks) const {
+std::vector<Runs> ReplicaRing::runs_of(const std::vector<RunReport>& ranks) const {
   std::vector<Runs> replicas(size());
   for (Rank rank = 0; rank < std::ssize(ranks); ++rank) {
     for (const auto run : {&Runs::first, &Runs::neighbour, &Runs::again, &Runs::third}) {
@@ -48,9 +48,9 @@ std::vector<Runs> ReplicaRing::runs_of(const std::vector<Testimony>& ranks) cons
   return replicas;
 }
 
-std::vector<Testimony> ReplicaRing::gather(const Testimony& own) const {
-  static_assert(std::has_unique_object_representations_v<Testimony>);
-  std::vector<Testimony> all(mesh_.world());
+std::vector<RunReport> ReplicaRing::gather(const RunReport& own) const {
+  static_assert(std::has_unique_object_representations_v<RunReport>);
+  std::vector<RunReport> all(mesh_.world());
   world_.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)));
   return all;
 }

@@ -24,7 +24,7 @@ struct Dispute {
 };
 
 /// What one rank tells all others about a run of a step. It travels as bytes.
-struct Testimony {
+struct RunReport {
   Runs runs;
   std::uint64_t platform = 0;
   /// The first step that the rank has committed since its last clean audit, or 0.
@@ -38,7 +38,7 @@ struct Testimony {
   bool is_programs_call = false;  ///< The alarm or the skip is not an optimizer's.
   bool is_non_finite = false;     ///< A value that the rank has computed by itself is not finite.
   bool lacks_digests = false;
-  // What the rank remembers, and a newcomer learns here. See the Auditor's fields.
+  // What the rank remembers, and a newcomer learns here. See Verdicts.
   bool is_proven = false;
   bool are_passes_like = false;
   bool has_told = false;
@@ -47,12 +47,14 @@ struct Testimony {
   std::array<char, 6> padding{};
 };
 
+using RunReports = std::vector<RunReport>;  ///< By rank.
+
 /// The lowest rank that has `flag` set, or -1.
-Rank first_with(const std::vector<Testimony>& all, bool Testimony::*flag);
-inline bool any_has(const std::vector<Testimony>& all, bool Testimony::*flag) {
+Rank first_with(const std::vector<RunReport>& all, bool RunReport::*flag);
+inline bool any_has(const std::vector<RunReport>& all, bool RunReport::*flag) {
   return first_with(all, flag) >= 0;
 }
-bool have_one_platform(const std::vector<Testimony>& all);
+bool have_one_platform(const std::vector<RunReport>& all);
 
 /// The ranks of one generation, as a ring of replicas that can compute each other's shares. With
 /// experts, a rank's gradients depend on other ranks' shares, so all ranks are one replica.
@@ -70,11 +72,11 @@ class ReplicaRing {
   Rank neighbour(int shift) const;
 
   /// Joins the digests of each replica's ranks.
-  std::vector<Runs> runs_of(const std::vector<Testimony>& ranks) const;
+  std::vector<Runs> runs_of(const std::vector<RunReport>& ranks) const;
 
   // Collectives of the world.
 
-  std::vector<Testimony> gather(const Testimony& own) const;
+  std::vector<RunReport> gather(const RunReport& own) const;
   /// Returns the `bytes` of neighbour(shift).
   std::string exchange(std::string_view bytes, int shift) const;
 

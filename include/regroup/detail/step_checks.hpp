@@ -55,7 +55,7 @@ class StepChecks {
   /// runs only once.
   virtual bool is_auditing() const noexcept = 0;
   /// Whether a passing fault has gone unattributed, so that it pays to scan every gradient.
-  virtual bool is_wary() const noexcept = 0;
+  virtual bool scans_every_gradient() const noexcept = 0;
   /// Whether an injected fault spoils this member's next gradient.
   virtual bool miscomputes() const noexcept = 0;
 

@@ -44,7 +44,7 @@ class Checks:
         self.is_skipping = False
         """Whether the step that is past its vote is skipped."""
         self._attempt = (-1, 0)  # The generation and the step of the latest call of a body.
-        self._is_computing = self._wants_digests = self._is_wary = False
+        self._is_computing = self._wants_digests = self._scans_every_gradient = False
         self._losses: list[torch.Tensor] = []
         self._sums: list[torch.Tensor] = []  # Of this rank's gradients, before their reduction.
         self._held_back: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -84,7 +84,7 @@ class Checks:
             self.replays += 1
             self._training._reset_frameworks()
         self._attempt, self._is_computing, self.is_skipping = attempt, True, False
-        self._wants_digests, self._is_wary = core.wants_digests, core.is_wary
+        self._wants_digests, self._scans_every_gradient = core.wants_digests, core.scans_every_gradient
         self._losses, self._sums = [], []
         self._state.rank_state.keep_buffers()
         self.audit.begin(core.is_audit_due)
@@ -116,7 +116,7 @@ class Checks:
             self._core.inspect(buffer(flat(values)))
         elif self._wants_digests:
             self._core.inspect(_copy_for_core(values))
-        if values.is_cpu or self._is_wary:
+        if values.is_cpu or self._scans_every_gradient:
             # This names the source of a passing fault. On a GPU it is worth a kernel for each
             # gradient only once such a fault has been seen.
             self._sums.append(values.sum(dtype=torch.float32 if values.itemsize < 4 else None))
