@@ -84,7 +84,10 @@ class Checks:
             self.replays += 1
             self._training._reset_frameworks()
         self._attempt, self._is_computing, self.is_skipping = attempt, True, False
-        self._wants_digests, self._scans_every_gradient = core.wants_digests, core.scans_every_gradient
+        self._wants_digests, self._scans_every_gradient = (
+            core.wants_digests,
+            core.scans_every_gradient,
+        )
         self._losses, self._sums = [], []
         self._state.rank_state.keep_buffers()
         self.audit.begin(core.is_audit_due)
