@@ -104,7 +104,11 @@ void CheckpointSaver::save(const protocol::View& view, bool is_collective) {
 /// most doubles the number of checkpoints.
 void CheckpointSaver::save_at_opening() {
   const bool is_run = runtime_.machine.activity() == protocol::Activity::stepping;
-  if (is_periodic() && is_run && last_step_ - runtime_.step() >= every_) save(session_.view());
+  const bool is_long = is_run && last_step_ - runtime_.step() >= every_;
+  // Ranks whose calls differ must all come to the vote that shows it.
+  if (is_periodic() && reduce_flag(runtime_.state_group, is_long, ReduceOp::min)) {
+    save(session_.view());
+  }
 }
 
 /// Any run may be the last, and the program may then overwrite or destroy its weights. To keep a
@@ -117,8 +121,8 @@ void CheckpointSaver::save_at_closing() {
   const bool is_recent = closing_saved_at_ && now < *closing_saved_at_ + std::chrono::minutes(1);
   const bool is_wanted = saved_step_ != runtime_.step() && !is_recent;
   if (!reduce_flag(runtime_.state_group, is_wanted, ReduceOp::max)) return;
-  closing_saved_at_ = now;
   save(session_.view());
+  closing_saved_at_ = now;
 }
 
 }  // namespace regroup

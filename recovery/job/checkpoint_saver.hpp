@@ -51,7 +51,7 @@ class CheckpointSaver {
   bool is_due() const { return is_periodic() && runtime_.step() % every_ == 0; }
 
   void begin_run(std::int64_t last_step) noexcept { last_step_ = last_step; }
-  /// After an opening whose state is in no checkpoint yet.
+  /// After an opening whose state is in no checkpoint yet. It is a collective of the world.
   void save_at_opening();
   /// At the end of a run. It is a collective of the world.
   void save_at_closing();
