@@ -445,12 +445,18 @@ void TransactionRunner::run_publish_hooks(bool waits) {
   runtime_.failpoints.hit(Point::publish);
   // The update skips damaged ranges. They must be repaired before anything is derived from them.
   table_.raise_damage();
-  const auto hooks = [&] {
+  table_.publish([&]() -> DeviceChecksums::Order {
     declarations_.on_publish.run();
-    if (waits || table_.has_pinned_memory()) drain_device();
-  };
-  table_.publish(
-      hooks, [&comm = runtime_.comm](CudaStream stream) { comm.order_after_operations(stream); });
+    CommContext& comm = runtime_.comm;
+    if (waits || table_.has_pinned_memory()) {
+      drain_device();
+    } else if (comm.has_detached_operations()) {
+      return [&comm](CudaStream stream) { comm.order_after_operations(stream); };
+    } else {
+      order_state_after_operations();
+    }
+    return nullptr;
+  });
 }
 
 /// Checksums that are queued from now on see what the operations under way write.

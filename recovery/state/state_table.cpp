@@ -386,15 +386,15 @@ void StateTable::mark_derived_stale() {
       [](const std::string&, ReplicaRange& replica) { replica.mark_stale(replica.range()); });
 }
 
-void StateTable::publish(const std::function<void()>& hooks, DeviceChecksums::Order order) {
+void StateTable::publish(const std::function<DeviceChecksums::Order()>& hooks) {
   mark_derived_stale();
-  hooks();
+  DeviceChecksums::Order order = hooks();
   DeviceChecksums::Ranges on_device;
   for_each_derived([&](const std::string&, ReplicaRange& replica) {
     replica.can_keep_checksums_on_device() ? on_device.push_back(&replica)
                                            : replica.compute_checksums();
   });
-  after_publish_.store_aside(on_device, std::move(order));
+  order ? after_publish_.store_aside(on_device, std::move(order)) : after_publish_.store(on_device);
 }
 
 std::vector<CudaStream> StateTable::streams() const {

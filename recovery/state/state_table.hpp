@@ -107,10 +107,12 @@ class StateTable {
   std::uint64_t derived_digest() const;
 
   /// Runs `hooks`, which write derived memory, and then computes that memory's checksums. On a
-  /// device nothing waits for those, nor for operations that the hooks have left under way. So a
-  /// gather can go on under the next forward pass. The table's next use of derived memory makes
-  /// that memory's streams wait.
-  void publish(const std::function<void()>& hooks, DeviceChecksums::Order order);
+  /// device that follows the work on the memory's stream, and nothing waits for it.
+  ///
+  /// If `hooks` leaves operations under way, such as a gather that is to overlap the next forward
+  /// pass, it returns how to wait for them. The memory's streams then do not, until the table's
+  /// next use of derived memory.
+  void publish(const std::function<DeviceChecksums::Order()>& hooks);
 
   /// The streams of all state that lies on a CUDA device. drain() waits for them.
   std::vector<CudaStream> streams() const;

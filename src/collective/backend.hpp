@@ -60,6 +60,7 @@ class DeviceBackend : public Backend {
   virtual bool has_aborted() const noexcept = 0;
   virtual bool is_stuck() const noexcept = 0;
   virtual Clock::time_point abort_deadline() const noexcept = 0;
+  virtual bool has_detached_operations() const = 0;
   virtual void order_after_operations(CudaStream stream) = 0;
   virtual void keep_communicators() = 0;
 

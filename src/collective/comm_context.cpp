@@ -182,6 +182,8 @@ void CommContext::drain() {
   for (auto* backend : backends()) backend->drain();
 }
 
+bool CommContext::has_detached_operations() const { return device_->has_detached_operations(); }
+
 void CommContext::order_after_operations(CudaStream stream) {
   device_->order_after_operations(stream);
 }

@@ -141,6 +141,9 @@ class CommContext {
   /// good: a peer that aborts leaves garbage here, with no error. Only the vote shows that.
   void drain();
 
+  /// Whether some operation is under way on the device that no stream has been told to wait for.
+  bool has_detached_operations() const;
+
   /// Makes later work on `stream` wait for every operation on the device, and does not block.
   void order_after_operations(CudaStream stream);
 

@@ -98,8 +98,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """The sources must have one type. On CUDA, older releases assume that of the targets too."""
+    for dtype in {each.dtype for each in targets}:
+        pairs = [pair for pair in zip(targets, sources) if pair[0].dtype == dtype]
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def zero_all(tensors: list[torch.Tensor]) -> None:
@@ -316,7 +318,8 @@ def register_twin(twin: dist.ProcessGroup, group: dist.ProcessGroup) -> Callable
 
 def premultiplier(op: dist.ReduceOp) -> Any:
     """The factor of a PREMUL_SUM."""
-    return op.__getstate__()[1]
+    factor = op.__getstate__()[1]
+    return factor.reshape(()) if isinstance(factor, torch.Tensor) else factor
 
 
 def intercept_collective(name: str, handler: Handler) -> None:
@@ -468,7 +471,10 @@ def reordered_buckets(ddp: DistributedDataParallel, *, reorder: bool) -> list[li
         ddp._has_rebuilt_buckets = True
     if not ddp._has_rebuilt_buckets:
         return None
-    numbers = {id(each): i for i, each in enumerate(ddp._build_params_for_reducer()[0])}
+    parameters, sparse = ddp._build_params_for_reducer()
+    if any(sparse):
+        return []  # The reducer cannot show a sparse bucket.
+    numbers = {id(each): index for index, each in enumerate(parameters)}
     buckets = ddp.reducer._get_zeros_like_grad_buckets()
     return [[numbers[id(each)] for each in bucket.parameters()] for bucket in buckets]
 

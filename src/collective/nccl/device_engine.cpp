@@ -243,6 +243,7 @@ void DeviceEngine::latch_current_error() {
 }
 
 void DeviceEngine::order(Launch& launch, CudaStream stream) {
+  launch.is_detached = false;
   if (launch.state != State::launched || stream == launch.stream) return;
   {
     const std::lock_guard lock(mutex_);
@@ -262,6 +263,13 @@ void DeviceEngine::order_all(CudaStream stream) {
     }
   }
   for (const auto& [handle, launch] : last_by_stream) order(*launch, stream);
+}
+
+bool DeviceEngine::has_detached() const {
+  if (!used_) return false;
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      launches_, [](const auto& each) { return each->is_detached && !each->is_finished(); });
 }
 
 void DeviceEngine::wait(Launch& launch, CudaStream stream) {

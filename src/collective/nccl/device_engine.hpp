@@ -58,6 +58,8 @@ struct Launch {
   Clock::time_point began = Clock::now();
   Duration timeout{};
   std::optional<device::Event> event;  ///< Follows the operations. Set before `launched`.
+  /// It runs on a stream of its own, and nothing has been told to wait for it yet.
+  std::atomic<bool> is_detached = false;
   std::atomic<State> state = State::launching;
   std::shared_ptr<const Fault> fault;  ///< Set if it failed. The device engine's mutex guards it.
 };
@@ -141,6 +143,7 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   /// fault too, because aborted kernels may still be writing the caller's buffers.
   void order(Launch& launch, CudaStream stream);
   void order_all(CudaStream stream);
+  bool has_detached() const;
 
   /// Blocks until done(launch). Throws if its operations failed.
   void wait(Launch& launch);

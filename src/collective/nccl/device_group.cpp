@@ -62,6 +62,7 @@ std::shared_ptr<Launch> DeviceGroup::launch(std::span<const Operation> operation
   engine_->prepare(*launch, [&] {
     check_launchable(operations, manner.stream);
     if (!manner.overlaps) return;
+    launch->is_detached = true;
     launch->stream = own_stream(operations, manner.is_ordered_with_collectives);
   });
   {

@@ -51,6 +51,7 @@ class NcclBackend final : public DeviceBackend {
   bool has_aborted() const noexcept override { return engine_->has_aborted(); }
   bool is_stuck() const noexcept override { return engine_->hung(); }
   Clock::time_point abort_deadline() const noexcept override { return engine_->abort_deadline(); }
+  bool has_detached_operations() const override { return engine_->has_detached(); }
   void order_after_operations(CudaStream stream) override { engine_->order_all(stream); }
 
   void keep_communicators() override {
