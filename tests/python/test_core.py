@@ -232,7 +232,9 @@ def test_the_stub_names_what_the_extension_has():
     # Only regroup.torch uses those.
     assert members(stub) - set(regroup.__all__) == reducer | {
         "StepChecks",
+        "apply_adamw",
         "set_cache_release",
+        "start_gathering_from_owners",
         "start_reducing_to_owners",
     }
     for name in public(classes):

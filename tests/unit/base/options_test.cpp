@@ -224,6 +224,7 @@ TEST_F(Environment, SetsEveryOption) {
                                            "REGROUP_ORDERED_REDUCTIONS=on",
                                            "REGROUP_ABORT_TIMEOUT=5s",
                                            "REGROUP_REPLACE_STRAGGLERS=on",
+                                           "REGROUP_WARM_SPARES=on",
                                            "RANK=3",
                                            "REGROUP_AUDIT_EVERY=0",
                                            "REGROUP_AUDIT_ROLL_BACK=on",
@@ -270,6 +271,7 @@ TEST_F(Environment, SetsEveryOption) {
   EXPECT_TRUE(options.ordered_reductions);
   EXPECT_EQ(options.abort_timeout, 5s);
   EXPECT_TRUE(options.replace_stragglers);
+  EXPECT_TRUE(options.warm_spares);
   EXPECT_EQ(options.rank, 3);
   EXPECT_EQ(options.world_size, 4);
   EXPECT_EQ(options.master, "[::1]:1234");
