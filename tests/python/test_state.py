@@ -316,3 +316,20 @@ def test_ddp_has_the_buckets_of_a_fault_free_run_in_every_step(tmp_path, setting
     assert [list(each) for each in outcome.results].count([4, 5, 6]) == 1
     for seen in outcome.results:
         assert seen == {step: wanted[step] for step in seen}
+
+
+@pytest.mark.parametrize("settings", [{}, {"amsgrad": True}, {"fused": True}])
+def test_adam_makes_no_second_copy_of_its_state(training, settings):
+    net, twin = make_net(), make_net()
+    optimizer = torch.optim.AdamW(net.parameters(), **settings)
+    training.protect(net, optimizer)
+    addresses = []
+
+    def train(step):
+        ordinary_step(net, optimizer)(step)
+        addresses.append([e.data_ptr() for one in optimizer.state.values() for e in one.values()])
+
+    training.run(2, train)
+    assert addresses[0] == addresses[1]
+    train_alone(twin, [torch.optim.AdamW(twin.parameters(), **settings)], (1, 2), 2)
+    torch.testing.assert_close(weights(net), weights(twin))

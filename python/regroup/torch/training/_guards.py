@@ -192,6 +192,7 @@ class Guards:
             if step is not None and not isinstance(optimizer, ReplicaOptimizer):
                 step.commit()
             self._training._checks.hide_gradients(optimizer)
+            self._state.before_update_of(optimizer)
 
         closure = keywords.get("closure") or next(iter(arguments[1:]), None)
         if not callable(closure) or isinstance(optimizer, ReplicaOptimizer):

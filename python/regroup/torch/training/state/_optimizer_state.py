@@ -25,6 +25,7 @@ from regroup.torch.training.state._heap import Heap, Key
 from regroup.torch.training.state._parts import Arena, Part, TensorMeta, Values, matches
 
 _PARAMETER_KEYS = ("params", "param_names")
+_STARTS_WITH_ZEROS = (torch.optim.Adam, torch.optim.AdamW)
 
 
 class Parameters:
@@ -249,6 +250,21 @@ class OptimizerState(Part):
         self._in_heap.sort(key=repr)
         self._settled = None if self._others or for_heap else _Identities(self._optimizer)
         return for_heap
+
+    def start_in_arena(self, optimizer: Optimizer) -> None:
+        """Runs in an update, before `optimizer` steps. Gives Adam the state that it is about to make.
+
+        Its own would be a second copy until `gather`, for which a full device has no room.
+        """
+        states = optimizer.state
+        is_adam = optimizer is self._optimizer and type(optimizer) in _STARTS_WITH_ZEROS
+        if not is_adam or len(states) >= len(self.first):
+            return
+        fresh = {i for i, e in enumerate(self.first) if e.grad is not None and not states.get(e)}
+        for (index, key), (number, view) in self.views.items() if fresh else ():
+            if index in fresh:
+                local(view).data = self._arena.views[number].zero_()
+                states[self.first[index]][key] = view
 
     def has_groups(self, values: dict[str, Any]) -> bool:
         """Whether the optimizer now has the parameter groups that the saved `values` have."""

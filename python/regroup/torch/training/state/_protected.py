@@ -314,6 +314,10 @@ class ProtectedState:
         parts = (*self._weights, *self._optimizers, *self._heaps.values())
         return [tensor for part in parts for tensor in part.memory()]
 
+    def before_update_of(self, optimizer: Optimizer) -> None:
+        for each in self._optimizers:
+            each.start_in_arena(optimizer)
+
     def trained_states(self) -> list[str]:
         """The names of the job's states that hold trained weights."""
         return [name for part in self._weights for name in part.trained_states()]
