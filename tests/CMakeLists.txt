@@ -33,3 +33,11 @@ if(TARGET regroup_cuda_headers AND TARGET regroup-train)
   add_subdirectory(gpu)
 endif()
 add_subdirectory(python)
+
+# The microbenchmarks build internal objects by hand, so a change to those can break them unseen.
+foreach(name gate kernels recorder)
+  if(TARGET regroup-bench-${name})
+    add_test(NAME bench.${name}_runs
+             COMMAND regroup-bench-${name} --benchmark_min_time=0.001 --benchmark_filter=-/33554432)
+  endif()
+endforeach()
