@@ -194,8 +194,18 @@ void outlast_rank_zero(Job& job) {
 
 void fail_after_the_steps(Job& job) {
   job.run(2, [](Step&) {});
-  if (job.rank() == 0) throw std::runtime_error("cannot save the model");
+  if (job.rank() == 0) {
+    await_mark("returned");
+    throw std::runtime_error("cannot save the model");
+  }
+  mark("returned");
   await_mark("finish");
+}
+
+/// Rank 1 may still be in the last vote of its run() when the failure reaches it.
+void fail_right_after_the_steps(Job& job) {
+  job.run(2, [](Step&) {});
+  if (job.rank() == 0) throw std::runtime_error("cannot save the model");
 }
 
 }  // namespace
@@ -210,6 +220,7 @@ void run_early_exit(Job& job, const std::string& name) {
       {"last-send", exit_after_the_last_send},
       {"late-save", outlast_rank_zero},
       {"failed-save", fail_after_the_steps},
+      {"failed-save-at-once", fail_right_after_the_steps},
   };
   programs.at(name)(job);
 }

@@ -142,6 +142,14 @@ TEST(Launcher, AFailureAfterTheLastStepIsReportedThoughItComesBeforeTheJobsEnd) 
   job.expect_exit(1);
 }
 
+TEST(Launcher, AFailureWhileOthersMayBeInTheLastRunIsReportedAndLosesNoStep) {
+  Scenario job({.workers = 2, .program = raw({"early-exit", "failed-save-at-once"})});
+  const int status = job.launch().wait();
+  // With a rank still in run(), nobody can know that the call is the last, so the job stops.
+  EXPECT_TRUE(status == 1 || status == 75) << status;
+  EXPECT_EQ(job.saved_step(), 2);
+}
+
 TEST(Launcher, ARecoveredFailureIsNotReportedThoughItsProcessExitsLast) {
   // The failed worker's shell exits only after the launcher has reaped the other worker, and so
   // knows that the job has finished.
