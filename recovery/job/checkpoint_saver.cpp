@@ -109,7 +109,38 @@ bool CheckpointSaver::save_and_move(const protocol::View& view, protocol::Positi
 }
 
 std::uint32_t CheckpointSaver::last_run() {
-  return std::max(checkpointer_ ? checkpointer_->last_run() : 0, snapshots_.last_run());
+  if (!checkpointer_) return snapshots_.last_run();
+  const std::optional<checkpoint::Store> fallback = earlier_fallback();
+  return std::max(
+      {checkpointer_->last_run(), snapshots_.last_run(), fallback ? fallback->last_run() : 0});
+}
+
+std::optional<checkpoint::Store> CheckpointSaver::earlier_fallback() const {
+  return checkpoint::find_fallback(checkpointer_.value().store(), working_folder_,
+                                   session_.launch());
+}
+
+void CheckpointSaver::fetch_earlier_save(const Group& world) {
+  const std::optional<checkpoint::Store> fallback =
+      world.rank() == 0 ? earlier_fallback() : std::nullopt;
+  std::string problem;
+  if (fallback) {
+    const std::string name = quote(fallback->root().string());
+    try {
+      const auto id = checkpoint::copy_best(*fallback, checkpointer_.value().store(),
+                                            runtime_.options.checkpoint_keep);
+      if (id)
+        log::info("copied step {} from {}, where the last launch had to save", id->step, name);
+    } catch (const std::system_error& error) {
+      problem = fmt::format(
+          "the last launch had to save in {0}, and the checkpoint folder cannot take a copy: {1}. "
+          "Mend that, or give --checkpoint-dir {0}",
+          name, error.what());
+    }
+  }
+  if (const auto first = first_problem(problem, world)) {
+    throw Terminated(Terminated::Reason::mismatch, *first);
+  }
 }
 
 void CheckpointSaver::note_joined() {

@@ -42,6 +42,10 @@ class CheckpointSaver {
   /// For a job that has no folder and starts afresh. Names the emergency folder in which an earlier
   /// launch has saved, if any. Throws UsageError instead if Slurm has requeued the job.
   void recall_earlier_save() const;
+  /// For a job that has a folder. If that has refused the last launch's checkpoint, this copies the
+  /// checkpoint back from the emergency folder, or throws Terminated. A collective of the world. It
+  /// must come before the job's claim, since the last claim is what names that launch.
+  void fetch_earlier_save(const Group& world);
 
   /// The step whose checkpoint has this member's part for the current generation, or -1.
   std::int64_t saved_step() const noexcept { return saved_step_; }
@@ -72,6 +76,7 @@ class CheckpointSaver {
   Checkpointer::Hooks hooks();
   void open(const std::filesystem::path& folder);
   std::filesystem::path emergency_folder() const;
+  std::optional<checkpoint::Store> earlier_fallback() const;
   bool save_and_move(const protocol::View& view, protocol::Position position, bool may_write,
                      bool only_if_begun);
 

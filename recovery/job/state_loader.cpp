@@ -20,6 +20,7 @@ void StateLoader::load() {
   Checkpointer* checkpointer = saver_.checkpointer();
   const Checkpointer::Holder holder = saver_.holder(session_.view());
   if (checkpointer) {
+    saver_.fetch_earlier_save(world_);
     // An earlier job's claim on the folder may have to expire first, and no peer must time out.
     const Duration wait = 4 * checkpoint::Claim::lease;
     const Registration phase = runtime_.options.op_timeout < wait

@@ -279,9 +279,10 @@ void Termination::save_alone(Duration timeout) noexcept try {
 
 /// For a program that has overwritten state between calls and then failed, so that the last commit
 /// cannot be saved. Memory may hold half of those writes. That is better than nothing, but only the
-/// user can judge it. So it is saved only to an emergency folder, which no launch reads by itself.
+/// user can judge it. So it is saved only if the job has no folder, as no launch then reads it
+/// unasked.
 void Termination::save_overwritten_state() noexcept try {
-  Checkpointer* checkpointer = saver_.is_in_emergency_folder() ? saver_.checkpointer() : nullptr;
+  Checkpointer* checkpointer = options_.checkpoint_dir.empty() ? saver_.checkpointer() : nullptr;
   if (!saved_in_ || !checkpointer || checkpointer->has_step(runtime_.step())) return;
   if (verify_intact()) return;
   table_.trust_in_place();

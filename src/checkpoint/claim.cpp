@@ -32,6 +32,17 @@ struct Record {
   std::string holder = {};
 };
 
+/// Before the first record, the folder counts as released.
+Record latest_in(const RecordLog& records) {
+  const RecordLog::Record found = records.latest();
+  Record record{.number = found.number, .is_released = found.number == 0};
+  std::istringstream words(found.text);
+  if (words >> record.job >> record.generation >> record.is_released) {
+    std::getline(words >> std::ws, record.holder);
+  }
+  return record;
+}
+
 std::string this_process() {
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
@@ -43,16 +54,7 @@ std::string this_process() {
 /// The thread shares ownership of this state, so a thread that is stuck in the file system can
 /// outlive the Claim.
 struct Claim::Impl {
-  /// Before the first record, the folder counts as released.
-  Record latest() const {
-    const RecordLog::Record found = records.latest();
-    Record record{.number = found.number, .is_released = found.number == 0};
-    std::istringstream words(found.text);
-    if (words >> record.job >> record.generation >> record.is_released) {
-      std::getline(words >> std::ws, record.holder);
-    }
-    return record;
-  }
+  Record latest() const { return latest_in(records); }
 
   /// False if another record has followed `last` first.
   bool append(const Record& last, bool is_released) const {
@@ -125,6 +127,10 @@ Claim::~Claim() {
   const bool has_ended = impl_->changed.wait_for(lock, lease, [&] { return impl_->has_ended; });
   lock.unlock();
   has_ended ? impl_->thread.join() : impl_->thread.detach();
+}
+
+std::int64_t Claim::last_job(const std::filesystem::path& root) {
+  return latest_in({root, "claim"}).job;
 }
 
 std::optional<std::string> Claim::acquire() {

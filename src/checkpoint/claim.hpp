@@ -30,6 +30,9 @@ class Claim {
   Claim(const std::filesystem::path& root, std::int64_t job, std::function<void()> on_loss);
   ~Claim();
 
+  /// The job that has held the folder last, or 0 if none has. Throws std::system_error.
+  static std::int64_t last_job(const std::filesystem::path& root);
+
   /// Takes the folder, unless this job holds it already. Waits up to three leases for another job's
   /// claim to lapse. If that job is alive, returns a description of its process. Throws
   /// std::system_error.

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "src/base/log.hpp"
+#include "src/checkpoint/claim.hpp"
 #include "src/checkpoint/files.hpp"
 #include "src/checkpoint/names.hpp"
 
@@ -31,15 +32,15 @@ void copy_parts(const Store& from, const Store& to, const Id& id) {
 }
 
 /// The checkpoints that are worth copying, best first.
-std::vector<Id> choose(const Store& memory, const Store& disk, bool has_other_holders) {
-  const std::vector<Id> saved = disk.list();
+std::vector<Id> choose(const Store& from, const Store& to, bool has_other_holders) {
+  const std::vector<Id> saved = to.list();
   const auto best = std::ranges::find_if(saved, [&](const Id& id) {
-    return (has_other_holders && disk.is_finalized(id)) || disk.is_complete(id);
+    return (has_other_holders && to.is_finalized(id)) || to.is_complete(id);
   });
   std::vector<Id> chosen;
-  for (const Id& id : memory.list()) {
+  for (const Id& id : from.list()) {
     if (id.step == 0 || (best != saved.end() && id <= *best)) break;
-    const bool is_complete = memory.is_complete(id);
+    const bool is_complete = from.is_complete(id);
     if (is_complete || has_other_holders) chosen.push_back(id);
     if (is_complete) break;
   }
@@ -77,6 +78,25 @@ std::string emergency_folder_name(std::int64_t launch) {
   return fmt::format("{}{:%Y%m%d-%H%M%S}-{:03}", emergency_folder_prefix,
                      fmt::gmtime(static_cast<std::time_t>(milliseconds / 1000)),
                      milliseconds % 1000);
+}
+
+std::optional<Store> find_fallback(const Store& folder, const fs::path& parent,
+                                   std::int64_t own_launch) try {
+  const std::int64_t launch = Claim::last_job(folder.root());
+  if (launch <= 0 || launch == own_launch) return std::nullopt;
+  const fs::path fallback = parent / emergency_folder_name(launch);
+  if (!is_directory(fallback) || Claim::last_job(fallback) != 0) return std::nullopt;
+  return Store(fallback);
+} catch (const std::system_error& error) {
+  log::debug("cannot look for an emergency folder: {}", error.what());
+  return std::nullopt;
+}
+
+std::optional<Id> copy_best(const Store& from, const Store& to, int keep) {
+  const std::vector<Id> ids = choose(from, to, false);
+  if (ids.empty()) return std::nullopt;
+  copy_parts(from, to, ids.front());
+  return to.finalize(ids.front(), keep) ? std::optional(ids.front()) : std::nullopt;
 }
 
 void set_spill_folder(MemoryStorage& memory, const fs::path& folder, const fs::path& fallback) {

@@ -6,7 +6,8 @@
 #include "src/checkpoint/store.hpp"
 
 // When a job ends and its best checkpoint lies only in memory, whoever holds that memory writes it
-// to disk.
+// to disk. If the job's folder refuses it, it goes to an emergency folder, from which the next
+// launch fetches it.
 namespace regroup::checkpoint {
 
 inline constexpr std::string_view emergency_folder_prefix = "regroup-checkpoints-";
@@ -15,6 +16,16 @@ inline constexpr std::string_view emergency_folder_prefix = "regroup-checkpoints
 /// cannot agree on a name, so each derives it from `launch`, the time of the job's launch in
 /// nanoseconds.
 std::string emergency_folder_name(std::int64_t launch);
+
+/// The emergency folder in `parent` of the launch that has held `folder` last, unless that is
+/// `own_launch`. It exists only if `folder` has refused that launch's last checkpoint. One that a
+/// job has since used as its own folder belongs to that job, and is not returned.
+std::optional<Store> find_fallback(const Store& folder, const std::filesystem::path& parent,
+                                   std::int64_t own_launch);
+
+/// Copies the best complete checkpoint of `from`, unless `to` has one that is as good. Returns it
+/// if it is now the best of `to`. Throws std::system_error.
+std::optional<Id> copy_best(const Store& from, const Store& to, int keep);
 
 /// Notes in `memory` the folder that it is to be written to, and a `fallback` in case that fails.
 void set_spill_folder(MemoryStorage& memory, const std::filesystem::path& folder,

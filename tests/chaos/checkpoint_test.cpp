@@ -260,6 +260,35 @@ TEST(Checkpoint, AnEmergencyCheckpointThatTheFolderRefusesGoesToANewOne) {
   }
 }
 
+TEST(Checkpoint, TheSameCommandFetchesWhatTheFolderHasRefused) {
+  Scenario job({.inject = "leave@rank=1,step=6",
+                .flags = saving,
+                .environment = dump_only,
+                .extra_args = {"--full-from", "0"}});
+  job.launch();
+  job.expect_exit(75);
+  const std::int64_t saved = job.last_step();
+
+  job.config.inject.clear();
+  job.config.extra_args = {"--still-full", "1"};
+  job.launch();
+  EXPECT_NE(job.launcher().wait(), 0);
+  EXPECT_THAT(job.output(), HasSubstr("the checkpoint folder cannot take a copy"));
+
+  expect_resume_after(job, saved, 4);
+}
+
+TEST(Checkpoint, AFolderThatWasRemovedDoesNotFetchWhatItHadRefused) {
+  Scenario job({.inject = "leave@rank=1,step=6",
+                .flags = saving,
+                .environment = dump_only,
+                .extra_args = {"--full-from", "0"}});
+  job.launch();
+  job.expect_exit(75);
+  fs::remove_all(job.folder() / "saved");
+  expect_resume_after(job, 0, 4);
+}
+
 TEST(Checkpoint, AFolderThatHasTurnedReadOnlyKeepsNoReplacementOut) {
   Scenario job({.inject = "kill@rank=1,step=6",
                 .restarts = 1,
@@ -363,6 +392,16 @@ TEST(RollBack, APrecisionErrorThatReturnsEndsTheJobWithItsCause) {
   EXPECT_NE(job.launcher().wait(), 0);
   EXPECT_THAT(job.output(), HasSubstr("step 7 has failed 4 times"));
   EXPECT_THAT(job.output(), HasSubstr("the loss has spiked"));
+}
+
+TEST(RollBack, APrecisionErrorThatReturnsAfterEachRestartEndsTheJobToo) {
+  Scenario job({.flags = periodic + no_snapshots + Words{"--checkpoint-keep", "9"},
+                .program = worker(14, {"--run-length", "7"}),
+                .extra_args = {"--precision-at", "10", "--back-to", "5"}});
+  job.launch();
+  EXPECT_NE(job.launcher().wait(), 0);
+  EXPECT_THAT(job.output(), HasSubstr("all workers start again"));
+  EXPECT_THAT(job.output(), HasSubstr("step 10 has failed 4 times"));
 }
 
 TEST(Retry, AnAbortThatReturnsEndsTheJobWithItsCause) {

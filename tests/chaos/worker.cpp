@@ -69,6 +69,7 @@ Settings parse(int argc, char** argv) {
       {"--extra-group", 0},    // Declares a group that others lack.
       {"--disk-full", 0},      // From the first step on, no file can be synced.
       {"--full-from", -1},  // Likewise only in the folder "saved", for the ranks from this one on.
+      {"--still-full", 0},  // That folder is full from the start.
       {"--read-only", 0},   // A replacement finds that it may not write that folder.
       {"--no-rename", 0},   // The folder "saved" has no rename, as an object store has none.
       {"--signals", 1},     // Options::handle_signals.
@@ -81,6 +82,7 @@ Settings parse(int argc, char** argv) {
   }
   if (settings["--step-ms"] < 0) settings["--step-ms"] = settings["--steps"] == 0 ? 2 : 0;
   folder_is_read_only = settings["--read-only"] != 0 && std::getenv("REGROUP_SPARE") != nullptr;
+  folder_is_full = settings["--still-full"] != 0;
   has_no_rename = settings["--no-rename"] != 0;
   return settings;
 }
