@@ -53,8 +53,7 @@ void Service::begin_next_launch() {
   elector_ = nullptr;
   own_elector_.reset();
   begin_launch();
-  const Coordinator& ended = *last->leader();
-  role_->leader()->follow_restart(ended.state(), ended.outcome().value().restart.value());
+  role_->leader()->follow_restart(*last->leader());
   role_->leader()->expect_newcomers(expects_newcomers_, control_time());
 }
 

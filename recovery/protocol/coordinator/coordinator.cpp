@@ -50,10 +50,11 @@ Coordinator::Coordinator(Effects& out, const Handover& handover, Time now)
   expect_newcomers(handover.expects_newcomers, now);
 }
 
-void Coordinator::follow_restart(const CoordinatorState& last, const Restart& restart) {
-  for (const auto& grant : last.grants) state_.grant(grant.injection, MemberId::none);
-  state_.restarts = last.restarts;
-  restarts_.follow(restart);
+void Coordinator::follow_restart(const Coordinator& last) {
+  for (const auto& grant : last.state_.grants) state_.grant(grant.injection, MemberId::none);
+  state_.restarts = last.state_.restarts;
+  restarts_.follow(last.outcome().value().restart.value());
+  if (!last.restarts_.is_requested()) stop_rules_.inherit_retries(last.stop_rules_);
 }
 
 // Events from the driver.

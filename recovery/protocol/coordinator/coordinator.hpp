@@ -36,8 +36,9 @@ class Coordinator {
   void seek_lease_store() noexcept { seeks_lease_store_ = true; }
 
   /// For a first coordinator that takes the place of one whose job has restarted its workers. Spent
-  /// injections and the count of restarts carry over.
-  void follow_restart(const CoordinatorState& last, const Restart& restart);
+  /// injections and the count of restarts carry over. So do the retries of each step, unless the
+  /// operator has asked for the restart, perhaps to mend their cause.
+  void follow_restart(const Coordinator& last);
 
   Admission join(Hello hello, Time now);
   Admission rejoin(const Rejoin& rejoin, Time now);

@@ -34,6 +34,7 @@ class FullRestarts {
 
   /// For Command::Verb::restart_all.
   Answer request();
+  bool is_requested() const noexcept { return is_requested_; }
   /// Whether a restart is wanted at the next step boundary: by the operator, or so as to grow.
   bool wants_boundary(Time now);
   /// Whether the job would shrink by a restart, if it could not replace a lost rank.

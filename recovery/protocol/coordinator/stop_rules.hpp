@@ -43,6 +43,10 @@ class StopRules {
   /// Unless a spare can take its place, no member stands aside for GenerationEnd::dispute.
   void settle_dispute(GenerationEnd& ending);
 
+  /// Goes on counting where `last` has stopped, so that a failure cannot restart the workers for
+  /// ever.
+  void inherit_retries(const StopRules& last) { retries_ = last.retries_; }
+
   /// Counts a decision that makes the job attempt the same step again.
   void count_retry(const Decision& decision, const GenerationEnd& ending, Time now);
 
