@@ -111,20 +111,27 @@ int run_until_done(RunArguments job, const chaos::Settings& settings, chaos::Sum
     const int status = run(job, &driver);
     const bool may_stop = driver.finish();
     if (status == 0 || !summary.findings.empty()) return status;
-    if ((status == 1 || status == 75) && driver.has_starved_start()) continue;
+    if ((status == 1 || status == 75) && driver.has_starved_start()) {
+      ++summary.starved_starts;
+      continue;
+    }
     if (status == 1 && driver.has_struck_too_early()) {
       ++summary.failed_starts;
       continue;
     }
     if (status == 1 && driver.has_killed_after_last_call()) return status;
     const std::optional<fs::path> folder = emergency_folder(job.run_dir, launch);
-    if (folder && chaos::saved_step(*folder) >= chaos::saved_step(summary.checkpoint_dir)) {
+    // A job that has a folder of its own finds the emergency folder by itself.
+    if (folder && summary.checkpoint_dir.empty()) {
       job.variables["REGROUP_CHECKPOINT_DIR"] = summary.checkpoint_dir = *folder;
     }
-    const std::int64_t saved = chaos::saved_step(summary.checkpoint_dir);
+    const std::int64_t saved = std::max(chaos::saved_step(summary.checkpoint_dir),
+                                        folder ? chaos::saved_step(*folder) : 0);
     // A job that has lost a last copy, and has nothing newer to write, exits with 1.
     const bool has_fallen_back = status == 1 && saved > 0 && driver.steps_at_risk() == INT64_MAX;
     if (may_stop && (status == 75 || has_fallen_back)) {
+      summary.lags_on_disk = saved < summary.step;
+      summary.fall_backs += has_fallen_back ? 1 : 0;
       if (summary.step - saved <= driver.steps_at_risk()) continue;
       summary.findings.push_back(
           {"loss", fmt::format("the job had committed step {}, and has saved step {}", summary.step,

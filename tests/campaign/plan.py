@@ -235,6 +235,15 @@ def exact(rng: random.Random) -> Job:
     return job
 
 
+def launched(rng: random.Random) -> Job:
+    """So it does these, and forks their replacements from its own server."""
+    job = rng.choice([generated, generated, fsdp2, trainer])(rng)
+    job.faults += ["--auto"] * job.is_stock
+    job.command.insert(0, str(PYTHON))
+    job.imports, job.settings = (), job.settings | {"--max-restarts": 1000}
+    return job
+
+
 # Each family's share of the seeds.
 FAMILIES: dict[Callable[[random.Random], Job], int] = {
     plain: 1420,
@@ -247,7 +256,8 @@ FAMILIES: dict[Callable[[random.Random], Job], int] = {
     trainer: 68,
     lightning: 58,
     megatron: 14,
-    exact: 2,
+    exact: 4,
+    launched: 12,
 }
 
 

@@ -85,6 +85,8 @@ def print_totals(records: list[Record]) -> None:
         ["Of them, failed", total(lambda record: not record["passed"])],
         ["Stops, each followed by a resume", total(lambda record: record["launches"] - 1)],
         ["Of them, for a fault before `Training()`", total(lambda r: r.get("failed_starts", 0))],
+        ["For a lack of restarts before a step", total(lambda r: r.get("starved_starts", 0))],
+        ["With status 1, for a lost last copy", total(lambda r: r.get("fall_backs", 0))],
         ["Results compared with the reference's", total(lambda record: record["compared"])],
         ["Faults that fired", total(lambda record: record["fired"])],
         ["Of them, with default settings", total(by_default)],

@@ -73,6 +73,7 @@ ChaosDriver::ChaosDriver(const Settings& settings, int restarts, std::filesystem
       summary_(summary),
       board_(FaultBoard::create(follows_operations(settings.mix), summary.step)),
       restarts_left_(restarts) {
+  if (!summary.lags_on_disk) redone_before_ = 0;
   draw_next_burst();
 }
 
@@ -192,9 +193,7 @@ void ChaosDriver::start_burst(Service& coordinator) {
   damages_before_ = damages_in(*status);
   may_stop_ = budget.may_stop;
   losses_ = {.spare_copies = spare_copies(job)};
-  if (!redone_before_ && (earlier_step_ == 0 || progress_.furthest > earlier_step_)) {
-    redone_before_ = progress_.redone;
-  }
+  if (!redone_before_ && progress_.furthest > earlier_step_) redone_before_ = progress_.redone;
   needs_no_state_ = !settings_.reckless && !progress_.transacts;
   has_damaged_ = false;
   in_burst_ = true;

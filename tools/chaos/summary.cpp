@@ -98,6 +98,8 @@ void Summary::print_json() const {
                    {"strategies", strategies},
                    {"launches", launches},
                    {"failed_starts", failed_starts},
+                   {"starved_starts", starved_starts},
+                   {"fall_backs", fall_backs},
                    {"step", step},
                    {"seconds", std::chrono::duration<double>(duration).count()},
                    {"compared", compared},

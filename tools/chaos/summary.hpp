@@ -36,8 +36,11 @@ struct Summary {
   std::int64_t in_first_launch = 0;        ///< Faults before the job was first started again.
   std::int64_t overwhelming = 0;           ///< Bursts that could take the last copy of some state.
   int launches = 0;
-  int failed_starts = 0;  ///< Launches that a fault has ended before their first step or section.
+  int failed_starts = 0;   ///< Launches that a fault has ended before their first step or section.
+  int starved_starts = 0;  ///< Launches whose restarts ran out before they could commit a step.
+  int fall_backs = 0;  ///< Launches that lost a last copy and exited 1, with a checkpoint on disk.
   std::int64_t step = 0;
+  bool lags_on_disk = false;  ///< The last stop has rightly saved a step before `step`.
   Duration duration{};
   std::map<std::string, std::int64_t> causes;      ///< The coordinator's count of faults by cause.
   std::map<std::string, std::int64_t> strategies;  ///< Its count of decisions by strategy.
