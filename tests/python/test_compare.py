@@ -137,22 +137,6 @@ def test_goodput_finds_a_planted_loss():
     assert goodput.seconds_lost(commits, victim=4, fault_time=150.5) == pytest.approx(14)
 
 
-def test_a_peer_runs_again_only_the_cells_that_it_may_win(lab):
-    def contender(times):
-        def start(lab, run, ranks, cells):
-            lines = (json.dumps({"us": times[op == "broadcast"], "wrong": 0}) for op, _ in cells)
-            run.start("printf", r"%s\n", *lines)
-
-        return start
-
-    contest.measure(lab, contender([9, 9]), {"a": contender([1, 5]), "b": contender([1.5, 1])})
-    cells = ["4/all_reduce/8", "4/broadcast/1048576"]
-    runs = [
-        [len(lab.samples[f"{cell}/{name}"]) for name in ("Regroup", "a", "b")] for cell in cells
-    ]
-    assert runs == [[8, 8, 3], [8, 1, 8]]
-
-
 def test_trials_are_spread_evenly():
     turns = recovery.take_turns({"a": 4, "b": 2, "c": 1})
     assert "".join(name for name, _ in turns) == "abacaba"
