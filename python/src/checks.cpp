@@ -33,9 +33,7 @@ auto of_checks(Result (StepChecks::*method)() const) {
 /// Runs `work` on the checks without the GIL.
 template <class Work>
 auto without_gil(const PyChecks& self, Work work) {
-  const std::shared_ptr<StepChecks> checks = self.get();
-  const nb::gil_scoped_release unlocked;
-  return work(*checks);
+  return nb::inst_ptr<PyJob>(self.job)->unlocked([&](Job& job) { return work(job.checks()); });
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ class Checks:
         """Whether the step that is past its vote is skipped."""
         self._attempt = (-1, 0)  # The generation and the step of the latest call of a body.
         self._is_computing = self._wants_digests = self._scans_every_gradient = False
+        self._may_miscompute = False  # A fault is injected. A glitch ends at its first gradient.
         self._losses: list[torch.Tensor] = []
         self._sums: list[torch.Tensor] = []  # Of this rank's gradients, before their reduction.
         self._held_back: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -88,6 +89,7 @@ class Checks:
             core.wants_digests,
             core.scans_every_gradient,
         )
+        self._may_miscompute = core.miscomputes
         self._losses, self._sums = [], []
         self._state.rank_state.keep_buffers()
         self.audit.begin(core.is_audit_due)
@@ -103,7 +105,7 @@ class Checks:
 
     def on_loss(self, loss: torch.Tensor) -> None:
         self._losses.append(local(loss.detach()))
-        if self._wants_digests and not self._core.miscomputes:
+        if self._wants_digests and not (self._may_miscompute and self._core.miscomputes):
             # Under FSDP no hook sees a gradient before its reduction, so this is all the digest.
             self._core.inspect(_copy_for_core(self._losses[-1]))
 
@@ -114,7 +116,8 @@ class Checks:
         if (values := plain_values(gradient)) is None:
             return None
         result = None
-        if self._core.miscomputes and not (gradient.is_sparse or is_distributed(gradient)):
+        miscomputes = self._may_miscompute and self._core.miscomputes
+        if miscomputes and not (gradient.is_sparse or is_distributed(gradient)):
             values = result = values.clone(memory_format=torch.contiguous_format)
             self._core.inspect(buffer(flat(values)))
         elif self._wants_digests:
