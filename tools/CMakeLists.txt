@@ -5,11 +5,11 @@ regroup_program(regroup_cli
           job_selection.cpp mesh_command.cpp report_commands.cpp run_command.cpp table.cpp
           chaos/cluster.cpp chaos/disk.cpp chaos/driver.cpp chaos/etcd_server.cpp
           chaos/footprint.cpp chaos/network.cpp chaos/summary.cpp
-          launcher/coordinator_handle.cpp launcher/fork_server.cpp launcher/job_state.cpp
-          launcher/launcher.cpp launcher/output_relay.cpp launcher/output_writer.cpp
-          launcher/process.cpp launcher/rendezvous.cpp launcher/restart_policy.cpp
-          launcher/run_folder.cpp launcher/scratch_folder.cpp launcher/torchrun.cpp
-          launcher/worker_logs.cpp
+          launcher/coordinator_handle.cpp launcher/foreign_program.cpp launcher/fork_server.cpp
+          launcher/job_state.cpp launcher/launcher.cpp launcher/output_relay.cpp
+          launcher/output_writer.cpp launcher/process.cpp launcher/rendezvous.cpp
+          launcher/restart_policy.cpp launcher/run_folder.cpp launcher/scratch_folder.cpp
+          launcher/torchrun.cpp launcher/worker_logs.cpp
           metrics/exposition.cpp metrics/server.cpp
           report/clocks.cpp report/history.cpp report/incidents.cpp report/journals.cpp
           report/json.cpp report/member_records.cpp report/page.cpp report/page_style.cpp

@@ -439,32 +439,16 @@ void Launcher::update_job() {
   if (kill_at_ && Clock::now() >= *kill_at_) signal_all(SIGKILL);
 }
 
-/// A program that never joins, as one on Gloo, cannot take a single new worker in or go on without
-/// one, so its workers would wait for each other. This ends it, as torchrun would, once a worker
-/// has finished without a peer that died, or else when nobody joins in time after a death. Workers
-/// that have all died equally often can meet again, and are left alone.
 void Launcher::watch_foreign_program() {
   if (job_.latest.joined || job_.is_ending()) return;
-  int most_deaths = 0;
-  for (const Slot& slot : slots_) {
-    if (slot.initial_member) most_deaths = std::max(most_deaths, slot.early_deaths);
-  }
-  const auto is_behind = [&](const Slot& slot) {
-    return slot.initial_member && slot.early_deaths < most_deaths;
-  };
   const Service* service = coordinator_.service();
-  if (std::ranges::none_of(slots_, is_behind) || std::ranges::none_of(slots_, &Slot::in_use) ||
-      (service != nullptr && service->status().policy)) {
-    return out_of_step_since_.reset();
+  const bool has_any_joined = service != nullptr && service->status().policy;
+  if (has_any_joined || std::ranges::none_of(slots_, &Slot::in_use)) return;
+  std::vector<ForeignProgramWatch::History> ranks;
+  for (const Slot& slot : slots_) {
+    if (slot.initial_member) ranks.push_back({slot.early_deaths, slot.has_finished});
   }
-  if (!out_of_step_since_) out_of_step_since_ = Clock::now();
-  const auto has_left = [&](const Slot& slot) { return is_behind(slot) && slot.has_finished; };
-  if (std::ranges::any_of(slots_, has_left)) {
-    kill_workers(1, "a worker has died, and another has finished without joining Regroup");
-  } else if (Clock::now() >= *out_of_step_since_ + options_.join_timeout) {
-    kill_workers(1, fmt::format("a worker has died, and none has joined Regroup within {}",
-                                format_duration(options_.join_timeout)));
-  }
+  if (const auto why = foreign_program_.poll(ranks)) kill_workers(1, *why);
 }
 
 /// Kills this node's workers at once, and fixes the launcher's exit status.

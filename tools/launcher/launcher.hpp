@@ -7,6 +7,7 @@
 
 #include "src/checkpoint/memory_server.hpp"
 #include "tools/launcher/coordinator_handle.hpp"
+#include "tools/launcher/foreign_program.hpp"
 #include "tools/launcher/fork_server.hpp"
 #include "tools/launcher/observer.hpp"
 #include "tools/launcher/restart_policy.hpp"
@@ -104,8 +105,7 @@ class Launcher {
   JobState job_{WorkerStatus::of(options_)};
   RestartPolicy restart_policy_{arguments_, options_, job_, coordinator_};
   bool expects_newcomers_ = true;  ///< What this launcher last told its own coordinator.
-  /// Since when some workers have been started again and others not, with none of them joined.
-  std::optional<Clock::time_point> out_of_step_since_;
+  ForeignProgramWatch foreign_program_{options_.join_timeout};
   std::optional<Clock::time_point> kill_at_;  ///< When all remaining workers are killed.
 };
 
