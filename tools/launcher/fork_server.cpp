@@ -147,6 +147,7 @@ void ForkServer::give_up(const std::string& why) {
   log::info("replacements will make their own imports: {}", why);
   stop();
   listener_ = {};
+  callers_.clear();  // After a late description, replacements would wait for a server for ever.
 }
 
 }  // namespace regroup::tools

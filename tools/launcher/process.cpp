@@ -113,6 +113,7 @@ bool Process::adopt(const Standby& standby, const Variables& variables, const Fd
   if (unix_socket::send(standby.socket, "output", &output) &&
       unix_socket::send(standby.socket, "errors", &errors) &&
       unix_socket::send(standby.socket, changes)) {
+    ::kill(standby.pid, SIGCONT);  // Whatever has stopped it would not have stopped a fresh worker.
     pid_ = standby.pid;
     is_forked_ = true;
     log::debug("process {} comes from the fork server", pid_);
