@@ -8,32 +8,13 @@ import os
 import socket
 import struct
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 SOCKET_VARIABLE = "REGROUP_FORK_SOCKET"
-
-# The packages that the server may import, each after those that it needs. Of any other, nothing says
-# that its import is the same for every worker. Lightning and TorchMetrics read the rank.
-LIBRARIES = (
-    "numpy",
-    "torch",
-    "scipy",
-    "pandas",
-    "torchvision",
-    "torchdata",
-    "accelerate",
-    "datasets",
-    "transformers",
-    "peft",
-    "diffusers",
-    "trl",
-    "megatron.core",
-)
 
 
 @dataclass
@@ -42,8 +23,10 @@ class Description:
     environment: dict[str, str]
     files: dict[str, str]
     """The file of each module, in the order in which their imports ended."""
-    patched: list[str]
-    """The modules that have imported something which the program had put into another library."""
+    on_demand: str | None
+    """A module that its library imports at first need, after the program's prologue."""
+    borrowed: dict[str, list[str]]
+    """What `borrowed` gives for that module's library."""
 
 
 @dataclass
@@ -70,7 +53,7 @@ def loaded_files() -> dict[str, str]:
     return {name: file for name, file, _ in _loaded_modules()}
 
 
-def describe_to_launcher() -> None:
+def describe_to_launcher(on_demand: str | None = None) -> None:
     """Call it once the program has made its imports. Without a launcher that listens, or under a
     wrapper that a replacement must go through too, it does nothing."""
     had_begun, this_worker.has_begun = this_worker.has_begun, True
@@ -81,7 +64,10 @@ def describe_to_launcher() -> None:
         peer = launcher.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
         if struct.unpack("3i", peer)[0] != os.getppid():
             return
-        description = Description(sys.orig_argv, dict(os.environ), loaded_files(), _patched())
+        patches = borrowed(on_demand.partition(".")[0]) if on_demand else {}
+        description = Description(
+            sys.orig_argv, dict(os.environ), loaded_files(), on_demand, patches
+        )
         with tempfile.TemporaryFile("w", encoding="ascii") as file:
             file.write(json.dumps(vars(description)))
             file.flush()
@@ -98,34 +84,24 @@ def _loaded_modules() -> Iterator[tuple[str, str, dict[str, Any]]]:
                 yield name, spec.origin, names
 
 
-def _patched() -> list[str]:
-    """Finds the libraries' modules that hold one of the program's functions or classes under the
-    same name as an earlier module does, or that derive a class from one. The server's copy of such
-    a module would have the original."""
-    modules = list(_loaded_modules())
-    # What lies beside a library or Regroup is installed, and so is not the program's.
-    roots = {sysconfig.get_path("stdlib")}
-    for name, file, _ in modules:
-        if name in (*LIBRARIES, "regroup"):
-            roots.add(file.rsplit(os.sep, name.count(".") + 2)[0])
-    installed = tuple(root + os.sep for root in roots)
-    own = {name for name, file, _ in modules if not file.startswith(installed)} | {"__main__"}
+def borrowed(library: str) -> dict[str, list[str]]:
+    """For each module of the library, its functions and classes that come from elsewhere. A patch
+    adds to them. Regroup's own patches do not count, as they bear any order of imports."""
 
-    def is_own(value: Any) -> bool:
+    def home(value: Any) -> str:
         if type(value) is FunctionType:
-            return value.__globals__.get("__name__") in own
-        return issubclass(type(value), type) and str(vars(value).get("__module__")) in own
+            return str(value.__globals__.get("__name__"))
+        kind = value if issubclass(type(value), type) else type(value)
+        return str(vars(kind).get("__module__"))
 
-    seen: set[tuple[str, int]] = set()
-    patched = []
-    for name, file, names in modules:
-        if not file.startswith(installed):
-            continue
-        for key, value in list(names.items()):
-            if is_own(value):
-                if (key, id(value)) in seen:
-                    patched.append(name)
-                seen.add((key, id(value)))
-            elif issubclass(type(value), type) and any(map(is_own, value.__bases__)):
-                patched.append(name)
-    return patched
+    return {
+        module: [
+            f"{name} from {home(value)}"
+            for name, value in list(names.items())
+            if callable(value)
+            and type(value) is not BuiltinFunctionType
+            and home(value).partition(".")[0] not in (library, "regroup")
+        ]
+        for module, _, names in _loaded_modules()
+        if module.partition(".")[0] == library
+    }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import CodeType
@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from regroup._forking.description import this_worker
 from regroup._forking.imports import Imports, thread_names
+from regroup._forking.prologue import Prologue, Use
 
 
 @dataclass
@@ -34,6 +35,21 @@ class Command:
         first, *rest = self.program
         return [first, *rest[1:]] if first in ("-m", "-c") else [first, *rest]
 
+    def folder(self) -> str | None:
+        """What the interpreter puts first on `sys.path`."""
+        if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
+            return None
+        first = self.program[0]
+        return {"-c": "", "-m": os.getcwd()}.get(first, os.path.dirname(os.path.realpath(first)))
+
+    def prologue(self, imported: Iterable[str]) -> Prologue:
+        if self.program[:2] != ["-m", "regroup.auto"]:
+            return Prologue(self.program, self.folder(), imported)
+        inner = Command(self.words, self.start + 2, self.environment)
+        prologue = Prologue(inner.program, inner.folder(), imported)
+        prologue.steps.insert(0, Use("regroup.auto"))
+        return prologue
+
 
 def begin(command: Command, imports: Imports, changes: list[str]) -> CodeType:
     """Applies the launcher's changes to the environment, and returns the program's code."""
@@ -52,7 +68,8 @@ def begin(command: Command, imports: Imports, changes: list[str]) -> CodeType:
         os.execvpe(command.words[0], command.words, command.environment)
 
     names = (change.partition("=")[0] for change in changes)
-    if any(imports.conflicts(name, os.environ.get(name)) for name in names):
+    differs = any(imports.conflicts(name, os.environ.get(name), at_start=True) for name in names)
+    if differs or imports.are_stale():
         start_afresh()
     _guard_environment(imports, start_afresh)  # Loading a module runs the code of its packages.
     try:
@@ -69,9 +86,8 @@ def _load(command: Command) -> CodeType:
     main = vars(sys.modules["__main__"])
     for name in [name for name in main if not name.startswith("__")]:
         del main[name]
-    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        folders = {"-c": "", "-m": os.getcwd()}
-        sys.path.insert(0, folders.get(first, os.path.dirname(os.path.realpath(first))))
+    if (folder := command.folder()) is not None:
+        sys.path.insert(0, folder)
     if first == "-c":
         return compile(rest[0], "<string>", "exec", dont_inherit=True)
     if first != "-m":

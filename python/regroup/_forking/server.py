@@ -15,6 +15,7 @@ from types import CodeType
 from regroup._forking import replacement
 from regroup._forking.description import Description, connect
 from regroup._forking.imports import Imports, Unfit
+from regroup._forking.prologue import LIBRARIES
 
 _PR_SET_PDEATHSIG = 1  # From <linux/prctl.h>.
 _COUNT_VARIABLE = "REGROUP_FORK_IMPORTS"  # From one attempt to the next: how many are fit.
@@ -37,7 +38,8 @@ def serve() -> CodeType:
         try:
             if worker.command != command.words or not command.is_supported():
                 raise Unfit(0, "the command is not a plain Python script or module")
-            imports = Imports(worker, count)
+            prologue = command.prologue(worker.files)
+            imports = Imports(worker, prologue, count)
         except Unfit as unfit:
             if unfit.count == 0:
                 launcher.send(f"refusal {unfit}".encode(errors="replace"))
@@ -46,6 +48,10 @@ def serve() -> CodeType:
             launcher.send(f"limit {unfit}".encode(errors="replace"))
             environment = command.environment | {_COUNT_VARIABLE: str(unfit.count)}
             os.execvpe(sys.orig_argv[0], sys.orig_argv, environment)
+        left = [name for name in LIBRARIES if name in worker.files and name not in sys.modules]
+        if left and count == sys.maxsize:
+            why = f"{prologue.end} might prepare the import of {', '.join(left)}"
+            launcher.send(f"limit {why}".encode(errors="replace"))
         sys.stdout.flush()
         sys.stderr.flush()
         gc.freeze()  # Or a replacement's first collection would copy most of the shared pages.

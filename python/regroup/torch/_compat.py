@@ -13,6 +13,7 @@ import functools
 import importlib
 import operator
 import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,8 @@ map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 """Takes a function and nested containers, and applies the function to each tensor in them."""
 never_compiled = torch._disable_dynamo
 """A decorator that keeps `torch.compile` from tracing a function."""
+IMPORTED_ON_DEMAND = "torch._dynamo"
+"""The module that PyTorch imports for its first optimizer or DTensor."""
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
@@ -108,7 +111,7 @@ def importing_ahead() -> Iterator[None]:
     """While the caller waits, imports what PyTorch would import for its first optimizer or DTensor.
     That takes longer than all the rest of a small model's set-up."""
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(importlib.import_module, "torch._dynamo")
+        pool.submit(importlib.import_module, IMPORTED_ON_DEMAND)
         yield
 
 
@@ -311,8 +314,13 @@ def premultiplier(op: dist.ReduceOp) -> Any:
 
 def intercept_collective(name: str, handler: Handler) -> None:
     """Intercepts a public function of `torch.distributed`, in both modules that offer it."""
+    original = getattr(c10d, name)
     intercept(c10d, name, handler)
-    setattr(dist, name, getattr(c10d, name))
+    setattr(dist, name, wrapper := getattr(c10d, name))
+    # Dynamo's table of collectives gets the wrapper too, whether it is made before this or after.
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    if original in (remaps := getattr(module, "traceable_collective_remaps", {})):
+        remaps[wrapper] = remaps.pop(original)
 
 
 def intercept_set_timeout(handler: Handler) -> None:

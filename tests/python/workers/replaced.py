@@ -6,13 +6,14 @@ import signal
 import sys
 from pathlib import Path
 
-import own
 import scipy
+
+# isort: split
+import own  # It may prepare for the next import.
+import peft
 
 import regroup
 from regroup._forking.description import describe_to_launcher
-
-peft = __import__("peft")  # After `own`, which may prepare for it.
 
 # These differ from launch to launch.
 LAUNCHS = ("COORDINATOR", "LAUNCHER", "MEMORY_SERVER", "FORK_SOCKET", "JOB_KEY", "RUN_DIR")
@@ -45,11 +46,16 @@ process = {
 report = {
     "process": process,
     "is_replacement": "REGROUP_SPARE" in os.environ,
-    "preloaded": [each.__name__ for each in (own, scipy, peft) if each.importer != os.getpid()],
-    "found": getattr(own, "found", None),
+    "preloaded": [
+        name
+        for name in ("scipy", "peft", "scipy.late")
+        if getattr(sys.modules.get(name), "importer", os.getpid()) != os.getpid()
+    ],
+    "found": getattr(own, "found", getattr(peft, "value", None)),
+    "versions": [getattr(each, "version", 1) for each in (own, scipy)],
 }
 Path(f"{os.getpid()}.json").write_text(json.dumps(report))
 
 with regroup.Job.join() as job:
-    describe_to_launcher()
-    job.run(4, lambda step: None)
+    describe_to_launcher("scipy.late")
+    job.run(getattr(own, "last_step", lambda job: 4)(job), getattr(own, "body", lambda step: None))

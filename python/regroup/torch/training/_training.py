@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 import regroup
 from regroup import Next, UsageError
 from regroup._forking.description import describe_to_launcher
-from regroup.torch._compat import child_schedulers
+from regroup.torch._compat import IMPORTED_ON_DEMAND, child_schedulers
 from regroup.torch._tensors import on_stream
 from regroup.torch.backend import _session
 from regroup.torch.backend._replay import MAX_OPERATIONS
@@ -234,7 +234,7 @@ class Training:
             self._guards.watch_targets()
 
     def _begin_run(self, name: str, last_step: int) -> None:
-        describe_to_launcher()
+        describe_to_launcher(IMPORTED_ON_DEMAND)
         self._begin_call(name)
         self._guards.begin_run()
         if not self._state.is_declared:
