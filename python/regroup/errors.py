@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+import os
+import sys
 import traceback
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from regroup._core import Fault, Reason
 
-# The files whose frames lie between a script's call of sys.exit() and the real function.
-_EXIT_WRAPPERS = ("torch/_compat.py", "training/_signals.py")
+# The packages whose frames lie between a script's line and a refusal of it, or the real sys.exit().
+_LIBRARIES = ("regroup", "torch")
 
 
 class StepAborted(RuntimeError):
@@ -50,8 +52,10 @@ def _describe(error: BaseException) -> str:
     The extension calls this function by name.
     """
     frames = list(traceback.extract_tb(error.__traceback__))
-    if isinstance(error, SystemExit):  # Name the script's line, not Regroup's.
-        frames = [each for each in frames if not each.filename.endswith(_EXIT_WRAPPERS)]
+    if isinstance(error, SystemExit | UsageError):  # Name the script's line, not Regroup's.
+        packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES)
+        folders = tuple(folder + os.sep for package in packages for folder in package)
+        frames = [each for each in frames if not each.filename.startswith(folders)]
     where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     text = "".join(traceback.format_exception_only(error)).strip() + where
     return text.encode(errors="replace").decode()

@@ -7,7 +7,7 @@ import forked_jobs
 import pytest
 import torch
 import torch.distributed as dist
-from loops import adam, finish, loss_of, make_net, ordinary_step, start, train_alone
+from loops import adam, finish, loss_of, make_net, ordinary_step, refusal, start, train_alone
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
@@ -102,6 +102,17 @@ def skips_a_microbatch(script, step):
     step.backward(loss_of(script.model, step.microbatches[0]))
 
 
+def accumulates_by_its_own_count(script, step):
+    for id in range(8):
+        step.backward(loss_of(script.model, id) / 8)
+
+
+def says_when_to_reduce(script, step):
+    for id in range(8):
+        script.model.require_backward_grad_sync = id == 7
+        step.backward(loss_of(script.model, id) / 8)
+
+
 def passes_again(script, step):
     usual(script, step)
     backward(script, step)
@@ -128,6 +139,8 @@ MISTAKES = {
     writes_too_early_unseen: "has written 'model/module.0.weight' before the commit point",
     keeps_an_iterator: "step.batches(loader)",
     skips_a_microbatch: "Call it once for each",
+    accumulates_by_its_own_count: "Training(microbatches=N)",
+    says_when_to_reduce: "require_backward_grad_sync away. To accumulate gradients",
     passes_again: "take turns",
     leaves_ddp_out: "gradients are not reduced",
 }
@@ -176,6 +189,17 @@ def test_a_loop_outside_run_is_refused_at_its_first_step(tmp_path):
 
     outcome = forked_jobs.run(tmp_path, program, forked_jobs.Launch(2))
     assert outcome.status == 1 and "call training.run(steps, train)" in outcome.log
+
+
+def test_a_refusal_names_the_line_of_the_script(tmp_path):
+    def program():
+        training, model = start(), DDP(make_net())
+        script = SimpleNamespace(model=model, optimizer=adam(model.parameters()))
+        training.protect(model, script.optimizer)
+        training.run(1, lambda step: unweighted(script, step))
+
+    line = unweighted.__code__.co_firstlineno + 2
+    assert f"step.weight ({__file__}:{line})" in refusal(tmp_path, program, 2)
 
 
 def test_a_model_and_an_optimizer_of_no_concern_are_left_alone(tmp_path):

@@ -18,8 +18,13 @@ from regroup.torch.training._adapter import averages_gradients
 T = TypeVar("T")
 
 _HOW_TO_WEIGHT = (
-    "Use `for batch in step.batches(loader): step.backward(loss)`, or multiply the mean loss of "
-    "this rank's share by step.weight"
+    "Call step.backward(loss) in a loop over step.batches(loader), or over step.microbatches if "
+    "there is no loader, or multiply the mean loss of this rank's share by step.weight"
+)
+_HOW_TO_ACCUMULATE = (
+    "To accumulate gradients, make it Training(microbatches=N), where N counts those of all ranks, "
+    "and loop over step.microbatches or step.batches(loader). Give step.backward() each one's "
+    "loss, and do not divide it by their number"
 )
 _COLLECTIVE_IN_LOOP = (
     "the script communicates inside its loop over the microbatches, of which ranks have different "
@@ -222,10 +227,14 @@ class Passes:
         if any(self._finished[each] >= self._own_passes() for each in trained):
             raise UsageError(
                 f"step.backward() was called more often than this rank has microbatches, "
-                f"{self._own_passes()}. Add up a microbatch's losses, and call it once"
+                f"{self._own_passes()}. If a microbatch has several losses, add them up. "
+                f"{_HOW_TO_ACCUMULATE}"
             )
         if self._unreduced & trained:
-            raise UsageError("step.backward() decides when DDP reduces; take no_sync() away")
+            raise UsageError(
+                "step.backward() decides when DDP reduces; take no_sync() or "
+                f"require_backward_grad_sync away. {_HOW_TO_ACCUMULATE}"
+            )
         is_wrapped = any(map(averages_gradients, trained))
         factor = (
             self.share.ranks / self.share.total if is_wrapped or not self._sums_gradients else 1
