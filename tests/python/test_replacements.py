@@ -225,6 +225,106 @@ def test_a_late_worker_never_ends_the_job_early_by_what_it_sees_on_its_way(tmp_p
         assert "must not decide from them" in log and saved_steps(tmp_path / "saved")[-1] == 6
 
 
+iter_num = 0
+
+
+def counting_loop():
+    """A loop as nanoGPT has it, which sets the learning rate from a plain variable."""
+    training, model = start(2), DDP(make_net())
+    optimizer = adam(model.parameters())
+    training.protect(model, optimizer)
+    attempts = in_epoch = own = 0
+
+    def train(step):
+        global iter_num
+        nonlocal attempts, in_epoch, own
+        attempts += 1
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + iter_num + in_epoch)
+        ordinary_step(model, optimizer)(step)
+        iter_num += 1
+        in_epoch += 1
+        own += dist.get_rank()  # This one differs by rank, which must not disturb the others.
+
+    for last_step in range(3, int(os.environ.get("LAST_STEP", "9")) + 1, 3):
+        in_epoch = 0
+        training.run(last_step, train)
+    return weights(model), iter_num, attempts
+
+
+def assert_counted_nine_steps(outcome):
+    net = make_net()
+    optimizer = adam(net.parameters())
+    for done in range(9):
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + done + done % 3)
+        train_alone(net, [optimizer], [done + 1], 2)
+    for trained, count, _ in outcome.results:
+        torch.testing.assert_close(trained, weights(net), atol=1e-5, rtol=0)
+        assert count == 9
+
+
+@pytest.mark.parametrize(
+    ("fault", "first_step"),
+    [
+        ("kill@rank=0,step=2", 2),
+        ("kill@rank=1,step=4", 4),
+        ("kill@rank=0,step=5,point=update", 6),
+        ("kill@rank=1,step=8", 8),
+    ],
+)
+def test_a_replacement_gets_the_counters_of_the_body(tmp_path, fault, first_step):
+    outcome = replaced(tmp_path, counting_loop, 2, fault)
+    assert_counted_nine_steps(outcome)
+    # What a body counts before its commit point belongs to the process.
+    assert min(attempts for _, _, attempts in outcome.results) == 10 - first_step
+
+
+@pytest.mark.parametrize(("saved_step", "ranks"), [(5, 2), (6, 1)])
+def test_a_job_resumes_with_the_counters_of_the_body(tmp_path, saved_step, ranks):
+    finish(tmp_path, counting_loop, 2, variables=SAVING | {"LAST_STEP": 6})
+    resuming = SAVING | {"REGROUP_RESUME_STEP": saved_step}
+    outcome = finish(tmp_path, counting_loop, ranks, variables=resuming)
+    assert outcome.journal.steps == [*range(saved_step + 1, 10)]
+    assert_counted_nine_steps(outcome)
+
+
+@pytest.mark.parametrize("saved_step", [1, 3])
+def test_counters_go_back_with_the_job(tmp_path, saved_step):
+    def program():
+        training, done, numbers = start(), 0, []
+
+        def train(step):
+            nonlocal done
+            if numbers == [1, 2, 3, 4] and training.job.generation == 0 == dist.get_rank():
+                training.job.roll_back(saved_step, "for the test")
+            step.commit()
+            done += 1
+            numbers.append(done)
+
+        training.run(6, train)
+        return numbers
+
+    outcome = finish(tmp_path, program, 2, variables=SAVING | {"REGROUP_CHECKPOINT_KEEP": 9})
+    assert outcome.results == [[1, 2, 3, 4, *range(saved_step + 1, 7)]] * 2
+
+
+def test_a_counter_never_moves_the_end_of_a_resumed_run(tmp_path):
+    def program():
+        training, done = start(), 0
+
+        def train(step):
+            nonlocal done
+            step.commit()
+            done += 1
+
+        for _ in range(3):
+            training.run(done + 3, train)
+        return done
+
+    assert finish(tmp_path, program, 1, variables=SAVING).results == [9]
+    assert "must not decide" in refusal(tmp_path, program, 1, variables=SAVING)
+    assert saved_steps(tmp_path / "saved")[-1] == 9
+
+
 def test_state_that_a_replacement_lacks_is_found_after_its_first_step(tmp_path):
     def program():
         training, model, steps = start(), DDP(make_net()), []

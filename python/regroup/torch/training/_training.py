@@ -156,6 +156,7 @@ class Training:
 
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
         """Calls `body` until step `last_step` has committed. After a fault it repeats the step."""
+        self._state.rank_state.counters.watch(body)
         self._begin_run("run", last_step)
         with self._in_call():
             self.job.run(last_step, lambda core: self._attempt(core, body))
@@ -410,8 +411,9 @@ class Training:
         stage = Stage.library if voted_on is None else Stage.update
         with self._session.at(stage), self._session.stopping_if_refused(), on_stream(state.stream):
             state.store()
-        changed = [] if voted_on is Stage.section else state.rank_state.amend()
-        if changed and voted_on is Stage.compute:
+        after_step = voted_on is Stage.compute
+        changed = [] if voted_on is Stage.section else state.rank_state.amend(after_step=after_step)
+        if changed and after_step:
             self._guards.refuse_next(
                 f"'{changed[0]}' is protected per rank, and changes after the commit point, where "
                 "no other rank can keep a copy of the change. Change it before optimizer.step()"

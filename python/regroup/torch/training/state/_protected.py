@@ -369,7 +369,7 @@ class ProtectedState:
             for state in (each for each in self._optimizers if not each.is_late):
                 state.load_first_state()
         _gradients.restore(self.parameters.all, self.gradient_kinds)
-        self.rank_state.load()
+        self.rank_state.load(is_skipping_run=is_skipping_run)
 
     def _has_saved_structure(self) -> bool:
         """Whether every optimizer has the parameter groups that its saved state has."""

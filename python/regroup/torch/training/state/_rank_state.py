@@ -4,7 +4,8 @@ This state is stored before each vote, and the vote carries it to its mirrors on
 the script changes after that, in an update or between two calls, goes into an *amendment*. The
 amendment is usually empty, or else the same on all ranks. So if a rank dies before its amendment
 has reached a mirror, its replacement gets another rank's. Each amended value has the checksum of
-the value that it replaces, and is applied only if that matches. Amended buffers are always applied.
+the value that it replaces, and is applied only if that matches. Amended buffers and counters are
+always applied.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from regroup import Protection
 from regroup.torch import _codec
 from regroup.torch._generators import Generator, global_generator, global_generators, seed_from
 from regroup.torch.training.state._buffers import Buffers
+from regroup.torch.training.state._counters import Counters
 from regroup.torch.training.state._parts import Blob, Values
 
 _GENERATORS = "generators"
+_COUNTERS = "training/counters"
 
 
 class RankState:
@@ -33,6 +36,10 @@ class RankState:
         self._generators: dict[str, Generator] = {}
         self._global_values = Values(
             _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
+        )
+        self.counters = Counters()
+        self._counts = Values(
+            _COUNTERS, self.counters.get, self.counters.put, Protection.inherited, is_optional=True
         )
         self._amendment = Blob("training/amendment", Protection.inherited)
         # A rank that growth adds inherits another rank's generators. That is right if the script
@@ -71,6 +78,7 @@ class RankState:
         self._first_digests = dict(self._own_first_digests)
         dense = job.group("dp-cp")
         registrations = self._global_values.declare(job, dense)
+        registrations += self._counts.declare(job, dense)
         registrations += self._amendment.declare(job, dense)
         for part, group in (*self._values, *self._buffers):
             registrations += part.declare(job, job.group(group))
@@ -80,6 +88,7 @@ class RankState:
     def store(self) -> None:
         """Call this before a vote. It empties the amendment."""
         self._global_values.store()
+        self._counts.store()
         for values, _ in self._values:
             values.store()
             values.check_size()
@@ -88,7 +97,7 @@ class RankState:
         self._amendment.assign(b"")
         self._has_voted[0] = 1
 
-    def amend(self) -> list[str]:
+    def amend(self, *, after_step: bool = False) -> list[str]:
         """Records all changes since `store`. Returns the names of `per_rank` objects among them."""
         changes: dict[str, Any] = {}
         if self._global_values.encode() != self._global_values.blob.data:
@@ -100,11 +109,15 @@ class RankState:
         for values, _ in self._values:
             if (now := values.encode()) != values.blob.data:
                 changes[values.name] = [zlib.crc32(values.blob.data), now]
+        if counts := self.counters.changes(self._counts.decode(), by_update=after_step):
+            changes[_COUNTERS] = counts
         buffers = {i: each for i, (b, _) in enumerate(self._buffers) if (each := b.changes())}
         self._amendment.assign(_codec.encode([changes, buffers]) if changes or buffers else b"")
         return sorted(self._script_objects & changes.keys())
 
-    def load(self) -> None:
+    def load(self, *, is_skipping_run: bool) -> None:
+        """A worker that skips a run keeps its own counters. Its script may compute the end of its
+        next run from them, which the job's later values would move."""
         data = bytes(self._amendment.data)
         amendment: Any = _codec.decode(data) if data else [{}, {}]
         changes, buffers = amendment
@@ -121,6 +134,8 @@ class RankState:
             before, now = changes.get(values.name, (None, None))
             is_amended = before == zlib.crc32(values.blob.data)
             values.put(_codec.decode(now) if is_amended else values.decode())
+        if not is_skipping_run:
+            self.counters.put(self._counts.decode() | changes.get(_COUNTERS, {}))
         if not self._has_voted[0]:
             self._reseed_inherited_generators()
 
