@@ -4,6 +4,7 @@ import os
 import time
 
 import forked_jobs
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -305,6 +306,46 @@ def test_counters_go_back_with_the_job(tmp_path, saved_step):
 
     outcome = finish(tmp_path, program, 2, variables=SAVING | {"REGROUP_CHECKPOINT_KEEP": 9})
     assert outcome.results == [[1, 2, 3, 4, *range(saved_step + 1, 7)]] * 2
+
+
+best_loss = 1e9
+
+
+def keep_best(loss):
+    global best_loss
+    is_best = loss < best_loss
+    best_loss = min(best_loss, loss)
+    return is_best
+
+
+@pytest.mark.parametrize("number", [float, numpy.float64, torch.tensor])
+@pytest.mark.parametrize(
+    "fault",
+    ["kill@rank=0,step=5", "kill@rank=0,step=5,point=section", "abort@rank=0,step=1,point=vote"],
+)
+def test_a_fault_neither_forgets_the_best_loss_nor_adds_one_twice(tmp_path, fault, number):
+    def program():
+        training, model = start(2), DDP(make_net())
+        optimizer, total = adam(model.parameters()), 0
+        training.protect(model, optimizer)
+
+        def train(step):
+            nonlocal total
+            total += number(0.5)
+            ordinary_step(model, optimizer)(step)
+
+        def evaluate():
+            if dist.get_rank() == 0 and keep_best(number(1.0 * training.job.step)):
+                (tmp_path / "best").write_text(str(training.job.step))
+
+        for last_step in (2, 4, 6):
+            training.run(last_step, train)
+            training.once(evaluate)
+        return float(total)
+
+    inject = finish if fault.startswith("abort") else replaced
+    assert inject(tmp_path, program, 2, fault).results == [3.0, 3.0]
+    assert (tmp_path / "best").read_text() == "2"
 
 
 def test_a_counter_never_moves_the_end_of_a_resumed_run(tmp_path):

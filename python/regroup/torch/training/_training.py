@@ -156,7 +156,7 @@ class Training:
 
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
         """Calls `body` until step `last_step` has committed. After a fault it repeats the step."""
-        self._state.rank_state.counters.watch(body)
+        self._state.rank_state.variables.watch(body)
         self._begin_run("run", last_step)
         with self._in_call():
             self.job.run(last_step, lambda core: self._attempt(core, body))
@@ -195,6 +195,7 @@ class Training:
         If a fault cuts `body` short, its changes to protected state are undone. A member that joins
         later skips the call, and gets False.
         """
+        self._state.rank_state.variables.watch(body)
         self._begin_call("once")
         with self._in_call():
             return self.job.once(lambda: self._attempt_section(body))

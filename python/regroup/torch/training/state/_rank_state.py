@@ -4,7 +4,7 @@ This state is stored before each vote, and the vote carries it to its mirrors on
 the script changes after that, in an update or between two calls, goes into an *amendment*. The
 amendment is usually empty, or else the same on all ranks. So if a rank dies before its amendment
 has reached a mirror, its replacement gets another rank's. Each amended value has the checksum of
-the value that it replaces, and is applied only if that matches. Amended buffers and counters are
+the value that it replaces, and is applied only if that matches. Amended buffers and variables are
 always applied.
 """
 
@@ -19,11 +19,11 @@ from regroup import Protection
 from regroup.torch import _codec
 from regroup.torch._generators import Generator, global_generator, global_generators, seed_from
 from regroup.torch.training.state._buffers import Buffers
-from regroup.torch.training.state._counters import Counters
 from regroup.torch.training.state._parts import Blob, Values
+from regroup.torch.training.state._variables import Variables
 
 _GENERATORS = "generators"
-_COUNTERS = "training/counters"
+_VARIABLES = "training/variables"
 
 
 class RankState:
@@ -37,9 +37,9 @@ class RankState:
         self._global_values = Values(
             _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
         )
-        self.counters = Counters()
-        self._counts = Values(
-            _COUNTERS, self.counters.get, self.counters.put, Protection.inherited, is_optional=True
+        self.variables = Variables()
+        self._numbers = Values(
+            _VARIABLES, self.variables.get, self.variables.put, Protection.inherited, is_optional=True
         )
         self._amendment = Blob("training/amendment", Protection.inherited)
         # A rank that growth adds inherits another rank's generators. That is right if the script
@@ -78,7 +78,7 @@ class RankState:
         self._first_digests = dict(self._own_first_digests)
         dense = job.group("dp-cp")
         registrations = self._global_values.declare(job, dense)
-        registrations += self._counts.declare(job, dense)
+        registrations += self._numbers.declare(job, dense)
         registrations += self._amendment.declare(job, dense)
         for part, group in (*self._values, *self._buffers):
             registrations += part.declare(job, job.group(group))
@@ -88,7 +88,7 @@ class RankState:
     def store(self) -> None:
         """Call this before a vote. It empties the amendment."""
         self._global_values.store()
-        self._counts.store()
+        self._numbers.store()
         for values, _ in self._values:
             values.store()
             values.check_size()
@@ -109,14 +109,14 @@ class RankState:
         for values, _ in self._values:
             if (now := values.encode()) != values.blob.data:
                 changes[values.name] = [zlib.crc32(values.blob.data), now]
-        if counts := self.counters.changes(self._counts.decode(), by_update=after_step):
-            changes[_COUNTERS] = counts
+        if numbers := self.variables.changes(self._numbers.decode(), by_update=after_step):
+            changes[_VARIABLES] = numbers
         buffers = {i: each for i, (b, _) in enumerate(self._buffers) if (each := b.changes())}
         self._amendment.assign(_codec.encode([changes, buffers]) if changes or buffers else b"")
         return sorted(self._script_objects & changes.keys())
 
     def load(self, *, is_skipping_run: bool) -> None:
-        """A worker that skips a run keeps its own counters. Its script may compute the end of its
+        """A worker that skips a run keeps its own variables. Its script may compute the end of its
         next run from them, which the job's later values would move."""
         data = bytes(self._amendment.data)
         amendment: Any = _codec.decode(data) if data else [{}, {}]
@@ -135,7 +135,7 @@ class RankState:
             is_amended = before == zlib.crc32(values.blob.data)
             values.put(_codec.decode(now) if is_amended else values.decode())
         if not is_skipping_run:
-            self.counters.put(self._counts.decode() | changes.get(_COUNTERS, {}))
+            self.variables.put(self._numbers.decode() | changes.get(_VARIABLES, {}))
         if not self._has_voted[0]:
             self._reseed_inherited_generators()
 
