@@ -13,6 +13,7 @@
 #include <stdexcept>
 
 #include "src/trace/clock.hpp"
+#include "src/trace/limits.hpp"
 #include "src/trace/nvtx.hpp"
 
 namespace regroup::trace {
@@ -125,6 +126,8 @@ std::string text_of(const std::array<char, size>& field) {
   return {field.begin(), std::find(field.begin(), field.end(), '\0')};
 }
 
+bool is_step(std::int64_t number) { return number >= 0 && number <= max_count; }
+
 Mapping map(int flags, int fd) {
   void* data = ::mmap(nullptr, sizeof(Ring), PROT_READ | PROT_WRITE, flags, fd, 0);
   if (data == MAP_FAILED) throw_errno("cannot map the flight ring");
@@ -226,6 +229,7 @@ Flight parse_flight(std::span<const std::byte> bytes) {
     throw std::runtime_error(
         fmt::format("it has version {}, and this program reads {}", header.version, ring_version));
   }
+  if (!is_step(header.step)) throw std::runtime_error("its step is out of range");
 
   const ClockPair latest = header.marks[header.latest_mark % 2];
   const auto since = [](std::uint64_t later, std::uint64_t earlier) {
@@ -247,6 +251,7 @@ Flight parse_flight(std::span<const std::byte> bytes) {
     if (offset + sizeof entry > bytes.size()) continue;
     std::memcpy(&entry, bytes.data() + offset, sizeof entry);
     if (entry.ticket != ticket || entry.outcome > static_cast<int>(Outcome::enqueued)) continue;
+    if (!is_step(entry.step)) continue;
     const auto outcome = static_cast<Outcome>(entry.outcome);
     flight.operations.push_back(
         {text_of(entry.operation), text_of(entry.group), entry.sequence, entry.bytes, entry.peer,

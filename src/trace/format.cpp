@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "src/trace/clock.hpp"
+#include "src/trace/limits.hpp"
 #include "src/trace/status.hpp"
 
 namespace regroup::trace {
@@ -19,8 +20,6 @@ using Json = nlohmann::ordered_json;
 
 constexpr int journal_version = 1;
 constexpr int status_version = 1;
-/// A step or a count above this is damage. Readers add many of them up.
-constexpr std::int64_t max_count = std::int64_t{1} << 40;
 
 /// The stored name of each alternative of Event, in order.
 constexpr std::array<std::string_view, std::variant_size_v<Event>> event_names{

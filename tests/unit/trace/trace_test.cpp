@@ -153,6 +153,21 @@ TEST(FlightRecorder, ReadsACutFileAndRefusesOthers) {
               ThrowsMessage<std::runtime_error>(HasSubstr("version 2")));
 }
 
+TEST(FlightRecorder, TakesAStepThatReadersCouldNotAddUpForDamage) {
+  for (const std::int64_t forged : {INT64_MIN, std::int64_t{-2}, INT64_MAX / 2, INT64_MAX}) {
+    FlightRecorder ring;
+    ring.set_step(forged);
+    ring.begin({"barrier", "world"});
+    EXPECT_THAT([&] { parse_flight(ring.bytes()); },
+                ThrowsMessage<std::runtime_error>(HasSubstr("out of range")));
+    ring.set_step(7);
+    ring.begin({"barrier", "world"});
+    const Flight flight = parse_flight(ring.bytes());
+    ASSERT_EQ(flight.operations.size(), 1u);
+    EXPECT_EQ(flight.operations[0].step, 7);
+  }
+}
+
 TEST(Format, KeepsAnyTextOnItsLine) {
   const std::string line =
       to_line(Stamped{1500ms, Faulted{"died", 2, MemberId{3}, 1, "a\"b\n\\ \xff<"}});
