@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -23,7 +24,7 @@ Duration time_in_queue(const Fd& statistics) noexcept {
   std::array<char, 96> text{};
   if (!statistics || ::pread(statistics.get(), text.data(), text.size() - 1, 0) <= 0) return {};
   const char* second = std::strchr(text.data(), ' ');
-  return Duration(second != nullptr ? std::strtoll(second, nullptr, 10) : 0);
+  return Duration(second != nullptr ? std::max(std::strtoll(second, nullptr, 10), 0LL) : 0);
 }
 
 }  // namespace

@@ -33,17 +33,15 @@ std::optional<std::uint64_t> room_in(const std::string& folder, bool is_v2) {
   return *limit - std::min(*limit, *used - std::min(*used, cached));
 }
 
-}  // namespace
-
-std::uint64_t available_memory() {
-  std::uint64_t bytes = number_in("/proc/meminfo", "MemAvailable:").value_or(0) << 10;
-  std::ifstream groups("/proc/self/cgroup");
+std::uint64_t available_memory_under(const std::string& root) {
+  std::uint64_t bytes = number_in(root + "/proc/meminfo", "MemAvailable:").value_or(0) << 10;
+  std::ifstream groups(root + "/proc/self/cgroup");
   // Each line is NUMBER:CONTROLLERS:PATH. A scheduler may set the limit on any group along the
   // path, and a container sees its own group at the top.
   for (std::string line; std::getline(groups, line);) {
     const bool is_v2 = line.starts_with("0::");
     if (!is_v2 && line.find(":memory:") == std::string::npos) continue;
-    const std::string top = is_v2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
+    const std::string top = root + (is_v2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory");
     for (std::string path = line.substr(line.rfind(':') + 1) + '/'; path.starts_with('/');) {
       path.erase(path.rfind('/'));
       bytes = std::min(bytes, room_in(top + path, is_v2).value_or(bytes));
@@ -51,6 +49,10 @@ std::uint64_t available_memory() {
   }
   return bytes;
 }
+
+}  // namespace
+
+std::uint64_t available_memory() { return available_memory_under(""); }
 
 void require_descriptors(int count, std::string_view purpose) {
   const int limit = ::getdtablesize();

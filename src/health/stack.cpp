@@ -60,7 +60,9 @@ int claim_signal() {
 /// exports.
 class SymbolTable {
  public:
-  explicit SymbolTable(const std::string& path) : file_(path, std::ios::binary) {
+  explicit SymbolTable(const std::string& path)
+      : file_(path, std::ios::binary | std::ios::ate),
+        bytes_(std::max<std::streamoff>(file_.tellg(), 0)) {
     const std::vector header = read<ElfW(Ehdr)>(0, 1);
     if (header.empty()) return;
     const std::vector sections = read<ElfW(Shdr)>(header[0].e_shoff, header[0].e_shnum);
@@ -87,6 +89,7 @@ class SymbolTable {
   template <class T>
   std::vector<T> read(std::uint64_t offset, std::size_t count) {
     constexpr std::size_t most_items = std::size_t{1} << 22;
+    if (count > bytes_ / sizeof(T)) return {};
     std::vector<T> items(std::min(count, most_items));
     file_.seekg(static_cast<std::streamoff>(offset));
     file_.read(reinterpret_cast<char*>(items.data()), std::ssize(items) * sizeof(T));
@@ -94,6 +97,7 @@ class SymbolTable {
   }
 
   std::ifstream file_;
+  std::size_t bytes_;
   std::vector<ElfW(Sym)> symbols_;
   std::uint64_t names_ = 0;
 };

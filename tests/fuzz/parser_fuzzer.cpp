@@ -19,6 +19,7 @@ const test::Parser& chosen() {
   static const test::Parser parser = [] {
     std::vector<test::Parser> all = test::text_parsers();
     for (const test::Parser& each : test::stored_parsers()) all.push_back(each);
+    for (const test::Parser& each : test::system_parsers()) all.push_back(each);
     for (const test::Parser& each : all) {
       if (each.name == read_variable("PARSER")) return each;
     }

@@ -22,6 +22,8 @@ struct Parser {
 std::vector<Parser> text_parsers();
 /// Of what lies in files and in etcd.
 std::vector<Parser> stored_parsers();
+/// Of what the kernel, programs' files and other processes of the machine say.
+std::vector<Parser> system_parsers();
 
 /// Runs `work`, which may refuse its input with a `Refusal`.
 template <class Refusal = UsageError>

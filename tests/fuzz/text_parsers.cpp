@@ -11,6 +11,7 @@
 #include "src/mesh/group_rule.hpp"
 #include "src/transport/address.hpp"
 #include "tests/fuzz/parsers.hpp"
+#include "tools/chaos/schedule.hpp"
 #include "tools/run_command.hpp"
 
 namespace regroup::test {
@@ -86,6 +87,16 @@ void injections(std::string_view text) {
   may_refuse([&] { static_cast<void>(Injection::parse(text)); });
 }
 
+/// The values of `regroup chaos --kinds` and `--at`, on a line each.
+void fault_mix(std::string_view text) {
+  may_refuse([&] {
+    tools::chaos::FaultMix mix;
+    mix.kinds = tools::chaos::parse_kinds(take(text, '\n'));
+    mix.moments = tools::chaos::parse_moments(text);
+    mix.validate();
+  });
+}
+
 /// Six sizes, the order and a group's name, with commas between them.
 void mesh(std::string_view text) {
   may_refuse([&] {
@@ -147,6 +158,7 @@ std::vector<Parser> text_parsers() {
          return Samples{"bitflip@rank=1,step=50;kill@generation=2,point=vote", "slow@by=30%",
                         "miscompute@error=bits", "hang@point=operation,group=dp-cp"};
        }},
+      {"fault-mix", fault_mix, [] { return Samples{"kill:3, freeze\nrandom,vote,donate"}; }},
       {"mesh", mesh, [] { return Samples{"16,2,1,2,2,tp-cp-ep-dp-pp,1,expert_tp-ep"}; }},
       {"addresses", addresses, sample_addresses},
       {"names", names, sample_names},
