@@ -6,6 +6,12 @@ foreach(language c cpp)
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endforeach()
 
+# No user calls the lease store, so its reader follows the code, and only its sample is frozen.
+regroup_program(compat_lease_store SOURCES lease_store_test.cpp
+  LINKS regroup_control GTest::gtest_main)
+set_target_properties(compat_lease_store PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
 function(compat_test name label)
   add_test(NAME Compat.${name}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check $<TARGET_FILE:regroup_cli> ${ARGN})
@@ -18,6 +24,7 @@ compat_test(c package train plain 3 $<TARGET_FILE:compat_c>)
 compat_test(later_format package later plain $<TARGET_FILE:compat_c>)
 compat_test(run_folder package read run)
 compat_test(verdicts package verdicts slots)
+compat_test(lease_store package unpack lease_store $<TARGET_FILE:compat_lease_store>)
 if(TARGET regroup_python)
   compat_test(python python train plain 3 ${test_python} ${CMAKE_CURRENT_SOURCE_DIR}/v1/trainer.py)
   compat_test(torch python train torch 2 ${test_python} ${CMAKE_CURRENT_SOURCE_DIR}/v1/torch_trainer.py)
@@ -25,6 +32,8 @@ if(TARGET regroup_python)
     ${CMAKE_CURRENT_SOURCE_DIR}/v1/index_trainer.py)
   compat_test(slots python resume slots 3 ${test_python}
     ${CMAKE_CURRENT_SOURCE_DIR}/v1/slots_trainer.py)
+  compat_test(zero python resume zero 3 ${test_python}
+    ${CMAKE_CURRENT_SOURCE_DIR}/v1/zero_trainer.py)
   foreach(framework transformers lightning)
     compat_test(${framework} python resume ${framework} 3 ${test_python}
       ${CMAKE_CURRENT_SOURCE_DIR}/v1/auto_trainer.py ${framework})

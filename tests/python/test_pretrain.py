@@ -4,13 +4,14 @@ import itertools
 import os
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from jobs import WORKERS, Outcome, launch
+from jobs import BUILD, WORKERS, Outcome, launch
 
 MEGATRON = os.environ.get("MEGATRON_LM")
 pytestmark = pytest.mark.skipif(not MEGATRON, reason="scripts/test-stacks runs these")
@@ -199,6 +200,15 @@ def test_the_later_of_two_checkpoints_wins(pretrain, arguments):
     alone = pretrain(2, arguments, saved=late)
     assert ours.lines == alone.lines
     torch.testing.assert_close(ours.weights, alone.weights, atol=0, rtol=0)
+
+
+def test_a_frozen_checkpoint_resumes():
+    compat = WORKERS.parents[1] / "compat"
+    command = [compat / "check", BUILD / "bin" / "regroup", "resume", "megatron", "3"]
+    command += [sys.executable, compat / "v1" / "megatron_trainer.py"]
+    path = os.pathsep.join(map(str, [BUILD / "python", MEGATRON, WORKERS]))
+    variables = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, env=os.environ | variables, timeout=240, check=True)
 
 
 def test_a_job_goes_on_after_its_exit_interval(pretrain):
