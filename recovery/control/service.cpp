@@ -16,6 +16,16 @@ using namespace std::chrono_literals;
 /// How long a caller has to send its greeting, and a member to close its connection after its End.
 constexpr Duration idle_time = 30s;
 
+End refusal_of_other_job(const std::string& callers, const std::string& own) {
+  const auto describe = [](const std::string& name) {
+    return name.empty() ? "a job with no name" : name;
+  };
+  return End::refusal(fmt::format(
+      "this process belongs to {}, but the coordinator at its address serves {}. Give each job a "
+      "MASTER_PORT of its own, or set REGROUP_SPARE=1 to join that job",
+      describe(callers), describe(own)));
+}
+
 }  // namespace
 
 Time control_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
@@ -25,8 +35,9 @@ std::int64_t launch_stamp() {
 }
 
 Service::Service(const Address& address, const std::string& job_key, std::filesystem::path run_dir,
-                 Start start)
+                 Start start, std::optional<std::string> job_name)
     : job_key_(job_key),
+      job_name_(std::move(job_name)),
       run_dir_(std::move(run_dir)),
       loop_(job_key),
       address_(listen(resolve(address, job_key))) {
@@ -224,19 +235,26 @@ void Service::greet(Session& session, MemberMessage message) {
   const auto* rejoin = std::get_if<Rejoin>(&message);
   const auto* hello = std::get_if<Hello>(&message);
   const bool is_command = std::holds_alternative<Command>(message);
-  std::string liveness_lock;
-  if (rejoin != nullptr) liveness_lock = rejoin->hello.peer.liveness_lock;
-  if (hello != nullptr) liveness_lock = hello->peer.liveness_lock;
+  const Hello* caller = rejoin != nullptr ? &rejoin->hello : hello;
+  const std::string liveness_lock = caller != nullptr ? caller->peer.liveness_lock : "";
+  // A spare is started for a job that is running, perhaps by another launcher.
+  std::optional<std::string> job_name;
+  if (caller != nullptr && caller->rank) job_name = caller->job_name;
 
   Admission reply = NotLeader{rejoin != nullptr && rejoin->successor_since < successor_since_};
-  if (role_) {
+  if (role_ && job_name && job_name_ && job_name != job_name_) {
+    reply = refusal_of_other_job(*job_name, *job_name_);
+  } else if (role_) {
     if (!rejoin && !hello && !is_command) throw wire::Malformed("it is no greeting");
     if (hello != nullptr && (master_.empty() || hello->rank == 0)) master_ = hello->master;
     reply = role_->greet(std::move(message), control_time());
   } else if (is_command) {
     reply = Answer{false, "no coordinator is there", true};
   }
-  if (const auto* id = std::get_if<MemberId>(&reply)) return admit(session, *id, liveness_lock);
+  if (const auto* id = std::get_if<MemberId>(&reply)) {
+    if (!job_name_) job_name_ = std::move(job_name);
+    return admit(session, *id, liveness_lock);
+  }
   session.connection->send(wire::encode(std::get<CoordinatorMessage>(reply)));
   close(session);
 }

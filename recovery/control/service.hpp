@@ -50,7 +50,7 @@ class Service {
   /// Throws UsageError if the address is not loopback and the key is empty, and std::system_error
   /// if it cannot listen. A coordinator writes its journal into `run_dir`.
   Service(const Address& address, const std::string& job_key, std::filesystem::path run_dir = {},
-          Start start = Start::with_coordinator);
+          Start start = Start::with_coordinator, std::optional<std::string> job_name = {});
   ~Service();
 
   /// The numeric address, with the actual port.
@@ -126,6 +126,9 @@ class Service {
   void probe(MemberId id, const std::string& endpoint, Duration timeout);
 
   const std::string job_key_;
+  /// Callers with a rank need this Hello::job_name. Unless it is given, the first such member sets
+  /// it.
+  std::optional<std::string> job_name_;
   const std::filesystem::path run_dir_;
   EventLoop loop_;
   Address address_;

@@ -8,6 +8,7 @@
 
 #include "recovery/control/leader_elector.hpp"
 #include "recovery/control/tls.hpp"
+#include "src/base/foreign_launchers.hpp"
 #include "src/base/log.hpp"
 #include "src/base/units.hpp"
 #include "src/base/user_key.hpp"
@@ -69,7 +70,9 @@ Address find_coordinator(const Options& options, std::unique_ptr<Service>& hoste
       options.master.empty() ? Address{"127.0.0.1"} : parse_address(options.master);
   if (options.rank != 0 || is_running_in_folder(options)) return resolve(address, key, timeout);
   try {
-    hosted = std::make_unique<Service>(address, key, options.run_dir);
+    hosted =
+        std::make_unique<Service>(address, key, options.run_dir, Service::Start::with_coordinator,
+                                  foreign_job_name({}, options.world_size));
   } catch (const std::system_error& error) {
     if (error.code().value() != EADDRINUSE) throw;
     throw Terminated(Terminated::Reason::refused,

@@ -50,7 +50,8 @@ void MemberSession::connect(std::uint32_t last_run) {
               .node_size = static_cast<int>(
                   std::strtol(std::string(read_variable("LOCAL_WORLD_SIZE")).c_str(), nullptr, 10)),
               .expects_faults = FaultBoard::find().has_value(),
-              .has_launcher = checkpoint::MemoryClient().is_served()};
+              .has_launcher = checkpoint::MemoryClient().is_served(),
+              .job_name = foreign_job_name({}, options.world_size)};
   const std::optional<NetworkInterface>& route = runtime_.network;
   const bool uses_etcd = !options.rendezvous.empty();
   // A launcher's coordinator listens before that launcher's own workers start, so they need not

@@ -75,6 +75,7 @@ struct Hello {
   /// barred.
   bool expects_faults = false;
   bool has_launcher = false;  ///< Its launcher holds its checkpoints, and follows a Restart.
+  std::string job_name = {};  ///< See foreign_job_name().
 };
 
 /// The first message of a member that has lost its connection and reconnects, usually to a

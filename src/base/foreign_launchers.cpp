@@ -1,5 +1,6 @@
 #include "src/base/foreign_launchers.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 
@@ -134,6 +135,26 @@ std::string several_nodes_hint(const EnvironmentView& variables) {
   }
   // PMIx gives a process only its rank.
   return variables.has("PMIX_RANK") && variables.read("PMIX_RANK") != "0" ? hint("PMIX_RANK") : "";
+}
+
+/// An MPI job or a Slurm step names the job only if it has all of the job's ranks, since a script
+/// may start one for each node.
+std::string foreign_job_name(const EnvironmentView& variables, int world_size) {
+  if (variables.has("REGROUP_LAUNCHER")) return {};
+  if (const std::string_view id = variables.read("TORCHELASTIC_RUN_ID");
+      !id.empty() && id != "none")
+    return fmt::format("torchrun's job {}", quote(id));
+  const std::string size = std::to_string(world_size);
+  if (variables.has("PMIX_NAMESPACE") && variables.read("OMPI_COMM_WORLD_SIZE") == size)
+    return fmt::format("Open MPI's job {}", quote(variables.read("PMIX_NAMESPACE")));
+  if (!variables.has("SLURM_JOB_ID")) return {};
+  std::string id(variables.read("SLURM_JOB_ID"));
+  // Under mpirun, the step is that of its helpers, which the first node may not need.
+  const bool has_mpirun = std::ranges::any_of(
+      mpi_variables, [&](const MpiVariables& mpi) { return variables.has(mpi.local_size); });
+  if (!has_mpirun && variables.read("SLURM_STEP_NUM_TASKS") == size)
+    id += fmt::format(".{}", variables.read("SLURM_STEP_ID"));
+  return fmt::format("Slurm's job {}", quote(id));
 }
 
 /// The innermost launcher takes precedence: Slurm may have started mpirun, and either may have

@@ -33,6 +33,10 @@ constexpr std::uint16_t companion_port(std::uint16_t port) noexcept {
 /// Empty if there is none.
 std::string several_nodes_hint(const EnvironmentView& variables);
 
+/// What torchrun, Open MPI or Slurm calls this process's job, as in "Slurm's job '7.0'". It is the
+/// same for all of the job's ranks. Empty under `regroup run`, or if no launcher names the job.
+std::string foreign_job_name(const EnvironmentView& variables, int world_size);
+
 /// Derives RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT from the variables of torchrun, MPI
 /// or Slurm. Returns only those that need overriding. Throws UsageError, naming the variable at
 /// fault.

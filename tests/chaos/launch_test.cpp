@@ -187,5 +187,33 @@ TEST(BareWorkers, StartFromOpenMpisVariables) {
   });
 }
 
+TEST(BareWorkers, OfTwoJobsOnOnePortDoNotMix) {
+  Scenario job({.workers = 2, .program = endless});
+  const std::string port = std::to_string(free_port());
+  const auto start = [&](const char* name, const char* rank) -> Process& {
+    return job.start_worker({{"PMIX_NAMESPACE", name},
+                             {"OMPI_COMM_WORLD_RANK", rank},
+                             {"OMPI_COMM_WORLD_SIZE", "2"},
+                             {"MASTER_PORT", port}});
+  };
+  Process& first = start("ours", "0");
+  Process& stranger = start("theirs", "1");
+  ASSERT_EQ(stranger.wait(), 1);
+  EXPECT_THAT(stranger.output(),
+              HasSubstr("belongs to Open MPI's job 'theirs', but the coordinator "
+                        "at its address serves Open MPI's job 'ours'"));
+  Process& second = start("ours", "1");
+  job.await_world(2);
+
+  // Rank 0 is free, and its successor listens at the same port.
+  first.signal(SIGKILL);
+  job.await_world(1);
+  EXPECT_EQ(start("theirs", "1").wait(), 1);
+  EXPECT_EQ(occurrences(job.output(), "belongs to Open MPI's job 'theirs'"), 2);
+  job.finish();
+  EXPECT_EQ(second.wait(), 0);
+  job.expect_reference_result();
+}
+
 }  // namespace
 }  // namespace regroup::chaos

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "regroup/errors.hpp"
+#include "src/base/foreign_launchers.hpp"
 #include "src/base/units.hpp"
 #include "tests/support/thrown.hpp"
 
@@ -290,6 +291,22 @@ TEST_F(Environment, LeavesMasterPortToTorchrunsStore) {
   };
   EXPECT_EQ(master("LOCAL_WORLD_SIZE=2"), "node:28487");
   EXPECT_EQ(master("LOCAL_WORLD_SIZE=4"), "127.0.0.1:28487");
+}
+
+TEST_F(Environment, NamesTheJobAfterALauncherThatHasAllOfItsRanks) {
+  const auto name = [&](std::vector<std::string> variables) {
+    variables.insert(variables.end(), {"SLURM_JOB_ID=7", "SLURM_STEP_ID=2"});
+    use(std::move(variables));
+    return foreign_job_name({}, 4);
+  };
+  EXPECT_EQ(name({"SLURM_STEP_NUM_TASKS=4"}), "Slurm's job '7.2'");
+  EXPECT_EQ(name({"SLURM_STEP_NUM_TASKS=1"}), "Slurm's job '7'");
+  EXPECT_EQ(name({"SLURM_STEP_NUM_TASKS=4", "MPI_LOCALNRANKS=1"}), "Slurm's job '7'");
+  EXPECT_EQ(name({"PMIX_NAMESPACE=a@1", "OMPI_COMM_WORLD_SIZE=4"}), "Open MPI's job 'a@1'");
+  EXPECT_EQ(name({"PMIX_NAMESPACE=a@1", "OMPI_COMM_WORLD_SIZE=2"}), "Slurm's job '7'");
+  EXPECT_EQ(name({"TORCHELASTIC_RUN_ID=b"}), "torchrun's job 'b'");
+  EXPECT_EQ(name({"TORCHELASTIC_RUN_ID=none"}), "Slurm's job '7'");
+  EXPECT_EQ(name({"TORCHELASTIC_RUN_ID=b", "REGROUP_LAUNCHER=c"}), "");
 }
 
 TEST_F(Environment, TakesRanksFromPmi) {
