@@ -14,6 +14,7 @@
 #include "src/base/check.hpp"
 #include "src/base/checksum.hpp"
 #include "src/base/log.hpp"
+#include "src/device/memory.hpp"
 
 namespace regroup {
 namespace {
@@ -36,6 +37,7 @@ struct SenderInfo {
   std::int64_t copies;
   std::int64_t has_public_address;
   std::int64_t has_timed_out;
+  std::int64_t has_undeclared;
 };
 
 template <class T>
@@ -47,6 +49,30 @@ std::vector<T> gather_all(const Group& group, const T& own) {
 }
 
 std::uint64_t checksum_of(std::string_view text) { return checksum(text.data(), text.size()); }
+
+/// The checksum of at most `limit` elements from the middle of `data`.
+std::int64_t checksum_of_middle(const Buffer& data, std::size_t limit) {
+  const std::size_t count = std::min(data.count(), limit);
+  const Buffer part = data.slice((data.count() - count) / 2, count);
+  std::vector<std::byte> copy(part.on_device() ? part.bytes() : 0);
+  if (!copy.empty()) device::copy(part, {copy.data(), count, part.type()});
+  return static_cast<std::int64_t>(
+      checksum(copy.empty() ? part.data() : copy.data(), part.bytes()));
+}
+
+/// A weight that was given with no ranges, and so may be a part whose split was left out.
+struct Undeclared {
+  std::size_t weight = 0;
+  std::size_t tensor = 0;  // Its index in the catalog.
+};
+
+std::vector<Undeclared> undeclared_among(std::span<const Weight> weights) {
+  std::vector<Undeclared> found;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i].ranges.empty()) found.push_back({i});
+  }
+  return found;
+}
 
 Inventory inventory_of(const Coordinates& coordinates, std::span<const Weight> weights) {
   Inventory inventory{coordinates.pp, coordinates.ep};
@@ -65,6 +91,7 @@ class WeightSender::Impl {
   Impl(Group group, const Coordinates& coordinates, std::vector<Weight> weights,
        const SyncOptions& options)
       : group_(std::move(group)),
+        undeclared_(undeclared_among(weights)),
         weights_(checked(std::move(weights))),
         inventory_(encode(inventory_of(coordinates, weights_))),
         copies_(options.copies),
@@ -81,12 +108,17 @@ class WeightSender::Impl {
     }
     notice.run = std::min(notice.run, notice.stamp);
     const std::uint64_t senders_checksum = checksum(ids.data(), ids.size() * sizeof ids[0]);
-    if (std::ranges::any_of(infos, [&](const SenderInfo& info) {
-          return info.senders_checksum != senders_checksum;
-        })) {
+    const bool is_new_catalog = std::ranges::any_of(
+        infos, [&](const SenderInfo& info) { return info.senders_checksum != senders_checksum; });
+    if (is_new_catalog) {
+      senders_checksum_ = 0;  // Until the new catalog has passed its check.
       make_catalog(infos);
-      senders_checksum_ = senders_checksum;
     }
+    // Parts that begin equal, such as zeros, differ all over once they are trained. So later
+    // versions need only a sample.
+    if (infos.size() > 1 && std::ranges::any_of(infos, &SenderInfo::has_undeclared))
+      refuse_undeclared_splits(is_new_catalog ? max_elements : 4096);
+    senders_checksum_ = senders_checksum;
 
     std::shared_ptr<SharedRegion> snapshot = server_.next_snapshot(packer_->snapshot_bytes());
     // A rank that completes this all_gather knows that every rank has packed its part of the
@@ -134,7 +166,8 @@ class WeightSender::Impl {
           gather_all(group_, SenderInfo{id_, inventory_checksum_, senders_checksum_, version,
                                         std::max<std::int64_t>(last_.stamp + 1, now.count()),
                                         last_.run, copies_, server_.has_public_address() ? 1 : 0,
-                                        Clock::now() - start > settings.timeout ? 1 : 0});
+                                        Clock::now() - start > settings.timeout ? 1 : 0,
+                                        undeclared_.empty() ? 0 : 1});
       for (const SenderInfo& info : infos) {
         require(info.version == infos[0].version && info.copies == infos[0].copies,
                 "rank 0 publishes version {} with {} copies, but rank {} version {} with {}",
@@ -190,8 +223,34 @@ class WeightSender::Impl {
             "the weights' names and shapes take {} bytes; the limit is {}", text.size(),
             max_catalog_bytes);
     packer_ = std::move(packer);
+    names_.clear();
+    for (TensorCatalog::Tensor& tensor : catalog.tensors) names_.push_back(std::move(tensor.name));
+    for (auto& [weight, tensor] : undeclared_) {
+      tensor =
+          std::ranges::lower_bound(names_, own.inventory.entries[weight].name) - names_.begin();
+    }
     catalog_checksum_ = checksum_of(text);
     catalog_ = std::make_shared<const std::string>(encode(CatalogText{std::move(text)}));
+  }
+
+  /// A collective. Parts that are given with no ranges look like copies, and a receiver would get
+  /// any of them. So this compares up to `limit` elements of each such weight across the ranks.
+  void refuse_undeclared_splits(std::size_t limit) const {
+    // For each tensor, the greatest checksum and the complement of the least.
+    std::vector<std::int64_t> bounds(2 * names_.size(), std::numeric_limits<std::int64_t>::min());
+    for (const auto& [weight, tensor] : undeclared_) {
+      bounds[2 * tensor] = checksum_of_middle(weights_[weight].data, limit);
+      bounds[2 * tensor + 1] = ~bounds[2 * tensor];
+    }
+    group_.all_reduce(bounds, ReduceOp::max);
+    Problems problems;
+    for (std::size_t tensor = 0; tensor < names_.size(); ++tensor) {
+      if (bounds[2 * tensor] > ~bounds[2 * tensor + 1])
+        problems.add("ambiguous", names_[tensor], "it has no ranges, and differs between ranks");
+    }
+    problems.raise(
+        "give each part of a split tensor its ranges, and a whole tensor whose copies may differ "
+        "one range over its whole axis");
   }
 
   /// Computes Notice::identity, and warns once if the copies of some bucket differ.
@@ -212,6 +271,7 @@ class WeightSender::Impl {
   }
 
   const Group group_;
+  std::vector<Undeclared> undeclared_;
   std::vector<Weight> weights_;
   const std::string inventory_;
   const std::uint64_t inventory_checksum_ = checksum_of(inventory_);
@@ -222,6 +282,7 @@ class WeightSender::Impl {
   // These are made again whenever the group's members change.
   std::uint64_t senders_checksum_ = 0;
   std::optional<Packer> packer_;
+  std::vector<std::string> names_;              // Of the catalog's tensors.
   std::shared_ptr<const std::string> catalog_;  // An encoded CatalogText.
   std::uint64_t catalog_checksum_ = 0;
 

@@ -35,7 +35,8 @@ struct Weight {
   std::vector<std::int64_t> shape;  ///< Of the whole tensor.
   int axis = 0;
   /// The ranges of `axis` that `data` holds, one after another. With none, it holds the whole
-  /// tensor.
+  /// tensor, and publish() refuses it if senders differ in it. If any sender's copy will do, as
+  /// with batch statistics, give one range over the whole axis.
   std::vector<IndexRange> ranges = {};
   int chunk = 0;  ///< A sender's virtual pipeline stage.
 };

@@ -236,6 +236,31 @@ TEST_F(Layouts, EveryRankOfTheTrainerReportsEveryConflict) {
   });
 }
 
+TEST_F(Layouts, APartWithNoRangesIsRefused) {
+  options_.copies = 1;
+  for (const int tp : {1, 2}) {
+    test::run_ranks(4, {}, [&](Job& job) {
+      job.set_mesh({.tp = tp});
+      const auto own = static_cast<float>(job.rank() % 2);
+      Floats sparse(10'000);
+      Floats zeros(10'000);
+      sparse[0] = own;
+      WeightSender sender(job,
+                          {{"sparse", sparse, {10'000}},
+                           {"zeros", zeros, {10'000}},
+                           {"statistics", keep({own}), {1}, 0, {{0, 1}}}},
+                          options_);
+      const auto refusal = [&] { return usage_error([&] { sender.publish(1); }); };
+      EXPECT_THAT(refusal(),
+                  AllOf(HasSubstr("(1 problem)"), HasSubstr("sparse: it has no ranges")));
+      sparse[0] = 0;
+      sender.publish(1);
+      std::ranges::fill(zeros, own);
+      EXPECT_THAT(refusal(), AllOf(HasSubstr("(1 problem)"), HasSubstr("zeros: it has no ranges")));
+    });
+  }
+}
+
 TEST_F(Layouts, BadWeightsAndOptionsAreRefusedAtOnce) {
   Floats four(4);
   const std::vector<Weight> weights{{"", four, {4}},

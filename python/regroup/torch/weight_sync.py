@@ -129,7 +129,10 @@ class _Weights:
                 continue
             # An element of a type that the core lacks travels as several bytes or reals.
             parts = local.element_size() // _tensors.flat(local.new_empty(1)).element_size()
-            weights.append((name, buffer, shape + [parts] * (parts > 1), axis, ranges, chunk))
+            shape += [parts] * (parts > 1)
+            # With no range the core would refuse copies that differ at all, as buffers may.
+            ranges = ranges or [(0, shape[axis] if shape else 1)]
+            weights.append((name, buffer, shape, axis, ranges, chunk))
             self._shapes[chunk, name] = local.shape
         if problems:
             raise UsageError("these weights cannot be synced:" + "".join(problems))
