@@ -55,14 +55,19 @@ void AlarmJudge::examine_repeat(const RunReports& all, Trial::Alarm& alarm) {
   trial_.run_again(Run::last);
 }
 
-void AlarmJudge::judge_replays(const RunReports& all, const Trial::Alarm& alarm) {
+void AlarmJudge::judge_replays(const RunReports& all, Trial::Alarm& alarm) {
+  if (any_has(all, &RunReport::is_non_finite) &&
+      suspect_replica(all, trial_.ring()) != alarm.replica)
+    alarm.has_spread = true;
   const std::vector<Runs> replicas = trial_.ring().runs_of(all);
   if (neighbours_agree(replicas) && !std::ranges::all_of(all, &RunReport::lacks_digests)) {
     verdicts_.skip_for_data(alarm, "a replay has given the same, and so have other ranks");
   }
-  if (!ignores_shares(replicas) && have_one_platform(all)) {
+  if (!ignores_shares(replicas)) {
     if (trial_.run == Run::neighbour) trial_.run_again(Run::third);
-    const Judgement judgement = judge(replicas);
+    const Judgement judgement =
+        have_one_platform(all) ? judge(replicas) : Judgement{Judgement::Finding::unrepeatable};
+    if (judgement.finding == Judgement::Finding::unrepeatable) judge_without_bits(all, alarm);
     if (judgement.finding == Judgement::Finding::disputed) judge_disputed_alarm(all, alarm);
     // A program may compute something extra on one rank. So a replica that is outvoted must also be
     // where the alarm comes from, or else the alarm must have gone when the ranks changed shares.
@@ -76,6 +81,23 @@ void AlarmJudge::judge_replays(const RunReports& all, const Trial::Alarm& alarm)
                           "a replay has given the same, and the other ranks' runs blame no device");
 }
 
+/// The digests decide nothing, as with kernels that do not repeat their bits. But values that are
+/// not finite on one replica, and finite on the others that compute its share, need no comparison.
+/// It returns if the data may be the cause.
+void AlarmJudge::judge_without_bits(const RunReports& all, const Trial::Alarm& alarm) {
+  const bool has_no_source =
+      any_has(all, &RunReport::alarms) && !any_has(all, &RunReport::is_non_finite);
+  if (alarm.replica < 0 || alarm.has_spread || has_no_source) return;
+  if (trial_.ring().size() == 2) return judge_disputed_alarm(all, alarm);
+  // This model repeats its bits, so the program may take its data by rank. An audit of the step's
+  // last run can tell, because it gives the neighbour the very inputs of the pass.
+  if (verdicts_.is_proven() && framework_.audits_passes) {
+    trial_.is_audit_due = true;
+  } else {
+    verdicts_.blame_non_finite(all, alarm);
+  }
+}
+
 /// Of two replicas, each has got other gradients than the other. It returns if that may be the
 /// data.
 void AlarmJudge::judge_disputed_alarm(const RunReports& all, const Trial::Alarm& alarm) {
@@ -84,8 +106,10 @@ void AlarmJudge::judge_disputed_alarm(const RunReports& all, const Trial::Alarm&
   const bool stays = alarm.replica >= 0 && suspect_replica(all, trial_.ring()) == alarm.replica;
   const bool is_repeated = stays && verdicts_.dispute().member == MemberId::none &&
                            last_staying_alarm_ == std::pair(trial_.step - 1, alarm.replica);
+  const bool has_gone =
+      alarm.replica >= 0 && !alarm.has_spread && !any_has(all, &RunReport::alarms);
   const bool is_device = some_neighbours_agree(trial_.ring().runs_of(all)) || is_repeated ||
-                         (verdicts_.is_proven() && !framework_.audits_passes);
+                         has_gone || (verdicts_.is_proven() && !framework_.audits_passes);
   const std::string why =
       is_device ? alarm.reason + " on one of two replicas" + Verdicts::no_third : "";
   if (is_device || stays) verdicts_.ask_spare(all, alarm.suspect, why);

@@ -17,12 +17,13 @@ class AlarmJudge {
   /// After the ranks have repeated their own shares.
   [[noreturn]] void examine_repeat(const RunReports& all, Trial::Alarm& alarm);
   /// After the alarm has come twice, and other replicas have computed each share.
-  [[noreturn]] void judge_replays(const RunReports& all, const Trial::Alarm& alarm);
+  [[noreturn]] void judge_replays(const RunReports& all, Trial::Alarm& alarm);
 
   /// See detail::StepChecks::scans_every_gradient().
   bool has_unattributed_fault() const noexcept { return has_unattributed_fault_; }
 
  private:
+  void judge_without_bits(const RunReports& all, const Trial::Alarm& alarm);
   void judge_disputed_alarm(const RunReports& all, const Trial::Alarm& alarm);
 
   MemberRuntime& runtime_;

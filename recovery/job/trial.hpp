@@ -38,8 +38,9 @@ struct Trial {
   struct Alarm {
     std::string reason;
     bool is_programs_call = false;
-    Rank suspect = -1;  ///< The only rank whose own values were not finite, if there is one.
-    int replica = -1;   ///< Likewise the only replica, once the alarm has come twice.
+    Rank suspect = -1;        ///< The only rank whose own values were not finite, if there is one.
+    int replica = -1;         ///< Likewise the only replica, once the alarm has come twice.
+    bool has_spread = false;  ///< Another replica's values were not finite in a later run.
   };
 
   struct Skip {

@@ -187,6 +187,20 @@ void Verdicts::blame(const RunReports& all, const Judgement& judgement) {
   evict(session_.view().peer(rank).member, rank, all[rank].first_unaudited, std::move(evidence));
 }
 
+/// Only one replica's values are not finite. If that outlasts an eviction in the same step, the
+/// program takes its data by rank, and this returns. A dispute with no member remembers the
+/// eviction.
+void Verdicts::blame_non_finite(const RunReports& all, const Trial::Alarm& alarm) {
+  if (dispute_.step != 0) return;
+  const std::string evidence = fmt::format(
+      "{}; in step {}, the values of {} were not finite twice, where two other replicas have got "
+      "finite ones for the same microbatches",
+      alarm.reason, trial_.step, trial_.ring().name_of(alarm.replica));
+  if (alarm.suspect < 0) stop(evidence);
+  evict(session_.view().peer(alarm.suspect).member, alarm.suspect,
+        all[alarm.suspect].first_unaudited, evidence, {.step = trial_.step, .has_alarmed = true});
+}
+
 /// Two replicas disagree. If they are two ranks, this ends the generation: a spare takes the place
 /// of `aside`, and the step is redone. With no spare the job stops for `why`, unless that is empty.
 /// If the spare has been asked, this evicts the rank that it has outvoted, or else returns.
@@ -227,8 +241,9 @@ void Verdicts::settle_dispute() {
                     dispute.has_alarmed ? "are" : "agree"));
 }
 
-void Verdicts::evict(MemberId member, Rank rank, std::int64_t unaudited, std::string evidence) {
-  dispute_ = {};
+void Verdicts::evict(MemberId member, Rank rank, std::int64_t unaudited, std::string evidence,
+                     const Dispute& next) {
+  dispute_ = next;
   if (unaudited > 0) evidence += fmt::format("; steps from {} on may be wrong", unaudited);
   if (runtime_.options.audit_roll_back && is_proven_ && unaudited > 0) {
     runtime_.machine.request_roll_back(unaudited - 1);

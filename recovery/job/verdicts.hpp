@@ -47,6 +47,7 @@ class Verdicts {
   void report_passing(int replica, std::string_view evidence);
   void report(Kind kind, std::string_view evidence, Rank culprit = -1);
   [[noreturn]] void blame(const RunReports& all, const Judgement& judgement);
+  void blame_non_finite(const RunReports& all, const Trial::Alarm& alarm);
   void ask_spare(const RunReports& all, Rank aside, const std::string& why);
   void settle_dispute();
   [[noreturn]] void stop(const std::string& why);
@@ -73,7 +74,8 @@ class Verdicts {
   std::optional<MicrobatchRange> unshared_bad() const;
 
  private:
-  [[noreturn]] void evict(MemberId member, Rank rank, std::int64_t unaudited, std::string evidence);
+  [[noreturn]] void evict(MemberId member, Rank rank, std::int64_t unaudited, std::string evidence,
+                          const Dispute& next = {});
   [[noreturn]] void end_generation(MemberId culprit, Rank rank, std::string_view evidence);
 
   MemberRuntime& runtime_;

@@ -444,6 +444,42 @@ def test_a_program_that_does_not_repeat_its_bits_is_told_once(tmp_path, layer):
     assert all(each["began"] == [*range(1, 9)] for each in outcome.results)
 
 
+def noisy_net():
+    return make_net().append(Noisy())
+
+
+def noisy_loss(model, step, id):
+    return Noisy()(loss_of(model, id))
+
+
+@pytest.mark.parametrize(
+    "program, world, spares",
+    [
+        (Trainer(5, net=noisy_net), 3, 0),
+        (Trainer(5, net=noisy_net), 2, 1),
+        (Trainer(5, loss=noisy_loss), 3, 0),
+    ],
+)
+def test_nan_costs_no_step_in_a_program_that_does_not_repeat_its_bits(
+    tmp_path, program, world, spares
+):
+    fault = "miscompute@rank=1,step=4,error=nan"
+    outcome = finish(tmp_path, program, world, [fault], spares=spares)
+    assert [each["skipped"] for each in outcome.results] == [[]] * 2
+    assert explain(tmp_path)[-1] == (4, "arithmetic", "bad device", [1])
+
+
+@pytest.mark.parametrize("is_by_rank", [False, True])
+def test_such_a_program_skips_a_bad_batch(tmp_path, is_by_rank):
+    def loss(model, step, id):
+        return bad_sample(model, step, 3 * step.number - 3 + job().rank if is_by_rank else id)
+
+    outcome = train(tmp_path, Trainer(5, loss=loss, net=noisy_net), spares=1)
+    assert [each["skipped"] for each in outcome.results] == [[4]] * 3
+    # Data by rank looks like a bad device, until the spare gets the same.
+    assert verdicts(outcome).count(("bad device", 4, 1)) == is_by_rank
+
+
 def test_a_newcomer_is_not_blamed_for_a_layer_that_thaws_in_its_first_step(tmp_path):
     def thawing(model, step, id):
         model.module[0].requires_grad_(step.number > 3)
