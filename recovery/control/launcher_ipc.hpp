@@ -12,10 +12,14 @@
 #include "regroup/errors.hpp"
 #include "regroup/options.hpp"
 #include "src/base/posix.hpp"
+#include "src/base/shared_region.hpp"
 #include "src/base/worker_output.hpp"
 
-// Each worker reports its status to its own launcher over a Unix socket. Every launcher thus has
-// the same information about its workers, whichever node the coordinator runs on.
+// Each worker reports its status to its own launcher. Every launcher thus has the same information
+// about its workers, whichever node the coordinator runs on.
+//
+// The status lies in shared memory, and a message on a Unix socket only wakes the launcher. So a
+// full socket loses nothing: the launcher has yet to read it, and then finds the latest status.
 namespace regroup {
 
 /// The variable that gives a worker the name of its launcher's socket.
@@ -62,6 +66,7 @@ struct WorkerStatus {
 /// started the worker. Any thread.
 class LauncherIpc {
  public:
+  /// Throws std::system_error.
   explicit LauncherIpc(const Options& options);
 
   /// Applies `change` to the status, and sends the result if it differs from what was last sent.
@@ -74,7 +79,8 @@ class LauncherIpc {
  private:
   Fd socket_;
   std::optional<WorkerOutput> output_;
-  std::mutex mutex_;  // Guards status_ and last_sent_.
+  std::mutex mutex_;  // Guards the fields below.
+  std::optional<SharedRegion> shared_status_;
   WorkerStatus status_;
   WorkerStatus last_sent_;
 };
@@ -92,8 +98,8 @@ class WorkerIpc {
   /// A descriptor that is readable when listen() has something to do.
   int fd() const noexcept { return (socket_ ? socket_ : listener_).get(); }
 
-  /// Reads every status that the worker has sent, even if the worker has died since. Returns
-  /// whether there was any.
+  /// Reads the last status that the worker has sent, even if the worker has died since. Returns
+  /// whether there was any since the last call.
   bool listen();
   /// The last status that listen() has read.
   const WorkerStatus& status() const noexcept { return status_; }
@@ -110,6 +116,7 @@ class WorkerIpc {
   const std::string name_;
   Fd listener_;
   Fd socket_;
+  std::optional<Mapping> shared_status_;
   WorkerStatus status_;
 };
 

@@ -7,8 +7,10 @@
 
 #include <array>
 #include <csignal>
+#include <cstdlib>
 
 #include "recovery/control/client.hpp"
+#include "recovery/control/launcher_ipc.hpp"
 #include "recovery/control/tls.hpp"
 #include "recovery/control/wire.hpp"
 #include "recovery/protocol/abridge.hpp"
@@ -38,6 +40,24 @@ TEST(Wire, MessagesSurviveTheRoundTrip) {
   EXPECT_EQ(apply_delta(nullptr, std::get<Decision>(wire::decode_coordinator_message(text)).delta),
             view);
   EXPECT_EQ(wire::decode_epoch(wire::encode(EpochRecord::of(view))), EpochRecord::of(view));
+}
+
+TEST(LauncherIpc, ALauncherThatIsLateGetsTheLastStatusOfAWorkerThatIsGone) {
+  constexpr int updates = 20'000;  // A socket holds a few hundred messages.
+  WorkerIpc launcher;
+  for (const Rank rank : {1, 2}) {  // A process may join one job after another.
+    ::setenv(launcher_variable, launcher.name().c_str(), 1);
+    {
+      LauncherIpc worker(Options{.rank = rank});
+      ::unsetenv(launcher_variable);
+      for (int i = 0; i < updates; ++i)
+        worker.update([](WorkerStatus& status) { ++status.saved_bytes; });
+    }
+    EXPECT_TRUE(launcher.listen());
+    EXPECT_EQ(launcher.status().rank, rank);
+    EXPECT_EQ(launcher.status().saved_bytes, updates);
+    EXPECT_FALSE(launcher.listen());
+  }
 }
 
 TEST(Wire, AReportDoesNotGrowWithTheNumberOfTensors) {
