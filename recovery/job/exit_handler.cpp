@@ -70,7 +70,25 @@ void ExitHandler::await_others() {
     if (now < deadline || now >= runtime_.comm.extended_deadline()) break;
   }
   if (must_save_last_step()) termination_.save_alone();
+  if (session_.client().has_given_up() && have_all_finished())
+    return termination_.note_end({Terminated::Reason::finished, "all ranks have finished"});
   termination_.record_in_journal({Terminated::Reason::finished, "this member has finished"});
+}
+
+/// With no coordinator, the ranks find out among themselves whether the job has finished. A rank
+/// that passes the first barrier knows that. The second keeps it from leaving, which would look
+/// like a death, until the others know it too.
+bool ExitHandler::have_all_finished() {
+  if (machine_.is_closed()) return false;  // Some ranks may have left already.
+  bool is_known = false;
+  try {
+    runtime_.state_group.barrier();
+    is_known = true;
+    runtime_.state_group.barrier();
+  } catch (const StepAborted&) {
+    runtime_.comm.quiesce();
+  }
+  return is_known;
 }
 
 /// If other members hold copies of all this member's state, the coordinator ends it at once.

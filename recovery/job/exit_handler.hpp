@@ -47,6 +47,7 @@ class ExitHandler {
 
  private:
   void await_others();
+  bool have_all_finished();
   bool must_save_last_step() const;
   void handle_exit(int status) noexcept;
 

@@ -146,7 +146,7 @@ const Terminated& Termination::settle(const Terminated& ending, bool must_save) 
 
   // 1. Save.
   if (coordinator_end && saved_in_) conclude_save(*saved_in_, coordinator_end->is_saved);
-  if (coordinator_end && can_save()) {
+  if ((coordinator_end || reason == Reason::finished) && can_save()) {
     must_save = saver_.checkpointer() && reason == Reason::finished
                     ? !saver_.checkpointer()->has_step(runtime_.step())
                     : must_save || is_told_to_save || lacks_saver;

@@ -135,6 +135,21 @@ TEST(Launch, ACoordinatorRunsAlone) {
   EXPECT_EQ(coordinator.wait(), 0);
 }
 
+TEST(Launch, AJobThatFinishesWithNoCoordinatorExitsWithZeroDespiteAnEarlierDeath) {
+  const std::string address = "localhost:" + std::to_string(free_port());
+  Nodes job("2", {.workers = 2,
+                  .inject = "kill@rank=3,step=3",
+                  .flags = {"--coordinator", address, "--heartbeat-timeout", "2s"},
+                  .program = endless});
+  Process& coordinator = job.start({program("regroup"), "coordinator", "--listen", address});
+  coordinator.await_output("listens on");
+  for (const int node : {0, 1}) job.launch_node(node);
+  job.await_world(3);
+  coordinator.signal(SIGSTOP);
+  job.await_step(job.last_step() + 20);
+  job.expect_success_on({0, 1});
+}
+
 TEST(Launch, SixtyFourProcessesSurviveAKill) {
   Scenario job({.workers = 64, .inject = "kill@rank=37,step=3", .program = worker(6)});
   job.launch();
