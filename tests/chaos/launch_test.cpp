@@ -135,6 +135,21 @@ TEST(Launch, ACoordinatorRunsAlone) {
   EXPECT_EQ(coordinator.wait(), 0);
 }
 
+TEST(Launch, AJobThatFinishesWithNoCoordinatorExitsWithZeroDespiteAnEarlierDeath) {
+  const std::string address = "localhost:" + std::to_string(free_port());
+  Nodes job("2", {.workers = 2,
+                  .inject = "kill@rank=3,step=3",
+                  .flags = {"--coordinator", address, "--heartbeat-timeout", "2s"},
+                  .program = endless});
+  Process& coordinator = job.start({program("regroup"), "coordinator", "--listen", address});
+  coordinator.await_output("listens on");
+  for (const int node : {0, 1}) job.launch_node(node);
+  job.await_world(3);
+  coordinator.signal(SIGSTOP);
+  job.await_step(job.last_step() + 20);
+  job.expect_success_on({0, 1});
+}
+
 TEST(Launch, SixtyFourProcessesSurviveAKill) {
   Scenario job({.workers = 64, .inject = "kill@rank=37,step=3", .program = worker(6)});
   job.launch();
@@ -185,6 +200,34 @@ TEST(BareWorkers, StartFromOpenMpisVariables) {
             {"OMPI_COMM_WORLD_LOCAL_SIZE", "3"},
             {"MASTER_PORT", port}};
   });
+}
+
+TEST(BareWorkers, OfTwoJobsOnOnePortDoNotMix) {
+  Scenario job({.workers = 2, .program = endless});
+  const std::string port = std::to_string(free_port());
+  const auto start = [&](const char* name, const char* rank) -> Process& {
+    return job.start_worker({{"PMIX_NAMESPACE", name},
+                             {"OMPI_COMM_WORLD_RANK", rank},
+                             {"OMPI_COMM_WORLD_SIZE", "2"},
+                             {"MASTER_PORT", port}});
+  };
+  Process& first = start("ours", "0");
+  Process& stranger = start("theirs", "1");
+  ASSERT_EQ(stranger.wait(), 1);
+  EXPECT_THAT(stranger.output(),
+              HasSubstr("belongs to Open MPI's job 'theirs', but the coordinator "
+                        "at its address serves Open MPI's job 'ours'"));
+  Process& second = start("ours", "1");
+  job.await_world(2);
+
+  // Rank 0 is free, and its successor listens at the same port.
+  first.signal(SIGKILL);
+  job.await_world(1);
+  EXPECT_EQ(start("theirs", "1").wait(), 1);
+  EXPECT_EQ(occurrences(job.output(), "belongs to Open MPI's job 'theirs'"), 2);
+  job.finish();
+  EXPECT_EQ(second.wait(), 0);
+  job.expect_reference_result();
 }
 
 }  // namespace
