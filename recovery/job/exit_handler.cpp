@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <exception>
 
 #include "src/base/log.hpp"
 #include "src/base/posix.hpp"
@@ -11,17 +12,32 @@ namespace regroup {
 
 using namespace protocol;
 
-/// exit() destroys nothing on the program's stack, so ~Job() would never run without this handler.
+/// Neither exit() nor an exception that nothing catches destroys what is on the program's stack, so
+/// ~Job() would never run without these handlers.
 void ExitHandler::begin_call() {
   call_failure_.reset();
   static std::once_flag once;
   const auto on_exit = [](int status, void* /*unused*/) {
-    ExitHandler* handler = latest_;
-    if (handler != nullptr && handler->thread_ == kernel_thread_id()) handler->handle_exit(status);
+    if (ExitHandler* handler = of_this_thread()) handler->handle_exit(status);
   };
-  std::call_once(once, [&] { ::on_exit(on_exit, nullptr); });
+  static std::terminate_handler earlier = nullptr;
+  const auto on_terminate = [] {
+    ExitHandler* handler = of_this_thread();
+    if (handler != nullptr && std::current_exception()) handler->fail(describe_current_exception());
+    earlier();
+  };
+  std::call_once(once, [&] {
+    ::on_exit(on_exit, nullptr);
+    earlier = std::get_terminate();
+    std::set_terminate(on_terminate);
+  });
   thread_ = kernel_thread_id();
   latest_ = this;
+}
+
+ExitHandler* ExitHandler::of_this_thread() noexcept {
+  ExitHandler* handler = latest_;
+  return handler != nullptr && handler->thread_ == kernel_thread_id() ? handler : nullptr;
 }
 
 void ExitHandler::unregister() noexcept {

@@ -27,12 +27,12 @@ class ExitHandler {
         termination_(termination),
         hooks_(std::move(hooks)) {}
 
-  /// Call it at the start of each of the program's calls. From then on, exit() on the calling
-  /// thread leaves this job in good order.
+  /// Call it at the start of each of the program's calls. From then on, exit() or an uncaught
+  /// exception on the calling thread leaves this job in good order.
   void begin_call();
   /// Says that the program's call ends with an exception, or with exit().
   void note_call_failure(std::string_view why) { call_failure_ = truncate_reason(why); }
-  /// Makes exit() ignore this job again.
+  /// Makes both ignore this job again.
   void unregister() noexcept;
 
   /// These implement ~Job() and Job::fail().
@@ -46,6 +46,7 @@ class ExitHandler {
   void before_destruction() noexcept;
 
  private:
+  static ExitHandler* of_this_thread() noexcept;
   void await_others();
   bool have_all_finished();
   bool must_save_last_step() const;

@@ -31,7 +31,7 @@ void StateLoader::load() {
   const std::optional<Restored> restored =
       restore(reader(), checkpointer, saver_.snapshots().tier(), machine_.reload(),
               runtime_.options.resume_step, world_);
-  if (!restored && !checkpointer) saver_.recall_earlier_save();
+  if (!restored && !checkpointer && declarations_.first_step() == 0) saver_.recall_earlier_save();
   if (!restored) start_afresh();
   saver_.weights().note_load();
   table_.restore();

@@ -105,6 +105,19 @@ TEST(Exception, ThatTheProgramCatchesStillLeavesACheckpoint) {
   }
 }
 
+TEST(Exception, ThatNothingCatchesStillLeavesACheckpoint) {
+  for (const int workers : {1, 3}) {
+    Scenario job({.workers = workers,
+                  .flags = one_copy,
+                  .environment = {{"UNGUARDED", "1"}},
+                  .extra_args = bad_sample});
+    job.launch();
+    EXPECT_EQ(job.launcher().wait(), 75);
+    EXPECT_THAT(job.output(), HasSubstr("terminate called"));
+    expect_nothing_lost(job);
+  }
+}
+
 TEST(Exception, OutOfMemoryGetsOneMoreTryInTheSameProcess) {
   for (const int times : {1, 2}) {
     Scenario job({.extra_args = {"--oom-at", "5", "--times", std::to_string(times)}});

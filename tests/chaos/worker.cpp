@@ -456,6 +456,8 @@ extern "C" int rename(const char* from, const char* to) noexcept {  // NOLINT(*-
   return -1;
 }
 
-int main(int argc, char** argv) {
-  return regroup::guarded_main([&] { regroup::chaos::run(regroup::chaos::parse(argc, argv)); });
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is under test.
+  const auto program = [&] { regroup::chaos::run(regroup::chaos::parse(argc, argv)); };
+  if (std::getenv("UNGUARDED") == nullptr) return regroup::guarded_main(program);
+  program();
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import gc
 import json
@@ -55,6 +56,7 @@ def serve() -> CodeType:
         sys.stdout.flush()
         sys.stderr.flush()
         gc.freeze()  # Or a replacement's first collection would copy most of the shared pages.
+        atexit.register(gc.unfreeze)  # Or extensions would report leaks as a replacement exits.
         launcher.send(b"ready")
         while launcher.recv(16):
             if _fork_for(launcher_pid):
