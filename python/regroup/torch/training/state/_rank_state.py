@@ -39,7 +39,11 @@ class RankState:
         )
         self.variables = Variables()
         self._numbers = Values(
-            _VARIABLES, self.variables.get, self.variables.put, Protection.inherited, is_optional=True
+            _VARIABLES,
+            self.variables.get,
+            self.variables.put,
+            Protection.inherited,
+            is_optional=True,
         )
         self._amendment = Blob("training/amendment", Protection.inherited)
         # A rank that growth adds inherits another rank's generators. That is right if the script

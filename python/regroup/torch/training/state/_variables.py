@@ -60,9 +60,9 @@ class Variables:
                     is_advanced,
                 )
             for each in (*map(names.get, code.co_names), *map(_contents, cells.values())):
-                each = inspect.unwrap(each) if type(each) is FunctionType else None
-                if getattr(each, "__globals__", None) is names and each not in functions:
-                    functions.append(each)
+                called: Any = inspect.unwrap(each) if type(each) is FunctionType else None
+                if getattr(called, "__globals__", None) is names and called not in functions:
+                    functions.append(called)
 
     def get(self) -> Numbers:
         numbers: Numbers = {}
@@ -91,10 +91,12 @@ class Variables:
         return {key: number for key, number in self.get().items() if number != stored.get(key)}
 
 
-def _is_real(value: object) -> bool:
+def _is_real(value: Any) -> bool:
     if type(value) is not torch.Tensor:
         return isinstance(value, float)
-    return value.is_cpu and value.ndim == 0 and value.is_floating_point() and not value.requires_grad
+    return (
+        value.is_cpu and value.ndim == 0 and value.is_floating_point() and not value.requires_grad
+    )
 
 
 @functools.cache
