@@ -343,8 +343,8 @@ def test_a_fault_neither_forgets_the_best_loss_nor_adds_one_twice(tmp_path, faul
             training.once(evaluate)
         return float(total)
 
-    inject = finish if fault.startswith("abort") else replaced
-    assert inject(tmp_path, program, 2, fault).results == [3.0, 3.0]
+    outcome = replaced(tmp_path, program, 2, fault)
+    assert outcome.results == [3.0, 3.0]
     assert (tmp_path / "best").read_text() == "2"
 
 
