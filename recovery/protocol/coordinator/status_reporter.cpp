@@ -153,9 +153,9 @@ trace::Status StatusReporter::status(Phase phase, const GenerationEnd& ending, T
                  {"dp", view.mesh().dp()},
                  {"pp", shape.pp}};
   if (const std::vector<StateDeclaration> states = members_.states(); !states.empty()) {
-    // Until a recovery is over, nobody knows which copies are whole.
-    const Tolerance left =
-        incident_ && incident_->has_fault ? Tolerance{} : tolerance(view, states, policy_.replicas);
+    // Until a recovery or a resize is over, nobody knows which copies are whole.
+    const bool is_moving = incident_ && (incident_->has_fault || !incident_->summary.empty());
+    const Tolerance left = is_moving ? Tolerance{} : tolerance(view, states, policy_.replicas);
     status.member_losses = left.members;
     status.host_losses = left.hosts;
   }

@@ -433,6 +433,15 @@ TEST_F(Conversation, StatusFollowsARecovery) {
   EXPECT_EQ(role->status(now).recovery_time, 20ms);
 }
 
+TEST_F(Conversation, StatusPromisesNoCopiesWhileAResizeMovesThem) {
+  send(1, test::reports_of(view, 10)[0].declaration);
+  role->command({.verb = Verb::drain, .rank = 2}, now);
+  EXPECT_EQ(role->status(now).member_losses, 1);
+  report({1, 2, 3, 4});
+  ASSERT_TRUE(decided());
+  EXPECT_EQ(role->status(now).member_losses, 0);
+}
+
 TEST_F(Conversation, APausedJobStillRecovers) {
   role->command({.verb = Verb::pause}, now);
   EXPECT_TRUE(take<Yield>(3));
