@@ -98,6 +98,23 @@ void swap_in(StateEntry& entry, StateEntry::Mirror& mirror) {
   std::swap(*entry.find(extent), mirror.next);
 }
 
+/// The per-rank state as the last update left it. A mirror gets new checksums, so a damaged saved
+/// copy must not be sent: it would look sound there, and be used for the repair. The program's
+/// memory serves instead, if it still has those values. Otherwise this throws StepAborted.
+ConstBuffer sound_values(StateTable& table, StateEntry& entry) {
+  ReplicaRange& saved = *entry.held(0);
+  if (saved.verify()) return saved.values();
+  if (entry.memory.count() == saved.values().count() &&
+      device::of(entry.memory).is_host_accessible()) {
+    ReplicaRange live = entry.make_replica_range(saved.extent());
+    copy(entry.memory, live.values());
+    live.compute_checksums();
+    if (live.digest() == saved.digest()) return entry.memory;
+  }
+  table.raise_damage();
+  return saved.values();
+}
+
 }  // namespace
 
 void exchange_mirrors(StateTable& table, const Group& world) {
@@ -148,8 +165,10 @@ void refresh_mirrors(StateTable& table, const Group& world) {
   std::vector<Outgoing> states;
   for (StateEntry* entry : table.per_rank_entries()) {
     if (!is_mirrored(*entry)) continue;
-    const ConstBuffer own = entry->held(0)->values();
-    states.push_back({entry, own, true, sum_of(own) == entry->mirrored_sum});
+    ConstBuffer own = entry->held(0)->values();
+    const bool is_unchanged = sum_of(own) == entry->mirrored_sum;
+    if (!is_unchanged) own = sound_values(table, *entry);
+    states.push_back({entry, own, true, is_unchanged});
   }
   if (states.empty()) return;
   send_and_receive(states, world);

@@ -85,6 +85,16 @@ TEST(Memory, DamageFoundInAnUpdateDoesNotRedoTheStep) {
   for (const Commit& commit : job.commits()) EXPECT_EQ(commit.generation, commit.step <= 5 ? 0 : 1);
 }
 
+TEST(Memory, InPerRankStateNeverReachesItsMirror) {
+  for (const std::string next : {"abort@rank=2,step=6,point=vote", "kill@rank=1,step=6"}) {
+    Scenario job({.inject = "bitflip@rank=1,step=5,point=commit,state=own;" + next,
+                  .restarts = 1,
+                  .environment = {{"HIGH_AVAILABILITY", "retry,recover"}}});
+    job.launch();
+    job.expect_success();
+  }
+}
+
 TEST(Memory, ADamagedSavedCopyIsNotRestoredFrom) {
   Scenario job({.inject = "bitflip@rank=1,step=5,state=own;abort@rank=2,step=5,point=vote"});
   expect_repaired_in_place(job);

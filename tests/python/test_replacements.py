@@ -279,6 +279,15 @@ def test_a_replacement_gets_the_counters_of_the_body(tmp_path, fault, first_step
     assert min(attempts for _, _, attempts in outcome.results) == 10 - first_step
 
 
+def test_a_replacement_gets_what_an_update_changed_though_its_saved_copy_was_damaged(tmp_path):
+    flip = "bitflip@rank=1,step=5,point=commit,state=training/amendment"
+    faults = [flip, "kill@rank=1,step=6"]
+    launch = forked_jobs.Launch(2, faults, strategies=forked_jobs.FIXED_SIZE, restarts=1)
+    outcome = forked_jobs.run(tmp_path, counting_loop, launch)
+    assert (outcome.status, outcome.unfired, len(outcome.results)) == (0, [], 2)
+    assert_counted_nine_steps(outcome)
+
+
 @pytest.mark.parametrize(("saved_step", "ranks"), [(5, 2), (6, 1)])
 def test_a_job_resumes_with_the_counters_of_the_body(tmp_path, saved_step, ranks):
     finish(tmp_path, counting_loop, 2, variables=SAVING | {"LAST_STEP": 6})
