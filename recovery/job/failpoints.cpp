@@ -1,6 +1,7 @@
 #include "recovery/job/failpoints.hpp"
 
 #include "recovery/job/declarations.hpp"
+#include "src/base/checksum.hpp"
 #include "src/base/units.hpp"
 
 namespace regroup {
@@ -96,7 +97,10 @@ bool Failpoints::can_damage(Injection::Kind kind) {
 
 /// Damages the middle element of a replica range.
 void Failpoints::damage(const Injection& injection) {
-  ReplicaRange* target = declarations_.table().target(injection.state);
+  StateTable& table = declarations_.table();
+  const std::array<std::int64_t, 2> seed{step_, runtime_.generation};
+  ReplicaRange* target = injection.state == "*" ? table.any_target(checksum(&seed, sizeof seed))
+                                                : table.target(injection.state);
   require(target != nullptr && !target->range().empty(),
           "REGROUP_INJECT entry {} finds no state here", quote(injection.text));
   const Buffer element = target->values().slice(target->values().count() / 2, 1);

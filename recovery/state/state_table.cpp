@@ -468,4 +468,13 @@ ReplicaRange* StateTable::target(std::string_view name) {
   return best;
 }
 
+ReplicaRange* StateTable::any_target(std::uint64_t number) {
+  std::vector<ReplicaRange*> all;
+  for (const auto& entry : entries_) {
+    ReplicaRange* replica = entry->held(0);
+    if (replica != nullptr && !replica->range().empty()) all.push_back(replica);
+  }
+  return all.empty() || number % 2 == 0 ? target({}) : all[number / 2 % all.size()];
+}
+
 }  // namespace regroup

@@ -137,6 +137,8 @@ class StateTable {
   /// For fault injection: this member's own replica range of the state or derived memory with that
   /// name or, if `name` is empty, of the largest state. Null if there is none.
   ReplicaRange* target(std::string_view name);
+  /// The same for a random `number`: the largest state in half of the cases, and otherwise any.
+  ReplicaRange* any_target(std::uint64_t number);
 
  private:
   struct Derived {

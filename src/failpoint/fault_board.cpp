@@ -123,6 +123,7 @@ std::optional<Injection> FaultBoard::take(Point point, Rank rank,
     PostedFault fault = cell;
     if (fault.state != PostedFault::State::posted || fault.point != point) continue;
     Injection injection{.kind = fault.kind, .point = point, .error = fault.error};
+    if (damages_state(fault.kind)) injection.state = "*";
     if ((fault.who >= 0 && fault.who != rank) || !can_fire(injection)) continue;
     const int group = ::getpgrp();
     if (ends_member(fault.kind) && group == page().shielded) continue;
