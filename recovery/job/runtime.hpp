@@ -22,6 +22,9 @@ struct MemberRuntime {
 
   /// The number of committed steps.
   std::int64_t step() const noexcept { return machine.position().step; }
+  /// How long a member that is ending waits for something that makes no progress. The launcher
+  /// kills it after the grace period, and it must have reported its outcome by then.
+  Duration orderly_wait() const noexcept { return options.grace_period * 3 / 4; }
   Group group(std::string_view name) { return comm.group(GroupRule::parse(name)); }
   void record_phase(trace::Phase phase) { journal.record(trace::Entered{phase}); }
   /// Implements Job::long_phase(). Any thread.

@@ -43,7 +43,7 @@ void SaveWatchdog::check(const Client& client) {
 void SaveWatchdog::save_and_exit(const Terminated& ending) {
   const auto is_needless = [&] { return is_cancelled_ || is_stopped_; };
   std::unique_lock lock(runtime_.state_lock.mutex(), std::defer_lock);
-  poll_until(runtime_.options.grace_period, 10ms, [&] { return is_needless() || lock.try_lock(); });
+  poll_until(runtime_.orderly_wait(), 10ms, [&] { return is_needless() || lock.try_lock(); });
   if (!lock) {
     if (is_needless()) return;
     log::error("this member is stuck in an update, so its copy of step {} is torn and is not saved",

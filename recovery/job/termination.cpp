@@ -79,7 +79,7 @@ void Termination::give_up() {
   // The coordinator's answer ends the job, with a restart if that is possible, and await() throws.
   while (ending.restart && session_.client().await()) continue;
   if (saved_in_ && saver_.checkpointer() && runtime_.step() > 0 && !saver_.has_refused()) {
-    await_checkpoint(*saved_in_, machine_.position(), options_.grace_period);
+    await_checkpoint(*saved_in_, machine_.position(), runtime_.orderly_wait());
   }
   if (machine_.is_alone() && job_goes_on_elsewhere()) {
     throw Terminated(Reason::evicted, ending.message + ", and the job goes on without this member");
@@ -159,7 +159,7 @@ const Terminated& Termination::settle(const Terminated& ending, bool must_save) 
   }
   if (must_save && !saved_in_) {
     save_alone(
-        std::min(options_.grace_period, is_stop ? Duration::max() : options_.heartbeat_timeout));
+        std::min(runtime_.orderly_wait(), is_stop ? Duration::max() : options_.heartbeat_timeout));
   }
 
   const bool has_lost_steps = is_stop || reason == Reason::state_lost;

@@ -39,7 +39,7 @@ class Restorer {
           log::warning("passing over {}: {}", to_string(candidate.id), damage);
         continue;
       }
-      accept(candidate, goes_back || !reload_.may_start_afresh);
+      accept(candidate, goes_back);
       return candidate;
     }
     const bool must_resume =
@@ -131,21 +131,34 @@ class Restorer {
     return problem;
   }
 
-  /// Every launcher holds the revocation before any rank passes the barrier.
-  void accept(const Restored& loaded, bool revokes) {
+  /// Every launcher holds the revocation before any rank goes on.
+  void accept(const Restored& loaded, bool goes_back) {
     const protocol::View& view = reader_.holder.view;
+    const bool revokes = goes_back || !reload_.may_start_afresh;
     if (revokes && memory_ != nullptr) {
       const std::string name = checkpoint::revocation_name({loaded.id, view.run, view.generation});
       checkpoint::replace_file(memory_->storage(), memory_->store().root() / name, {});
     }
-    if (revokes && disk_ != nullptr && (folders_ || world_.rank() == 0)) {
-      disk_->store().revoke(loaded.id, view.run, view.generation);
+    std::string problem;
+    if (revokes && disk_ != nullptr && (folders_ || world_.rank() == 0)) try {
+        disk_->store().revoke(loaded.id, view.run, view.generation);
+      } catch (const std::system_error& error) {
+        // After a lost copy, a later checkpoint that is whole would do no harm.
+        const bool distrusts = goes_back || reload_.newest_step != protocol::Reload().newest_step;
+        if (distrusts) problem = error.what();
+        log::warning("the checkpoints after step {} are not revoked: {}", loaded.id.step,
+                     error.what());
+      }
+    if (const auto first = first_problem(problem, world_)) {
+      throw Terminated(Reason::mismatch,
+                       fmt::format("the job cannot go back to step {0}: {1}. Mend that, and resume "
+                                   "with --resume-step {0}",
+                                   loaded.id.step, *first));
     }
     if (world_.rank() == 0) {
       log::info("loaded {}", loaded.is_from_memory ? to_string(loaded.id) + " from memory"
                                                    : disk_->store().folder(loaded.id).string());
     }
-    world_.barrier();
   }
 
   [[noreturn]] void give_up(std::string damage) const {

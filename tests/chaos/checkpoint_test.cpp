@@ -289,6 +289,18 @@ TEST(Checkpoint, AFolderThatWasRemovedDoesNotFetchWhatItHadRefused) {
   expect_resume_after(job, 0, 4);
 }
 
+TEST(Checkpoint, APartThatNeverComesLeavesThePeersTimeToEndByThemselves) {
+  Scenario job(
+      {.workers = 2,
+       .inject = "hang@rank=1,step=6,point=commit",
+       .flags = periodic + Words{"--replicas", "1", "--grace-period", "8s"},
+       .environment = {{"REGROUP_HEARTBEAT_TIMEOUT", "1s"}, {"REGROUP_OP_TIMEOUT", "1s"}}});
+  job.launch();
+  job.expect_exit(75);
+  EXPECT_THAT(job.output(), HasSubstr("stuck in an update"));
+  EXPECT_THAT(job.output(), testing::ContainsRegex("\\[0\\] [^\n]*run again to resume"));
+}
+
 TEST(Checkpoint, AFolderThatHasTurnedReadOnlyKeepsNoReplacementOut) {
   Scenario job({.inject = "kill@rank=1,step=6",
                 .restarts = 1,
@@ -371,6 +383,25 @@ TEST(RollBack, AfterAPrecisionErrorRevokesLaterCheckpoints) {
   job.expect_success();
   EXPECT_EQ(commits_of(job, 4), 4);
   EXPECT_EQ(commits_of(job, 5), 4 + 4);
+}
+
+TEST(RollBack, AfterALostCopyNeedsNoWritableFolder) {
+  Scenario job({.inject = "bitflip@rank=1,step=11",
+                .flags = periodic + Words{"--replicas", "1"},
+                .extra_args = {"--no-revoke", "1"}});
+  job.launch();
+  job.expect_success();
+  EXPECT_THAT(job.output(), HasSubstr("are not revoked"));
+}
+
+TEST(RollBack, AfterAPrecisionErrorStopsIfItCannotRevoke) {
+  Scenario job({.flags = periodic,
+                .extra_args = {"--precision-at", "11", "--back-to", "7", "--no-revoke", "1"}});
+  job.launch();
+  job.expect_exit(1);
+  EXPECT_THAT(job.output(), HasSubstr("resume with --resume-step 4"));
+  job.config.flags = periodic + Words{"--resume-step", "4"};
+  expect_resume_after(job, 4, 4);
 }
 
 TEST(RollBack, ARevokedCheckpointIsNeverResumedFrom) {

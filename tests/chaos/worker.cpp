@@ -12,6 +12,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -32,6 +33,7 @@ std::atomic<bool> disk_is_full = false;
 std::atomic<bool> folder_is_full = false;
 std::atomic<bool> folder_is_read_only = false;
 std::atomic<bool> has_no_rename = false;
+std::atomic<bool> refuses_revocations = false;
 
 Settings parse(int argc, char** argv) {
   Settings settings{
@@ -72,6 +74,7 @@ Settings parse(int argc, char** argv) {
       {"--still-full", 0},  // That folder is full from the start.
       {"--read-only", 0},   // A replacement finds that it may not write that folder.
       {"--no-rename", 0},   // The folder "saved" has no rename, as an object store has none.
+      {"--no-revoke", 0},   // That folder turns read-only just as a roll-back is recorded.
       {"--signals", 1},     // Options::handle_signals.
   };
   for (int i = 1; i < argc; i += 2) {
@@ -83,6 +86,7 @@ Settings parse(int argc, char** argv) {
   if (settings["--step-ms"] < 0) settings["--step-ms"] = settings["--steps"] == 0 ? 2 : 0;
   folder_is_read_only = settings["--read-only"] != 0 && std::getenv("REGROUP_SPARE") != nullptr;
   folder_is_full = settings["--still-full"] != 0;
+  refuses_revocations = settings["--no-revoke"] != 0;
   has_no_rename = settings["--no-rename"] != 0;
   return settings;
 }
@@ -449,6 +453,10 @@ extern "C" int access(const char* name, int type) noexcept {
 }
 
 extern "C" int rename(const char* from, const char* to) noexcept {  // NOLINT(*-parameter-name)
+  if (regroup::chaos::refuses_revocations && std::strstr(to, "went-back-to") != nullptr) {
+    errno = EROFS;
+    return -1;
+  }
   if (!regroup::chaos::has_no_rename || std::string_view(to).find("/saved/") == std::string::npos) {
     return ::renameat(AT_FDCWD, from, AT_FDCWD, to);
   }
