@@ -218,7 +218,7 @@ class REGROUP_API Job {
   Recovery recover_at_full_size();
 
   /// Says that this member's state lacks the result of some start-up work. A job with no checkpoint
-  /// then takes its first state from another member, and ends if there is none.
+  /// then takes its first state from another member, and begins anew or ends if there is none.
   void missed_start_up() noexcept;
 
   // Steps. Between two calls the program may write protected state, on every rank alike. A member

@@ -32,7 +32,7 @@ void StateLoader::load() {
       restore(reader(), checkpointer, saver_.snapshots().tier(), machine_.reload(),
               runtime_.options.resume_step, world_);
   if (!restored && !checkpointer && declarations_.first_step() == 0) saver_.recall_earlier_save();
-  if (!restored) start_afresh();
+  if (!restored && !start_afresh()) return;
   saver_.weights().note_load();
   table_.restore();
   exchange_mirrors(table_, world_);
@@ -82,8 +82,8 @@ Position StateLoader::position_of(const checkpoint::Id& id) {
 }
 
 /// Broadcasts each replicated and rewound state from one member's memory, runs the start hooks, and
-/// initialises sharded state.
-void StateLoader::start_afresh() {
+/// initialises sharded state. Returns false if no member has that memory.
+bool StateLoader::start_afresh() {
   const Batching& batching = declarations_.batching();
   std::int64_t& consumed = declarations_.counters().consumed = 0;
   for (std::int64_t step = 0; step < declarations_.first_step(); ++step) {
@@ -102,10 +102,11 @@ void StateLoader::start_afresh() {
     if (entry->is(StateKind::per_rank)) continue;
     const auto source = std::ranges::min_element(entry->group, {}, preference);
     if (has_missed[*source] != 0 && !declarations_.is_counters(*entry)) {
-      throw Terminated(Terminated::Reason::state_lost,
-                       fmt::format("no member that did all the start-up work is left to give '{}' "
-                                   "its first contents; start the job again",
-                                   entry->declaration.name));
+      machine_.cannot_start(
+          fmt::format("no member that did all the start-up work is left to give '{}' its first "
+                      "contents, so the job must begin anew",
+                      entry->declaration.name));
+      return false;
     }
     if (entry->is(StateKind::sharded)) continue;
     const auto root = static_cast<Rank>(source - entry->group.begin());
@@ -133,6 +134,7 @@ void StateLoader::start_afresh() {
   world_.barrier();
   table_.initialize();
   has_missed_start_up_ = false;
+  return true;
 }
 
 /// This member got the job's state in an earlier call. Its program has since repeated, on that

@@ -36,7 +36,7 @@ class StateLoader {
 
   protocol::Position position_of(const checkpoint::Id& id);
   StateReader reader();
-  void start_afresh();
+  bool start_afresh();
 
   MemberRuntime& runtime_;
   MemberSession& session_;

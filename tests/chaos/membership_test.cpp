@@ -162,13 +162,18 @@ TEST(Replace, PassesOnWhatStartUpLeftInMemory) {
 }
 
 TEST(Replace, DoesNotGuessWhatStartUpLeftInMemory) {
-  Scenario job({.workers = 2,
-                .inject = "kill@member=1,step=1;kill@member=2,generation=1,point=start",
-                .restarts = 2,
-                .environment = replace_only});
-  job.launch();
-  job.expect_exit(1);
-  EXPECT_THAT(job.output(), HasSubstr("did all the start-up work"));
+  // Only a job that keeps checkpoints can start all of its workers again.
+  for (const bool can_restart : {true, false}) {
+    Scenario job({.workers = 2,
+                  .inject = "kill@member=1,step=1;kill@member=2,generation=1,point=start",
+                  .restarts = 2,
+                  .flags = can_restart ? Words{} : no_snapshots,
+                  .environment = replace_only});
+    job.launch();
+    job.expect_exit(can_restart ? 0 : 1);
+    EXPECT_THAT(job.output(), HasSubstr("did all the start-up work"));
+    if (can_restart) job.expect_reference_result();
+  }
 }
 
 TEST(Replace, UntilTheBudgetIsSpent) {

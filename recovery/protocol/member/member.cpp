@@ -162,6 +162,12 @@ void MemberMachine::caught_up(bool needs_repair) {
   needs_repair ? interrupt() : advance();
 }
 
+void MemberMachine::cannot_start(std::string why) {
+  REGROUP_CHECK(task_ == Task::load);
+  end(Reason::state_lost, std::move(why));
+  ending_.restart.emplace();
+}
+
 void MemberMachine::loaded(std::optional<Position> checkpoint) {
   REGROUP_CHECK(task_ == Task::load);
   // The checkpoint is from an earlier call. Going on would run that call's steps with this call's

@@ -137,6 +137,8 @@ class MemberMachine {
   void caught_up(bool needs_repair);
   /// Takes the checkpoint's position, or nothing if the job has started afresh.
   void loaded(std::optional<Position> checkpoint);
+  /// Instead of loaded(), if only workers that all start again can make the first state.
+  void cannot_start(std::string why);
   void enter_vote();
   void pass_vote(bool yields);
   /// The ballots show that no rank passes this vote. All go back to Task::compute, and vote again.
