@@ -297,18 +297,22 @@ class Trainer {
   }
 
   /// Aborts unless the protected state equals what a serial run through the same steps would give.
-  void check_state(const Step& step) {
+  void check_state(Step& step) {
     if (serial_.step >= step.number()) serial_ = {};
     for (; serial_.step + 1 < step.number(); ++serial_.step) {
       for (int n = ramp(serial_.consumed); n > 0; --n) serial_.ledger += hash(serial_.consumed++);
     }
-    check(secret_[0] == secret, "what start-up computed is lost");
+    // A body may see damage in replicated state, which is verified only before the vote.
+    const auto check_if_committed = [&](bool holds, const char* what) {
+      if (!holds) step.on_commit([what] { check(false, what); });
+    };
+    check_if_committed(secret_[0] == secret, "what start-up computed is lost");
     check(job_.step() == serial_.step && cursor_[steps_begun] == serial_.step, "the step count");
     check(job_.consumed_microbatches() == serial_.consumed, "the consumed microbatches");
     const int length = get("--run-length");
-    check(length == 0 || runs_[0] == serial_.step / length, "a write between runs");
+    check_if_committed(length == 0 || runs_[0] == serial_.step / length, "a write between runs");
     check(cursor_[next_microbatch] == serial_.consumed, "the data cursor");
-    check(ledger_[0] == serial_.ledger, "a microbatch was skipped or repeated");
+    check_if_committed(ledger_[0] == serial_.ledger, "a microbatch was skipped or repeated");
     check(own_[generator] == hash(own_[first_holder] + own_[draws]), "the generator is torn");
     // A rank that is added by growth, or by a resume at a larger size, starts with its member's own
     // generator, and checkpoints keep that. So the generator must be of this step only on a rank
