@@ -35,6 +35,7 @@ void StateLoader::load() {
   if (!restored && !start_afresh()) return;
   saver_.weights().note_load();
   table_.restore();
+  table_.raise_damage();
   exchange_mirrors(table_, world_);
   commit_mirrors(table_);
   table_.settle();

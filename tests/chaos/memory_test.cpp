@@ -95,6 +95,14 @@ TEST(Memory, InPerRankStateNeverReachesItsMirror) {
   }
 }
 
+TEST(Memory, ThatOnlyARecoveryFindsNeverReachesAMirror) {
+  Scenario job(
+      {.inject =
+           "abort@rank=1,step=6,point=commit;bitflip@rank=1,generation=0,point=report,state=own"});
+  job.launch();
+  job.expect_success();
+}
+
 TEST(Memory, ADamagedSavedCopyIsNotRestoredFrom) {
   Scenario job({.inject = "bitflip@rank=1,step=5,state=own;abort@rank=2,step=5,point=vote"});
   expect_repaired_in_place(job);

@@ -264,19 +264,19 @@ def assert_counted_nine_steps(outcome):
 
 
 @pytest.mark.parametrize(
-    ("fault", "first_step"),
+    ("fault", "first_steps"),
     [
-        ("kill@rank=0,step=2", 2),
-        ("kill@rank=1,step=4", 4),
-        ("kill@rank=0,step=5,point=update", 6),
-        ("kill@rank=1,step=8", 8),
+        ("kill@rank=0,step=2", [2]),
+        ("kill@rank=1,step=4", [4]),
+        ("kill@rank=0,step=5,point=update", [5, 6]),  # The victim alone may have passed the vote.
+        ("kill@rank=1,step=8", [8]),
     ],
 )
-def test_a_replacement_gets_the_counters_of_the_body(tmp_path, fault, first_step):
+def test_a_replacement_gets_the_counters_of_the_body(tmp_path, fault, first_steps):
     outcome = replaced(tmp_path, counting_loop, 2, fault)
     assert_counted_nine_steps(outcome)
     # What a body counts before its commit point belongs to the process.
-    assert min(attempts for _, _, attempts in outcome.results) == 10 - first_step
+    assert 10 - min(attempts for _, _, attempts in outcome.results) in first_steps
 
 
 def test_a_replacement_gets_what_an_update_changed_though_its_saved_copy_was_damaged(tmp_path):
