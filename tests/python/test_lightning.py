@@ -354,6 +354,19 @@ class Sharded(Module):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
+def test_workers_that_take_turns_as_rank_zero_keep_each_others_columns(tmp_path):
+    def program():
+        lightning.Trainer(accelerator="cpu", logger=False)
+        first, second = (loggers.CSVLogger("out", version=0).experiment for _ in range(2))
+        for step, (writer, name) in enumerate([(first, "b"), (second, "a"), (first, "b")]):
+            writer.log_metrics({name: 0.5}, step)
+            writer.save()
+        return True
+
+    replaced(tmp_path, program, world=1)
+    assert logged(tmp_path) == [{name: 0.5, "step": step} for step, name in enumerate("bab")]
+
+
 def sharded():
     strategy = lightning.pytorch.strategies.ModelParallelStrategy(2, 1)
     module = Sharded(0.2, False)

@@ -84,6 +84,7 @@ class _Adapter:
             (barrier, "__exit__", self._unless_protected),
             (package.callbacks.ModelCheckpoint, "file_exists", _file_existed),
             (writer, "_check_log_dir_exists", _keep_csv_file),
+            (writer, "save", _append_to_csv_file),
         ]
         hooks: dict[Any, dict[str, str]] = {
             fit: dict.fromkeys(("on_advance_start", "on_advance_end", "on_iteration_done"), ""),
@@ -305,9 +306,13 @@ def _file_existed(original: Handler, callback: Any, path: Any, trainer: Any) -> 
 
 def _keep_csv_file(original: Handler, writer: Any) -> None:
     """A new writer deletes the file of metrics. That of a new rank 0 goes on with it instead."""
-    path = writer.metrics_file_path
-    if not (_session.has_joined() and _session.job().step > 0 and writer._fs.isfile(path)):
-        return original(writer)
-    with writer._fs.open(path, "r", newline="") as file:
-        writer.metrics_keys = next(csv.reader(file), [])
-    return None
+    if not (_session.has_joined() and _session.job().step > 0):
+        original(writer)
+
+
+def _append_to_csv_file(original: Handler, writer: Any) -> None:
+    """Another worker may have been rank 0 since this one last wrote, and have added columns."""
+    if writer.metrics and writer._fs.isfile(path := writer.metrics_file_path):
+        with writer._fs.open(path, "r", newline="") as file:
+            writer.metrics_keys = next(csv.reader(file), [])
+    original(writer)
