@@ -180,7 +180,7 @@ void RecoveryRunner::repair() {
     under_way_.value().result.bytes_received +=
         transfer_state(table_, decision.transfers, view, runtime_.repair_group, latch_, route);
     if (machine_.has_rank()) declarations_.restore_state();
-    table_.raise_damage();  // Or what a damaged copy has restored would replace the sound mirrors.
+    table_.raise_damage();  // Memory that was not restored must not replace the sound mirrors.
     exchange_mirrors(table_, runtime_.state_group);
     commit_mirrors(table_);
     before_barrier();

@@ -231,10 +231,13 @@ void StateTable::save() {
 bool StateTable::restore() {
   bool all_good = true;
   for (const auto& entry : entries_) {
-    // Even a damaged copy is restored. That is harmless: no step can commit until it is repaired.
     ReplicaRange* saved = saved_copy(entry);
     if (saved == nullptr) continue;
-    all_good = saved->verify() && all_good;
+    // A member that loses its rank gets no repair, and brings its memory to the next rank it takes.
+    if (!saved->verify()) {
+      all_good = false;
+      continue;
+    }
     entry->fit_memory(saved->range().size());
     copy(saved->values(), entry->memory);
     static_cast<void>(entry->live_guard.take_lost());

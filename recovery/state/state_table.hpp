@@ -64,8 +64,8 @@ class StateTable {
 
   // A step.
 
-  /// Copies each saved copy of rewound and per-rank state back into the caller's memory. Returns
-  /// whether all of the saved copies were good.
+  /// Copies each saved copy of rewound and per-rank state back into the caller's memory, unless it
+  /// is damaged. Returns whether all of the saved copies were good.
   bool restore();
 
   /// keep_saved() duplicates the saved copies, so that put_back_saved() can undo a later

@@ -103,6 +103,18 @@ TEST(Memory, ThatOnlyARecoveryFindsNeverReachesAMirror) {
   job.expect_success();
 }
 
+TEST(Memory, ThatIsNeverRepairedDoesNotReturnWithItsMember) {
+  // The loss of rank 0 costs its partner the rank, until the replacement has come.
+  Scenario job(
+      {.inject = "kill@rank=0,step=5,point=vote;bitflip@rank=1,generation=0,point=report,state=own",
+       .restarts = 1,
+       .program = worker(0, {"--tp", "2"})});
+  job.launch();
+  job.launcher().await_output("grew from 2 to 4 ranks");
+  job.finish();
+  job.expect_success();
+}
+
 TEST(Memory, ADamagedSavedCopyIsNotRestoredFrom) {
   Scenario job({.inject = "bitflip@rank=1,step=5,state=own;abort@rank=2,step=5,point=vote"});
   expect_repaired_in_place(job);
