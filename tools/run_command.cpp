@@ -140,8 +140,10 @@ int run(RunArguments arguments, LauncherObserver* observer) {
   // MASTER_PORT is left to the workers, for PyTorch's store, and the coordinator takes its
   // companion. On a single node with no port given, each takes any free port.
   const bool any_port = arguments.is_only_node() && !arguments.master_port;
-  const auto master_port = static_cast<std::uint16_t>(
-      any_port ? free_port() : arguments.master_port.value_or(RunArguments::default_master_port));
+  std::optional<ReservedPort> reserved;
+  const std::uint16_t master_port =
+      any_port ? reserved.emplace().number()
+               : arguments.master_port.value_or(RunArguments::default_master_port);
   set_torchrun_variables(arguments, master_port);
   Options options = options_of(arguments);
   require(observer == nullptr || (arguments.is_only_node() && options.coordinator.empty() &&

@@ -154,7 +154,8 @@ void run(int world) {
   ::getrlimit(RLIMIT_NOFILE, &limit);
   limit.rlim_cur = limit.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &limit);
-  const Address address{"127.0.0.1", static_cast<std::uint16_t>(free_port())};
+  const ReservedPort port;
+  const Address address{"127.0.0.1", port.number()};
   const std::string key = random_key();
   const int pid = ::fork();
   if (pid == 0) {

@@ -94,8 +94,9 @@ void measure(const Setup& setup) {
   example::Model model(part);
   Broadcast broadcast(job, setup, bytes_of(model));
 
+  const ReservedPort port;
   const SyncOptions options{
-      .address = world.broadcast_bytes(fmt::format("127.0.0.1:{}", free_port()), 0),
+      .address = world.broadcast_bytes(fmt::format("127.0.0.1:{}", port.number()), 0),
       .copies = setup.copies};
   std::optional<WeightSender> sender;
   std::optional<WeightReceiver> receiver;

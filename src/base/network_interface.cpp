@@ -65,16 +65,17 @@ std::optional<NetworkInterface> interface_towards(const std::string& host) {
   throw_errno("cannot reach " + quote(host));
 }
 
-int free_port() {
-  const Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in storage{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+ReservedPort::ReservedPort() : socket_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  sockaddr_in storage{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_ANY)}};
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t bytes = sizeof storage;
-  if (!socket || ::bind(socket.get(), address, bytes) != 0 ||
-      ::getsockname(socket.get(), address, &bytes) != 0) {
+  const int on = 1;
+  if (!socket_ || ::setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      ::bind(socket_.get(), address, bytes) != 0 ||
+      ::getsockname(socket_.get(), address, &bytes) != 0) {
     throw_errno("cannot find a free port");
   }
-  return ntohs(storage.sin_port);
+  number_ = ntohs(storage.sin_port);
 }
 
 }  // namespace regroup

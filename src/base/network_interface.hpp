@@ -1,7 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
+
+#include "src/base/posix.hpp"
 
 namespace regroup {
 
@@ -18,7 +21,18 @@ struct NetworkInterface {
 /// std::system_error if there is no route.
 std::optional<NetworkInterface> interface_towards(const std::string& host);
 
-/// A loopback port that was free a moment ago. Throws std::system_error.
-int free_port();
+/// A TCP port for a server that starts later, perhaps in another process. While this object lives,
+/// the kernel gives the port to no socket that asks for any port, as every client's does. A server
+/// can take it with SO_REUSEADDR, which ours, PyTorch's and etcd's set.
+class ReservedPort {
+ public:
+  /// Any free port. Throws std::system_error.
+  ReservedPort();
+  std::uint16_t number() const noexcept { return number_; }
+
+ private:
+  Fd socket_;  ///< Bound, but not listening.
+  std::uint16_t number_ = 0;
+};
 
 }  // namespace regroup

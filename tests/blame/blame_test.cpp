@@ -7,8 +7,8 @@
 #include <array>
 #include <csignal>
 
-#include "src/base/network_interface.hpp"
 #include "tests/chaos/scenario.hpp"
+#include "tests/support/ports.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -85,7 +85,7 @@ TEST(Hangs, WorkUnderWayDoesNotMakeAStuckRankPartOfACycle) {
 
 TEST(Hangs, TheMemberThatHostsTheCoordinatorIsBlamedLikeAnyOther) {
   Scenario job({.inject = "hang@rank=0,step=3", .program = worker(4)});
-  const std::string port = std::to_string(free_port());
+  const std::string port = std::to_string(reserve_port());
   std::vector<Process*> workers;
   for (const char* rank : {"0", "1", "2"}) {
     workers.push_back(&job.start_worker({{"RANK", rank},

@@ -8,8 +8,8 @@
 
 #include "recovery/control/client.hpp"
 #include "recovery/control/etcd_lease_store.hpp"
-#include "src/base/network_interface.hpp"
 #include "tests/chaos/scenario.hpp"
+#include "tests/support/ports.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -33,12 +33,9 @@ class WithEtcd : public testing::Test {
     Words clients;
     Words peers;
     Words cluster;
-    std::set<int> ports;
-    while (std::ssize(ports) < 2 * count) ports.insert(free_port());
-    auto port = ports.begin();
     for (int i = 0; i < count; ++i) {
-      clients.push_back(fmt::format("127.0.0.1:{}", *port++));
-      peers.push_back(fmt::format("http://127.0.0.1:{}", *port++));
+      clients.push_back(fmt::format("127.0.0.1:{}", reserve_port()));
+      peers.push_back(fmt::format("http://127.0.0.1:{}", reserve_port()));
       cluster.push_back(fmt::format("etcd{}={}", i, peers[i]));
     }
     for (int i = 0; i < count; ++i) {

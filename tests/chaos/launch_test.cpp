@@ -2,27 +2,24 @@
 
 #include <gmock/gmock.h>
 
-#include "src/base/network_interface.hpp"
 #include "tests/chaos/nodes.hpp"
+#include "tests/support/ports.hpp"
 
 namespace regroup::chaos {
 namespace {
 
 using testing::HasSubstr;
 
-/// The port that must be free is the coordinator's, which is 1,013 below MASTER_PORT.
-std::string free_master_port() { return std::to_string(free_port() + 1013); }
-
 Config on_loopback(Config config) {
   config.flags =
-      config.flags + Words{"--master_addr", "localhost", "--master_port", free_master_port()};
+      config.flags + Words{"--master_addr", "localhost", "--master_port", reserve_master_port()};
   return config;
 }
 
 const Words endless = worker(0, {"--step-ms", "2"});
 
 TEST(Launch, SetsTorchrunsVariables) {
-  const std::string port = free_master_port();
+  const std::string port = reserve_master_port();
   Nodes job("2:3",
             {.workers = 2,
              .flags = {"--master-port", port},
@@ -122,7 +119,7 @@ TEST(Launch, WrongUsageOnAnInitialNodeEndsTheJob) {
 }
 
 TEST(Launch, ACoordinatorRunsAlone) {
-  const std::string address = "localhost:" + std::to_string(free_port());
+  const std::string address = "localhost:" + std::to_string(reserve_port());
   Nodes job("2", {.workers = 2, .flags = {"--coordinator", address}, .program = endless});
   Process& coordinator = job.start({program("regroup"), "coordinator", "--listen", address});
   coordinator.await_output("listens on");
@@ -136,7 +133,7 @@ TEST(Launch, ACoordinatorRunsAlone) {
 }
 
 TEST(Launch, AJobThatFinishesWithNoCoordinatorExitsWithZeroDespiteAnEarlierDeath) {
-  const std::string address = "localhost:" + std::to_string(free_port());
+  const std::string address = "localhost:" + std::to_string(reserve_port());
   Nodes job("2", {.workers = 2,
                   .inject = "kill@rank=3,step=3",
                   .flags = {"--coordinator", address, "--heartbeat-timeout", "2s"},
@@ -171,7 +168,7 @@ void run_bare(const std::function<Environment(const std::string& rank)>& variabl
 }
 
 TEST(BareWorkers, StartFromTorchrunsVariables) {
-  const std::string port = free_master_port();
+  const std::string port = reserve_master_port();
   run_bare([&](const std::string& rank) -> Environment {
     return {{"RANK", rank},
             {"WORLD_SIZE", "3"},
@@ -183,7 +180,7 @@ TEST(BareWorkers, StartFromTorchrunsVariables) {
 }
 
 TEST(BareWorkers, StartFromSlurmsVariables) {
-  const std::string port = std::to_string(free_port());
+  const std::string port = std::to_string(reserve_port());
   run_bare([&](const std::string& rank) -> Environment {
     return {{"SLURM_PROCID", rank},
             {"SLURM_NTASKS", "3"},
@@ -193,7 +190,7 @@ TEST(BareWorkers, StartFromSlurmsVariables) {
 }
 
 TEST(BareWorkers, StartFromOpenMpisVariables) {
-  const std::string port = std::to_string(free_port());
+  const std::string port = std::to_string(reserve_port());
   run_bare([&](const std::string& rank) -> Environment {
     return {{"OMPI_COMM_WORLD_RANK", rank},
             {"OMPI_COMM_WORLD_SIZE", "3"},
@@ -204,7 +201,7 @@ TEST(BareWorkers, StartFromOpenMpisVariables) {
 
 TEST(BareWorkers, OfTwoJobsOnOnePortDoNotMix) {
   Scenario job({.workers = 2, .program = endless});
-  const std::string port = std::to_string(free_port());
+  const std::string port = std::to_string(reserve_port());
   const auto start = [&](const char* name, const char* rank) -> Process& {
     return job.start_worker({{"PMIX_NAMESPACE", name},
                              {"OMPI_COMM_WORLD_RANK", rank},

@@ -10,7 +10,7 @@
 #include <sstream>
 
 #include "recovery/control/client.hpp"
-#include "src/base/network_interface.hpp"
+#include "tests/support/ports.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -98,7 +98,7 @@ std::vector<Process*> Scenario::start_ranks() {
 
 Process& Scenario::start_rank(int rank) {
   config.environment.emplace("WORLD_SIZE", std::to_string(config.workers));
-  config.environment.emplace("MASTER_PORT", std::to_string(free_port()));
+  config.environment.emplace("MASTER_PORT", std::to_string(reserve_port()));
   return start_worker({{"RANK", std::to_string(rank)}});
 }
 

@@ -4,8 +4,8 @@
 
 #include <csignal>
 
-#include "src/base/network_interface.hpp"
 #include "tests/chaos/nodes.hpp"
+#include "tests/support/ports.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -114,7 +114,7 @@ TEST(Snapshot, SurvivesTheLossOfAHostWithItsLauncher) {
   // Each part has several windows, and the pipeline's stages lie on different hosts.
   Nodes job("3",
             {.workers = 1, .restarts = 3, .program = pipeline(3, 0, {"--elements", "700000"})});
-  job.config.flags = {"--master-port", std::to_string(free_port())};
+  job.config.flags = {"--master-port", reserve_master_port()};
   const auto on_host = [](int host) {
     return Words{"env", "REGROUP_HOST_ID=" + std::to_string(host)};
   };
@@ -184,9 +184,8 @@ TEST(FullRestart, StartsNewProcessesOnThePresentStep) {
 }
 
 TEST(FullRestart, SpansNodes) {
-  Nodes job("2", {.workers = 2,
-                  .flags = {"--master-port", std::to_string(free_port())},
-                  .program = worker(0)});
+  Nodes job(
+      "2", {.workers = 2, .flags = {"--master-port", reserve_master_port()}, .program = worker(0)});
   for (int node = 0; node < 2; ++node) {
     job.launch_node(node, {"env", "REGROUP_HOST_ID=" + std::to_string(node)});
   }

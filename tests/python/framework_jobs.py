@@ -10,6 +10,7 @@ from pathlib import Path
 import forked_jobs
 import torch
 from loops import finish
+from workers.ports import reserve_port
 
 KEEPING = {"REGROUP_CHECKPOINT_DIR": "../kept"}
 
@@ -23,7 +24,7 @@ def on_gloo(folder, script, world=2):
     """Returns rank 0's result."""
     folder.mkdir(parents=True, exist_ok=True)
     host = str(ipaddress.ip_address("127.64.0.0") + os.getpid())
-    port = str(20_000 + os.getpid() % 9_000)
+    port = str(reserve_port())
 
     def work(rank):
         os.chdir(folder)

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import socket
 import sys
 import threading
 import weakref
@@ -12,6 +11,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 from jobs import ROOT, WORKERS, launch
+from workers.ports import reserve_port
 
 import regroup
 from regroup import Job, Protection, ReduceOp, ShardedState, StepAborted, Terminated, UsageError
@@ -24,8 +24,7 @@ def job():
 
 
 def on_ranks(count, program):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    master = f"127.0.0.1:{reserve_port()}"
 
     def member(rank):
         options = regroup.Options()

@@ -1,10 +1,10 @@
 """The fine-tuning example, and the change that docs/pytorch.md shows."""
 
 import re
-import socket
 
 import pytest
 from jobs import ROOT, launch
+from workers.ports import reserve_port
 
 KILL = {"inject": ["kill@rank=1,step=5,op=all_reduce"], "strategies": "recover"}
 
@@ -12,8 +12,7 @@ KILL = {"inject": ["kill@rank=1,step=5,op=all_reduce"], "strategies": "recover"}
 @pytest.fixture
 def gloo():
     """`regroup run` gives each worker its rank. Gloo also wants an address to meet at."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
 
 
 def losses(outcome):

@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import socket
 import time
 import weakref
 
@@ -10,6 +9,7 @@ import pytest
 import torch
 from jobs import forked
 from loops import finish
+from workers.ports import reserve_port
 
 import regroup
 from regroup.torch.weight_sync import Split, WeightReceiver, WeightSender
@@ -17,8 +17,7 @@ from regroup.torch.weight_sync import Split, WeightReceiver, WeightSender
 
 @pytest.fixture
 def address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{reserve_port()}"
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@
 #include <fstream>
 #include <list>
 
-#include "src/base/network_interface.hpp"
 #include "sync/model.hpp"
 #include "tests/chaos/hosts.hpp"
+#include "tests/support/ports.hpp"
 
 namespace regroup::chaos {
 namespace {
@@ -68,7 +68,7 @@ class SyncProcesses : public testing::Test {
   }
 
   Folder folder_;
-  std::string address_ = fmt::format("127.0.0.1:{}", free_port());
+  std::string address_ = fmt::format("127.0.0.1:{}", reserve_port());
   Environment environment_{{"REGROUP_JOB_KEY", "the key of this test"}};
   std::list<Process> processes_;
   Process* trainer_ = nullptr;

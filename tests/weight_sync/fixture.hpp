@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "regroup/weight_sync.hpp"
-#include "src/base/network_interface.hpp"
+#include "tests/support/ports.hpp"
 #include "tests/support/thread_job.hpp"
 
 namespace regroup {
@@ -48,7 +48,7 @@ class Layouts : public testing::Test {
 
   static float value_of(const Weight& weight) { return *static_cast<float*>(weight.data.data()); }
 
-  SyncOptions options_{.address = fmt::format("127.0.0.1:{}", free_port()),
+  SyncOptions options_{.address = fmt::format("127.0.0.1:{}", reserve_port()),
                        .key = "the key of this test"};
   std::mutex mutex_;
   std::list<Floats> kept_;

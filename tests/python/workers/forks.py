@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import socket
 import tempfile
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Optimizers import it on first use.
 import torch.distributed as dist
+from ports import reserve_port
 
 
 def members(group):
@@ -23,8 +23,7 @@ def members(group):
 def run(program, world, *faults, spares=0):
     """Runs `program` on forked ranks, and checks that each fault fired. Returns every process's
     exit status, and the reports."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserve_port()
 
     def main(rank):
         initial = {"RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}

@@ -2,11 +2,11 @@
 
 import os
 import signal
-import socket
 
 import torch
 import torch.distributed as dist
 from common import report
+from ports import reserve_port
 
 import regroup.torch
 
@@ -34,8 +34,7 @@ def work(rank, port):
     report(total=total.item(), world=dist.get_world_size())
 
 
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    port = probe.getsockname()[1]
+port = reserve_port()
 context = torch.multiprocessing.get_context("fork")
 processes = [context.Process(target=work, args=(rank, port)) for rank in range(3)]
 for process in processes:

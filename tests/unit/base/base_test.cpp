@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <netinet/in.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 #include "regroup/buffer.hpp"
 #include "src/base/checksum.hpp"
 #include "src/base/fault_latch.hpp"
+#include "src/base/network_interface.hpp"
 #include "src/base/pages.hpp"
 #include "src/base/shared_region.hpp"
 #include "src/base/stopwatch.hpp"
@@ -215,6 +217,19 @@ TEST(Stopwatch, CountsSleepAsOwnTimeUnlessSomeThreadWaitsForAPeer) {
   std::this_thread::sleep_for(20ms);
   EXPECT_GT(watch.read().waited - before, 10ms);
   done = true;
+}
+
+TEST(ReservedPort, IsForAServerAlone) {
+  const ReservedPort port;
+  const auto can_listen = [&](int reuse) {
+    const Fd socket(::socket(AF_INET, SOCK_STREAM, 0));
+    const sockaddr_in at{AF_INET, htons(port.number()), {htonl(INADDR_LOOPBACK)}};
+    return ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse) == 0 &&
+           ::bind(socket.get(), reinterpret_cast<const sockaddr*>(&at), sizeof at) == 0 &&
+           ::listen(socket.get(), 1) == 0;
+  };
+  EXPECT_FALSE(can_listen(0));
+  EXPECT_TRUE(can_listen(1));
 }
 
 TEST(GuardedMain, TurnsEachEndIntoItsExitStatus) {

@@ -89,10 +89,16 @@ def _agreed_address(store: dist.Store, options: Options) -> Iterator[str]:
         return
     hosts = {store.get(f"regroup/host/{rank}") for rank in range(options.world_size)}
     host = "127.0.0.1" if len(hosts) == 1 else options.local_addr or socket.gethostname()
-    # A socket that is bound but does not listen keeps the port free for the coordinator.
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((host, 0))
-        address = f"{host}:{reservation.getsockname()[1]}"
+    with reserved_address(host) as address:
         store.set("regroup/address", address)
         yield address
+
+
+@contextlib.contextmanager
+def reserved_address(host: str) -> Iterator[str]:
+    """A socket that is bound but does not listen keeps a port free for the coordinator."""
+    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family) as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(address)
+        yield f"{f'[{host}]' if ':' in host else host}:{reservation.getsockname()[1]}"

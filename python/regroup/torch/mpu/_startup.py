@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import secrets
@@ -17,6 +18,7 @@ from regroup import Mesh, MeshShape, Options, Seeds, UsageError
 from regroup.torch import _compat
 from regroup.torch.backend import _registration, _session
 from regroup.torch.backend._process_group import ProcessGroup
+from regroup.torch.backend._rendezvous import reserved_address
 
 T = TypeVar("T")
 
@@ -159,16 +161,10 @@ def _adopt() -> None:
     The other back end's groups go on working for code that holds them, until the first fault.
     """
     options = Options.from_environment()
-    if not (options.coordinator or options.rendezvous):
-        options.rank, options.world_size = dist.get_rank(), dist.get_world_size()
-        hosts = [""] * options.world_size
-        dist.all_gather_object(hosts, socket.gethostname())
-        host = os.environ.get("MASTER_ADDR") or hosts[0] if len(set(hosts)) > 1 else "127.0.0.1"
-        # The other back end's store has taken MASTER_PORT, so rank 0 picks a new port and a key.
-        contact = [_free_address(host), secrets.token_hex(32)]
-        dist.broadcast_object_list(contact)
-        options.master, options.job_key = contact[0], options.job_key or contact[1]
-    job = _session.join(options).job
+    with contextlib.ExitStack() as reservation:
+        if not (options.coordinator or options.rendezvous):
+            _agree_on_contact(options, reservation)
+        job = _session.join(options).job
     if (job.rank, job.world_size) != (dist.get_rank(), dist.get_world_size()):
         raise UsageError(
             f"this is rank {job.rank} of {job.world_size} in the job, but {dist.get_rank()} of "
@@ -177,10 +173,14 @@ def _adopt() -> None:
     _compat.set_default_group(_registration.group("world"))
 
 
-def _free_address(host: str) -> str:
-    if dist.get_rank() != 0:
-        return ""
-    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-    with socket.socket(family) as listener:
-        listener.bind(address)
-        return f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+def _agree_on_contact(options: Options, reservation: contextlib.ExitStack) -> None:
+    """The other back end's store has taken MASTER_PORT, so rank 0 picks a new port and a key."""
+    options.rank, options.world_size = dist.get_rank(), dist.get_world_size()
+    hosts = [""] * options.world_size
+    dist.all_gather_object(hosts, socket.gethostname())
+    host = os.environ.get("MASTER_ADDR") or hosts[0] if len(set(hosts)) > 1 else "127.0.0.1"
+    contact = ["", ""]
+    if options.rank == 0:
+        contact = [reservation.enter_context(reserved_address(host)), secrets.token_hex(32)]
+    dist.broadcast_object_list(contact)
+    options.master, options.job_key = contact[0], options.job_key or contact[1]
