@@ -89,18 +89,21 @@ class ReplicaOptimizer::Impl {
   /// One call of a step's body.
   struct Attempt {
     std::uint64_t run = 0;
+    std::int64_t step = 0;
     Generation generation = 0;
     Coordinates coordinates;
     std::int64_t dense_terms = 0;  // The most terms that a parameter takes in exact mode.
     std::int64_t expert_terms = 0;
     bool may_reduce_early = false;
     bool stepped = false;
+    bool is_skipped = false;  // Set in the step's update.
     optimizer::StepTotals totals;
   };
 
   void add_set(const Group& group, bool expert);
   Attempt& attempt(const Step& step, std::string_view call);
   Attempt begin(const Step& step);
+  void refuse_lost_gradients(const Attempt& earlier) const;
   void discard_attempt() noexcept;
   const Parameter& parameter(std::size_t index) const;
   void check_open(const Attempt& attempt, std::size_t index) const;
@@ -164,6 +167,9 @@ ReplicaOptimizer::Impl::Impl(Job& job, const Group& group, std::vector<Parameter
 
   keep(job.on_start([this] { std::ranges::for_each(sets_, &ParameterSet::broadcast); }));
   keep(job.on_publish([this] { std::ranges::for_each(sets_, &ParameterSet::publish); }));
+  keep(job.after_update([this] {
+    if (attempt_ && checks_.is_skipping()) attempt_->is_skipped = true;
+  }));
   keep(job.before_recovery([this](const Fault&) { discard_attempt(); }));
   keep(checks_.watch_weights({options_.name + "/master", options_.name + "/expert/master"}, [this] {
     return std::ranges::all_of(parameters_, [this](const Parameter& each) {
@@ -196,6 +202,7 @@ void ReplicaOptimizer::Impl::add_set(const Group& group, bool expert) {
 ReplicaOptimizer::Impl::Attempt& ReplicaOptimizer::Impl::attempt(const Step& step,
                                                                  std::string_view call) {
   if (!attempt_ || attempt_->run != checks_.run_count()) {
+    if (attempt_ && attempt_->step < step.number()) refuse_lost_gradients(*attempt_);
     attempt_ = begin(step);
   }
   require(!attempt_->stepped, "{}() after the optimizer's step() in step {}", call, step.number());
@@ -219,11 +226,23 @@ ReplicaOptimizer::Impl::Attempt ReplicaOptimizer::Impl::begin(const Step& step) 
   // order that depends on each rank's backward pass. So only a job's sole optimizer may reduce
   // early.
   return {.run = checks_.run_count(),
+          .step = step.number(),
           .generation = job_.generation(),
           .coordinates = mesh.coordinates(job_.rank()),
           .dense_terms = terms_per_microbatch * passes,
           .expert_terms = terms_per_microbatch * passes * mesh.shape().ep,
           .may_reduce_early = token_.use_count() == 1};
+}
+
+/// Sums do not outlive their step. A program that counts on that would train on part of its data.
+void ReplicaOptimizer::Impl::refuse_lost_gradients(const Attempt& earlier) const {
+  const auto has_terms = [](const SlotRef& each) {
+    return each.set != nullptr && each.set->gradients().terms(each.slot) > 0;
+  };
+  require(earlier.stepped || earlier.is_skipped || std::ranges::none_of(slots_, has_terms),
+          "step {} accumulated gradients, but did not call the optimizer's step(). To accumulate "
+          "more, give each step more microbatches. To drop the gradients, call Step::skip()",
+          earlier.step);
 }
 
 void ReplicaOptimizer::Impl::discard_attempt() noexcept {

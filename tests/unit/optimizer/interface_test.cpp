@@ -152,15 +152,33 @@ TEST(OptimizerInterface, AStepNeedNotUseIt) {
     Model model(std::vector<Tensor>{{.count = 3000}});
     ReplicaOptimizer optimizer(job, job.group("dp"), model.parameters(), {});
     const Floats start = model.values(0);
-    job.run(1, [&](Step& step) { optimizer.accumulate(step, Floats(3000, 1)); });
+    job.run(1, [](Step&) {});
+    job.run(2, [&](Step& step) { optimizer.add_loss(step, 1); });
+    job.run(3, [&](Step& step) {
+      optimizer.accumulate(step, Floats(3000, 1));
+      if (job.rank() == 1) step.skip("a test");
+    });
     EXPECT_TRUE(model.values(0) == start);
-    job.run(2, [&](Step& step) {
+    job.run(4, [&](Step& step) {
       optimizer.add_loss(step, std::numeric_limits<double>::quiet_NaN());
       const StepResult result = optimizer.step(step);
       EXPECT_EQ(result.gradient_norm, 0);
       EXPECT_TRUE(std::isnan(result.loss));
       EXPECT_FALSE(result.skipped);
     });
+  });
+}
+
+TEST(OptimizerInterface, RefusesToAccumulateOverSeveralSteps) {
+  run_ranks(1, {}, [](Job& job) {
+    Floats weights(4, 1);
+    ReplicaOptimizer optimizer(job, job.world(), {{"weights", weights}}, {});
+    const auto every_other = [&](Step& step) {
+      optimizer.accumulate(step, Floats(4, 1));
+      if (step.number() % 2 == 0) optimizer.step(step);
+    };
+    EXPECT_TRUE(refused([&] { job.run(4, every_other); }, "step 1 accumulated gradients"));
+    EXPECT_EQ(job.step(), 1);
   });
 }
 
