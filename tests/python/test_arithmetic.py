@@ -188,6 +188,30 @@ def test_replays_leave_a_loader_in_its_place(tmp_path, is_stream):
     assert verdicts(outcome) == [("bad data", 3, -1)] and "so have other ranks" in outcome.log
 
 
+@pytest.mark.parametrize("zero", [0, 0.0])
+@pytest.mark.parametrize("bad_step", [1, 3])
+def test_replays_add_nothing_to_a_running_sum(tmp_path, zero, bad_step):
+    def program():
+        training, (model, optimizer), total = start(3), with_ddp(), zero
+        training.protect(model, optimizer)
+
+        def body(step):
+            nonlocal total
+            total += 0.5
+            for id in step.microbatches:
+                is_bad = step.number == bad_step and id % 3 == 1
+                step.backward(loss_of(model, id) * (math.nan if is_bad else 1))
+            optimizer.step()
+            optimizer.zero_grad()
+
+        training.run(4, body)
+        return total
+
+    outcome = train(tmp_path, program)
+    assert verdicts(outcome) == [("bad data", bad_step, -1)]
+    assert outcome.results == [2.0] * 3
+
+
 def test_an_overflow_under_a_scaler_is_no_alarm(tmp_path):
     def program():
         training, (model, optimizer), began = start(), with_ddp(), []

@@ -83,12 +83,13 @@ class Variables:
 
     def changes(self, stored: Numbers, *, by_update: bool) -> Numbers:
         """What differs from `stored`. With `by_update`, that shows which integers are counters."""
-        if by_update:
-            for key, (value, _) in self.get().items():
-                has_moved = type(value) is int and value != stored.get(key, (value,))[0]
-                if has_moved and self._variables[key].is_advanced:
-                    self._counters.add(key)
-        return {key: number for key, number in self.get().items() if number != stored.get(key)}
+        numbers = self.get()
+        for key, (value, _) in numbers.items() if by_update else ():
+            has_moved = type(value) is int and value != stored.get(key, (value,))[0]
+            if has_moved and self._variables[key].is_advanced:
+                self._counters.add(key)
+                numbers[key] = value, True
+        return {key: number for key, number in numbers.items() if number != stored.get(key)}
 
 
 def _is_real(value: Any) -> bool:
