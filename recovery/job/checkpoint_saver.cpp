@@ -126,6 +126,8 @@ void CheckpointSaver::fetch_earlier_save(const Group& world) {
   std::string problem;
   if (fallback) {
     const std::string name = quote(fallback->root().string());
+    // One rank copies the parts of all, which can take far longer than an operation may.
+    const Registration phase = runtime_.long_phase("fetching a checkpoint", std::chrono::hours(6));
     try {
       const auto id = checkpoint::copy_best(*fallback, checkpointer_.value().store(),
                                             runtime_.options.checkpoint_keep);
@@ -138,9 +140,7 @@ void CheckpointSaver::fetch_earlier_save(const Group& world) {
           name, error.what());
     }
   }
-  if (const auto first = first_problem(problem, world)) {
-    throw Terminated(Terminated::Reason::mismatch, *first);
-  }
+  end_on_any(problem, world);
 }
 
 void CheckpointSaver::note_joined() {

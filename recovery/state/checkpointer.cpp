@@ -17,12 +17,11 @@ using Reason = Terminated::Reason;
 /// A member that renews the claim reads the folder several times a second, so only a few do.
 constexpr int max_claim_renewers = 8;
 
-/// A collective of the world. If any rank has a problem, throws Terminated on every rank.
+}  // namespace
+
 void end_on_any(const std::string& problem, const Group& world) {
   if (const auto first = first_problem(problem, world)) throw Terminated(Reason::mismatch, *first);
 }
-
-}  // namespace
 
 std::optional<std::string> first_problem(const std::string& problem, const Group& world) {
   Rank first = problem.empty() ? world.size() : world.rank();

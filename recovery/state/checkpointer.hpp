@@ -122,4 +122,7 @@ class Checkpointer {
 /// A collective of the world. Returns the `problem` of the lowest rank whose problem is not empty.
 std::optional<std::string> first_problem(const std::string& problem, const Group& world);
 
+/// A collective of the world. If any rank has a problem, throws Terminated on every rank.
+void end_on_any(const std::string& problem, const Group& world);
+
 }  // namespace regroup

@@ -260,11 +260,15 @@ TEST(Checkpoint, AnEmergencyCheckpointThatTheFolderRefusesGoesToANewOne) {
   }
 }
 
+Config stopping_with_a_full_folder() {
+  return {.inject = "leave@rank=1,step=6",
+          .flags = saving,
+          .environment = dump_only,
+          .extra_args = {"--full-from", "0"}};
+}
+
 TEST(Checkpoint, TheSameCommandFetchesWhatTheFolderHasRefused) {
-  Scenario job({.inject = "leave@rank=1,step=6",
-                .flags = saving,
-                .environment = dump_only,
-                .extra_args = {"--full-from", "0"}});
+  Scenario job(stopping_with_a_full_folder());
   job.launch();
   job.expect_exit(75);
   const std::int64_t saved = job.last_step();
@@ -276,13 +280,11 @@ TEST(Checkpoint, TheSameCommandFetchesWhatTheFolderHasRefused) {
   EXPECT_THAT(job.output(), HasSubstr("the checkpoint folder cannot take a copy"));
 
   expect_resume_after(job, saved, 4);
+  EXPECT_TRUE(job.journals().long_phases().contains("fetching a checkpoint"));
 }
 
 TEST(Checkpoint, AFolderThatWasRemovedDoesNotFetchWhatItHadRefused) {
-  Scenario job({.inject = "leave@rank=1,step=6",
-                .flags = saving,
-                .environment = dump_only,
-                .extra_args = {"--full-from", "0"}});
+  Scenario job(stopping_with_a_full_folder());
   job.launch();
   job.expect_exit(75);
   fs::remove_all(job.folder() / "saved");

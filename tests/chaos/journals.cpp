@@ -158,4 +158,10 @@ std::set<std::string> Journals::scalars() const {
   return names;
 }
 
+std::set<std::string> Journals::long_phases() const {
+  std::set<std::string> names;
+  for (const auto& phase : events<trace::Marked>(Role::member)) names.insert(phase.name);
+  return names;
+}
+
 }  // namespace regroup::chaos

@@ -80,6 +80,9 @@ class Journals {
   /// The names that the program has given to Job::log_scalar().
   std::set<std::string> scalars() const;
 
+  /// The names of the long phases that have ended.
+  std::set<std::string> long_phases() const;
+
  private:
   enum class Role : std::uint8_t { coordinator, member };
 
