@@ -72,6 +72,28 @@ def test_start_up_collectives_give_a_replacement_what_its_rank_got(
     ]
 
 
+@pytest.mark.parametrize(
+    ("faults", "variables"),
+    [(["kill@rank=2,step=1,op=all_reduce"], {}), ([], {"REGROUP_GRACE_PERIOD": "1s"})],
+    ids=["another dies", "its grace runs out"],
+)
+def test_a_worker_that_is_told_to_leave_stays_through_the_start_up(tmp_path, faults, variables):
+    def program():
+        training = start()
+        if dist.get_rank() == 1:
+            training.job.request_leave()
+        recoveries = torch.tensor(0)
+        while not recoveries:
+            time.sleep(0.01)
+            recoveries += training.job.generation
+            dist.all_reduce(recoveries)
+        training.run(5, lambda step: None)
+        return dist.get_world_size()
+
+    outcome = finish(tmp_path, program, 3, faults, restarts=len(faults), variables=variables)
+    assert outcome.results == [2, 2]
+
+
 def test_each_group_of_an_axis_has_start_up_results_of_its_own(tmp_path):
     def program():
         mpu.initialize(tp=2)

@@ -101,10 +101,25 @@ bool ViewChooser::replace_straggler(const Stragglers& stragglers, Time now) {
   return false;
 }
 
+/// A start-up that needs every rank would end with the first that leaves. So a leaver keeps its
+/// rank until the first step boundary. It has nothing to hand over yet, so if its time runs out
+/// before that, its death costs no more than any other. One that has failed must still go.
+bool ViewChooser::must_keep_leavers(const GenerationEnd& ending) const {
+  if (state_.has_stepped || (ending.fault && ending.fault->cause == Cause::arithmetic))
+    return false;
+  const auto needs_full_size = [](const Member& each) {
+    return each.rank >= 0 && each.report && each.report->needs_full_size;
+  };
+  return members_.any(needs_full_size) &&
+         !members_.any([](const Member& each) { return each.leaving && each.failure; });
+}
+
 std::variant<std::monostate, Plan, End> ViewChooser::choose(std::string stop, Duration patience,
                                                             GenerationEnd& ending, Time now) {
   std::vector<Survivor> survivors = members_.survivors();
+  const bool keeps_leavers = must_keep_leavers(ending);
   for (Survivor& survivor : survivors) {
+    if (keeps_leavers && survivor.rank >= 0) survivor.leaving = false;
     if (survivor.peer->member == ending.dispute.aside) survivor.leaving = true;  // It stands by.
     const int limit = survivor.report != nullptr ? survivor.report->world_limit : 0;
     if (limit != 0) world_limit_ = limit;
@@ -117,7 +132,8 @@ std::variant<std::monostate, Plan, End> ViewChooser::choose(std::string stop, Du
       leaver != nullptr ? members_.fault_of(leaver->id(), Cause::membership, "it is leaving")
                         : members_.fault_of(MemberId::none, Cause::membership, "the job regroups"));
   // A member that is leaving has no time to wait for a process that has not even joined.
-  input.expects_newcomers = expects_newcomers_ && leaver == nullptr && now < deadline;
+  input.expects_newcomers =
+      expects_newcomers_ && (leaver == nullptr || keeps_leavers) && now < deadline;
 
   auto outcome = plan(input);
   if (auto* ready = std::get_if<Plan>(&outcome)) return std::move(*ready);

@@ -61,6 +61,7 @@ class ViewChooser {
 
  private:
   Situation situation(std::span<const Survivor> survivors) const;
+  bool must_keep_leavers(const GenerationEnd& ending) const;
   void warm_up_spares(Time now);
   void send_start_up_log(MemberId id);
 

@@ -223,6 +223,22 @@ TEST_F(Conversation, AFirstStepThatOnlyTheDeadHaveCommittedIsDoneAgain) {
   EXPECT_TRUE(last.reload.value().may_start_afresh);
 }
 
+TEST_F(Conversation, ALeaverStaysThroughAStartUpThatNeedsEveryRank) {
+  send(2, Heartbeat{.leaving = true});
+  for (const int member : {1, 2, 3, 4}) {
+    Report report = test::reports_of(view, 0)[member - 1];
+    report.needs_full_size = true;
+    send(member, report);
+  }
+  ASSERT_TRUE(decided());
+  EXPECT_EQ(last.action, Decision::Action::resume);
+  EXPECT_EQ(view.world(), 4);
+
+  report({1, 2, 3, 4}, {}, {}, 1);
+  ASSERT_TRUE(decided());
+  EXPECT_FALSE(view.has_rank(MemberId(2)));
+}
+
 TEST_F(Conversation, NewcomersSkipTheStartUpThoughNoRankIsLeft) {
   policy.checkpoint_dir = "saved";
   start({});
