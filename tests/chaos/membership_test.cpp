@@ -176,6 +176,17 @@ TEST(Replace, DoesNotGuessWhatStartUpLeftInMemory) {
   }
 }
 
+TEST(Replace, AJobThatBeginsAnewKeepsItsSizeThoughItLacksWorkers) {
+  Scenario job({.workers = 2,
+                .inject = "kill@member=1,step=1;kill@member=2,generation=1,point=start",
+                .flags = {"--spares", "1"}});
+  job.launch();
+  job.expect_exit(0);
+  job.expect_injections_fired();
+  EXPECT_THAT(job.output(), HasSubstr("all workers start again, as 2 ranks"));
+  job.expect_reference_result();
+}
+
 TEST(Replace, UntilTheBudgetIsSpent) {
   Scenario job({.inject = "kill@rank=1,step=3;kill@rank=2,step=6;kill@rank=0,step=9",
                 .restarts = 2,

@@ -53,7 +53,11 @@ Coordinator::Coordinator(Effects& out, const Handover& handover, Time now)
 void Coordinator::follow_restart(const Coordinator& last) {
   for (const auto& grant : last.state_.grants) state_.grant(grant.injection, MemberId::none);
   state_.restarts = last.state_.restarts;
-  restarts_.follow(last.outcome().value().restart.value());
+  const Restart restart = last.outcome().value().restart.value();
+  restarts_.follow(restart);
+  for (Rank rank = last.restarts_.staying(); rank < restart.world; ++rank) {
+    admissions_.mark_absent(rank);
+  }
   if (!last.restarts_.is_requested()) stop_rules_.inherit_retries(last.stop_rules_);
 }
 

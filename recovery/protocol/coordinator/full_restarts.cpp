@@ -41,10 +41,13 @@ int FullRestarts::size_for_all() const {
   return size >= least ? size : 0;
 }
 
-/// The size at which the job began, if it has the members for that, or else its present size.
+/// A program may derive its global batch from the size at which it starts. Only a checkpoint fixes
+/// the batch, so a job that has not stepped keeps its size even if it lacks the workers. Otherwise
+/// this is the size at which the job began, if it has the members for that, or else its present
+/// one.
 int FullRestarts::same_size() const {
-  const int world = members_.view().world();
-  return staying() >= policy_.world_size ? policy_.world_size : std::min(world, staying());
+  const bool keeps_size = staying() >= policy_.world_size || (!state_.has_stepped && staying() > 0);
+  return keeps_size ? policy_.world_size : std::min(members_.view().world(), staying());
 }
 
 /// A host that leaves takes its memory along, and may have both copies of a part.

@@ -56,10 +56,11 @@ class FullRestarts {
 
   /// Each member's own End, given the job's.
   std::map<MemberId, End> address(const End& end) const;
+  /// How many workers start again. Any ranks beyond them are left to replacements.
+  int staying() const;
 
  private:
   std::string why_impossible() const;
-  int staying() const;
   int size_for_all() const;
   int same_size() const;
   bool have_snapshot() const;

@@ -64,7 +64,9 @@ class FsdpAdapter(Adapter):
         ranks, most = job.world_size, training._settings.microbatches
 
         def allow(*_: object) -> None:
-            job.allow_resize_by_restart(_least_ranks(state, ranks), most)
+            # The script may derive its microbatches from the size, and only a step fixes them.
+            keeps_size = job.step == 0 and training._settings.is_batch_given
+            job.allow_resize_by_restart(ranks if keeps_size else _least_ranks(state, ranks), most)
 
         job.allow_resize_by_restart(1, most)
         self._hook = job.before_recovery(allow)

@@ -44,6 +44,7 @@ class Settings:
             job.set_batching(microbatches, seed=seed)
         self._job, self._state = job, state
         self._microbatches, self.seed = microbatches, seed
+        self.is_batch_given = microbatches is not None
         self._shards = 1  # The ranks that share one FSDP model.
         self.slots = 1
         """The number of data slots: one for each data-parallel rank that the job began with."""
