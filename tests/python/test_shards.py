@@ -139,11 +139,18 @@ def test_fsdp_shrinks_by_a_restart_and_keeps_its_samples(tmp_path):
     assert outcome.only("first_step") > 1
 
 
-def test_fsdp_grows_by_a_restart_and_redoes_no_step(tmp_path):
-    flags = ["--spares", 1, "--max-world-size", 3]
+def test_fsdp_does_not_shrink_before_a_step_has_fixed_the_scripts_own_batch(tmp_path):
+    settings = {"inject": ["kill@rank=2,point=start"], "flags": ["--max-restarts", 0], "status": 1}
+    outcome = launch(tmp_path, 3, WORKERS / "flat_fsdp.py", "grow", **settings)
+    assert outcome.journal.steps == []
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fsdp_grows_by_a_restart_and_redoes_no_step(tmp_path, ranks):
+    flags = ["--spares", 3 - ranks, "--max-world-size", 3]
     variables = {"LAUNCHER": str(BUILD / "bin/regroup")}
     outcome = launch(
-        tmp_path, 2, WORKERS / "flat_fsdp.py", "grow", flags=flags, variables=variables
+        tmp_path, ranks, WORKERS / "flat_fsdp.py", "grow", flags=flags, variables=variables
     )
     assert outcome.only("world") == 3 and outcome.only("gap") < 1e-5
     assert outcome.only("first_step") > 1

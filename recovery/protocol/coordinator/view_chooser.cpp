@@ -46,7 +46,8 @@ bool ViewChooser::wants_growth(Time now) {
   const std::optional<Time> due = std::exchange(growth_due_, std::nullopt);
   if (!state_.has_stepped || members_.spares().empty()) return false;
   const std::vector<Survivor> survivors = members_.survivors();
-  const bool is_elastic = policy_.strategies.elastic;
+  // A program that resizes by a restart has no use for a spare that has built a larger model.
+  const bool is_elastic = policy_.strategies.elastic && members_.most_restart_size() == 0;
   const bool is_possible = is_elastic && can_grow(situation(survivors));
   if (is_elastic) send_offers(invite_to_grow(situation(survivors), after_first_step), now);
   if (policy_.warm_spares) warm_up_spares(now);

@@ -31,8 +31,8 @@ def loss_of(model, x):
     return (model(x) - x.prod(1, keepdim=True)).square().mean()
 
 
-def await_spare():
-    while dist.get_rank() == 0 and spares() == 0:
+def await_spares():
+    while dist.get_rank() == 0 and dist.get_world_size() + spares() < 3:
         time.sleep(0.05)
 
 
@@ -54,8 +54,8 @@ steps = []
 def train(step):
     steps.append(step.number)
     time.sleep(0.1)  # A snapshot is written meanwhile.
-    if grows and step.number == 2 and dist.get_world_size() == 2:
-        await_spare()
+    if grows and step.number == 2 and dist.get_world_size() < 3:
+        await_spares()
     for batch in (DATA.split(4)[id] for id in step.microbatches) if grows else step.batches(loader):
         step.backward(loss_of(model, batch))
     optimizer.step()
