@@ -94,6 +94,18 @@ def test_a_worker_that_is_told_to_leave_stays_through_the_start_up(tmp_path, fau
     assert outcome.results == [2, 2]
 
 
+def test_a_job_that_has_shrunk_to_one_rank_records_its_start_up_too(tmp_path):
+    def program():
+        training, factor = start(), torch.tensor(dist.get_rank() + 7)
+        training.once(dist.barrier)
+        dist.broadcast(factor, 0)
+        training.run(600, lambda step: time.sleep(0.1 * (dist.get_world_size() == 1)))
+        return factor.item(), dist.get_world_size()
+
+    outcome = finish(tmp_path, program, 2, ["kill@rank=1,point=section"], restarts=1)
+    assert outcome.results == [(7, 2)] * 2 and outcome.journal.decisions[0][1] == 1
+
+
 def test_each_group_of_an_axis_has_start_up_results_of_its_own(tmp_path):
     def program():
         mpu.initialize(tp=2)

@@ -36,7 +36,9 @@ def begin_operation(session: Session, group: regroup.Group, same_results: bool) 
         training._guards.note_collective(group)
     if session.stage is not Stage.start_up or session.is_wrapping:
         return Operation(session, group)
-    if group.size == 1 and (training is not None or session.job.step > 0):
+    # In a job that has shrunk, a late worker may find the same group larger, and need the record.
+    is_always_alone = group.size == 1 and session.job.world_size >= session.job.options.world_size
+    if is_always_alone and (training is not None or session.job.step > 0):
         return SkippableOperation(session, group)
     if not session.record.is_full:
         return RecordedOperation(session, group, same_results)
