@@ -347,7 +347,13 @@ void ChaosDriver::note_fired(const PlannedFault& fault, int victim, bool in_reco
   count_fired(fault, victim, in_recovery);
   const bool leaves = fault.kind == Kind::leave || fault.kind == Kind::term;
   if (ends_member(fault.kind) && !leaves) victims_.insert(victim);
-  if (ends_member(fault.kind) && !board_.progress().transacts) has_early_victim_ = true;
+  if (!board_.progress().transacts) {
+    has_early_victim_ = has_early_victim_ || ends_member(fault.kind);
+    has_early_abort_ = has_early_abort_ || fault.kind == Kind::abort;
+    if (leaves) early_leavers_.insert(victim);
+  } else if (needs_no_state_) {
+    losses_.spare_copies = 0;  // The state was declared after the burst was assessed.
+  }
   if (fault.kind == Kind::term) terminated_.insert(victim);
   if (leaves) steps_to_settle_ = steps_to_leave;
   if (damages_state(fault.kind)) has_damaged_ = true;
@@ -375,7 +381,7 @@ void ChaosDriver::start_delays() {
 void ChaosDriver::try_finish_burst(Workers workers, Service& coordinator) {
   const auto is_timed = [](const Pending& pending) { return pending.due.has_value(); };
   if (disk_fault_ || !has_advanced(steps_to_settle_) || (burst_.waits_for_end && fired_ == 0) ||
-      std::ranges::any_of(pending_, is_timed)) {
+      std::ranges::any_of(pending_, is_timed) || !early_leavers_.empty()) {
     return;
   }
   const std::optional<trace::Status> status = coordinator.inspect();
@@ -423,6 +429,7 @@ bool ChaosDriver::withdraw() {
 
 bool ChaosDriver::on_exit(const Process& worker, const Exit& exit, bool job_is_over) {
   collect_fired();
+  early_leavers_.erase(worker.pid());
   const WorkerStatus& last = worker.status();
   const bool has_left = last.end == Terminated::Reason::drained;
   if (restarts_left_ == 0 && victims_.contains(worker.pid())) lacks_restart_ = true;

@@ -58,9 +58,11 @@ class ChaosDriver : public LauncherObserver {
   /// may then end, which loses nothing.
   bool has_starved_start() const { return lacks_restart_ && board_.progress().commits == 0; }
 
-  /// Whether a fault has ended a rank before the program's first step or section. A program that
-  /// communicates that early may not be able to recover yet, and has nothing to lose.
-  bool has_struck_too_early() const { return has_early_victim_ && !board_.progress().transacts; }
+  /// Whether a fault has ended a rank or an operation before the program's first step or section. A
+  /// program that communicates that early may not be able to recover yet, and has nothing to lose.
+  bool has_struck_too_early() const {
+    return (has_early_victim_ || has_early_abort_) && !board_.progress().transacts;
+  }
 
   /// How many committed steps the last burst may have cost.
   std::int64_t steps_at_risk() const;
@@ -130,6 +132,8 @@ class ChaosDriver : public LauncherObserver {
   int survivor_ = 0;
   std::set<int> victims_;     ///< The process ids of the workers that a fault is expected to end.
   std::set<int> terminated_;  ///< Those that got SIGTERM, which ends one that has no handler.
+  /// Those that were told to leave in the start-up. Operations go on until a step lets them go.
+  std::set<int> early_leavers_;
   std::optional<EarlyExit> early_exit_;
   std::string failure_;
   std::optional<Reached> killed_at_;  ///< The furthest that a victim had come.
@@ -138,6 +142,7 @@ class ChaosDriver : public LauncherObserver {
   /// A preemption whose victim has begun its long computation.
   std::optional<PlannedFault> preemption_;
   bool has_early_victim_ = false;
+  bool has_early_abort_ = false;
   bool has_finished_ = false;
   bool wants_launcher_dead_ = false;
   bool is_stopping_ = false;

@@ -92,7 +92,7 @@ void MemberMachine::advance() {
   } else if (!is_admitted()) {
     task_ = Task::report;
   } else if (is_run && is_closed()) {
-    end(Reason::stopped, "other ranks have finished, but this one has more steps to run");
+    end(Reason::stopped, "other ranks have ended their programs, but this one has steps to run");
     ending_.save = true;
   } else if (program_.step > 0 && position_ < program_.opening()) {
     end(Reason::failed, "the job has gone back to a call that this member is past");
