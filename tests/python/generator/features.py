@@ -441,6 +441,6 @@ class _Writer:
 
     def _ending(self):
         if self._is_fsdp:
-            self._add("results", "training.once(lambda: results.update(weights=weights(net)))")
+            self._add("last_call", "training.once(lambda: results.update(weights=weights(net)))")
         else:
             self.script.add_result("weights", "weights(net)")

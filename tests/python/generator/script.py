@@ -95,6 +95,7 @@ for epoch, last_step in enumerate(LAST_STEPS[: int(os.environ.get("RUNS", 99))])
     training.run(last_step, train)
     may_die(f"after step {last_step}")
     @between_runs
+@last_call
 @results
 """
 
@@ -118,7 +119,8 @@ class Script:
         return bool(self._lines[marker])
 
     def add_result(self, name, expression):
-        """Names that begin with "rank 0" are compared for that rank alone."""
+        """Names that begin with "rank 0" are compared for that rank alone. Results are read after
+        the last call, since between the calls that it skips a late worker has later state."""
         self.add("results", f"results[{name!r}] = {expression}")
 
     def text(self):
