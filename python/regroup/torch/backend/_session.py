@@ -192,7 +192,8 @@ class Session:
         gave_up = self.training is None and (bool(self.fault) or isinstance(error, StepAborted))
         if isinstance(error, UsageError) and self.training is not None:
             self._stop(error)
-        if not failed and self.training and (refusal := self.training._refusal_at_exit()):
+        has_chosen_to_end = not failed and not isinstance(error, Terminated)
+        if has_chosen_to_end and self.training and (refusal := self.training._refusal_at_exit()):
             self._exit_refused(f"UsageError: {refusal}")
         with self.at(Stage.library):
             if error is not None and failed and not gave_up:
