@@ -1,7 +1,9 @@
 """A worker that starts late runs the script from its top."""
 
+import atexit
 import os
 import time
+from pathlib import Path
 
 import forked_jobs
 import numpy
@@ -104,6 +106,35 @@ def test_a_job_that_has_shrunk_to_one_rank_records_its_start_up_too(tmp_path):
 
     outcome = finish(tmp_path, program, 2, ["kill@rank=1,point=section"], restarts=1)
     assert outcome.results == [(7, 2)] * 2 and outcome.journal.decisions[0][1] == 1
+
+
+def test_a_rank_that_stands_by_in_the_start_up_gets_the_results_that_come_later(tmp_path):
+    def program():
+        mpu.initialize_model_parallel(2, 1)
+        training, factor = Training(), torch.tensor(7)
+        training.once(dist.barrier)
+        dist.all_reduce(factor)
+        training.run(600, lambda step: time.sleep(0.1 * (dist.get_world_size() == 2)))
+        return factor.item(), dist.get_world_size()
+
+    outcome = finish(tmp_path, program, 4, ["kill@rank=1,point=section"], restarts=1)
+    assert outcome.results == [(14, 4)] * 4
+
+
+def test_a_late_worker_that_is_sent_away_is_not_blamed_for_ending_early(tmp_path):
+    def program():
+        training = start()
+        training.protect(scaler := torch.amp.GradScaler("cpu"))
+        if training.job.step > 0:
+            atexit.register(scaler.set_growth_interval, 5)  # As after a load that was cut short.
+            training.job.request_leave()
+            atexit.register(Path("sent away").touch)
+        training.run(0, lambda step: None)
+        training.run(600, lambda step: time.sleep(0.1 * (not Path("sent away").exists())))
+        return True
+
+    outcome = finish(tmp_path, program, 2, ["kill@rank=1,step=2"], restarts=1)
+    assert "has left the job" in outcome.log and "UsageError" not in outcome.log
 
 
 def test_each_group_of_an_axis_has_start_up_results_of_its_own(tmp_path):

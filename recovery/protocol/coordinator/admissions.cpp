@@ -115,7 +115,8 @@ std::optional<End> Admissions::readmit_spare(const Rejoin& rejoin, bool is_job_e
   return std::nullopt;
 }
 
-std::vector<std::pair<MemberId, End>> Admissions::review_spares(Time now) {
+std::vector<std::pair<MemberId, End>> Admissions::review_spares(const StartUpLog& results,
+                                                                Time now) {
   std::vector<std::pair<MemberId, End>> dismissals;
   for (const MemberId id : members_.spares()) {
     Member& spare = members_.at(id);
@@ -145,6 +146,7 @@ std::vector<std::pair<MemberId, End>> Admissions::review_spares(Time now) {
       // other newcomers may have skipped the section already.
       spare.report.reset();
       spare.offered_at = now;
+      if (!results.entries.empty()) out_.send(id, results);
       out_.send(id, Offer{members_.view().generation, members_.shape(), 0, Offer::same_rank,
                           after_first_step});
     }

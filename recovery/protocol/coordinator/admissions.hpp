@@ -48,8 +48,9 @@ class Admissions {
   Time spares_deadline() const noexcept { return spares_deadline_; }
 
   /// Returns the spares that must be sent away, each with its End. Spares that the job has
-  /// overtaken in their start-up get an Offer to skip ahead.
-  std::vector<std::pair<MemberId, End>> review_spares(Time now);
+  /// overtaken in their start-up get an Offer to skip ahead, and the results that they
+  /// have missed.
+  std::vector<std::pair<MemberId, End>> review_spares(const StartUpLog& results, Time now);
 
   /// The refusal of a process that was started for the rank of a living member.
   static End duplicate_of(Rank rank);

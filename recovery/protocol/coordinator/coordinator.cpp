@@ -402,7 +402,9 @@ void Coordinator::dismiss(MemberId id, End end) {
 void Coordinator::advance() {
   if (!is_known(policy_)) return;
   if (phase() < Phase::saving) {
-    for (auto& [id, end] : admissions_.review_spares(now_)) dismiss(id, std::move(end));
+    for (auto& [id, end] : admissions_.review_spares(chooser_.start_up_log(), now_)) {
+      dismiss(id, std::move(end));
+    }
   }
   if (phase() == Phase::gathering) form_initial_view();
   if (phase() < Phase::saving && members_.all_finished()) {

@@ -27,6 +27,7 @@ class ViewChooser {
 
   void expect_newcomers(bool expected) noexcept { expects_newcomers_ = expected; }
   void add_to_start_up_log(StartUpLog& log) { start_up_log_.entries.merge(log.entries); }
+  const StartUpLog& start_up_log() const noexcept { return start_up_log_; }
 
   // While the job is running.
 
