@@ -178,10 +178,20 @@ TEST(Faults, AllButOneDieDuringStartUp) {
 TEST(Faults, TheOnlyRankToCommitTheFirstStepDies) {
   // The first vote is that of the start-up section.
   Scenario job({.workers = 2,
-                .inject = "slow@rank=0,point=voted,for=1ms;slow@rank=0,point=voted,for=200ms;"
+                .inject = "slow@rank=0,point=voted,for=1ms;abort@rank=0,point=voted;"
                           "kill@rank=1,step=1,point=commit"});
   job.launch();
   job.expect_success();
+}
+
+TEST(Faults, ARankThatSleepsThroughAVoteAndItsPeersDeathStillPassesIt) {
+  Scenario job(
+      {.workers = 2,
+       .inject = "slow@rank=0,step=5,point=voted,for=200ms;kill@rank=1,step=5,point=commit",
+       .environment = {{"REGROUP_TRANSPORT", "auto"}}});
+  job.launch();
+  job.expect_success();
+  for (const Commit& commit : job.commits()) EXPECT_EQ(commit.generation, commit.step > 5 ? 1 : 0);
 }
 
 TEST(Faults, AllButOneDieDuringShutDown) {

@@ -263,13 +263,21 @@ bool Engine::progress() {
   return true;
 }
 
-/// Advances every active queue once, and turns any error into a fault or an end on the latch.
-/// Returns whether anything moved.
+/// Advances every active queue, or fails them after a fault. Returns whether anything moved.
+///
+/// After a death the queues get one last pass, as they would if the news had come a moment later. A
+/// member that has slept through a complete vote then still passes it, and does not redo a step
+/// whose effects the dead rank has had.
 bool Engine::advance_all() {
-  if (!active_.empty() && latch_.tripped()) {
-    quiesce();
-    return true;
-  }
+  if (active_.empty() || !latch_.tripped()) return advance_queues();
+  const std::optional<Fault> fault = latch_.fault();
+  if (fault && fault->cause == Cause::died && !latch_.ending()) advance_queues();
+  quiesce();
+  return true;
+}
+
+/// Advances every active queue once, and turns any error into a fault or an end on the latch.
+bool Engine::advance_queues() {
   const TaskQueue* advancing = nullptr;
   try {
     bool moved = fabric_->network() != nullptr && poll_network();

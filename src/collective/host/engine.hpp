@@ -104,6 +104,7 @@ class Engine {
 
   bool progress();
   bool advance_all();
+  bool advance_queues();
   bool poll_network();
   bool advance(TaskQueue& queue);
   Completion& retire(const Task& task, trace::FlightRecorder::Outcome outcome) const;
