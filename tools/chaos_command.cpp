@@ -128,7 +128,8 @@ int run_until_done(RunArguments job, const chaos::Settings& settings, chaos::Sum
     const std::int64_t saved = std::max(chaos::saved_step(summary.checkpoint_dir),
                                         folder ? chaos::saved_step(*folder) : 0);
     // A job that has lost a last copy, and has nothing newer to write, exits with 1.
-    const bool has_fallen_back = status == 1 && saved > 0 && driver.steps_at_risk() == INT64_MAX;
+    const bool has_fallen_back = status == 1 && (saved > 0 || driver.had_only_first_state()) &&
+                                 driver.steps_at_risk() == INT64_MAX;
     if (may_stop && (status == 75 || has_fallen_back)) {
       summary.lags_on_disk = saved < summary.step;
       summary.fall_backs += has_fallen_back ? 1 : 0;

@@ -192,6 +192,7 @@ void ChaosDriver::start_burst(Service& coordinator) {
   if (steps > 0) step_time_ = (now_ - baseline_at_) / steps;
   damages_before_ = damages_in(*status);
   may_stop_ = budget.may_stop;
+  had_only_first_state_ = status->checkpoint_step == 0;
   losses_ = {.spare_copies = spare_copies(job)};
   if (!redone_before_ && progress_.furthest > earlier_step_) redone_before_ = progress_.redone;
   needs_no_state_ = !settings_.reckless && !progress_.transacts;

@@ -64,6 +64,10 @@ class ChaosDriver : public LauncherObserver {
     return (has_early_victim_ || has_early_abort_) && !board_.progress().transacts;
   }
 
+  /// Whether the best checkpoint before the last burst was that of step 0, which is never written
+  /// to disk, since a new launch makes the same state.
+  bool had_only_first_state() const noexcept { return had_only_first_state_; }
+
   /// How many committed steps the last burst may have cost.
   std::int64_t steps_at_risk() const;
 
@@ -143,6 +147,7 @@ class ChaosDriver : public LauncherObserver {
   std::optional<PlannedFault> preemption_;
   bool has_early_victim_ = false;
   bool has_early_abort_ = false;
+  bool had_only_first_state_ = false;
   bool has_finished_ = false;
   bool wants_launcher_dead_ = false;
   bool is_stopping_ = false;
