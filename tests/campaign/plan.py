@@ -29,6 +29,8 @@ KINDS += ",freeze:2,hang,pause,preempt:3,orphan,wipe:3"
 FEW_DEATHS = "kill:24,crash:4,term:8,leave:3,throw:8,abort:50,bitflip:20,poison:20"
 FEW_DEATHS += ",freeze:2,hang,pause,preempt,orphan,wipe"
 ARITHMETIC = ",glitch:30,miscompute:6"
+BRIEF_KINDS = "kill:20,crash:2,abort:6,leave:4,term:2,throw:2,poison:2,preempt,wipe"
+BRIEF_POINTS = ["join", "start,load", "report,decided,start,section", "section,receive,finish"]
 DISK_KINDS = "full:24,readonly:24,kill:4,term,throw,abort:2,bitflip:2,preempt,wipe"
 HOST_KINDS = "drop:3,reject:3,flap,lose:3,orphan,preempt:2,wipe,full:2,readonly:2"
 
@@ -173,55 +175,66 @@ def hosts(rng: random.Random) -> Job:
     return job
 
 
-def script_job(rng: random.Random, program: str, parallelism: str, ranks: int) -> Job:
+def script_job(rng: random.Random, program: str, parallelism: str, ranks: int, steps: int) -> Job:
     settings = draw_settings(rng, rng.choice(["", FIXED_SIZE])) if rng.randrange(3) == 0 else {}
     runs = rng.choice([1, 2, 3])
     command = words(HERE / "programs/generated.py", rng.getrandbits(32), parallelism, ranks, runs)
-    command += words(48 // runs, int("HIGH_AVAILABILITY" in settings))
+    command += words(steps // runs, int("HIGH_AVAILABILITY" in settings))
     job = Job(program, ranks, command, faults(FEW_DEATHS), 1, settings, tolerance=ROUNDING)
     job.imports = (*TORCH, "regroup.torch", "generator.trial")
     job.reference_arguments = ["serial"]
     return job
 
 
-def generated(rng: random.Random) -> Job:
+def generated(rng: random.Random, steps: int = 48) -> Job:
     parallelism = rng.choice(["ddp", "ddp", "replica"])
-    return script_job(rng, "Generated scripts", parallelism, rng.choice([2, 3, 3, 4]))
+    return script_job(rng, "Generated scripts", parallelism, rng.choice([2, 3, 3, 4]), steps)
 
 
-def fsdp2(rng: random.Random) -> Job:
-    return script_job(rng, "FSDP2", *rng.choice([("fsdp", 2), ("fsdp", 3), ("hsdp", 4)]))
+def fsdp2(rng: random.Random, steps: int = 48) -> Job:
+    return script_job(rng, "FSDP2", *rng.choice([("fsdp", 2), ("fsdp", 3), ("hsdp", 4)]), steps)
 
 
-def framework_job(rng: random.Random, program: str, script: str, *imports: str) -> Job:
+def framework_job(rng: random.Random, program: str, script: str, steps: int, *imports: str) -> Job:
     """With two ranks that are always replaced, even dropout must give Gloo's bits."""
     is_exact = rng.randrange(3) == 0
     ranks = 2 if is_exact else rng.choice([2, 3])
-    command = words(HERE / "programs" / script, 60, 0.1 * is_exact, rng.choice([1, 1, 2]))
+    command = words(HERE / "programs" / script, steps, 0.1 * is_exact, rng.choice([1, 1, 2]))
     job = Job(program, ranks, command, faults(FEW_DEATHS + ARITHMETIC), ranks, is_stock=True)
     job.imports, job.tolerance = ("regroup.auto", *TORCH, *imports), 0 if is_exact else ROUNDING
     job.settings = draw_settings(rng, FIXED_SIZE) if is_exact else {}
     return job
 
 
-def trainer(rng: random.Random) -> Job:
-    return framework_job(rng, "Trainer", "for_trainer.py", "transformers.trainer")
+def trainer(rng: random.Random, steps: int = 60) -> Job:
+    return framework_job(rng, "Trainer", "for_trainer.py", steps, "transformers.trainer")
 
 
-def lightning(rng: random.Random) -> Job:
-    return framework_job(rng, "Lightning", "for_lightning.py", "lightning")
+def lightning(rng: random.Random, steps: int = 60) -> Job:
+    return framework_job(rng, "Lightning", "for_lightning.py", steps, "lightning")
 
 
-def megatron(rng: random.Random) -> Job:
+def megatron(rng: random.Random, steps: int = 50) -> Job:
     ranks, mesh = rng.choice([(2, []), (2, []), (3, []), (4, ["tp"]), (4, ["pp"])])
-    command = words(HERE / "programs/for_megatron.py", *MEGATRON_MODEL.split(), "--train-iters", 50)
-    command += words("--global-batch-size", 2 * ranks // model_size(mesh))
+    command = words(HERE / "programs/for_megatron.py", *MEGATRON_MODEL.split())
+    command += words("--train-iters", steps, "--global-batch-size", 2 * ranks // model_size(mesh))
     command += words("--tensor-model-parallel-size", 1 + ("tp" in mesh))
     command += words("--pipeline-model-parallel-size", 1 + ("pp" in mesh))
     job = Job("Megatron-LM", ranks, command, faults(FEW_DEATHS), ranks, mesh=mesh, is_stock=True)
     job.imports = ("regroup.auto", *TORCH, "megatron_imports", "regroup.torch.megatron")
     job.tolerance = ROUNDING
     job.settings = draw_settings(rng, FIXED_SIZE) if rng.randrange(3) == 0 else {}
+    return job
+
+
+def brief(rng: random.Random) -> Job:
+    """Faults crowd into a PyTorch job's start-up, and into the changes from one call to the next."""
+    family = rng.choice([generated, generated, fsdp2, trainer, lightning, lightning, megatron])
+    job = family(rng, 9)
+    job.faults = [*faults(BRIEF_KINDS), "--faults", str(rng.choice([3, 4, 6, 8]))]
+    job.faults += ["--at", "collective,random," + rng.choice(BRIEF_POINTS)]
+    if not job.settings and rng.randrange(2):
+        job.settings = {"--max-restarts": 1000}
     return job
 
 
@@ -256,6 +269,7 @@ FAMILIES: dict[Callable[[random.Random], Job], int] = {
     trainer: 68,
     lightning: 58,
     megatron: 14,
+    brief: 80,
     exact: 4,
     launched: 12,
 }
