@@ -60,7 +60,9 @@ Hello Client::with_addresses(Hello hello) const {
 
 void Client::start_elector(const Options& options) {
   const auto note_leader = [this](const std::string& endpoint, Term term) {
-    post([this, endpoint, term] { follower_.note_leader(endpoint, term, control_time()); });
+    post([this, endpoint, term] {
+      if (follower_.suspects_coordinator()) follower_.note_leader(endpoint, term, control_time());
+    });
   };
   const auto elected = [this](const EpochRecord& epoch) {
     post([this, epoch] {

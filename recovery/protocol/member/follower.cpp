@@ -270,8 +270,9 @@ void Follower::try_next_successor(Time now) {
 }
 
 void Follower::note_leader(const std::string& endpoint, Term term, Time now) {
-  if (ended_) return;
-  if (!has_joined() && !uses_lease_store_) {
+  // A member that has joined since it asked may hear of the leader of an earlier launch.
+  if (ended_ || (has_joined() && !uses_lease_store_)) return;
+  if (!uses_lease_store_) {
     // The lease store may still name the coordinator of an earlier launch that was killed, so the
     // address that the newcomer was given stays on the list.
     if (std::ranges::count(endpoints_, endpoint, &Successor::endpoint) != 0) return;

@@ -636,6 +636,13 @@ TEST_F(Conversation, ADeadlineExtensionDoesNotOutliveItsCoordinator) {
   EXPECT_EQ(follower.extended_deadline(), now + policy.op_timeout);
 }
 
+TEST_F(Conversation, LateNewsOfAnEarlierLaunchsLeaderDeposesNobody) {
+  Follower follower(hello(0), "first:1", 1s, now);
+  follower.receive(Welcome{MemberId{1}}, now);
+  follower.note_leader("dead:1", 3, now);
+  EXPECT_EQ(follower.endpoint(), "first:1");
+}
+
 TEST_F(Conversation, AMemberRefusesAnOlderCoordinator) {
   Follower follower(hello(0), "first:1", 1s, now);
   follower.receive(Welcome{MemberId{1}, 5}, now);
