@@ -30,6 +30,7 @@ CopyChecker::CopyChecker(StateTable& table, const Options& options, Group world,
 
 void CopyChecker::note_step(bool compare_next) noexcept {
   has_stepped_ = true;
+  is_starting_ = false;
   is_due_ = compare_next;
 }
 
@@ -37,7 +38,7 @@ void CopyChecker::note_recovery(bool has_new_state) noexcept {
   is_due_ = false;
   if (!has_new_state) return;
   is_unproven_ = true;
-  has_stepped_ = false;
+  has_stepped_ = is_starting_ = false;
 }
 
 std::string CopyChecker::check_before_step(std::int64_t committed_steps) {
@@ -114,14 +115,14 @@ void CopyChecker::check_early_write(const std::string& changed, protocol::Positi
   last_target_ = target;
 
   // A hardware fault does not hit the same state on every rank that has a copy. A single copy gives
-  // no such evidence, and there the program is blamed in a section or in the member's first step.
+  // no such evidence, and there the program is blamed in a section or in the launch's first step.
   const Group holders = group_of_("dp-cp");
   const auto name = static_cast<std::int64_t>(checksum(changed.data(), changed.size()));
   std::array extremes{name, ~name};
   holders.all_reduce(extremes, ReduceOp::max);
   const bool is_step = target.section == 0;
   const bool is_everywhere =
-      extremes[0] == ~extremes[1] && (holders.size() > 1 || !has_stepped_ || !is_step);
+      extremes[0] == ~extremes[1] && (holders.size() > 1 || is_starting_ || !is_step);
 
   std::string mistake;
   if (!changed.empty() && (is_everywhere || repeats_ >= most_repeats)) {

@@ -57,6 +57,7 @@ class CopyChecker {
   const GroupOf group_of_;
 
   bool is_unproven_ = true;   ///< See wants_comparison().
+  bool is_starting_ = true;   ///< No step and no recovery has given the member its state.
   bool has_stepped_ = false;  ///< The member has updated its state since it last received it.
   bool is_due_ = false;       ///< The last vote has asked for a comparison.
   std::optional<std::int64_t> outvoted_after_;  ///< The step after which this member was outvoted.

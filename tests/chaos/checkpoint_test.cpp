@@ -371,6 +371,15 @@ TEST(RollBack, WhenEveryRankHasDied) {
   EXPECT_EQ(commits_of(job, 10), 2);
 }
 
+TEST(RollBack, DamageInTheStepAfterItIsNotBlamedOnTheProgram) {
+  Scenario job({.workers = 1,
+                .inject = "kill@step=11;bitflip@generation=1,point=compute,state=runs",
+                .restarts = 1,
+                .flags = periodic});
+  job.launch();
+  job.expect_success();
+}
+
 TEST(RollBack, WithNothingToGoBackToEndsTheJob) {
   Scenario job({.inject = "kill@rank=1,step=3",
                 .flags = periodic + no_snapshots + Words{"--replicas", "1"}});
