@@ -111,7 +111,7 @@ void Failpoints::damage(const Injection& injection) {
   std::uint64_t bits = 0;
   const Buffer on_host(&bits, 1, element.type());
   copy(element, on_host);
-  bits ^= 1;
+  bits ^= 1U << (flips_++ % 8);  // The same bit twice would undo the damage, perhaps after its use.
   copy(on_host, element);
   // With its checksums computed again, the copy looks sound until it is compared with the others.
   if (injection.kind == Injection::Kind::diverge) target->compute_checksums();

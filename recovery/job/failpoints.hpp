@@ -51,6 +51,7 @@ class Failpoints {
   ProgramDeclarations& declarations_;
   Injector injector_;
   std::atomic<std::int64_t> step_ = 1;
+  std::atomic<unsigned> flips_ = 0;
   std::atomic<bool> has_glitch_ = false;
   std::atomic<bool> is_miscomputing_ = false;
   std::atomic<bool> is_audited_ = false;

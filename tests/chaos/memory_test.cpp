@@ -121,6 +121,11 @@ TEST(Memory, ADamagedSavedCopyIsNotRestoredFrom) {
   EXPECT_THAT(job.output(), HasSubstr(has_damage + ": 'own'"));
 }
 
+TEST(Memory, TwoFlipsInOneStepDoNotUndoEachOther) {
+  Scenario job({.inject = "bitflip@rank=1,step=5;bitflip@rank=1,step=5,point=vote"});
+  expect_repaired_in_place(job);
+}
+
 TEST(Memory, ADamagedCopyIsNeverADonor) {
   // The damage is still unknown when the repair is planned. Rank 1 may still be publishing step 4
   // when rank 0 dies, so the bit flip names no step.
