@@ -115,11 +115,11 @@ std::optional<End> Admissions::readmit_spare(const Rejoin& rejoin, bool is_job_e
   return std::nullopt;
 }
 
-std::vector<std::pair<MemberId, End>> Admissions::review_spares(const StartUpLog& results,
-                                                                Time now) {
-  std::vector<std::pair<MemberId, End>> dismissals;
+Admissions::Review Admissions::review_spares() const {
+  Review review;
+  auto& [dismissals, overtaken] = review;
   for (const MemberId id : members_.spares()) {
-    Member& spare = members_.at(id);
+    const Member& spare = members_.at(id);
     if (spare.leaving) {
       dismissals.emplace_back(
           id, spare.failure ? End{End::Reason::failed, spare.failure->text}
@@ -141,17 +141,10 @@ std::vector<std::pair<MemberId, End>> Admissions::review_spares(const StartUpLog
       dismissals.emplace_back(id, End::refusal("it runs start-up collectives that the others are "
                                                "long past; put them in Job::once()"));
     } else if (is_behind) {
-      // The spare is waiting in a start-up section that the job has passed. It keeps its model
-      // coordinates and skips ahead to the steps. That holds even if no rank is left alive, because
-      // other newcomers may have skipped the section already.
-      spare.report.reset();
-      spare.offered_at = now;
-      if (!results.entries.empty()) out_.send(id, results);
-      out_.send(id, Offer{members_.view().generation, members_.shape(), 0, Offer::same_rank,
-                          after_first_step});
+      overtaken.push_back(id);
     }
   }
-  return dismissals;
+  return review;
 }
 
 }  // namespace regroup::protocol

@@ -47,10 +47,12 @@ class Admissions {
   int expected_spares(Time now) const { return now < spares_deadline_ ? expected_spares_ : 0; }
   Time spares_deadline() const noexcept { return spares_deadline_; }
 
-  /// Returns the spares that must be sent away, each with its End. Spares that the job has
-  /// overtaken in their start-up get an Offer to skip ahead, and the results that they
-  /// have missed.
-  std::vector<std::pair<MemberId, End>> review_spares(const StartUpLog& results, Time now);
+  struct Review {
+    std::vector<std::pair<MemberId, End>> dismissals;  ///< The spares that must be sent away.
+    std::vector<MemberId> overtaken;  ///< Those waiting in a start-up that the job has passed.
+  };
+
+  Review review_spares() const;
 
   /// The refusal of a process that was started for the rank of a living member.
   static End duplicate_of(Rank rank);

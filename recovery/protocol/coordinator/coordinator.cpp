@@ -402,9 +402,9 @@ void Coordinator::dismiss(MemberId id, End end) {
 void Coordinator::advance() {
   if (!is_known(policy_)) return;
   if (phase() < Phase::saving) {
-    for (auto& [id, end] : admissions_.review_spares(chooser_.start_up_log(), now_)) {
-      dismiss(id, std::move(end));
-    }
+    Admissions::Review review = admissions_.review_spares();
+    for (const MemberId id : review.overtaken) chooser_.skip_ahead(id, now_);
+    for (auto& [id, end] : review.dismissals) dismiss(id, std::move(end));
   }
   if (phase() == Phase::gathering) form_initial_view();
   if (phase() < Phase::saving && members_.all_finished()) {

@@ -37,6 +37,17 @@ void ViewChooser::send_offers(const Invitations& invitations, Time now) {
   }
 }
 
+/// The spare keeps its model coordinates. It skips even if no rank is left alive, because other
+/// newcomers may have skipped the start-up already.
+void ViewChooser::skip_ahead(MemberId id, Time now) {
+  Member& spare = members_.at(id);
+  spare.report.reset();
+  spare.offered_at = now;
+  send_start_up_log(id);
+  out_.send(id, Offer{members_.view().generation, members_.shape(), 0, Offer::same_rank,
+                      after_first_step});
+}
+
 void ViewChooser::send_start_up_log(MemberId id) {
   if (!start_up_log_.entries.empty()) out_.send(id, start_up_log_);
 }

@@ -27,7 +27,8 @@ class ViewChooser {
 
   void expect_newcomers(bool expected) noexcept { expects_newcomers_ = expected; }
   void add_to_start_up_log(StartUpLog& log) { start_up_log_.entries.merge(log.entries); }
-  const StartUpLog& start_up_log() const noexcept { return start_up_log_; }
+  /// Lets a spare that the job has overtaken in its start-up go on to the steps.
+  void skip_ahead(MemberId id, Time now);
 
   // While the job is running.
 
