@@ -29,8 +29,7 @@ CopyChecker::CopyChecker(StateTable& table, const Options& options, Group world,
       group_of_(std::move(group_of)) {}
 
 void CopyChecker::note_step(bool compare_next) noexcept {
-  has_stepped_ = true;
-  is_starting_ = false;
+  source_ = Source::update;
   is_due_ = compare_next;
 }
 
@@ -38,7 +37,7 @@ void CopyChecker::note_recovery(bool has_new_state) noexcept {
   is_due_ = false;
   if (!has_new_state) return;
   is_unproven_ = true;
-  has_stepped_ = is_starting_ = false;
+  source_ = Source::recovery;
 }
 
 std::string CopyChecker::check_before_step(std::int64_t committed_steps) {
@@ -90,7 +89,7 @@ std::string CopyChecker::compare(std::int64_t committed_steps, bool may_be_fault
     each.replica->mark_corrupt(each.replica->range());
     outvoted_after_ = committed_steps;
   }
-  is_unproven_ = !has_stepped_ || outvoted_after_;
+  is_unproven_ = source_ != Source::update || outvoted_after_;
   table_.raise_damage();
   return disputed;
 }
@@ -108,24 +107,26 @@ void CopyChecker::check_opening() {
                 differences);
 }
 
-void CopyChecker::check_early_write(const std::string& changed, protocol::Position target) {
+bool CopyChecker::check_early_write(const StateTable::Change& change, protocol::Position target) {
+  const std::string& changed = change.name;
   const bool is_repeat = changed == last_changed_ && target == last_target_;
   repeats_ = is_repeat ? repeats_ + 1 : 0;
   last_changed_ = changed;
   last_target_ = target;
 
-  // A hardware fault does not hit the same state on every rank that has a copy. A single copy gives
-  // no such evidence, and there the program is blamed in a section or in the launch's first step.
   const Group holders = group_of_("dp-cp");
   const auto name = static_cast<std::int64_t>(checksum(changed.data(), changed.size()));
   std::array extremes{name, ~name};
   holders.all_reduce(extremes, ReduceOp::max);
+  const bool is_everywhere = !changed.empty() && extremes[0] == ~extremes[1];
+  const bool is_written =
+      is_everywhere && holders.size() > 1 && !are_separate_faults(*change.replica, holders);
+  // A mistake usually shows at its first chance, and a fault hardly ever picks that moment.
   const bool is_step = target.section == 0;
-  const bool is_everywhere =
-      extremes[0] == ~extremes[1] && (holders.size() > 1 || is_starting_ || !is_step);
+  const bool is_first_chance = is_everywhere && (source_ == Source::program || !is_step);
 
   std::string mistake;
-  if (!changed.empty() && (is_everywhere || repeats_ >= most_repeats)) {
+  if (is_written || is_first_chance || (!changed.empty() && repeats_ >= most_repeats)) {
     mistake = fmt::format(
         "the program has written {} {}, where a fault could not undo it. Write it after a step's "
         "commit point, or between two calls of run() or once()",
@@ -133,6 +134,7 @@ void CopyChecker::check_early_write(const std::string& changed, protocol::Positi
         is_step ? fmt::format("before the commit point of step {}", target.step) : "in a section");
   }
   refuse_together(mistake);
+  return is_everywhere;
 }
 
 void CopyChecker::refuse_copies(const std::string& mistake,

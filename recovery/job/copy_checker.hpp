@@ -40,14 +40,17 @@ class CopyChecker {
   void check_opening();
 
   /// Call it when some rank has found, at a vote, that state in the program's memory fails its
-  /// checksums. `changed` names this member's first such state, or is empty. Throws UsageError if
-  /// the program has written the state, and returns if the change is damage.
-  void check_early_write(const std::string& changed, protocol::Position target);
+  /// checksums. `change` is this member's, if any. Throws UsageError if the program has written the
+  /// state. If the change counts as damage, the result tells whether it has hit every copy.
+  bool check_early_write(const StateTable::Change& change, protocol::Position target);
 
   /// Throws UsageError on every rank if `mistake` is not empty on some rank. It is a collective.
   void refuse_together(const std::string& mistake) const;
 
  private:
+  /// What has last given this member its state.
+  enum class Source : std::uint8_t { program, recovery, update };
+
   std::string compare(std::int64_t committed_steps, bool may_be_fault);
   void refuse_copies(const std::string& mistake, const std::vector<Difference>& differences) const;
 
@@ -56,10 +59,9 @@ class CopyChecker {
   const Group world_;
   const GroupOf group_of_;
 
-  bool is_unproven_ = true;   ///< See wants_comparison().
-  bool is_starting_ = true;   ///< No step and no recovery has given the member its state.
-  bool has_stepped_ = false;  ///< The member has updated its state since it last received it.
-  bool is_due_ = false;       ///< The last vote has asked for a comparison.
+  Source source_ = Source::program;
+  bool is_unproven_ = true;                     ///< See wants_comparison().
+  bool is_due_ = false;                         ///< The last vote has asked for a comparison.
   std::optional<std::int64_t> outvoted_after_;  ///< The step after which this member was outvoted.
 
   // If the same state changes in every attempt at one transaction, the program is the cause.

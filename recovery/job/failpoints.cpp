@@ -95,7 +95,8 @@ bool Failpoints::can_damage(Injection::Kind kind) {
          (runtime_.options.verify_state || kind == Injection::Kind::poison);
 }
 
-/// Damages the middle element of a replica range.
+/// Damages an element in the middle of a replica range. Each rank takes another element and bit,
+/// since the same change in every copy would be a program's.
 void Failpoints::damage(const Injection& injection) {
   StateTable& table = declarations_.table();
   const std::array<std::int64_t, 2> seed{step_, runtime_.generation};
@@ -103,7 +104,8 @@ void Failpoints::damage(const Injection& injection) {
                                                 : table.target(injection.state);
   require(target != nullptr && !target->range().empty(),
           "REGROUP_INJECT entry {} finds no state here", quote(injection.text));
-  const Buffer element = target->values().slice(target->values().count() / 2, 1);
+  const Buffer values = target->values();
+  const Buffer element = values.slice((values.count() / 2 + runtime_.rank) % values.count(), 1);
   const bool poisons = injection.kind == Injection::Kind::poison;
   // A page that state shares with other data cannot be replaced after a SIGBUS. For such a page the
   // injection flips a bit and reports the damage, as a program would.
@@ -111,7 +113,8 @@ void Failpoints::damage(const Injection& injection) {
   std::uint64_t bits = 0;
   const Buffer on_host(&bits, 1, element.type());
   copy(element, on_host);
-  bits ^= 1U << (flips_++ % 8);  // The same bit twice would undo the damage, perhaps after its use.
+  // The same bit twice would undo the damage, perhaps after its use.
+  bits ^= 1U << ((2 * runtime_.rank + flips_++ % 2) % 8);
   copy(on_host, element);
   // With its checksums computed again, the copy looks sound until it is compared with the others.
   if (injection.kind == Injection::Kind::diverge) target->compute_checksums();

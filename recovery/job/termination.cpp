@@ -248,7 +248,7 @@ bool Termination::holds_last_copy() const {
 }
 
 bool Termination::verify_intact() {
-  const bool is_unchanged = table_.verify_in_place().empty();
+  const bool is_unchanged = table_.verify_in_place().name.empty();
   static_cast<void>(table_.take_damage());
   return is_unchanged;
 }

@@ -232,11 +232,11 @@ void TransactionRunner::vote() {
     table_.start_verifying();
   }
   drain_device();
-  std::string changed;
+  StateTable::Change change;
   if (attempt_.has_state) {
     exchange_mirrors(table_, runtime_.state_group);
     table_.raise_damage();
-    if (attempt_.kind != Kind::opening) changed = table_.finish_verifying();
+    if (attempt_.kind != Kind::opening) change = table_.finish_verifying();
   }
   runtime_.latch.check();
 
@@ -245,7 +245,7 @@ void TransactionRunner::vote() {
              .yields = session_.client().yield_requested() || session_.is_leaving(),
              .is_timer_resting = timer_.is_resting(),
              .wants_comparison = checker_.wants_comparison(),
-             .has_changed_early = !changed.empty(),
+             .has_changed_early = !change.name.empty(),
              .has_written_since_step = writes_.last_write() > Position{target.step},
              .is_unsaved = saver_.saved_step() != target.step,
              .snapshot_readiness = saver_.snapshots().readiness(),
@@ -253,7 +253,7 @@ void TransactionRunner::vote() {
              .objects = is_step && auditor_.objects()};
   machine_.enter_vote();
   Ballot ballot = cast(runtime_.vote_group, own);
-  if (ballot.has_changed_early) fail_early_write(changed, target);
+  if (ballot.has_changed_early) fail_early_write(change, target);
   if (ballot.objects) {
     // A rank whose vote a fault cuts short may still have to apply its update, so it must know
     // beforehand whether the step is skipped. The ranks settle that first, and then vote again.
@@ -274,20 +274,19 @@ void TransactionRunner::vote() {
 }
 
 /// Some rank has found that state in the program's memory changed before the commit point, so no
-/// rank passes the vote. `changed` names that state if this member is such a rank. Throws
+/// rank passes the vote. `change` is that state if this member is such a rank. Throws
 /// UsageError if the program has written the state, and otherwise StepAborted, so that a recovery
 /// repairs it.
-void TransactionRunner::fail_early_write(const std::string& changed, Position target) {
-  checker_.check_early_write(changed, target);
-  if (changed.empty()) {
+void TransactionRunner::fail_early_write(const StateTable::Change& change, Position target) {
+  const bool is_everywhere = checker_.check_early_write(change, target);
+  if (change.name.empty()) {
     runtime_.state_group.barrier();  // The damaged rank stays away, and its fault ends this wait.
   } else {
     const std::string damage = table_.take_damage();
-    const bool is_only_copy = runtime_.group("dp-cp").size() == 1;
     session_.abort(
         Cause::memory,
-        (damage.empty() ? quote(changed) : damage) +
-            (is_only_copy ? ", unless the program has written it before the commit point" : ""));
+        (damage.empty() ? quote(change.name) : damage) +
+            (is_everywhere ? ", unless the program has written it before the commit point" : ""));
   }
   runtime_.latch.check();
   std::abort();  // Not reached: a tripped latch throws.

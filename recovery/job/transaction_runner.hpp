@@ -93,7 +93,7 @@ class TransactionRunner {
   void run_body(const Body& body);
   void commit_in_body();
   void vote();
-  [[noreturn]] void fail_early_write(const std::string& changed, protocol::Position target);
+  [[noreturn]] void fail_early_write(const StateTable::Change& change, protocol::Position target);
   bool is_update_cut_short() const;
   void begin_update(bool in_recovery);
   void run_pending_updates();

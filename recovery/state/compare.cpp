@@ -104,4 +104,24 @@ std::vector<Difference> compare_copies(StateTable& table, const GroupOf& group_o
   return found;
 }
 
+bool are_separate_faults(const ReplicaRange& replica, const Group& holders) {
+  constexpr std::size_t word = 8;  // What one fault can hit, and the largest element.
+  const protocol::Range bad = replica.bad(replica.range()).front();
+  std::array least{static_cast<std::int64_t>(bad.begin), replica.has_lost_pages() ? 0L : 1L};
+  holders.all_reduce(least, ReduceOp::min);
+  if (least[1] == 0) return true;
+
+  // The first block that is bad anywhere is sample enough.
+  const auto begin = static_cast<std::uint64_t>(least[0]);
+  const protocol::Range block = overlap(replica.range(), {begin, begin + ReplicaRange::block});
+  std::vector<std::uint8_t> low(ReplicaRange::block * word);
+  if (!block.empty()) replica.read(block, {low.data(), block.size(), replica.values().type()});
+  std::vector<std::uint8_t> high = low;
+  holders.all_reduce(low, ReduceOp::min);
+  holders.all_reduce(high, ReduceOp::max);
+  const std::size_t differing = std::inner_product(low.begin(), low.end(), high.begin(), 0UL,
+                                                   std::plus(), std::not_equal_to());
+  return differing > 0 && differing <= word;
+}
+
 }  // namespace regroup

@@ -30,4 +30,9 @@ struct Difference {
 /// differently on one member. Per-rank state is not compared. Every rank of the world must call it.
 std::vector<Difference> compare_copies(StateTable& table, const GroupOf& group_of);
 
+/// Each of the `holders` has bad blocks in its copy of one state, which here is `replica`. Returns
+/// whether separate hardware faults explain that: a page is lost, or the copies differ in a few
+/// bytes. A program's write leaves them alike, or else far apart. It is a collective.
+bool are_separate_faults(const ReplicaRange& replica, const Group& holders);
+
 }  // namespace regroup

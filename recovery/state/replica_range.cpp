@@ -249,9 +249,13 @@ void ReplicaRange::mark_corrupt(ConstBuffer memory) {
 
 /// Marks as corrupt the blocks whose pages a SIGBUS has replaced: at least those in `range`.
 void ReplicaRange::mark_poisoned(Range range) {
-  if (!external_storage_) return mark_corrupt(ConstBuffer(guard_.take_lost()));
+  const auto mark_lost = [&](ConstBuffer pages) {
+    has_lost_pages_ |= pages.count() != 0;
+    mark_corrupt(pages);
+  };
+  if (!external_storage_) return mark_lost(guard_.take_lost());
   for (const ConstBuffer lost : external_storage_->take_lost(range)) {
-    mark_corrupt(lost);
+    mark_lost(lost);
     // The lost pages may also hold elements of the caller's tensors outside this extent. Reporting
     // those as damage makes the job publish them again, and then redo the step.
     for (const Range others : external_storage_->elements_outside_range_in(lost))
@@ -267,6 +271,7 @@ void ReplicaRange::note_damage(Range range) noexcept {
 
 Range ReplicaRange::take_damage() {
   mark_poisoned(range());
+  has_lost_pages_ = false;
   return std::exchange(damage_, {});
 }
 

@@ -154,6 +154,9 @@ class ReplicaRange {
   /// Empty if there was no damage.
   Range take_damage();
 
+  /// Whether a SIGBUS is known to have caused some of the damage that take_damage() will report.
+  bool has_lost_pages() const noexcept { return has_lost_pages_; }
+
   /// A checksum of the blocks' checksums. It is equal for two whole copies of an extent if they
   /// hold the same values on the same kind of device.
   std::uint64_t digest() const;
@@ -198,6 +201,7 @@ class ReplicaRange {
   device::Allocation device_sums_;           // The checksums, followed by the marks.
   mutable bool are_host_sums_current_ = true;
   bool are_device_sums_current_ = false;
+  bool has_lost_pages_ = false;
   Range damage_;
 };
 

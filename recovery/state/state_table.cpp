@@ -267,7 +267,7 @@ void StateTable::forget_saved() {
   for (const auto& entry : entries_) entry->earlier.reset();
 }
 
-std::string StateTable::verify_in_place() {
+StateTable::Change StateTable::verify_in_place() {
   start_verifying();
   drain();
   return finish_verifying();
@@ -284,16 +284,17 @@ void StateTable::start_verifying() {
   has_started_verifying_ = true;
 }
 
-std::string StateTable::finish_verifying() {
+StateTable::Change StateTable::finish_verifying() {
   // If a stream has been abandoned, the comparison on it has never run.
   const bool is_device_intact = std::exchange(has_started_verifying_, false) &&
                                 !before_vote_.differs() && !device::has_abandoned_streams();
-  std::string changed;
+  Change first;
   for_each_in_place([&](const std::string& name, ReplicaRange& replica) {
     const bool is_compared = is_device_intact && replica.can_keep_checksums_on_device();
-    if (!(is_compared ? replica.is_whole() : replica.verify()) && changed.empty()) changed = name;
+    const bool is_whole = is_compared ? replica.is_whole() : replica.verify();
+    if (!is_whole && first.name.empty()) first = {name, &replica};
   });
-  return changed;
+  return first;
 }
 
 void StateTable::mark_in_place_stale() {

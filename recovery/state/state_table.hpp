@@ -74,15 +74,20 @@ class StateTable {
   void put_back_saved();
   void forget_saved();
 
-  /// Called before a vote. Verifies replicated state and derived memory, and returns the name of
-  /// the first that has changed since its last update or publish. Empty if none has. Shards are not
-  /// verified here, but while they are updated.
-  std::string verify_in_place();
+  /// Memory of the program's that has changed since its last update or publish.
+  struct Change {
+    std::string name;  ///< Empty if nothing has changed.
+    const ReplicaRange* replica = nullptr;
+  };
+
+  /// Called before a vote. Verifies replicated state and derived memory, and returns the first
+  /// change. Shards are not verified here, but while they are updated.
+  Change verify_in_place();
 
   /// The same in two halves, between which the caller must drain(). So a vote waits only once for
   /// the device.
   void start_verifying();
-  std::string finish_verifying();
+  Change finish_verifying();
 
   /// Marks as out of date all replicated state and all shards in external storage, which the
   /// program could have written. A repair, or the load of a checkpoint, then fills them again.

@@ -126,6 +126,30 @@ TEST(Memory, TwoFlipsInOneStepDoNotUndoEachOther) {
   expect_repaired_in_place(job);
 }
 
+/// Runs two ranks, which both suffer the fault just before one vote.
+void survive_on_every_copy(const std::string& fault, const std::string& wanted) {
+  const std::string entry = fault + ",step=5,point=vote,rank=";
+  Scenario job({.workers = 2,
+                .inject = entry + "0;" + entry + "1",
+                .flags = saving_every_other,
+                .program = large_worker()});
+  job.launch();
+  job.expect_success();
+  EXPECT_THAT(job.journals().strategies(), Contains(wanted));
+}
+
+TEST(DamageToEveryCopy, OfOneBlockRollsBack) {
+  survive_on_every_copy("bitflip@state=ledger", strategy::roll_back);
+}
+
+TEST(DamageToEveryCopy, OfDerivedMemoryIsPublishedOver) {
+  survive_on_every_copy("bitflip@state=optimizer/parameters", strategy::repair);
+}
+
+TEST(DamageToEveryCopy, IsNoWriteEvenIfTheSamePageIsLost) {
+  survive_on_every_copy("poison@state=optimizer/parameters", strategy::repair);
+}
+
 TEST(Memory, ADamagedCopyIsNeverADonor) {
   // The damage is still unknown when the repair is planned. Rank 1 may still be publishing step 4
   // when rank 0 dies, so the bit flip names no step.

@@ -105,6 +105,32 @@ TEST(Writes, BeforeTheCommitPointAreRefusedAndNotCalledDamage) {
   });
 }
 
+TEST(Writes, ThatBeginLateAreRefusedWhetherOrNotTheyDifferByRank) {
+  for (const int by_rank : {0, 1}) {
+    on_ranks(2, [&](Job& job) {
+      std::vector<int> rows(100);
+      const Registration kept = job.protect("rows", rows, Protection::replicated, job.world());
+      const auto body = [&](Step& step) {
+        if (step.number() == 3) std::ranges::fill(rows, 1 + by_rank * job.rank());
+      };
+      EXPECT_TRUE(refused([&] { job.run(5, body); }, "has written 'rows' before the commit point"));
+      EXPECT_EQ(job.step(), 2);
+    });
+  }
+}
+
+TEST(Writes, AreNotSuspectedInBitsThatFlipInEveryCopyAtOnce) {
+  on_ranks(2, [](Job& job) {
+    std::vector<int> rows(10'000);
+    const Registration kept = job.protect("rows", rows, Protection::replicated, job.world());
+    job.run(5, [&](Step& step) {
+      if (step.number() == 3 && job.generation() == 0) rows[5000UL * job.rank()] ^= 16;
+    });
+    EXPECT_GT(job.generation(), 0);
+    EXPECT_EQ(rows, std::vector<int>(10'000));
+  });
+}
+
 TEST(Writes, OfABodyThatThrewAreNotAdoptedByTheNextCall) {
   on_ranks(2, [](Job& job) {
     Weight weight{};
