@@ -42,6 +42,7 @@ def main(folder: str, text: str, save_every: str) -> None:
     samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, LENGTH, LENGTH)]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[Log()])
+    os.makedirs("out", exist_ok=True)  # Trainer does so on rank 0 alone, which may come later.
     trainer.train(resume_from_checkpoint=get_last_checkpoint("out"))
 
 

@@ -11,6 +11,7 @@ from ..report import Report, Section, table
 
 RANKS = 2
 SAVE_EVERY = 4
+WARM_UP = 5  # Steps that are not timed: they make the heap grow, and one is audited.
 SINCE_SAVE = 2  # The steps from the last checkpoint to a kill.
 SCRIPT = [PEER_SOURCES / "pretrained_trainer.py", PRETRAINED, ROOT / "LICENSE", SAVE_EVERY]
 
@@ -60,7 +61,7 @@ def await_turn(run: Run) -> list[Line]:
         if len(last) < RANKS or len({line["step"] for line in last}) > 1:
             return None
         step = last[0]["step"]
-        return last if step > SAVE_EVERY and step % SAVE_EVERY == SINCE_SAVE else None
+        return last if step > WARM_UP + 1 and step % SAVE_EVERY == SINCE_SAVE else None
 
     return run.until("a kill was due", due)
 
@@ -73,7 +74,7 @@ def time_kill(run: Run, rank: int) -> Outcome:
 def time_kills(lab: Lab, run: Run, system: str, kills: int) -> None:
     await_turn(run)
     done = {line["step"]: line["time"] for line in run.lines("step")}
-    calm = [step for step in done if step > 2 and (step - 1) % SAVE_EVERY != 0]
+    calm = [step for step in done if step > WARM_UP and (step - 1) % SAVE_EVERY != 0]
     lab.record(f"{STEP}/{system}", *(done[step] - done[step - 1] for step in calm))
     for kill in range(kills):
         for what, value in zip(MEASURES, astuple(time_kill(run, kill % RANKS)), strict=True):
