@@ -1,7 +1,9 @@
 """However a script ends, its last committed step is on disk, and status 0 means finished."""
 
+import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -10,6 +12,7 @@ import forked_jobs
 import pytest
 import torch
 import torch.distributed as dist
+from jobs import BUILD, clean_environment
 from loops import (
     adam,
     assert_all_close,
@@ -200,3 +203,27 @@ def test_sigterm_saves_though_the_step_never_lets_go_of_the_interpreter(tmp_path
     program = script(in_step=compute, sharded=True)
     assert end(tmp_path, program, 2, variables=variables).status == 75
     assert_resumes_after(tmp_path, 5, sharded=True)
+
+
+def test_a_fault_before_training_ends_the_job_and_chaos_starts_it_again(tmp_path):
+    script = """
+import os, torch, torch.distributed as dist, regroup.torch
+is_first_launch = not os.path.exists("struck")
+dist.init_process_group("regroup")
+while is_first_launch:
+    try:
+        dist.all_reduce(torch.ones(1))
+    except regroup.StepAborted:
+        open("struck", "w").close()
+        raise
+regroup.torch.Training().run(5, lambda step: None)
+"""
+    flags = "-n", "2", "--kinds", "abort", "--at", "collective", "--faults", "1", "--json"
+    command = [BUILD / "bin/regroup", "chaos", *flags, "--", sys.executable, "-c", script]
+    environment = clean_environment() | {"PYTHONPATH": str(BUILD / "python")}
+    job = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120
+    )
+    summary = json.loads(job.stdout.splitlines()[-1])
+    assert (job.returncode, summary["failed_starts"], summary["step"]) == (0, 1, 5)
+    assert "a rank has failed before its first call" in job.stderr

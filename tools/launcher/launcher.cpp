@@ -478,7 +478,7 @@ int Launcher::finish() {
   const int status = job_.exit_status();
   if (job_.outcome == Reason::finished && status != 0 && !job_.forced_status) {
     const char* why =
-        "a rank has died after its last call, and nobody has redone the rest of its work";
+        "a rank has failed before its first call or after its last, where nobody can redo its work";
     log::error("{}", why);
     if (Service* service = coordinator_.service()) service->record_failure(why);
   }
