@@ -422,6 +422,44 @@ def test_a_fault_neither_forgets_the_best_loss_nor_adds_one_twice(tmp_path, faul
     assert (tmp_path / "best").read_text() == "2"
 
 
+@pytest.mark.parametrize(
+    ("ranks", "kills", "restarts"),
+    [(2, [3], 0), (3, [3, 7], 0), (3, [7], 1), (4, [3, 4], 0)],
+    ids=["shrinks", "shrinks twice", "grows back", "shrinks twice between evaluations"],
+)
+def test_the_next_rank_0_takes_over_the_best_loss_and_keeps_its_own_sums(
+    tmp_path, ranks, kills, restarts
+):
+    def program():
+        training, best, own = start(4), None, 0.0
+        addend = 1.0 + dist.get_rank()
+        is_first = training.job.generation == 0
+
+        def train(step):
+            nonlocal own
+            own += addend
+            time.sleep(0.02 if dist.get_world_size() < final_size else 0)  # To wait for growth.
+
+        def evaluate():
+            nonlocal best
+            loss = abs(training.job.step - 5.9)
+            if dist.get_rank() == 0 and (best is None or loss < best):
+                best = loss
+                with (tmp_path / "best").open("a") as file:
+                    file.write(f"{training.job.step} ")
+
+        for last_step in (2, 6, 8, 3000 if restarts else 9):
+            training.run(last_step, train)
+            training.once(evaluate)
+        return not is_first or own == addend * training.job.step
+
+    final_size = ranks - len(kills) + restarts
+    faults = [f"kill@rank=0,step={step},generation={i}" for i, step in enumerate(kills)]
+    outcome = finish(tmp_path, program, ranks, faults, restarts=restarts)
+    assert outcome.results == [True] * final_size
+    assert (tmp_path / "best").read_text() == "2 6 "
+
+
 def test_a_counter_never_moves_the_end_of_a_resumed_run(tmp_path):
     def program():
         training, done = start(), 0

@@ -156,7 +156,7 @@ class Training:
 
     def run(self, last_step: int, body: Callable[[Step], object]) -> None:
         """Calls `body` until step `last_step` has committed. After a fault it repeats the step."""
-        self._state.rank_state.variables.watch(body)
+        self._watch_variables(body)
         self._begin_run("run", last_step)
         with self._in_call():
             self.job.run(last_step, lambda core: self._attempt(core, body))
@@ -195,7 +195,7 @@ class Training:
         If a fault cuts `body` short, its changes to protected state are undone. A member that joins
         later skips the call, and gets False.
         """
-        self._state.rank_state.variables.watch(body)
+        self._watch_variables(body)
         self._begin_call("once")
         with self._in_call():
             return self.job.once(lambda: self._attempt_section(body))
@@ -226,6 +226,10 @@ class Training:
     def _refuse_inside_call(self, name: str) -> None:
         if self._session.is_in_call:
             raise UsageError(f"{name}() cannot be called from a step or from once()")
+
+    def _watch_variables(self, body: object) -> None:
+        self._state.rank_state.variables.watch(body)
+        self._state.rank_state.handover.begin_call()
 
     def _begin_call(self, name: str) -> None:
         """Picks up the parameters, schedulers and wrappers that are new since the last call."""
@@ -395,6 +399,7 @@ class Training:
                 "it. Make it between two runs, or use SequentialLR"
             )
         self._state.check_sizes()
+        self._state.rank_state.handover.before_vote(self.job)
         self._state.rank_state.store()
         self._voted_on = stage
 

@@ -158,6 +158,8 @@ class ProtectedState:
         self._values.append(late)
         # Load this first: it restores the parameter groups that Shards then loads settings for.
         self._schedule.insert(0, late_schedule)
+        handover = self.rank_state.handover
+        self.late_per_rank.add("training/handover", handover.get, handover.put)
         self.rank_state.add("training/rank", self.late_per_rank.get, self.late_per_rank.put)
         parts += [(each, DENSE) for each in (*own, late, late_schedule, self._index)]
 

@@ -19,6 +19,7 @@ from regroup import Protection
 from regroup.torch import _codec
 from regroup.torch._generators import Generator, global_generator, global_generators, seed_from
 from regroup.torch.training.state._buffers import Buffers
+from regroup.torch.training.state._handover import Handover
 from regroup.torch.training.state._parts import Blob, Values
 from regroup.torch.training.state._variables import Variables
 
@@ -38,6 +39,7 @@ class RankState:
             _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
         )
         self.variables = Variables()
+        self.handover = Handover(self.variables)
         self._numbers = Values(
             _VARIABLES,
             self.variables.get,
@@ -140,6 +142,7 @@ class RankState:
             values.put(_codec.decode(now) if is_amended else values.decode())
         if not is_skipping_run:
             self.variables.put(self._numbers.decode() | changes.get(_VARIABLES, {}))
+            self.handover.after_restore(self._job.rank)
         if not self._has_voted[0]:
             self._reseed_inherited_generators()
 

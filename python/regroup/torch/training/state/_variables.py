@@ -73,6 +73,11 @@ class Variables:
                 numbers[key] = value, key in self._counters
         return numbers
 
+    def texts(self) -> dict[str, str]:
+        """For each variable, a text that changes with its number, and is empty if it holds none."""
+        numbers = {key: format(value) for key, (value, _) in self.get().items()}
+        return dict.fromkeys(self._variables, "") | numbers
+
     def put(self, saved: Numbers) -> None:
         for key, (value, is_kept) in saved.items():
             if is_kept and type(value) is int:
