@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import time
 from pathlib import Path
 
@@ -289,6 +290,32 @@ def test_a_late_worker_never_ends_the_job_early_by_what_it_sees_on_its_way(tmp_p
         settings = {"strategies": forked_jobs.FIXED_SIZE, "restarts": 1, "variables": SAVING}
         log = refusal(tmp_path, program, 2, ["kill@rank=1,step=7"], **settings)
         assert "must not decide from them" in log and saved_steps(tmp_path / "saved")[-1] == 6
+
+
+def logs_each_epoch(epochs):
+    training, seen = start(), []
+    for epoch in range(1, epochs + 1):
+        training.run(2 * epoch, lambda step: seen.append(step.number))
+        if dist.get_rank() == 0:
+            print(f"epoch {epoch} has ended with step {seen[-1] if seen else 0}")
+    return True
+
+
+def epochs_in(outcome):
+    return re.findall(r"epoch (\d) has ended with step (\d)", outcome.log)
+
+
+@pytest.mark.parametrize("step", [5, 6])
+def test_a_replacement_does_not_print_the_epochs_that_it_skips(tmp_path, step):
+    fault = f"kill@rank=0,step={step},point=compute"
+    outcome = replaced(tmp_path, lambda: logs_each_epoch(4), 2, fault)
+    assert epochs_in(outcome) == [("1", "2"), ("2", "4"), ("3", "6"), ("4", "8")]
+
+
+def test_a_script_that_ends_behind_the_job_prints_its_last_words(tmp_path):
+    finish(tmp_path, lambda: logs_each_epoch(3), 1, variables=SAVING)
+    outcome = finish(tmp_path, lambda: logs_each_epoch(1), 1, variables=SAVING)
+    assert epochs_in(outcome)[-1] == ("1", "0")
 
 
 iter_num = 0

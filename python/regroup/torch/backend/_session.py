@@ -185,6 +185,8 @@ class Session:
         if self._is_closed:
             return
         self._is_closed = True
+        if self.training is not None:
+            self.training._end_held_output(writes=True)
         error = sys.exc_info()[1] or getattr(sys, "last_value", None) or self.exit
         failed = error is not None and not is_clean_exit(error)
         # A script with no Training cannot recover from a fault, so it finishes the job. If it

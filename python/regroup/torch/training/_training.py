@@ -25,6 +25,7 @@ from regroup.torch.training import _patches
 from regroup.torch.training._adapter import ADAPTERS
 from regroup.torch.training._data_ranks import DataRanks
 from regroup.torch.training._guards import Guards, install_guards
+from regroup.torch.training._held_output import HeldOutput
 from regroup.torch.training._settings import Settings
 from regroup.torch.training._signals import Signals, watch_exits
 from regroup.torch.training._step import Step
@@ -92,6 +93,7 @@ class Training:
         self._signals = Signals(self._session)
         self._data = Data(self)
         self._section_writes = SectionWrites()
+        self._held_output: HeldOutput | None = None
         self._hooks: list[regroup.Registration] = []
         # The ranks whose first weights this member has missed in DDP's constructor.
         self._missed_sources: set[int] = set()
@@ -198,7 +200,10 @@ class Training:
         self._watch_variables(body)
         self._begin_call("once")
         with self._in_call():
-            return self.job.once(lambda: self._attempt_section(body))
+            has_run = self.job.once(lambda: self._attempt_section(body))
+        if not self.job.catching_up:
+            self._end_held_output(writes=True)
+        return has_run
 
     # Sections.
 
@@ -241,6 +246,7 @@ class Training:
 
     def _begin_run(self, name: str, last_step: int) -> None:
         describe_to_launcher(IMPORTED_ON_DEMAND)
+        self._end_held_output(writes=False)
         self._begin_call(name)
         self._guards.begin_run()
         if not self._state.is_declared:
@@ -250,6 +256,12 @@ class Training:
     def _end_run(self) -> None:
         self._previous_last_step = self._last_step
         self._skipped_runs += self._is_skipping_run
+        if self.job.catching_up:
+            self._held_output = HeldOutput()
+
+    def _end_held_output(self, *, writes: bool) -> None:
+        if self._held_output is not None:
+            self._held_output.end(writes=writes)
 
     def _declare(self) -> None:
         """Declares all protected state to the job, at the start of the first run."""
