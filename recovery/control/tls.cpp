@@ -6,11 +6,16 @@
 #include <openssl/ssl.h>
 
 #include <array>
+#include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "src/base/check.hpp"
 
 namespace regroup {
 namespace {
+
+using namespace std::chrono_literals;
 
 constexpr std::string_view identity = "regroup";
 
@@ -18,12 +23,50 @@ const unsigned char* unsigned_bytes(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
 }
 
-/// The member's threads may use OpenSSL while exit() runs its handlers, so OpenSSL must not clean
-/// up at exit.
-void start_openssl() { REGROUP_CHECK(OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1); }
+/// OpenSSL frees its tables in exit(), while a member's threads still run, and any library that
+/// starts it first makes that unavoidable. So each use passes this gate, which closes just before.
+/// It waits only briefly for the users, since one may be a thread that a fork has left behind.
+class ExitGate {
+ public:
+  ExitGate() { REGROUP_CHECK(OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1); }
+  ExitGate(const ExitGate&) = delete;
+  ExitGate& operator=(const ExitGate&) = delete;
+  ~ExitGate() {
+    is_closed_ = true;
+    const auto deadline = std::chrono::steady_clock::now() + 1s;
+    while (users_ > 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+  }
+
+  class Pass {
+   public:
+    Pass() {
+      ++users_;
+      if (!is_closed_) return;
+      --users_;
+      std::this_thread::sleep_for(10s);  // The process ends long before.
+      ++users_;
+    }
+    Pass(const Pass&) = delete;
+    Pass& operator=(const Pass&) = delete;
+    ~Pass() { --users_; }
+  };
+
+ private:
+  static inline std::atomic<int> users_ = 0;
+  static inline std::atomic<bool> is_closed_ = false;
+};
+
+// It is made first so that it outlives a Job in static storage.
+[[gnu::init_priority(101)]] const ExitGate exit_gate;
+
+template <auto release, class Object>
+void release_at_gate(Object* object) {
+  const ExitGate::Pass pass;
+  release(object);
+}
 
 std::string hmac(std::string_view key, std::string_view text) {
-  start_openssl();
+  const ExitGate::Pass pass;
   std::string digest(32, '\0');
   REGROUP_CHECK(HMAC(EVP_sha256(), key.empty() ? "" : key.data(), static_cast<int>(key.size()),
                      unsigned_bytes(text), text.size(),
@@ -68,7 +111,9 @@ std::string sign(std::string_view key, std::string_view text) {
 }
 
 TlsContext::TlsContext(std::string_view job_key)
-    : secret_(hmac(job_key, "control")), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
+    : secret_(hmac(job_key, "control")), context_(nullptr, release_at_gate<SSL_CTX_free>) {
+  const ExitGate::Pass pass;
+  context_.reset(SSL_CTX_new(TLS_method()));
   SSL_CTX* context = context_.get();
   REGROUP_CHECK(context != nullptr && SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
                 SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1 &&
@@ -80,7 +125,9 @@ TlsContext::TlsContext(std::string_view job_key)
 }
 
 TlsSession::TlsSession(const TlsContext& context, Role role)
-    : ssl_(SSL_new(context.context_.get()), SSL_free) {
+    : ssl_(nullptr, release_at_gate<SSL_free>) {
+  const ExitGate::Pass pass;
+  ssl_.reset(SSL_new(context.context_.get()));
   if (!ssl_) throw std::bad_alloc();
   SSL_set_app_data(ssl_.get(), &context.secret_);
   SSL_set_bio(ssl_.get(), BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
@@ -90,6 +137,7 @@ TlsSession::TlsSession(const TlsContext& context, Role role)
 std::string TlsSession::receive(std::string_view bytes) {
   std::string text;
   if (state_ == State::failed) return text;
+  const ExitGate::Pass pass;
   ERR_clear_error();
   BIO_write(SSL_get_rbio(ssl_.get()), bytes.data(), static_cast<int>(bytes.size()));
   std::array<char, 4096> chunk{};
@@ -109,12 +157,14 @@ std::string TlsSession::receive(std::string_view bytes) {
 }
 
 void TlsSession::send(std::string_view text) {
+  const ExitGate::Pass pass;
   ERR_clear_error();
   std::size_t written = 0;
   if (SSL_write_ex(ssl_.get(), text.data(), text.size(), &written) != 1) state_ = State::failed;
 }
 
 void TlsSession::take_output(std::string& bytes) {
+  const ExitGate::Pass pass;
   BIO* output = SSL_get_wbio(ssl_.get());
   const std::size_t count = BIO_ctrl_pending(output);
   bytes.resize(bytes.size() + count);

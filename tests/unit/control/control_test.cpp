@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <cstdlib>
+#include <thread>
 
 #include "recovery/control/client.hpp"
 #include "recovery/control/launcher_ipc.hpp"
@@ -149,6 +151,19 @@ TEST(Tls, HidesMessagesAndNoticesAChange) {
   bytes[8] ^= 1;
   EXPECT_EQ(client.receive(bytes), "");
   EXPECT_EQ(client.state(), State::failed);
+}
+
+TEST(TlsDeathTest, AThreadThatUsesItDoesNotCrashAnExit) {
+  const auto program = [] {
+    static std::atomic<int> made = 0;
+    const auto make_for_ever = [] {
+      for (;; ++made) const TlsContext context("secret");
+    };
+    for (int i = 0; i < 4; ++i) std::thread(make_for_ever).detach();
+    while (made < 20) std::this_thread::yield();
+    std::exit(0);
+  };
+  for (int i = 0; i < 20; ++i) EXPECT_EXIT(program(), testing::ExitedWithCode(0), "");
 }
 
 TEST(Tls, FailsOnBothEndsIfTheKeysDiffer) {
