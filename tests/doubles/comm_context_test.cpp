@@ -111,7 +111,7 @@ TEST_F(DeviceOperations, AFaultFreesEveryStreamWhileTheApplicationWaitsInCuda) {
   });
 
   // If the communicators were aborted one by one, the older would wait for the newer one's kernel.
-  Work work = other[0].batch().all_reduce(values[0]).start();
+  Work work = other[0].batch().all_reduce(upload({1}, values[0].stream())).start();
   cluster[0].world.all_reduce(values[0]);
   raise_alone(cluster[0]);
   cuda::synchronize(values[0].stream());
