@@ -306,10 +306,11 @@ class Annealed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.calls = 0
+        self.calls, self.last_input = 0, 0.0
 
     def forward(self, x):
         self.calls += 1
+        self.last_input = x.sum().item()  # It differs by rank.
         return x * self.gain
 
 

@@ -186,29 +186,29 @@ class Attributes:
             if type(value) in _PLAIN and not key.startswith("_") and key != "training"
         ]
         self._modules = [module for module, _, _ in found]
-        self._entries = [(vars(module), key, first) for module, key, first in found]
+        self._entries = {
+            f"{number}/{key}": (vars(module), key, first)
+            for number, (module, key, first) in enumerate(found)
+        }
         self._first = self._read()
 
-    def get(self) -> list[list[Any]]:
+    def get(self) -> dict[str, Any]:
         now = self._read()
         if all(map(operator.is_, now, self._first)):
-            return []
-        return [
-            [number, self._entries[number][1], value]
-            for number, (value, first) in enumerate(zip(now, self._first))
-            if type(value) in _PLAIN and value != first and not _has_cache(self._modules[number])
-        ]
+            return {}
+        return {
+            name: value
+            for name, module, value, first in zip(self._entries, self._modules, now, self._first)
+            if type(value) in _PLAIN and value != first and not _has_cache(module)
+        }
 
-    def put(self, changes: list[list[Any]]) -> None:
-        for number, _, _ in self.get():
-            values, key, first = self._entries[number]
-            values[key] = first
-        for number, key, value in changes:
-            if number < len(self._entries) and self._entries[number][1] == key:
-                self._entries[number][0][key] = value
+    def put(self, changes: dict[str, Any]) -> None:
+        for name in self._entries.keys() & {*self.get(), *changes}:
+            values, key, first = self._entries[name]
+            values[key] = changes.get(name, first)
 
     def _read(self) -> list[Any]:
-        return [values.get(key, first) for values, key, first in self._entries]
+        return [values.get(key, first) for values, key, first in self._entries.values()]
 
 
 def _class_attributes(kind: type) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from regroup.torch.training.state._heap import Heap, Key
 from regroup.torch.training.state._index import Index
 from regroup.torch.training.state._optimizer_state import OptimizerState, Parameters, parameters_of
 from regroup.torch.training.state._parts import Part, Values, Weights, accessors
-from regroup.torch.training.state._rank_state import RankState
+from regroup.torch.training.state._rank_state import NAMED_STATES, RankState
 from regroup.torch.training.state._reshard import Resharder
 
 # The group that holds the copies of all state but the experts'.
@@ -160,7 +160,7 @@ class ProtectedState:
         self._schedule.insert(0, late_schedule)
         handover = self.rank_state.handover
         self.late_per_rank.add("training/handover", handover.get, handover.put)
-        self.rank_state.add("training/rank", self.late_per_rank.get, self.late_per_rank.put)
+        self.rank_state.add(NAMED_STATES, self.late_per_rank.get, self.late_per_rank.put)
         parts += [(each, DENSE) for each in (*own, late, late_schedule, self._index)]
 
         registrations = self.rank_state.declare(self._job)

@@ -19,12 +19,15 @@ from regroup import Protection
 from regroup.torch import _codec
 from regroup.torch._generators import Generator, global_generator, global_generators, seed_from
 from regroup.torch.training.state._buffers import Buffers
+from regroup.torch.training.state._entry_changes import apply_changes, changes_between
 from regroup.torch.training.state._handover import Handover
 from regroup.torch.training.state._parts import Blob, Values
 from regroup.torch.training.state._variables import Variables
 
 _GENERATORS = "generators"
 _VARIABLES = "training/variables"
+NAMED_STATES = "training/rank"
+"""The state that holds many objects by name. Some may differ by rank while others change alike."""
 
 
 class RankState:
@@ -113,7 +116,11 @@ class RankState:
                 if now != before:
                     changes[f"{_GENERATORS}/{name}"] = [zlib.crc32(before), now]
         for values, _ in self._values:
-            if (now := values.encode()) != values.blob.data:
+            if (now := values.encode()) == values.blob.data:
+                continue
+            if values.name == NAMED_STATES:
+                changes[values.name] = changes_between(values.decode(), values.get(), levels=2)
+            else:
                 changes[values.name] = [zlib.crc32(values.blob.data), now]
         if numbers := self.variables.changes(self._numbers.decode(), by_update=after_step):
             changes[_VARIABLES] = numbers
@@ -137,9 +144,12 @@ class RankState:
             each.load()
             each.apply(buffers.get(index, {}))
         for values, _ in self._values:
-            before, now = changes.get(values.name, (None, None))
-            is_amended = before == zlib.crc32(values.blob.data)
-            values.put(_codec.decode(now) if is_amended else values.decode())
+            value, change = values.decode(), changes.get(values.name)
+            if isinstance(change, dict):
+                apply_changes(value, change)
+            elif change and change[0] == zlib.crc32(values.blob.data):
+                value = _codec.decode(change[1])
+            values.put(value)
         if not is_skipping_run:
             self.variables.put(self._numbers.decode() | changes.get(_VARIABLES, {}))
             self.handover.after_restore(self._job.rank)
