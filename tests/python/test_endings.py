@@ -222,7 +222,13 @@ regroup.torch.Training().run(5, lambda step: None)
     command = [BUILD / "bin/regroup", "chaos", *flags, "--", sys.executable, "-c", script]
     environment = clean_environment() | {"PYTHONPATH": str(BUILD / "python")}
     job = subprocess.run(
-        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120
+        command,
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
     )
     summary = json.loads(job.stdout.splitlines()[-1])
     assert (job.returncode, summary["failed_starts"], summary["step"]) == (0, 1, 5)
