@@ -11,7 +11,7 @@ from ..report import Report, Section, table
 
 RANKS = 2
 SAVE_EVERY = 4
-WARM_UP = 5  # Steps that are not timed: they make the heap grow, and one is audited.
+WARM_UP = 5  # Steps that are not timed: the heap grows, and the first is audited.
 SINCE_SAVE = 2  # The steps from the last checkpoint to a kill.
 SCRIPT = [PEER_SOURCES / "pretrained_trainer.py", PRETRAINED, ROOT / "LICENSE", SAVE_EVERY]
 
