@@ -32,6 +32,8 @@ if(TARGET regroup_python)
     ${CMAKE_CURRENT_SOURCE_DIR}/v1/index_trainer.py)
   compat_test(slots python resume slots 3 ${test_python}
     ${CMAKE_CURRENT_SOURCE_DIR}/v1/slots_trainer.py)
+  compat_test(variables python resume variables 3 ${test_python}
+    ${CMAKE_CURRENT_SOURCE_DIR}/v1/variables_trainer.py)
   compat_test(zero python resume zero 3 ${test_python}
     ${CMAKE_CURRENT_SOURCE_DIR}/v1/zero_trainer.py)
   foreach(framework transformers lightning)
