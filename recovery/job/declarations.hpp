@@ -71,6 +71,10 @@ class ProgramDeclarations {
   }
   StateTable& table() noexcept { return table_; }
   Counters& counters() noexcept { return counters_; }
+  /// Throws StepAborted if the counters are damaged, so that no step is laid out from them.
+  void verify_counters() {
+    if (!counters_entry_->held(0)->verify()) table_.raise_damage();
+  }
   StepLedger& ledger() noexcept { return ledger_; }
   bool is_counters(const StateEntry& entry) const {
     return &entry == counters_entry_.get() || ledger_.is_in(entry);

@@ -109,6 +109,7 @@ void TransactionRunner::check_opening() {
 }
 
 void TransactionRunner::begin_step() {
+  declarations_.verify_counters();
   const Batching& batching = declarations_.batching();
   const std::int64_t committed = runtime_.step();
   const std::int64_t consumed = declarations_.counters().consumed;
@@ -116,6 +117,7 @@ void TransactionRunner::begin_step() {
   require(microbatches >= 1 && microbatches <= batching.microbatches,
           "the batch-size ramp gives {} microbatches, not 1 to {}", microbatches,
           batching.microbatches);
+  attempt_.first_microbatch = consumed;
   attempt_.step.global_microbatches = microbatches;
   auditor_.begin_step(committed + 1, {consumed, consumed + microbatches});
   begin_run();
@@ -142,7 +144,7 @@ void TransactionRunner::begin_run() {
   attempt_.step = {.number = runtime_.step() + 1,
                    .global_microbatches = microbatches,
                    .seed = declarations_.batching().seed,
-                   .microbatches = share_of(declarations_.counters().consumed, microbatches,
+                   .microbatches = share_of(attempt_.first_microbatch, microbatches,
                                             session_.mesh(), auditor_.owner_of_share()),
                    .commit = [this] { commit_in_body(); },
                    .auditor = &auditor_};

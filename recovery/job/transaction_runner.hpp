@@ -75,6 +75,7 @@ class TransactionRunner {
   struct Attempt {
     std::optional<Kind> kind;
     bool has_state = false;  ///< The vote covers protected state.
+    MicrobatchId first_microbatch = 0;
     detail::StepState step = {};
     std::size_t next_update = 0;                  ///< An index into `step.updates`.
     std::exception_ptr commit_failure = nullptr;  ///< What Step::commit() has thrown.

@@ -126,6 +126,12 @@ TEST(Memory, TwoFlipsInOneStepDoNotUndoEachOther) {
   expect_repaired_in_place(job);
 }
 
+TEST(Memory, DamagedCountersGiveNoBodyTheWrongMicrobatches) {
+  Scenario job({.inject = "bitflip@rank=1,step=4,point=commit,state=regroup/counters"});
+  expect_repaired_in_place(job);
+  EXPECT_THAT(job.output(), HasSubstr(has_damage + ": 'regroup/counters' [0, 2)"));
+}
+
 /// Runs two ranks, which both suffer the fault just before one vote.
 void survive_on_every_copy(const std::string& fault, const std::string& wanted) {
   const std::string entry = fault + ",step=5,point=vote,rank=";

@@ -308,7 +308,12 @@ class Trainer {
     };
     check_if_committed(secret_[0] == secret, "what start-up computed is lost");
     check(job_.step() == serial_.step && cursor_[steps_begun] == serial_.step, "the step count");
-    check(job_.consumed_microbatches() == serial_.consumed, "the consumed microbatches");
+    check_if_committed(job_.consumed_microbatches() == serial_.consumed,
+                       "the consumed microbatches");
+    for (const MicrobatchId id : step.microbatches()) {
+      const std::int64_t index = id - serial_.consumed;
+      check(id == no_microbatch || (index >= 0 && index < step.global_microbatches()), "a share");
+    }
     const int length = get("--run-length");
     check_if_committed(length == 0 || runs_[0] == serial_.step / length, "a write between runs");
     check(cursor_[next_microbatch] == serial_.consumed, "the data cursor");
