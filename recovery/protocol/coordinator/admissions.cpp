@@ -42,7 +42,7 @@ MemberId Admissions::admit(Hello hello, Time now) {
   Member* original = hello.rank ? members_.find(initial_member_id(*hello.rank)) : nullptr;
   const std::optional<Rank> rank = initial_rank_of(hello);
   const MemberId id = members_.add(std::move(hello), rank, now).id();
-  if (original != nullptr) original->duplicates.push_back(id);
+  if (original != nullptr) original->duplicates[id] = std::nullopt;
   out_.events.emplace_back(members_.at(id).arrival(state_.launch));
   welcome(id);
   if (members_.has_view()) out_.send(id, members_.peer_list());

@@ -207,13 +207,7 @@ void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
     if (auto wait = hangs_.find_futile_wait(member, heartbeat.awaited, now_))
       tracker_.interrupt(std::move(*wait), now_);
   }
-  // A process that was started for this member's rank might have been its replacement, arriving
-  // before its death is known. This heartbeat proves otherwise, unless the member is leaving.
-  if (!member.leaving && !heartbeat.leaving) {
-    for (const MemberId id : std::exchange(member.duplicates, {})) {
-      if (members_.spares().contains(id)) dismiss(id, Admissions::duplicate_of(*member.hello.rank));
-    }
-  }
+  if (!member.leaving && !heartbeat.leaving) dismiss_duplicates(member);
   const bool is_first_step = !state_.has_stepped && heartbeat.step > 0;
   const bool wants_to_leave = heartbeat.leaving && !member.leaving;
   if (!is_first_step && !wants_to_leave && !is_first_on_device) return;
@@ -221,6 +215,19 @@ void Coordinator::handle(Member& member, Heartbeat& heartbeat) {
   if (wants_to_leave) members_.mark_leaving(member);
   chooser_.reconsider_growth();
   advance();
+}
+
+/// A process that was started for this member's rank may be its replacement, arriving before its
+/// death is known. One heartbeat does not prove otherwise, since the network may have held back the
+/// last few. Those come all at once, so the proof is a second one after a pause.
+void Coordinator::dismiss_duplicates(Member& member) {
+  for (const auto& [id, first_heard] : std::exchange(member.duplicates, {})) {
+    if (now_ < first_heard.value_or(now_) + policy_.heartbeat_interval()) {
+      member.duplicates[id] = first_heard.value_or(now_);
+    } else if (members_.spares().contains(id)) {
+      dismiss(id, Admissions::duplicate_of(member.hello.rank.value()));
+    }
+  }
 }
 
 void Coordinator::handle(Member& member, const Declaration& declaration) {

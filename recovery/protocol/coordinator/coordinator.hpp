@@ -94,6 +94,7 @@ class Coordinator {
   Phase phase() const noexcept { return tracker_.phase(); }
   void check_phase();
   void dismiss(MemberId id, End end);
+  void dismiss_duplicates(Member& member);
 
   // From one generation to the next.
   void advance();

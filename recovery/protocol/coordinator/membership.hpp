@@ -41,8 +41,9 @@ struct Member {
   bool leaving = false;
   bool saved = false;  ///< It has written its part of the emergency checkpoint.
   std::optional<ProgramFailure> failure = {};
-  /// Other processes that were started for its rank, and have joined since its last heartbeat.
-  std::vector<MemberId> duplicates = {};
+  /// Other processes that have joined for its rank, each with the time of this member's first
+  /// heartbeat since then.
+  std::map<MemberId, std::optional<Time>> duplicates = {};
 
   // From its heartbeats and reports.
   std::int64_t step = 0;

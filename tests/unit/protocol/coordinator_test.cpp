@@ -198,6 +198,14 @@ TEST_F(Conversation, ASecondProcessForARankIsRefusedUnlessTheFirstStaysSilent) {
   EXPECT_FALSE(take<End>(6));
 }
 
+TEST_F(Conversation, ADeadRanksDelayedHeartbeatsDoNotGetItsReplacementRefused) {
+  role->greet(hello(1), now);
+  pass(1s, {1, 3, 4, 5});
+  for (int delayed = 0; delayed < 3; ++delayed) send(2, Heartbeat{10});
+  pass(1s, {1, 3, 4, 5});
+  EXPECT_FALSE(take<End>(5));
+}
+
 TEST_F(Conversation, TheReplacementOfALeavingRankIsNoDuplicate) {
   role->greet(hello(1), now);
   send(2, Heartbeat{.step = 10, .leaving = true});
