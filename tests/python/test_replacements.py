@@ -312,10 +312,17 @@ def test_a_replacement_does_not_print_the_epochs_that_it_skips(tmp_path, step):
     assert epochs_in(outcome) == [("1", "2"), ("2", "4"), ("3", "6"), ("4", "8")]
 
 
-def test_a_script_that_ends_behind_the_job_prints_its_last_words(tmp_path):
+@pytest.mark.parametrize("lines", [1, 5000])
+def test_a_script_that_ends_behind_the_job_prints_all_its_last_words(tmp_path, lines):
+    def program():
+        logs_each_epoch(1)
+        for number in range(lines):
+            print("prediction", number)
+        return True
+
     finish(tmp_path, lambda: logs_each_epoch(3), 1, variables=SAVING)
-    outcome = finish(tmp_path, lambda: logs_each_epoch(1), 1, variables=SAVING)
-    assert epochs_in(outcome)[-1] == ("1", "0")
+    log = finish(tmp_path, program, 1, variables=SAVING).log
+    assert re.findall(r"prediction (\d+)", log) == [str(number) for number in range(lines)]
 
 
 iter_num = 0

@@ -7,11 +7,10 @@ before that, it is written after all.
 
 from __future__ import annotations
 
-import collections
 import sys
 from typing import Any
 
-_MOST_WRITES = 10_000  # Earlier ones are forgotten.
+_MOST_WRITES = 1000  # A script that prints more than that is at work on something else.
 
 
 class HeldOutput:
@@ -20,7 +19,7 @@ class HeldOutput:
 
     def __init__(self) -> None:
         self._stream = sys.stdout
-        self._held: collections.deque[str] | None = collections.deque(maxlen=_MOST_WRITES)
+        self._held: list[str] | None = []
         sys.stdout = self
 
     def end(self, *, writes: bool) -> None:
@@ -31,6 +30,8 @@ class HeldOutput:
             print(*held, sep="", end="", file=self._stream, flush=True)
 
     def write(self, text: str) -> int:
+        if self._held is not None and len(self._held) == _MOST_WRITES:
+            self.end(writes=True)
         (self._stream.write if self._held is None else self._held.append)(text)
         return len(text)
 
