@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <fstream>
 
 #include "tests/chaos/scenario.hpp"
 
@@ -177,10 +178,16 @@ TEST(Replace, DoesNotGuessWhatStartUpLeftInMemory) {
 }
 
 TEST(Replace, AJobThatBeginsAnewKeepsItsSizeThoughItLacksWorkers) {
+  // Rank 1 waits for the spare, which would do the start-up itself if it came after the faults.
+  const char* gate = R"(while [ "$RANK$REGROUP_SPARE" = 1 ] && [ ! -e go ]; do sleep 0.01; done
+                        exec "$@")";
   Scenario job({.workers = 2,
                 .inject = "kill@member=1,step=1;kill@member=2,generation=1,point=start",
-                .flags = {"--spares", "1"}});
+                .flags = {"--spares", "1"},
+                .program = Words{"sh", "-c", gate, "sh"} + worker()});
   job.launch();
+  job.await_member(3);
+  std::ofstream(job.folder() / "go").close();
   job.expect_exit(0);
   job.expect_injections_fired();
   EXPECT_THAT(job.output(), HasSubstr("all workers start again, as 2 ranks"));
