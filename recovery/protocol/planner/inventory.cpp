@@ -175,18 +175,23 @@ std::vector<Transfer> Inventory::transfers() {
   return std::move(transfers_);
 }
 
-/// A new stable id starts from the state of the first older id that has the same model coordinates.
+/// A new stable id starts from the state of the first id at its model coordinates that has some.
+/// That may be an id which is as new, and has inherited it in an earlier recovery.
 void Inventory::inherit(Rank rank, std::uint32_t state) {
   const Report& report = *reports_[rank];
   const auto is_of_state = [&](const Holding& holding) { return holding.state == state; };
   if (is_good(&report, position_) && std::ranges::any_of(report.holdings, is_of_state)) return;
+  const Range whole{0, report.declaration.states[state].count};
   for (Rank other = 0; other < view_.world(); ++other) {
+    if (model_coords_of(mesh_, other) != model_coords_of(mesh_, rank)) continue;
     const StableId& stable_id = view_.ranks[other].stable_id;
-    if (stable_id.since >= position_ ||
-        model_coords_of(mesh_, other) != model_coords_of(mesh_, rank))
-      continue;
-    return fetch_missing(rank, state, stable_id.number,
-                         {0, report.declaration.states[state].count});
+    const auto is_own_copy = [&](const Holding& each) {
+      return is_of_state(each) && each.stable_id == stable_id.number && each.range == whole;
+    };
+    const bool has_state = stable_id.since < position_ ||
+                           (is_good(reports_[other], position_) &&
+                            std::ranges::any_of(reports_[other]->holdings, is_own_copy));
+    if (has_state) return fetch_missing(rank, state, stable_id.number, whole);
   }
 }
 

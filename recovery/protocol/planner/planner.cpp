@@ -304,6 +304,8 @@ Outcome restore(const Situation& situation, const Lineup& lineup, Position posit
                  fmt::format("{}; {}", to_string(situation.fault), reload.why)};
     }
     result.decision.reload = std::move(reload);
+    // Every id gets its state from the checkpoint, which may be older than the id.
+    for (auto& rank : next.view.ranks) rank.stable_id.since = {};
   }
   result.decision.view = std::move(next.view);
   return result;

@@ -271,6 +271,31 @@ TEST(Inventory, StaleCopiesDoNotCount) {
   EXPECT_EQ(Inventory(view, both, {10}, 1).lost(), "'w0' [600, 1200)");
 }
 
+TEST(Inventory, LetsANewIdInheritFromOneThatIsAsNew) {
+  View view = view_of(2);
+  for (auto& rank : view.ranks) rank.stable_id.since = {10};
+  std::vector<Report> reports = test::reports_of(view, 10);
+  for (Report& report : reports) {
+    report.declaration.states = {{"own", StateKind::per_rank, "world", DataType::int32, 5}};
+    report.declaration.states[0].inherited = true;
+    report.holdings.clear();
+  }
+  reports[0].holdings = {{0, view.ranks[0].stable_id.number, {0, 5}}};
+  const std::array<const Report*, 2> both{reports.data(), &reports[1]};
+  const std::vector<Transfer> transfers = Inventory(view, both, {10}, 1).transfers();
+  ASSERT_EQ(transfers.size(), 1U);
+  EXPECT_EQ(std::pair(transfers[0].from, transfers[0].to), std::pair(0, 1));
+}
+
+TEST(Planner, MakesNoIdYoungerThanTheCheckpointThatItGoesBackTo) {
+  Job job(4);
+  job.view.ranks[0].stable_id.since = {9};
+  job.reports[1].roll_back_to = 5;
+  const Decision decision = job.decide_without({});
+  ASSERT_TRUE(decision.reload);
+  EXPECT_EQ(decision.view.ranks[0].stable_id.since, Position{});
+}
+
 TEST(Delta, RebuildsAnyView) {
   std::mt19937 random(1);
   const View base = view_of(20);
