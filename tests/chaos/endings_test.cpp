@@ -384,7 +384,8 @@ TEST_P(DeathAfterTheLastCall, IsNeverCalledFinished) {
   job.expect_exit(1);
   job.expect_reference_result();
   EXPECT_EQ(job.journals().ending(), Terminated::Reason::failed);
-  EXPECT_THAT(explain(job), HasSubstr("before its first call or after its last"));
+  EXPECT_THAT(explain(job),
+              HasSubstr("failed: a rank has failed before its first call or after its last"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Faults, DeathAfterTheLastCall,

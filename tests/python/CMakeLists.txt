@@ -6,7 +6,7 @@ endif()
 
 set(names arithmetic backend compare core cuda data endings examples fork_server lightning
           like_gloo megatron mutations parts refusals replacements shards source state steps
-          torchrun training transformers warm_spares weight_sync)
+          torchrun training transformers variables warm_spares weight_sync)
 if(NOT REGROUP_SANITIZE)
   list(APPEND names package) # It builds a wheel, which would have no sanitizer.
 endif()

@@ -113,6 +113,28 @@ class Values(Part):
         return _codec.decode(bytes(self.blob.data) or self._initial)
 
 
+class NamedStates:
+    """Several objects, by name, in one protected state.
+
+    The job's list of states is frozen at the first run, so objects that are protected later go in
+    here. An object that the saved state lacks was protected after the save, and is left as it is.
+    """
+
+    def __init__(self) -> None:
+        self._accessors: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
+
+    def add(self, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self._accessors[name] = get, put
+
+    def get(self) -> dict[str, Any]:
+        return {name: get() for name, (get, _) in self._accessors.items()}
+
+    def put(self, saved: dict[str, Any]) -> None:
+        for name, (_, put) in self._accessors.items():
+            if name in saved:
+                put(saved[name])
+
+
 class Weights(Part):
     """Tensors that only an update changes, protected in place."""
 

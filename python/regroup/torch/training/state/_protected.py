@@ -26,8 +26,8 @@ from regroup.torch.training.state._describe import describe
 from regroup.torch.training.state._heap import Heap, Key
 from regroup.torch.training.state._index import Index
 from regroup.torch.training.state._optimizer_state import OptimizerState, Parameters, parameters_of
-from regroup.torch.training.state._parts import Part, Values, Weights, accessors
-from regroup.torch.training.state._rank_state import NAMED_STATES, RankState
+from regroup.torch.training.state._parts import NamedStates, Part, Values, Weights, accessors
+from regroup.torch.training.state._rank_state import RankState
 from regroup.torch.training.state._reshard import Resharder
 
 # The group that holds the copies of all state but the experts'.
@@ -45,28 +45,6 @@ class Target:
     group: str = DENSE
     is_adopted: bool = False
     """Whether Regroup has found the object by itself, and the script has not protected it."""
-
-
-class NamedStates:
-    """Several objects, by name, in one protected state.
-
-    The job's list of states is frozen at the first run, so objects that are protected later go in
-    here. An object that the saved state lacks was protected after the save, and is left as it is.
-    """
-
-    def __init__(self) -> None:
-        self._accessors: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
-
-    def add(self, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
-        self._accessors[name] = get, put
-
-    def get(self) -> dict[str, Any]:
-        return {name: get() for name, (get, _) in self._accessors.items()}
-
-    def put(self, saved: dict[str, Any]) -> None:
-        for name, (_, put) in self._accessors.items():
-            if name in saved:
-                put(saved[name])
 
 
 class ProtectedState:
@@ -160,7 +138,7 @@ class ProtectedState:
         self._schedule.insert(0, late_schedule)
         handover = self.rank_state.handover
         self.late_per_rank.add("training/handover", handover.get, handover.put)
-        self.rank_state.add(NAMED_STATES, self.late_per_rank.get, self.late_per_rank.put)
+        self.rank_state.add_named_states("training/rank", self.late_per_rank)
         parts += [(each, DENSE) for each in (*own, late, late_schedule, self._index)]
 
         registrations = self.rank_state.declare(self._job)

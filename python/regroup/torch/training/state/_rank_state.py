@@ -21,13 +21,11 @@ from regroup.torch._generators import Generator, global_generator, global_genera
 from regroup.torch.training.state._buffers import Buffers
 from regroup.torch.training.state._entry_changes import apply_changes, changes_between
 from regroup.torch.training.state._handover import Handover
-from regroup.torch.training.state._parts import Blob, Values
+from regroup.torch.training.state._parts import Blob, NamedStates, Values
 from regroup.torch.training.state._variables import Variables
 
 _GENERATORS = "generators"
 _VARIABLES = "training/variables"
-NAMED_STATES = "training/rank"
-"""The state that holds many objects by name. Some may differ by rank while others change alike."""
 
 
 class RankState:
@@ -37,6 +35,7 @@ class RankState:
         self._values: list[tuple[Values, str]] = []
         self._buffers: list[tuple[Buffers, str]] = []
         self._script_objects: set[str] = set()
+        self._amended_by_entry: set[str] = set()
         self._generators: dict[str, Generator] = {}
         self._global_values = Values(
             _GENERATORS, self._get_globals, self._put_globals, Protection.inherited
@@ -65,6 +64,11 @@ class RankState:
         self, name: str, get: Callable[[], Any], put: Callable[[Any], object], group: str = "dp-cp"
     ) -> None:
         self._values.append((Values(name, get, put, Protection.inherited), group))
+
+    def add_named_states(self, name: str, states: NamedStates) -> None:
+        """They are amended entry by entry, as some may differ by rank while others change alike."""
+        self.add(name, states.get, states.put)
+        self._amended_by_entry.add(name)
 
     def add_object(self, values: Values, group: str) -> None:
         """Adds an object that the script has protected `per_rank`. Another rank's amendment could
@@ -118,7 +122,7 @@ class RankState:
         for values, _ in self._values:
             if (now := values.encode()) == values.blob.data:
                 continue
-            if values.name == NAMED_STATES:
+            if values.name in self._amended_by_entry:
                 changes[values.name] = changes_between(values.decode(), values.get(), levels=2)
             else:
                 changes[values.name] = [zlib.crc32(values.blob.data), now]
