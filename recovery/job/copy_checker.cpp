@@ -16,6 +16,9 @@ namespace {
 /// of attempts that the coordinator allows a step, or the job would end without naming the mistake.
 constexpr int most_repeats = 2;
 
+/// More changed blocks than this are no longer taken for bits that have flipped at one moment.
+constexpr std::uint64_t most_flipped_blocks = 3;
+
 std::string name_of(const Difference& difference) {
   return quote(difference.entry->declaration.name);
 }
@@ -121,9 +124,11 @@ bool CopyChecker::check_early_write(const StateTable::Change& change, protocol::
   const bool is_everywhere = !changed.empty() && extremes[0] == ~extremes[1];
   const bool is_written =
       is_everywhere && holders.size() > 1 && !are_separate_faults(*change.replica, holders);
-  // A mistake usually shows at its first chance, and a fault hardly ever picks that moment.
+  // A mistake usually shows at its first chance, and a fault hardly ever picks that moment. But a
+  // trainer may run a section after every step, so a small change in one proves nothing.
   const bool is_step = target.section == 0;
-  const bool is_first_chance = is_everywhere && (source_ == Source::program || !is_step);
+  const bool is_rewritten = !is_step && change.blocks > most_flipped_blocks;
+  const bool is_first_chance = is_everywhere && (source_ == Source::program || is_rewritten);
 
   std::string mistake;
   if (is_written || is_first_chance || (!changed.empty() && repeats_ >= most_repeats)) {

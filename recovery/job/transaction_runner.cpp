@@ -285,10 +285,10 @@ void TransactionRunner::fail_early_write(const StateTable::Change& change, Posit
     runtime_.state_group.barrier();  // The damaged rank stays away, and its fault ends this wait.
   } else {
     const std::string damage = table_.take_damage();
-    session_.abort(
-        Cause::memory,
-        (damage.empty() ? quote(change.name) : damage) +
-            (is_everywhere ? ", unless the program has written it before the commit point" : ""));
+    const std::string when = target.section == 0 ? "before the commit point" : "in a section";
+    session_.abort(Cause::memory,
+                   (damage.empty() ? quote(change.name) : damage) +
+                       (is_everywhere ? ", unless the program has written it " + when : ""));
   }
   runtime_.latch.check();
   std::abort();  // Not reached: a tripped latch throws.

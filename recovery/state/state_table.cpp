@@ -292,7 +292,11 @@ StateTable::Change StateTable::finish_verifying() {
   for_each_in_place([&](const std::string& name, ReplicaRange& replica) {
     const bool is_compared = is_device_intact && replica.can_keep_checksums_on_device();
     const bool is_whole = is_compared ? replica.is_whole() : replica.verify();
-    if (!is_whole && first.name.empty()) first = {name, &replica};
+    if (is_whole) return;
+    if (first.name.empty()) first = {name, &replica};
+    for (const auto bad : replica.bad(replica.range())) {
+      first.blocks += (bad.size() + ReplicaRange::block - 1) / ReplicaRange::block;
+    }
   });
   return first;
 }

@@ -78,6 +78,7 @@ class StateTable {
   struct Change {
     std::string name;  ///< Empty if nothing has changed.
     const ReplicaRange* replica = nullptr;
+    std::uint64_t blocks = 0;  ///< How many have changed, in all states together.
   };
 
   /// Called before a vote. Verifies replicated state and derived memory, and returns the first

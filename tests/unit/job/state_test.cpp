@@ -131,6 +131,48 @@ TEST(Writes, AreNotSuspectedInBitsThatFlipInEveryCopyAtOnce) {
   });
 }
 
+/// Runs a step, a section that calls `change` in the first generation, and another step.
+void change_in_section(Job& job, const std::function<void()>& change) {
+  job.run(1, do_nothing);
+  job.once([&] {
+    if (job.generation() == 0) change();
+  });
+  job.run(2, do_nothing);
+}
+
+TEST(Writes, AreNotSuspectedInBitsThatFlipInEveryCopyDuringASection) {
+  for (const int ranks : {1, 2}) {
+    on_ranks(ranks, [](Job& job) {
+      std::vector<int> rows(20'000);
+      const Registration kept = job.protect("rows", rows, Protection::replicated, job.world());
+      change_in_section(job, [&] { rows[5000UL * job.rank()] ^= 16; });
+      EXPECT_GT(job.generation(), 0);
+      EXPECT_EQ(rows, std::vector<int>(20'000));
+    });
+  }
+}
+
+TEST(Writes, InASectionAreRefusedAtOnceIfTheyAreWide) {
+  for (const int ranks : {1, 2}) {
+    on_ranks(ranks, [](Job& job) {
+      std::vector<int> rows(20'000);
+      const Registration kept = job.protect("rows", rows, Protection::replicated, job.world());
+      EXPECT_TRUE(refused([&] { change_in_section(job, [&] { std::ranges::fill(rows, 1); }); },
+                          "the program has written 'rows' in a section"));
+    });
+  }
+}
+
+TEST(Writes, OfOneNumberByALoneRankInASectionAreRefusedOnceTheyRepeat) {
+  on_ranks(1, [](Job& job) {
+    Weight weight{};
+    const Registration kept = job.protect("weight", weight, Protection::replicated, job.world());
+    job.run(1, do_nothing);
+    EXPECT_TRUE(refused([&] { job.once([&] { weight[0] = 5; }); },
+                        "the program has written 'weight' in a section"));
+  });
+}
+
 TEST(Writes, OfABodyThatThrewAreNotAdoptedByTheNextCall) {
   on_ranks(2, [](Job& job) {
     Weight weight{};
