@@ -15,6 +15,11 @@ from regroup.torch import ElasticSampler, ReplicaOptimizer, Training
 
 SAMPLES = 46
 
+forks_loaders = pytest.mark.skipif(
+    "libasan" in os.environ.get("LD_PRELOAD", ""),
+    reason="a forked loader can inherit the lock of GCC's ASan allocator from another thread",
+)
+
 
 class Seen:
     def __init__(self):
@@ -113,7 +118,9 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=forks_loaders if "workers" in k else ()) for k in LOADERS]
+)
 def test_each_step_has_the_samples_of_the_first_size(tmp_path, kind):
     program = recording(LOADERS[kind])
     faults = ["abort@rank=1,step=2,point=vote", "kill@rank=0,step=3,point=update"]
@@ -125,6 +132,7 @@ def test_each_step_has_the_samples_of_the_first_size(tmp_path, kind):
     assert ("standby",) in larger.journal.events("member", "entered", "phase")
 
 
+@forks_loaders
 def test_a_rank_with_no_microbatch_draws_nothing_from_a_loader_with_workers(tmp_path):
     def program():
         dist.init_process_group("regroup")
@@ -170,7 +178,7 @@ class Augmented:
         return index + torch.rand(()).item() + random.random()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=forks_loaders)])
 def test_random_augmentation_is_the_same_through_a_replacement(tmp_path, workers):
     def make_loader(rank, ranks):
         torch.manual_seed(rank), random.seed(rank)
