@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_TREE", ROOT / "build"))
 WORKERS = Path(__file__).parent / "workers"
+IS_UNDER_ASAN = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 def clean_environment():

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+from jobs import IS_UNDER_ASAN
 from loops import SAVING, adam, finish, make_net, refusal, replaced, start
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
@@ -16,7 +17,7 @@ from regroup.torch import ElasticSampler, ReplicaOptimizer, Training
 SAMPLES = 46
 
 forks_loaders = pytest.mark.skipif(
-    "libasan" in os.environ.get("LD_PRELOAD", ""),
+    IS_UNDER_ASAN,
     reason="a forked loader can inherit the lock of GCC's ASan allocator from another thread",
 )
 

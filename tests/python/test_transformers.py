@@ -30,7 +30,7 @@ from framework_jobs import (
     shrunk,
     stopped,
 )
-from jobs import BUILD
+from jobs import BUILD, IS_UNDER_ASAN
 from loops import adam, finish, make_net, refusal, shards, weights
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import EarlyStoppingCallback, GPT2LMHeadModel, Trainer, TrainerCallback
@@ -294,6 +294,7 @@ def test_two_trainings_in_one_script(tmp_path):
     compare(tmp_path, script, lambda *job, world: replaced(*job, "kill@rank=1,step=12"))
 
 
+@pytest.mark.skipif(IS_UNDER_ASAN, reason="ASan takes the place of the allocator under test")
 def test_a_pass_finds_the_memory_that_the_last_one_has_freed(tmp_path):
     def count_page_faults():
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
