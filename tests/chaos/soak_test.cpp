@@ -106,6 +106,21 @@ TEST(Soaking, AJobWithNoFolderIsResumedFromTheOneThatItMakes) {
   job.expect_reference_result();
 }
 
+TEST(Soaking, APauseExplainsTheKillOfALeaverThatItHasStopped) {
+  const Words first_exit_lingers{"sh", "-c", R"(trap : TERM; "$@"; mkdir left && sleep 600; :)",
+                                 "-"};
+  Scenario job({.workers = 2, .program = first_exit_lingers + worker(0)});
+  Process& command = start_chaos(
+      job, {"--seed", "3", "--kinds", "term,pause", "--at", "random", "--faults", "2", "--burst",
+            "1", "--every", "1", "--spares", "1", "--heartbeat-timeout", "3s"});
+  command.await_output("fault 1: term");
+  command.await_output("fault 2: pause");
+  command.await_output("ended by signal 9");
+  job.finish();
+  EXPECT_EQ(command.wait(), 0);
+  job.expect_reference_result();
+}
+
 TEST(Soaking, AFailingDiskChangesNoBit) {
   if (::geteuid() != 0) GTEST_SKIP() << "only root can mount a disk";
   Scenario job({.workers = 3, .program = worker(0)});

@@ -269,7 +269,11 @@ void ChaosDriver::inject_job_wide(const PlannedFault& fault, Workers workers,
     return worker->status().handles_signals;
   };
   if (fault.kind == Kind::pause) {
-    for (const Process* worker : workers) worker->signal(SIGSTOP);
+    paused_.clear();
+    for (const Process* worker : workers) {
+      worker->signal(SIGSTOP);
+      paused_.insert(worker->pid());
+    }
     paused_until_ = Clock::now() + coordinator.status().policy.value().heartbeat_timeout * 3 / 2;
   } else if (fault.kind == Kind::orphan) {
     wants_launcher_dead_ = true;
@@ -450,6 +454,8 @@ bool ChaosDriver::on_exit(const Process& worker, const Exit& exit, bool job_is_o
     early_exit_ = {worker.pid(), last.rank, board_.progress().furthest};
   }
   if (exit.status == 0 || exit.status == 75) return has_left;
+  // A pause can stop a leaver on its way out. The launcher kills it, as the job no longer needs it.
+  if (has_left && exit.signal == SIGKILL && paused_.contains(worker.pid())) return true;
   // The job's own exit status covers these exits: wrong usage, a worker that fails because the job
   // has ended badly, and a spare that is killed because the job is over.
   const bool is_leftover = exit.signal == SIGKILL && (!last.joined || last.rank < 0);

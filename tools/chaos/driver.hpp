@@ -138,6 +138,7 @@ class ChaosDriver : public LauncherObserver {
   std::set<int> terminated_;  ///< Those that got SIGTERM, which ends one that has no handler.
   /// Those that were told to leave in the start-up. Operations go on until a step lets them go.
   std::set<int> early_leavers_;
+  std::set<int> paused_;  ///< Those that the latest pause has stopped.
   std::optional<EarlyExit> early_exit_;
   std::string failure_;
   std::optional<Reached> killed_at_;  ///< The furthest that a victim had come.
