@@ -113,6 +113,7 @@ TEST(Soaking, APauseExplainsTheKillOfALeaverThatItHasStopped) {
   Process& command = start_chaos(
       job, {"--seed", "3", "--kinds", "term,pause", "--at", "random", "--faults", "2", "--burst",
             "1", "--every", "1", "--spares", "1", "--heartbeat-timeout", "3s"});
+  job.config.program = worker(0);  // For the reference run.
   command.await_output("fault 1: term");
   command.await_output("fault 2: pause");
   command.await_output("ended by signal 9");
