@@ -29,6 +29,7 @@ from torch.distributed import pipelining
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import regroup
+from regroup.torch import _compat
 
 
 def on_each(folder, world, work, *faults, **settings):
@@ -309,6 +310,18 @@ def test_the_profiler_sees_collectives(backend):
         ("regroup:all_reduce", [[2, 3]]),
         ("regroup:barrier", []),
     ]
+
+
+def test_the_profiler_works_in_the_fork_of_a_process_that_has_profiled(tmp_path):
+    def program():
+        dist.init_process_group("regroup")
+        with torch.profiler.profile() as profile:
+            dist.barrier()
+        return [each.name for each in profile.events() if each.name.startswith("regroup:")]
+
+    with torch.profiler.profile():
+        _compat.begin_profiler_event("before the fork", [])()
+    assert finish(tmp_path, program, 2).results == [["regroup:barrier"]] * 2
 
 
 @pytest.mark.parametrize("kind", ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"])

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import importlib
 import operator
+import os
 import re
 import sys
 from collections import OrderedDict
@@ -164,7 +165,12 @@ def is_in_autograd() -> bool:
 
 
 is_profiling = torch.autograd._profiler_enabled
-_event_ender = ThreadPoolExecutor(1, "regroup-profiler")
+
+
+@functools.cache
+def _event_ender(_pid: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(1, "regroup-profiler")
 
 
 def begin_profiler_event(name: str, inputs: Sequence[torch.Tensor]) -> Callable[[], None]:
@@ -176,7 +182,7 @@ def begin_profiler_event(name: str, inputs: Sequence[torch.Tensor]) -> Callable[
     event = torch.autograd._record_function_with_args_enter(name, *inputs)
     ended: torch.futures.Future[None] = torch.futures.Future()
     torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, ended)
-    return lambda: _event_ender.submit(ended.set_result, None).result()
+    return lambda: _event_ender(os.getpid()).submit(ended.set_result, None).result()
 
 
 # Copy-on-write storage. A lazy clone shares its source's memory until either is written.
