@@ -1,6 +1,6 @@
 """Installs the peers, runs each in turn beside Regroup, and writes bench/RESULTS.md.
 
-A full run takes about 40 minutes on two cores, which should have nothing else to do. Sections that
+A full run takes about 50 minutes on two cores, which should have nothing else to do. Sections that
 are not named keep their results. The exit status is 1 if a section could not be measured; a missed
 target is only reported. With REGROUP_BIN set, the programs are taken from there and not built.
 """

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -14,6 +15,7 @@ from ..report import Report, Section, at_least, at_most, table
 RANKS = 2
 LAYER_BYTES = 12 * 2049 * 2048  # Weights and two moments.
 STEPS_OF_A_SNAPSHOT = 3  # It pauses one step, is written under the next, and freed after that.
+NEIGHBOURS = 5  # The steps on each side of those, with which they are compared.
 WORKER = ROOT / "bench/workers/sharded_step.py"
 
 
@@ -48,23 +50,28 @@ def begins(run: Run) -> dict[int, float]:
     return {line["begin"]: line["time"] for line in run.lines("begin") if line["rank"] == 0}
 
 
-def measure_cost(lab: Lab, layers: int) -> None:
+def measure_cost(lab: Lab, layers: int, count: int) -> None:
     command, shared = [PYTHON, WORKER, "regroup", layers], kib_in("/proc/meminfo", "Shmem")
     with lab.run(120) as run:
         run.launch(["-n", RANKS, "--checkpoint-memory", 0], command)
         without = peak_memory(run, shared, lambda: len(begins(run)) > 5)
-    with lab.run(900) as run:
+    with lab.run(1800) as run:
         run.launch(["-n", RANKS], command, REGROUP_LOG_LEVEL="debug")
         # Those of steps 0 and 1 do not wait for their turn.
         peak = peak_memory(run, shared, lambda: len(snapshots(run)) > 2)
-        _, first, second = snapshots(run)[:3]
-        run.until("more steps", lambda: second + STEPS_OF_A_SNAPSHOT in begins(run) or None)
+        run.until("more checkpoints", lambda: len(snapshots(run)) >= 2 + count or None)
+        taken = snapshots(run)[1 : 2 + count]
+        last = taken[-1] + STEPS_OF_A_SNAPSHOT + NEIGHBOURS
+        run.until("more steps", lambda: last in begins(run) or None)
         times = begins(run)
-    step = median(times[each + 1] - times[each] for each in range(first, second))
-    extra = times[second + STEPS_OF_A_SNAPSHOT] - times[second] - STEPS_OF_A_SNAPSHOT * step
-    lab.record("step", step)
-    lab.record("snapshot", extra)
-    lab.record("interval", times[second] - times[first])
+    for previous, start in pairwise(taken):
+        end = start + STEPS_OF_A_SNAPSHOT
+        # The machine's speed drifts by more within an interval than a snapshot costs.
+        around = [*range(max(start - NEIGHBOURS, previous), start), *range(end, end + NEIGHBOURS)]
+        step = median(times[each + 1] - times[each] for each in around)
+        lab.record("step", step)
+        lab.record("snapshot", times[end] - times[start] - STEPS_OF_A_SNAPSHOT * step)
+        lab.record("interval", times[start] - times[previous])
     lab.record("memory", (peak - without) / (layers * LAYER_BYTES))
 
 
@@ -82,7 +89,8 @@ def time_recovery(run: Run) -> float:
 
 def measure(lab: Lab) -> None:
     layers = lab.choose(24, 1)
-    measure_cost(lab, lab.choose(12, 1))  # It waits out an interval, which grows with the state.
+    # It waits out intervals, which grow with the state.
+    measure_cost(lab, lab.choose(12, 1), lab.choose(3, 1))
     torchrun = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", RANKS]
     for _ in range(lab.choose(3, 1)):
         with lab.run(180) as run:
@@ -96,7 +104,7 @@ def measure(lab: Lab) -> None:
 
 
 def report(samples: Samples) -> Report:
-    cost = 100 * samples["snapshot"][0] / samples["interval"][0]
+    cost = 100 * sum(samples["snapshot"]) / sum(samples["interval"])
     peer = samples.get("torchrun")
     rows: list[list[object]] = [
         ["A step, s", spread(samples["step"])],
